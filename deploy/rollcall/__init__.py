@@ -1,0 +1,1 @@
+"""Rollcall on the login node: configs, checks and submission."""

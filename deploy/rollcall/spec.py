@@ -1,0 +1,124 @@
+"""JobSpec and the run-folder layout: the one contract between the login node and the runner.
+
+Standard library only, because this file is imported inside the image too.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+SPEC_VERSION = 1
+RESULT_VERSION = 1
+
+# The runner's exit status after SIGUSR2 made it save and stop: the job wants to be requeued.
+EXIT_INTERRUPTED = 75
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. Its message holds the place, the cause and the fix; no traceback is shown."""
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """All that the runner knows about a job."""
+
+    id: str
+    key: str
+    scenario: str  # the kind: rl, fixed-seq-len, ...
+    model: str  # a Hub name, or a folder
+    precision: str
+    framework: str
+    gpus: int  # over all nodes; 0 on a CPU runner
+    nodes: int
+    settings: dict[str, Any]  # resolved values under their config names, defaults filled in
+    name: str = ""  # the scenario's own name, such as "pregate"
+    runner: str = ""
+    image: str = ""
+    image_digest: str | None = None
+    model_revision: str | None = None
+    project_dir: str = "."  # relative data paths, model folders and the reward module are found here
+    origin: str = ""  # "file:line" of the scenario, for messages
+    version: int = SPEC_VERSION
+
+    def write(self, path: Path) -> None:
+        write_json(path, dataclasses.asdict(self))
+
+    @classmethod
+    def read(cls, path: Path) -> JobSpec:
+        return _from_file(cls, path, SPEC_VERSION)
+
+
+@dataclass(frozen=True)
+class JobResult:
+    """How a job ended. An interrupted job has no result."""
+
+    status: str  # "succeeded" or "failed"
+    error: str | None = None  # for people: the cause, with the log lines that show it
+    summary: dict[str, Any] = field(default_factory=dict)
+    version: int = RESULT_VERSION
+
+    @property
+    def succeeded(self) -> bool:
+        return self.status == "succeeded"
+
+    def write(self, path: Path) -> None:
+        write_json(path, dataclasses.asdict(self))
+
+    @classmethod
+    def read(cls, path: Path) -> JobResult:
+        return _from_file(cls, path, RESULT_VERSION)
+
+
+class RunFolder:
+    """The paths of one job."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.spec = root / "spec.json"
+        self.metrics = root / "metrics.jsonl"
+        self.samples = root / "samples"
+        self.logs = root / "logs"
+        self.checkpoints = root / "checkpoints"
+        self.export = self.checkpoints / "hf"  # the trained model, as transformers loads it
+        self.result = root / "result.json"
+        self.manifest = root / "manifest.json"
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """The complete lines of metrics.jsonl; a line still being written is left out."""
+        try:
+            text = self.metrics.read_text(encoding="utf-8")
+        except FileNotFoundError:
+            return []
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=2, sort_keys=True) + "\n")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Readers see the old file or the new one, whenever this process is killed or the disk fills."""
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _from_file(kind: Any, path: Path, newest: int) -> Any:
+    try:
+        fields = json.loads(path.read_text(encoding="utf-8"))
+        if fields["version"] > newest:
+            raise UserError(f"{path}: format version {fields['version']} is newer than this Rollcall. Upgrade it.")
+        return kind(**fields)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path}: cannot be read ({error}). Submit the job again to rewrite it.") from error

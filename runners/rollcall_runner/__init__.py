@@ -1,0 +1,1 @@
+"""Rollcall inside the container: rollout, training and the run folder."""
