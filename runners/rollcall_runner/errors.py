@@ -1,0 +1,5 @@
+"""Failures that the runner explains in words, beside the user's mistakes of `rollcall.spec.UserError`."""
+
+
+class JobError(Exception):
+    """The job cannot go on, for a cause that the message gives in full; no traceback is shown."""

@@ -1,0 +1,64 @@
+"""Finds a job's model on disk, downloading it where it is a Hub name."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from rollcall.spec import JobSpec, UserError
+from rollcall_runner.limits import unsupported_model
+
+_DOWNLOADED = ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt"]
+
+
+def local_model(spec: JobSpec) -> Path | None:
+    """The folder that `model` names, or None where it is a Hub name."""
+    folder = Path(spec.project_dir) / Path(spec.model).expanduser()
+    if folder.is_dir():
+        return folder
+    if spec.model.startswith(("/", ".", "~")):
+        raise UserError(f"model {spec.model}: there is no folder {folder}. Give a Hugging Face checkpoint's folder.")
+    return None
+
+
+def fetch_model(spec: JobSpec) -> Path:
+    folder = local_model(spec)
+    if folder is None:
+        # The config first, so that a model that cannot be trained is refused before its weights are fetched.
+        _check_config(spec, _download(spec, ["config.json"]))
+        folder = _download(spec, _DOWNLOADED)
+    check_model(spec, folder)
+    return folder
+
+
+def check_model(spec: JobSpec, folder: Path) -> None:
+    _check_config(spec, folder)
+    if not any(folder.glob("*.safetensors")):
+        raise UserError(f"model {spec.model}: {folder} has no .safetensors file. Save it with save_pretrained().")
+    if not any(folder.glob("tokenizer*")):
+        raise UserError(f"model {spec.model}: {folder} has no tokenizer. Save the tokenizer into the same folder.")
+
+
+def _check_config(spec: JobSpec, folder: Path) -> None:
+    path = folder / "config.json"
+    try:
+        config = dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"model {spec.model}: cannot read {path} ({error}). Give a Hugging Face checkpoint.") from error
+    longest = spec.settings["max-prompt-len"] + spec.settings["max-response-len"]
+    if problems := list(unsupported_model(config, longest)):
+        raise UserError(f"model {spec.model}: {' Also, '.join(problems)}")
+
+
+def _download(spec: JobSpec, patterns: list[str]) -> Path:
+    import httpx
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(spec.model, revision=spec.model_revision, allow_patterns=patterns))
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"model {spec.model}: it is no folder, and the Hub did not give it ({cause}). Check the name; set HF_TOKEN "
+            "for a gated model; on nodes without internet, run `hf download` first and share HF_HOME."
+        ) from error

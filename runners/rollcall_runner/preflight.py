@@ -1,0 +1,60 @@
+"""Finds doomed jobs on the login node: a JSON list of job specs on stdin, a JSON list of messages on stdout.
+
+The same code judges a job when it starts, so the two cannot disagree. Nothing here imports torch.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from rollcall.spec import JobSpec, UserError
+from rollcall_runner.limits import unsupported_job
+from rollcall_runner.model_files import check_model, local_model
+from rollcall_runner.rl.dataset import DataSource, check_dataset
+from rollcall_runner.rl.rewards import check_reward
+from rollcall_runner.settings import pick
+
+
+def problems(spec: JobSpec) -> Iterator[str]:
+    place = spec.origin or spec.key
+    yield from (f"{place}: {problem}" for problem in unsupported_job(spec))
+    if spec.scenario != "rl":
+        return
+    project = Path(spec.project_dir)
+    found = (
+        _complaint(check_dataset, pick(DataSource, spec.settings["data"]), project),
+        _complaint(check_reward, spec.settings["reward"], project),
+        _model_complaint(spec),
+    )
+    yield from (f"{place}: {problem}" for problem in found if problem)
+
+
+@functools.cache  # a sweep's jobs mostly share their data and reward
+def _complaint(check: Callable[..., None], *arguments: object) -> str | None:
+    try:
+        check(*arguments)
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def _model_complaint(spec: JobSpec) -> str | None:
+    try:
+        if folder := local_model(spec):
+            check_model(spec, folder)
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def main() -> None:
+    specs = [JobSpec(**fields) for fields in json.load(sys.stdin)]
+    print(json.dumps(list(dict.fromkeys(problem for spec in specs for problem in problems(spec)))))
+
+
+if __name__ == "__main__":
+    main()

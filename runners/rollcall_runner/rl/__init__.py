@@ -1,0 +1,1 @@
+"""Prompts, rewards, advantages and the loop that joins rollout and training."""

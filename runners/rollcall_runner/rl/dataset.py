@@ -1,0 +1,127 @@
+"""Turns a `data` setting into problems: chat messages, each with its answer."""
+
+from __future__ import annotations
+
+import difflib
+import importlib.util
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollcall.spec import UserError
+from rollcall_runner.rl.tables import READERS, Row, column_name, read_rows
+
+_UNREAD_SUFFIXES = (".txt", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".arrow", ".yaml")
+
+
+@dataclass(frozen=True)
+class DataSource:
+    path: str
+    split: str
+    prompt_key: str
+    answer_key: str
+    shuffle: bool
+    subset: str | None = None
+    revision: str | None = None
+    system_prompt: str | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    place: str
+    messages: list[dict[str, Any]]
+    answer: Any
+
+
+def load_problems(source: DataSource, project: Path) -> list[Problem]:
+    file = _local_file(source, project)
+    rows = read_rows(file, source.prompt_key) if file else _hub_rows(source)
+    problems = [_problem(row, source) for row in rows]
+    if not problems:
+        raise UserError(f"{file or source.path}: there is no prompt in it. Add a row for each.")
+    return problems
+
+
+def check_dataset(source: DataSource, project: Path) -> None:
+    """Read what can be read without a download or a library that the login node lacks."""
+    file = _local_file(source, project)
+    if file and (file.suffix.lower() != ".parquet" or importlib.util.find_spec("pyarrow")):
+        load_problems(source, project)
+
+
+def _local_file(source: DataSource, project: Path) -> Path | None:
+    path = project / Path(source.path).expanduser()
+    suffix = path.suffix.lower()
+    if suffix in READERS:
+        if path.is_file():
+            return path
+        beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
+        raise UserError(f"data file {path} does not exist.{_suggestion(path.name, beside)}")
+    if path.exists() or suffix in _UNREAD_SUFFIXES or source.path.startswith(("/", ".", "~")):
+        raise UserError(f"data path {path} is not a file that Rollcall reads. Give one of {', '.join(READERS)}.")
+    return None
+
+
+def _hub_rows(source: DataSource) -> Iterator[Row]:
+    import datasets
+
+    try:
+        rows = datasets.load_dataset(source.path, source.subset, split=source.split, revision=source.revision)
+    except Exception as error:  # datasets has no common base for a wrong name, subset or split, or a failed download
+        raise UserError(
+            f"data set {source.path} could not be loaded ({' '.join(str(error).split())}). Check `path`, `subset` "
+            "and `split`; on nodes without internet, load it once on the login node and share HF_HOME."
+        ) from error
+    return (Row(f"{source.path}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _problem(row: Row, source: DataSource) -> Problem:
+    messages = _messages(_cell(row, source.prompt_key, "prompt-key"), row.place)
+    if source.system_prompt is not None and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": source.system_prompt}, *messages]
+    return Problem(row.place, messages, _cell(row, source.answer_key, "answer-key"))
+
+
+def _cell(row: Row, key: str, setting: str) -> Any:
+    name = key if key in row.values else next((n for n in row.values if column_name(n) == column_name(key)), None)
+    if name is None:
+        raise UserError(
+            f"{row.place}: there is no `{key}`, only {', '.join(map(repr, row.values)) or 'an empty row'}."
+            f"{_suggestion(key, list(row.values))} Add it, or set `data.{setting}`."
+        )
+    value = row.values[name]
+    if value is None or value != value or value == [] or (isinstance(value, str) and not value.strip()):
+        raise UserError(f"{row.place}: `{name}` is empty. Fill it in, or remove the row.")
+    return value
+
+
+def _messages(prompt: Any, place: str) -> list[dict[str, Any]]:
+    if isinstance(prompt, str):
+        return _embedded_chat(prompt) or [{"role": "user", "content": prompt}]
+    if not _is_chat(prompt):
+        raise UserError(f'{place}: a prompt is text, or a list of {{"role": ..., "content": ...}} messages of text.')
+    if prompt[-1]["role"] == "assistant":
+        raise UserError(f"{place}: the prompt ends with the assistant's reply, which the model should write. Drop it.")
+    return list(prompt)
+
+
+def _embedded_chat(text: str) -> list[dict[str, Any]] | None:
+    """A CSV cell can hold messages only as JSON text."""
+    try:
+        value = json.loads(text) if text.startswith("[") else None
+    except ValueError:
+        return None
+    return value if value and _is_chat(value) else None
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(message, dict) and isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
+        for message in value
+    )
+
+
+def _suggestion(name: str, names: list[str]) -> str:
+    return "".join(f" Did you mean `{near}`?" for near in difflib.get_close_matches(name, names, n=1))

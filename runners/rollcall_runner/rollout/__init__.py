@@ -1,0 +1,1 @@
+"""Engines that turn prompt ids into completion ids and log-probs."""

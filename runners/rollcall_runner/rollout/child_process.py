@@ -1,0 +1,85 @@
+"""A server that this job starts: it has a log, it is watched, and nothing of it outlives the job."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import re
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import FrameType
+
+from rollcall_runner.errors import JobError
+
+_PR_SET_PDEATHSIG = 1
+_GRACE_S = 10
+_RAISED = re.compile(r"\b\w*(Error|Exception|Exit)\b: \S|\berror: |^\S+: No module named")
+
+
+class ChildDied(JobError):
+    pass
+
+
+class ChildProcess:
+    def __init__(self, name: str, argv: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+        self._name = name
+        self._log = log
+        prctl = ctypes.CDLL(None).prctl
+        with log.open("ab") as output:
+            self._log_start = output.tell()  # a resumed job appends
+            self._process = subprocess.Popen(
+                argv,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # for when the job is killed outright
+            )
+        self._previous_handler = signal.getsignal(signal.SIGCHLD)
+
+    def interrupt_on_death(self) -> None:
+        """From now on its death raises in the main thread, so that a long training step does not hide it."""
+        signal.signal(signal.SIGCHLD, self._on_child_signal)
+        self.check()
+
+    def _on_child_signal(self, number: int, frame: FrameType | None) -> None:
+        self.check()
+
+    def check(self, wait_s: float = 0) -> None:
+        """Raise, with the cause from its log, if it has ended or does so within `wait_s`."""
+        if wait_s:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(wait_s)
+        status = self._process.poll()
+        if status is None:
+            return
+        signal.signal(signal.SIGCHLD, self._previous_handler)
+        ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        if status == -signal.SIGKILL:
+            ending += " (most often the host ran out of memory)"
+        raise ChildDied(f"{self._name} {ending}. {self.log_excerpt()}")
+
+    def log_excerpt(self) -> str:
+        """The first errors, which name the cause where later ones only echo it; else the log's end."""
+        with self._log.open("rb") as file:
+            file.seek(self._log_start)
+            lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
+        raised = [line for line in lines if _RAISED.search(line) and not re.search(r"\b(WARNING|INFO)\b", line)]
+        died = [line for line in lines if "died unexpectedly" in line]
+        shown = (died + raised)[:4] or lines[-8:]
+        return f"From {self._log}:" + "".join(f"\n  {line[:600]}" for line in shown)
+
+    def stop(self) -> None:
+        signal.signal(signal.SIGCHLD, self._previous_handler)
+        try:
+            self._process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_GRACE_S)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # its own children, which a crash leaves behind
+            self._process.wait()

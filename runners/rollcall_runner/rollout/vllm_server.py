@@ -1,0 +1,111 @@
+"""The `vllm serve` process of a job.
+
+It listens on a Unix socket in a folder that only this user can enter: its control routes have no authentication,
+and on a shared node loopback is open to everyone.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import shlex
+import shutil
+import socket
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import rollcall.spec
+import rollcall_runner
+from rollcall.spec import UserError
+from rollcall_runner.errors import JobError
+from rollcall_runner.rollout.child_process import ChildProcess
+
+log = logging.getLogger(__name__)
+_START_LIMIT_S = 1800
+_LONGEST_TEMP_FOLDER = 60  # a socket's path has at most 107 bytes, and vLLM puts sockets of its own there too
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    gpu_memory_utilization: float
+    enforce_eager: bool
+    extra_args: list[str]
+    max_prompt_len: int
+    max_response_len: int
+    seed: int
+
+
+class VllmServer:
+    def __init__(
+        self, model: Path, options: ServerOptions, device: torch.device, dtype: torch.dtype, log_file: Path
+    ) -> None:
+        short_enough = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER - 20
+        self.private_folder = Path(tempfile.mkdtemp(prefix="rollcall-", dir=None if short_enough else "/tmp"))
+        self.socket = self.private_folder / "vllm.sock"
+        self._argv = serve_command(model, options, dtype, self.socket)
+        self._environment = _environment(device, self.private_folder)
+        self._log_file = log_file
+
+    def __enter__(self) -> VllmServer:
+        log.info("Starting %s", shlex.join(self._argv))
+        try:
+            self.process = ChildProcess("vLLM", self._argv, self._environment, self._log_file)
+        except OSError as error:
+            shutil.rmtree(self.private_folder)
+            raise UserError(f"cannot start {self._argv[0]} ({error.strerror}). Check ROLLCALL_VLLM_PYTHON.") from error
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.process.stop()
+        finally:
+            shutil.rmtree(self.private_folder, ignore_errors=True)
+
+    def wait_until_ready(self) -> None:
+        """vLLM binds its socket at once, but listens only when the model is loaded."""
+        deadline = time.monotonic() + _START_LIMIT_S
+        while True:
+            with socket.socket(socket.AF_UNIX) as probe:
+                if probe.connect_ex(str(self.socket)) == 0:
+                    break
+            self.process.check(wait_s=0.25)
+            if time.monotonic() > deadline:
+                raise JobError(f"vLLM was not ready after {_START_LIMIT_S} s. {self.process.log_excerpt()}")
+        self.process.interrupt_on_death()
+
+
+def serve_command(model: Path, options: ServerOptions, dtype: torch.dtype, socket_path: Path) -> list[str]:
+    """The user's arguments come last, where vLLM lets them override ours, in either spelling."""
+    return [
+        os.environ.get("ROLLCALL_VLLM_PYTHON", sys.executable),
+        *("-m", "vllm.entrypoints.cli.main", "serve", str(model)),
+        *("--uds", str(socket_path)),
+        *("--dtype", str(dtype).removeprefix("torch.")),
+        *("--max-model-len", str(options.max_prompt_len + options.max_response_len)),
+        *("--gpu-memory-utilization", str(options.gpu_memory_utilization)),
+        *("--seed", str(options.seed)),
+        *("--logprobs-mode", "processed_logprobs"),  # after temperature, as the trainer computes them
+        *("--generation-config", "vllm"),
+        *("--worker-extension-cls", "rollcall_runner.rollout.vllm_worker.WeightReceiver"),
+        "--disable-uvicorn-access-log",
+        *(["--enforce-eager"] if options.enforce_eager else []),
+        *options.extra_args,
+    ]
+
+
+def _environment(device: torch.device, private_folder: Path) -> dict[str, str]:
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_RPC_BASE_PATH": str(private_folder)}
+    if device.type == "cpu":
+        # Unbounded, the CPU back end takes most of the host's memory, and pins the cores that the trainer needs.
+        defaults |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    # vLLM's worker imports our extension, perhaps under another interpreter.
+    ours = [str(Path(str(module.__file__)).parents[1]) for module in (rollcall_runner, rollcall.spec)]
+    path = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), *ours]
+    required = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, path)))}
+    inherited = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}  # we would not send it
+    return defaults | inherited | required

@@ -1,0 +1,21 @@
+"""Holds a weight sync to the full set of tensors: an engine would run on, silently, with a stale one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+import torch
+
+from rollcall_runner.errors import JobError
+from rollcall_runner.rollout.engine import NamedTensors
+
+
+def complete_weights(weights: NamedTensors, expected: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    missing = set(expected)
+    for name, tensor in weights:
+        if name not in missing:
+            raise JobError(f"the weight sync sent {name}, which the engine does not have or already got.")
+        missing.remove(name)
+        yield name, tensor
+    if missing:
+        raise JobError(f"the weight sync left out {len(missing)} tensor(s): {', '.join(sorted(missing)[:5])}.")

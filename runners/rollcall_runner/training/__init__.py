@@ -1,0 +1,1 @@
+"""The Megatron-core trainer: model, weights in and out, loss, checkpoints."""

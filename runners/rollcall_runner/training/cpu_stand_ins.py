@@ -1,0 +1,64 @@
+"""What Megatron-core needs in order to run without CUDA. The one file that patches anything; never used on a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import MagicMock
+
+import torch
+
+
+@functools.cache
+def install() -> None:
+    replacements: list[tuple[Any, str, Any]] = [
+        (torch.cuda, "current_device", lambda: "cpu"),
+        (torch.cuda, "synchronize", _nothing),
+        (torch.cuda, "Stream", _NoStream),
+        (torch.cuda, "current_stream", _NoStream),
+        (torch.cuda, "stream", _no_context),
+        (torch.Tensor, "cuda", lambda tensor, *_, **__: tensor),
+        (torch.Tensor, "type", _cuda_type_names(torch.Tensor.type)),
+        *((torch, name, _on_cpu(getattr(torch, name))) for name in ("empty", "zeros", "ones", "tensor")),
+    ]
+    from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
+
+    for owner, name, replacement in [*replacements, (CudaRNGStatesTracker, "fork", _no_context)]:
+        setattr(owner, name, replacement)
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _no_context(*_: Any, **__: Any) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()
+
+
+class _NoStream:
+    __init__ = _nothing
+
+    def __getattr__(self, name: str) -> Any:
+        return MagicMock()
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(factory)
+    def make(*arguments: Any, **options: Any) -> torch.Tensor:
+        if str(options.get("device")).startswith("cuda"):
+            options["device"] = "cpu"
+        return factory(*arguments, **options)
+
+    return make
+
+
+def _cuda_type_names(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The optimizer sorts parameters by names such as "torch.cuda.FloatTensor"."""
+
+    def tensor_type(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        result = original(tensor, *arguments, **options)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    return tensor_type
