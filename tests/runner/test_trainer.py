@@ -176,7 +176,7 @@ def refusing_kernel(monkeypatch):
     def refuse(*_, **__):
         raise UnsupportedInput("no back end takes it.")
 
-    monkeypatch.setattr(logprobs_module, "linear_logp", refuse)
+    monkeypatch.setattr(logprobs_module, "linear_grpo_loss", refuse)
 
 
 def test_an_unsupported_case_falls_back_and_is_counted(model_folder, refusing_kernel):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -37,4 +38,20 @@ def with_optimizer(model: Any, settings: Optimization, groups: ProcessGroupColle
     optimizer = get_megatron_optimizer(adam, [wrapped], use_gloo_process_groups=False, pg_collection=groups)
     for group in optimizer.param_groups:
         group["fused"] = True  # without Transformer Engine, Megatron takes PyTorch's Adam at its slow default
+    # PyTorch would make Adam's state at the first update, but Megatron cannot save or load an optimizer without it.
+    for part in optimizer.chained_optimizers:
+        part.init_state_fn(part.optimizer, adam)
+    _give_each_parameter_its_own_step(optimizer)
     return wrapped, optimizer
+
+
+def load_optimizer_state(optimizer: Any, state: dict[str, Any]) -> None:
+    optimizer.load_state_dict(state)
+    _give_each_parameter_its_own_step(optimizer)
+
+
+def _give_each_parameter_its_own_step(optimizer: Any) -> None:
+    """Megatron's load leaves them one shared counter, which PyTorch would then advance once for each."""
+    for part in optimizer.chained_optimizers:
+        for parameter, state in part.optimizer.state.items():
+            state["step"] = torch.tensor(float(state.get("step", 0)), device=parameter.device)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,9 @@ from rollcall_runner.settings import pick
 from rollcall_runner.training.batches import MicroBatch, Trajectory, pack
 from rollcall_runner.training.layers import Packing
 from rollcall_runner.training.logprobs import LogprobHead, LogprobOptions
-from rollcall_runner.training.loss import Clipping, clipped_loss
+from rollcall_runner.training.loss import Clipping
 from rollcall_runner.training.model import build_model, build_rope
-from rollcall_runner.training.optimizer import Optimization, with_optimizer
+from rollcall_runner.training.optimizer import Optimization, load_optimizer_state, with_optimizer
 from rollcall_runner.training.process_groups import process_groups
 from rollcall_runner.training.weights import hf_weights, load_hf_weights
 
@@ -44,14 +45,13 @@ class Trainer:
     ) -> None:
         self.device = device
         self._batching = batching
-        self._clipping = clipping
         self._groups = process_groups(device)
         hf_config = AutoConfig.from_pretrained(folder)
         self._model = build_model(hf_config, device, dtype, self._groups)
         self._rope = build_rope(hf_config, device)
         load_hf_weights(self._model, folder)
         self._wrapped, self._optimizer = with_optimizer(self._model, optimization, self._groups)
-        self._head = LogprobHead(self._model, logprobs)
+        self._head = LogprobHead(self._model, logprobs, clipping)
         self.counters = self._head.counters
         self.logp_backend = self._head.backend
 
@@ -95,7 +95,7 @@ class Trainer:
 
     @torch.no_grad()
     def logprobs(self, batch: MicroBatch) -> torch.Tensor:
-        return self._forward(batch)
+        return self._forward(batch, self._head.logprobs)
 
     def sharded_state(self, loading: bool = False) -> dict[str, Any]:
         metadata = {"distrib_optim_sharding_type": "dp_reshardable", "dp_cp_group": self._groups.dp_cp}
@@ -104,19 +104,19 @@ class Trainer:
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._model.load_state_dict(state["model"])
-        self._optimizer.load_state_dict(state["optimizer"])
+        load_optimizer_state(self._optimizer, state["optimizer"])
 
     def _pack(self, trajectories: list[Trajectory]) -> list[MicroBatch]:
         return pack(trajectories, self._batching.max_tokens_per_gpu, self.device)
 
-    def _forward(self, batch: MicroBatch) -> torch.Tensor:
+    def _forward(self, batch: MicroBatch, head: Callable[..., Any]) -> Any:
         packing = Packing.of(batch.lengths, self._rope, like=self._model.decoder.final_norm.weight)
         return self._wrapped(
             batch.tokens[None],
             position_ids=None,
             attention_mask=None,
             packed_seq_params=packing,
-            output_processor=self._head,
+            output_processor=head,
             output_processor_context=batch,
         )
 
@@ -125,10 +125,9 @@ class Trainer:
 
         def forward_step(remaining: Iterator[MicroBatch], _: Any) -> tuple[torch.Tensor, Any]:
             batch = next(remaining)
-            logprobs = self._forward(batch)
-            loss = clipped_loss(logprobs, batch.old_logprobs, batch.advantages, self._clipping) / tokens
+            loss, logprobs = self._forward(batch, functools.partial(self._head.loss, 1 / tokens))
             if batch.old_logprobs is None:
-                batch.old_logprobs = logprobs.detach()
+                batch.old_logprobs = logprobs
             # Megatron divides by the number of micro-batches, so that is undone here.
             return loss, lambda loss: (loss * len(batches), loss.detach())
 
