@@ -1,0 +1,48 @@
+# yaml-language-server: $schema=schemas/master.json
+# Small runs on this machine, without Slurm or a container.
+
+smollm2-bf16-cpu-vllm:
+  image: vllm/vllm-openai:v0.26.0
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  model-prefix: smollm2
+  runner: cpu
+  precision: bf16
+  framework: vllm
+  multinode: false
+  scenarios:
+    rl:
+    - name: demo
+      data: { path: configs/data/demo.jsonl }
+      reward: exact
+      steps: 12
+      prompts-per-step: 4
+      samples-per-prompt: 8
+      max-prompt-len: 128
+      max-response-len: 16
+      lr: 1e-5
+      rollout: { engine: embedded }
+      search-space:
+      - { seed: 0 }
+
+smollm2-bf16-gpu-vllm:
+  image: vllm/vllm-openai:v0.26.0
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  model-prefix: smollm2
+  runner: gpu
+  precision: bf16
+  framework: vllm
+  multinode: false
+  scenarios:
+    rl:
+    - name: demo
+      data: { path: configs/data/demo.jsonl }
+      reward: exact
+      steps: 12
+      prompts-per-step: 4
+      samples-per-prompt: 8
+      max-prompt-len: 128
+      max-response-len: 16
+      lr: 1e-5
+      rollout: { enforce-eager: true }
+      search-space:
+      - { gpus: 1, seed: 0 }

@@ -1,0 +1,3 @@
+from rollcall.cli.main import main
+
+raise SystemExit(main())

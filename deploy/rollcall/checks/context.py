@@ -1,0 +1,85 @@
+"""What the rules look at."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from rollcall.config.changelog import ChangelogEntry, new_entries
+from rollcall.config.entry import Entry
+from rollcall.config.problem import Problem
+from rollcall.config.project import Project
+from rollcall.config.text import decode
+from rollcall.registry.lock import Pin, read_lock
+from rollcall.registry.resolved import Resolved
+from rollcall.sweep.expand import Point, TooManyJobsError, expand
+
+if TYPE_CHECKING:
+    from rollcall.checks.shell import Script
+    from rollcall.config.history import Base
+    from rollcall.registry.oci import Answer
+
+
+@dataclass
+class Context:
+    project: Project
+    base: Base | None = None  # None without git
+    offline: bool = True
+    selected: list[Point] | None = None  # the jobs being submitted; None in `check`, which judges every entry
+    dry_run: bool = False
+    only_files: Sequence[str] = ()  # the files named on the command line
+    answers: dict[str, Answer] = field(default_factory=dict)  # what registries said, by reference
+    _lines: dict[str, list[str]] = field(default_factory=dict)
+    _scripts: dict[str, Script] = field(default_factory=dict)
+
+    @property
+    def submitting(self) -> bool:
+        return self.selected is not None
+
+    @functools.cached_property
+    def entries(self) -> list[Entry]:
+        if self.selected is None:
+            return self.project.entries
+        return list(dict.fromkeys(point.entry for point in self.selected))
+
+    @functools.cached_property
+    def expansion(self) -> tuple[list[Point], list[Problem]]:
+        try:
+            return expand(self.project, self.entries) if self.selected is None else self.selected, []
+        except TooManyJobsError as error:
+            return [], [error.problem]
+
+    @property
+    def points(self) -> list[Point]:
+        return self.expansion[0]
+
+    @functools.cached_property
+    def new_changes(self) -> list[ChangelogEntry]:
+        return new_entries(self.project, self.base.project) if self.base else []
+
+    @functools.cached_property
+    def lock(self) -> dict[str, Pin]:
+        return read_lock(self.project.root, self.project.tree)
+
+    @functools.cached_property
+    def resolved(self) -> Resolved:
+        return Resolved(self.project.root, self.lock)
+
+    def lines(self, path: str) -> list[str]:
+        if path not in self._lines:
+            self._lines[path] = decode(self.project.tree.read(path) or b"").split("\n")
+        return self._lines[path]
+
+    def scripts(self, folder: str, wanted: Callable[[str, str], object]) -> list[Script]:
+        """The shell scripts below `folder` whose path and text are `wanted`; the others are never parsed."""
+        paths = [path for path in self.project.tree.files(folder) if path.endswith(".sh")]
+        paths = [path for path in paths if path in self.only_files or not self.only_files]
+        self.project.tree.prefetch(paths)
+        texts = {path: text for path in paths if wanted(path, text := "\n".join(self.lines(path)))}
+        for path in texts.keys() - self._scripts.keys():
+            from rollcall.checks.shell import Script
+
+            self._scripts[path] = Script(path, texts[path])
+        return [self._scripts[path] for path in texts]

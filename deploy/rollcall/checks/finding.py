@@ -1,0 +1,24 @@
+"""What a rule found, as it is reported."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rollcall.config.problem import BLOCKING, Place
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    severity: str
+    place: Place
+    message: str
+    why: str
+    fix: str
+    source: str  # the line, with any secret in it hidden
+    suggestion: str | None = None  # what should stand in the line's place
+
+
+def blocks(findings: Iterable[Finding]) -> bool:
+    return any(finding.severity == BLOCKING for finding in findings)

@@ -1,0 +1,28 @@
+"""One rule a file, named after it. To add one, imitate a neighbour, list it here and add it to docs/rules.md."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Protocol, cast
+
+if TYPE_CHECKING:
+    from rollcall.checks.context import Context
+    from rollcall.config.problem import Problem
+
+# These judge the configs, both in `check` and before each submission.
+CONFIG_RULES = ("schema", "runner")
+# These judge the repository's other files, in `check` alone.
+REVIEW_RULES = ()
+RULES = CONFIG_RULES + REVIEW_RULES
+
+
+class Rule(Protocol):
+    SEVERITY: str
+    WHY: str
+
+    def check(self, context: Context) -> Iterable[Problem]: ...
+
+
+def load_rule(name: str) -> Rule:
+    return cast(Rule, importlib.import_module(f"{__name__}.{name.replace('-', '_')}"))

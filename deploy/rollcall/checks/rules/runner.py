@@ -1,0 +1,37 @@
+"""Each entry's runner is defined in runners.yaml."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rollcall.checks.context import Context
+from rollcall.config.problem import BLOCKING, INFO, WARNING, Problem, nearest
+
+SEVERITY = WARNING
+WHY = "Without a runner, nothing says where the job runs or how it is started."
+
+
+def check(context: Context) -> Iterator[Problem]:
+    project = context.project
+    document = project.runners_file.document
+    if not document.readable:
+        return
+    written = document.value.get("runners") if isinstance(document.value, dict) else None
+    defined = written if isinstance(written, dict) else {}  # with those that fail the schema, which reports them
+    labels_reported = False
+    for entry in context.entries:
+        name, place = entry.runner, entry.place_of("runner")
+        if not name or name in defined:
+            continue
+        define = f"Define it under `runners:` in {document.path}, with an `executor` and a `launcher`."
+        if name not in project.labels:
+            near = nearest(name, [*defined, *project.labels])
+            fix = f"Did you mean `{near}`? Otherwise: {define}" if near else define
+            severity = BLOCKING if context.submitting else WARNING
+            yield Problem(place, f"the runner `{name}` is not defined.", fix, near, severity)
+        elif context.submitting:
+            yield Problem(place, f"the runner `{name}` is only a label.", define, severity=BLOCKING)
+        elif not labels_reported:
+            labels_reported = True
+            message = f"`{name}` is only a label: entries that name one can be planned, but not submitted."
+            yield Problem(place, message, define, severity=INFO)

@@ -1,0 +1,37 @@
+"""Master, runners, policy and changelog files are sound YAML and match their schemas."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rollcall.checks.context import Context
+from rollcall.checks.rules import RULES
+from rollcall.config.problem import BLOCKING, Problem, listing, nearest
+
+SEVERITY = BLOCKING
+WHY = "A file that is misread runs other jobs than its author meant, or none."
+
+
+def check(context: Context) -> Iterator[Problem]:
+    project = context.project
+    yield from project.problems
+    yield from context.expansion[1]
+    yield from project.policy_file.problems
+    yield from _unknown_rules(context)
+    changelog = project.changelog_file
+    yield from changelog.document.problems
+    new = {change.index for change in context.new_changes} if changelog.failures else set()
+    # Old entries are history, which nobody should have to rewrite.
+    yield from (problem for path, problem in changelog.failures if not path or not context.base or path[0] in new)
+
+
+def _unknown_rules(context: Context) -> Iterator[Problem]:
+    severities = context.project.policy.severities
+    for name in severities:
+        place = context.project.policy_file.document.key_place(severities, name)
+        if name not in RULES:
+            near = nearest(name, RULES)
+            fix = f"Did you mean `{near}`?" if near else f"The rules are {listing(RULES, len(RULES))}."
+            yield Problem(place, f"there is no rule `{name}`.", fix, near)
+        elif name == "schema" and severities[name] != BLOCKING:
+            yield Problem(place, "`schema` always blocks: the other rules depend on it.", "Remove this line.")

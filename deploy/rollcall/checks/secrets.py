@@ -1,0 +1,56 @@
+"""Recognises a secret's value, so that it can be reported and never repeated."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+_SECRET_NAME = r"(?:(?<![a-z])token|secret|passw(?:or)?d|(?:api|access|secret|private)[-_]?key)"
+_TOKENS = re.compile(
+    r"(?<![A-Za-z0-9_-])(hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
+    r"|nvapi-[\w-]{30,}|sk-(?=[\w-]*[A-Z])[\w-]{30,}|wandb_v1_\w{30,}|dckr_pat_[\w-]{20,}|xox[abprs]-[\w-]{20,}"
+    r"|A[KS]IA[A-Z0-9]{16}\b|-----BEGIN [A-Z ]*PRIVATE KEY-----)"
+)
+_ASSIGNED = re.compile(
+    # NAME=value, name: value and `--name, value`. A value that starts with $ or < only stands for the secret.
+    rf"""(?:{_SECRET_NAME}["']?(?:=|:\s+)|--[a-z-]*{_SECRET_NAME}["']?[,\s]\s*(?:-\s+)?)["']?"""
+    r"""(?![$<{*\[/-])((?=[^\s"',\]}]*[0-9])[^\s"',\]}]{8,})""",
+    re.IGNORECASE,
+)
+_IN_URL = re.compile(r"://[^\s/:@]+:(?![$<{*])([^\s/@]+)@")
+# Looking for these words is many times faster than the patterns, which then run on a few lines only.
+_HINTS = ("token", "secret", "passw", "key", "hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "_pat_", "glpat-")
+_HINTS += ("nvapi-", "sk-", "wandb_", "xox", "akia", "asia", "@")
+
+
+def secret_spans(text: str) -> Iterator[tuple[int, int]]:
+    """Where each secret starts and ends, in order."""
+    lowered, starts = text.encode("ascii", "replace").lower().decode(), set()
+    for hint in _HINTS:
+        position = lowered.find(hint)
+        while position >= 0:
+            starts.add(lowered.rfind("\n", 0, position) + 1)
+            position = lowered.find(hint, _line_end(text, position))
+    spans = set()
+    for start in starts:
+        end = _line_end(text, _line_end(text, start) + 1)  # the value of a flag may be the next item of a list
+        spans |= {
+            found.span(1) for pattern in (_TOKENS, _ASSIGNED, _IN_URL) for found in pattern.finditer(text, start, end)
+        }
+    reached = 0
+    for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
+        if start >= reached:
+            yield start, end
+            reached = end
+
+
+def hide_secrets(text: str) -> str:
+    """Columns stay where they were."""
+    for start, end in list(secret_spans(text)):
+        text = text[:start] + "*" * (end - start) + text[end:]
+    return text
+
+
+def _line_end(text: str, position: int) -> int:
+    end = text.find("\n", position)
+    return len(text) if end < 0 else end

@@ -1,0 +1,82 @@
+"""From a command line to jobs that may be queued, or to the findings that stop them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollcall.checks.context import Context
+from rollcall.checks.engine import as_findings, run_rules
+from rollcall.checks.finding import Finding, blocks
+from rollcall.checks.rules import CONFIG_RULES
+from rollcall.config.project import Project, load_project
+from rollcall.spec import UserError
+from rollcall.sweep.expand import TooManyJobsError
+from rollcall.sweep.job import Job, build_jobs
+from rollcall.sweep.select import Selection, select
+
+
+@dataclass(frozen=True)
+class Submission:
+    context: Context
+    findings: list[Finding]
+    jobs: list[Job]  # none where a finding blocks
+
+    @property
+    def project(self) -> Project:
+        return self.context.project
+
+    @property
+    def blocked(self) -> bool:
+        return blocks(self.findings)
+
+    def record(self) -> None:
+        """Call once the jobs are queued: `plan` then shows their ids, and later changes are counted from here."""
+        base = self.context.base
+        self.context.resolved.record(base.default_branch_head if base else None)
+
+
+def prepare_submission(root: Path, selection: Selection, *, offline: bool, dry_run: bool = False) -> Submission:
+    """Select jobs, resolve their images and revisions, and run every rule on them. Nothing is written."""
+    context = Context(load_project(root, selection.configs), offline=offline, dry_run=dry_run)
+    find_base(context)
+    findings = _select(context, selection) or run_rules(context, CONFIG_RULES)
+    jobs = [] if blocks(findings) else build_jobs(context.project, context.points, context.resolved)
+    return Submission(context, findings, list({job.id: job for job in jobs}.values()))
+
+
+def plan_jobs(root: Path, selection: Selection) -> Submission:
+    """The jobs that a submission would have, from what is known here. Only files that cannot be read stop it."""
+    context = Context(load_project(root, selection.configs))
+    if selection.changed:
+        find_base(context)
+    findings = as_findings(context, "schema", context.project.problems) or _select(context, selection)
+    if selection.changed and not findings:
+        findings = run_rules(context, ["schema"])
+    return Submission(
+        context, findings, [] if findings else build_jobs(context.project, context.points, context.resolved)
+    )
+
+
+def find_base(context: Context) -> None:
+    from rollcall.config.git import Git
+    from rollcall.config.history import default_base
+    from rollcall.registry.resolved import last_submitted_commit
+
+    root = context.project.root
+    if git := Git.find(root):
+        context.base = default_base(git, context.project, last_submitted_commit(root))
+
+
+def _select(context: Context, selection: Selection) -> list[Finding]:
+    if selection.changed and not context.base:
+        raise UserError("--changed compares with an earlier commit, but the project is not in a git repository.")
+    context.selected = []
+    try:
+        context.selected = select(context.project, selection, context.new_changes if selection.changed else ())
+    except TooManyJobsError as error:
+        return as_findings(context, "schema", [error.problem])
+    except UserError:
+        if not context.project.problems:  # else the entry asked for may be in a file that cannot be read
+            raise
+    return []

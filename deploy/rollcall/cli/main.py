@@ -1,0 +1,86 @@
+"""The `rollcall` command: finds the subcommand, and turns exceptions into messages and exit codes.
+
+A subcommand is a module of this package with `configure(parser)` and `run(args) -> int`. Only the one that was asked
+for is imported.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rollcall.config.paths import find_root
+
+COMMANDS = {
+    "init": "write a working project",
+    "check": "run the rules on the configs and scripts",
+    "plan": "list the jobs, their GPUs and GPU-hours",
+    "submit": "check, then queue jobs",
+    "run": "submit, with live progress and a closing summary",
+    "status": "show the state of a sweep or job",
+    "logs": "print a job's log",
+    "cancel": "stop a sweep or job",
+    "retry": "queue failed jobs again",
+    "images": "lock, import, list or prune container images",
+    "changelog": "add an entry to perf-changelog.yaml",
+    "doctor": "check this site's Slurm, enroot and filesystems",
+    "schema": "print the JSON Schemas, or write them for editors",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parse(sys.argv[1:] if argv is None else argv)
+    from rollcall.spec import UserError
+
+    try:
+        status = int(args.run_command(args))
+        sys.stdout.flush()
+        return status
+    except UserError as error:
+        print(f"rollcall: {error}", file=sys.stderr)
+    except BrokenPipeError:  # as in `rollcall plan | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:  # a full disk or a missing permission is no bug of ours
+        if os.environ.get("ROLLCALL_DEBUG"):
+            raise
+        print(f"rollcall: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    return 1
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    common = argparse.ArgumentParser(prog="rollcall", add_help=False, allow_abbrev=False)
+    common.add_argument("-C", dest="project", metavar="DIR", help="the project root (default: here, or above)")
+    options, rest = common.parse_known_args(argv)  # first, so that -C may stand anywhere
+
+    description = "Check, plan and run RL post-training sweeps on Slurm or on this machine."
+    parser = argparse.ArgumentParser(prog="rollcall", description=description, parents=[common])
+    parser.add_argument("--version", action="version", version=_version() if "--version" in rest else "")
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        if rest[:1] != [name]:
+            commands.add_parser(name, help=summary)
+            continue
+        module = importlib.import_module(f"rollcall.cli.{name}")
+        command = commands.add_parser(name, help=summary, description=module.__doc__, parents=[common])
+        module.configure(command)
+        command.set_defaults(run_command=module.run)
+    args = parser.parse_args(rest or ["--help"])
+
+    args.project = options.project
+    args.root = Path(options.project).expanduser().resolve() if options.project else find_root(Path.cwd())
+    if not args.root.is_dir() and args.command != "init":
+        parser.error(f"-C {options.project}: there is no such folder")
+    return args
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return f"rollcall {version('rollcall')}"

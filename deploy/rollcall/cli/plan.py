@@ -1,0 +1,63 @@
+"""List the jobs that the selected entries give, with their GPUs and GPU-hours. Needs no network or cluster."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator
+
+from rollcall.checks.submission import plan_jobs
+from rollcall.cli.findings import plural, print_findings, printable
+from rollcall.cli.selection import add_selection_options, selection_from
+from rollcall.sweep.job import Job
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_selection_options(parser)
+    parser.add_argument("--json", action="store_true", help="print the jobs as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    plan = plan_jobs(args.root, selection_from(args))
+    print_findings(plan.findings)
+    if plan.blocked:
+        return 1
+    if args.json:
+        print("[" + ",\n ".join(json.dumps(_record(job)) for job in plan.jobs) + "]")
+    elif plan.jobs:
+        print("\n".join(_table(plan.jobs)))
+    elif args.changed and plan.context.base:
+        print(f"No jobs: no changelog entry since {plan.context.base.name} names a selected entry.")
+    else:
+        print("No jobs: the master files have no entry.")
+    return 0
+
+
+def _record(job: Job) -> dict[str, object]:
+    return {name: getattr(job.spec, name) for name in ("id", "key", "scenario", "gpus", "nodes", "settings")}
+
+
+def _table(jobs: list[Job]) -> Iterator[str]:
+    width = max(len(job.id) for job in jobs)
+    yield f"  {'ID':<{width}}  GPUS  NODES   LIMIT  GPU-HOURS  SETTINGS"
+    origin = None
+    for job in jobs:
+        if origin != (origin := (job.spec.key, job.spec.origin)):
+            yield printable(_heading(job))
+        limit = "{}:{:02}".format(*divmod(job.time_limit_minutes, 60)) + "h"
+        sizes = f"{job.spec.gpus:>4}  {job.spec.nodes:>5}  {limit:>6}  {job.gpu_hours:>9,.1f}"
+        yield f"  {job.id:<{width}}  {sizes}  {printable(job.label)}".rstrip()
+    entries = plural(len({job.spec.key for job in jobs}), "entry", "entries")
+    hours = sum(job.gpu_hours for job in jobs)
+    yield f"\n{plural(len(jobs), 'job')} of {entries}: at most {hours:,.1f} GPU-hours, at their time limits."
+    if any(job.provisional for job in jobs):
+        yield "A provisional id lacks its image's digest, or its model's or data's version. `submit` resolves them."
+
+
+def _heading(job: Job) -> str:
+    spec = job.spec
+    lengths = (
+        f"{spec.settings['isl']}/{spec.settings['osl']}" if "isl=" not in job.label and "isl" in spec.settings else ""
+    )
+    words = [spec.scenario, spec.name, lengths, f"after {job.after}" if job.after else "", f"on {spec.runner}"]
+    return f"{spec.key}: {' '.join(filter(None, words))}"

@@ -1,0 +1,71 @@
+"""What a master file must satisfy beyond its schema: conditions that relate one part of it to another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from rollcall.config.entry import OLD_SPELLING, Entry, Scenario
+from rollcall.config.problem import Place, Problem
+
+
+def master_problems(entries: list[Entry]) -> Iterator[Problem]:
+    """`entries` are those of one file."""
+    current = next((entry for entry in entries if "scenarios" in entry.mapping), None)
+    for entry in entries:
+        if current and OLD_SPELLING in entry.mapping:
+            yield Problem(
+                entry.document.key_place(entry.mapping, OLD_SPELLING),
+                f"`{OLD_SPELLING}` is the older spelling, but this file uses `scenarios`.",
+                "Move the list to `scenarios: {fixed-seq-len: ...}`.",
+            )
+        if entry.mapping.get("disagg") is True and not entry.multinode:
+            yield Problem(entry.place_of("disagg"), "`disagg` needs `multinode: true`.", "Set it, or remove `disagg`.")
+        yield from _repeated_names(entry)
+        for scenario in entry.scenarios:
+            for row, place in scenario.rows:
+                judge = _rl_row if scenario.kind == "rl" else _serving_row
+                yield from judge(entry, scenario, row, place)
+
+
+def _repeated_names(entry: Entry) -> Iterator[Problem]:
+    seen = set()
+    for scenario in entry.scenarios:
+        if scenario.name in seen:
+            place = entry.document.value_place(scenario.mapping, "name")
+            yield Problem(place, f"two scenarios of this entry are named `{scenario.name}`.", "Rename one.")
+        elif scenario.name:
+            seen.add(scenario.name)
+
+
+def _rl_row(entry: Entry, scenario: Scenario, row: dict[str, Any], place: Place) -> Iterator[Problem]:
+    def has_path(mapping: dict[str, Any]) -> bool:
+        data = mapping.get("data", {})
+        return all("path" in choice for choice in (data if isinstance(data, list) else [data]))
+
+    if not has_path(row) and not has_path(scenario.mapping):
+        fix = "Add `data: {path: FILE}`, with a file of prompts or the name of a Hub data set."
+        yield Problem(scenario.place, "the scenario lacks `data` with a `path`.", fix)
+
+
+def _serving_row(entry: Entry, scenario: Scenario, row: dict[str, Any], place: Place) -> Iterator[Problem]:
+    document = entry.document
+    if row.get("conc-start", 0) > row.get("conc-end", 0):
+        message = f"`conc-start` {row['conc-start']} is above `conc-end` {row['conc-end']}."
+        yield Problem(document.value_place(row, "conc-start"), message, "Swap them.")
+    if ("prefill" in row) != entry.multinode and isinstance(entry.mapping.get("multinode", False), bool):
+        wanted = "false" if entry.multinode else "true"
+        message = (
+            f"the entry has {'single' if entry.multinode else 'multi'}-node rows, which need `multinode: {wanted}`."
+        )
+        fix = "Change `multinode` or the rows: a multi-node row has `prefill` and `decode`, a single-node row `tp`."
+        yield Problem(entry.place_of("multinode"), message, fix)
+    for key in ("router", "kv-p2p-transfer"):
+        if key in row and key in entry.mapping:
+            message = f"`{key}` is set both here and for the whole entry."
+            yield Problem(document.key_place(row, key), message, "Keep one of the two.")
+    if "prefill" in row and ("hardware" in row["prefill"]) != ("hardware" in row["decode"]):
+        yield Problem(place, "only one of `prefill` and `decode` names its `hardware`.", "Name it in both or neither.")
+    if row.get("kv-offloading") == "dram" and "dram-utilization" not in scenario.mapping | row:
+        message = "the scenario offloads to host memory but lacks `dram-utilization`."
+        yield Problem(scenario.place, message, "Add the share to use, such as `dram-utilization: 0.8`.")

@@ -1,0 +1,29 @@
+"""Where a project keeps its files."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+CONFIG_DIRS = ("configs", ".github/configs")
+CHANGELOG = "perf-changelog.yaml"
+IMAGE_LOCK = "images/lock.json"
+
+
+def find_root(start: Path) -> Path:
+    """The nearest folder at or above `start` that holds a master file; `start` if there is none."""
+    for folder in (start, *start.parents):
+        if folder.name != ".github" and any(any((folder / name).glob("*-master.y*ml")) for name in CONFIG_DIRS):
+            return folder
+    return start
+
+
+def runs_dir(root: Path) -> Path:
+    moved = os.environ.get("ROLLCALL_RUNS")
+    return Path(moved).expanduser().absolute() if moved else root / "runs"
+
+
+def kit_dir() -> Path:
+    """The launchers, overlay requirements and starter configs: inside the wheel, or at the root of a checkout."""
+    package = Path(__file__).parent.parent
+    return package / "kit" if (package / "kit").is_dir() else package.parent.parent

@@ -1,0 +1,47 @@
+"""A fault in a file, with its exact place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+BLOCKING, WARNING, INFO = "blocking", "warning", "info"
+
+
+@dataclass(frozen=True)
+class Place:
+    file: str  # relative to the project root
+    line: int = 1
+    column: int = 1
+    end_column: int | None = None  # just past the text, where that ends on the same line
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Problem:
+    place: Place
+    message: str
+    fix: str
+    replacement: str | None = None  # text to put between the place's columns
+    severity: str | None = None  # where it differs from that of the rule
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is most likely a slip for."""
+    import difflib
+
+    folded = {choice.lower().replace("_", "-"): choice for choice in choices}
+    matches = difflib.get_close_matches(word[:200].lower().replace("_", "-"), folded, n=1)
+    return folded[matches[0]] if matches else None
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    near = nearest(word, choices)
+    return f" Did you mean `{near}`?" if near else ""
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    shown = [f"`{name}`" for name in names]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")

@@ -1,0 +1,154 @@
+"""A project: its master files, runners, policy and changelog, each read when it is first needed."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from rollcall.config.constraints import master_problems
+from rollcall.config.document import Document
+from rollcall.config.entry import Entry, read_entries
+from rollcall.config.paths import CHANGELOG, CONFIG_DIRS
+from rollcall.config.problem import Problem
+from rollcall.config.reader import read_document
+from rollcall.config.runner import Runner
+from rollcall.config.tree import Tree, WorkTree
+from rollcall.config.validation import ValuePath, validate
+from rollcall.spec import UserError
+
+_MASTER_NAME = re.compile(r"[^.].*-master\.ya?ml")
+
+
+@dataclass(frozen=True)
+class Policy:
+    model_prefixes: Sequence[str] = ()
+    registries: Sequence[str] = ()
+    watched_files: Sequence[str] = ()
+    severities: dict[str, str] = field(default_factory=dict)
+    default_branch: str | None = None
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    document: Document
+    failures: list[tuple[ValuePath, Problem]]
+
+    @property
+    def problems(self) -> list[Problem]:
+        return self.document.problems + [problem for _, problem in self.failures]
+
+    def sound_items(self, *path: str) -> dict[str, Any]:
+        """The items of the mapping at `path` that passed the schema."""
+        mapping = self.document.value
+        for key in path:
+            mapping = mapping.get(key) if isinstance(mapping, dict) else None
+        bad = {fault[len(path)] for fault, _ in self.failures if len(fault) > len(path) and fault[: len(path)] == path}
+        return {key: value for key, value in mapping.items() if key not in bad} if isinstance(mapping, dict) else {}
+
+
+class Project:
+    def __init__(self, root: Path, tree: Tree, masters: Sequence[str] = ()) -> None:
+        """`masters` are the master files to read, in place of those in the config folders."""
+        self.root = root
+        self.tree = tree
+        self._config_paths = [
+            path for name in CONFIG_DIRS for path in tree.files(name) if str(PurePosixPath(path).parent) == name
+        ]
+        self.master_paths = list(masters) or [path for path in self._config_paths if is_master(path)]
+        self._files: dict[str, ConfigFile] = {}
+
+    def file(self, path: str, kind: str) -> ConfigFile:
+        """A missing file reads as an empty one."""
+        if path not in self._files:
+            document = read_document(path, self.tree.read(path) or b"")
+            self._files[path] = ConfigFile(document, [] if document.value is None else validate(document, kind))
+        return self._files[path]
+
+    @property
+    def masters(self) -> list[ConfigFile]:
+        return [self.file(path, "master") for path in self.master_paths]
+
+    @functools.cached_property
+    def runners_file(self) -> ConfigFile:
+        return self.file(self._config_path("runners"), "runners")
+
+    @functools.cached_property
+    def policy_file(self) -> ConfigFile:
+        return self.file(self._config_path("policy"), "policy")
+
+    @functools.cached_property
+    def changelog_path(self) -> str:
+        other = CHANGELOG.replace(".yaml", ".yml")
+        return other if self.tree.read(other) is not None and self.tree.read(CHANGELOG) is None else CHANGELOG
+
+    @property
+    def changelog_file(self) -> ConfigFile:
+        return self.file(self.changelog_path, "changelog")
+
+    @functools.cached_property
+    def entries(self) -> list[Entry]:
+        return [
+            entry
+            for master in self.masters
+            for entry in read_entries(master.document, [path for path, _ in master.failures])
+        ]
+
+    @functools.cached_property
+    def runners(self) -> dict[str, Runner]:
+        mappings = self.runners_file.sound_items("runners")
+        return {name: Runner.from_mapping(name, mapping) for name, mapping in mappings.items()}
+
+    @functools.cached_property
+    def labels(self) -> dict[str, list[str]]:
+        return self.runners_file.sound_items("labels")
+
+    @functools.cached_property
+    def policy(self) -> Policy:
+        return Policy(**{key.replace("-", "_"): value for key, value in self.policy_file.sound_items().items()})
+
+    @functools.cached_property
+    def gpus_per_node(self) -> dict[str, int]:
+        """By runner or label, where it is known. A label has the hardware of the clusters that its machines are in."""
+        known = {name: facts["gpus-per-node"] for name, facts in self.runners_file.sound_items("hardware").items()}
+        of_machine = {machine: gpus for name, gpus in known.items() for machine in self.labels.get(name, ())}
+        for label, machines in self.labels.items():
+            if sizes := [of_machine[machine] for machine in machines if machine in of_machine]:
+                known.setdefault(label, max(sizes))
+        return known | {name: runner.gpus_per_node for name, runner in self.runners.items()}
+
+    @functools.cached_property
+    def problems(self) -> list[Problem]:
+        """What keeps the master files and runners.yaml from being expanded into jobs."""
+        problems = list(self.runners_file.problems)
+        for master in self.masters:
+            problems += master.problems
+            problems += master_problems([entry for entry in self.entries if entry.document is master.document])
+        first: dict[str, Entry] = {}
+        for entry in self.entries:
+            if (other := first.setdefault(entry.key, entry)) is not entry:
+                message = f"duplicate key `{entry.key}`: {other.place.file} has an entry of that name too."
+                problems.append(Problem(entry.place, message, f"Remove or rename this one, or that at {other.place}."))
+        return problems
+
+    def _config_path(self, stem: str) -> str:
+        names = (f"{stem}.yaml", f"{stem}.yml")
+        found = (path for path in self._config_paths if PurePosixPath(path).name in names)
+        return next(found, f"{CONFIG_DIRS[0]}/{names[0]}")
+
+
+def is_master(path: str) -> bool:
+    return bool(_MASTER_NAME.fullmatch(PurePosixPath(path).name))
+
+
+def load_project(root: Path, masters: Sequence[str] = (), tree: Tree | None = None) -> Project:
+    """Faults inside the files are in the project's `problems`; only having no master file at all raises."""
+    project = Project(root, tree or WorkTree(root), masters)
+    if not project.master_paths:
+        raise UserError(
+            f"{root} has no configs/*-master.yaml. Name the project with `-C DIR`, or start one with `rollcall init`."
+        )
+    return project

@@ -1,0 +1,41 @@
+"""Reads YAML's plain scalars as their writer means them.
+
+YAML 1.1, which PyYAML follows, takes `1e-6` for text, `4:00:00` for 14400 and `010` for 8. Here only decimal numbers
+and true/false get a type. Whatever else a setting needs (`no`, `"8"`, `1.10`) is decided by its schema, in `coerce`.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection
+from typing import Any
+
+_NUMBER = re.compile(r"[-+]?([0-9]+(_[0-9]+)*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_LARGEST_EXACT = 2**53
+
+
+def plain_value(text: str) -> Any:
+    if len(text) > 40:
+        return text
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if not _NUMBER.fullmatch(text) or not math.isfinite(number := float(text)):
+        return text
+    if text.lstrip("+-").replace("_", "").isdigit():
+        return int(text)
+    return int(number) if number.is_integer() and abs(number) < _LARGEST_EXACT else number
+
+
+def coerce(value: Any, written: str, types: Collection[str]) -> Any:
+    """`value` as one of the JSON `types`, judged by how it was written; None where that would be a guess."""
+    if value is None or isinstance(value, dict | list):
+        return None
+    if "boolean" in types and written.strip().lower() in _BOOLEANS:
+        return _BOOLEANS[written.strip().lower()]
+    number = plain_value(written.strip())
+    if (type(number) is int and "integer" in types) or (type(number) in (int, float) and "number" in types):
+        return number
+    return written if "string" in types else None

@@ -1,0 +1,75 @@
+"""The JSON Schemas of the project's files, put together from schemas/.
+
+Two keywords there are ours, and are gone from what `file_schema` returns. `x-settings` names groups of settings that an
+object takes, each of which may also be a list of values: an axis. `x-file` stands for another schema file.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+Schema = dict[str, Any]
+
+FILE_KINDS = ("master", "runners", "policy", "changelog")
+
+
+@functools.cache
+def source(name: str) -> Schema:
+    return dict(json.loads((Path(__file__).parent / "schemas" / f"{name}.schema.json").read_bytes()))
+
+
+@functools.cache
+def settings_group(name: str) -> Schema:
+    """The schema of a group of settings, each with a single value."""
+    return source("rl-settings") if name == "rl" else dict(source("settings")["definitions"][name])
+
+
+@functools.cache
+def file_schema(kind: str) -> Schema:
+    groups: dict[str, Schema] = {}
+    schema = dict(_composed(source(kind), groups))
+    if groups:
+        schema["definitions"] = schema["definitions"] | groups
+    return schema
+
+
+def resolve(schema: Schema, root: Schema) -> Schema:
+    """Follow a `$ref`, which is always to a part of the same schema."""
+    while "$ref" in schema:
+        steps, schema = schema["$ref"].split("/")[1:], root
+        for step in steps:
+            schema = schema[step]
+    return schema
+
+
+def _composed(node: Any, groups: dict[str, Schema]) -> Any:
+    if isinstance(node, list):
+        return [_composed(item, groups) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "x-file" in node:
+        return {key: value for key, value in source(node["x-file"]).items() if key != "$schema"}
+    result = {key: _composed(value, groups) for key, value in node.items() if key != "x-settings"}
+    for name in node.get("x-settings", ()):
+        settings = settings_group(name)["properties"]
+        if f"{name}-settings" not in groups:
+            # A row of an rl scenario may set a part of `data`, so what that needs is judged once the two are merged.
+            axes = {key: _axis(value, partial=name == "rl") for key, value in settings.items()}
+            groups[f"{name}-settings"] = {"properties": axes}
+        references = {key: {"$ref": f"#/definitions/{name}-settings/properties/{key}"} for key in settings}
+        result["properties"] = result.get("properties", {}) | references
+    return result
+
+
+def _axis(setting: Schema, partial: bool) -> Schema:
+    notes = {key: setting[key] for key in ("description", "default") if key in setting}
+    one = {key: value for key, value in setting.items() if key not in notes and not (partial and key == "required")}
+    if "properties" in one:
+        one["properties"] = {key: _axis(value, partial) for key, value in one["properties"].items()}
+    is_axis: Schema = {"type": "array"}
+    if one.get("type") == "array":
+        is_axis |= {"minItems": 1, "items": {"type": "array"}}
+    return notes | {"if": is_axis, "then": {"minItems": 1, "items": one}, "else": one}

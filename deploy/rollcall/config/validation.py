@@ -1,0 +1,173 @@
+"""Holds a document to its schema, and words each failure for the person who wrote the file."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import jsonschema_rs
+
+from rollcall.config.document import Document
+from rollcall.config.problem import Place, Problem, listing, nearest
+from rollcall.config.scalars import coerce
+from rollcall.config.schema import Schema, file_schema
+
+ValuePath = tuple[Any, ...]
+
+_TYPE_NAMES = {
+    "array": "a list",
+    "boolean": "true or false",
+    "integer": "a whole number",
+    "null": "empty",
+    "number": "a number",
+    "object": "a mapping of keys to values",
+    "string": "text",
+}
+_BOUNDS = {"minimum": "at least", "maximum": "at most", "exclusiveMinimum": "above", "exclusiveMaximum": "below"}
+_COMBINATIONS = ("required", "anyOf", "oneOf")
+
+
+def validate(document: Document, kind: str) -> list[tuple[ValuePath, Problem]]:
+    """Each failure, with the path of the value at fault. Scalars such as `"8"` get their schema's type in place."""
+    validator = _validator(kind)
+    if validator.is_valid(document.value):
+        return []
+    failures = [_Failure(document, file_schema(kind), error) for error in validator.iter_errors(document.value)]
+    if sum(failure.mend() for failure in failures):
+        failures = [_Failure(document, file_schema(kind), error) for error in validator.iter_errors(document.value)]
+    # A misspelt key is also a missing one, and a value of the wrong type fails whatever else is asked of it.
+    misspelt = {failure.path: set(failure.near_keys().values()) for failure in failures if failure.near_keys()}
+    mistyped = {failure.path for failure in failures if failure.keyword == "type"}
+    return [
+        found
+        for failure in failures
+        if not failure.follows_from(misspelt.get(failure.path, set()))
+        and (failure.keyword == "type" or failure.path not in mistyped)
+        for found in failure.problems()
+    ]
+
+
+@functools.cache
+def _validator(kind: str) -> Any:
+    return jsonschema_rs.validator_for(file_schema(kind))
+
+
+class _Failure:
+    def __init__(self, document: Document, root: Schema, error: Any) -> None:
+        self.document = document
+        self.error = error
+        *steps, self.keyword = error.schema_path
+        self.schema: Any = root
+        for step in steps:
+            self.schema = self.schema[int(step) if isinstance(self.schema, list) else step]
+        self.parent, self.value, path = None, document.value, []
+        for step in error.instance_path:
+            path.append(str(step) if isinstance(self.value, dict) else step)  # a key of digits comes as a number
+            self.parent, self.value = self.value, self.value[path[-1]]
+        self.path: ValuePath = tuple(path)
+
+    @property
+    def name(self) -> str:
+        keys = [step for step in self.path if isinstance(step, str)]
+        if not self.path:
+            return "the file"
+        if isinstance(self.path[-1], str):
+            return f"`{keys[-1]}`"
+        return f"an item of `{keys[-1]}`" if keys else "an entry"
+
+    @property
+    def place(self) -> Place:
+        return self.document.value_place(self.parent, self.path[-1]) if self.path else Place(self.document.path)
+
+    @property
+    def types(self) -> list[str]:
+        wanted = self.schema["type"]
+        return [wanted] if isinstance(wanted, str) else list(wanted)
+
+    @property
+    def shown(self) -> str:
+        if isinstance(self.value, dict | list):
+            return "a list" if isinstance(self.value, list) else "a mapping"
+        written = self.document.written(self.parent, self.path[-1]) if self.path else str(self.value)
+        return f"`{written[:60]}`"
+
+    def mend(self) -> bool:
+        if self.keyword != "type" or not self.path:
+            return False
+        mended = coerce(self.value, self.document.written(self.parent, self.path[-1]), self.types)
+        if mended is not None:
+            self.parent[self.path[-1]] = mended
+        return mended is not None
+
+    def unknown_keys(self) -> list[str]:
+        return list(self.error.kind.unexpected) if self.keyword == "additionalProperties" else []
+
+    def near_keys(self) -> dict[str, str]:
+        unused = [key for key in self.schema.get("properties", ()) if self.unknown_keys() and key not in self.value]
+        return {key: near for key in self.unknown_keys() if (near := nearest(key.split(":")[0], unused))}
+
+    def follows_from(self, meant_keys: set[str]) -> bool:
+        """Whether spelling those keys rightly would mend this failure too."""
+        return self.keyword in _COMBINATIONS and any(
+            f'"{key}"' in (self.error.message if self.keyword == "required" else json.dumps(self.schema[self.keyword]))
+            for key in meant_keys
+        )
+
+    def problems(self) -> Iterator[tuple[ValuePath, Problem]]:
+        if self.keyword != "additionalProperties":
+            yield self.path, self.problem()
+        near_keys = self.near_keys()
+        for key in self.unknown_keys():
+            place, near = self.document.key_place(self.value, key), near_keys.get(key)
+            if ":" in key and self.value[key] is None:
+                spaced = key.replace(":", ": ", 1)
+                problem = Problem(place, f"`{key}` has no space after its colon.", f"Write `{spaced}`.", spaced)
+            elif near:
+                problem = Problem(place, f"unknown key `{key}`.", f"Did you mean `{near}`?", near)
+            else:
+                fix = (
+                    f"Remove it, or check its indentation. The keys here are {listing(self.schema['properties'], 50)}."
+                )
+                problem = Problem(place, f"unknown key `{key}`.", fix)
+            yield (*self.path, key), problem
+
+    def problem(self) -> Problem:
+        keyword, rule = self.keyword, self.schema[self.keyword]
+        if "errorMessage" in self.schema and keyword != "type":
+            message, _, fix = self.schema["errorMessage"].partition(". ")
+            return Problem(self.place, f"{message}.", fix)
+        if keyword == "required":
+            key = self.error.kind.property
+            return Problem(self.place, f"{self.name} lacks the key `{key}`.", f"Add `{key}`.")
+        if self.value is None:
+            return Problem(
+                self.place, f"{self.name} has no value.", "Give it one, indent what belongs to it, or remove it."
+            )
+        if keyword == "type":
+            return self.wrong_type()
+        if keyword == "enum":
+            near = nearest(str(self.value), map(str, rule))
+            fix = f"Did you mean `{near}`?" if near else f"Use one of {listing(rule)}."
+            return Problem(self.place, f"{self.name} cannot be {self.shown}.", fix, near)
+        if keyword in _BOUNDS:
+            message = f"{self.name} is {self.shown}, but must be {_BOUNDS[keyword]} {rule}."
+            return Problem(self.place, message, f"Use a value {_BOUNDS[keyword]} {rule}.")
+        if keyword in ("minItems", "minLength", "minProperties"):
+            return Problem(self.place, f"{self.name} is empty.", "Fill it in.")
+        if keyword == "pattern":
+            return Problem(self.place, f"{self.name} cannot be {self.shown}.", f"Use a value that matches `{rule}`.")
+        return Problem(self.place, f"{self.name} is not valid: {self.error.message[:200]}.", "See `rollcall schema`.")
+
+    def wrong_type(self) -> Problem:
+        wanted = " or ".join(_TYPE_NAMES[name] for name in self.types if name != "null")
+        message = f"{self.name} must be {wanted}, not {self.shown}."
+        if "array" in self.types and isinstance(self.value, dict):
+            return Problem(self.place, message, "Start each of its items with `- `.")
+        if "array" in self.types and self.path:
+            listed = f"[{self.document.written(self.parent, self.path[-1])}]"
+            return Problem(self.place, message, f"Write `{listed}`.", listed)
+        if "string" in self.types and isinstance(self.value, dict):
+            return Problem(self.place, message, "Put quotes around text that holds `: `.")
+        return Problem(self.place, message, f"Write {wanted}.")

@@ -1,0 +1,50 @@
+"""images/lock.json: the digest and CPU architectures that each image had when it was locked."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollcall.config.paths import IMAGE_LOCK
+from rollcall.config.text import decode
+from rollcall.config.tree import Tree, WorkTree
+from rollcall.registry.reference import DIGEST
+from rollcall.spec import UserError, write_json
+
+LOCK_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Pin:
+    digest: str
+    architectures: tuple[str, ...]  # by the names that runners use: x86_64, aarch64
+
+
+def read_lock(root: Path, tree: Tree | None = None) -> dict[str, Pin]:
+    """Pins by canonical reference."""
+    content = (tree or WorkTree(root)).read(IMAGE_LOCK)
+    if content is None:
+        return {}
+    try:
+        lock = json.loads(decode(content))
+        if lock["version"] > LOCK_VERSION:
+            raise UserError(f"{IMAGE_LOCK}: format version {lock['version']} is newer than this Rollcall. Upgrade it.")
+        pins = {name: Pin(pin["digest"], tuple(pin["architectures"])) for name, pin in lock["images"].items()}
+        for name, pin in pins.items():
+            if not re.fullmatch(DIGEST, pin.digest):
+                raise ValueError(f"{name} has no sha256 digest")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"{IMAGE_LOCK}:{getattr(error, 'lineno', 1)}: not a lock file ({error}). "
+            "Restore it from git, or remove it and run `rollcall images lock`."
+        ) from error
+    return pins
+
+
+def write_lock(root: Path, pins: Mapping[str, Pin]) -> None:
+    images = {name: {"digest": pin.digest, "architectures": pin.architectures} for name, pin in pins.items()}
+    (root / IMAGE_LOCK).parent.mkdir(exist_ok=True)
+    write_json(root / IMAGE_LOCK, {"version": LOCK_VERSION, "images": images})

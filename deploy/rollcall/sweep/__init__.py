@@ -1,0 +1,1 @@
+"""From entries to jobs: expansion, selection and ids."""

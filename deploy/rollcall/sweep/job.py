@@ -1,0 +1,156 @@
+"""Gives points their ids and specs. A job's id is a hash of all that can change its result."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollcall.config.project import Project
+from rollcall.config.runner import Runner
+from rollcall.registry.reference import ImageRef, InvalidImageError, parse_image
+from rollcall.registry.resolved import Resolved
+from rollcall.spec import JobSpec, UserError
+from rollcall.sweep import code
+from rollcall.sweep.axes import flatten
+from rollcall.sweep.expand import Point
+from rollcall.sweep.select import shown
+from rollcall.sweep.sources import hub_dataset, hub_model, local_path
+
+PROVISIONAL = "-provisional"
+
+_canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: JobSpec
+    inputs_id: str  # as `id`, without any code: two jobs that share it differ by code alone
+    runner: Runner | None  # None where runners.yaml lacks it, which stops a submission
+    image: ImageRef | None  # None where no container is used
+    time_limit_minutes: int
+    after: str | None
+    gate: dict[str, Any] | None
+    files: tuple[str, ...]  # the project's files that the id covers
+    label: str  # the settings that tell it from the other jobs of its scenario
+
+    @property
+    def id(self) -> str:
+        return self.spec.id
+
+    @property
+    def provisional(self) -> bool:
+        return self.id.endswith(PROVISIONAL)
+
+    @property
+    def gpu_hours(self) -> float:
+        return self.spec.gpus * self.time_limit_minutes / 60
+
+
+def build_jobs(project: Project, points: list[Point], resolved: Resolved) -> list[Job]:
+    builder = _Builder(project, resolved)
+    try:
+        return [builder.job(point, label) for point, label in zip(points, _labels(points), strict=True)]
+    except OSError as error:
+        raise UserError(f"{error.filename}: cannot be read ({error.strerror}), so the job has no id.") from error
+
+
+class _Builder:
+    """Each file is read once, however many jobs use it."""
+
+    def __init__(self, project: Project, resolved: Resolved) -> None:
+        self.project = project
+        self.root = project.root
+        self.resolved = resolved
+        self.kit = code.hash_files(code.kit_files())
+        self.overlay = code.hash_files(code.overlay_files())
+        self.image = functools.cache(self._image)
+        self.model = functools.cache(self._model)
+        self.data = functools.cache(self._data)
+        self.reward = functools.cache(self._reward)
+
+    def job(self, point: Point, label: str) -> Job:
+        entry, scenario, settings = point.entry, point.scenario, point.settings
+        runner = self.project.runners.get(entry.runner)
+        contained = runner is None or runner.uses_container
+        image, digest = self.image(entry.image) if contained else (None, None)
+        revision, weights = self.model(entry.model)
+        contents = {"model": revision or weights} | ({"image": digest} if contained else {})
+        reward_hash, files = self.reward(settings.get("reward", ""))
+        if "data" in settings:
+            data_revision, data_hash, data_files = self.data(settings["data"]["path"])
+            contents["data"], files = data_revision or data_hash, files + data_files
+            if data_revision:
+                settings = settings | {"data": settings["data"] | {"revision": data_revision}}
+        names = [entry.key, scenario.kind, scenario.name, entry.model, entry.precision, entry.framework, entry.runner]
+        unpinned = str(image or entry.image) if contained and not digest else None
+        inputs_id = _hash(_canonical_json([names, settings, contents, unpinned]))
+        job_id = _hash(f"{inputs_id} {self.kit} {self.overlay if contained else ''} {reward_hash}")
+        spec = JobSpec(
+            id=job_id if all(contents.values()) else job_id + PROVISIONAL,
+            key=entry.key,
+            scenario=scenario.kind,
+            model=entry.model,
+            precision=entry.precision,
+            framework=entry.framework,
+            gpus=point.gpus,
+            nodes=point.nodes,
+            settings=settings,
+            name=scenario.name,
+            runner=entry.runner,
+            image=entry.image if contained else "",
+            image_digest=digest,
+            model_revision=revision,
+            project_dir=str(self.root),
+            origin=str(scenario.place),
+        )
+        gate = scenario.mapping.get("gate")
+        return Job(spec, inputs_id, runner, image, point.time_limit_minutes, scenario.after, gate, files, label)
+
+    def _image(self, text: str) -> tuple[ImageRef | None, str | None]:
+        try:
+            image = parse_image(text)
+        except InvalidImageError:  # the image-public rule reports it
+            return None, None
+        return image, self.resolved.digest(image)
+
+    def _model(self, model: str) -> tuple[str | None, str | None]:
+        """A Hub model's revision, or a folder's fingerprint."""
+        if repo := hub_model(self.root, model):
+            return self.resolved.revision(repo), None
+        folder = local_path(self.root, model)
+        return None, code.hash_checkpoint(folder) if folder.is_dir() else None
+
+    def _data(self, path: str) -> tuple[str | None, str | None, tuple[str, ...]]:
+        """A Hub data set's revision, or a file's hash and, if it is in the project, its path."""
+        if repo := hub_dataset(self.root, path):
+            return self.resolved.revision(repo), None, ()
+        file = local_path(self.root, path)
+        if not file.is_file():
+            return None, None, ()
+        inside = not Path(path).is_absolute() and not path.startswith("~") and ".." not in Path(path).parts
+        return None, code.hash_files({"": file}), (Path(path).as_posix(),) if inside else ()
+
+    def _reward(self, reward: str) -> tuple[str, tuple[str, ...]]:
+        files = code.reward_files(self.root, reward)
+        return code.hash_files(files), tuple(sorted(files))
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _labels(points: Iterable[Point]) -> Iterable[str]:
+    flat = [(point.scenario, flatten(point.settings)) for point in points]
+    first: dict[Any, dict[str, Any]] = {}
+    varying: dict[Any, set[str]] = {}
+    for scenario, settings in flat:
+        reference = first.setdefault(scenario, settings)
+        varying.setdefault(scenario, set()).update(key for key in settings if settings[key] != reference.get(key))
+    for scenario, settings in flat:
+        telling = [key for key in settings if key in varying[scenario] and not key.endswith("additional-settings")]
+        yield " ".join(f"{key}={shown(settings[key])}" for key in telling)

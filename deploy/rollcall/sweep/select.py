@@ -1,0 +1,90 @@
+"""Picks the points that a command line asks for."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from rollcall.config.changelog import ChangelogEntry
+from rollcall.config.entry import TEXT_FIELDS, Entry
+from rollcall.config.problem import did_you_mean, listing
+from rollcall.config.project import Project
+from rollcall.config.scalars import coerce
+from rollcall.spec import UserError
+from rollcall.sweep.axes import flatten
+from rollcall.sweep.expand import Point, expand
+from rollcall.sweep.overrides import read_overrides
+
+
+@dataclass(frozen=True)
+class Selection:
+    keys: Sequence[str] = ()  # globs; none selects every entry
+    configs: Sequence[str] = ()  # master files, in place of the project's own
+    changed: bool = False
+    where: Sequence[tuple[str, str]] = ()
+    overrides: Sequence[tuple[str, str]] = ()
+
+
+def select(project: Project, selection: Selection, changes: Sequence[ChangelogEntry] = ()) -> list[Point]:
+    """`changes` are the new changelog entries, which count only where the selection asks for what changed."""
+    entries = _named(project.entries, selection.keys)
+    if selection.changed:
+        entries = [entry for entry in entries if any(change.names(entry.key) for change in changes)]
+    kinds = {scenario.kind for entry in entries for scenario in entry.scenarios}
+    fields, settings = read_overrides(selection.overrides, kinds)
+    points = expand(project, [entry.with_fields(fields) for entry in entries], settings)
+    if selection.changed:
+        points = [p for p in points if any(change.selects(p.entry.key, p.scenario.kind) for change in changes)]
+    for name, wanted in selection.where:
+        points = _where(points, name, wanted)
+    return points
+
+
+def shown(value: Any) -> str:
+    """A value as it would be typed after `name=`."""
+    if isinstance(value, list):
+        return f"[{','.join(map(shown, value))}]"
+    return json.dumps(value) if isinstance(value, bool) or value is None else str(value)
+
+
+def _named(entries: list[Entry], patterns: Sequence[str]) -> list[Entry]:
+    keys = [entry.key for entry in entries]
+    for pattern in patterns:
+        if not any(fnmatchcase(key, pattern) for key in keys):
+            hint = did_you_mean(pattern, keys) or f" The entries are {listing(keys) or 'none'}."
+            raise UserError(f"no entry matches `{pattern}`.{hint}")
+    return [entry for entry in entries if not patterns or any(fnmatchcase(entry.key, glob) for glob in patterns)]
+
+
+def _where(points: list[Point], name: str, wanted: str) -> list[Point]:
+    if not points:
+        return []
+    facts = [_facts(point) for point in points]
+    if not any(name in known for known in facts):
+        names = {key for known in facts for key in known}
+        raise UserError(f"--where {name}={wanted}: no selected job has a setting `{name}`.{did_you_mean(name, names)}")
+    choices = [choice.strip() for choice in wanted.removeprefix("[").removesuffix("]").split(",")]
+    kept = [point for point, known in zip(points, facts, strict=True) if _matches(known.get(name), choices)]
+    if not kept:
+        values = dict.fromkeys(shown(known[name]) for known in facts if name in known)
+        raise UserError(f"--where {name}={wanted} matches no job. The values of `{name}` are {listing(values)}.")
+    return kept
+
+
+def _facts(point: Point) -> dict[str, Any]:
+    entry, scenario = point.entry, point.scenario
+    fields = {name: getattr(entry, name.replace("-", "_")) for name in TEXT_FIELDS}
+    sizes = {"gpus": point.gpus, "nodes": point.nodes, "multinode": entry.multinode}
+    return fields | sizes | {"scenario": scenario.kind, "name": scenario.name} | flatten(point.settings)
+
+
+def _matches(value: Any, choices: Iterable[str]) -> bool:
+    if isinstance(value, list):
+        return any(_matches(item, choices) for item in value)
+    if isinstance(value, str):
+        return any(fnmatchcase(value, choice) for choice in choices)
+    kind = "boolean" if isinstance(value, bool) else "number"
+    return value is not None and any(coerce(choice, choice, [kind]) == value for choice in choices)

@@ -1,0 +1,27 @@
+"""Tells a model or data set on disk from one on the Hub."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from rollcall.registry.resolved import HubRepo
+
+_FILE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_FILE_SUFFIXES += (".txt", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".arrow", ".yaml")  # files, though not readable
+
+
+def local_path(root: Path, name: str) -> Path:
+    return root / os.path.expanduser(name)  # noqa: PTH111 (Path's own raises for an unknown user)
+
+
+def hub_model(root: Path, model: str) -> HubRepo | None:
+    return None if _is_local(root, model) else HubRepo("model", model)
+
+
+def hub_dataset(root: Path, path: str) -> HubRepo | None:
+    return None if _is_local(root, path) or path.lower().endswith(_FILE_SUFFIXES) else HubRepo("dataset", path)
+
+
+def _is_local(root: Path, name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or os.path.exists(local_path(root, name))  # noqa: PTH110 (never raises)

@@ -1,0 +1,12 @@
+# yaml-language-server: $schema=configs/schemas/changelog.json
+# What changed in the master configs, oldest first. `rollcall changelog add` appends an entry.
+
+- config-keys:
+    - smollm2-bf16-cpu-vllm
+    - smollm2-bf16-gpu-vllm
+    - qwen3-bf16-h100-vllm
+    - qwen3-bf16-h100-vllm-0.6b
+    - qwen3-bf16-mi300x-vllm
+  description:
+    - "Add the two demo entries, and dense Qwen3 on GSM8K for one GPU"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
