@@ -1,0 +1,135 @@
+"""Jobs' states, failures and results as plain text."""
+
+from __future__ import annotations
+
+import shlex
+import textwrap
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rollcall.cluster.states import STATES, JobState
+from rollcall.cluster.store import Store
+from rollcall.spec import JobResult
+
+_HEADINGS = ("JOB", "KEY", "SETTINGS", "STATE", "STEP", "REWARD", "LEFT", "SLURM", "NOTE")
+_MOST_EXPLAINED = 5
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def counts_text(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts.get(state))
+
+
+def tally(states: Sequence[JobState]) -> str:
+    return f"{plural(len(states), 'job')}: {counts_text(Counter(state.state for state in states))}"
+
+
+def title(state: JobState) -> str:
+    return " ".join(filter(None, [state.job.id, state.job.key, state.job.label]))
+
+
+def table(states: Sequence[JobState], most: int | None = None) -> str:
+    """Where there are more than `most`, those that need attention are shown."""
+    shown = states
+    if most is not None and len(states) > most:
+        shown = sorted(states, key=lambda state: _URGENCY[state.state])[:most]
+    columns = [column for column in zip(_HEADINGS, *map(_cells, shown), strict=True) if any(column[1:])]
+    layout = "  ".join(f"{{:{max(map(len, column))}}}" for column in columns)
+    lines = [layout.format(*row).rstrip() for row in zip(*columns, strict=True)]
+    if len(shown) < len(states):
+        lines.append(f"... and {len(states) - len(shown):,} more; `rollcall status --all` lists them")
+    return "\n".join(lines)
+
+
+_URGENCY = {
+    state: rank
+    for rank, state in enumerate(("failed", "lost", "running", "unsubmitted", "pending", "cancelled", "succeeded"))
+}
+
+
+def _cells(state: JobState) -> tuple[str, ...]:
+    job = state.job
+    return (
+        job.id,
+        job.key,
+        job.label,
+        state.state,
+        f"{state.step}/{job.steps}" if job.steps else "",
+        "" if state.reward is None else f"{state.reward:.3f}",
+        state.time_left or "",
+        state.slurm_id or "",
+        state.failure.kind if state.failure else state.reason or "",
+    )
+
+
+def as_json(store: Store, state: JobState) -> dict[str, Any]:
+    job = state.job
+    return {
+        "id": job.id,
+        "key": job.key,
+        "label": job.label,
+        "state": state.state,
+        "step": state.step,
+        "steps": job.steps,
+        "reward": state.reward,
+        "time_left": state.time_left,
+        "reason": state.reason,
+        "slurm_id": state.slurm_id,
+        "failure": state.failure._asdict() if state.failure else None,
+        "folder": f"{store.root}/{job.id}",
+    }
+
+
+def failures_text(states: Sequence[JobState]) -> str:
+    """Each distinct cause once, so that a thousand jobs with one fault read as one fault."""
+    alike: dict[tuple[str, str], list[JobState]] = {}
+    for state in states:
+        if state.failure:
+            alike.setdefault((state.failure.kind, state.failure.message), []).append(state)
+    texts = [_failure_text(group) for group in list(alike.values())[:_MOST_EXPLAINED]]
+    if len(alike) > _MOST_EXPLAINED:
+        texts.append(f"{plural(len(alike) - _MOST_EXPLAINED, 'more cause')}; `rollcall status JOB` explains one job.")
+    return "\n\n".join(texts)
+
+
+def _failure_text(group: list[JobState]) -> str:
+    first = group[0]
+    assert first.failure
+    others = f", and {plural(len(group) - 1, 'other job')} alike" if len(group) > 1 else ""
+    body = [first.failure.message, *(f"| {line}" for line in first.failure.lines), first.failure.advice]
+    body.append(f"The whole log: rollcall logs {shlex.quote(first.job.id)}")
+    heading = f"{title(first)} {'was lost' if first.state == 'lost' else 'failed'} ({first.failure.kind}){others}:"
+    return heading + "\n" + textwrap.indent("\n".join(filter(None, body)), "  ")
+
+
+def step_text(row: Mapping[str, Any], steps: int | None) -> str:
+    total = str(steps or "?")
+    parts = [f"step {row['step'] + 1:>{len(total)}}/{total}"]
+    for name, key, form in (
+        ("reward", "rollout/reward_mean", "{:.3f}"),
+        ("length", "rollout/response_len_mean", "{:5.1f}"),
+        ("grad norm", "train/grad_norm", "{:6.3f}"),
+        ("log-prob gap", "train/rollout_logprob_abs_diff", "{:.4f}"),
+        ("took", "perf/step_s", "{:.1f} s"),
+    ):
+        if isinstance(row.get(key), int | float):
+            parts.append(f"{name} {form.format(row[key])}")
+    return "  ".join(parts)
+
+
+def result_text(store: Store, state: JobState) -> str:
+    folder = store.run(state.job.id)
+    summary = dict(JobResult.read(folder.result).summary)
+    rows = {}
+    if "reward_first" in summary and "reward_last" in summary:
+        rows["reward"] = f"{summary.pop('reward_first'):.3f} at first, {summary.pop('reward_last'):.3f} at last"
+    names = {"logp_backend": "log-prob back end", "logprob_gap_max": "largest log-prob gap"}
+    for key, value in sorted(summary.items(), key=lambda item: item[0] == "checkpoint"):
+        rows[names.get(key, key.replace("_", " "))] = f"{value:.6g}" if isinstance(value, float) else str(value)
+    rows["run folder"] = str(folder.root)
+    width = max(map(len, rows))
+    return "\n".join([f"{title(state)} succeeded:", *(f"  {name:{width}}  {text}" for name, text in rows.items())])

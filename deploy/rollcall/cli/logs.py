@@ -1,0 +1,49 @@
+"""Print the logs of jobs. With several jobs, each line starts with its job's id."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from rollcall.cli.targets import add_targets, targeted
+from rollcall.cli.watching import poll
+from rollcall.cluster.ledger import Ledger
+from rollcall.cluster.tails import Follower
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_targets(parser)
+    parser.add_argument("-f", "--follow", action="store_true", help="keep printing until the jobs have ended")
+
+
+def run(args: argparse.Namespace) -> int:
+    ledger, jobs = targeted(args)
+    followers = {job.id: Follower(ledger.store.log(job.id)) for job in jobs}
+    prefixes = {job.id: f"{job.id}  " if len(jobs) > 1 else "" for job in jobs}
+    for states in poll(ledger, jobs) if args.follow else ():
+        for state in states:
+            if state.state != "pending" and state.job.id in followers:
+                _print(prefixes[state.job.id], followers[state.job.id].new_lines(to_the_end=not state.active))
+            if not state.active and ledger.store.log(state.job.id).exists():
+                followers.pop(state.job.id, None)
+    silent = 0
+    for job_id, follower in followers.items():
+        lines = follower.new_lines(to_the_end=True) or _executor_lines(ledger, job_id)
+        _print(prefixes[job_id], lines)
+        silent += not lines
+    if silent:
+        print(f"No log for {silent} of {len(jobs)}: `rollcall status` says why they have not started.", file=sys.stderr)
+    return 0
+
+
+def _executor_lines(ledger: Ledger, job_id: str) -> list[str]:
+    """For a job that died before its own log began."""
+    if job_id not in ledger.claims:
+        return []
+    claim, index = ledger.claims[job_id]
+    return Follower(claim.folder.executor_log(index)).new_lines(to_the_end=True)
+
+
+def _print(prefix: str, lines: list[str]) -> None:
+    if lines:
+        print("\n".join(prefix + line for line in lines), flush=True)

@@ -1,0 +1,99 @@
+"""What `submit`, `run` and `retry` share: say what it costs, ask, queue, wait and sum up."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+from collections import Counter
+
+from rollcall.cli import job_text
+from rollcall.cli.job_text import plural
+from rollcall.cli.watching import MOST_FOLLOWED, Progress
+from rollcall.cluster.batch import Batch
+from rollcall.cluster.control import cancel
+from rollcall.cluster.ledger import JobInfo, Ledger
+from rollcall.cluster.states import JobState
+from rollcall.cluster.submission import Submission
+from rollcall.spec import UserError
+
+
+def add_yes_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-y", "--yes", action="store_true", help="answer yes to every question")
+
+
+def ask(question: str, without_terminal: str) -> bool:
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise UserError(f"{question} There is no terminal to ask on, so nothing was queued. {without_terminal}")
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def agree(submission: Submission, yes: bool) -> None:
+    print(plan_text(submission), flush=True)
+    hours: Counter[tuple[str, float]] = Counter()
+    for batch in submission.batches:
+        if batch.runner.gpu_hour_budget is not None:
+            hours[batch.runner.name, batch.runner.gpu_hour_budget] += batch.gpu_hours  # type: ignore[assignment]
+    for (runner, budget), total in hours.items():
+        question = f"{total:,.1f} GPU-hours are above runner {runner}'s gpu-hour-budget of {budget:g}. Queue them?"
+        if total > budget and not yes and not ask(question, "Pass --yes, or select fewer jobs."):
+            raise UserError("Nothing was queued.")
+
+
+def plan_text(submission: Submission) -> str:
+    batches, left = submission.batches, submission.left_alone
+    count, hours = sum(len(batch.specs) for batch in batches), sum(batch.gpu_hours for batch in batches)
+    cost = f", {hours:,.1f} GPU-hours at the time limit" if hours else ""
+    text = f"{plural(count, 'job')} to queue{cost}." if count else "Nothing to queue."
+    if left:
+        text += f" Left as they are: {job_text.counts_text(left)}."
+    return text + (" `rollcall retry` queues failed jobs again." if left["failed"] else "")
+
+
+def batch_text(batch: Batch) -> str:
+    size = f" of {plural(batch.gpus, 'GPU')}" if batch.gpus else ""
+    where = "on this machine" if batch.runner.executor == "local" else "in Slurm"
+    return f"{plural(len(batch.specs), 'job')}{size} for runner {batch.runner.name}, {where}"
+
+
+def queue(ledger: Ledger, submission: Submission, wait: bool, with_steps: bool) -> int:
+    progress = Progress(ledger, submission.jobs, with_steps)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    outcome = submission.queue()
+    try:
+        for batch, slurm_id in outcome.queued:
+            print(f"Queued {batch_text(batch)}{f' as {slurm_id}' if slurm_id else ''}.", flush=True)
+        for batch, reason in outcome.refused:
+            print(f"rollcall: not queued: {batch_text(batch)}. {reason}", file=sys.stderr)
+        if outcome.refused:
+            print("rollcall: submit again to queue only what is missing.", file=sys.stderr)
+        if not wait:
+            print(f"Follow with: rollcall status {outcome.sweep}")
+            return 1 if outcome.refused else 0
+        return _sum_up(ledger, progress.follow())
+    except KeyboardInterrupt:
+        if wait:
+            _let_go(ledger, submission.jobs, [batch for batch, _ in outcome.queued], outcome.sweep)
+        raise
+
+
+def _let_go(ledger: Ledger, jobs: list[JobInfo], queued: list[Batch], sweep: str) -> None:
+    """Ctrl-C stops what this command started here. A place in Slurm's queue is too dear to lose to a key press."""
+    local = {spec.id for batch in queued if batch.runner.executor == "local" for spec in batch.specs}
+    if stopped := cancel(ledger, [job for job in jobs if job.id in local]):
+        print(f"\nCancelled {plural(len(stopped), 'local job')}.", file=sys.stderr)
+    if len(local) < len(jobs):
+        print(f"\nJobs still queued go on: rollcall status {sweep}, or rollcall cancel {sweep}", file=sys.stderr)
+
+
+def _sum_up(ledger: Ledger, states: list[JobState]) -> int:
+    succeeded = [state for state in states if state.state == "succeeded"]
+    for state in succeeded if len(states) <= MOST_FOLLOWED else ():
+        print(f"\n{job_text.result_text(ledger.store, state)}")
+    if len(states) > 1 or states[0].state not in ("succeeded", "failed"):
+        print(f"\n{job_text.tally(states)}")
+    sys.stdout.flush()
+    if causes := job_text.failures_text(states):
+        print(f"\n{causes}", file=sys.stderr)
+    return 0 if len(succeeded) == len(states) else 1

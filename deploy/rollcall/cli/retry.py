@@ -1,0 +1,22 @@
+"""Queue failed, lost and cancelled jobs again, exactly as they were submitted. They resume from their checkpoints."""
+
+from __future__ import annotations
+
+import argparse
+
+from rollcall.cli import queueing
+from rollcall.cli.targets import add_targets, targeted
+from rollcall.cluster.control import retry
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_targets(parser)
+    parser.add_argument("--wait", action="store_true", help="wait for the jobs, and exit 1 unless all succeed")
+    queueing.add_yes_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    ledger, jobs = targeted(args)
+    submission = retry(ledger, jobs)
+    queueing.agree(submission, args.yes)
+    return queueing.queue(ledger, submission, wait=args.wait, with_steps=False)

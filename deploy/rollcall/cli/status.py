@@ -1,0 +1,38 @@
+"""Show the state, step and reward of jobs, and why those that failed did. Exits 1 if a job failed or was lost."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from rollcall.cli import job_text
+from rollcall.cli.targets import add_targets, targeted
+from rollcall.cli.watching import Progress
+from rollcall.cluster.states import job_states
+
+_MOST_ROWS = 50
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_targets(parser)
+    parser.add_argument("-w", "--watch", action="store_true", help="keep the table live until the jobs have ended")
+    parser.add_argument("--all", action="store_true", help=f"list every job, not only {_MOST_ROWS}")
+    parser.add_argument("--json", action="store_true", help="print every job as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    ledger, jobs = targeted(args)
+    if args.watch:
+        states = Progress(ledger, jobs, with_steps=False, quiet=args.json).follow()
+    else:
+        states = job_states(ledger, jobs)
+    if args.json:
+        print(json.dumps([job_text.as_json(ledger.store, state) for state in states]))
+    else:
+        print(job_text.table(states, None if args.all else _MOST_ROWS))
+        print(f"\n{'' if args.targets else f'{ledger.last_sweep}, '}{job_text.tally(states)}")
+        if len(states) == 1 and states[0].state == "succeeded":
+            print(f"\n{job_text.result_text(ledger.store, states[0])}")
+        if causes := job_text.failures_text(states):
+            print(f"\n{causes}")
+    return 1 if any(state.failure for state in states) else 0

@@ -1,0 +1,88 @@
+"""Check the project, then queue the selected jobs that have no result and are not queued already."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from rollcall.checks.submission import prepare_submission
+from rollcall.cli import queueing
+from rollcall.cli.findings import print_findings
+from rollcall.cli.job_text import plural
+from rollcall.cli.selection import add_selection_options, selection_from
+from rollcall.cluster.batching import batches_of, job_info, refusals
+from rollcall.cluster.control import RETRIED
+from rollcall.cluster.executors import sbatch_script
+from rollcall.cluster.ledger import Ledger
+from rollcall.cluster.resources import Site
+from rollcall.cluster.store import Store
+from rollcall.cluster.submission import WITHOUT_RESULT, Submission, new_folder
+from rollcall.spec import UserError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_shared_options(parser)
+    parser.add_argument("--wait", action="store_true", help="wait for the jobs, and exit 1 unless all succeed")
+    parser.add_argument("--dry-run", action="store_true", help="print the sbatch scripts, and queue nothing")
+    parser.add_argument("--rerun-failed", action="store_true", help="also queue failed jobs, with today's runner")
+    parser.set_defaults(with_steps=False)
+
+
+def add_shared_options(parser: argparse.ArgumentParser) -> None:
+    add_selection_options(parser)
+    parser.add_argument("--offline", action="store_true", help="contact no registry or Hub; a dry run, no Slurm either")
+    parser.add_argument("--keep-finished", action="store_true", help="do not rerun work for a change of code alone")
+    queueing.add_yes_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    checked = prepare_submission(args.root, selection_from(args), offline=args.offline, dry_run=args.dry_run)
+    print_findings(checked.findings)
+    if checked.blocked:
+        return 1
+    if not checked.jobs:
+        print("No jobs are selected.")
+        return 0
+    if problems := refusals(checked.jobs):
+        raise UserError("\nrollcall: ".join([*problems, "Nothing was queued."]))
+    for place in dict.fromkeys(job.spec.origin for job in checked.jobs if job.gate):
+        print(f"{place}: its jobs will run, but its `gate` is not judged: Rollcall has no gates yet.", file=sys.stderr)
+
+    store = Store.of_project(args.root)
+    site = Site(ask=not (args.dry_run and (args.offline or not Site.is_here())))
+    batches, snapshot = batches_of(store, args.root, checked.jobs, site)
+    ledger = Ledger(store, read=site.is_asked)
+    wanted = RETRIED if args.rerun_failed else WITHOUT_RESULT
+    submission = Submission(ledger, [job_info(job) for job in checked.jobs], batches, wanted, site)
+    _settle_code_changes(submission, args)
+    if args.dry_run:
+        _print_scripts(ledger, submission)
+        return 0
+    queueing.agree(submission, args.yes)
+    snapshot.take()
+    checked.record()
+    return queueing.queue(ledger, submission, wait=args.wait, with_steps=args.with_steps)
+
+
+def _settle_code_changes(submission: Submission, args: argparse.Namespace) -> None:
+    twins = submission.twins()
+    if not twins:
+        return
+    fact = f"{plural(len(twins), 'job')} would repeat finished or queued work, for a change of code alone."
+    if args.keep_finished:
+        submission.substitute(twins)
+    elif args.dry_run:
+        print(fact, file=sys.stderr)
+    elif not args.yes and not queueing.ask(f"{fact} Run again?", "Pass --yes to run again, or --keep-finished."):
+        submission.substitute(twins)
+
+
+def _print_scripts(ledger: Ledger, submission: Submission) -> None:
+    print(queueing.plan_text(submission), "This is a dry run: nothing is queued.", file=sys.stderr)
+    for batch in submission.batches:
+        if batch.runner.executor == "slurm":
+            print(sbatch_script(new_folder(ledger), batch))
+        print(f"# {queueing.batch_text(batch)}")
+        for reference in batch.images.values():
+            print(f"# image: docker://{reference}, by the launcher {batch.runner.launcher}")
+        print()

@@ -1,0 +1,18 @@
+"""The argument that `status`, `logs`, `cancel` and `retry` share."""
+
+from __future__ import annotations
+
+import argparse
+
+from rollcall.cluster.ledger import JobInfo, Ledger
+from rollcall.cluster.store import Store
+
+
+def add_targets(parser: argparse.ArgumentParser) -> None:
+    summary = "a sweep (sweep-3), a job id or its beginning, or a glob on entry keys (default: the last sweep)"
+    parser.add_argument("targets", nargs="*", metavar="TARGET", help=summary)
+
+
+def targeted(args: argparse.Namespace) -> tuple[Ledger, list[JobInfo]]:
+    ledger = Ledger(Store.of_project(args.root))
+    return ledger, [ledger.jobs[job_id] for job_id in ledger.select(args.targets)]

@@ -1,0 +1,106 @@
+"""Follows jobs until they end: lines that scroll, and on a terminal a live table under them."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from rollcall.cli import job_text
+from rollcall.cluster.ledger import JobInfo, Ledger
+from rollcall.cluster.slurm import SlurmError
+from rollcall.cluster.states import JobState, job_states
+from rollcall.cluster.tails import Follower, parse_metrics, tail
+
+MOST_FOLLOWED = 8  # more jobs than this are told of by counts, not by steps
+_TICK_S = 0.3
+_SLOWEST_POLL_S = 30.0
+
+
+def poll(ledger: Ledger, jobs: list[JobInfo]) -> Iterator[list[JobState]]:
+    """The states a few times a second, until none is active. Slurm is asked ever more rarely."""
+    states = {state.job.id: state for state in job_states(ledger, jobs)}
+    started = asked = time.monotonic()
+    answering = True
+    while active := [state.job for state in states.values() if state.active]:
+        yield list(states.values())
+        time.sleep(_TICK_S)
+        on_slurm = any(ledger.claims[job.id][0].executor == "slurm" for job in active)
+        if on_slurm and time.monotonic() - asked < min(1 + (asked - started) / 20, _SLOWEST_POLL_S):
+            continue
+        try:
+            ledger.read_on()
+            states |= {state.job.id: state for state in job_states(ledger, active)}
+            answering = True
+        except SlurmError as error:
+            if answering:
+                print(f"{error} Still waiting.", file=sys.stderr, flush=True)
+            answering = False
+        asked = time.monotonic()
+    yield list(states.values())
+
+
+@contextlib.contextmanager
+def live_area() -> Iterator[Callable[[Callable[[int], str]], None]]:
+    """Gives a function that redraws the foot of a terminal with make(most_lines). Piped, it does nothing."""
+    if not sys.stdout.isatty():
+        yield lambda make: None
+        return
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live(auto_refresh=False, transient=True) as live:
+
+        def draw(make: Callable[[int], str]) -> None:
+            live.update(Text(make(max(1, live.console.height - 6)), no_wrap=True, overflow="ellipsis"), refresh=True)
+
+        yield draw
+
+
+class Progress:
+    """Make it before the jobs are queued: steps that are on file by then belong to earlier attempts."""
+
+    def __init__(self, ledger: Ledger, jobs: list[JobInfo], with_steps: bool, quiet: bool = False) -> None:
+        self._ledger, self._jobs, self._quiet = ledger, jobs, quiet
+        followed = jobs if with_steps and len(jobs) <= MOST_FOLLOWED else []
+        self._followers = {job.id: Follower(ledger.store.run(job.id).metrics) for job in followed}
+        self._seen = {job_id: set(follower.new_lines()) for job_id, follower in self._followers.items()}
+        self._told: dict[str, str] = {}
+
+    def follow(self) -> list[JobState]:
+        if self._quiet:
+            return deque(poll(self._ledger, self._jobs), maxlen=1).pop()
+        started = time.monotonic()
+        with live_area() as draw:
+            for states in poll(self._ledger, self._jobs):
+                self._tell(states)
+                draw(lambda lines, states=states: self._foot(states, lines, time.monotonic() - started))  # type: ignore[misc]
+        return states
+
+    def _tell(self, states: list[JobState]) -> None:
+        if not self._followers:
+            self._tell_change("", job_text.tally(states))
+            return
+        for state in states:
+            prefix = f"{state.job.id}  " if len(states) > 1 else ""
+            if state.active:
+                self._tell_change(state.job.id, f"{prefix}{state.state}{f' ({state.reason})' if state.reason else ''}")
+            for line in self._followers[state.job.id].new_lines():
+                if line not in self._seen[state.job.id] and (row := parse_metrics(line)):
+                    self._seen[state.job.id].add(line)
+                    state.step, state.reward = row["step"] + 1, row.get("rollout/reward_mean")
+                    print(prefix + job_text.step_text(row, state.job.steps), flush=True)
+
+    def _tell_change(self, subject: str, text: str) -> None:
+        if self._told.get(subject) != text:
+            self._told[subject] = text
+            print(text, flush=True)
+
+    def _foot(self, states: list[JobState], lines: int, seconds: float) -> str:
+        last = f"{int(seconds) // 60}:{int(seconds) % 60:02} elapsed"
+        if len(states) == 1 and states[0].state == "running":
+            log = tail(self._ledger.store.log(states[0].job.id), 1024).strip().splitlines()
+            last += f"  {''.join(filter(str.isprintable, log[-1]))}" if log else ""
+        return f"\n{job_text.table(states, lines)}\n{last}"

@@ -1,0 +1,119 @@
+"""Turns jobs into batches, refusing on the login node whatever would fail on a compute node."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from rollcall.cluster import kit
+from rollcall.cluster.batch import Batch
+from rollcall.cluster.container import cache_folder, check_mountable, model_paths, passed_variables
+from rollcall.cluster.deadline import hf_home
+from rollcall.cluster.ledger import JobInfo
+from rollcall.cluster.local_queue import local_devices
+from rollcall.cluster.resources import Site, sbatch_options
+from rollcall.cluster.snapshot import Snapshot
+from rollcall.cluster.store import Store
+from rollcall.config.runner import Runner
+from rollcall.registry.reference import ImageRef
+from rollcall.spec import JobSpec, UserError
+from rollcall.sweep.job import Job
+from rollcall.sweep.sources import local_path
+
+
+def job_info(job: Job) -> JobInfo:
+    label = " ".join("".join(c if c.isprintable() else " " for c in f"{job.spec.name} {job.label}").split())
+    return JobInfo(job.id, job.spec.key, label, job.spec.settings.get("steps"), job.inputs_id)
+
+
+def refusals(jobs: list[Job]) -> list[str]:
+    """Why these jobs must not be queued; empty if they may."""
+    waiting = [
+        f"{job.spec.origin}: `after: {job.after}` waits for a gate, and Rollcall cannot judge gates yet. Leave this "
+        f"scenario out with `--where name={job.after}`, or remove `after` once you have read the results yourself."
+        for job in jobs
+        if job.after
+    ]
+    return list(dict.fromkeys(waiting)) + _preflight([job.spec for job in jobs])
+
+
+def _preflight(specs: list[JobSpec]) -> list[str]:
+    """What the runner would refuse. It is asked in a process of its own, since no import may cross to it."""
+    paths = [str(folder.parent) for folder in kit.packages().values()]
+    python_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *paths]))
+    done = subprocess.run(
+        [sys.executable, "-m", "rollcall_runner.preflight"],
+        input=json.dumps([vars(spec) for spec in specs]),
+        env={**os.environ, "PYTHONPATH": python_path, "PYTHONSAFEPATH": "1"},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise UserError(f"The jobs could not be checked, so none was queued:\n{done.stderr.strip()[-2000:]}")
+    return list(json.loads(done.stdout))
+
+
+def batches_of(store: Store, project: Path, jobs: list[Job], site: Site) -> tuple[list[Batch], Snapshot]:
+    """One batch for each runner and size of job. Nothing is written yet."""
+    if match := re.search(r"[%:\\\x00-\x1f\x7f]", str(store.root)):
+        raise UserError(
+            f"The runs folder {str(store.root)!r} holds {match[0]!r}, which Slurm, submitit or PYTHONPATH would "
+            "misread. Set ROLLCALL_RUNS to a folder without it."
+        )
+    groups: dict[tuple[Runner, int, int, int], list[Job]] = {}
+    for job in jobs:
+        assert job.runner, "the checks stop a job without a runner"
+        groups.setdefault((job.runner, job.spec.gpus, job.spec.nodes, job.time_limit_minutes), []).append(job)
+    snapshot = Snapshot(store, project, {size[0] for size in groups}, _inputs(project, jobs))
+    return [_batch(store, project, size[0], group, snapshot, site) for size, group in groups.items()], snapshot
+
+
+def enroot_reference(image: ImageRef, digest: str | None) -> str:
+    """The one form that every enroot since 3.0.1 reads. Only a dry run lacks the digest."""
+    return f"{image.registry}#{image.repository}:{digest or image.tag}"
+
+
+def _inputs(project: Path, jobs: list[Job]) -> set[Path]:
+    names = {name for job in jobs for name in job.files}
+    names |= {job.spec.settings["data"]["path"] for job in jobs if "data" in job.spec.settings}
+    return {file for name in names if (file := local_path(project, name)).is_file()}
+
+
+def _batch(store: Store, project: Path, runner: Runner, group: list[Job], snapshot: Snapshot, site: Site) -> Batch:
+    spec, minutes = group[0].spec, group[0].time_limit_minutes
+    if runner.executor == "local":
+        _check_local(runner, spec)
+    if runner.uses_container:
+        _check_container(store, project, runner, [job.spec for job in group])
+    return Batch(
+        runner=runner,
+        minutes=minutes,
+        specs=[snapshot.rebase(job.spec) for job in group],
+        images={job.spec.image: enroot_reference(job.image, job.spec.image_digest) for job in group if job.image},
+        project=str(project),
+        snapshot=str(snapshot.folder.root),
+        sbatch=sbatch_options(runner, spec, minutes, site) if runner.executor == "slurm" else {},
+    )
+
+
+def _check_local(runner: Runner, spec: JobSpec) -> None:
+    place = spec.origin or spec.key
+    if runner.launcher == "pyxis":
+        raise UserError(f"runner {runner.name}: pyxis is a part of Slurm. Use `launcher: enroot` on a local runner.")
+    if (devices := len(local_devices(runner))) < spec.gpus:
+        limit = "CUDA_VISIBLE_DEVICES" if devices < runner.gpus_per_node else "its gpus-per-node"
+        raise UserError(
+            f"{place}: the job needs {spec.gpus} GPUs, but {limit} gives the local runner {runner.name} {devices}. "
+            "Lower `gpus`, or use another runner."
+        )
+
+
+def _check_container(store: Store, project: Path, runner: Runner, specs: list[JobSpec]) -> None:
+    models = {path for spec in {spec.model: spec for spec in specs}.values() for path in model_paths(spec)}
+    for path in (store.root, project, cache_folder(store, project, runner), hf_home(), *models):
+        check_mountable(path)
+    passed_variables(runner)

@@ -1,0 +1,137 @@
+"""Hands a batch to submitit's Slurm executor, or to the local queue that feeds its local executor."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollcall.cluster import slurm
+from rollcall.cluster.batch import Batch, BatchFolder
+from rollcall.cluster.deadline import base_warning_s
+from rollcall.cluster.snapshot import SnapshotFolder
+from rollcall.cluster.task import run_slurm_job
+
+if TYPE_CHECKING:
+    import submitit
+
+_TASK_PICKLE = "task.pkl"
+_SCHEDULER_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SUBMITIT_")
+_SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_USER_DEFAULTS = ("account", "partition", "qos", "reservation", "wckey")
+
+
+def start_local_queue(folder: BatchFolder, batch: Batch) -> None:
+    """Detached, so that closing the shell does not end it."""
+    with (folder.path / "queue.log").open("ab") as log:
+        subprocess.Popen(
+            [sys.executable, "-m", "rollcall.cluster.local_queue", str(folder.path)],
+            env={**os.environ, "PYTHONPATH": _python_path(batch)},
+            cwd=folder.path,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+
+
+def queue_jobs(folder: BatchFolder, batch: Batch, after: str | None) -> str:
+    """The Slurm id. `after` is the id of a job that must end first."""
+    options = _job_options(folder, batch)
+    if after:
+        options["dependency"] = ",".join(filter(None, [options.get("dependency"), f"afterany:{after}"]))
+    return queue_call(folder.path, batch, options, run_slurm_job, str(folder.path))
+
+
+def queue_call(folder: Path, batch: Batch, options: dict[str, Any], function: Callable[..., None], *words: str) -> str:
+    import submitit
+    from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+    folder.mkdir(exist_ok=True)
+    submitit.helpers.DelayedSubmission(function, *words).dump(folder / _TASK_PICKLE)
+    # submitit prints sbatch's refusal as well as raising it.
+    with _submitting_environment(options), contextlib.redirect_stderr(io.StringIO()):
+        try:
+            return _executor(folder, batch, options).submit(function, *words).job_id
+        except (FailedJobError, FailedSubmissionError) as error:
+            raise slurm.SlurmError(" ".join(str(error).split())) from error
+
+
+def sbatch_script(folder: BatchFolder, batch: Batch) -> str:
+    executor = _executor(folder.path, batch, _job_options(folder, batch))
+    return executor._make_submission_file_text(executor._submitit_command_str, "")
+
+
+def _job_options(folder: BatchFolder, batch: Batch) -> dict[str, Any]:
+    options = {"job-name": slurm.job_name(folder.name), "time": batch.minutes, "requeue": True, **batch.sbatch}
+    if len(batch.specs) > 1:
+        throttle = f"%{batch.runner.max_parallel}" if batch.runner.max_parallel else ""
+        options["array"] = f"0-{len(batch.specs) - 1}{throttle}"
+    return options
+
+
+def _executor(folder: Path, batch: Batch, options: dict[str, Any]) -> submitit.SlurmExecutor:
+    import submitit
+
+    class Executor(submitit.SlurmExecutor):
+        @classmethod
+        def affinity(cls) -> int:
+            return 2  # a dry run writes scripts where there is no Slurm
+
+    in_array = "array" in options
+    slurm_id = "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}" if in_array else "${SLURM_JOB_ID}"
+    log = str(folder / ("%a.log" if in_array else "0.log"))
+    cpus = (
+        [f"--cpus-per-task={options['cpus-per-task']}"] if "cpus-per-task" in options else []
+    )  # srun won't inherit it
+    options = options | {"output": log, "chdir": str(folder), "export": "ALL", "ntasks-per-node": 1}
+    executor = Executor(folder)
+    executor.update_parameters(
+        signal_delay_s=base_warning_s(options["time"]),
+        wckey=None,
+        stderr_to_stdout=True,
+        additional_parameters={name.replace("-", "_"): value for name, value in options.items()},
+        setup=[
+            f"export PYTHONPATH={shlex.quote(_code(batch))}${{PYTHONPATH:+:$PYTHONPATH}}",
+            # submitit writes a pickle for each task, and names it only after sbatch has answered. One pickle that
+            # each job links for itself is quicker, and is there even if the submitter was killed in between.
+            f'ln -sf {_TASK_PICKLE} "{slurm_id}_submitted.pkl"',
+        ],
+        srun_args=["--output", log, "--open-mode=append", *cpus],
+    )
+    return executor
+
+
+@contextlib.contextmanager
+def _submitting_environment(options: dict[str, Any]) -> Iterator[None]:
+    """Hides the variables that would override the script: an enclosing job's, and defaults that the runner sets."""
+    kept = {*_SITE_VARIABLES, *(f"SBATCH_{name.upper()}" for name in _USER_DEFAULTS if name not in options)}
+    before = dict(os.environ)
+    for name in before:
+        if name.startswith(_SCHEDULER_PREFIXES) and name not in kept:
+            del os.environ[name]
+    if inherited := _inherited_python_path():
+        os.environ["PYTHONPATH"] = os.pathsep.join(inherited)
+    try:
+        yield
+    finally:
+        os.environ.update(before)
+
+
+def _code(batch: Batch) -> str:
+    return str(SnapshotFolder(Path(batch.snapshot)).code)
+
+
+def _python_path(batch: Batch) -> str:
+    return os.pathsep.join([_code(batch), *_inherited_python_path()])
+
+
+def _inherited_python_path() -> list[str]:
+    """Absolute, since jobs start in another folder."""
+    return [str(Path(part).absolute()) for part in os.environ.get("PYTHONPATH", "").split(os.pathsep) if part]

@@ -1,0 +1,71 @@
+"""Sorts a failure into a kind, with the log lines that show it and what to change."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_SHOWN_LINES = 12
+
+_ADVICE = {
+    "gpu-memory": "Lower max-tokens-per-gpu, max-response-len or rollout.gpu-memory-utilization, or use a larger GPU.",
+    "host-memory": "Ask for more host memory (the runner's `sbatch: {mem: ...}`), or use `optimizer: adam`.",
+    "disk": "Free space or quota in the runs folder, or move it with ROLLCALL_RUNS; then `rollcall retry`.",
+    "import": "Point ENROOT_TEMP_PATH at a node-local disk with room for the unpacked image (50 GB for vLLM), and see "
+    "that the node reaches the registry. `rollcall images import` imports ahead, on a machine that does.",
+    "overlay": "See that the node reaches a package index, and that the image's Python fits "
+    "images/overlay-requirements.txt. `rollcall images import` builds the overlay ahead, on a machine that does.",
+    "launch": "Run `rollcall doctor` on a compute node; with `launcher: none`, install Rollcall's `train` extra.",
+    "time-out": "Raise the time limit, so that the job can start, finish a step and save within it.",
+    "node": "The node was at fault, not the job: `rollcall retry` resumes it.",
+    "nccl": "Set NCCL_DEBUG=INFO and `rollcall retry`; if one node keeps failing, add `sbatch: {exclude: NODE}`.",
+    "user-code": "Mend the file and submit again.",
+    "stopped": "`rollcall retry` resumes it.",
+    "other": "",
+}
+
+# The first that matches wins: running out of memory also breaks NCCL, for one.
+_SIGNS = {
+    "gpu-memory": r"CUDA out of memory|OutOfMemoryError|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED"
+    r"|No available memory for the cache blocks|Free memory on device .* is less than desired",
+    "host-memory": r"oom[-_]kill|\bMemoryError|Cannot allocate memory|can't allocate memory|Exceeded job memory",
+    "disk": r"No space left on device|Disk quota exceeded",
+    "node": r"uncorrectable ECC|GPU has fallen off the bus|DUE TO NODE FAILURE",
+    "nccl": r"NCCL error|nccl(Unhandled|System|Internal|Remote)\w*Error|Watchdog caught collective",
+    "time-out": r"DUE TO TIME LIMIT",
+}
+
+_SLURM_STATES = {"TIMEOUT": "time-out", "OUT_OF_MEMORY": "host-memory", "NODE_FAIL": "node", "BOOT_FAIL": "node"}
+
+
+class Failure(NamedTuple):
+    kind: str
+    message: str
+    lines: Sequence[str]
+    advice: str
+
+
+def failure(kind: str, message: str, log: str = "") -> Failure:
+    return Failure(kind, message, _lines(log)[-_SHOWN_LINES:], _ADVICE[kind])
+
+
+def classify(message: str, log: str, otherwise: str) -> Failure:
+    """`log` is for a job that could not say why it ended: its last lines are then the evidence."""
+    lines = _lines(log)
+    for kind, sign in _SIGNS.items():
+        shown = [line for line in lines if re.search(sign, line)]
+        if shown or re.search(sign, message):
+            return Failure(kind, message, shown[:_SHOWN_LINES], _ADVICE[kind])
+    return failure(otherwise, message, log)
+
+
+def of_vanished_job(slurm_state: str | None, log: str) -> Failure:
+    message = f"The job ended without a result{f'; Slurm says {slurm_state}' if slurm_state else ''}."
+    if slurm_state in _SLURM_STATES:
+        return failure(_SLURM_STATES[slurm_state], message, log)
+    return classify(message, log, "stopped")
+
+
+def _lines(log: str) -> list[str]:
+    return [line.rstrip()[:400] for line in log.splitlines() if line.strip()]

@@ -1,0 +1,73 @@
+"""Imports an image and builds its overlay, each once."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from rollcall.cluster.children import run_to_the_end
+from rollcall.cluster.container import Command, Container
+from rollcall.cluster.failures import Failure, failure
+from rollcall.cluster.once import BuildFailed, build_once
+from rollcall.cluster.records import replace_record
+from rollcall.cluster.tails import tail
+
+
+class Worker(Protocol):
+    def announce(self, stage: str) -> None: ...
+
+    def pause(self) -> None: ...
+
+    def execute(self, command: Command) -> tuple[int, str]:
+        """The exit status and the end of the output."""
+
+
+class LogWorker:
+    """Prepares outside any job, with the output going to a file."""
+
+    def __init__(self, log: Path, announce: Callable[[str], None] = lambda stage: None) -> None:
+        self._log, self._announce = log, announce
+
+    def announce(self, stage: str) -> None:
+        self._announce(stage)
+
+    def pause(self) -> None:
+        time.sleep(0.5)
+
+    def execute(self, command: Command) -> tuple[int, str]:
+        with self._log.open("ab") as output:
+            start = output.tell()
+            status = run_to_the_end(command.arguments, command.environment, self._log.parent, output, lambda _: None)
+        return status, tail(self._log, start=start)
+
+
+def prepare(container: Container, worker: Worker) -> Failure | None:
+    def run(command: Command) -> None:
+        status, output = worker.execute(command)
+        if status:
+            raise BuildFailed(output[-4000:])
+
+    def import_image(partial: Path) -> None:
+        run(container.import_command(partial))
+        if not partial.exists():
+            raise BuildFailed("The launcher's `import` succeeded, but wrote nothing to $SQUASH_FILE.")
+        replace_record(container.squash_file.with_suffix(".json"), {"image": container.reference})
+
+    def install_overlay(partial: Path) -> None:
+        partial.mkdir()
+        run(container.overlay_command(partial))
+
+    steps: list[tuple[str, str, Path, Callable[[Path], None]]] = [
+        ("import", "importing the image", container.squash_file, import_image),
+        ("overlay", "building the overlay", container.overlay, install_overlay),
+    ]
+    for kind, stage, target, build in steps:
+        if not target.exists():
+            worker.announce(stage)
+            try:
+                build_once(target, build, worker.pause)
+            except BuildFailed as error:
+                return failure(kind, f"The {kind} of {container.reference} failed.", str(error))
+    return None

@@ -1,0 +1,57 @@
+"""The versioned JSON files that hold all state. They need no lock: each appears whole, by a rename or a link."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from rollcall.spec import UserError, write_atomically
+
+VERSION = 1
+Record = dict[str, Any]
+
+
+def read_record(path: Path | str) -> Record | None:
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - making a Path costs more than this read
+            record = json.loads(file.read())
+        newer = record.pop("version") > VERSION
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path}: cannot be read ({error!r}). Restore the file, or move it away.") from error
+    if newer:
+        raise UserError(f"{path}: it was written by a newer Rollcall. Upgrade this one.")
+    return record
+
+
+def replace_record(path: Path, record: Record) -> None:
+    write_atomically(path, _text(record))
+
+
+def create_record(path: Path, record: Record) -> bool:
+    """Of all who try to create `path`, on any node, exactly one gets True. A hard link is atomic on NFS too."""
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.draft")
+    try:
+        write_atomically(draft, _text(record))
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            return draft.stat().st_nlink == 2  # NFS may repeat a link that worked, and report the repeat
+        return True
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def names_in(folder: Path) -> list[str]:
+    """Listing a folder also makes an NFS client forget what it had cached about it."""
+    try:
+        return [name for name in os.listdir(folder) if not name.startswith(".")]  # noqa: PTH208
+    except FileNotFoundError:
+        return []
+
+
+def _text(record: Record) -> str:
+    return json.dumps({"version": VERSION, **record}, separators=(",", ":")) + "\n"

@@ -1,0 +1,131 @@
+"""What a job asks Slurm for, and the refusals that would otherwise come after hours in the queue."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import re
+import shutil
+from typing import Any
+
+from rollcall.cluster import slurm
+from rollcall.cluster.deadline import SHORTEST_LIMIT_MINUTES
+from rollcall.config.runner import Runner
+from rollcall.spec import JobSpec, UserError
+
+_DEFAULT_ARRAY_SIZE = 1001
+# Asked for where neither the runner nor Slurm describes a node, as in a dry run on a laptop.
+_CPUS_PER_GPU, _MIB_PER_GPU = 8, 64 * 1024
+_LEAST_REAL_MIB = 256  # a node whose memory was never configured reports 1 MiB
+_RESERVED = (
+    *("array", "chdir", "clusters", "error", "export", "export-file", "job-name", "no-requeue", "nodes", "ntasks"),
+    *("ntasks-per-node", "open-mode", "output", "parsable", "quiet", "requeue", "signal", "test-only", "time"),
+    *("wait", "wrap"),
+)
+_ALTERNATIVES = {
+    "mem": ("mem-per-cpu", "mem-per-gpu"),
+    "cpus-per-task": ("cpus-per-gpu",),
+    "gres": ("gpus", "gpus-per-node", "gpus-per-task"),
+}
+
+
+class Site:
+    """What Slurm says of itself, asked at most once; a site that is not to be asked has Slurm's defaults."""
+
+    def __init__(self, ask: bool) -> None:
+        self.is_asked = ask
+
+    @staticmethod
+    def is_here() -> bool:
+        return shutil.which("sbatch") is not None
+
+    @functools.cached_property
+    def array_size(self) -> int:
+        settings = slurm.settings() if self.is_asked else {}
+        size = int(settings.get("MaxArraySize", _DEFAULT_ARRAY_SIZE))
+        tasks = re.search(r"max_array_tasks=(\d+)", settings.get("SchedulerParameters", ""))
+        return max(1, min(size, int(tasks[1])) if tasks else size)
+
+    @functools.cached_property
+    def _node_kinds(self) -> list[slurm.NodeKind]:
+        return slurm.node_kinds() if self.is_asked else []
+
+    def nodes(self, runner: Runner, partition: str | None) -> list[slurm.NodeKind]:
+        known = sorted({kind.partition for kind in self._node_kinds})
+        wanted = partition.split(",") if partition else []
+        if known and (unknown := [name for name in wanted if name not in known]):
+            near = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(unknown[0], known, n=1))
+            raise UserError(
+                f"runner {runner.name}: Slurm has no partition {unknown[0]}, only {', '.join(known)}.{near}"
+            )
+        return [kind for kind in self._node_kinds if (kind.partition in wanted if wanted else kind.is_default)]
+
+
+def sbatch_options(runner: Runner, spec: JobSpec, minutes: int, site: Site) -> dict[str, Any]:
+    nodes = site.nodes(runner, runner.partition)
+    _check_time(runner, spec, minutes, nodes)
+    gpus = spec.gpus // spec.nodes
+    cpus, memory_mib = _share_of_node(runner, gpus, [kind for kind in nodes if kind.gpus >= gpus] or nodes)
+    options: dict[str, Any] = {
+        "partition": runner.partition,
+        "account": runner.account,
+        "qos": runner.qos,
+        "constraint": runner.constraint,
+        "gres": f"{runner.gres}:{gpus}" if gpus else None,
+        "cpus-per-task": cpus,
+        "mem": f"{memory_mib}M" if memory_mib >= _LEAST_REAL_MIB else None,
+    }
+    for ours, theirs in _ALTERNATIVES.items():
+        if any(runner.sbatch.get(name) for name in theirs):
+            del options[ours]
+    options |= _extra_options(runner)
+    return {name: value for name, value in options.items() if value is not None and value is not False}
+
+
+def import_options(runner: Runner, site: Site) -> dict[str, Any]:
+    nodes = site.nodes(runner, runner.import_partition)
+    options = {
+        "partition": runner.import_partition,
+        "account": runner.account,
+        "cpus-per-task": min([_CPUS_PER_GPU, *(kind.cpus for kind in nodes)]),
+        "time": min([60, *(kind.max_minutes for kind in nodes if kind.max_minutes)]),
+    }
+    if (memory_mib := min([16 * 1024, *(kind.memory_mib for kind in nodes)])) >= _LEAST_REAL_MIB:
+        options["mem"] = f"{memory_mib}M"
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _share_of_node(runner: Runner, gpus: int, nodes: list[slurm.NodeKind]) -> tuple[int, int]:
+    """Of the smallest node, so that the job may start on any. A job without GPUs counts as having one."""
+    shares = max(runner.gpus_per_node, 1)
+    declared_mib = runner.host_memory_gib and int(runner.host_memory_gib * 1024)
+    cpus = min(filter(None, [runner.cpus_per_node, *(kind.cpus for kind in nodes)]), default=_CPUS_PER_GPU * shares)
+    mib = min(filter(None, [declared_mib, *(kind.memory_mib for kind in nodes)]), default=_MIB_PER_GPU * shares)
+    return max(1, cpus * max(gpus, 1) // shares), mib * max(gpus, 1) // shares
+
+
+def _check_time(runner: Runner, spec: JobSpec, minutes: int, nodes: list[slurm.NodeKind]) -> None:
+    place = spec.origin or spec.key
+    if minutes < SHORTEST_LIMIT_MINUTES:
+        raise UserError(
+            f"{place}: a time limit of {minutes} minute leaves no time to work, since Slurm may send its warning a "
+            f"minute early. Give at least {SHORTEST_LIMIT_MINUTES}."
+        )
+    if nodes and all(kind.max_minutes and kind.max_minutes < minutes for kind in nodes):
+        longest = max(kind.max_minutes or 0 for kind in nodes)
+        raise UserError(
+            f"{place}: the time limit is {minutes} minutes, but partition {nodes[0].partition} of runner {runner.name} "
+            f"allows {longest}, so the job would never start. Give {longest}: it is requeued until it is done."
+        )
+
+
+def _extra_options(runner: Runner) -> dict[str, Any]:
+    for name, value in runner.sbatch.items():
+        if name in _RESERVED:
+            raise UserError(f"runner {runner.name}: Rollcall sets sbatch's --{name} itself. Remove it from `sbatch`.")
+        if re.search(r"[\x00-\x1f\x7f\\]", f"{name}{value}"):
+            raise UserError(
+                f"runner {runner.name}: `sbatch: {{{name}: {value!r}}}` holds a line break, a control character or a "
+                "backslash, which an #SBATCH line cannot. Remove it."
+            )
+    return dict(runner.sbatch)

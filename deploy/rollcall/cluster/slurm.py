@@ -1,0 +1,115 @@
+"""Slurm's client commands. None needs accounting: squeue knows the live jobs, and the run folders know the rest."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rollcall.spec import UserError
+
+_TIMEOUT_S = 120
+_ENDED = frozenset(
+    ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT")
+)
+
+
+class SlurmError(UserError):
+    """Slurm refused, or did not answer. It says nothing about any job."""
+
+
+class Queued(NamedTuple):
+    slurm_id: str
+    state: str
+    time_left: str
+    reason: str
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDED
+
+
+class NodeKind(NamedTuple):
+    partition: str
+    is_default: bool
+    cpus: int
+    memory_mib: int
+    gres: str
+    gpus: int
+    max_minutes: int | None
+
+
+def ask(*command: str) -> str:
+    # A user's default filters and formats would hide jobs from us.
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))}
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", env=environment, timeout=_TIMEOUT_S
+        )
+    except FileNotFoundError:
+        raise SlurmError(f"{command[0]} is not on PATH. Use a Slurm login node, or a local runner.") from None
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"{command[0]} gave no answer in {_TIMEOUT_S} s. Try again when Slurm answers.") from None
+    if done.returncode:
+        raise SlurmError(f"{command[0]} failed: {' '.join(done.stderr.split()) or f'exit status {done.returncode}'}")
+    return done.stdout
+
+
+def queue(user_ids: Iterable[int]) -> dict[tuple[str, int], Queued]:
+    """These users' jobs by name and array index, in one query. Ended jobs stay in it for some minutes."""
+    users = ",".join(map(str, sorted(set(user_ids))))
+    listing = ask(
+        "squeue", "--noheader", "--all", "--array", "--states=all", f"--user={users}", "--format=%j|%K|%i|%T|%L|%r"
+    )
+    rows = (line.split("|", 5) for line in listing.splitlines() if line.startswith("rollcall-"))
+    return {(row[0], int(row[1]) if row[1].isdigit() else 0): Queued(*row[2:]) for row in rows if len(row) == 6}
+
+
+def job_name(batch_name: str) -> str:
+    return f"rollcall-{batch_name}"
+
+
+def settings() -> dict[str, str]:
+    return dict(re.findall(r"^(\w+) *= *(.*)$", ask("scontrol", "show", "config"), re.MULTILINE))
+
+
+def node_kinds() -> list[NodeKind]:
+    kinds = []
+    for line in ask("sinfo", "--noheader", "--all", "--exact", "--format=%P|%c|%m|%l|%G").splitlines():
+        partition, cpus, memory, limit, gres = line.split("|", 4)
+        cards = re.findall(r"(?:^|,)(gpu(?::[\w.-]*[A-Za-z][\w.-]*)?):(\d+)", gres)
+        kinds.append(
+            NodeKind(
+                partition.rstrip("*"),
+                partition.endswith("*"),
+                int(cpus.rstrip("+")),
+                int(memory.rstrip("+")),
+                cards[0][0] if len(cards) == 1 else "gpu",
+                sum(int(count) for _, count in cards),
+                _minutes(limit),
+            )
+        )
+    return kinds
+
+
+def _minutes(duration: str) -> int | None:
+    match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):\d+", duration)
+    if not match:
+        return None
+    days, hours, minutes = (int(part or 0) for part in match.groups())
+    return (days * 24 + hours) * 60 + minutes
+
+
+def own_id() -> str:
+    """Inside a job. The last task of an array shares its plain id with the whole array, so the index is needed."""
+    array = os.environ.get("SLURM_ARRAY_JOB_ID")
+    return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else os.environ["SLURM_JOB_ID"]
+
+
+def own_state() -> str | None:
+    try:
+        return ask("squeue", "--noheader", "--states=all", f"--jobs={own_id()}", "--format=%T").strip()
+    except SlurmError:
+        return None

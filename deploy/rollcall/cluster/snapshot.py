@@ -1,0 +1,135 @@
+"""A copy of all that a job runs, taken at submission and named by its content, so later edits cannot reach it."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from rollcall.cluster import kit
+from rollcall.cluster.deadline import model_folder
+from rollcall.cluster.once import remove
+from rollcall.cluster.store import Store
+from rollcall.config.runner import Runner
+from rollcall.spec import JobSpec, UserError
+
+
+class SnapshotFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.code = root / "code"
+        self.project = root / "project"
+        self.overlay_lock = root / "overlay-requirements.txt"
+
+    def launcher(self, runner: Runner) -> Path:
+        return self.root / "launchers" / f"{_sha256_of_text(runner.launcher)[:8]}-{Path(runner.launcher).name}"
+
+
+class Snapshot:
+    """`inputs` are the data and reward files. The rest of the project is linked, for a reward that reads from it."""
+
+    def __init__(self, store: Store, project: Path, runners: Iterable[Runner], inputs: Iterable[Path]) -> None:
+        self._store = store
+        self._project = project
+        self._models: dict[str, Path | None] = {}
+        layout = SnapshotFolder(Path())
+        self._sources = {
+            layout.code / name / file.relative_to(folder): file
+            for name, folder in kit.packages().items()
+            for file in folder.rglob("*")
+            if file.is_file() and "__pycache__" not in file.parts and not file.name.startswith(".")
+        }
+        for runner in runners:
+            if runner.uses_container:
+                self._sources[layout.launcher(runner)] = kit.launcher_script(project, runner)
+                self._sources[layout.overlay_lock] = kit.kit_file(project, kit.OVERLAY_LOCK)
+        self._places = {file: self._place(file) for file in map(_normal, inputs)}
+        self._sources.update((place, file) for file, place in self._places.items())
+        self._digests = {place: _sha256(source) for place, source in self._sources.items()}
+        self._links = self._rest_of_project(layout.project)
+        content = [sorted((str(k), str(v)) for k, v in part.items()) for part in (self._digests, self._links)]
+        self.folder = SnapshotFolder(store.snapshots / _sha256_of_text(json.dumps(content))[:16])
+
+    def rebase(self, spec: JobSpec) -> JobSpec:
+        """The spec with its paths pointing into the snapshot. A model is too large to copy, and stays where it is."""
+        settings = spec.settings
+        if path := settings.get("data", {}).get("path"):
+            file = _normal(self._project / Path(path).expanduser())
+            if file in self._places and self._places[file] != Path("project", path):
+                settings = settings | {"data": settings["data"] | {"path": str(self.folder.root / self._places[file])}}
+        if spec.model not in self._models:
+            self._models[spec.model] = model_folder(spec)
+        model = str(self._models[spec.model] or spec.model)
+        return dataclasses.replace(spec, project_dir=str(self.folder.project), model=model, settings=settings)
+
+    def take(self) -> None:
+        root = self.folder.root
+        if root.exists():
+            return
+        partial = root.with_name(f".{root.name}.{os.urandom(4).hex()}.partial")
+        try:
+            SnapshotFolder(partial).project.mkdir(parents=True)
+            for place, source in self._sources.items():
+                (partial / place).parent.mkdir(parents=True, exist_ok=True)
+                (partial / place).hardlink_to(self._stored(source, self._digests[place]))
+            for place, target in self._links.items():
+                (partial / place).symlink_to(target)
+            partial.rename(root)
+        except OSError:
+            if not root.exists():  # otherwise another shell has just taken the same snapshot
+                raise
+        finally:
+            remove(partial)
+
+    def _stored(self, source: Path, digest: str) -> Path:
+        """Snapshots share equal files, so a large data file is kept once."""
+        stored = self._store.files / digest
+        if not stored.exists():
+            stored.parent.mkdir(parents=True, exist_ok=True)
+            partial = stored.with_name(f".{digest}.{os.urandom(4).hex()}.partial")
+            try:
+                shutil.copyfile(source, partial)
+                if _sha256(partial) != digest:
+                    raise UserError(f"{source} changed while it was being submitted. Submit again.")
+                partial.chmod(partial.stat().st_mode & 0o444)
+                partial.rename(stored)
+            finally:
+                partial.unlink(missing_ok=True)
+        return stored
+
+    def _place(self, file: Path) -> Path:
+        if file.is_relative_to(self._project):
+            return "project" / file.relative_to(self._project)
+        return Path("outside", _sha256_of_text(str(file))[:8], file.name)
+
+    def _rest_of_project(self, top: Path) -> dict[Path, Path]:
+        folders = {top} | {up for place in self._places.values() for up in place.parents if up.is_relative_to(top)}
+        return {
+            folder / entry.name: entry
+            for folder in folders
+            for entry in (self._project / folder.relative_to(top)).iterdir()
+            if folder / entry.name not in folders
+            and folder / entry.name not in self._sources
+            and not entry.name.startswith((".", "__pycache__"))
+            and not self._store.root.is_relative_to(entry.resolve())
+        }
+
+
+def _normal(path: Path) -> Path:
+    return path.parent.resolve() / path.name if ".." in path.parts else path
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _sha256_of_text(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()

@@ -1,0 +1,31 @@
+"""The runs folder: a folder for each job, and Rollcall's own state beside them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from rollcall.config.paths import runs_dir
+from rollcall.spec import RunFolder
+
+ATTEMPT_FILE = "attempt.json"
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        state = root / ".state"
+        self.ledger = state / "ledger"
+        self.batches = state / "batches"
+        self.snapshots = state / "snapshots"
+        self.files = state / "files"
+        self.cache = root / ".cache"
+
+    @classmethod
+    def of_project(cls, project: Path) -> Store:
+        return cls(runs_dir(project).resolve())
+
+    def run(self, job_id: str) -> RunFolder:
+        return RunFolder(self.root / job_id)
+
+    def log(self, job_id: str) -> Path:
+        return self.run(job_id).logs / "job.log"

@@ -1,0 +1,147 @@
+"""Queues exactly the jobs that are missing, whoever else is submitting and wherever an earlier submitter died."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from rollcall.cluster import executors, slurm
+from rollcall.cluster.batch import Batch, BatchFolder
+from rollcall.cluster.ledger import JobInfo, Ledger
+from rollcall.cluster.resources import Site, import_options
+from rollcall.cluster.states import JobState, job_states
+from rollcall.cluster.task import container_of, run_import_job
+from rollcall.spec import UserError
+
+WITHOUT_RESULT = frozenset(("unsubmitted", "lost", "cancelled"))
+
+
+@dataclass
+class Outcome:
+    sweep: str
+    queued: list[tuple[Batch, str | None]] = field(default_factory=list)  # with its Slurm id
+    refused: list[tuple[Batch, str]] = field(default_factory=list)  # with the reason
+
+
+class Submission:
+    """`candidates` hold every job that might be queued; those whose state is among `wanted` are."""
+
+    def __init__(
+        self, ledger: Ledger, jobs: list[JobInfo], candidates: list[Batch], wanted: Collection[str], site: Site
+    ) -> None:
+        self._ledger, self._candidates, self._wanted, self._site = ledger, candidates, wanted, site
+        self._imports: dict[tuple[str, ...], str] = {}
+        self.jobs = jobs
+        self._look()
+
+    @property
+    def batches(self) -> list[Batch]:
+        """What would be queued now, split at the site's largest array."""
+        missing = {state.job.id for state in self._missing}
+        return [part for batch in self._candidates for part in self._split(batch.only(missing))]
+
+    @property
+    def left_alone(self) -> Counter[str]:
+        return Counter(state.state for state in self._states if state.state not in self._wanted)
+
+    def twins(self) -> dict[str, JobInfo]:
+        """Missing jobs that differ only in Rollcall's code from one that is done or queued, and that one."""
+        missing = {state.job.work: state.job.id for state in self._missing}
+        others = [job for job in self._ledger.jobs.values() if missing.get(job.work, job.id) != job.id]
+        states = job_states(self._ledger, others) if others else []
+        return {missing[each.job.work]: each.job for each in states if each.active or each.state == "succeeded"}
+
+    def substitute(self, twins: dict[str, JobInfo]) -> None:
+        self.jobs = [twins.get(job.id, job) for job in self.jobs]
+        self._look()
+
+    def queue(self) -> Outcome:
+        while (claimed := self._claim()) is None:
+            self._ledger.read_on()
+            self._look()
+        outcome = Outcome(self._ledger.last_sweep)
+        try:
+            while claimed:
+                self._hand_over(*claimed[0], outcome)
+                claimed.pop(0)
+        finally:
+            for folder, batch in claimed:
+                _withdraw(folder, batch.runner.executor)
+        return outcome
+
+    def _look(self) -> None:
+        self._states: list[JobState] = job_states(self._ledger, self.jobs)
+        self._missing = [state for state in self._states if state.state in self._wanted]
+
+    def _split(self, batch: Batch) -> Iterator[Batch]:
+        size = self._site.array_size if batch.specs and batch.runner.executor == "slurm" else len(batch.specs) or 1
+        for start in range(0, len(batch.specs), size):
+            yield dataclasses.replace(batch, specs=batch.specs[start : start + size])
+
+    def _claim(self) -> list[tuple[BatchFolder, Batch]] | None:
+        """None if things have changed since we looked."""
+        ledger = self._ledger
+        if orphans := {state.orphan for state in self._missing if state.orphan}:
+            for orphan in orphans:  # a dead submitter's batch must not start once its jobs are claimed anew
+                _withdraw(orphan.folder, orphan.executor)
+            return None
+        claimed = [(new_folder(ledger), batch) for batch in self.batches]
+        if not claimed and ledger.sweeps and ledger.sweeps[ledger.last_sweep] == [job.id for job in self.jobs]:
+            return []
+        appended = False
+        try:
+            for folder, batch in claimed:
+                folder.write(batch)
+            appended = ledger.append(self.jobs, claimed)
+        finally:
+            for folder, _ in [] if appended else claimed:
+                shutil.rmtree(folder.path, ignore_errors=True)
+        return claimed if appended else None
+
+    def _hand_over(self, folder: BatchFolder, batch: Batch, outcome: Outcome) -> None:
+        slurm_id = None
+        try:
+            if batch.runner.executor == "slurm":
+                slurm_id = executors.queue_jobs(folder, batch, self._import_job(folder, batch))
+            else:
+                executors.start_local_queue(folder, batch)
+        except UserError as error:
+            if _withdraw(folder, batch.runner.executor):
+                outcome.refused.append((batch, str(error)))
+                return
+        if folder.confirm(slurm_id):
+            outcome.queued.append((batch, slurm_id))
+        else:
+            _withdraw(folder, batch.runner.executor)
+            outcome.refused.append((batch, "This submission stalled, and another has taken its jobs over."))
+
+    def _import_job(self, folder: BatchFolder, batch: Batch) -> str | None:
+        """The id of a job without GPUs that prepares the batch's images, where the site has a place for one."""
+        if not batch.runner.import_partition:
+            return None
+        containers = [container_of(folder.store, batch, image) for image in batch.images]
+        missing = tuple(sorted(str(container.overlay) for container in containers if not container.is_ready))
+        if missing and missing not in self._imports:
+            options = import_options(batch.runner, self._site) | {"job-name": f"import-{slurm.job_name(folder.name)}"}
+            call = (run_import_job, str(folder.path))
+            self._imports[missing] = executors.queue_call(folder.path / "import", batch, options, *call)
+        return self._imports.get(missing)
+
+
+def new_folder(ledger: Ledger) -> BatchFolder:
+    return BatchFolder(ledger.store.batches / os.urandom(6).hex())
+
+
+def _withdraw(folder: BatchFolder, executor: str) -> bool:
+    """False if a job of the batch has started already. sbatch can time out on a job that Slurm did accept."""
+    if not folder.void():
+        return False
+    if executor == "slurm":
+        with contextlib.suppress(slurm.SlurmError):  # a job that stays behind ends as soon as it starts
+            slurm.ask("scancel", f"--name={slurm.job_name(folder.name)}")
+    return True

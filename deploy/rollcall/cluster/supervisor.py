@@ -1,0 +1,108 @@
+"""Runs a job's commands on its node, and passes on the requests to save or to stop."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+
+from rollcall.cluster import slurm
+from rollcall.cluster.children import run_to_the_end
+from rollcall.cluster.container import Command
+from rollcall.cluster.deadline import REQUEUE_S, base_warning_s, warning_s, weight_bytes
+from rollcall.cluster.tails import last_metrics, tail
+from rollcall.spec import JobSpec, RunFolder
+
+_ESTIMATE_EVERY_S = 10
+
+
+class Stopped(Exception):
+    """The job was cancelled, or Slurm is taking its node."""
+
+
+class OutOfTime(Exception):
+    """The job must give up its allocation now, saved or not."""
+
+
+class Supervisor:
+    """`minutes` is the Slurm time limit, and None for a local job, which has none."""
+
+    def __init__(
+        self, spec: JobSpec, folder: RunFolder, log: Path, minutes: int | None, is_cancelled: Callable[[], bool]
+    ) -> None:
+        self.warned = False
+        self._spec, self._folder, self._log, self._minutes = spec, folder, log, minutes
+        self._is_cancelled = is_cancelled
+        self._terminated = self._passed_on = False
+        self._end = math.inf
+        self._warning_s = self._slowest_step_s = self._next_estimate = 0.0
+        if minutes:
+            self._end = float(os.environ.get("SLURM_JOB_END_TIME") or time.time() + minutes * 60)
+            self._warning_s = base_warning_s(minutes)
+        # These replace submitit's handlers, which ignore SIGTERM and tell no child of the warning.
+        for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._receive)
+        signal.signal(signal.SIGCONT, signal.SIG_DFL)
+
+    def note(self, text: str) -> None:
+        with suppress(OSError), self._log.open("a", encoding="utf-8", errors="replace") as log:
+            log.write(f"{time.strftime('%H:%M:%S')} rollcall: {text}\n")
+
+    def pause(self) -> None:
+        time.sleep(0.5)
+        self._check(can_save=False)
+
+    def execute(self, command: Command, can_save: bool = False) -> tuple[int, str]:
+        def watch(process: subprocess.Popen[bytes]) -> None:
+            self._check(can_save)
+            if self.warned and not self._passed_on:
+                self._passed_on = True
+                self.note("asking the runner to save and stop")
+                process.send_signal(signal.SIGUSR2)
+
+        self._check(can_save=False)
+        with self._log.open("ab") as output:
+            start = output.tell()
+            status = run_to_the_end(command.arguments, command.environment, Path(self._spec.project_dir), output, watch)
+        if status:
+            self._check(can_save)  # a signal may have reached the command before we noticed it
+        return status, tail(self._log, start=start)
+
+    def may_go_on(self) -> bool:
+        """Requeueing a job that is being cancelled would bring it back to life."""
+        if self._is_cancelled():
+            return False
+        return self._minutes is None or slurm.own_state() == "RUNNING"
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGUSR2:
+            self.warned = True
+        else:
+            self._terminated = True
+
+    def _check(self, can_save: bool) -> None:
+        if self._terminated:
+            self._terminated = False
+            if self._minutes is None or not self.may_go_on():
+                raise Stopped
+            self.warned = True  # still running after a SIGTERM: this is the grace time before a preemption
+        if self._minutes is None and self._is_cancelled():
+            raise Stopped
+        left = self._end - time.time()
+        self.warned = self.warned or left <= self._warning()
+        if left <= REQUEUE_S or (self.warned and not can_save):
+            raise OutOfTime
+
+    def _warning(self) -> float:
+        if self._minutes and time.monotonic() > self._next_estimate:
+            self._next_estimate = time.monotonic() + _ESTIMATE_EVERY_S
+            if row := last_metrics(self._folder.metrics):
+                self._slowest_step_s = max(self._slowest_step_s, row.get("perf/step_s") or 0.0)
+                self._warning_s = warning_s(self._minutes, weight_bytes(self._spec), self._slowest_step_s)
+        return self._warning_s

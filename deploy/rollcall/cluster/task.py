@@ -1,0 +1,183 @@
+"""What submitit calls on the node: one attempt at one job, from the snapshot's copy of this code."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+from rollcall.cluster import slurm
+from rollcall.cluster.batch import Batch, BatchFolder
+from rollcall.cluster.container import RUNNER_VARIABLES, Command, Container, cache_folder
+from rollcall.cluster.failures import Failure, classify, failure
+from rollcall.cluster.preparation import LogWorker, prepare
+from rollcall.cluster.processes import host_name, this_process
+from rollcall.cluster.records import read_record, replace_record
+from rollcall.cluster.snapshot import SnapshotFolder
+from rollcall.cluster.store import ATTEMPT_FILE, Store
+from rollcall.cluster.supervisor import OutOfTime, Stopped, Supervisor
+from rollcall.cluster.tails import last_metrics
+from rollcall.spec import EXIT_INTERRUPTED, JobResult, UserError
+
+MOST_STALLS = 3  # attempts in a row that may end without a new step
+_LOCAL_REQUEUE_STATUS = 144  # submitit's local controller starts such a task again
+
+
+def run_slurm_job(batch_path: str) -> None:
+    folder = BatchFolder(Path(batch_path))
+    if folder.confirm(slurm.own_id().partition("_")[0]):
+        _Attempt(folder, int(os.environ.get("SLURM_ARRAY_TASK_ID", "0")), slurm.own_id()).run()
+
+
+def run_local_job(batch_path: str, index: int, devices: str) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = devices  # submitit knows GPUs only by number, not by UUID
+    _Attempt(BatchFolder(Path(batch_path)), index, None).run()
+
+
+def run_import_job(batch_path: str) -> None:
+    folder = BatchFolder(Path(batch_path))
+    batch = folder.read()
+    for image in batch.images:
+        if problem := prepare(container_of(folder.store, batch, image), LogWorker(folder.path / "import" / "0.log")):
+            sys.exit(problem.message)
+
+
+def container_of(store: Store, batch: Batch, image: str) -> Container:
+    snapshot = SnapshotFolder(Path(batch.snapshot))
+    cache = cache_folder(store, Path(batch.project), batch.runner)
+    return Container(batch.images[image], batch.runner, snapshot.launcher(batch.runner), snapshot.overlay_lock, cache)
+
+
+class _Attempt:
+    def __init__(self, batch_folder: BatchFolder, index: int, slurm_id: str | None) -> None:
+        self._batch_folder, self._store, self._slurm_id = batch_folder, batch_folder.store, slurm_id
+        self._batch = batch_folder.read()
+        self._spec = self._batch.specs[index]
+        self._folder = self._store.run(self._spec.id)
+        self._log = self._store.log(self._spec.id)
+        minutes = self._batch.minutes if slurm_id else None
+        self._supervisor = Supervisor(self._spec, self._folder, self._log, minutes, self._is_cancelled)
+        self.pause, self.execute = self._supervisor.pause, self._supervisor.execute
+        self._record = read_record(self._folder.root / ATTEMPT_FILE) or {}
+        if self._record.get("batch") != batch_folder.name:
+            self._record = {"batch": batch_folder.name, "stalls": 0, "furthest_step": self._progress()[0]}
+
+    def run(self) -> None:
+        if self._is_cancelled() or self._record.get("state") in ("succeeded", "failed"):
+            return
+        self._begin()
+        try:
+            problem = self._work()
+        except Stopped:
+            self._stop()
+        except OutOfTime:
+            self._requeue()
+        else:
+            self._finish(problem)
+
+    def announce(self, stage: str) -> None:
+        self._supervisor.note(stage)
+        self._save(stage=stage)
+
+    def _begin(self) -> None:
+        self._folder.logs.mkdir(parents=True, exist_ok=True)
+        if not self._has_succeeded():
+            self._folder.manifest.unlink(missing_ok=True)
+            self._folder.result.unlink(missing_ok=True)
+            self._spec.write(self._folder.spec)
+        self._log.touch()
+        start = self._log.stat().st_size
+        self._save(state="running", stage=None, process=this_process(), slurm_id=self._slurm_id, log_start=start)
+        self._supervisor.note(f"starting on {host_name()}{f' as Slurm job {self._slurm_id}' if self._slurm_id else ''}")
+
+    def _work(self) -> Failure | None:
+        if self._has_succeeded() and self._folder.manifest.exists():
+            return None
+        try:
+            command = self._runner_command()
+            if isinstance(command, Failure):
+                return command
+            self._save(stage=None)
+            status, output = self.execute(command, can_save=True)
+        except (UserError, OSError) as error:
+            return classify(str(error), "", "launch")
+        if self._has_succeeded():
+            return None
+        # Some sites signal every process of a job, so a failure after the warning may be the warning's doing.
+        if status == EXIT_INTERRUPTED or self._supervisor.warned:
+            raise OutOfTime
+        return self._explain(status, output)
+
+    def _runner_command(self) -> Command | Failure:
+        snapshot = SnapshotFolder(Path(self._batch.snapshot))
+        if not self._batch.runner.uses_container:
+            environment = {**os.environ, **RUNNER_VARIABLES}
+            return Command([sys.executable, "-m", "rollcall_runner", str(self._folder.root)], environment)
+        container = container_of(self._store, self._batch, self._spec.image)
+        if problem := prepare(container, self):
+            return problem
+        read_only = [path for path in (Path(self._batch.project), snapshot.root) if path.exists()]
+        return container.runner_command(self._spec, self._folder.root, snapshot.code, read_only)
+
+    def _explain(self, status: int, output: str) -> Failure:
+        project = self._spec.project_dir
+        if self._folder.result.exists():
+            message = JobResult.read(self._folder.result).error or "The runner gave no reason."
+            kind = "user-code" if f"{project}/" in message or f"{self._spec.origin}: " in message else "other"
+            if "ModuleNotFoundError" in message and kind == "other":
+                kind = "launch"
+            return classify(message.replace(project, self._batch.project), "", kind)
+        if status < 0:
+            killed = f"The runner was killed by {signal.Signals(-status).name}."
+            return classify(killed, output, "host-memory" if status == -signal.SIGKILL else "other")
+        kind = "other" if self._folder.metrics.exists() else "launch"
+        return classify(f"The runner exited with status {status} and wrote no result.", output, kind)
+
+    def _finish(self, problem: Failure | None) -> None:
+        if problem and not self._folder.result.exists():
+            JobResult("failed", "\n".join((problem.message, *problem.lines))).write(self._folder.result)
+        step, reward = self._progress()
+        self._supervisor.note(f"failed ({problem.kind})" if problem else "succeeded")
+        self._save(state="failed" if problem else "succeeded", failure=problem, step=step, reward=reward)
+        if problem:
+            sys.exit(1)  # submitit would report any returned value as a success
+
+    def _stop(self) -> None:
+        self._supervisor.note("cancelled" if self._is_cancelled() else "stopped by a signal")
+        self._save(state="stopped")
+        sys.exit(128 + signal.SIGTERM)
+
+    def _requeue(self) -> None:
+        if self._has_succeeded():
+            return self._finish(None)
+        self._folder.result.unlink(missing_ok=True)
+        step, furthest = self._progress()[0], self._record["furthest_step"]
+        stalls = 0 if step > furthest else self._record["stalls"] + 1
+        if stalls >= MOST_STALLS:
+            return self._finish(failure("time-out", f"{stalls} attempts in a row ended without a new step."))
+        if not self._supervisor.may_go_on():
+            return self._stop()
+        self._supervisor.note(f"requeueing after {step} steps")
+        self._save(state="requeued", stalls=stalls, furthest_step=max(step, furthest))
+        if not self._slurm_id:
+            sys.exit(_LOCAL_REQUEUE_STATUS)
+        try:
+            slurm.ask("scontrol", "requeue", self._slurm_id)
+        except slurm.SlurmError as error:
+            self._finish(failure("stopped", f"The job could not be requeued: {error}"))
+        return None
+
+    def _is_cancelled(self) -> bool:
+        return self._spec.id in self._batch_folder.cancelled()
+
+    def _has_succeeded(self) -> bool:
+        return self._folder.result.exists() and JobResult.read(self._folder.result).succeeded
+
+    def _progress(self) -> tuple[int, float | None]:
+        row = last_metrics(self._folder.metrics)
+        return row.get("step", -1) + 1, row.get("rollout/reward_mean")
+
+    def _save(self, **fields: object) -> None:
+        self._record.update(fields)
+        replace_record(self._folder.root / ATTEMPT_FILE, self._record)

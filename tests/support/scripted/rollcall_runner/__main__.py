@@ -1,0 +1,68 @@
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, RunFolder
+
+warnings = []
+signal.signal(signal.SIGUSR2, lambda *_: warnings.append(True))
+folder = RunFolder(Path(sys.argv[1]))
+spec = JobSpec.read(folder.spec)
+script = dict(word.partition("=")[::2] for word in spec.settings["rollout"]["extra-args"])
+
+
+def append(path, row):
+    with path.open("a") as file:
+        file.write(json.dumps(row) + "\n")
+
+
+def hold():
+    """Until the test makes the file `go`, here or in the runs folder, or a warning comes."""
+    deadline = time.monotonic() + 240
+    while not (warnings or (folder.root / "go").exists() or (folder.root.parent / "go").exists()):
+        if time.monotonic() > deadline:
+            sys.exit("nobody let me go")
+        time.sleep(0.05)
+
+
+def reward():
+    if ":" not in spec.settings["reward"]:
+        return 0.5
+    sys.path.insert(0, spec.project_dir)
+    module, function = spec.settings["reward"].split(":")
+    return getattr(importlib.import_module(module), function)("", "")
+
+
+start = {"time": time.time(), "pid": os.getpid(), "environment": dict(os.environ), "code": __file__}
+start["data"] = (Path(spec.project_dir) / spec.settings["data"]["path"]).read_text()
+if "leave-child" in script:
+    stubborn = ["sh", "-c", "trap '' TERM; exec sleep 300"]
+    start["child"] = subprocess.Popen(stubborn, start_new_session=True).pid
+if "import" in script:
+    start["imported"] = importlib.import_module(script["import"]).__file__
+append(folder.root / "starts.jsonl", start)
+print(script.get("say", "the scripted runner has started"), flush=True)
+if "stall" in script:
+    sys.exit(EXIT_INTERRUPTED)
+if "die" in script:
+    os.kill(os.getpid(), signal.Signals[script["die"]])
+if "exit" in script:
+    sys.exit(int(script["exit"]))
+if "fail" in script and not (folder.root / "go").exists():
+    JobResult("failed", script["fail"]).write(folder.result)
+    sys.exit(1)
+first = len(folder.read_metrics())
+for step in range(first, spec.settings["steps"]):
+    if script.get("hold") == str(step) and (first < step or step == 0):
+        hold()
+    if warnings:
+        sys.exit(EXIT_INTERRUPTED)
+    append(folder.metrics, {"step": step, "rollout/reward_mean": reward(), "perf/step_s": 0.01})
+summary = {"steps": spec.settings["steps"], "reward_first": reward(), "reward_last": reward(), "ended": time.time()}
+JobResult("succeeded", summary=summary).write(folder.result)
+folder.manifest.write_text("{}")

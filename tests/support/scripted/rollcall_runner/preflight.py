@@ -1,0 +1,5 @@
+import json
+import sys
+
+specs = json.load(sys.stdin)
+print(json.dumps([f"{s['origin']}: doomed" for s in specs if "doomed" in s["settings"]["rollout"]["extra-args"]]))
