@@ -1,0 +1,201 @@
+"""`linear_grpo_loss`: three matrix products in bounded memory.
+
+The loss is a sum over tokens, so a chunk's gradient is known as soon as its log-probs are, up to the one factor that
+arrives in the backward pass. Each chunk's exponentials are spent before the next chunk's are made.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.nn.functional import logsigmoid
+
+from rollcall_kernels import backends
+from rollcall_kernels.autograd import added_to_main_grad, log_odds
+from rollcall_kernels.backward import HeadGrads, backpropagate, slopes_of
+from rollcall_kernels.forward import device_of, score
+from rollcall_kernels.inputs import Inputs, Options, check_budget, check_tensor, prepare
+from rollcall_kernels.state import IGNORED_TARGET, Kept, ceil_div
+
+DEFAULT_BUDGET = 3 * 2**29
+# Chunks are multiples of this. Each reads and writes the head's fp32 gradient, which a smaller one could not hide.
+CHUNK_STEP = 2048
+
+
+class _Objective(NamedTuple):
+    """The clipped objective, flat over tokens. `weights` is zero wherever a token does not count."""
+
+    advantages: Tensor
+    weights: Tensor
+    old_logp: Tensor | None
+    clip_low: float
+    clip_high: float
+
+    def of(self, rows: Tensor) -> "_Objective":
+        old_logp = None if self.old_logp is None else self.old_logp[rows]
+        return _Objective(self.advantages[rows], self.weights[rows], old_logp, self.clip_low, self.clip_high)
+
+    def losses_and_slopes(self, logp: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's loss, and its derivative by the token's log-prob."""
+        plain = clipped = self.advantages
+        if self.old_logp is not None:
+            ratio = (logp - self.old_logp).exp()
+            plain, clipped = ratio * plain, ratio.clamp(1 - self.clip_low, 1 + self.clip_high) * plain
+        losses = torch.where(self.weights == 0, 0.0, -self.weights * torch.minimum(plain, clipped))
+        return losses, losses.masked_fill(clipped < plain, 0.0)
+
+
+def linear_grpo_loss(
+    hidden: Tensor,
+    lm_head_weight: Tensor,
+    target_ids: Tensor,
+    bias: Tensor | None = None,
+    *,
+    advantages: Tensor,
+    token_weights: Tensor,
+    old_logp: Tensor | None = None,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+    temperature: float = 1.0,
+    tp_group: ProcessGroup | None = None,
+    vocab_start_index: int = 0,
+    global_vocab_size: int | None = None,
+    memory_budget: int | None = None,
+    main_grad: Tensor | None = None,
+    reduce_hidden_grad: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """The loss Σ −weight · min(r · A, clip(r, 1 − clip_low, 1 + clip_high) · A), and the detached log-probs.
+
+    Args:
+        advantages: A, shaped like `target_ids`. A constant, as are the next two.
+        token_weights: each token's share of the loss, such as its mask over the batch's token count.
+        old_logp: r is exp(logp − old_logp). None means on-policy: r is 1, with the gradient of logp.
+        memory_budget: bytes above the inputs and gradients; 1.5 GiB by default. A chunk has at least 2,048 tokens.
+
+    The other arguments are `linear_logp`'s. `tp_group` needs `global_vocab_size` here.
+    """
+    options = Options(temperature, vocab_start_index, global_vocab_size, tp_group, reduce_hidden_grad, main_grad)
+    inputs = prepare(hidden, lm_head_weight, target_ids, bias, options)
+    objective = _objective(target_ids, advantages, token_weights, old_logp, clip_low, clip_high)
+    chunk = _chunk_tokens(inputs, options, memory_budget)
+    if inputs.need_grad() and inputs.hidden.shape[0] > chunk:
+        run = torch.compiler.disable(_chunked_loss) if torch.compiler.is_compiling() else _chunked_loss
+        loss, logp = run(inputs, options, objective, chunk)
+        return loss, logp.view(target_ids.shape)
+    logp = logsigmoid(log_odds(inputs, options, False, inputs.need_grad())[0])
+    fixed = logp.detach()
+    losses, slopes = objective.losses_and_slopes(fixed)
+    return torch.addcmul(losses, slopes, logp - fixed).sum(), fixed.view(target_ids.shape)
+
+
+def _objective(
+    targets: Tensor, advantages: Tensor, weights: Tensor, old_logp: Tensor | None, clip_low: float, clip_high: float
+) -> _Objective:
+    if not (clip_low >= 0 and clip_high >= 0):
+        raise ValueError(f"clip_low and clip_high must be ≥ 0; they are {clip_low} and {clip_high}.")
+
+    def flat(name: str, tensor: Tensor) -> Tensor:
+        check_tensor(name, tensor, targets.shape, targets.device)
+        return tensor.detach().reshape(-1).float()
+
+    advantages, weights = flat("advantages", advantages), flat("token_weights", weights)
+    weights = weights.masked_fill((targets.reshape(-1) == IGNORED_TARGET) | (advantages == 0), 0.0)
+    old_logp = None if old_logp is None else flat("old_logp", old_logp)
+    return _Objective(advantages, weights, old_logp, clip_low, clip_high)
+
+
+def _chunk_tokens(inputs: Inputs, options: Options, memory_budget: int | None) -> int:
+    check_budget(memory_budget)
+    budget = DEFAULT_BUDGET if memory_budget is None else memory_budget
+    (rows, width), itemsize = inputs.weight.shape, inputs.weight.element_size()
+    if options.tp_group is not None:
+        # Ranks exchange numbers for every chunk, so all must cut alike, however uneven their shards.
+        if options.global_vocab_size is None:
+            raise ValueError("linear_grpo_loss needs global_vocab_size with tp_group.")
+        rows = ceil_div(options.global_vocab_size, options.tp_group.size())
+    per_token = rows * itemsize * 33 // 32 + width * 12
+    at_once = int(budget // per_token)
+    if inputs.hidden.shape[0] <= at_once:
+        return at_once
+    wider_sum = rows * width * (4 - itemsize) if inputs.weight.requires_grad else 0
+    return max(int((budget - wider_sum) // per_token) // CHUNK_STEP, 1) * CHUNK_STEP
+
+
+def _chunked_loss(inputs: Inputs, options: Options, objective: _Objective, chunk: int) -> tuple[Tensor, Tensor]:
+    with device_of(inputs.hidden):
+        return _ChunkedLoss.apply(*inputs, options, objective, chunk)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        options: Options,
+        objective: _Objective,
+        chunk: int,
+    ) -> tuple[Tensor, Tensor]:
+        backend, head = backends.choose(hidden, weight, hidden.dtype), options.head(weight, bias)
+        wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        hidden_grad = torch.zeros_like(hidden) if wants_hidden else None
+        weight_grad = torch.empty_like(weight, dtype=torch.float32) if wants_weight else None
+        bias_grad = weight.new_zeros(weight.shape[0], dtype=torch.float32) if wants_bias else None
+        logp = torch.empty_like(objective.weights)
+        # fp16 relies on a loss scale, which comes too late for us: work in units of the largest slope instead.
+        unit = logp.new_ones(1)
+        if hidden.dtype == torch.float16:
+            unit *= (objective.weights * objective.advantages).abs().max().clamp(min=1e-30).log2().ceil().exp2()
+
+        def run(rows: Tensor, head_grads: HeadGrads | None) -> None:
+            part = hidden[rows]
+            kept = None if head_grads is None else Kept.allocate(part, head.weight.shape[0])
+            scores = score(backend, part, head, targets[rows], options, False, kept)
+            logp[rows] = part_logp = logsigmoid(scores.log_odds)
+            if head_grads is not None:
+                odds_grad = objective.of(rows).losses_and_slopes(part_logp)[1] * torch.sigmoid(-scores.log_odds)
+                slopes = slopes_of(scores, head, odds_grad / unit, None)
+                store = None if hidden_grad is None else lambda grad: hidden_grad.index_copy_(0, rows, grad)
+                backpropagate(backend, part, head, slopes, kept, None, store, lambda: head_grads)
+
+        # Tokens that do not count need only their log-probs: one product, not three.
+        idle = objective.weights == 0
+        order, count = idle.argsort(stable=True), int((~idle).sum())
+        for first in range(0, count, chunk):
+            run(order[first : min(first + chunk, count)], HeadGrads(weight_grad, bias_grad, add_to_weight=first > 0))
+        for first in range(count, len(order), chunk):
+            run(order[first : first + chunk], None)
+        if weight_grad is not None:
+            weight_grad[head.weight.shape[0] if count else 0 :].zero_()
+
+        ctx.unscaled, ctx.unit = (hidden_grad, weight_grad, bias_grad), unit
+        ctx.weight, ctx.options = weight, options
+        ctx.mark_non_differentiable(logp)
+        return objective.losses_and_slopes(logp)[0].sum(), logp
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.unscaled is None:
+            raise RuntimeError(
+                "linear_grpo_loss hands over its gradients in the first backward pass; "
+                "for a second one, build the loss from linear_logp."
+            )
+        (hidden_grad, weight_grad, bias_grad), ctx.unscaled = ctx.unscaled, None
+        weight, options = ctx.weight, ctx.options
+        scale = scale * ctx.unit  # has a dimension, so the products below are taken in its fp32
+        if hidden_grad is not None:
+            hidden_grad.mul_(scale)
+            if options.tp_group is not None and options.reduce_hidden_grad:
+                dist.all_reduce(hidden_grad, group=options.tp_group)
+        if weight_grad is not None and options.main_grad is not None:
+            options.main_grad.addcmul_(weight_grad, scale)
+            weight_grad = added_to_main_grad(weight)
+        elif weight_grad is not None:
+            out = weight_grad if weight.dtype == torch.float32 else torch.empty_like(weight)
+            weight_grad = torch.mul(weight_grad, scale, out=out)
+        return hidden_grad, weight_grad, None if bias_grad is None else bias_grad * scale, None, None, None, None

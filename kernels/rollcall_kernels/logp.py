@@ -1,0 +1,102 @@
+"""`linear_logp`."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.nn.functional import logsigmoid
+
+from rollcall_kernels.autograd import log_odds
+from rollcall_kernels.inputs import Inputs, Options, check_budget, prepare
+
+Mode = Literal["auto", "fast", "lean"]
+CPU_BUDGET = 2**30
+
+
+@overload
+def linear_logp(
+    hidden: Tensor,
+    lm_head_weight: Tensor,
+    target_ids: Tensor,
+    bias: Tensor | None = None,
+    *,
+    return_entropy: Literal[True],
+    **options: object,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def linear_logp(
+    hidden: Tensor,
+    lm_head_weight: Tensor,
+    target_ids: Tensor,
+    bias: Tensor | None = None,
+    *,
+    return_entropy: Literal[False] = False,
+    **options: object,
+) -> Tensor: ...
+def linear_logp(  # type: ignore[misc]
+    hidden: Tensor,
+    lm_head_weight: Tensor,
+    target_ids: Tensor,
+    bias: Tensor | None = None,
+    *,
+    temperature: float = 1.0,
+    tp_group: ProcessGroup | None = None,
+    vocab_start_index: int = 0,
+    global_vocab_size: int | None = None,
+    return_entropy: bool = False,
+    mode: Mode = "auto",
+    memory_budget: int | None = None,
+    main_grad: Tensor | None = None,
+    reduce_hidden_grad: bool = True,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Each target's log-probability under softmax((hidden @ lm_head_weight.T + bias) / temperature), in fp32.
+
+    Args:
+        hidden: [..., D], in bf16, fp16 or fp32.
+        lm_head_weight: [V, D], in the same dtype; under tensor parallelism, this rank's rows.
+        target_ids: [...]. A target of -100 gives 0 and no gradient.
+        bias: [V].
+        tp_group: the ranks that share the vocabulary. All pass the same `hidden` and `target_ids`.
+        vocab_start_index: the token id of this rank's first row.
+        global_vocab_size: rows for ids from here on are padding, and get no probability and a zero gradient.
+        return_entropy: also return the entropy of each token's distribution, which is differentiable too.
+        mode: "fast" keeps one copy of the logits for the backward pass; "lean" recomputes them; "auto" is fast
+            while that copy fits `memory_budget`.
+        memory_budget: in bytes. By default a quarter of the card's memory, or 1 GiB on a CPU.
+        main_grad: [V, D]. The backward pass adds the weight's gradient here, and not to `lm_head_weight.grad`.
+        reduce_hidden_grad: False leaves each rank its own part of the hidden gradient, for a reduce-scatter.
+
+    Raises:
+        UnsupportedInput: no back end takes these dtypes or this device.
+        ValueError: a wrong shape or setting. On a card, a target outside the vocabulary is a device assertion.
+    """
+    options = Options(temperature, vocab_start_index, global_vocab_size, tp_group, reduce_hidden_grad, main_grad)
+    inputs = prepare(hidden, lm_head_weight, target_ids, bias, options)
+    odds, others_entropy = log_odds(inputs, options, return_entropy, _keeps(inputs, mode, memory_budget))
+    logp = logsigmoid(odds).view(target_ids.shape)
+    return logp if others_entropy is None else (logp, _entropy(odds, others_entropy).view(target_ids.shape))
+
+
+def _keeps(inputs: Inputs, mode: Mode, memory_budget: int | None) -> bool:
+    if mode not in ("auto", "fast", "lean"):
+        raise ValueError(f'mode must be "auto", "fast" or "lean", not {mode!r}.')
+    check_budget(memory_budget)
+    if mode == "lean" or not inputs.need_grad():
+        return False
+    if mode == "fast":
+        return True
+    hidden = inputs.hidden
+    if memory_budget is None:
+        # Of the total and not of what is free, so that the same call always takes the same path.
+        memory_budget = (
+            torch.cuda.get_device_properties(hidden.device).total_memory // 4 if hidden.is_cuda else CPU_BUDGET
+        )
+    return bool(hidden.shape[0] * inputs.weight.shape[0] * hidden.element_size() <= memory_budget)
+
+
+def _entropy(odds: Tensor, others_entropy: Tensor) -> Tensor:
+    """The entropy of "target or not", plus the others' share of theirs."""
+    odds = odds.clamp(-200, 200)  # changes neither probability in fp32, and keeps 0 · inf out
+    log_target, log_others = logsigmoid(odds), logsigmoid(-odds)
+    return log_others.exp() * (others_entropy - log_others) - log_target.exp() * log_target

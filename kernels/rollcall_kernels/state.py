@@ -1,0 +1,100 @@
+"""What the forward pass, the backward pass and the back ends hand each other.
+
+Each token's vocabulary is split into its target and the *others*. With z the logits over the temperature,
+
+    others_lse = log Σ exp(z[j]) over j ≠ target        q[j] = exp(z[j] − others_lse)
+    log_odds   = z[target] − others_lse                 logp = logsigmoid(log_odds)
+
+so 1 − p keeps its relative precision when p is near 1, and the target's part of each gradient, which is most of it,
+is added in fp32 and never passes through a 16-bit matrix.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+IGNORED_TARGET = -100
+# Stands in for infinity where a difference of two must not be NaN. As a target logit it marks an ignored token.
+HUGE = 1e30
+# No back end's tiles are narrower. Rows of exponentials are padded to it, which also aligns them.
+NARROWEST_TILE = 128
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+class Head(NamedTuple):
+    """This rank's part of the output layer, without its padding rows."""
+
+    weight: Tensor
+    bias: Tensor | None
+    inverse_temperature: float
+
+
+class Kept(NamedTuple):
+    """The exponentials that fast mode keeps for the backward pass: exps = exp(z − the tile's shift), 0 at targets."""
+
+    exps: Tensor  # [tokens, padded vocabulary]
+    shifts: Tensor  # [tiles of the vocabulary, tokens], in the back end's own units and tile width
+
+    @staticmethod
+    def allocate(hidden: Tensor, vocab: int) -> "Kept":
+        tokens, tiles = hidden.shape[0], ceil_div(vocab, NARROWEST_TILE)
+        shifts = hidden.new_empty(tiles, tokens, dtype=torch.float32)
+        return Kept(hidden.new_empty(tokens, tiles * NARROWEST_TILE), shifts)
+
+
+class Scores(NamedTuple):
+    """The forward pass's result, one number a token in each field."""
+
+    log_odds: Tensor  # +inf for an ignored token
+    others_entropy: Tensor | None  # −Σ q log q
+    others_lse: Tensor
+    columns: Tensor  # the target's row in this rank's head, or −1
+
+
+class Slopes(NamedTuple):
+    """The gradient of the raw logits: `target` at the target and q · (constant + linear · log q) elsewhere."""
+
+    target: Tensor
+    constant: Tensor
+    linear: Tensor | None
+    log_odds: Tensor
+    others_lse: Tensor
+    columns: Tensor
+
+
+class Backend(Protocol):
+    """The steps that touch a whole row. `rows`, where given, is the token that each row of the work stands for."""
+
+    @property
+    def name(self) -> str: ...
+
+    def target_logits(self, hidden: Tensor, head: Head, targets: Tensor, start: int) -> tuple[Tensor, Tensor]:
+        """Each target's z (0 if another rank has it, HUGE if ignored) and its column."""
+
+    def reduce_others(
+        self, hidden: Tensor, head: Head, target_logits: Tensor, columns: Tensor, entropy: bool, kept: Kept | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """others_lse and others_entropy over this rank's head. Fills `kept`."""
+
+    def kept_to_grads(
+        self, hidden: Tensor, kept: Kept, vocab: int, slopes: Slopes, rows: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Rewrites `kept.exps` so that row i, times scale[i], is the others' gradient of token rows[i].
+
+        Returns scale and hidden[rows] · scale. A token either stays in its row or comes from past len(rows).
+        """
+
+    def recompute_grads(self, hidden: Tensor, slab: Head, first_column: int, slopes: Slopes, out: Tensor) -> None:
+        """Writes the others' gradient for a slab of the vocabulary."""
+
+    def finish_hidden_grad(
+        self, others: Tensor, scale: Tensor | None, weight: Tensor, slopes: Slopes, rows: Tensor | None, out: Tensor
+    ) -> None:
+        """out[rows] = others · scale + the targets' part."""
+
+    def add_target_grads(self, inputs: Tensor, slopes: Slopes, rows: Tensor | None, out: Tensor) -> None:
+        """out[column] += Σ slopes.target · inputs[rows] over the column's tokens, in fp32 and in a fixed order."""

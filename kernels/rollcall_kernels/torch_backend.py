@@ -1,0 +1,112 @@
+"""The back end in plain PyTorch. It walks the vocabulary in slabs, and is what a CPU runs."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from rollcall_kernels.state import HUGE, IGNORED_TARGET, Head, Kept, Slopes
+
+SLAB = 1024
+# exp() of anything lower is a denormal number, which a CPU multiplies a hundred times slower.
+LOWEST_EXPONENT = -60.0
+
+
+class TorchBackend:
+    name = "torch"
+
+    def target_logits(self, hidden: Tensor, head: Head, targets: Tensor, start: int) -> tuple[Tensor, Tensor]:
+        columns = targets - start
+        here = (columns >= 0) & (columns < len(head.weight))
+        logits = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        if len(head.weight):
+            picked = columns * here
+            logits = (hidden.float() * head.weight[picked]).sum(1)
+            if head.bias is not None:
+                logits += head.bias[picked]
+        logits = torch.where(here, logits * head.inverse_temperature, 0.0).masked_fill_(targets == IGNORED_TARGET, HUGE)
+        return logits, torch.where(here, columns, -1).int()
+
+    def reduce_others(
+        self, hidden: Tensor, head: Head, target_logits: Tensor, columns: Tensor, entropy: bool, kept: Kept | None
+    ) -> tuple[Tensor, Tensor | None]:
+        lses, entropies = [], []
+        for index, (span, logits) in enumerate(_slabs_of_other_logits(hidden, head, columns)):
+            shift = logits.amax(1).clamp_(min=-HUGE)
+            exps = _exp(logits.sub_(shift[:, None]))
+            total = exps.sum(1)
+            lses.append(shift + total.log())
+            if entropy:
+                total.clamp_(min=1)  # a slab that holds only the target sums to 0; any other to at least 1
+                entropies.append(total.log() - logits.mul_(exps).sum(1) / total)
+            if kept is not None:
+                kept.exps[:, span], kept.shifts[index] = exps, shift
+        lse, others_entropy = merge_parts(torch.stack(lses), torch.stack(entropies) if entropy else None)
+        return lse.masked_fill_(target_logits >= HUGE, -torch.inf), others_entropy
+
+    def kept_to_grads(
+        self, hidden: Tensor, kept: Kept, vocab: int, slopes: Slopes, rows: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        tokens = slice(None) if rows is None else rows
+        for index, first in enumerate(range(0, vocab, SLAB)):
+            span = slice(first, min(first + SLAB, vocab))
+            factor = _exp(kept.shifts[index, tokens] - slopes.others_lse)
+            q = kept.exps[tokens, span] * factor[:, None]
+            kept.exps[: len(q), span] = _others_grad(q, slopes)
+        return torch.ones_like(slopes.target), hidden[tokens]
+
+    def recompute_grads(self, hidden: Tensor, slab: Head, first_column: int, slopes: Slopes, out: Tensor) -> None:
+        for span, logits in _slabs_of_other_logits(hidden, slab, slopes.columns - first_column):
+            out[:, span] = _others_grad(_exp(logits.sub_(slopes.others_lse[:, None])), slopes)
+
+    def finish_hidden_grad(
+        self, others: Tensor, scale: Tensor | None, weight: Tensor, slopes: Slopes, rows: Tensor | None, out: Tensor
+    ) -> None:
+        grad = weight[slopes.columns.clamp(min=0)] * (slopes.target * (slopes.columns >= 0))[:, None]
+        grad += others if scale is None else others * scale[:, None]
+        out[slice(None) if rows is None else rows] = grad.to(out.dtype)
+
+    def add_target_grads(self, inputs: Tensor, slopes: Slopes, rows: Tensor | None, out: Tensor) -> None:
+        here = slopes.columns >= 0
+        terms = (inputs if rows is None else inputs[rows])[here] * slopes.target[here, None]
+        columns, groups = slopes.columns[here].unique(return_inverse=True)
+        sums = out[columns].float()
+        # Of PyTorch's two ways to add by index, each device has one with a fixed order.
+        sums = sums.index_put_((groups,), terms, accumulate=True) if out.is_cuda else sums.index_add_(0, groups, terms)
+        out[columns] = sums.to(out.dtype)
+
+
+def merge_parts(lses: Tensor, entropies: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The log-sum-exp and entropy of a whole, from those of its parts along dimension 0. A part may be empty (−inf)."""
+    lse = lses.logsumexp(0)
+    if entropies is None:
+        return lse, None
+    log_shares = lses.clamp(min=-HUGE).log_softmax(0)
+    return lse, (log_shares.exp() * (entropies - log_shares)).sum(0)
+
+
+def _slabs_of_other_logits(hidden: Tensor, head: Head, columns: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """The logits, with −inf at the targets. In fp32 throughout: a CPU's 16-bit product would round them."""
+    hidden = hidden.float() * head.inverse_temperature
+    for first in range(0, len(head.weight), SLAB):
+        weight = head.weight[first : first + SLAB].float()
+        span = slice(first, first + len(weight))
+        logits = torch.mm(hidden, weight.T, out=hidden.new_empty(len(hidden), len(weight)))  # `out` evades autocast
+        if head.bias is not None:
+            logits.add_(head.bias[span], alpha=head.inverse_temperature)
+        here = ((columns >= span.start) & (columns < span.stop))[:, None]
+        local = (columns[:, None].long() - first) * here
+        yield span, logits.scatter_(1, local, logits.gather(1, local).masked_fill_(here, -torch.inf))
+
+
+def _exp(exponents: Tensor) -> Tensor:
+    """exp(), flushed to zero at the low end. Clamps its argument in place."""
+    exps = exponents.clamp_(LOWEST_EXPONENT - 1, 1.0).exp()
+    return torch.threshold_(exps, math.exp(LOWEST_EXPONENT), 0.0)
+
+
+def _others_grad(q: Tensor, slopes: Slopes) -> Tensor:
+    if slopes.linear is None:
+        return q.mul_(slopes.constant[:, None])
+    return torch.xlogy(q, q).mul_(slopes.linear[:, None]).addcmul_(q, slopes.constant[:, None])

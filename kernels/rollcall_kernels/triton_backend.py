@@ -1,0 +1,137 @@
+"""Launches the Triton kernels. Tile sizes are fixed per card, so nothing is tuned at run time and the bits repeat."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from rollcall_kernels import triton_gemm, triton_rows
+from rollcall_kernels.state import Head, Kept, Slopes, ceil_div
+
+# Without kept exponentials, tokens are taken in chunks whose per-tile sums fit this.
+SUMS_BYTES = 56 * 2**20
+
+
+@dataclass(frozen=True)
+class TritonBackend:
+    tma: bool
+    processors: int
+    tile: tuple[int, int, int]  # tokens, vocabulary, depth
+    warps: int
+    stages: int
+    precision: str = "ieee"  # of fp32 products
+
+    @staticmethod
+    def for_card(arch: str, processors: int, dtype: torch.dtype, fits_tma: bool) -> "TritonBackend":
+        nvidia = arch.startswith("sm")
+        if dtype == torch.float32:
+            return TritonBackend(False, processors, (64, 128, 32), 4, 2, "tf32x3" if nvidia else "ieee")
+        # Other cards with TMA (sm120) lack the shared memory for these tiles.
+        if fits_tma and arch in ("sm90", "sm100", "sm103"):
+            return TritonBackend(True, processors, (128, 256, 64), 8, 3)
+        return TritonBackend(False, processors, (128, 128, 64), 4, 3 if nvidia else 2)
+
+    @property
+    def name(self) -> str:
+        return "triton-tma" if self.tma else "triton"
+
+    def target_logits(self, hidden: Tensor, head: Head, targets: Tensor, start: int) -> tuple[Tensor, Tensor]:
+        tokens, width = hidden.shape
+        logits = hidden.new_empty(tokens, dtype=torch.float32)
+        columns = hidden.new_empty(tokens, dtype=torch.int32)
+        triton_rows.target_logits[(tokens,)](
+            hidden, head.weight, head.bias, targets, logits, columns, start, head.weight.shape[0],
+            head.inverse_temperature, width, _row_block(width),
+        )  # fmt: skip
+        return logits, columns
+
+    def reduce_others(
+        self, hidden: Tensor, head: Head, target_logits: Tensor, columns: Tensor, entropy: bool, kept: Kept | None
+    ) -> tuple[Tensor, Tensor | None]:
+        tokens, tiles = hidden.shape[0], ceil_div(head.weight.shape[0], self.tile[1])
+        most = max(SUMS_BYTES // (tiles * (12 if entropy else 8)) // 128, 1) * 128
+        if kept is None and tokens > most:
+            step = ceil_div(tokens, ceil_div(tokens, most) * 128) * 128
+            chunks = zip(hidden.split(step), target_logits.split(step), columns.split(step), strict=True)
+            parts = [self.reduce_others(part, head, logits, cols, entropy, None) for part, logits, cols in chunks]
+            lses, entropies = zip(*parts, strict=True)
+            return torch.cat(lses), torch.cat(entropies) if entropy else None
+        sums = target_logits.new_empty(tiles, tokens)
+        shifts = torch.empty_like(sums) if kept is None else kept.shifts
+        moments = torch.empty_like(sums) if entropy else None
+        self._launch_gemm(
+            triton_gemm.sum_exps, hidden, head, None if kept is None else kept.exps,
+            target_logits, columns, shifts, sums, moments, NARROW=hidden.dtype == torch.float16,
+        )  # fmt: skip
+        lse = torch.empty_like(target_logits)
+        others_entropy = torch.empty_like(lse) if entropy else None
+        triton_rows.merge_tiles[(ceil_div(tokens, 16),)](
+            shifts, sums, moments, lse, others_entropy, tokens, tiles, BM=16, BT=128
+        )
+        return lse, others_entropy
+
+    def kept_to_grads(
+        self, hidden: Tensor, kept: Kept, vocab: int, slopes: Slopes, rows: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        count, (tokens, width), tile_width = slopes.target.shape[0], hidden.shape, self.tile[1]
+        scale, scaled_hidden = torch.empty_like(slopes.target), hidden.new_empty(count, width)
+        triton_rows.kept_to_grads[(count,)](
+            kept.exps, kept.shifts, hidden, rows, slopes.log_odds, slopes.others_lse, slopes.constant, slopes.linear,
+            scale, scaled_hidden, tokens, ceil_div(vocab, tile_width), kept.exps.stride(0),
+            width, _row_block(width), tile_width, 4096 // tile_width, hidden.dtype == torch.float16,
+        )  # fmt: skip
+        return scale, scaled_hidden
+
+    def recompute_grads(self, hidden: Tensor, slab: Head, first_column: int, slopes: Slopes, out: Tensor) -> None:
+        self._launch_gemm(
+            triton_gemm.recompute_grads, hidden, slab, out,
+            slopes.others_lse, slopes.columns, slopes.constant, slopes.linear, first_column=first_column,
+        )  # fmt: skip
+
+    def finish_hidden_grad(
+        self, others: Tensor, scale: Tensor | None, weight: Tensor, slopes: Slopes, rows: Tensor | None, out: Tensor
+    ) -> None:
+        count, width = others.shape
+        block = _row_block(width)
+        triton_rows.finish_hidden_grad[(count, ceil_div(width, block))](
+            others, scale, weight, slopes.target, slopes.columns, rows, out, width, block
+        )
+
+    def add_target_grads(self, inputs: Tensor, slopes: Slopes, rows: Tensor | None, out: Tensor) -> None:
+        count, width = slopes.target.shape[0], inputs.shape[1]
+        block = min(_row_block(width), 1024)
+        sorted_columns, order = slopes.columns.sort(stable=True)
+        triton_rows.add_target_grads[(count, ceil_div(width, block))](
+            inputs, slopes.target, sorted_columns, order, rows, out, count, width, block, BR=4
+        )
+
+    def _launch_gemm(
+        self, kernel: Any, hidden: Tensor, head: Head, out: Tensor | None, *per_token: Tensor | None, **more: Any
+    ) -> None:
+        (tokens, width), vocab, (bm, bn, bk) = hidden.shape, head.weight.shape[0], self.tile
+        tiles = ceil_div(tokens, bm) * ceil_div(vocab, bn)
+        kernel[(min(tiles, self.processors) if self.tma else tiles,)](
+            self._operand(hidden, bm, bk), self._operand(head.weight, bn, bk), head.bias,
+            None if out is None else self._operand(out, bm, bn), *per_token,
+            tokens=tokens, vocab=vocab, pitch=0 if out is None else out.stride(0),
+            inverse_temperature=head.inverse_temperature, D=width, BM=bm, BN=bn, BK=bk, GROUP=_group(width),
+            TMA=self.tma, PRECISION=self.precision, num_warps=self.warps, num_stages=self.stages, **more,
+        )  # fmt: skip
+
+    def _operand(self, matrix: Tensor, *block: int) -> Any:
+        if not self.tma:
+            return matrix
+        # A matrix of one row counts as contiguous whatever its stride.
+        pitch = matrix.stride(0) if matrix.shape[0] > 1 else ceil_div(matrix.shape[1], 8) * 8
+        return TensorDescriptor(matrix, list(matrix.shape), [pitch, 1], list(block))
+
+
+def _row_block(width: int) -> int:
+    return min(max(1 << (width - 1).bit_length(), 128), 2048)
+
+
+def _group(width: int) -> int:
+    """As many tiles of tokens as fill 16 MiB, a third of an H100's L2."""
+    return max(min(2**16 // width, 32), 8)
