@@ -19,7 +19,7 @@ from rollcall.sweep.expand import Point, TooManyJobsError, expand
 if TYPE_CHECKING:
     from rollcall.checks.shell import Script
     from rollcall.config.history import Base
-    from rollcall.registry.oci import Answer
+    from rollcall.registry.answer import Answer
 
 
 @dataclass
@@ -67,15 +67,21 @@ class Context:
     def resolved(self) -> Resolved:
         return Resolved(self.project.root, self.lock)
 
+    def entries_with_images(self) -> list[Entry]:
+        """A submission is not held up by an image that it does not use."""
+        entries = [entry for entry in self.entries if entry.image]
+        return [entry for entry in entries if not self.submitting or self.project.uses_container(entry)]
+
     def lines(self, path: str) -> list[str]:
         if path not in self._lines:
             self._lines[path] = decode(self.project.tree.read(path) or b"").split("\n")
         return self._lines[path]
 
-    def scripts(self, folder: str, wanted: Callable[[str, str], object]) -> list[Script]:
+    def scripts(self, folder: str, wanted: Callable[[str, str], object], named_only: bool = True) -> list[Script]:
         """The shell scripts below `folder` whose path and text are `wanted`; the others are never parsed."""
         paths = [path for path in self.project.tree.files(folder) if path.endswith(".sh")]
-        paths = [path for path in paths if path in self.only_files or not self.only_files]
+        if named_only and self.only_files:
+            paths = [path for path in paths if path in self.only_files]
         self.project.tree.prefetch(paths)
         texts = {path: text for path in paths if wanted(path, text := "\n".join(self.lines(path)))}
         for path in texts.keys() - self._scripts.keys():

@@ -12,6 +12,7 @@ from rollcall.checks.finding import Finding
 from rollcall.checks.rules import load_rule
 from rollcall.checks.secrets import hide_secrets
 from rollcall.config.problem import BLOCKING, Problem
+from rollcall.config.project import Project
 
 _WAIVER = re.compile(r"#\s*rollcall:\s*allow\s+(?P<rules>[a-z-]+(?:\s*,\s*[a-z-]+)*)(?P<reason>.*)")
 _COMPARING_RULES = ("changelog", "line-count")  # all that they find is new
@@ -38,11 +39,15 @@ def new_since_base(context: Context, findings: list[Finding]) -> list[Finding]:
     """
     if not context.base or not context.base.project:
         return findings
-    before = Context(context.base.project, answers=context.answers)  # offline: old images are not looked up
+    then = context.base.project
+    if context.project is not context.project.whole:
+        then = Project(then.root, then.tree, context.project.master_paths)
+    before = Context(then, answers=context.answers)  # offline: old images are not looked up
     names = {finding.rule for finding in findings if finding.rule not in _COMPARING_RULES}
-    old = Counter(map(_fingerprint, run_rules(before, names)))
+    found_before = run_rules(before, names)
+    old = Counter(map(_fingerprint, found_before))
     # Where equal lines are at fault and only some are old, those with the same neighbours as before are the old ones.
-    unmoved = {_neighbourhood(before, finding) for finding in run_rules(before, names)} if old else set()
+    unmoved = {_neighbourhood(before, finding) for finding in found_before}
     new = set()
     for finding in sorted(findings, key=lambda finding: _neighbourhood(context, finding) not in unmoved):
         if old[_fingerprint(finding)]:

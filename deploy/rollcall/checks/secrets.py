@@ -17,14 +17,35 @@ _ASSIGNED = re.compile(
     r"""(?![$<{*\[/-])((?=[^\s"',\]}]*[0-9])[^\s"',\]}]{8,})""",
     re.IGNORECASE,
 )
+_EXPORTED = re.compile(r"\b[A-Z_]*(?:_TOKEN|SECRET|PASSWORD|_API_KEY)(?:=|:\s+)[\"']?([A-Za-z0-9][^\s\"',\]}]{5,})")
 _IN_URL = re.compile(r"://[^\s/:@]+:(?![$<{*])([^\s/@]+)@")
 # Looking for these words is many times faster than the patterns, which then run on a few lines only.
-_HINTS = ("token", "secret", "passw", "key", "hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "_pat_", "glpat-")
-_HINTS += ("nvapi-", "sk-", "wandb_", "xox", "akia", "asia", "@")
+_HINTS = (
+    "token",
+    "secret",
+    "passw",
+    "key",
+    "hf_",
+    "ghp_",
+    "gho_",
+    "ghu_",
+    "ghs_",
+    "ghr_",
+    "_pat_",
+    "glpat-",
+    "nvapi-",
+    "sk-",
+    "wandb_",
+    "xox",
+    "akia",
+    "asia",
+    "@",
+)
 
 
-def secret_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Where each secret starts and ends, in order."""
+def secret_spans(text: str, prose: bool = False) -> Iterator[tuple[int, int]]:
+    """Where each secret starts and ends, in order. In `prose`, "token: 128000ms" is no assignment."""
+    patterns = (_TOKENS, _IN_URL) if prose else (_TOKENS, _ASSIGNED, _EXPORTED, _IN_URL)
     lowered, starts = text.encode("ascii", "replace").lower().decode(), set()
     for hint in _HINTS:
         position = lowered.find(hint)
@@ -34,9 +55,7 @@ def secret_spans(text: str) -> Iterator[tuple[int, int]]:
     spans = set()
     for start in starts:
         end = _line_end(text, _line_end(text, start) + 1)  # the value of a flag may be the next item of a list
-        spans |= {
-            found.span(1) for pattern in (_TOKENS, _ASSIGNED, _IN_URL) for found in pattern.finditer(text, start, end)
-        }
+        spans |= {found.span(1) for pattern in patterns for found in pattern.finditer(text, start, end)}
     reached = 0
     for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
         if start >= reached:

@@ -73,7 +73,7 @@ class GitTree:
                 self.links.add(path)
 
     def files(self, folder: str) -> list[str]:
-        return sorted(path for path in self.blobs if path.startswith(f"{folder}/"))
+        return sorted(path for path in self.blobs if not folder or path.startswith(f"{folder}/"))
 
     def read(self, path: str) -> bytes | None:
         self.prefetch([path])

@@ -58,13 +58,13 @@ def _on_default_branch(git: Git, project: Project, last_submitted: str | None) -
     # After an amend or a rebase that commit is no ancestor, but it is still what was last checked and submitted.
     if last_submitted and git.commit(last_submitted):
         return base(last_submitted, f"the last submission ({last_submitted[:7]})")
-    inside = [path for path in project.master_paths if not os.path.isabs(path)]  # noqa: PTH117
-    found = git.ask("log", "-1", "--first-parent", "--format=%H %P", "--", *inside).split()
+    masters = project.whole.master_paths
+    found = git.ask("log", "-1", "--first-parent", "--format=%H %P", "--", *masters).split() if masters else []
     if len(found) == 1 and git.shallow:
         return base(git.head, "HEAD", caveat=("this clone is too shallow to show the last change", _DEEPEN))
     before = base(found[1], f"commit {found[1][:7]}") if len(found) > 1 else base("", "the first commit")
     head = base(git.head, "HEAD", earlier=before if before.project else None)
-    if head.project and any(head.project.tree.read(path) != project.tree.read(path) for path in inside):
+    if head.project and any(head.project.tree.read(path) != project.tree.read(path) for path in masters):
         return head
     return before
 
@@ -85,10 +85,7 @@ def _default_branch(git: Git, project: Project, current: str) -> tuple[str, list
 
 def _project_at(git: Git, project: Project, commit: str) -> Project | None:
     """None where the commit is older than the project."""
-    tree = GitTree(git, commit)
-    # Every master file of that time, so that an entry is found again after its file was renamed or split.
-    masters = Project(project.root, tree).master_paths + [path for path in project.master_paths if path in tree.blobs]
-    if not masters:
-        return None
-    tree.prefetch([*masters, project.changelog_path, project.runners_file.document.path])
-    return Project(project.root, tree, list(dict.fromkeys(masters)))
+    # With the master files of that time, so that an entry is found again after its file was renamed or split.
+    then = Project(project.root, GitTree(git, commit))
+    then.tree.prefetch([*then.master_paths, project.changelog_path])
+    return then if then.master_paths else None

@@ -58,8 +58,18 @@ class Project:
         self._config_paths = [
             path for name in CONFIG_DIRS for path in tree.files(name) if str(PurePosixPath(path).parent) == name
         ]
-        self.master_paths = list(masters) or [path for path in self._config_paths if is_master(path)]
+        self._own_masters = [path for path in self._config_paths if is_master(path)]
+        self.master_paths = list(dict.fromkeys(masters)) or self._own_masters
         self._files: dict[str, ConfigFile] = {}
+
+    @functools.cached_property
+    def whole(self) -> Project:
+        """With the master files of the config folders, whichever were asked for: the changelog is about those."""
+        if self.master_paths == self._own_masters:
+            return self
+        project = Project(self.root, self.tree)
+        project._files = self._files
+        return project
 
     def file(self, path: str, kind: str) -> ConfigFile:
         """A missing file reads as an empty one."""
@@ -133,6 +143,11 @@ class Project:
                 message = f"duplicate key `{entry.key}`: {other.place.file} has an entry of that name too."
                 problems.append(Problem(entry.place, message, f"Remove or rename this one, or that at {other.place}."))
         return problems
+
+    def uses_container(self, entry: Entry) -> bool:
+        """Assumed of a runner that is not defined."""
+        runner = self.runners.get(entry.runner)
+        return runner is None or runner.uses_container
 
     def _config_path(self, stem: str) -> str:
         names = (f"{stem}.yaml", f"{stem}.yml")

@@ -28,9 +28,10 @@ class WorkTree:
 
     def files(self, folder: str) -> list[str]:
         found = []
-        for parent, _, names in os.walk(self.root / folder):
+        for parent, folders, names in os.walk(self.root / folder):
+            folders[:] = [name for name in folders if not name.startswith(".")]
             prefix = Path(parent).relative_to(self.root).as_posix()
-            found += [f"{prefix}/{name}" for name in names]
+            found += [f"{prefix}/{name}".removeprefix("./") for name in names]
         return sorted(found)
 
     def read(self, path: str) -> bytes | None:

@@ -62,7 +62,8 @@ class _Failure:
         self.schema: Any = root
         for step in steps:
             self.schema = self.schema[int(step) if isinstance(self.schema, list) else step]
-        self.parent, self.value, path = None, document.value, []
+        self.parent: Any = None
+        self.value, path = document.value, []
         for step in error.instance_path:
             path.append(str(step) if isinstance(self.value, dict) else step)  # a key of digits comes as a number
             self.parent, self.value = self.value, self.value[path[-1]]

@@ -17,6 +17,11 @@ RECORD_VERSION = 1
 REVISION = re.compile(r"[0-9a-f]{40}")
 
 
+def hub_home() -> Path:
+    default = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    return Path(os.environ.get("HF_HOME") or default).expanduser()
+
+
 @dataclass(frozen=True)
 class HubRepo:
     kind: str  # "model" or "dataset"
@@ -27,9 +32,8 @@ class HubRepo:
 
     def cached_revision(self) -> str | None:
         """The revision that the local Hugging Face cache holds."""
-        env = os.environ
-        home = env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-        cache = Path(env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub").expanduser()
+        moved = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
+        cache = Path(moved).expanduser() if moved else hub_home() / "hub"
         folder = cache / str(self).replace("/", "--")
         try:
             if (folder / "refs/main").exists():

@@ -47,7 +47,7 @@ def with_defaults(settings: Settings, properties: dict[str, Schema]) -> Settings
     """Those of `settings` that `properties` declares, in their order, with the defaults of the others."""
     filled = {}
     for key, schema in properties.items():
-        value = settings.get(key, schema.get("default"))
+        value: Any = settings.get(key, schema.get("default"))
         if value is None:
             continue
         if "properties" in schema:

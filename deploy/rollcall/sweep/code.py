@@ -24,9 +24,9 @@ def kit_files() -> dict[str, Path]:
     return files
 
 
-def overlay_files() -> dict[str, Path]:
-    """The lock of the packages that are added to a job's image."""
-    return {path.name: path for path in (kit_dir() / "images").glob("overlay*.txt")}
+def overlay_files(root: Path) -> dict[str, Path]:
+    """The lock of the packages that are added to a job's image. A project's own wins over the kit's."""
+    return {path.name: path for folder in (kit_dir(), root) for path in (folder / "images").glob("overlay*.txt")}
 
 
 def reward_files(root: Path, reward: str) -> dict[str, Path]:

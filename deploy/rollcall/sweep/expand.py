@@ -132,7 +132,9 @@ def _find(entry: Entry, container: Settings, settings: Settings, path: tuple[str
     if key not in container or key not in settings:
         return None
     written = container[key]
-    slots = [(written, index) for index in range(len(written))] if isinstance(written, list) else []
+    slots: list[tuple[Any, Any]] = (
+        [(written, index) for index in range(len(written))] if isinstance(written, list) else []
+    )
     for holder, slot in [(container, key), *slots]:
         if rest and isinstance(holder[slot], dict):
             if place := _find(entry, holder[slot], settings[key], rest):

@@ -67,7 +67,7 @@ class _Builder:
         self.root = project.root
         self.resolved = resolved
         self.kit = code.hash_files(code.kit_files())
-        self.overlay = code.hash_files(code.overlay_files())
+        self.overlay = code.hash_files(code.overlay_files(self.root))
         self.image = functools.cache(self._image)
         self.model = functools.cache(self._model)
         self.data = functools.cache(self._data)
@@ -76,7 +76,7 @@ class _Builder:
     def job(self, point: Point, label: str) -> Job:
         entry, scenario, settings = point.entry, point.scenario, point.settings
         runner = self.project.runners.get(entry.runner)
-        contained = runner is None or runner.uses_container
+        contained = self.project.uses_container(entry)
         image, digest = self.image(entry.image) if contained else (None, None)
         revision, weights = self.model(entry.model)
         contents = {"model": revision or weights} | ({"image": digest} if contained else {})

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rollcall.registry.resolved import HubRepo
 
-_FILE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_FILE_SUFFIXES += (".txt", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".arrow", ".yaml")  # files, though not readable
+_TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_FILE_SUFFIXES = (*_TABLE_SUFFIXES, ".txt", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".arrow", ".yaml")
 
 
 def local_path(root: Path, name: str) -> Path:

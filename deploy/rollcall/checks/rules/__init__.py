@@ -11,9 +11,22 @@ if TYPE_CHECKING:
     from rollcall.config.problem import Problem
 
 # These judge the configs, both in `check` and before each submission.
-CONFIG_RULES = ("schema", "runner")
+CONFIG_RULES = (
+    "schema",
+    "changelog",
+    "image-public",
+    "image-pullable",
+    "model-prefix",
+    "topology",
+    "runner",
+    "hub",
+    "truncated-sampling",
+    "gate-arms",
+    "after",
+    "secret",
+)
 # These judge the repository's other files, in `check` alone.
-REVIEW_RULES = ()
+REVIEW_RULES = ("enroot-import", "expert-parallel", "server-args", "mtp-chat-template", "line-count")
 RULES = CONFIG_RULES + REVIEW_RULES
 
 

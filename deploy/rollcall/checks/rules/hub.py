@@ -1,0 +1,58 @@
+"""A submitted job's Hub model and data set exist. Their revisions are resolved on the way."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+
+from rollcall.checks.context import Context
+from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
+from rollcall.registry.answer import FOUND, MISSING, PRIVATE
+from rollcall.registry.resolved import HubRepo
+from rollcall.sweep.sources import hub_dataset, hub_model
+
+SEVERITY = BLOCKING
+WHY = "A job that cannot fetch its model or data fails only after its wait in the queue."
+
+_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_NOUNS = {"model": ("model", "folder"), "dataset": ("data set", "file")}
+
+
+def check(context: Context) -> Iterator[Problem]:
+    places = _repositories(context) if context.submitting else {}
+    named = [repo for repo in places if _NAME.fullmatch(repo.name)]
+    answers = {}
+    offline = context.offline or os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
+    if named and not offline:
+        from rollcall.registry.hub import look_up_all
+
+        answers = look_up_all(named)
+    for repo, place in places.items():
+        answer, (noun, local) = answers.get(repo), _NOUNS[repo.kind]
+        status = answer.status if answer else None if repo in named else MISSING
+        # Without the Hub's word, what is in the cache is what a job can load.
+        if revision := answer.detail if answer and status == FOUND else repo.cached_revision():
+            context.resolved.revisions[str(repo)] = revision
+        elif status == MISSING:
+            message = f"the {noun} `{repo.name}` does not exist: it is neither a {local} of the project nor on the Hub."
+            yield Problem(place, message, "Correct the name. If it is private, set a valid HF_TOKEN.")
+        elif status == PRIVATE:
+            fix = "Accept its terms on the Hub, and set HF_TOKEN to a token of that account."
+            yield Problem(place, f"the {noun} `{repo.name}` is gated, and you have no access to it.", fix)
+        else:
+            cause = f"the Hub is unreachable ({answer.detail})" if answer else "the Hub was not asked"
+            kind = "" if repo.kind == "model" else " --repo-type dataset"
+            fix = f"If the nodes have no internet, run `hf download {repo.name}{kind}` into an HF_HOME that they see."
+            yield Problem(
+                place, f"the {noun} `{repo.name}` is not in the local cache, and {cause}.", fix, severity=WARNING
+            )
+
+
+def _repositories(context: Context) -> dict[HubRepo, Place]:
+    root = context.project.root
+    models = {entry.model: entry for entry in reversed(context.entries) if entry.model}
+    data = {point.settings["data"].get("path"): point for point in reversed(context.points) if "data" in point.settings}
+    found = [(hub_model(root, name), entry.place_of("model")) for name, entry in models.items()]
+    found += [(hub_dataset(root, path), point.place_of("data", "path")) for path, point in data.items() if path]
+    return {repo: place for repo, place in found if repo}

@@ -1,0 +1,75 @@
+"""The registry hands each image to an anonymous client, for the runner's CPU architecture."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rollcall.checks.context import Context
+from rollcall.config.entry import Entry
+from rollcall.config.problem import BLOCKING, WARNING, Problem, listing
+from rollcall.registry.images import container_images
+from rollcall.registry.lock import Pin
+from rollcall.registry.reference import ImageRef, allowed_registries
+
+SEVERITY = BLOCKING
+WHY = "A job whose image cannot be imported fails only after its wait in the queue."
+
+_LOCK_IT = "Run `rollcall images lock` where there is internet, and commit images/lock.json."
+
+
+def check(context: Context) -> Iterator[Problem]:
+    users = container_images(context.project, context.entries)
+    allowed = allowed_registries(context.project.policy.registries)
+    # A hook must be instant, so only a submission asks again for what is locked.
+    wanted = [image for image in users if image.registry in allowed]
+    wanted = [image for image in wanted if context.submitting or str(image) not in context.lock]
+    if wanted and not context.offline:
+        from rollcall.registry.oci import look_up_all
+
+        context.answers.update(look_up_all(wanted, allowed, context.lock))
+    for image, entries in users.items():
+        if image.registry in allowed:
+            yield from _judge(context, image, entries)
+        elif context.submitting and str(image) not in context.lock and not _blocked_as_private(context):
+            yield _unknown(context, entries[0], f"{image} is not locked, and the policy allows no look-up.", _LOCK_IT)
+
+
+def _judge(context: Context, image: ImageRef, entries: list[Entry]) -> Iterator[Problem]:
+    answer = context.answers.get(str(image))
+    pin = context.lock.get(str(image)) or (answer.pin if answer else None)
+    if answer and answer.refused:
+        yield from (Problem(entry.place_of("image"), *answer.explain(image)) for entry in entries)
+    elif pin:
+        context.resolved.digests[str(image)] = pin.digest
+        yield from _architecture(context, image, pin, entries)
+    elif answer:
+        yield _unknown(context, entries[0], *answer.explain(image))
+    else:
+        yield _unknown(context, entries[0], f"the image {image} is not locked, and was not looked up.", _LOCK_IT)
+
+
+def _architecture(context: Context, image: ImageRef, pin: Pin, entries: list[Entry]) -> Iterator[Problem]:
+    for entry in entries:
+        runner = context.project.runners.get(entry.runner)
+        if not runner or runner.arch in pin.architectures:
+            continue
+        if pin.architectures:
+            message = (
+                f"{image} is built for {listing(pin.architectures)}, but the runner `{runner.name}` is {runner.arch}."
+            )
+            yield Problem(
+                entry.place_of("image"), message, f"Use a tag for {runner.arch}, or correct the runner's `arch`."
+            )
+        else:
+            message = f"the CPU architecture of {image} is unknown, and the runner `{runner.name}` needs {runner.arch}."
+            fix = "Run `rollcall images lock --update`, which says why."
+            yield Problem(entry.place_of("image"), message, fix, severity=WARNING)
+
+
+def _unknown(context: Context, entry: Entry, message: str, fix: str) -> Problem:
+    queueing = context.submitting and not context.dry_run
+    return Problem(entry.place_of("image"), message, fix, severity=BLOCKING if queueing else WARNING)
+
+
+def _blocked_as_private(context: Context) -> bool:
+    return context.project.policy.severities.get("image-public", BLOCKING) == BLOCKING

@@ -1,0 +1,85 @@
+"""Each kind of parallelism fits the GPU count and divides it, and batches divide evenly."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from rollcall.checks.context import Context
+from rollcall.config.problem import BLOCKING, Problem
+from rollcall.sweep.expand import Point
+
+SEVERITY = BLOCKING
+WHY = "Such a layout is refused when the job starts, after its wait in the queue."
+
+
+def check(context: Context) -> Iterator[Problem]:
+    seen = set()
+    for point in context.points:
+        if point.scenario.kind == "rl":
+            problems = _training(point)
+        elif "tp" in point.settings:  # a multi-node row is laid out by its recipe, which is not ours to read
+            problems = _serving(point)
+        else:
+            continue
+        for problem in (*_node(point, context.project.gpus_per_node.get(point.entry.runner)), *problems):
+            if problem.place not in seen:  # one wrong value is in every job of its row
+                seen.add(problem.place)
+                yield problem
+
+
+def _node(point: Point, per_node: int | None) -> Iterator[Problem]:
+    if per_node is None or point.gpus <= per_node:
+        return
+    setting, runner = "gpus" if "gpus" in point.settings else "tp", point.entry.runner
+    if not point.entry.multinode or not per_node:
+        message = f"the job needs {point.gpus} GPU{'s' * (point.gpus > 1)}, but a node of `{runner}` has {per_node}."
+        other = "set `multinode: true`" if per_node and setting == "gpus" else "correct the runner's `gpus-per-node`"
+        yield Problem(point.place_of(setting), message, f"Use at most {per_node}, or {other}.")
+    elif point.gpus % per_node:
+        message = f"{point.gpus} GPUs are no whole number of nodes of `{runner}`, which have {per_node} each."
+        yield Problem(
+            point.place_of(setting), message, f"Try `gpus: {point.nodes * per_node}`.", str(point.nodes * per_node)
+        )
+
+
+def _serving(point: Point) -> Iterator[Problem]:
+    yield from _divides(point, "ep", point.gpus, f"the {point.gpus} GPUs of the server")
+    yield from _divides(point, "dcp-size", point.settings["tp"], f"tp {point.settings['tp']}")
+
+
+def _training(point: Point) -> Iterator[Problem]:
+    settings, ranks = point.settings, max(point.gpus, 1)
+    gpus = f"the job's {ranks} GPU{'s' * (ranks > 1)}" if point.gpus else "the one process of a job without GPUs"
+    alone = [
+        problem for name in ("tp", "pp", "cp", "ep", "rollout-tp") for problem in _divides(point, name, ranks, gpus)
+    ]
+    yield from alone
+    for names in () if alone else (("tp", "pp", "cp"), ("ep", "pp")):
+        if ranks % (product := math.prod(settings[name] for name in names)):
+            sum_shown = " × ".join(f"{name} {settings[name]}" for name in names)
+            fix = f"Lower one of them, or try `gpus: {math.lcm(ranks, product)}`."
+            yield Problem(point.row_place, f"{sum_shown} = {product} does not divide {gpus}.", fix)
+
+    prompts, samples, batch = (
+        settings["prompts-per-step"],
+        settings["samples-per-prompt"],
+        settings["global-batch-size"],
+    )
+    rollout = f"a rollout's {prompts} prompts × {samples} samples = {prompts * samples}"
+    yield from _divides(point, "global-batch-size", prompts * samples, rollout)
+    replicas, remainder = divmod(ranks, settings["tp"] * settings["pp"] * settings["cp"])
+    if not remainder and batch % replicas:
+        message = f"a global batch of {batch} samples does not divide among {replicas} data-parallel ranks."
+        fix = f"Make `global-batch-size`, and prompts × samples, multiples of {replicas}."
+        yield Problem(point.place_of("global-batch-size"), message, fix)
+
+
+def _divides(point: Point, name: str, whole: int, what: str) -> Iterator[Problem]:
+    value = point.settings[name]
+    if whole % value:
+        small = [size for size in range(1, min(math.isqrt(whole), 4096) + 1) if whole % size == 0]
+        best = max(size for size in (*small, *(whole // size for size in small)) if size <= value)
+        message = f"{name} {value} {'is more than' if value > whole else 'does not divide'} {what}."
+        place = point.place_of(name)
+        yield Problem(place, message, f"Try `{name}: {best}`.", None if place == point.row_place else str(best))

@@ -1,0 +1,23 @@
+"""Training rollouts sample from the whole distribution."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rollcall.checks.context import Context
+from rollcall.config.problem import WARNING, Problem
+
+SEVERITY = WARNING
+WHY = "The engine renormalises what it keeps and the trainer does not, which biases the importance ratio."
+
+_UNTRUNCATED = {"top-p": 1.0, "top-k": 0}
+
+
+def check(context: Context) -> Iterator[Problem]:
+    for point in context.points:
+        for name, whole in _UNTRUNCATED.items():
+            if (value := point.settings.get(name, whole)) != whole:
+                place = point.place_of(name)
+                fix = f"Use `{name}: {whole}`, and a lower `temperature` if the samples are too wild."
+                replacement = None if place == point.row_place else str(whole)
+                yield Problem(place, f"`{name}: {value}` truncates the sampling.", fix, replacement)

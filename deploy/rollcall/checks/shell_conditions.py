@@ -1,0 +1,114 @@
+"""Works out whether a command of a shell script can be reached when some variables have known values."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+
+from tree_sitter import Node
+
+from rollcall.checks.shell import Command, ancestors, node_text
+
+Values = Callable[[str], str | None]  # a variable's value, if it is known
+
+_ORDER = {"-gt": ">", "-ge": ">=", "-lt": "<", "-le": "<=", "-eq": "==", "-ne": "!=", "=": "=="}
+_COMPARE = {
+    ">": operator.gt,
+    ">=": operator.ge,
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+}
+_EXPANSION = re.compile(r"\$\{?([A-Za-z_]\w*)(:?[-=?][^}]*)?\}?")
+
+
+def reachable(command: Command, values: Values) -> bool:
+    """False only where a condition on the way to it is known to fail."""
+    return not any(_truth(test, values) == (not wanted) for test, wanted in conditions(command)) and not any(
+        _other_case(parent, values) for node in command.nodes for parent, _ in ancestors(node)
+    )
+
+
+def conditions(command: Command) -> Iterator[tuple[Node, bool]]:
+    """Each test on the way to the command, and the outcome that leads there."""
+    for node in command.nodes:
+        for parent, child in ancestors(node):
+            if parent.type == "list" and child != parent.children[0]:
+                yield parent.children[0], parent.children[1].type == "&&"
+            elif parent.type in ("if_statement", "elif_clause") and (test := _test_of(parent)):
+                if child.type in ("elif_clause", "else_clause"):
+                    earlier = [
+                        n for n in parent.children if n.type == "elif_clause" and n.start_byte < child.start_byte
+                    ]
+                    yield from ((other, False) for other in (test, *map(_test_of, earlier)) if other)
+                elif child.start_byte > test.start_byte:
+                    yield test, True
+            yield from _exits_before(child)
+
+
+def _exits_before(node: Node) -> Iterator[tuple[Node, bool]]:
+    """Earlier statements such as `if test; then exit 1; fi` and `test || return`."""
+    sibling = node.prev_named_sibling
+    while sibling:
+        if sibling.type == "list" and re.search(r"\b(exit|return)\b", node_text(sibling.children[-1])):
+            yield sibling.children[0], sibling.children[1].type == "||"
+        elif sibling.type == "if_statement" and (test := _test_of(sibling)) and any(map(_leaves, sibling.children)):
+            yield test, False
+        sibling = sibling.prev_named_sibling
+
+
+def _leaves(node: Node) -> bool:
+    return node.type == "command" and node_text(node.child_by_field_name("name")) in ("exit", "return")
+
+
+def _test_of(clause: Node) -> Node | None:
+    then = next((child for child in clause.children if child.type == "then"), None)
+    return then.prev_named_sibling if then else None
+
+
+def _other_case(node: Node, values: Values) -> bool:
+    """Whether this is an item of a `case` that is known to take another."""
+    if node.type != "case_item" or not node.parent:
+        return False
+    value = _value(node_text(node.parent.child_by_field_name("value")), values)
+    if value is None:
+        return False
+    for item in node.parent.named_children:
+        patterns = item.children_by_field_name("value") if item.type == "case_item" else []
+        if any(fnmatchcase(value, node_text(pattern).strip("\"'")) for pattern in patterns):
+            return item != node
+    return True
+
+
+def _truth(node: Node, values: Values) -> bool | None:
+    """None where it depends on something unknown."""
+    parts = [child for child in node.children if child.type not in ("[", "]", "[[", "]]", "((", "))", "(", ")")]
+    words = [node_text(part) for part in parts]
+    if words[:1] == ["test"]:
+        parts, words = parts[1:], words[1:]
+    if len(parts) == 1:
+        return _truth(parts[0], values)
+    if len(parts) == 2 and words[0] == "!":
+        inner = _truth(parts[1], values)
+        return None if inner is None else not inner
+    if len(parts) != 3:
+        return None
+    if words[1] in ("&&", "-a", "||", "-o"):
+        deciding = words[1] in ("||", "-o")
+        sides = {_truth(parts[0], values), _truth(parts[2], values)}
+        return deciding if deciding in sides else None if None in sides else not deciding
+    compare = _COMPARE.get(_ORDER.get(words[1], words[1]))
+    left, right = (values(words[i]) if parts[i].type == "variable_name" else _value(words[i], values) for i in (0, 2))
+    if compare is None or left is None or right is None:
+        return None
+    return bool(compare(int(left), int(right)) if left.isdecimal() and right.isdecimal() else compare(left, right))
+
+
+def _value(word: str, values: Values) -> str | None:
+    text = word.strip("\"'")
+    if expansion := _EXPANSION.fullmatch(text):
+        return values(expansion[1])
+    return None if "$" in text or "`" in text else text

@@ -1,0 +1,64 @@
+"""Asks the Hugging Face Hub for the present revision of a model or data set."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from rollcall.registry import http
+from rollcall.registry.answer import FOUND, MISSING, PRIVATE, UNREACHABLE
+from rollcall.registry.resolved import REVISION, HubRepo, hub_home
+
+
+@dataclass(frozen=True)
+class HubAnswer:
+    status: str  # PRIVATE stands for gated: the Hub does not admit that a private repository exists
+    detail: str = ""  # the revision, or why the Hub is unreachable
+
+
+def look_up_all(repos: Iterable[HubRepo]) -> dict[HubRepo, HubAnswer]:
+    distinct = list(dict.fromkeys(repos))
+    with ThreadPoolExecutor(8) as pool:
+        return dict(zip(distinct, pool.map(_look_up, distinct), strict=True))
+
+
+def _look_up(repo: HubRepo) -> HubAnswer:
+    try:
+        reply = _get(f"{repo}/revision/main")
+        if reply.status in (401, 404) and "html" not in reply.headers.get("content-type", ""):
+            return HubAnswer(MISSING)
+        if reply.status != 200:
+            return HubAnswer(UNREACHABLE, f"HTTP {reply.status}")
+        facts = json.loads(reply.body)
+        if facts.get("gated") and _get(f"{repo}/auth-check").status in (401, 403):
+            return HubAnswer(PRIVATE)
+        if REVISION.fullmatch(facts["sha"]):
+            return HubAnswer(FOUND, facts["sha"])
+    except http.UnreachableError as error:
+        return HubAnswer(UNREACHABLE, str(error))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        pass
+    return HubAnswer(UNREACHABLE, "its answer names no revision")
+
+
+def _get(path: str) -> http.Reply:
+    endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+    headers = {"Authorization": f"Bearer {token}"} if (token := _token()) else {}
+    own_host = urlsplit(endpoint).hostname
+    return http.request(
+        "GET", f"{endpoint}/api/{path}", headers, lambda host: urlsplit(f"//{host}").hostname == own_host
+    )
+
+
+def _token() -> str:
+    if token := os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN"):
+        return token.strip()
+    try:  # as `hf auth login` leaves it
+        return Path(os.environ.get("HF_TOKEN_PATH") or hub_home() / "token").read_text().strip()
+    except OSError:
+        return ""
