@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, RunFolder, UserError
-from rollcall_runner.errors import JobError
+from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.interrupts import TimeWarning, exit_on_termination
 from rollcall_runner.limits import unsupported_job
 from rollcall_runner.telemetry.manifest import write_manifest
@@ -50,7 +50,7 @@ def _outcome(spec: JobSpec, folder: RunFolder, time_warning: TimeWarning) -> Job
         summary = _run(spec, folder, time_warning)
     except UserError as error:
         return JobResult("failed", f"{spec.origin or spec.key}: {error}")
-    except JobError as error:
+    except (JobError, ChildDied) as error:
         return JobResult("failed", str(error))
     except Exception as error:
         log.exception("The runner failed unexpectedly.")

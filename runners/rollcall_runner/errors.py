@@ -3,3 +3,7 @@
 
 class JobError(Exception):
     """The job cannot go on, for a cause that the message gives in full; no traceback is shown."""
+
+
+class ChildDied(BaseException):
+    """A server of the job ended. It is raised wherever the main thread is, so no `except Exception` may catch it."""

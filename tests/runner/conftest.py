@@ -1,5 +1,4 @@
 import pytest
-
 from tests.support.models import tiny_model
 
 

@@ -5,6 +5,8 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tests.support.jobs import small_settings
+from tests.support.models import tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollcall.spec import UserError
@@ -15,8 +17,6 @@ from rollcall_runner.training.batches import MicroBatch, Trajectory
 from rollcall_runner.training.checkpoints import Checkpoints
 from rollcall_runner.training.export import export_model
 from rollcall_runner.training.trainer import Trainer
-from tests.support.jobs import small_settings
-from tests.support.models import tiny_model
 
 pytestmark = pytest.mark.slow
 # One process holds one kind of process group, so where there is a card these tests use it.
@@ -194,7 +194,7 @@ def test_strict_mode_fails_instead(model_folder, refusing_kernel):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_restored_trainer_goes_on_bit_for_bit(model_folder, tmp_path, dtype):
-    batch, checkpoints = trajectories((9, 12), (1.0, -1.0)), Checkpoints(tmp_path, interval=1)
+    batch, checkpoints = trajectories((9, 12), (1.0, -1.0)), Checkpoints(tmp_path, interval=1, precision="fp32")
     unbroken = trainer_for(model_folder, dtype)
     for done in (1, 2, 3):
         unbroken.update(batch)
@@ -209,7 +209,7 @@ def test_a_restored_trainer_goes_on_bit_for_bit(model_folder, tmp_path, dtype):
 
 
 def test_a_failed_save_leaves_the_last_checkpoint(model_folder, tmp_path, monkeypatch):
-    trainer, checkpoints = trainer_for(model_folder), Checkpoints(tmp_path, interval=1)
+    trainer, checkpoints = trainer_for(model_folder), Checkpoints(tmp_path, interval=1, precision="fp32")
     checkpoints.save(trainer, 1)  # before any update, when Adam has no state yet
 
     def full_disk(*_):

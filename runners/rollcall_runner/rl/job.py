@@ -14,6 +14,7 @@ import torch
 from transformers import AutoTokenizer
 
 from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall_runner.hardware import DTYPES, claim_device, usable_precision
 from rollcall_runner.interrupts import TimeWarning
 from rollcall_runner.model_files import fetch_model
 from rollcall_runner.rl.dataset import DataSource, load_problems
@@ -27,18 +28,19 @@ from rollcall_runner.rollout.vllm_engine import VllmEngine
 from rollcall_runner.rollout.vllm_server import ServerOptions, VllmServer
 from rollcall_runner.settings import pick
 from rollcall_runner.telemetry.metrics import MetricsLog
-from rollcall_runner.training.checkpoints import Checkpoints
+from rollcall_runner.training.checkpoints import Checkpoints, saved_precision
 from rollcall_runner.training.export import export_model
 from rollcall_runner.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def run_rl(spec: JobSpec, folder: RunFolder, time_warning: TimeWarning) -> dict[str, Any] | None:
     """The job's summary, or None where it saved and stopped for the time limit."""
     started, settings, project = time.monotonic(), spec.settings, Path(spec.project_dir)
-    device, dtype = _device(spec), _DTYPES[spec.precision]
+    device = claim_device(spec.gpus)
+    precision = saved_precision(folder.checkpoints) or usable_precision(spec.precision, device)
+    dtype = DTYPES[precision]
     source = pick(DataSource, settings["data"])
     problems = load_problems(source, project)
     reward = load_reward(settings["reward"], project)
@@ -51,7 +53,7 @@ def run_rl(spec: JobSpec, folder: RunFolder, time_warning: TimeWarning) -> dict[
     with ExitStack() as cleanup:
         engine = _start_engine(settings, sampling, model, device, dtype, folder, cleanup)
         trainer = Trainer.from_settings(model, device, dtype, settings)  # while vLLM starts
-        checkpoints = Checkpoints(folder.checkpoints, settings["save-interval"])
+        checkpoints = Checkpoints(folder.checkpoints, settings["save-interval"], precision)
         first_step = checkpoints.restore(trainer)
         engine.load_weights(trainer.weights())
         log.info("Training from step %d; log-probs by %s", first_step, trainer.logp_backend)
@@ -69,21 +71,11 @@ def run_rl(spec: JobSpec, folder: RunFolder, time_warning: TimeWarning) -> dict[
         export_model(trainer.weights(), model, tokenizer, folder.export)
     return _summary(folder.read_metrics()) | {
         "engine": settings["rollout"]["engine"],
+        "precision": precision,
         "logp_backend": trainer.logp_backend,
         "seconds": round(time.monotonic() - started, 1),
         "checkpoint": str(folder.export),
     }
-
-
-def _device(spec: JobSpec) -> torch.device:
-    if spec.gpus == 0:
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise UserError(
-            f"the job asks for a GPU, but PyTorch {torch.__version__} sees none. Check `nvidia-smi` on the node, and "
-            "that its driver is new enough for this PyTorch; or use a runner without GPUs."
-        )
-    return torch.device("cuda", 0)
 
 
 def _tokenizer(model: Path) -> Any:

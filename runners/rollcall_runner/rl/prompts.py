@@ -39,7 +39,9 @@ def tokenize(problems: list[Problem], tokenizer: Any, max_prompt_len: int) -> li
             f"{min(map(len, all_ids))} tokens. Raise max-prompt-len."
         )
     if left_out := len(problems) - len(prompts):
-        log.warning("%d of %d prompts pass max-prompt-len %d and are left out.", left_out, len(problems), max_prompt_len)
+        log.warning(
+            "%d of %d prompts pass max-prompt-len %d and are left out.", left_out, len(problems), max_prompt_len
+        )
     return prompts
 
 

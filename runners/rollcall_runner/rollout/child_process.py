@@ -12,15 +12,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 
-from rollcall_runner.errors import JobError
+from rollcall_runner.errors import ChildDied
 
 _PR_SET_PDEATHSIG = 1
 _GRACE_S = 10
-_RAISED = re.compile(r"\b\w*(Error|Exception|Exit)\b: \S|\berror: |^\S+: No module named")
-
-
-class ChildDied(JobError):
-    pass
+_RAISED = re.compile(r"\b\w*(Error|Exception|Exit)\b: \S|\berror: |: No module named |died unexpectedly")
 
 
 class ChildProcess:
@@ -58,7 +54,7 @@ class ChildProcess:
         if status is None:
             return
         signal.signal(signal.SIGCHLD, self._previous_handler)
-        ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"died (exit status {status})"
         if status == -signal.SIGKILL:
             ending += " (most often the host ran out of memory)"
         raise ChildDied(f"{self._name} {ending}. {self.log_excerpt()}")
@@ -69,8 +65,7 @@ class ChildProcess:
             file.seek(self._log_start)
             lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
         raised = [line for line in lines if _RAISED.search(line) and not re.search(r"\b(WARNING|INFO)\b", line)]
-        died = [line for line in lines if "died unexpectedly" in line]
-        shown = (died + raised)[:4] or lines[-8:]
+        shown = raised[:4] or lines[-8:]
         return f"From {self._log}:" + "".join(f"\n  {line[:600]}" for line in shown)
 
     def stop(self) -> None:

@@ -71,7 +71,10 @@ class EmbeddedEngine:
         self, logits: torch.Tensor, rows: torch.Tensor, generator: torch.Generator
     ) -> tuple[torch.Tensor, torch.Tensor]:
         logprobs = self._truncation(None, logits.float() / self._sampling.temperature).log_softmax(-1)[rows]
-        drawn = torch.multinomial(logprobs.exp(), 1, generator=generator)
+        # One uniform number a row; torch.multinomial draws one for each word of the vocabulary.
+        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+        uniform = torch.rand(len(rows), 1, dtype=torch.float64, device=self._device, generator=generator)
+        drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
         return drawn[:, 0], logprobs.gather(1, drawn)[:, 0]
 
     def _left_padded(self, prompts: list[list[int]]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -85,7 +85,9 @@ class VllmEngine:
 
     async def _post_all(self, route: str, bodies: Iterable[dict[str, Any]]) -> list[Any]:
         connector = aiohttp.UnixConnector(str(self._server.socket), limit=_IN_FLIGHT)
-        async with aiohttp.ClientSession("http://vllm", connector=connector, timeout=aiohttp.ClientTimeout()) as session:
+        async with aiohttp.ClientSession(
+            "http://vllm", connector=connector, timeout=aiohttp.ClientTimeout()
+        ) as session:
 
             async def post(body: dict[str, Any]) -> Any:
                 async with session.post(route, json=body) as response:

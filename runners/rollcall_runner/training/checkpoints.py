@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from pathlib import Path
+from typing import Any
 
 from megatron.core import dist_checkpointing
 
@@ -18,34 +19,50 @@ log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, interval: int) -> None:
+    def __init__(self, folder: Path, interval: int, precision: str) -> None:
         self._folder = folder
         self._interval = interval
+        self._precision = precision
 
     def is_due(self, steps_done: int) -> bool:
         return self._interval > 0 and steps_done % self._interval == 0
 
     def save(self, trainer: Trainer, steps_done: int) -> None:
         target = self._folder / f"step-{steps_done:06}"
+        progress = {"steps_done": steps_done, "precision": self._precision, "counters": trainer.counters.totals()}
         with atomic_folder(target) as folder:
             dist_checkpointing.save(trainer.sharded_state(), str(folder))
-            progress = {"version": CHECKPOINT_VERSION, "steps_done": steps_done, "counters": trainer.counters.totals()}
-            write_json(folder / "progress.json", progress)
+            write_json(folder / "progress.json", {"version": CHECKPOINT_VERSION} | progress)
         log.info("Saved %s", target)
-        for old in self._saved()[:-_KEPT]:
+        for old in _saved(self._folder)[:-_KEPT]:
             remove_folder(old)
 
     def restore(self, trainer: Trainer) -> int:
         """Load the newest checkpoint, if there is one, and return the next step."""
-        if not (saved := self._saved()):
+        if not (saved := _saved(self._folder)):
             return 0
-        progress = json.loads((saved[-1] / "progress.json").read_bytes())
-        if progress["version"] > CHECKPOINT_VERSION:
-            raise UserError(f"{saved[-1]}: format version {progress['version']} is newer than this Rollcall. Upgrade.")
+        progress = _progress(saved[-1])
         trainer.load_state(dist_checkpointing.load(trainer.sharded_state(loading=True), str(saved[-1])))
         trainer.counters.resume(progress["counters"])
         log.info("Resumed from %s", saved[-1])
         return progress["steps_done"]
 
-    def _saved(self) -> list[Path]:
-        return sorted(self._folder.glob("step-" + "[0-9]" * 6))
+
+def saved_precision(folder: Path) -> str | None:
+    """A job keeps the precision that it began in, even if it resumes on another kind of processor."""
+    saved = _saved(folder)
+    return _progress(saved[-1])["precision"] if saved else None
+
+
+def _saved(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-" + "[0-9]" * 6))
+
+
+def _progress(checkpoint: Path) -> dict[str, Any]:
+    try:
+        progress = json.loads((checkpoint / "progress.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{checkpoint} is damaged ({error}). Remove it to resume from the one before.") from error
+    if progress["version"] > CHECKPOINT_VERSION:
+        raise UserError(f"{checkpoint}: format version {progress['version']} is newer than this Rollcall. Upgrade it.")
+    return progress

@@ -60,7 +60,13 @@ class PackedAttention(torch.nn.Module):
         super().__init__()
 
     def forward(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, packed_seq_params: Packing, **__: Any
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        *_: Any,
+        packed_seq_params: Packing,
+        **__: Any,
     ) -> Any:
         packing = packed_seq_params
         query, key = _rotate(query, packing), _rotate(key, packing)

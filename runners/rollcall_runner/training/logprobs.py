@@ -52,7 +52,7 @@ class LogprobHead:
     def logprobs(self, *, hidden_states: torch.Tensor, context: MicroBatch, **_: Any) -> torch.Tensor:
         hidden = _response_rows(hidden_states, context)
         self.timer.mark()
-        logprobs = self._fused(linear_logp, hidden, context.targets)
+        logprobs: Any = self._fused(linear_logp, hidden, context.targets)
         if logprobs is None:
             logprobs = self._native(hidden, context.targets)
         self.timer.mark()

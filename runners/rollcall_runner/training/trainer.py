@@ -60,7 +60,9 @@ class Trainer:
         cls, folder: Path, device: torch.device, dtype: torch.dtype, settings: Mapping[str, Any]
     ) -> Trainer:
         batching, clipping = pick(Batching, settings), pick(Clipping, settings)
-        return cls(folder, device, dtype, batching, clipping, pick(Optimization, settings), pick(LogprobOptions, settings))
+        return cls(
+            folder, device, dtype, batching, clipping, pick(Optimization, settings), pick(LogprobOptions, settings)
+        )
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         return hf_weights(self._model)

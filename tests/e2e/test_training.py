@@ -1,0 +1,105 @@
+"""The runner as the launcher starts it, with the embedded engine."""
+
+import hashlib
+import json
+import signal
+
+import pytest
+from tests.support.jobs import REWARD, run_folder, small_job, start_runner
+from tests.support.models import tiny_model
+
+from rollcall.spec import EXIT_INTERRUPTED, JobResult
+
+pytestmark = pytest.mark.slow
+SETTINGS = {"steps": 16, "samples_per_prompt": 8, "save_interval": 3}
+# Eight prompts at two a step: the first signal comes at the end of an epoch, the second two steps past a checkpoint.
+SIGNALLING = f"""
+import os, pathlib
+{REWARD.replace("letters", "plain")}
+calls = 0
+def letters(completion, answer):
+    global calls
+    calls += 1
+    plan = pathlib.Path(__file__).with_name("signal")
+    if plan.exists() and calls == 16 * int(plan.read_text().split()[0]):
+        os.kill(os.getpid(), int(plan.read_text().split()[1]))
+    return plain(completion, answer)
+"""
+
+
+def finish(folder):
+    runner = start_runner(folder)
+    output, _ = runner.communicate()
+    assert "Traceback" not in output, output
+    return runner.returncode
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, model):
+    project = tmp_path_factory.mktemp("project")
+    folder = run_folder(project / "run", small_job(project, model, **SETTINGS))
+    assert finish(folder) == 0
+    return folder
+
+
+def test_it_learns_and_the_engine_follows_the_trainer(unbroken):
+    summary = JobResult.read(unbroken.result).summary
+    assert summary["reward_last"] > summary["reward_first"] + 0.3
+    assert summary["logprob_gap_max"] < 1e-4
+    assert (summary["logp_backend"], summary["fallbacks"]) == ("torch", 0)
+
+
+def test_the_run_folder(unbroken):
+    rows = unbroken.read_metrics()
+    assert [row["step"] for row in rows] == list(range(16))
+    assert set(rows[0]) >= {
+        *(f"rollout/{name}" for name in ("reward_mean", "response_len_mean", "tokens_per_s")),
+        *(f"train/{name}" for name in ("loss", "grad_norm", "logprob_mean", "rollout_logprob_abs_diff")),
+        *(f"perf/{name}_s" for name in ("step", "rollout", "train", "logprob", "weight_sync")),
+        "perf/peak_vram_bytes",
+    }
+    samples = [json.loads(line) for line in (unbroken.samples / "step-000015.jsonl").read_text().splitlines()]
+    assert sum(sample["reward"] for sample in samples) / 16 == pytest.approx(rows[15]["rollout/reward_mean"])
+    files = json.loads(unbroken.manifest.read_text())["files"]
+    for name in ("result.json", "metrics.jsonl", "checkpoints/hf/model.safetensors"):
+        assert files[name] == hashlib.sha256((unbroken.root / name).read_bytes()).hexdigest()
+
+
+def test_a_finished_job_is_not_run_again(unbroken):
+    before = unbroken.metrics.read_bytes()
+    assert finish(unbroken) == 0
+    assert unbroken.metrics.read_bytes() == before
+
+
+def test_a_run_that_is_warned_then_killed_ends_equal_to_an_unbroken_one(tmp_path, model, unbroken):
+    folder = run_folder(tmp_path / "run", small_job(tmp_path, model, **SETTINGS))
+    (tmp_path / "my_reward.py").write_text(SIGNALLING)
+
+    (tmp_path / "signal").write_text(f"4 {signal.SIGUSR2}")
+    assert finish(folder) == EXIT_INTERRUPTED
+    assert len(folder.read_metrics()) == 4
+    assert not folder.result.exists()
+
+    (tmp_path / "signal").write_text(f"5 {signal.SIGKILL}")
+    assert finish(folder) == -signal.SIGKILL
+    assert len(folder.read_metrics()) == 8
+    with folder.metrics.open("a") as file:
+        file.write('{"step": 8, "rollout/rew')
+
+    (tmp_path / "signal").unlink()
+    assert finish(folder) == 0
+    for key in ("step", "train/loss", "train/rl_kernel_linear_logp_token_count_total"):
+        assert [row[key] for row in folder.read_metrics()] == [row[key] for row in unbroken.read_metrics()]
+    assert (folder.export / "model.safetensors").read_bytes() == (unbroken.export / "model.safetensors").read_bytes()
+
+
+def test_a_model_that_cannot_be_had_fails_with_its_place(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    folder = run_folder(tmp_path / "run", small_job(tmp_path, "nobody/no-such-model"))
+    assert finish(folder) == 1
+    assert JobResult.read(folder.result).error.startswith("configs/test-master.yaml:9: model nobody/no-such-model: ")

@@ -1,0 +1,89 @@
+"""The embedded engine, the weight bucket, and vLLM's replies. tests/e2e/ has the real server."""
+
+import json
+
+import pytest
+import torch
+from tests.support.models import tiny_model
+from transformers import AutoModelForCausalLM
+
+from rollcall_runner.errors import JobError
+from rollcall_runner.rollout.embedded import EmbeddedEngine
+from rollcall_runner.rollout.engine import Completion, Sampling, stop_token_ids
+from rollcall_runner.rollout.vllm_engine import parse_completion
+from rollcall_runner.rollout.weight_bucket import WeightBucket
+
+pytestmark = pytest.mark.slow
+CPU = torch.device("cpu")
+PROMPTS = [[5, 6, 7], [9] * 11]
+
+
+def embedded(folder, top_k=0):
+    sampling = Sampling(8, 12, temperature=0.6, top_p=1.0, top_k=top_k, stop_token_ids=list(range(25)))
+    return EmbeddedEngine(folder, sampling, CPU, torch.float32, seed=0)
+
+
+def test_embedded_logprobs_are_the_models_at_the_temperature_whatever_its_own_defaults(tmp_path):
+    folder = tiny_model(tmp_path)
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 2}))
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    groups = embedded(folder).generate(PROMPTS, version=0)
+    assert {completion.truncated for group in groups for completion in group} == {True, False}
+    for prompt, group in zip(PROMPTS, groups, strict=True):
+        for completion in group:
+            logits = model(torch.tensor([prompt + completion.ids])).logits[0, len(prompt) - 1 : -1]
+            expected = (logits / 0.6).log_softmax(-1)[range(len(logits)), completion.ids]
+            assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+            assert min(completion.ids[:-1], default=25) >= 25
+            assert len(completion.ids) == 12 if completion.truncated else completion.ids[-1] < 25
+
+
+def test_top_k_truncates(model_folder):
+    (group,) = embedded(model_folder, top_k=1).generate(PROMPTS[:1], version=0)
+    assert group == [group[0]] * 8
+
+
+def test_a_short_sync_names_the_tensor(model_folder):
+    weights = dict(AutoModelForCausalLM.from_pretrained(model_folder).named_parameters())
+    del weights["model.layers.1.self_attn.k_proj.weight"]
+    with pytest.raises(JobError, match=r"left out 1 tensor.*model.layers.1.self_attn.k_proj.weight"):
+        embedded(model_folder).load_weights(weights.items())
+
+
+def test_every_stop_id_of_the_model_counts(tmp_path):
+    (tmp_path / "config.json").write_text('{"eos_token_id": 7}')
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
+    assert stop_token_ids(tmp_path, tokenizer_eos=0) == [0, 7, 9]
+
+
+def test_transfers_follow_bytes_not_tensors(tmp_path):
+    sent = {f"expert.{n}": torch.randn(16, 8).to(torch.bfloat16).T for n in range(128)} | {"odd": torch.randn(3)}
+    writer = WeightBucket.create(64 * 256, CPU, tmp_path)
+    reader = WeightBucket.open(json.loads(json.dumps(writer.handle())))
+    fillings = [{n: t.clone() for n, t in reader.read(layout)} for layout in writer.fillings(sent.items())]
+    assert list(map(len, fillings)) == [64, 64, 1]
+    torch.testing.assert_close(fillings[0] | fillings[1] | fillings[2], sent, atol=0, rtol=0)
+
+
+def reply(ids, logprobs, finish_reason="stop"):
+    content = [{"logprob": logprob} for logprob in logprobs]
+    return {"choices": [{"token_ids": ids, "logprobs": {"content": content}, "finish_reason": finish_reason}]}
+
+
+def test_a_reply_keeps_its_ids():
+    assert parse_completion(reply([4, 5], [-1.0, 0], "length")) == Completion([4, 5], [-1.0, 0], truncated=True)
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (reply([4, 5], [-1.0]), "2 token ids with 1 log-probs"),
+        (reply([], []), "0 token ids"),
+        (reply([4], [-1.0], "abort"), "`abort`"),
+        (reply([4], [float("nan")]), "no finite number"),
+        (reply([4], [True]), "no finite number"),
+    ],
+)
+def test_a_broken_reply_is_refused(bad, message):
+    with pytest.raises(JobError, match=message):
+        parse_completion(bad)

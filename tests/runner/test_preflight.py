@@ -1,0 +1,56 @@
+import dataclasses
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tests.support.jobs import small_job
+
+from rollcall_runner.preflight import problems
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_a_sound_job_passes_and_a_fault_is_told_once_without_any_library(tmp_path):
+    sound = small_job(tmp_path, "some/model")
+    doomed = small_job(tmp_path, "some/model", data={"path": "absent.csv"})
+    specs = json.dumps([dataclasses.asdict(spec) for spec in (sound, doomed, doomed)])
+    argv = [sys.executable, "-S", "-m", "rollcall_runner.preflight"]
+    path = {"PYTHONPATH": f"{ROOT / 'deploy'}:{ROOT / 'runners'}"}
+    reply = subprocess.run(argv, input=specs, env=path, capture_output=True, text=True, check=True)
+    assert json.loads(reply.stdout) == [f"configs/test-master.yaml:9: data file {tmp_path}/absent.csv does not exist."]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"gpus": 2, "tp": 2}, "one GPU, but this job has gpus 2, tp 2"),
+        ({"precision": "fp8"}, "no precision `fp8`"),
+        ({"optimizer": "cpu-adam"}, "no `optimizer: cpu-adam`"),
+        ({"max_tokens_per_gpu": 71}, r"64 \+ max-response-len 8 = 72 tokens do not fit max-tokens-per-gpu 71"),
+        ({"reward": "my_reward:leters"}, "Did you mean `letters`"),
+        ({"model": "./absent"}, "there is no folder"),
+    ],
+)
+def test_a_doomed_job_is_refused(tmp_path, changes, message):
+    (problem,) = problems(small_job(tmp_path, **{"model": "some/model"} | changes))
+    assert re.match(f"configs/test-master.yaml:9: .*{message}", problem)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "gpt2"}, "model_type is `gpt2`"),
+        ({"model_type": "llama", "attention_bias": True}, "sets `attention_bias`"),
+        ({"model_type": "qwen3", "quantization_config": {"bits": 4}}, "sets `quantization_config`"),
+        ({"model_type": "llama", "rope_scaling": {"type": "dynamic"}}, "RoPE type is `dynamic`"),
+        ({"model_type": "llama", "max_position_embeddings": 70}, "70 positions"),
+        ({"model_type": "llama"}, "no .safetensors file"),
+    ],
+)
+def test_a_model_that_cannot_be_trained_is_refused(tmp_path, config, message):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (problem,) = problems(small_job(tmp_path, tmp_path))
+    assert message in problem
