@@ -7,7 +7,6 @@ import shutil
 import signal
 
 import pytest
-
 from tests.support.sweeps import LOCAL, SweepProject, is_running, wait_for
 
 pytestmark = pytest.mark.slow

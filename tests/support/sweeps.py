@@ -47,11 +47,12 @@ class SweepProject:
         self.environment |= {"PYTHONPATH": str(SCRIPTED_RUNNER)} if scripted else {}
         self.environment |= environment or {}
 
-    def configure(self, runner=LOCAL, jobs=1, script=(), image="vllm/vllm-openai:v0.26.0", scenarios=None, **settings):
+    def configure(self, runner=LOCAL, jobs=1, script=(), scenarios=None, **settings):
+        image, model = settings.pop("image", "vllm/vllm-openai:v0.26.0"), settings.pop("model", "./model")
         scenario = {"data": {"path": "data.jsonl"}, "steps": 3, "rollout": {"extra-args": list(script)}}
         scenario |= {"search-space": [{"seed": list(range(jobs))}]}
         scenario |= {name.replace("_", "-"): value for name, value in settings.items()}
-        entry = {"image": image, "model": "./model", "model-prefix": "tiny", "runner": "site", "precision": "bf16"}
+        entry = {"image": image, "model": model, "model-prefix": "tiny", "runner": "site", "precision": "bf16"}
         entry |= {"framework": "vllm", "multinode": False}
         entry |= {"scenarios": {"rl": [scenario | changes for changes in scenarios or [{}]]}}
         self.write("configs/test-master.yaml", {"tiny-bf16-site-vllm": entry})

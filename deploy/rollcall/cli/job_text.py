@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rollcall.cluster.failures import Failure
 from rollcall.cluster.states import STATES, JobState
 from rollcall.cluster.store import Store
 from rollcall.spec import JobResult
@@ -100,10 +100,13 @@ def _failure_text(group: list[JobState]) -> str:
     first = group[0]
     assert first.failure
     others = f", and {plural(len(group) - 1, 'other job')} alike" if len(group) > 1 else ""
-    body = [first.failure.message, *(f"| {line}" for line in first.failure.lines), first.failure.advice]
-    body.append(f"The whole log: rollcall logs {shlex.quote(first.job.id)}")
     heading = f"{title(first)} {'was lost' if first.state == 'lost' else 'failed'} ({first.failure.kind}){others}:"
-    return heading + "\n" + textwrap.indent("\n".join(filter(None, body)), "  ")
+    return f"{heading}\n{failure_body(first.failure)}\n  The whole log: rollcall logs {first.job.id}"
+
+
+def failure_body(failure: Failure) -> str:
+    lines = [failure.message, *(f"| {line}" for line in failure.lines), failure.advice]
+    return textwrap.indent("\n".join(filter(None, lines)), "  ")
 
 
 def step_text(row: Mapping[str, Any], steps: int | None) -> str:

@@ -24,7 +24,7 @@ def add_yes_option(parser: argparse.ArgumentParser) -> None:
 
 def ask(question: str, without_terminal: str) -> bool:
     if not (sys.stdin and sys.stdin.isatty()):
-        raise UserError(f"{question} There is no terminal to ask on, so nothing was queued. {without_terminal}")
+        raise UserError(f"{question} There is no terminal to ask on, so nothing was done. {without_terminal}")
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
@@ -59,8 +59,8 @@ def batch_text(batch: Batch) -> str:
 
 def queue(ledger: Ledger, submission: Submission, wait: bool, with_steps: bool) -> int:
     progress = Progress(ledger, submission.jobs, with_steps)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     outcome = submission.queue()
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for batch, slurm_id in outcome.queued:
             print(f"Queued {batch_text(batch)}{f' as {slurm_id}' if slurm_id else ''}.", flush=True)
@@ -76,6 +76,8 @@ def queue(ledger: Ledger, submission: Submission, wait: bool, with_steps: bool) 
         if wait:
             _let_go(ledger, submission.jobs, [batch for batch, _ in outcome.queued], outcome.sweep)
         raise
+    finally:
+        signal.signal(signal.SIGTERM, usual)
 
 
 def _let_go(ledger: Ledger, jobs: list[JobInfo], queued: list[Batch], sweep: str) -> None:

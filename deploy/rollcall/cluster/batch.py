@@ -61,7 +61,8 @@ class BatchFolder:
         if fields is None:
             raise UserError(f"{self.path}: the record of this submission is gone. Use `rollcall submit` instead.")
         runner = Runner.from_mapping(fields["runner"].pop("name"), fields["runner"])
-        return Batch(**fields | {"runner": runner, "specs": [JobSpec(**spec) for spec in fields["specs"]]})
+        fields.update(runner=runner, specs=[JobSpec(**spec) for spec in fields["specs"]])
+        return Batch(**fields)
 
     def receipt(self) -> Record | None:
         return read_record(self.path / "receipt.json")

@@ -43,7 +43,7 @@ class LogWorker:
         return status, tail(self._log, start=start)
 
 
-def prepare(container: Container, worker: Worker) -> Failure | None:
+def prepare(container: Container, worker: Worker, with_overlay: bool = True) -> Failure | None:
     def run(command: Command) -> None:
         status, output = worker.execute(command)
         if status:
@@ -63,7 +63,7 @@ def prepare(container: Container, worker: Worker) -> Failure | None:
         ("import", "importing the image", container.squash_file, import_image),
         ("overlay", "building the overlay", container.overlay, install_overlay),
     ]
-    for kind, stage, target, build in steps:
+    for kind, stage, target, build in steps if with_overlay else steps[:1]:
         if not target.exists():
             worker.announce(stage)
             try:

@@ -58,7 +58,7 @@ class Site:
             raise UserError(
                 f"runner {runner.name}: Slurm has no partition {unknown[0]}, only {', '.join(known)}.{near}"
             )
-        return [kind for kind in self._node_kinds if (kind.partition in wanted if wanted else kind.is_default)]
+        return slurm.in_partition(self._node_kinds, partition)
 
 
 def sbatch_options(runner: Runner, spec: JobSpec, minutes: int, site: Site) -> dict[str, Any]:
@@ -98,7 +98,7 @@ def import_options(runner: Runner, site: Site) -> dict[str, Any]:
 def _share_of_node(runner: Runner, gpus: int, nodes: list[slurm.NodeKind]) -> tuple[int, int]:
     """Of the smallest node, so that the job may start on any. A job without GPUs counts as having one."""
     shares = max(runner.gpus_per_node, 1)
-    declared_mib = runner.host_memory_gib and int(runner.host_memory_gib * 1024)
+    declared_mib = int((runner.host_memory_gib or 0) * 1024)
     cpus = min(filter(None, [runner.cpus_per_node, *(kind.cpus for kind in nodes)]), default=_CPUS_PER_GPU * shares)
     mib = min(filter(None, [declared_mib, *(kind.memory_mib for kind in nodes)]), default=_MIB_PER_GPU * shares)
     return max(1, cpus * max(gpus, 1) // shares), mib * max(gpus, 1) // shares

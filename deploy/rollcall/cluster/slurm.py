@@ -94,6 +94,11 @@ def node_kinds() -> list[NodeKind]:
     return kinds
 
 
+def in_partition(kinds: list[NodeKind], partition: str | None) -> list[NodeKind]:
+    """`partition` may list several, with commas; None means the site's default."""
+    return [kind for kind in kinds if (kind.partition in partition.split(",") if partition else kind.is_default)]
+
+
 def _minutes(duration: str) -> int | None:
     match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):\d+", duration)
     if not match:

@@ -101,8 +101,9 @@ class Supervisor:
 
     def _warning(self) -> float:
         if self._minutes and time.monotonic() > self._next_estimate:
-            self._next_estimate = time.monotonic() + _ESTIMATE_EVERY_S
-            if row := last_metrics(self._folder.metrics):
+            row = last_metrics(self._folder.metrics)
+            self._next_estimate = time.monotonic() + (_ESTIMATE_EVERY_S if row else 1)
+            if row:
                 self._slowest_step_s = max(self._slowest_step_s, row.get("perf/step_s") or 0.0)
                 self._warning_s = warning_s(self._minutes, weight_bytes(self._spec), self._slowest_step_s)
         return self._warning_s

@@ -1,0 +1,12 @@
+# For sites that prefer to bake the overlay into the image. Rollcall's own code is still mounted at run time.
+#
+#   docker build --build-arg BASE=vllm/vllm-openai:v0.26.0 --tag REGISTRY/NAME:TAG images
+#
+# Push it to a registry that configs/policy.yaml allows, name it in the entry, and then empty the project's
+# images/overlay-requirements.txt, so that nothing is installed again.
+ARG BASE=vllm/vllm-openai:v0.26.0
+FROM ${BASE}
+COPY overlay-requirements.txt /opt/rollcall/
+RUN python3 -m pip install --no-deps --require-hashes --no-cache-dir \
+    --target /opt/rollcall/overlay -r /opt/rollcall/overlay-requirements.txt
+ENV PYTHONPATH=/opt/rollcall/overlay${PYTHONPATH:+:$PYTHONPATH}

@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Starts Rollcall's jobs through srun's container flags. It takes the commands and variables of launch_enroot.sh.
+set -euo pipefail
+
+if [[ ! -w ${XDG_RUNTIME_DIR:-/run} ]]; then
+    export XDG_RUNTIME_DIR=${TMPDIR:-/tmp}/rollcall-runtime-$UID
+fi
+
+case ${1-} in
+import)
+    # Given a reference, pyxis would import it again for every job.
+    export ENROOT_TRANSFER_RETRIES=${ENROOT_TRANSFER_RETRIES:-3}
+    enroot import --arch "$IMAGE_ARCH" -o "$SQUASH_FILE" "docker://$IMAGE"
+    unsquashfs -s "$SQUASH_FILE" >/dev/null
+    ;;
+start)
+    shift
+    # Sites change pyxis's defaults, so each is spelled out. The step shares its CPUs with the one that supervises it.
+    exec srun --overlap --nodes=1 --ntasks=1 --unbuffered ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+        --container-image="$SQUASH_FILE" \
+        --container-mounts="${CONTAINER_MOUNTS//$'\n'/,}" \
+        --container-env="${CONTAINER_ENV// /,}" \
+        --container-writable --no-container-entrypoint --no-container-mount-home --no-container-remap-root \
+        "$@"
+    ;;
+*)
+    echo "usage: $0 import | start COMMAND..." >&2
+    exit 2
+    ;;
+esac

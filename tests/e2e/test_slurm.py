@@ -1,0 +1,130 @@
+"""The real command against a real two-node Slurm, with the scripted runner."""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from tests.support.sandbox import Sandbox, why_no_sandbox
+from tests.support.slurm import Slurm, why_no_slurm
+from tests.support.sweeps import SLURM, SweepProject, is_running, wait_for
+
+pytestmark = pytest.mark.slow
+CLOSED = SLURM | {"partition": "closed"}
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    if reason := why_no_slurm() or why_no_sandbox():
+        pytest.skip(reason)
+    with Sandbox() as sandbox:
+        yield Slurm(sandbox, tmp_path_factory.mktemp("slurm"), array_size=3)
+
+
+@pytest.fixture
+def project(slurm, tmp_path):
+    yield SweepProject(tmp_path / 'it\'s a "$(touch PWNED)" project', slurm.sandbox.prefix, slurm.environment)
+    slurm.run("scancel", "--user=root")
+    wait_for(lambda: not slurm.queue(), "an empty queue")
+    assert not list(tmp_path.rglob("PWNED"))
+
+
+def queued_job_ids(slurm, project):
+    """From Slurm's queue and the batches' own files, not from the ledger that is on trial."""
+    found = []
+    for row in slurm.queue("%j %K"):
+        name, index = row.split()
+        batch = json.loads(
+            (project.runs / ".state/batches" / name.removeprefix("rollcall-") / "batch.json").read_text()
+        )
+        found.append(batch["specs"][int(index) if index.isdigit() else 0]["id"])
+    return found
+
+
+def test_a_sweep_goes_out_as_arrays_over_two_nodes(slurm, project):
+    comment = 'it\'s "$(touch PWNED)" 100% #1'
+    project.configure(SLURM | {"gres": "gpu:dummy", "sbatch": {"comment": comment}}, jobs=5, script=["hold=1"])
+    project.rollcall("submit")
+    assert sorted(Counter(slurm.queue("%F")).values()) == [2, 3]
+    assert set(slurm.queue("%k")) == {comment}
+
+    wait_for(lambda: project.steps() == [0] * 4, "four running jobs")
+    jobs = project.jobs()
+    assert Counter((job["state"], job["step"]) for job in jobs) == {("running", 1): 4, ("pending", 0): 1}
+    assert all(job["time_left"] if job["state"] == "running" else job["reason"] for job in jobs)
+    seen = [start["environment"] for start in project.starts()]
+    places = sorted((each["SLURMD_NODENAME"], each["CUDA_VISIBLE_DEVICES"]) for each in seen)
+    assert places == [("n1", "0"), ("n1", "1"), ("n2", "0"), ("n2", "1")]
+    assert {(each["SLURM_CPUS_PER_TASK"], each["SLURM_MEM_PER_NODE"]) for each in seen} == {("2", "2048")}
+
+    assert [job["state"] for job in project.finish()] == ["succeeded"] * 5
+    assert len(project.starts()) == 5
+
+
+def test_a_warning_a_preemption_and_a_node_failure_each_resume(slurm, project):
+    project.configure(SLURM | {"gpus-per-node": 2}, jobs=3, steps=6, script=["hold=3"]).rollcall("submit")
+    wait_for(lambda: len(project.steps()) == 9, "three steps of each job")
+    nodes = dict(row.split() for row in slurm.queue("%i %N"))
+    ((lonely, _),) = [(job, node) for job, node in nodes.items() if list(nodes.values()).count(node) == 1]
+    warned, preempted = (job for job in nodes if job != lonely)
+    slurm.run("scancel", "--signal=USR2", warned)
+    slurm.run("scancel", "--signal=TERM", preempted)  # as at the start of a preemption's grace time
+    slurm.run("scontrol", "update", f"NodeName={nodes[lonely]}", "State=DOWN", "Reason=test")
+    slurm.run("scontrol", "update", f"NodeName={nodes[lonely]}", "State=RESUME")
+
+    for job in project.jobs("--watch"):
+        assert job["state"] == "succeeded"
+        assert project.steps(job["id"]) == [0, 1, 2, 3, 4, 5]
+        assert [start["environment"].get("SLURM_RESTART_COUNT") for start in project.starts(job["id"])] == [None, "1"]
+    assert "asking the runner to save" in project.rollcall("logs")
+
+
+def test_cancel_ends_one_job_of_an_array_with_its_children(slurm, project):
+    project.configure(SLURM, jobs=2, script=["hold=1", "leave-child"]).rollcall("submit")
+    wait_for(lambda: project.steps() == [0, 0], "two running jobs")
+    first, second = project.jobs()
+    project.rollcall("cancel", second["id"])
+    wait_for(lambda: slurm.queue() == [first["slurm_id"]], "the cancelled job's end")
+    (start,) = project.starts(second["id"])
+    assert not is_running(start["pid"], slurm.sandbox.proc)
+    assert not is_running(start["child"], slurm.sandbox.proc)
+    assert [job["state"] for job in project.finish()] == ["succeeded", "cancelled"]
+    assert len(project.starts()) == 2
+
+
+def test_a_failed_job_fails_in_slurm_too(slurm, project):
+    output = project.configure(SLURM, script=["fail=NCCL error: unhandled"]).rollcall("submit", "--wait", status=1)
+    assert "failed (nccl)" in output
+    job = f"--jobs={project.jobs()[0]['slurm_id']}"
+    wait_for(lambda: slurm.queue("%T", "--states=all", job) == ["FAILED"], "Slurm's verdict")
+
+
+def test_slurms_refusal_is_shown(slurm, project):
+    output = project.configure(SLURM | {"constraint": "nonesuch"}).rollcall("submit", status=1)
+    assert "Invalid feature specification" in output
+    assert project.states() == ["unsubmitted"]
+
+
+def test_shells_that_submit_at_once_queue_each_job_once(slurm, project):
+    project.configure(CLOSED, jobs=10)
+    shells = [project.start("submit") for _ in range(3)]
+    outputs = [shell.communicate(timeout=200)[0] for shell in shells]
+    assert [shell.returncode for shell in shells] == [0] * 3, outputs
+    assert sorted(queued_job_ids(slurm, project)) == sorted(job["id"] for job in project.jobs())
+
+
+def test_fifty_killed_submits_lose_and_double_nothing(slurm, project):
+    project.configure(CLOSED)
+    script = Path(__file__).parents[1] / "support" / "killed_submit.py"
+    output = slurm.sandbox.run(sys.executable, script, project.root, 50, env=project.environment)
+    rounds = [json.loads(line) for line in output.splitlines()]
+    assert sum(each["killed"] for each in rounds) == 50
+    assert {each["status"] for each in rounds} == {0}
+    queued = queued_job_ids(slurm, project)
+    assert len(queued) == len(set(queued)) == 7 * 52
+    assert set(project.states("*")) == {"pending"}
+
+    survivor = project.jobs()[0]
+    slurm.run("scontrol", "update", f"JobId={survivor['slurm_id']}", "Partition=gpu")
+    assert project.jobs("--watch", survivor["id"])[0]["state"] == "succeeded"

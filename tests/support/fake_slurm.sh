@@ -1,0 +1,24 @@
+#!/bin/sh
+# Stands in for sbatch, squeue, sinfo, scontrol, scancel, srun and sacct, by the name that it is linked under, to
+# inject what a real Slurm does not do on request. Nothing runs: a job is a line of $FAKE_SLURM/queue.
+name=${0##*/}
+echo "$name $*" >>"$FAKE_SLURM/calls"
+count=$(grep -c "^$name " "$FAKE_SLURM/calls")
+if [ -e "$FAKE_SLURM/refuse-$name" ] || [ -e "$FAKE_SLURM/refuse-$name-$count" ]; then
+    echo "$name: error: refused for the test" >&2
+    exit 1
+fi
+case $name in
+sbatch)
+    cp "$1" "$FAKE_SLURM/script-$count"
+    env >"$FAKE_SLURM/environment-$count"
+    job=$(sed -n 's/^#SBATCH --job-name=//p' "$1")
+    last=$(sed -n 's/^#SBATCH --array=0-\([0-9]*\).*/\1/p' "$1")
+    seq 0 "${last:-0}" | sed "s/.*/$job|&|${count}_&|PENDING|30:00|Priority/" >>"$FAKE_SLURM/queue"
+    echo "Submitted batch job $count"
+    ;;
+squeue) cat "$FAKE_SLURM/queue" ;;
+sinfo) printf '%s\n' 'gpu*|64|512000|1-00:00:00|gpu:h100:8(S:0-1)' 'cpu|16|64000|infinite|(null)' ;;
+scontrol) printf '%s\n' 'MaxArraySize            = 1001' 'SLURM_VERSION           = 24.11.5' ;;
+sacct) exit 1 ;;
+esac

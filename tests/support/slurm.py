@@ -1,0 +1,92 @@
+"""A real Slurm inside a sandbox: one controller, and two nodes with two declared dummy GPUs each.
+
+It is the one that .ci/install-slurm unpacks, because older ones cannot run without a cgroup plugin.
+"""
+
+import os
+import subprocess
+from pathlib import Path
+
+from tests.support.sweeps import wait_for
+
+INSTALLED = Path(__file__).parents[2] / ".tools" / "slurm"
+NODES = ("n1", "n2")
+_CONFIG = """
+ClusterName=test
+SlurmctldHost=localhost(127.0.0.1)
+SlurmUser=root
+PluginDir={installed}/plugins
+AuthType=auth/munge
+AuthInfo=socket=/run/munge.socket
+StateSaveLocation=/run/slurm-state
+SlurmdSpoolDir=/run/slurm-%n
+SlurmctldPidFile=/run/slurmctld.pid
+SlurmdPidFile=/run/slurmd-%n.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+JobAcctGatherType=jobacct_gather/none
+MpiDefault=none
+MailProg=/bin/true
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU_Memory
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0,sched_min_interval=0,requeue_delay=1
+GresTypes=gpu
+MaxArraySize={array_size}
+MaxJobCount=50000
+MinJobAge=3600
+MessageTimeout=60
+KillWait=20
+ReturnToService=2
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=6821 CPUs=4 RealMemory=4096 Gres=gpu:dummy:2
+NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=6822 CPUs=4 RealMemory=4096 Gres=gpu:dummy:2
+PartitionName=gpu Nodes=n1,n2 Default=YES MaxTime=600
+PartitionName=cpu Nodes=n1 MaxTime=30
+PartitionName=closed Nodes=n1,n2 State=DOWN
+"""
+
+
+def why_no_slurm():
+    return None if (INSTALLED / "complete").exists() else "needs the Slurm that .ci/install-slurm unpacks"
+
+
+class Slurm:
+    """Jobs in the partition `closed` stay pending."""
+
+    def __init__(self, sandbox, folder, array_size=1001, nodes=NODES, environment=None):
+        self.sandbox, self.folder = sandbox, folder
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "slurm.conf").write_text(_CONFIG.format(installed=INSTALLED, array_size=array_size))
+        (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
+        (folder / "gres.conf").write_text("AutoDetect=off\nName=gpu Type=dummy File=/run/gpu[0-1]\n")
+        path = f"{INSTALLED / 'bin'}:{os.environ['PATH']}"
+        self.environment = {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": path} | (environment or {})
+        self.run(
+            "sh",
+            "-c",
+            "umask 077; head -c 64 /dev/urandom > /run/munge.key; mknod /run/gpu0 c 1 3; mknod /run/gpu1 c 1 5",
+        )
+        munge_files = [f"--{name}-file=/run/munge.{name}" for name in ("key", "pid", "seed", "log")]
+        self.run("munged", "--force", "--socket=/run/munge.socket", *munge_files)
+        self._start("slurmctld", "slurmctld", "-D")
+        for node in nodes:
+            self._start(node, "slurmd", "-D", "-N", node, "-d", INSTALLED / "bin" / "slurmstepd")
+        try:
+            wait_for(lambda: self._idle_nodes() >= set(nodes), "Slurm's nodes", 90)
+        except AssertionError as error:
+            raise AssertionError("\n".join(log.read_text()[-3000:] for log in folder.glob("*.log"))) from error
+
+    def run(self, *command):
+        return self.sandbox.run(*command, env=os.environ | self.environment)
+
+    def queue(self, fields="%i", *options):
+        return self.run("squeue", "--noheader", "--array", f"--format={fields}", *options).splitlines()
+
+    def _start(self, name, *command):
+        self.sandbox.start(*command, log=self.folder / f"{name}.log", env=os.environ | self.environment)
+
+    def _idle_nodes(self):
+        command = [*self.sandbox.prefix, "sinfo", "--noheader", "--Node", "--format=%N %T"]
+        done = subprocess.run(command, env=os.environ | self.environment, capture_output=True, text=True)
+        idle = {line.split()[0] for line in done.stdout.splitlines() if line.endswith(" idle")}
+        return idle if done.returncode == 0 else set()
