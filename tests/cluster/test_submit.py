@@ -104,7 +104,7 @@ def test_jobs_of_different_sizes_get_their_share_of_a_node(site):
     site.configure(H100 | {"host-memory-gib": 2000}, search_space=[{"gpus": [1, 4]}])
     site.rollcall("submit")
     shares = [re.findall(r"^#SBATCH --(?:cpus-per-task|mem|array)=(\S+)", site.script(n), re.M) for n in (1, 2)]
-    assert shares == [["8", "64000M"], ["32", "256000M"]]
+    assert shares == [["8", "60800M"], ["32", "243200M"]]
 
 
 def test_a_site_may_replace_or_drop_options(site):

@@ -56,7 +56,7 @@ def test_a_sweep_goes_out_as_arrays_over_two_nodes(slurm, project):
     seen = [start["environment"] for start in project.starts()]
     places = sorted((each["SLURMD_NODENAME"], each["CUDA_VISIBLE_DEVICES"]) for each in seen)
     assert places == [("n1", "0"), ("n1", "1"), ("n2", "0"), ("n2", "1")]
-    assert {(each["SLURM_CPUS_PER_TASK"], each["SLURM_MEM_PER_NODE"]) for each in seen} == {("2", "2048")}
+    assert {(each["SLURM_CPUS_PER_TASK"], each["SLURM_MEM_PER_NODE"]) for each in seen} == {("2", "1945")}
 
     assert [job["state"] for job in project.finish()] == ["succeeded"] * 5
     assert len(project.starts()) == 5

@@ -49,6 +49,7 @@ class BatchFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.name = path.name
+        self.queue_log = path / "queue.log"  # of the local queue itself
         self.store = Store(path.parents[2])
 
     def write(self, batch: Batch) -> None:

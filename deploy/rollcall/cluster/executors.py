@@ -29,7 +29,7 @@ _USER_DEFAULTS = ("account", "partition", "qos", "reservation", "wckey")
 
 def start_local_queue(folder: BatchFolder, batch: Batch) -> None:
     """Detached, so that closing the shell does not end it."""
-    with (folder.path / "queue.log").open("ab") as log:
+    with folder.queue_log.open("ab") as log:
         subprocess.Popen(
             [sys.executable, "-m", "rollcall.cluster.local_queue", str(folder.path)],
             env={**os.environ, "PYTHONPATH": _python_path(batch)},

@@ -16,6 +16,7 @@ from rollcall.spec import JobSpec, UserError
 _DEFAULT_ARRAY_SIZE = 1001
 # Asked for where neither the runner nor Slurm describes a node, as in a dry run on a laptop.
 _CPUS_PER_GPU, _MIB_PER_GPU = 8, 64 * 1024
+_USABLE_PERCENT = 95  # sinfo's figure includes what MemSpecLimit keeps from jobs
 _LEAST_REAL_MIB = 256  # a node whose memory was never configured reports 1 MiB
 _RESERVED = (
     *("array", "chdir", "clusters", "error", "export", "export-file", "job-name", "no-requeue", "nodes", "ntasks"),
@@ -100,7 +101,8 @@ def _share_of_node(runner: Runner, gpus: int, nodes: list[slurm.NodeKind]) -> tu
     shares = max(runner.gpus_per_node, 1)
     declared_mib = int((runner.host_memory_gib or 0) * 1024)
     cpus = min(filter(None, [runner.cpus_per_node, *(kind.cpus for kind in nodes)]), default=_CPUS_PER_GPU * shares)
-    mib = min(filter(None, [declared_mib, *(kind.memory_mib for kind in nodes)]), default=_MIB_PER_GPU * shares)
+    usable_mib = [kind.memory_mib * _USABLE_PERCENT // 100 for kind in nodes]
+    mib = min(filter(None, [declared_mib, *usable_mib]), default=_MIB_PER_GPU * shares)
     return max(1, cpus * max(gpus, 1) // shares), mib * max(gpus, 1) // shares
 
 

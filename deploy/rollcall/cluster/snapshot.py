@@ -75,7 +75,7 @@ class Snapshot:
             SnapshotFolder(partial).project.mkdir(parents=True)
             for place, source in self._sources.items():
                 (partial / place).parent.mkdir(parents=True, exist_ok=True)
-                (partial / place).hardlink_to(self._stored(source, self._digests[place]))
+                _link_or_copy(self._stored(source, self._digests[place]), partial / place)
             for place, target in self._links.items():
                 (partial / place).symlink_to(target)
             partial.rename(root)
@@ -117,6 +117,13 @@ class Snapshot:
             and not entry.name.startswith((".", "__pycache__"))
             and not self._store.root.is_relative_to(entry.resolve())
         }
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:  # older BeeGFS links only within a folder, and Linux not to another user's file
+        shutil.copy(source, target)
 
 
 def _normal(path: Path) -> Path:

@@ -147,7 +147,7 @@ def _ended_state(store: Store, job: JobInfo, view: _BatchView, index: int, queue
         state.state = "unsubmitted"
     else:
         log = tail(store.log(job.id), start=attempt["log_start"]) if attempt else ""
-        log += tail(view.claim.folder.executor_log(index))
+        log += tail(view.claim.folder.executor_log(index)) or tail(view.claim.folder.queue_log)
         state.failure = of_vanished_job(queued.state if queued else None, log)
     return state
 

@@ -36,6 +36,7 @@ def run_local_job(batch_path: str, index: int, devices: str) -> None:
 
 
 def run_import_job(batch_path: str) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # submitit would ignore a cancellation
     folder = BatchFolder(Path(batch_path))
     batch = folder.read()
     for image in batch.images:
