@@ -10,3 +10,10 @@
   description:
     - "Add the two demo entries, and dense Qwen3 on GSM8K for one GPU"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - smollm2-bf16-cpu-vllm
+    - smollm2-bf16-gpu-vllm
+  description:
+    - "Train the demo on sums of two digits with the math reward, for 16 steps"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

@@ -12,14 +12,14 @@ smollm2-bf16-cpu-vllm:
   scenarios:
     rl:
     - name: demo
-      data: { path: configs/data/demo.jsonl }
-      reward: exact
-      steps: 12
-      prompts-per-step: 4
+      data: { path: configs/data/demo.jsonl, system-prompt: Be brief. }
+      reward: math
+      steps: 16
+      prompts-per-step: 3
       samples-per-prompt: 8
-      max-prompt-len: 128
-      max-response-len: 16
-      lr: 1e-5
+      max-prompt-len: 64
+      max-response-len: 12
+      lr: 2e-5
       rollout: { engine: embedded }
       search-space:
       - { seed: 0 }
@@ -35,14 +35,14 @@ smollm2-bf16-gpu-vllm:
   scenarios:
     rl:
     - name: demo
-      data: { path: configs/data/demo.jsonl }
-      reward: exact
-      steps: 12
-      prompts-per-step: 4
+      data: { path: configs/data/demo.jsonl, system-prompt: Be brief. }
+      reward: math
+      steps: 16
+      prompts-per-step: 3
       samples-per-prompt: 8
-      max-prompt-len: 128
-      max-response-len: 16
-      lr: 1e-5
+      max-prompt-len: 64
+      max-response-len: 12
+      lr: 2e-5
       rollout: { enforce-eager: true }
       search-space:
       - { gpus: 1, seed: 0 }

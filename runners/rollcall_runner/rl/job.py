@@ -52,7 +52,7 @@ def run_rl(spec: JobSpec, folder: RunFolder, time_warning: TimeWarning) -> dict[
 
     with ExitStack() as cleanup:
         engine = _start_engine(settings, sampling, model, device, dtype, folder, cleanup)
-        trainer = Trainer.from_settings(model, device, dtype, settings)  # while vLLM starts
+        trainer = Trainer.from_settings(model, device, dtype, settings)
         checkpoints = Checkpoints(folder.checkpoints, settings["save-interval"], precision)
         first_step = checkpoints.restore(trainer)
         engine.load_weights(trainer.weights())
@@ -98,6 +98,7 @@ def _start_engine(
         return EmbeddedEngine(model, sampling, device, dtype, settings["seed"])
     options = pick(ServerOptions, settings | settings["rollout"])
     server = cleanup.enter_context(VllmServer(model, options, device, dtype, folder.logs / "vllm.log"))
+    server.wait_until_ready()  # vLLM sizes its cache by what is free, so the trainer must not allocate meanwhile
     return VllmEngine(server, sampling, model, device)
 
 

@@ -40,7 +40,6 @@ class VllmEngine:
         return [completions[start : start + count] for start in range(0, len(completions), count)]
 
     def load_weights(self, weights: NamedTensors) -> None:
-        """The first call waits for the server to start."""
         self._bucket = self._bucket or self._share_bucket()
         for layout in self._bucket.fillings(complete_weights(weights, self._shapes)):
             self._call_worker("rollcall_load_bucket", layout)
@@ -65,7 +64,6 @@ class VllmEngine:
         }
 
     def _share_bucket(self) -> WeightBucket:
-        self._server.wait_until_ready()
         sizes = [math.prod(shape) * torch.float32.itemsize for shape in self._shapes.values()]
         size = max(max(sizes), min(sum(sizes), _BUCKET_BYTES))
         bucket = WeightBucket.create(size, self._device, self._server.private_folder)
