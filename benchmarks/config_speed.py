@@ -110,7 +110,8 @@ def main() -> None:
     )
     for name, cost in medians.items():
         same_input = "," not in name or "edited" in name
-        ratios = (
+        compared = same_input and name != "--help"
+        ratios = f"{peer.wall_s / cost.wall_s:.1f} | {peer.cpu_s / cost.cpu_s:.1f}" if compared else " | "
             f"{peer.wall_s / cost.wall_s:.1f} | {peer.cpu_s / cost.cpu_s:.1f}"
             if same_input and name != "--help"
             else " | "

@@ -80,12 +80,13 @@ def _finding(context: Context, name: str, problem: Problem) -> Finding | None:
         return None
     lines = context.lines(place.file)
     line = lines[place.line - 1] if place.line <= len(lines) else ""
+    above = lines[place.line - 2] if 1 < place.line <= len(lines) else ""
+    source = hide_secrets(f"{above}\n{line}")[len(above) + 1 :]  # the line above may be the flag that it belongs to
     suggestion = None
-    if problem.replacement is not None and place.end_column and hide_secrets(line) == line:
+    if problem.replacement is not None and place.end_column and source == line:
         suggestion = line[: place.column - 1] + problem.replacement + line[place.end_column - 1 :]
     message, fix = hide_secrets(problem.message), hide_secrets(problem.fix)
-    finding = Finding(name, severity, place, message, rule.WHY, fix, hide_secrets(line), suggestion)
-    above = lines[place.line - 2] if 1 < place.line <= len(lines) else ""
+    finding = Finding(name, severity, place, message, rule.WHY, fix, source, suggestion)
     for waiver in (_WAIVER.search(line), _WAIVER.match(above.strip())):
         if waiver and name in re.split(r"\s*,\s*", waiver["rules"]):
             if severity != BLOCKING and re.search(r"\w", waiver["reason"]):

@@ -15,10 +15,9 @@ import yaml
 from rollcall.config.document import Document, Marks
 from rollcall.config.problem import Place, Problem, did_you_mean
 from rollcall.config.scalars import plain_value
-from rollcall.config.syntax import conflict_markers, explain_syntax_error, undecodable
+from rollcall.config.syntax import MAX_DEPTH, TOO_DEEP, conflict_markers, explain_syntax_error, undecodable
 from rollcall.config.text import MAX_FILE_BYTES, decode
 
-MAX_DEPTH = 32
 MAX_ALIAS_CHARACTERS = 16 * 2**20
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -182,4 +181,4 @@ class _Reader:
         return _RefusedError(self.problem(event, message, fix))
 
     def too_deep(self, event: Any) -> _RefusedError:
-        return self.refusal(event, f"nesting is deeper than the limit of {MAX_DEPTH} levels.", "Flatten it.")
+        return self.refusal(event, *TOO_DEEP)

@@ -10,6 +10,9 @@ import yaml
 from rollcall.config.document import Document
 from rollcall.config.problem import Place, Problem
 
+MAX_DEPTH = 32
+TOO_DEEP = f"nesting is deeper than the limit of {MAX_DEPTH} levels.", "Flatten it."
+
 _CONFLICT = re.compile(r"(<{7}|>{7})( .*)?$")
 _UNREADABLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\ufffd-\uffff]")
 _FIXES = {
@@ -60,6 +63,8 @@ def explain_syntax_error(document: Document, error: yaml.YAMLError) -> list[Prob
     if start and re.search("flow (mapping|sequence)|quoted scalar|simple key", getattr(error, "context", "")):
         mark = start
     place = Place(document.path, mark.line + 1, mark.column + 1) if mark else Place(document.path)
+    if "nesting depth" in cause:  # libyaml's own limit, which a long run of brackets meets before ours
+        return [Problem(place, *TOO_DEEP)]
     fix = next((fix for words, fix in _FIXES.items() if words in cause), "Check the indentation and quotes here.")
     return [Problem(place, f"invalid YAML: {cause}.", fix)]
 

@@ -1,0 +1,56 @@
+"""What is made from the schemas is current, and the shipped configs and the manual's examples are valid."""
+
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+from tests.support.project import MASTER
+
+from rollcall.config.schema import FILE_KINDS, file_schema
+
+REPO = Path(__file__).parents[2]
+
+
+def test_the_reference_is_current(project):
+    fix = "run: rollcall schema --markdown > docs/config-reference.md"
+    assert project.run("schema", "--markdown").out == (REPO / "docs/config-reference.md").read_text(), fix
+
+
+@pytest.mark.parametrize("kind", FILE_KINDS)
+def test_the_editors_schemas_are_current_and_standard(project, kind):
+    written = json.loads((REPO / f"configs/schemas/{kind}.json").read_text())
+    assert written == json.loads(project.run("schema", kind).out), "run: rollcall schema --write"
+    jsonschema.Draft7Validator.check_schema(written)
+
+
+def test_each_shipped_file_names_its_schema():
+    for path in [*REPO.glob("configs/*.yaml"), REPO / "perf-changelog.yaml"]:
+        named = re.match(r"# yaml-language-server: \$schema=(\S+)", path.read_text())
+        assert (path.parent / named[1]).is_file()
+
+
+def test_another_validator_reads_the_master_schema_alike(project):
+    validator = jsonschema.Draft7Validator(file_schema("master"))
+    assert validator.is_valid(yaml.safe_load(project.read(MASTER)))
+    assert not validator.is_valid(yaml.safe_load(project.read(MASTER).replace("tp: 2", "tp: [2, many]")))
+
+
+def test_the_shipped_configs_pass(project):
+    expected = {("image-pullable", "warning"), ("changelog", "warning")}  # not locked; a shallow clone
+    assert [f for f in project.at(REPO).check() if (f["rule"], f["severity"]) not in expected] == []
+
+
+def test_the_manuals_entry_plans(project):
+    page = (REPO / "docs/config.md").read_text()
+    project.write(MASTER, re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    project.append("configs/runners.yaml", "  h100: { executor: slurm, launcher: none, gpus-per-node: 8 }\n")
+    assert project.check() == []
+    assert [(job["gpus"], job["settings"]["logp"]) for job in project.plan()] == [
+        (2, "native"),
+        (2, "fused"),
+        (8, "native"),
+        (8, "fused"),
+    ]

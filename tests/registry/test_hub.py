@@ -1,0 +1,88 @@
+import pytest
+from tests.support.project import MASTER, REVISION
+
+from rollcall.registry import http
+
+NEWER = "2" * 40
+
+
+def told(submission):
+    return [(finding.severity, str(finding.place), finding.message) for finding in submission.findings]
+
+
+def test_revisions_reach_the_spec_and_plan_shows_the_same_id(project, hub):
+    hub.repos = {"models/org/new": NEWER, "datasets/org/set": REVISION}
+    project.edit("org/tiny", "org/new")
+    project.edit("prompts.jsonl", "org/set")
+    project.edit("tp: 2", "seed: [0, 1]")
+    assert project.plan()[0]["id"].endswith("-provisional")
+    assert project.check(online=True) == hub.requests == []
+
+    submission = project.submission()
+    spec = submission.jobs[0].spec
+    assert (spec.model_revision, spec.settings["data"]["revision"], len(hub.requests)) == (NEWER, REVISION, 2)
+    assert not (project.root / "runs").exists()
+    submission.record()
+    assert [job["id"] for job in project.plan()] == [job.id for job in submission.jobs]
+
+    hub.repos["datasets/org/set"] = NEWER
+    assert project.submission().jobs[0].id != spec.id
+
+
+def test_the_hubs_revision_wins_over_the_caches(project, hub):
+    hub.repos = {"models/org/tiny": NEWER}
+    assert project.submission().jobs[0].spec.model_revision == NEWER
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line"),
+    [("org/tiny", "org/absent", 3), ("prompts.jsonl", "org/absent", 12), ("org/tiny", "a b/c/d", 3)],
+)
+def test_a_name_that_does_not_exist_gets_one_message_and_no_job(project, hub, old, new, line):
+    project.edit(old, new)
+    project.edit("tp: 2", "seed: [0, 1]")
+    submission = project.submission()
+    ((severity, place, message),) = told(submission)
+    assert (severity, place, submission.jobs) == ("blocking", f"{MASTER}:{line}", [])
+    assert f"`{new}` does not exist" in message
+
+
+@pytest.mark.parametrize("kind", ["private", "gated"])
+def test_the_token_opens_what_is_closed(project, hub, monkeypatch, kind):
+    hub.repos = {"models/org/closed": NEWER}
+    getattr(hub, kind).add("models/org/closed")
+    project.edit("org/tiny", "org/closed")
+    (finding,) = project.submission().findings
+    assert (finding.severity, "HF_TOKEN" in finding.fix) == ("blocking", True)
+    monkeypatch.setenv("HF_TOKEN", "granted")
+    assert told(project.submission()) == []
+    monkeypatch.delenv("HF_TOKEN")
+    project.write("../hf/token", "granted\n")
+    assert told(project.submission()) == []
+
+
+def test_unreachable_is_not_missing(project, hub, dead_host, monkeypatch):
+    monkeypatch.setattr(http, "RETRY_DELAYS", ())
+    monkeypatch.setenv("HF_ENDPOINT", f"http://{dead_host}")
+    assert project.submission().jobs[0].spec.model_revision == REVISION
+    project.edit("org/tiny", "org/uncached")
+    submission = project.submission()
+    ((severity, _, message),) = told(submission)
+    assert (severity, "unreachable" in message, submission.jobs[0].provisional) == ("warning", True, True)
+
+
+def test_offline_asks_nothing_and_uses_the_cache(project, hub, monkeypatch):
+    assert project.submission(offline=True).jobs[0].spec.model_revision == REVISION
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    project.write(f"../hf/hub/models--org--by-revision/snapshots/{NEWER}/config.json", "{}")
+    project.edit("org/tiny", "org/by-revision")
+    assert project.submission().jobs[0].spec.model_revision == NEWER
+    assert hub.requests == []
+
+
+def test_a_damaged_record_is_only_a_lost_cache(project):
+    before = project.plan()
+    project.write("runs/.resolved.json", '{"version": 1, "revisions": 3')
+    assert project.plan() == before
+    project.submission().record()
+    assert project.plan() == before

@@ -1,0 +1,88 @@
+"""An id follows all that can change a job's result, and nothing else."""
+
+import shutil
+
+import pytest
+from tests.support.project import MASTER, REVISION
+
+from rollcall.registry.lock import Pin, write_lock
+from rollcall.sweep import code
+
+
+@pytest.fixture
+def job(project):
+    project.edit("steps: 24", "reward: rewards.main:score")
+    project.write("rewards/main.py", "import json\nfrom . import helper\ndef score(completion, answer): return 1\n")
+    project.write("rewards/helper.py", "WEIGHT = 1\n")
+    project.write("rewards/unused.py", "")
+    return lambda: project.submission().jobs[0]
+
+
+def test_the_files_covered_are_listed(job):
+    assert job().files == ("rewards/helper.py", "rewards/main.py", "prompts.jsonl")
+    assert job().spec.model_revision == REVISION
+    assert not job().provisional
+
+
+@pytest.mark.parametrize(
+    ("path", "old", "new", "inputs_change"),
+    [
+        (MASTER, "tp: 2", "tp: 1", True),
+        (MASTER, "runner: node", "runner: cpu", True),
+        ("prompts.jsonl", '"2"', '"3"', True),
+        ("../hf/hub/models--org--tiny/refs/main", "1", "2", True),
+        ("rewards/main.py", "return 1", "return 0", False),
+        ("rewards/helper.py", "1", "2", False),
+    ],
+)
+def test_what_changes_the_id(project, job, path, old, new, inputs_change):
+    project.edit("launcher: none }", "launcher: none, gpus-per-node: 2 }", "configs/runners.yaml")
+    before = job()
+    project.edit(old, new, path)
+    assert job().id != before.id
+    assert (job().inputs_id != before.inputs_id) == inputs_change
+
+
+def test_the_kits_code_changes_the_id_alone(project, job, monkeypatch):
+    files, before = code.kit_files(), job()
+    assert {name.partition("/")[0] for name in files} == {"rollcall", "rollcall_runner", "rollcall_kernels"}
+    monkeypatch.setattr(code, "kit_files", lambda: files | {"rollcall_kernels/new.py": project.root / MASTER})
+    assert (job().id != before.id, job().inputs_id) == (True, before.inputs_id)
+
+
+def test_what_does_not_change_the_id(project, job, tmp_path):
+    before = job().id
+    project.edit("slurm, launcher: none", "slurm, partition: other, launcher: none", "configs/runners.yaml")
+    project.edit("v0.26.0", "v0.1.0  # this runner uses no container")
+    project.write("rewards/unused.py", "x = 1")
+    shutil.copytree(project.root, tmp_path / "moved")
+    assert project.at(tmp_path / "moved").plan()[0]["id"] == before
+
+
+def test_a_models_folder_counts_by_content(project):
+    project.edit("org/tiny", "model")
+    ids = []
+    for byte in b"aab":
+        project.write("model/model.safetensors", bytes([byte]) * 2**22)
+        ids.append(project.plan()[0]["id"])
+    assert ids[0] == ids[1] != ids[2]
+    assert "provisional" not in ids[0]
+
+
+def test_an_image_counts_by_digest_however_it_is_spelt(project):
+    def job_id(image):
+        return project.plan("--set", "runner=boxed", "--set", f"image={image}")[0]["id"]
+
+    assert job_id("nvcr.io/nvidia/pytorch:20.12-py3").endswith("-provisional")
+    assert job_id("nvcr.io/nvidia/pytorch:20.12-py3") == job_id("nvcr.io#nvidia/pytorch:20.12-py3")
+    ids = []
+    for digit in "12":
+        write_lock(project.root, {"nvcr.io/nvidia/pytorch:20.12-py3": Pin(f"sha256:{digit * 64}", ("x86_64",))})
+        ids += [job_id("nvcr.io/nvidia/pytorch:20.12-py3"), job_id("nvcr.io#nvidia/pytorch:20.12-py3")]
+    assert ids[0] == ids[1] != ids[2] == ids[3]
+    assert "provisional" not in ids[0]
+
+
+def test_a_job_written_twice_is_submitted_once(project):
+    project.edit("tp: 2", "seed: [1, 1, 2]")
+    assert [job.label for job in project.submission().jobs] == ["seed=1", "seed=2"]
