@@ -28,7 +28,7 @@ MASTER, RUNNERS, CHANGELOG = "configs/nvidia-master.yaml", "configs/runners.yaml
 class Cost(NamedTuple):
     wall_s: float
     cpu_s: float
-    peak_mib: float
+    peak_mib: float  # never below this program's own, which a child starts with
 
 
 def copy_project(checkout: Path, target: Path, times: int) -> Path:
@@ -105,17 +105,10 @@ def main() -> None:
     medians = {name: Cost(*map(statistics.median, zip(*(r[name] for r in rounds), strict=True))) for name in cases}
     peer = medians["generator"]
     print(f"Jobs: {jobs}. Medians of {args.rounds} rounds; load average {os.getloadavg()[0]:.1f}.\n")
-    print(
-        "| command | wall s | CPU s | peak MiB | generator's wall ÷ this | generator's CPU ÷ this |\n|---|---|---|---|---|---|"
-    )
+    print("| command | wall s | CPU s | peak MiB | times as fast: wall, CPU |\n|---|---|---|---|---|")
     for name, cost in medians.items():
-        same_input = "," not in name or "edited" in name
-        compared = same_input and name != "--help"
-        ratios = f"{peer.wall_s / cost.wall_s:.1f} | {peer.cpu_s / cost.cpu_s:.1f}" if compared else " | "
-            f"{peer.wall_s / cost.wall_s:.1f} | {peer.cpu_s / cost.cpu_s:.1f}"
-            if same_input and name != "--help"
-            else " | "
-        )
+        same_input = not re.search("10x|own|help", name)
+        ratios = f"{peer.wall_s / cost.wall_s:.1f}, {peer.cpu_s / cost.cpu_s:.1f}" if same_input else ""
         print(f"| {name} | {cost.wall_s:.3f} | {cost.cpu_s:.3f} | {cost.peak_mib:.0f} | {ratios} |")
 
 

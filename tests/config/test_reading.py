@@ -67,6 +67,10 @@ def test_text_that_looks_like_a_number_or_a_boolean_is_kept_as_written(project):
             "duplicate key `runner`: it is already set on line 5",
         ),
         ("  runner: node", "<<<<<<< HEAD\n  runner: a\n=======\n  runner: b\n>>>>>>> x", 5, 1, "merge-conflict"),
+        ("  runner: node", "  runner:\xa0node", 5, 9, "non-breaking space"),
+        ("  image: ", "  image:\xa0", 2, 8, "non-breaking space"),
+        ("tiny-bf16-h100-vllm:", "```yaml\ntiny-bf16-h100-vllm:", 1, 1, "Markdown fence"),
+        ("name: first", "name: my first", 11, 13, "ASCII letters"),
         ("tp: 2 }", "tp: 2", 15, 9, "Close the bracket"),
         ("tp: 2 }", "tp:2 }", 15, 20, "no space after its colon"),
         ("tp: 2 }", "tp: 2 }\n---\nb: 1", 16, 1, "second YAML document"),
@@ -104,6 +108,18 @@ def test_a_mistake_is_reported_once_at_its_place(project, old, new, line, column
 def test_another_encoding_is_named(project):
     project.write(MASTER, f"# café\n{ENTRY}".encode("latin-1"))
     assert "UTF-8" in project.check()[0]["fix"]
+
+
+def test_an_empty_master_file_is_a_warning(project):
+    project.write("configs/more-master.yaml", "")
+    assert project.found() == [("schema", "warning", 1)]
+
+
+def test_runners_may_be_a_flat_list_of_labels_but_not_misspelt(project):
+    project.write("configs/runners.yaml", "node: [node_0, node_1]")
+    assert project.found("--select", "schema,runner") == [("runner", "info", 5)]
+    project.write("configs/runners.yaml", "runers: {node: {executor: local, launcher: none}}")
+    assert project.check("--select", "schema")[0]["fix"] == "Did you mean `runners`?"
 
 
 def test_a_key_in_two_files_is_a_duplicate(project):

@@ -114,7 +114,8 @@ class Project:
 
     @functools.cached_property
     def labels(self) -> dict[str, list[str]]:
-        return self.runners_file.sound_items("labels")
+        older = {name: value for name, value in self.runners_file.sound_items().items() if isinstance(value, list)}
+        return older or self.runners_file.sound_items("labels")
 
     @functools.cached_property
     def policy(self) -> Policy:

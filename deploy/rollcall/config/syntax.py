@@ -65,6 +65,8 @@ def explain_syntax_error(document: Document, error: yaml.YAMLError) -> list[Prob
     place = Place(document.path, mark.line + 1, mark.column + 1) if mark else Place(document.path)
     if "nesting depth" in cause:  # libyaml's own limit, which a long run of brackets meets before ours
         return [Problem(place, *TOO_DEEP)]
+    if odd := _odd_character(document, place.line):
+        return [odd]
     fix = next((fix for words, fix in _FIXES.items() if words in cause), "Check the indentation and quotes here.")
     return [Problem(place, f"invalid YAML: {cause}.", fix)]
 
@@ -82,3 +84,17 @@ def _odd_indentation(document: Document) -> Iterator[Problem]:
             spaces = " " * len(indent.expandtabs(2))
             yield Problem(place, f"{name} is used for indentation, which YAML forbids.", "Indent with spaces.", spaces)
         previous = number
+
+
+def _odd_character(document: Document, near_line: int) -> Problem | None:
+    """What pasting from a chat or a web page leaves behind. The parser may stumble a line after it."""
+    for number, line in enumerate(document.lines[:near_line], 1):
+        if line.startswith("```"):
+            return Problem(
+                Place(document.path, number, 1, 4), "a Markdown fence is in the file.", "Remove both fences."
+            )
+        if number >= near_line - 1 and (found := re.match(r"[^#:]*(:\xa0|\uff1a ?)", line)):
+            place = Place(document.path, number, found.start(1) + 1, found.end(1) + 1)
+            name = "a non-breaking space" if "\xa0" in found[1] else "a full-width colon"
+            return Problem(place, f"{name} follows this key.", "Write a plain colon and a plain space.", ": ")
+    return None

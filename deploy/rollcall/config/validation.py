@@ -158,7 +158,8 @@ class _Failure:
         if keyword in ("minItems", "minLength", "minProperties"):
             return Problem(self.place, f"{self.name} is empty.", "Fill it in.")
         if keyword == "pattern":
-            return Problem(self.place, f"{self.name} cannot be {self.shown}.", f"Use a value that matches `{rule}`.")
+            fix = f"{self.schema.get('description', '')} Use a value that matches `{rule}`."
+            return Problem(self.place, f"{self.name} cannot be {self.shown}.", fix.strip())
         return Problem(self.place, f"{self.name} is not valid: {self.error.message[:200]}.", "See `rollcall schema`.")
 
     def wrong_type(self) -> Problem:

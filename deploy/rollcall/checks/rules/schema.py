@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from rollcall.checks.context import Context
 from rollcall.checks.rules import RULES
-from rollcall.config.problem import BLOCKING, Problem, listing, nearest
+from rollcall.config.problem import BLOCKING, WARNING, Place, Problem, listing, nearest
 
 SEVERITY = BLOCKING
 WHY = "A file that is misread runs other jobs than its author meant, or none."
@@ -16,6 +16,10 @@ def check(context: Context) -> Iterator[Problem]:
     project = context.project
     yield from project.problems
     yield from context.expansion[1]
+    for document in (master.document for master in project.masters):
+        if document.readable and not document.text.strip():
+            fix = "Restore it if a save went wrong, or remove it."
+            yield Problem(Place(document.path), "this master file is empty.", fix, severity=WARNING)
     yield from project.policy_file.problems
     yield from _unknown_rules(context)
     changelog = project.changelog_file
