@@ -34,8 +34,8 @@ def _backend(device: torch.device, dtype: torch.dtype, fits_tma: bool) -> Backen
         return TorchBackend()
     from rollcall_kernels.triton_backend import TritonBackend
 
-    if device.type == "cpu":
-        return TritonBackend.for_card("sm90", 3, dtype, fits_tma)
+    if interpreted:  # which runs TMA descriptors, but not Hopper's Gluon kernel
+        return TritonBackend.for_card("sm100", 3, dtype, fits_tma)
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return TritonBackend.for_card(card.gcnArchName, card.multi_processor_count, dtype, fits_tma)

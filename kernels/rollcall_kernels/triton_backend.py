@@ -1,9 +1,11 @@
 """Launches the Triton kernels. Tile sizes are fixed per card, so nothing is tuned at run time and the bits repeat."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -22,12 +24,16 @@ class TritonBackend:
     warps: int
     stages: int
     precision: str = "ieee"  # of fp32 products
+    gluon: bool = False
 
     @staticmethod
     def for_card(arch: str, processors: int, dtype: torch.dtype, fits_tma: bool) -> "TritonBackend":
         nvidia = arch.startswith("sm")
         if dtype == torch.float32:
             return TritonBackend(False, processors, (64, 128, 32), 4, 2, "tf32x3" if nvidia else "ieee")
+        # Gluon's interface still changes between releases.
+        if fits_tma and arch == "sm90" and triton.__version__.startswith("3.6."):
+            return TritonBackend(True, processors, (128, 256, 64), 4, 4, gluon=True)
         # Other cards with TMA (sm120) lack the shared memory for these tiles.
         if fits_tma and arch in ("sm90", "sm100", "sm103"):
             return TritonBackend(True, processors, (128, 256, 64), 8, 3)
@@ -61,10 +67,8 @@ class TritonBackend:
         sums = target_logits.new_empty(tiles, tokens)
         shifts = torch.empty_like(sums) if kept is None else kept.shifts
         moments = torch.empty_like(sums) if entropy else None
-        self._launch_gemm(
-            triton_gemm.sum_exps, hidden, head, None if kept is None else kept.exps,
-            target_logits, columns, shifts, sums, moments, NARROW=hidden.dtype == torch.float16,
-        )  # fmt: skip
+        out = None if kept is None else kept.exps
+        self._logit_tiles(hidden, head, out, (target_logits, columns, None, None, shifts, sums, moments), 0)
         lse = torch.empty_like(target_logits)
         others_entropy = torch.empty_like(lse) if entropy else None
         triton_rows.merge_tiles[(ceil_div(tokens, 16),)](
@@ -85,10 +89,8 @@ class TritonBackend:
         return scale, scaled_hidden
 
     def recompute_grads(self, hidden: Tensor, slab: Head, first_column: int, slopes: Slopes, out: Tensor) -> None:
-        self._launch_gemm(
-            triton_gemm.recompute_grads, hidden, slab, out,
-            slopes.others_lse, slopes.columns, slopes.constant, slopes.linear, first_column=first_column,
-        )  # fmt: skip
+        per_token = (slopes.others_lse, slopes.columns, slopes.constant, slopes.linear, None, None, None)
+        self._logit_tiles(hidden, slab, out, per_token, first_column)
 
     def finish_hidden_grad(
         self, others: Tensor, scale: Tensor | None, weight: Tensor, slopes: Slopes, rows: Tensor | None, out: Tensor
@@ -107,25 +109,38 @@ class TritonBackend:
             inputs, slopes.target, sorted_columns, order, rows, out, count, width, block, BR=4
         )
 
-    def _launch_gemm(
-        self, kernel: Any, hidden: Tensor, head: Head, out: Tensor | None, *per_token: Tensor | None, **more: Any
+    def _logit_tiles(
+        self, hidden: Tensor, head: Head, out: Tensor | None, per_token: tuple[Tensor | None, ...], first_column: int
     ) -> None:
         (tokens, width), vocab, (bm, bn, bk) = hidden.shape, head.weight.shape[0], self.tile
         tiles = ceil_div(tokens, bm) * ceil_div(vocab, bn)
-        kernel[(min(tiles, self.processors) if self.tma else tiles,)](
-            self._operand(hidden, bm, bk), self._operand(head.weight, bn, bk), head.bias,
-            None if out is None else self._operand(out, bm, bn), *per_token,
-            tokens=tokens, vocab=vocab, pitch=0 if out is None else out.stride(0),
-            inverse_temperature=head.inverse_temperature, D=width, BM=bm, BN=bn, BK=bk, GROUP=_group(width),
-            TMA=self.tma, PRECISION=self.precision, num_warps=self.warps, num_stages=self.stages, **more,
+        grid = (min(tiles, self.processors) if self.tma else tiles,)
+        matrices = (hidden, head.weight, out)
+        arguments = (head.bias, *per_token, tokens, vocab, first_column, head.inverse_temperature)
+        options = {"D": width, "GROUP": _group(width), "NARROW": hidden.dtype == torch.float16, "num_warps": self.warps}
+        if self.gluon:
+            from rollcall_kernels import hopper_gemm as hopper
+
+            blocks = (hopper.HIDDEN_BLOCK, hopper.WEIGHT_BLOCK, hopper.OUT_BLOCK)
+            hopper.logit_tiles[grid](*_descriptors(hopper.descriptor, matrices, blocks), *arguments, **options)
+            return
+        operands = _descriptors(_descriptor, matrices, ((bm, bk), (bn, bk), (bm, bn))) if self.tma else matrices
+        triton_gemm.logit_tiles[grid](
+            *operands, *arguments, pitch=0 if out is None else out.stride(0), BM=bm, BN=bn, BK=bk,
+            TMA=self.tma, PRECISION=self.precision, num_stages=self.stages, **options,
         )  # fmt: skip
 
-    def _operand(self, matrix: Tensor, *block: int) -> Any:
-        if not self.tma:
-            return matrix
+
+def _descriptors(make: Callable, matrices: tuple[Tensor | None, ...], blocks: tuple[tuple[int, int], ...]) -> list[Any]:
+    def strides(matrix: Tensor) -> list[int]:
         # A matrix of one row counts as contiguous whatever its stride.
-        pitch = matrix.stride(0) if matrix.shape[0] > 1 else ceil_div(matrix.shape[1], 8) * 8
-        return TensorDescriptor(matrix, list(matrix.shape), [pitch, 1], list(block))
+        return [matrix.stride(0) if matrix.shape[0] > 1 else ceil_div(matrix.shape[1], 8) * 8, 1]
+
+    return [None if m is None else make(m, strides(m), block) for m, block in zip(matrices, blocks, strict=True)]
+
+
+def _descriptor(matrix: Tensor, strides: list[int], block: tuple[int, int]) -> TensorDescriptor:
+    return TensorDescriptor(matrix, list(matrix.shape), strides, list(block))
 
 
 def _row_block(width: int) -> int:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from rollcall_kernels import state
-from rollcall_kernels.triton_gemm import FLOOR, HEADROOM, HUGE, LN_2, LOG2_E
+from rollcall_kernels.triton_tile import FLOOR, HEADROOM, HUGE, LN_2, LOG2_E
 
 IGNORED_TARGET = tl.constexpr(state.IGNORED_TARGET)
 
@@ -42,7 +42,7 @@ def target_logits(
 
 @triton.jit(do_not_specialize=["tokens", "tiles"])
 def merge_tiles(shifts, sums, moments, lse, entropy, tokens, tiles, BM: tl.constexpr, BT: tl.constexpr):
-    """Each token's others_lse and others_entropy, from what `sum_exps` wrote for its tiles."""
+    """Each token's others_lse and others_entropy, from what `finish_tile` wrote for its tiles."""
     rows = tl.program_id(0) * BM + tl.arange(0, BM)
     top = tl.full((BM,), -2 * HUGE, tl.float32)
     total = tl.zeros((BM,), tl.float32)  # Σ exp2(z − top)

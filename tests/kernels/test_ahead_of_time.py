@@ -10,10 +10,7 @@ from triton.backends.compiler import GPUTarget
 
 from rollcall_kernels.triton_backend import TritonBackend
 
-KERNELS = {
-    "target_logits", "sum_exps", "merge_tiles", "kept_to_grads", "recompute_grads", "finish_hidden_grad",
-    "add_target_grads",
-}  # fmt: skip
+KERNELS = {"target_logits", "logit_tiles", "merge_tiles", "kept_to_grads", "finish_hidden_grad", "add_target_grads"}
 # Target, shared memory a block (sm80's tiles also serve sm86, sm89 and sm120, which have less), matrix instruction.
 CARDS = {
     "sm80": (GPUTarget("cuda", 80, 32), 99 * 1024, "mma.sync"),
@@ -70,7 +67,7 @@ def test_compiles_once_for_any_token_count(monkeypatch, arch, dtype, tma):
     _, shared_memory, instruction = CARDS[arch]
     for kernel in kernels:
         assert kernel.metadata.shared <= shared_memory, kernel.name
-        if kernel.name in ("sum_exps", "recompute_grads"):
+        if kernel.name == "logit_tiles":
             assembly = kernel.asm["amdgcn" if arch == "gfx942" else "ptx"]
             assert instruction in assembly
             assert ("cp.async.bulk.tensor" in assembly) == tma

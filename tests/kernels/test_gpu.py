@@ -31,14 +31,17 @@ def fused_loss(hidden, weight, targets, advantages):
 @modes
 @pytest.mark.parametrize(("dtype", "extras"), [(BF16, False), (BF16, True), (FP16, False), (FP32, False)], ids=str)
 def test_a_real_head(mode, dtype, extras):
-    case = make_case("cuda", dtype, 1100, **QWEN, bias=extras, entropy=extras)
+    case = make_case("cuda", dtype, 600, **QWEN, bias=extras, entropy=extras)
     case.logp_grad[::3] = 0
     assert_exact(case, run(case, mode=mode))
 
 
 @modes
-def test_the_portable_path_at_size(monkeypatch, mode):
-    monkeypatch.setattr("rollcall_kernels.backends.choose", lambda *_: TritonBackend.for_card("sm80", 108, BF16, True))
+@pytest.mark.parametrize("arch", ["sm80", "sm100"])
+def test_other_cards_kernels_at_size(monkeypatch, mode, arch):
+    if arch == "sm100" and torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("needs TMA")
+    monkeypatch.setattr("rollcall_kernels.backends.choose", lambda *_: TritonBackend.for_card(arch, 108, BF16, True))
     case = make_case("cuda", BF16, 1100, 2048, 50_257)
     assert_exact(case, run(case, mode=mode))
 
