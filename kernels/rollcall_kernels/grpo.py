@@ -164,7 +164,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
         # Tokens that do not count need only their log-probs: one product, not three.
         idle = objective.weights == 0
-        order, count = idle.argsort(stable=True), int((~idle).sum())
+        order, count = idle.byte().argsort(stable=True), int((~idle).sum())
         for first in range(0, count, chunk):
             run(order[first : min(first + chunk, count)], HeadGrads(weight_grad, bias_grad, add_to_weight=first > 0))
         for first in range(count, len(order), chunk):

@@ -134,3 +134,12 @@ def test_target_outside_the_vocabulary_is_a_device_assertion():
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode != 0
     assert "target_ids must be in the vocabulary" in done.stdout + done.stderr
+
+
+def test_a_group_of_one_over_nccl(tmp_path):
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        case = make_case("cuda", BF16, 600, **QWEN)
+        assert_exact(case, run(case, tp_group=torch.distributed.group.WORLD))
+    finally:
+        torch.distributed.destroy_process_group()
