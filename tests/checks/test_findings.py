@@ -26,6 +26,18 @@ def test_one_run_reports_everything_once(project):
     ]
 
 
+def test_a_typo_neither_hides_a_fault_beside_it_nor_causes_one(project):
+    project.edit("steps: 24", "stpes: 24")
+    project.edit("{ gpus: 2, tp: 2 }", "{ gpus: 2, tp: 3, lr: low, top-k: 5 }\n      - { gpu: 2, tp: 2 }")
+    assert [(rule, line) for rule, _, line in project.found()] == [
+        ("schema", 13),
+        ("topology", 15),
+        ("schema", 15),
+        ("truncated-sampling", 15),
+        ("schema", 16),
+    ]
+
+
 @pytest.fixture
 def output(project):
     project.edit("tp: 2 }", "tp: 3 }  # 100% <b>")

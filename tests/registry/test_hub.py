@@ -61,6 +61,14 @@ def test_the_token_opens_what_is_closed(project, hub, monkeypatch, kind):
     assert told(project.submission()) == []
 
 
+@pytest.mark.parametrize(("content_type", "blocked"), [("application/json", True), ("text/html", False)])
+def test_a_mirrors_refusal_blocks_and_a_firewalls_does_not(project, hub, content_type, blocked):
+    hub.respond = lambda request: (403, {"Content-Type": content_type}, b"")
+    assert told(project.submission()) == []
+    project.edit("org/tiny", "org/uncached")
+    assert project.submission().blocked == blocked
+
+
 def test_unreachable_is_not_missing(project, hub, dead_host, monkeypatch):
     monkeypatch.setattr(http, "RETRY_DELAYS", ())
     monkeypatch.setenv("HF_ENDPOINT", f"http://{dead_host}")

@@ -15,6 +15,7 @@ from rollcall.config.problem import BLOCKING, Problem
 from rollcall.config.project import Project
 
 _WAIVER = re.compile(r"#\s*rollcall:\s*allow\s+(?P<rules>[a-z-]+(?:\s*,\s*[a-z-]+)*)(?P<reason>.*)")
+_LONGEST_SHOWN = 10_000
 _COMPARING_RULES = ("changelog", "line-count")  # all that they find is new
 
 
@@ -81,9 +82,11 @@ def _finding(context: Context, name: str, problem: Problem) -> Finding | None:
     lines = context.lines(place.file)
     line = lines[place.line - 1] if place.line <= len(lines) else ""
     above = lines[place.line - 2] if 1 < place.line <= len(lines) else ""
+    if len(line) + len(above) > _LONGEST_SHOWN:
+        line = above = ""
     source = hide_secrets(f"{above}\n{line}")[len(above) + 1 :]  # the line above may be the flag that it belongs to
     suggestion = None
-    if problem.replacement is not None and place.end_column and source == line:
+    if problem.replacement is not None and place.end_column and line and source == line:
         suggestion = line[: place.column - 1] + problem.replacement + line[place.end_column - 1 :]
     message, fix = hide_secrets(problem.message), hide_secrets(problem.fix)
     finding = Finding(name, severity, place, message, rule.WHY, fix, source, suggestion)

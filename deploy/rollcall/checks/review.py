@@ -59,7 +59,9 @@ def open_context(root: Path, files: Sequence[str] = (), base: str | None = None)
     own = Project(root, tree).master_paths
     # A file from elsewhere, such as a retired one, may repeat the keys of the project's own.
     masters = own if set(named) <= set(own) else named
-    project = Project(root, tree, masters) if files or isinstance(tree, GitTree) else load_project(root)
+    if not masters and not files:
+        load_project(root)  # raises, unless the master files are merely not staged yet
+    project = Project(root, tree, masters)
     context = Context(project, only_files=files)
     if git:
         context.base = base_at(git, project, base) if base else default_base(git, project, last_submitted_commit(root))

@@ -34,7 +34,7 @@ Next{there}:
   rollcall plan                          list the jobs
   rollcall run smollm2-bf16-cpu-vllm     train a small model on this machine (needs rollcall[train])
   rollcall images lock                   pin the images, before a first Slurm job
-  git init && pre-commit install         check every commit"""
+  git init && pre-commit install         check every commit (needs pre-commit)"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

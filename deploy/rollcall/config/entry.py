@@ -9,12 +9,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollcall.config.document import Document
-from rollcall.config.problem import Place
-from rollcall.config.schema import source
+from rollcall.config.problem import Place, nearest
+from rollcall.config.schema import settings_group, source
 from rollcall.config.validation import ValuePath
 
 TEXT_FIELDS = ("image", "model", "model-prefix", "runner", "precision", "framework")
 OLD_SPELLING = "seq-len-configs"
+
+# The settings that others are held against. Where one is misspelt or invalid, its row is judged once that is mended.
+_LAYOUT = {
+    *("gpus", "tp", "pp", "ep", "cp", "rollout-tp", "dcp-size", "pcp-size", "prefill", "decode"),
+    *("data", "prompts-per-step", "samples-per-prompt", "global-batch-size"),
+    *("conc-list", "conc-start", "conc-end", "dram-utilization"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +31,12 @@ class Scenario:
     place: Place
     rows: list[tuple[dict[str, Any], Place]]
     complete: bool  # False where some of it failed the schema
+    faulty_keys: dict[int, frozenset[str]]  # by id() of the scenario's mapping and of each row
+
+    def sound(self, mapping: dict[str, Any]) -> dict[str, Any]:
+        """The scenario's mapping, or one of its rows, without the keys that failed the schema."""
+        faulty = self.faulty_keys[id(mapping)]
+        return {key: value for key, value in mapping.items() if key not in faulty} if faulty else mapping
 
     @property
     def name(self) -> str:
@@ -69,33 +82,53 @@ def read_entries(document: Document, faults: list[ValuePath]) -> Iterator[Entry]
     if not isinstance(document.value, dict):
         return
     (holds_anchors,) = map(re.compile, source("master")["patternProperties"])
-    tainted = {fault[:length] for fault in faults for length in range(len(fault) + 1)}
+    known_faults = _Faults(faults)
     for key, mapping in document.value.items():
         if isinstance(mapping, dict) and not holds_anchors.match(key):
-            scenarios = list(_scenarios(document, key, tainted, set(faults)))
+            scenarios = list(_scenarios(document, key, known_faults))
             yield Entry(key, document, mapping, scenarios, *(_text(mapping.get(name)) for name in TEXT_FIELDS))
 
 
-def _scenarios(document: Document, key: str, tainted: set[ValuePath], faults: set[ValuePath]) -> Iterator[Scenario]:
+def _scenarios(document: Document, key: str, faults: _Faults) -> Iterator[Scenario]:
     entry = document.value[key]
     lists: list[tuple[str, ValuePath, Any]] = [("fixed-seq-len", (key, OLD_SPELLING), entry.get(OLD_SPELLING))]
     if isinstance(entry.get("scenarios"), dict):
         lists += [(kind, (key, "scenarios", kind), items) for kind, items in entry["scenarios"].items()]
     for kind, list_path, items in lists:
-        if not isinstance(items, list) or list_path in faults:
+        if not isinstance(items, list) or list_path in faults.exactly:
             continue
         for number, mapping in enumerate(items):
             if not isinstance(mapping, dict):
                 continue
-            path = (*list_path, number)
-            space = mapping.get("search-space")
-            own_fault = path in faults or any((*path, name) in tainted for name in mapping if name != "search-space")
-            rows = [
-                (row, document.key_place(space, index))
-                for index, row in enumerate(space if isinstance(space, list) and not own_fault else ())
-                if (*path, "search-space", index) not in tainted
-            ]
-            yield Scenario(kind, mapping, document.key_place(items, number), rows, complete=path not in tainted)
+            path, space = (*list_path, number), mapping.get("search-space")
+            faulty = {id(mapping): faults.keys_at(path) - {"search-space"}}
+            rows = []
+            if isinstance(space, list) and faults.leave_layout(path):
+                for index, row in enumerate(space):
+                    if faults.leave_layout(row_path := (*path, "search-space", index)):
+                        rows.append((row, document.key_place(space, index)))
+                        faulty[id(row)] = faults.keys_at(row_path)
+            complete = path not in faults.below and path not in faults.exactly
+            yield Scenario(kind, mapping, document.key_place(items, number), rows, complete, faulty)
+
+
+class _Faults:
+    def __init__(self, paths: list[ValuePath]) -> None:
+        self.exactly = set(paths)
+        self.below: dict[ValuePath, set[Any]] = {}
+        for path in paths:
+            for length, step in enumerate(path):
+                self.below.setdefault(path[:length], set()).add(step)
+
+    def keys_at(self, path: ValuePath) -> frozenset[str]:
+        return frozenset(self.below.get(path, ()))
+
+    def leave_layout(self, path: ValuePath) -> bool:
+        """Whether the mapping at `path` can be judged without its faulty keys, and no finding be their echo."""
+        if path in self.exactly:
+            return False
+        known = [*settings_group("rl")["properties"], *_LAYOUT] if path in self.below else []
+        return not any(nearest(key.split(":")[0], known) in _LAYOUT for key in self.below.get(path, ()))
 
 
 def _text(value: Any) -> str:

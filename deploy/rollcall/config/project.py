@@ -160,9 +160,9 @@ def is_master(path: str) -> bool:
     return bool(_MASTER_NAME.fullmatch(PurePosixPath(path).name))
 
 
-def load_project(root: Path, masters: Sequence[str] = (), tree: Tree | None = None) -> Project:
+def load_project(root: Path, masters: Sequence[str] = ()) -> Project:
     """Faults inside the files are in the project's `problems`; only having no master file at all raises."""
-    project = Project(root, tree or WorkTree(root), masters)
+    project = Project(root, WorkTree(root), masters)
     if not project.master_paths:
         raise UserError(
             f"{root} has no configs/*-master.yaml. Name the project with `-C DIR`, or start one with `rollcall init`."

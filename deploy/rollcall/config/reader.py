@@ -18,7 +18,7 @@ from rollcall.config.scalars import plain_value
 from rollcall.config.syntax import MAX_DEPTH, TOO_DEEP, conflict_markers, explain_syntax_error, undecodable
 from rollcall.config.text import MAX_FILE_BYTES, decode
 
-MAX_ALIAS_CHARACTERS = 16 * 2**20
+MAX_ALIASED_VALUES = 250_000  # a long text counts once more for each 100 characters
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|map|seq)")
@@ -57,8 +57,8 @@ class _Reader:
         self.document = document
         self.next_event = _Loader(document.text).get_event
         self.scalars: dict[str, Any] = {}
-        self.anchors: dict[str, tuple[Any, Any, int, int]] = {}  # value, first event, characters and depth expanded
-        self.aliased_characters = 0
+        self.anchors: dict[str, tuple[Any, Any, int, int]] = {}  # value, first event, values and depth expanded
+        self.aliased_values = 0
         self.deepest = 0
 
     def read(self) -> Any:
@@ -78,8 +78,8 @@ class _Reader:
             return self.alias(event, depth)
         if event.tag and not _STANDARD_TAG.fullmatch(event.tag):
             self.report(event, f"the tag `{event.tag}` is not supported.", "Remove it, or quote the value.")
-        aliased_before, deepest_before = self.aliased_characters, self.deepest
-        self.deepest = depth
+        aliased_before, deepest_before = self.aliased_values, self.deepest
+        containers_before, self.deepest = len(self.document.containers), depth
         if kind is yaml.ScalarEvent:
             value, last = self.scalar(event), event
         elif depth >= MAX_DEPTH:
@@ -87,7 +87,8 @@ class _Reader:
         else:
             value, last = self.mapping(depth + 1) if kind is yaml.MappingStartEvent else self.sequence(depth + 1)
         if event.anchor:
-            size = last.end_mark.index - event.start_mark.index + self.aliased_characters - aliased_before
+            own = 1 + sum(map(len, self.document.containers[containers_before:]))
+            size = own + (last.end_mark.index - event.start_mark.index) // 100 + self.aliased_values - aliased_before
             self.anchors[event.anchor] = value, event, size, self.deepest - depth
         self.deepest = max(self.deepest, deepest_before)
         return value, event
@@ -106,10 +107,10 @@ class _Reader:
             message = f"`*{event.anchor}` names no anchor above it.{did_you_mean(event.anchor, self.anchors)}"
             raise self.refusal(event, message, fix)
         value, origin, size, height = self.anchors[event.anchor]
-        self.aliased_characters += size
+        self.aliased_values += size
         self.deepest = max(self.deepest, depth + height)
-        if self.aliased_characters > MAX_ALIAS_CHARACTERS:
-            message = f"aliases expand to more than the limit of {MAX_ALIAS_CHARACTERS // 2**20} MiB."
+        if self.aliased_values > MAX_ALIASED_VALUES:
+            message = f"aliases expand to more than the limit of {MAX_ALIASED_VALUES:,} values."
             raise self.refusal(event, message, "Use fewer aliases inside anchors, or split the file.")
         if self.deepest > MAX_DEPTH:
             raise self.too_deep(event)

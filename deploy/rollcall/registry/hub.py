@@ -17,8 +17,8 @@ from rollcall.registry.resolved import REVISION, HubRepo, hub_home
 
 @dataclass(frozen=True)
 class HubAnswer:
-    status: str  # PRIVATE stands for gated: the Hub does not admit that a private repository exists
-    detail: str = ""  # the revision, or why the Hub is unreachable
+    status: str  # a private repository is MISSING: the Hub does not admit that it exists
+    detail: str = ""  # the revision, or why there is none
 
 
 def look_up_all(repos: Iterable[HubRepo]) -> dict[HubRepo, HubAnswer]:
@@ -30,13 +30,14 @@ def look_up_all(repos: Iterable[HubRepo]) -> dict[HubRepo, HubAnswer]:
 def _look_up(repo: HubRepo) -> HubAnswer:
     try:
         reply = _get(f"{repo}/revision/main")
-        if reply.status in (401, 404) and "html" not in reply.headers.get("content-type", ""):
-            return HubAnswer(MISSING)
+        # A mirror answers 403 for a name that it lacks. A web page in the Hub's place is a firewall's.
+        if reply.status in (401, 403, 404) and "html" not in reply.headers.get("content-type", ""):
+            return HubAnswer(PRIVATE if reply.status == 403 else MISSING, f"HTTP {reply.status}")
         if reply.status != 200:
             return HubAnswer(UNREACHABLE, f"HTTP {reply.status}")
         facts = json.loads(reply.body)
         if facts.get("gated") and _get(f"{repo}/auth-check").status in (401, 403):
-            return HubAnswer(PRIVATE)
+            return HubAnswer(PRIVATE, "it is gated")
         if REVISION.fullmatch(facts["sha"]):
             return HubAnswer(FOUND, facts["sha"])
     except http.UnreachableError as error:

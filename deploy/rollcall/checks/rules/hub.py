@@ -38,8 +38,8 @@ def check(context: Context) -> Iterator[Problem]:
             message = f"the {noun} `{repo.name}` does not exist: it is neither a {local} of the project nor on the Hub."
             yield Problem(place, message, "Correct the name. If it is private, set a valid HF_TOKEN.")
         elif status == PRIVATE:
-            fix = "Accept its terms on the Hub, and set HF_TOKEN to a token of that account."
-            yield Problem(place, f"the {noun} `{repo.name}` is gated, and you have no access to it.", fix)
+            fix = "Check the name. If it is gated, accept its terms on the Hub and set HF_TOKEN for that account."
+            yield Problem(place, f"the Hub refuses you the {noun} `{repo.name}` ({answers[repo].detail}).", fix)
         else:
             cause = f"the Hub is unreachable ({answer.detail})" if answer else "the Hub was not asked"
             kind = "" if repo.kind == "model" else " --repo-type dataset"
