@@ -63,7 +63,7 @@ def test_a_sweep_goes_out_as_arrays_over_two_nodes(slurm, project):
 
 
 def test_a_warning_a_preemption_and_a_node_failure_each_resume(slurm, project):
-    project.configure(SLURM | {"gpus-per-node": 2}, jobs=3, steps=6, script=["hold=3"]).rollcall("submit")
+    project.configure(SLURM, jobs=3, steps=6, script=["hold=3"]).rollcall("submit")
     wait_for(lambda: len(project.steps()) == 9, "three steps of each job")
     nodes = dict(row.split() for row in slurm.queue("%i %N"))
     ((lonely, _),) = [(job, node) for job, node in nodes.items() if list(nodes.values()).count(node) == 1]
@@ -72,12 +72,13 @@ def test_a_warning_a_preemption_and_a_node_failure_each_resume(slurm, project):
     slurm.run("scancel", "--signal=TERM", preempted)  # as at the start of a preemption's grace time
     slurm.run("scontrol", "update", f"NodeName={nodes[lonely]}", "State=DOWN", "Reason=test")
     slurm.run("scontrol", "update", f"NodeName={nodes[lonely]}", "State=RESUME")
+    slurm.hurry(nodes)
 
     for job in project.jobs("--watch"):
         assert job["state"] == "succeeded"
         assert project.steps(job["id"]) == [0, 1, 2, 3, 4, 5]
         assert [start["environment"].get("SLURM_RESTART_COUNT") for start in project.starts(job["id"])] == [None, "1"]
-    assert "asking the runner to save" in project.rollcall("logs")
+    assert project.rollcall("logs").count("requeueing after 3 steps") == 2
 
 
 def test_cancel_ends_one_job_of_an_array_with_its_children(slurm, project):

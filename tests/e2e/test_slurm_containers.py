@@ -175,6 +175,7 @@ def test_signals_reach_the_runner_in_its_container(project, launcher):
     warned, cancelled = project.jobs()
     slurm.run("scancel", "--signal=USR2", warned["slurm_id"])
     project.rollcall("cancel", cancelled["id"])
+    slurm.hurry([warned["slurm_id"]])
 
     assert [job["state"] for job in project.jobs("--watch")] == ["succeeded", "cancelled"]
     assert project.steps(warned["id"]) == [0, 1, 2]

@@ -1,7 +1,7 @@
 """A stand-in for `enroot import` and `enroot start`, for machines without enroot.
 
 It really pulls from a registry, builds a squashfs and runs a command in it, and it refuses what enroot refuses. Like
-enroot 3, it reads only references of the form REGISTRY#REPOSITORY:TAG. It has no hooks, and so no GPUs.
+enroot 3, it reads only references of the form REGISTRY#REPOSITORY:TAG. It has no GPUs.
 """
 
 import argparse
@@ -86,6 +86,7 @@ def start(args):
                 refuse(f"Invalid argument: {word}")
     script = Path(args.rc).read_text() if args.rc else None
     root = unpack(args.image)
+    (root / "etc/passwd").write_text("root:x:0:0:root:/root:/bin/sh\n")  # as enroot's shadow hook does
     environment = environment_of(root, args.env)
     script = script or (root / "etc/rc").read_text()
     for name in ("proc", "sys", "dev"):

@@ -5,6 +5,7 @@ It is the one that .ci/install-slurm unpacks, because older ones cannot run with
 
 import os
 import subprocess
+import time
 from pathlib import Path
 
 from tests.support.sweeps import wait_for
@@ -30,7 +31,7 @@ MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
 SlurmdParameters=config_overrides
-SchedulerParameters=sched_interval=1,batch_sched_delay=0,sched_min_interval=0,requeue_delay=1
+SchedulerParameters=sched_interval=1,batch_sched_delay=0,sched_min_interval=0
 GresTypes=gpu
 MaxArraySize={array_size}
 MaxJobCount=50000
@@ -81,6 +82,14 @@ class Slurm:
 
     def queue(self, fields="%i", *options):
         return self.run("squeue", "--noheader", "--array", f"--format={fields}", *options).splitlines()
+
+    def hurry(self, jobs):
+        """Slurm holds a requeued job back for two minutes. This waits for the requeues, and cuts that short."""
+        wait_for(lambda: set(jobs) <= set(self.queue("%i", "--states=PENDING")), "the requeues")
+        wait_for(lambda: "COMPLETING" not in self.queue("%T"), "the old attempts' ends")
+        time.sleep(2)  # a node refuses a job that starts in the second in which it ended
+        for job in jobs:
+            self.run("scontrol", "update", f"JobId={job}", "StartTime=now")
 
     def _start(self, name, *command):
         self.sandbox.start(*command, log=self.folder / f"{name}.log", env=os.environ | self.environment)

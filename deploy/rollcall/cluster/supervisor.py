@@ -20,6 +20,7 @@ from rollcall.cluster.tails import last_metrics, tail
 from rollcall.spec import JobSpec, RunFolder
 
 _ESTIMATE_EVERY_S = 10
+_ASK_AGAIN_S = 5  # a container that is still starting ignores the request
 
 
 class Stopped(Exception):
@@ -39,9 +40,9 @@ class Supervisor:
         self.warned = False
         self._spec, self._folder, self._log, self._minutes = spec, folder, log, minutes
         self._is_cancelled = is_cancelled
-        self._terminated = self._passed_on = False
+        self._terminated = False
         self._end = math.inf
-        self._warning_s = self._slowest_step_s = self._next_estimate = 0.0
+        self._warning_s = self._slowest_step_s = self._next_estimate = self._next_request = 0.0
         if minutes:
             self._end = float(os.environ.get("SLURM_JOB_END_TIME") or time.time() + minutes * 60)
             self._warning_s = base_warning_s(minutes)
@@ -61,9 +62,10 @@ class Supervisor:
     def execute(self, command: Command, can_save: bool = False) -> tuple[int, str]:
         def watch(process: subprocess.Popen[bytes]) -> None:
             self._check(can_save)
-            if self.warned and not self._passed_on:
-                self._passed_on = True
-                self.note("asking the runner to save and stop")
+            if self.warned and time.monotonic() >= self._next_request:
+                if not self._next_request:
+                    self.note("asking the runner to save and stop")
+                self._next_request = time.monotonic() + _ASK_AGAIN_S
                 process.send_signal(signal.SIGUSR2)
 
         self._check(can_save=False)
