@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import tree_sitter_bash
-from tree_sitter import Language, Node, Parser, Query, QueryCursor
+from tree_sitter import Language, Node, Parser
 
 from rollcall.config.problem import Place
 
 _BASH = Language(tree_sitter_bash.language())
-_PARTS = Query(_BASH, "[(command) (variable_assignment) (heredoc_body) (comment)] @part")
+_PARTS = ("command", "variable_assignment", "heredoc_body", "comment")
 _VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
 _SHELL = re.compile(r"(.*/)?(ba|da|z)?sh")
 # These only show or look for their arguments.
@@ -84,8 +84,7 @@ class Script:
         return [0, *(found.end() for found in re.finditer(b"\n", self.source))]
 
     def _parse(self, source: bytes, offset: int, outer: tuple[Node, ...], variable: str | None) -> None:
-        parts = QueryCursor(_PARTS).captures(Parser(_BASH).parse(source).root_node).get("part", [])
-        for node in sorted(parts, key=lambda node: node.start_byte):
+        for node in _parts(Parser(_BASH).parse(source).root_node):
             nodes = (node, *outer)
             if node.type == "comment":
                 self.comments.append(node_text(node))
@@ -145,6 +144,16 @@ def ancestors(node: Node) -> Iterator[tuple[Node, Node]]:
     while parent := node.parent:
         yield parent, node
         node = parent
+
+
+def _parts(root: Node) -> Iterator[Node]:
+    """In the order of the text. A tree-sitter query would take longer to compile than a launcher takes to walk."""
+    waiting = [root]
+    while waiting:
+        node = waiting.pop()
+        if node.type in _PARTS:
+            yield node
+        waiting += reversed(node.named_children)
 
 
 def _words(parts: Iterable[Node], offset: int) -> list[Word]:

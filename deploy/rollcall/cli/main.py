@@ -7,6 +7,7 @@ for is imported.
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -33,6 +34,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(200_000)  # configs make many objects and no garbage, which the collector would keep walking
     args = _parse(sys.argv[1:] if argv is None else argv)
     from rollcall.spec import UserError
 

@@ -57,7 +57,9 @@ def _table(jobs: list[Job]) -> Iterator[str]:
 def _heading(job: Job) -> str:
     spec = job.spec
     lengths = (
-        f"{spec.settings['isl']}/{spec.settings['osl']}" if "isl=" not in job.label and "isl" in spec.settings else ""
+        f"{spec.settings['isl']}/{spec.settings['osl']}"
+        if "isl" not in job.siblings.varying and "isl" in spec.settings
+        else ""
     )
     words = [spec.scenario, spec.name, lengths, f"after {job.after}" if job.after else "", f"on {spec.runner}"]
     return f"{spec.key}: {' '.join(filter(None, words))}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from rollcall.config.entry import OLD_SPELLING, Entry, Scenario
+from rollcall.config.entry import DATA_SOURCES, OLD_SPELLING, Entry, Scenario, mappings_at
 from rollcall.config.problem import Place, Problem
 
 
@@ -39,13 +39,15 @@ def _repeated_names(entry: Entry) -> Iterator[Problem]:
 
 
 def _rl_row(entry: Entry, scenario: Scenario, row: dict[str, Any], place: Place) -> Iterator[Problem]:
-    def has_path(mapping: dict[str, Any]) -> bool:
-        data = mapping.get("data", {})
-        return all("path" in choice for choice in (data if isinstance(data, list) else [data]))
-
-    if not has_path(row) and not has_path(scenario.mapping):
-        fix = "Add `data: {path: FILE}`, with a file of prompts or the name of a Hub data set."
-        yield Problem(scenario.place, "the scenario lacks `data` with a `path`.", fix)
+    for setting in DATA_SOURCES:
+        levels = [
+            sources
+            for mapping in map(scenario.sound, (row, scenario.mapping))
+            if (sources := mappings_at(mapping, setting))
+        ]
+        if (levels or setting == ("data",)) and not any(all("path" in one for one in level) for level in levels):
+            fix = "Write `data: {path: FILE}`, with a file of prompts or the name of a Hub data set."
+            yield Problem(scenario.place, f"the scenario lacks `{'.'.join(setting)}` with a `path`.", fix)
 
 
 def _serving_row(entry: Entry, scenario: Scenario, row: dict[str, Any], place: Place) -> Iterator[Problem]:

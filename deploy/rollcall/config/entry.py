@@ -15,11 +15,12 @@ from rollcall.config.validation import ValuePath
 
 TEXT_FIELDS = ("image", "model", "model-prefix", "runner", "precision", "framework")
 OLD_SPELLING = "seq-len-configs"
+DATA_SOURCES = (("data",), ("eval", "data"))  # the settings of `rl` that name a file or a Hub data set
 
 # The settings that others are held against. Where one is misspelt or invalid, its row is judged once that is mended.
 _LAYOUT = {
     *("gpus", "tp", "pp", "ep", "cp", "rollout-tp", "dcp-size", "pcp-size", "prefill", "decode"),
-    *("data", "prompts-per-step", "samples-per-prompt", "global-batch-size"),
+    *("data", "eval", "cpu-ranks", "prompts-per-step", "samples-per-prompt", "global-batch-size"),
     *("conc-list", "conc-start", "conc-end", "dram-utilization"),
 }
 
@@ -75,6 +76,15 @@ class Entry:
     def with_fields(self, fields: dict[str, str]) -> Entry:
         changes: dict[str, Any] = {name.replace("-", "_"): value for name, value in fields.items()}
         return dataclasses.replace(self, **changes)
+
+
+def mappings_at(value: Any, place: tuple[str, ...]) -> list[dict[str, Any]]:
+    """The nested setting at `place`: none if it is not set, and several where an axis is on the way."""
+    if isinstance(value, list):
+        return [mapping for choice in value for mapping in mappings_at(choice, place)]
+    if not place:
+        return [value]
+    return mappings_at(value[place[0]], place[1:]) if place[0] in value else []
 
 
 def read_entries(document: Document, faults: list[ValuePath]) -> Iterator[Entry]:

@@ -6,7 +6,6 @@ no limit on nesting or on what aliases expand to.
 
 from __future__ import annotations
 
-import gc
 import re
 from typing import Any
 
@@ -35,8 +34,6 @@ def read_document(path: str, content: bytes) -> Document:
         return Document(path, problems=[Problem(Place(path), message, "Split it into several files.")], readable=False)
     document = Document(path, decode(content))
     faults = conflict_markers(document) or undecodable(document)
-    collecting = gc.isenabled()
-    gc.disable()  # nothing here is garbage, and the collector would walk the growing tree again and again
     try:
         if not faults:
             document.value = _Reader(document).read()
@@ -44,9 +41,6 @@ def read_document(path: str, content: bytes) -> Document:
         faults = explain_syntax_error(document, error)
     except _RefusedError as error:
         faults = [error.args[0]]
-    finally:
-        if collecting:
-            gc.enable()
     document.problems += faults
     document.readable = not faults
     return document

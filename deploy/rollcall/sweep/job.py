@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,24 @@ from rollcall.registry.reference import ImageRef, InvalidImageError, parse_image
 from rollcall.registry.resolved import Resolved
 from rollcall.spec import JobSpec, UserError
 from rollcall.sweep import code
-from rollcall.sweep.axes import flatten
+from rollcall.sweep.axes import Settings, flatten, merge
 from rollcall.sweep.expand import Point
 from rollcall.sweep.select import shown
-from rollcall.sweep.sources import hub_dataset, hub_model, local_path
+from rollcall.sweep.sources import data_sources, hub_dataset, hub_model, local_path
 
 PROVISIONAL = "-provisional"
 
 _canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+class Siblings(list[Settings]):
+    """The settings of the selected jobs of one scenario."""
+
+    @functools.cached_property
+    def varying(self) -> set[str]:
+        flat = [flatten(settings) for settings in self]
+        differing = {key for settings in flat for key in settings if settings[key] != flat[0].get(key)}
+        return {key for key in differing if not key.endswith("additional-settings")}  # too long to show
 
 
 @dataclass(frozen=True)
@@ -36,11 +46,17 @@ class Job:
     after: str | None
     gate: dict[str, Any] | None
     files: tuple[str, ...]  # the project's files that the id covers
-    label: str  # the settings that tell it from the other jobs of its scenario
+    siblings: Siblings = field(repr=False, compare=False)
 
     @property
     def id(self) -> str:
         return self.spec.id
+
+    @property
+    def label(self) -> str:
+        """The settings that tell it from the other jobs of its scenario."""
+        settings = flatten(self.spec.settings).items()
+        return " ".join(f"{key}={shown(value)}" for key, value in settings if key in self.siblings.varying)
 
     @property
     def provisional(self) -> bool:
@@ -54,7 +70,7 @@ class Job:
 def build_jobs(project: Project, points: list[Point], resolved: Resolved) -> list[Job]:
     builder = _Builder(project, resolved)
     try:
-        return [builder.job(point, label) for point, label in zip(points, _labels(points), strict=True)]
+        return [builder.job(point) for point in points]
     except OSError as error:
         raise UserError(f"{error.filename}: cannot be read ({error.strerror}), so the job has no id.") from error
 
@@ -68,12 +84,13 @@ class _Builder:
         self.resolved = resolved
         self.kit = code.hash_files(code.kit_files())
         self.overlay = code.hash_files(code.overlay_files(self.root))
+        self.siblings: dict[object, Siblings] = defaultdict(Siblings)
         self.image = functools.cache(self._image)
         self.model = functools.cache(self._model)
         self.data = functools.cache(self._data)
         self.reward = functools.cache(self._reward)
 
-    def job(self, point: Point, label: str) -> Job:
+    def job(self, point: Point) -> Job:
         entry, scenario, settings = point.entry, point.scenario, point.settings
         runner = self.project.runners.get(entry.runner)
         contained = self.project.uses_container(entry)
@@ -81,11 +98,12 @@ class _Builder:
         revision, weights = self.model(entry.model)
         contents = {"model": revision or weights} | ({"image": digest} if contained else {})
         reward_hash, files = self.reward(settings.get("reward", ""))
-        if "data" in settings:
-            data_revision, data_hash, data_files = self.data(settings["data"]["path"])
-            contents["data"], files = data_revision or data_hash, files + data_files
+        for place, path in data_sources(settings).items():
+            data_revision, data_hash, data_files = self.data(path)
+            contents[".".join(place)] = data_revision or data_hash
+            files += tuple(name for name in data_files if name not in files)
             if data_revision:
-                settings = settings | {"data": settings["data"] | {"revision": data_revision}}
+                settings = merge(settings, _nested((*place, "revision"), data_revision))
         names = [entry.key, scenario.kind, scenario.name, entry.model, entry.precision, entry.framework, entry.runner]
         unpinned = str(image or entry.image) if contained and not digest else None
         inputs_id = _hash(_canonical_json([names, settings, contents, unpinned]))
@@ -108,8 +126,9 @@ class _Builder:
             project_dir=str(self.root),
             origin=str(scenario.place),
         )
-        gate = scenario.mapping.get("gate")
-        return Job(spec, inputs_id, runner, image, point.time_limit_minutes, scenario.after, gate, files, label)
+        gate, siblings = scenario.mapping.get("gate"), self.siblings[scenario]
+        siblings.append(point.settings)
+        return Job(spec, inputs_id, runner, image, point.time_limit_minutes, scenario.after, gate, files, siblings)
 
     def _image(self, text: str) -> tuple[ImageRef | None, str | None]:
         try:
@@ -144,13 +163,5 @@ def _hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def _labels(points: Iterable[Point]) -> Iterable[str]:
-    flat = [(point.scenario, flatten(point.settings)) for point in points]
-    first: dict[Any, dict[str, Any]] = {}
-    varying: dict[Any, set[str]] = {}
-    for scenario, settings in flat:
-        reference = first.setdefault(scenario, settings)
-        varying.setdefault(scenario, set()).update(key for key in settings if settings[key] != reference.get(key))
-    for scenario, settings in flat:
-        telling = [key for key in settings if key in varying[scenario] and not key.endswith("additional-settings")]
-        yield " ".join(f"{key}={shown(settings[key])}" for key in telling)
+def _nested(keys: tuple[str, ...], value: str) -> Any:
+    return {keys[0]: _nested(keys[1:], value)} if keys else value

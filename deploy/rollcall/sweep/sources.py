@@ -5,10 +5,18 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from rollcall.config.entry import DATA_SOURCES, mappings_at
 from rollcall.registry.resolved import HubRepo
+from rollcall.sweep.axes import Settings
 
 _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _FILE_SUFFIXES = (*_TABLE_SUFFIXES, ".txt", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".arrow", ".yaml")
+
+
+def data_sources(settings: Settings) -> dict[tuple[str, ...], str]:
+    """The `path` of each data source that a job has, by the source's place in its settings."""
+    found = {place: given.get("path") for place in DATA_SOURCES for given in mappings_at(settings, place)}
+    return {place: path for place, path in found.items() if path}
 
 
 def local_path(root: Path, name: str) -> Path:

@@ -10,7 +10,7 @@ from rollcall.checks.context import Context
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
 from rollcall.registry.answer import FOUND, MISSING, PRIVATE
 from rollcall.registry.resolved import HubRepo
-from rollcall.sweep.sources import hub_dataset, hub_model
+from rollcall.sweep.sources import data_sources, hub_dataset, hub_model
 
 SEVERITY = BLOCKING
 WHY = "A job that cannot fetch its model or data fails only after its wait in the queue."
@@ -52,7 +52,7 @@ def check(context: Context) -> Iterator[Problem]:
 def _repositories(context: Context) -> dict[HubRepo, Place]:
     root = context.project.root
     models = {entry.model: entry for entry in reversed(context.entries) if entry.model}
-    data = {point.settings["data"].get("path"): point for point in reversed(context.points) if "data" in point.settings}
+    data = {path: (p, setting) for p in reversed(context.points) for setting, path in data_sources(p.settings).items()}
     found = [(hub_model(root, name), entry.place_of("model")) for name, entry in models.items()]
-    found += [(hub_dataset(root, path), point.place_of("data", "path")) for path, point in data.items() if path]
+    found += [(hub_dataset(root, path), point.place_of(*setting, "path")) for path, (point, setting) in data.items()]
     return {repo: place for repo, place in found if repo}

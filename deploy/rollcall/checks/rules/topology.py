@@ -49,8 +49,8 @@ def _serving(point: Point) -> Iterator[Problem]:
 
 
 def _training(point: Point) -> Iterator[Problem]:
-    settings, ranks = point.settings, max(point.gpus, 1)
-    gpus = f"the job's {ranks} GPU{'s' * (ranks > 1)}" if point.gpus else "the one process of a job without GPUs"
+    settings, ranks = point.settings, point.gpus or point.settings.get("cpu-ranks", 1)
+    gpus = f"the job's {ranks} GPU{'s' * (ranks > 1)}" if point.gpus else f"cpu-ranks {ranks}, in a job without GPUs"
     alone = [
         problem for name in ("tp", "pp", "cp", "ep", "rollout-tp") for problem in _divides(point, name, ranks, gpus)
     ]
@@ -58,14 +58,11 @@ def _training(point: Point) -> Iterator[Problem]:
     for names in () if alone else (("tp", "pp", "cp"), ("ep", "pp")):
         if ranks % (product := math.prod(settings[name] for name in names)):
             sum_shown = " × ".join(f"{name} {settings[name]}" for name in names)
-            fix = f"Lower one of them, or try `gpus: {math.lcm(ranks, product)}`."
+            fix = f"Lower one of them, or try `{'gpus' if point.gpus else 'cpu-ranks'}: {math.lcm(ranks, product)}`."
             yield Problem(point.row_place, f"{sum_shown} = {product} does not divide {gpus}.", fix)
 
-    prompts, samples, batch = (
-        settings["prompts-per-step"],
-        settings["samples-per-prompt"],
-        settings["global-batch-size"],
-    )
+    prompts, samples = settings["prompts-per-step"], settings["samples-per-prompt"]
+    batch = settings["global-batch-size"]
     rollout = f"a rollout's {prompts} prompts × {samples} samples = {prompts * samples}"
     yield from _divides(point, "global-batch-size", prompts * samples, rollout)
     replicas, remainder = divmod(ranks, settings["tp"] * settings["pp"] * settings["cp"])
