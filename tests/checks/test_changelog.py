@@ -165,6 +165,7 @@ def test_a_project_below_the_repositorys_root(project, tmp_path):
     project.at(tmp_path).commit()
     project.edit("steps: 24", "steps: 25")
     assert unrecorded(project) == [KEY]
+    assert f"file=project/{MASTER}," in project.run("check", "--format", "github").out
 
 
 @pytest.mark.parametrize("lacking", ["repository", "program"])

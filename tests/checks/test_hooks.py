@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from tests.support.project import MASTER
 
 REPO = Path(__file__).parents[2]
+PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 pytestmark = pytest.mark.slow
 
@@ -55,7 +57,7 @@ def test_the_published_hook_installs_from_a_git_url(project, pre_commit, tmp_pat
 
 
 def test_the_hook_that_init_writes_works_in_a_worktree(project, pre_commit, tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", PATH)
     project.run("init")
     project.commit()
     pre_commit("install")
@@ -65,3 +67,15 @@ def test_the_hook_that_init_writes_works_in_a_worktree(project, pre_commit, tmp_
 
 def test_this_repositorys_own_config_is_valid(pre_commit):
     pre_commit("validate-config", REPO / ".pre-commit-config.yaml")
+
+
+@pytest.mark.parametrize("base", ["HEAD~1", "0" * 40])
+def test_the_workflows_step_annotates_and_fails(project, tmp_path, base):
+    project.commit()
+    project.edit("steps: 24", "steps: 25")
+    project.commit()
+    step = yaml.safe_load((REPO / ".github/workflows/configs.yaml").read_text())["jobs"]["check"]["steps"][-1]["run"]
+    environment = os.environ | {"PATH": PATH, "BASE": base, "GITHUB_STEP_SUMMARY": str(tmp_path / "summary")}
+    done = subprocess.run(["bash", "-ec", step], cwd=project.root, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.startswith(f"::error file={MASTER},line=1,")) == (1, True)
+    assert "Blocking: `changelog`" in (tmp_path / "summary").read_text()

@@ -21,25 +21,8 @@ _EXPORTED = re.compile(r"\b[A-Z_]*(?:_TOKEN|SECRET|PASSWORD|_API_KEY)(?:=|:\s+)[
 _IN_URL = re.compile(r"://[^\s/:@]+:(?![$<{*])([^\s/@]+)@")
 # Looking for these words is many times faster than the patterns, which then run on a few lines only.
 _HINTS = (
-    "token",
-    "secret",
-    "passw",
-    "key",
-    "hf_",
-    "ghp_",
-    "gho_",
-    "ghu_",
-    "ghs_",
-    "ghr_",
-    "_pat_",
-    "glpat-",
-    "nvapi-",
-    "sk-",
-    "wandb_",
-    "xox",
-    "akia",
-    "asia",
-    "@",
+    *("token", "secret", "passw", "key", "@", "_pat_", "glpat-", "ghp_", "gho_", "ghu_", "ghs_", "ghr_"),
+    *("hf_", "nvapi-", "sk-", "wandb_", "xox", "akia", "asia"),
 )
 
 

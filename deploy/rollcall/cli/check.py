@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import argparse
 import sys
+from dataclasses import replace
+from pathlib import Path
 
-from rollcall.checks.finding import blocks
+from rollcall.checks.finding import Finding, blocks
 from rollcall.checks.review import Review, review
 from rollcall.checks.rules import RULES
 from rollcall.cli.findings import plural, print_findings, tally
 from rollcall.cli.formats import FORMATS
 from rollcall.cli.selection import project_path
+from rollcall.config.git import Git
 from rollcall.config.problem import did_you_mean, listing
 
 
@@ -30,9 +33,18 @@ def run(args: argparse.Namespace) -> int:
     if args.format == "text":
         print_findings(result.findings, sys.stdout)
         print(_summary(result))
+    elif args.format in ("github", "sarif"):
+        print(FORMATS[args.format](_from_repository_root(result.findings, args.root)))
     else:
         print(FORMATS[args.format](result.findings))
     return 1 if blocks(result.findings) else 0
+
+
+def _from_repository_root(findings: list[Finding], root: Path) -> list[Finding]:
+    """Annotations find their line only by the path in the repository, of which the project may be a folder."""
+    git = Git.find(root)
+    prefix = Path(git.ask("rev-parse", "--show-prefix") if git else "")
+    return [replace(f, place=replace(f.place, file=(prefix / f.place.file).as_posix())) for f in findings]
 
 
 def _summary(result: Review) -> str:
