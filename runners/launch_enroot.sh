@@ -30,7 +30,7 @@ start)
     # A login shell would reset the image's PATH, and without --rc the command goes to the image's entrypoint.
     export ENROOT_LOGIN_SHELL=no
     trap '' USR2 # some sites send the time warning to every process, and it would end the squashfuse that serves /
-    exec enroot start --rw --rc <(echo 'exec "$@"') "${options[@]}" "$SQUASH_FILE" "$@"
+    exec enroot start --rw --rc "$CONTAINER_RC" "${options[@]}" "$SQUASH_FILE" "$@"
     ;;
 *)
     echo "usage: $0 import | start COMMAND..." >&2

@@ -110,7 +110,7 @@ def test_a_change_of_code_alone_is_asked_about(project):
 
 def test_cancel_stops_running_and_waiting_jobs_and_retry_resumes(project):
     project.configure(jobs=2, script=["hold=2", "leave-child"]).rollcall("submit")
-    wait_for(lambda: project.steps() == [0, 1], "two steps")
+    project.await_steps(2)
     assert "Cancelled 2 jobs" in project.rollcall("cancel")
     assert project.jobs("--watch")[1]["state"] == project.states()[0] == "cancelled"
     (start,) = project.starts()
@@ -134,7 +134,7 @@ def test_ctrl_c_cancels_a_local_run(project):
 
 def test_a_job_whose_supervisor_is_killed_is_lost_and_submitted_again(project):
     project.configure(script=["hold=2"]).rollcall("submit")
-    wait_for(lambda: project.steps() == [0, 1], "two steps")
+    project.await_steps(2)
     os.kill(supervisor_of(project), signal.SIGKILL)
     wait_for(lambda: not is_running(project.starts()[0]["pid"]), "the runner's end")
     assert "was lost" in project.rollcall("status", "--watch", status=1)

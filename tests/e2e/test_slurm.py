@@ -49,7 +49,7 @@ def test_a_sweep_goes_out_as_arrays_over_two_nodes(slurm, project):
     assert sorted(Counter(slurm.queue("%F")).values()) == [2, 3]
     assert set(slurm.queue("%k")) == {comment}
 
-    wait_for(lambda: project.steps() == [0] * 4, "four running jobs")
+    project.await_steps(4)
     jobs = project.jobs()
     assert Counter((job["state"], job["step"]) for job in jobs) == {("running", 1): 4, ("pending", 0): 1}
     assert all(job["time_left"] if job["state"] == "running" else job["reason"] for job in jobs)
@@ -64,7 +64,7 @@ def test_a_sweep_goes_out_as_arrays_over_two_nodes(slurm, project):
 
 def test_a_warning_a_preemption_and_a_node_failure_each_resume(slurm, project):
     project.configure(SLURM, jobs=3, steps=6, script=["hold=3"]).rollcall("submit")
-    wait_for(lambda: len(project.steps()) == 9, "three steps of each job")
+    project.await_steps(9)
     nodes = dict(row.split() for row in slurm.queue("%i %N"))
     ((lonely, _),) = [(job, node) for job, node in nodes.items() if list(nodes.values()).count(node) == 1]
     warned, preempted = (job for job in nodes if job != lonely)
@@ -83,7 +83,7 @@ def test_a_warning_a_preemption_and_a_node_failure_each_resume(slurm, project):
 
 def test_cancel_ends_one_job_of_an_array_with_its_children(slurm, project):
     project.configure(SLURM, jobs=2, script=["hold=1", "leave-child"]).rollcall("submit")
-    wait_for(lambda: project.steps() == [0, 0], "two running jobs")
+    project.await_steps(2)
     first, second = project.jobs()
     project.rollcall("cancel", second["id"])
     wait_for(lambda: slurm.queue() == [first["slurm_id"]], "the cancelled job's end")

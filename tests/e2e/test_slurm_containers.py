@@ -45,11 +45,17 @@ def site(tmp_path_factory):
     (folder / "bin/enroot").chmod(0o755)
     environment = {f"ENROOT_{name}_PATH": str(folder / name.lower()) for name in ("CACHE", "DATA", "CONFIG")}
     environment |= {"ENROOT_ALLOW_HTTP": "y", "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(folder / "wheels")}
+    if shutil.which("enroot"):  # its own configuration, less the hooks that look for cgroups and real GPUs
+        places = (Path(enroot).resolve().parents[1] / "etc/enroot", Path("/etc/enroot"))
+        shutil.copytree(
+            next(filter(Path.exists, places)), folder / "etc", ignore=shutil.ignore_patterns("*cgroups*", "*nvidia*")
+        )
+        environment["ENROOT_SYSCONF_PATH"] = str(folder / "etc")
     with Sandbox() as sandbox, ExitStack() as cleanup:
         architecture = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
         with sandbox.network():
             registry = cleanup.enter_context(running_registry(folder))
-            digest = registry.push("test/image:1", architecture, [image_layer()], IMAGE_CONFIG)["digest"]
+            digest = registry.push("test/image:1", architecture, [image_layer()], IMAGE_CONFIG, oci=False)["digest"]
         (folder / "slurm").mkdir()
         (folder / "slurm/plugstack.conf").write_text(f"required {PYXIS}\n" if PYXIS else "")
         slurm = Slurm(sandbox, folder / "slurm", nodes=["n1"], environment=environment)
@@ -67,7 +73,7 @@ class ContainerProject(SweepProject):
         self.write("images/overlay-requirements.txt", site.lock)
 
     def configure(self, runner, launcher="enroot", **settings):
-        mounts = [*host_mounts(), str(self.site.wheels)]
+        mounts = [*host_mounts(), str(self.site.wheels), *runner.get("mounts", ())]
         runner = runner | {"launcher": launcher, "arch": platform.machine(), "mounts": mounts}
         return super().configure(runner, image=f"{self.site.host}/test/image:1", **settings)
 
@@ -140,6 +146,12 @@ def test_a_failed_or_killed_import_starts_nothing_and_blocks_nothing(project):
     assert not list(project.images.glob("*.partial"))
 
 
+def test_a_container_that_cannot_start_is_not_blamed_on_the_overlay(project):
+    output = project.configure(LOCAL | {"mounts": ["/nonesuch"]}).rollcall("run", status=1)
+    assert "failed (launch)" in output
+    assert "/nonesuch" in output
+
+
 def test_images_are_imported_ahead_listed_and_pruned(project):
     project.write("images/overlay-requirements.txt", project.site.lock[:-9] + "0" * 8)
     assert "DO NOT MATCH THE HASHES" in project.configure(LOCAL).rollcall("images", "import", status=1)
@@ -169,7 +181,7 @@ def test_signals_reach_the_runner_in_its_container(project, launcher):
         pytest.skip("needs the real enroot, and ROLLCALL_TEST_PYXIS")
     slurm = project.site.slurm
     project.configure(SLURM, launcher, jobs=2, script=["hold=2", "leave-child"]).rollcall("submit")
-    wait_for(lambda: len(project.steps()) == 4, "two steps of each job")
+    project.await_steps(4)
     assert sorted(start["environment"]["CUDA_VISIBLE_DEVICES"] for start in project.starts()) == ["0", "1"]
     assert {start["environment"]["FROM_THE_IMAGE"] for start in project.starts()} == {"yes"}
     warned, cancelled = project.jobs()

@@ -46,17 +46,18 @@ def import_image(args):
     if not (registry.startswith("127.0.0.1:") and is_set("ENROOT_ALLOW_HTTP")):
         refuse("The stand-in pulls only from loopback, with ENROOT_ALLOW_HTTP")
 
-    def get(kind, name):
+    def get(kind, name, accept=_MEDIA_TYPES):
         url = f"http://{registry}/v2/{repository}/{kind}/{name}"
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            content = opener.open(urllib.request.Request(url, headers={"Accept": _MEDIA_TYPES})).read()
+            content = opener.open(urllib.request.Request(url, headers={"Accept": accept})).read()
         except urllib.error.URLError as error:
             refuse(f"URL {url} returned error: {error}")
         if name.startswith("sha256:") and name != f"sha256:{hashlib.sha256(content).hexdigest()}":
             refuse(f"Checksum mismatch: {name}")
         return content
 
+    get("manifests", tag, "*/*")  # enroot first asks like this, so an open docker-registry hides OCI images from it
     manifest = json.loads(get("manifests", tag))
     for variant in manifest.get("manifests", ()):
         if variant["platform"]["architecture"] == _ARCHITECTURES[args.arch]:
@@ -84,6 +85,7 @@ def start(args):
         for word in words:
             if not re.fullmatch(pattern, word):
                 refuse(f"Invalid argument: {word}")
+    os.closerange(3, 1024)  # as enroot does, so --rc cannot be a process substitution
     script = Path(args.rc).read_text() if args.rc else None
     root = unpack(args.image)
     (root / "etc/passwd").write_text("root:x:0:0:root:/root:/bin/sh\n")  # as enroot's shadow hook does

@@ -100,6 +100,15 @@ class SweepProject:
         texts = [path.read_text() for path in self.runs.glob(f"{job_id}/metrics.jsonl")]
         return [json.loads(line)["step"] for text in texts for line in text.split("\n")[:-1]]
 
+    def await_steps(self, count):
+        """For jobs that then hold, so any result means that one has gone wrong."""
+
+        def reached():
+            assert not [path.read_text() for path in self.runs.glob("*/result.json")]
+            return len(self.steps()) == count
+
+        wait_for(reached, f"{count} steps")
+
     def result(self, job_id):
         return json.loads((self.runs / job_id / "result.json").read_text())
 

@@ -98,6 +98,7 @@ class Container:
             "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
         }
         names = [*passed_variables(self.runner), "NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES"]
+        environment["CONTAINER_RC"] = str(Path(__file__).with_name("no_entrypoint.sh"))
         environment["CONTAINER_ENV"] = " ".join(dict.fromkeys(names))
         environment["CONTAINER_MOUNTS"] = "\n".join(":".join(by_target[target]) for target in sorted(by_target))
         return Command(["bash", str(self.launcher), "start", *command], environment)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,8 @@ from rollcall.cluster.failures import Failure, failure
 from rollcall.cluster.once import BuildFailed, build_once
 from rollcall.cluster.records import replace_record
 from rollcall.cluster.tails import tail
+
+_CONTAINER_ERROR = re.compile(r"^\[ERROR\]|^enroot-\w+: |pyxis: |^srun: unrecognized|: not found$", re.MULTILINE)
 
 
 class Worker(Protocol):
@@ -69,5 +72,7 @@ def prepare(container: Container, worker: Worker, with_overlay: bool = True) -> 
             try:
                 build_once(target, build, worker.pause)
             except BuildFailed as error:
+                if kind == "overlay" and _CONTAINER_ERROR.search(str(error)):
+                    return failure("launch", f"No container of {container.reference} could be started.", str(error))
                 return failure(kind, f"The {kind} of {container.reference} failed.", str(error))
     return None
