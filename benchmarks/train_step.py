@@ -14,11 +14,13 @@ import random
 import statistics
 import tempfile
 import time
+from importlib import resources
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
+from rollcall_runner.team import Team
 from rollcall_runner.training.batches import Trajectory
 from rollcall_runner.training.trainer import Trainer
 
@@ -65,16 +67,14 @@ def timed_step(trainer: Trainer, batch: list[Trajectory]) -> dict[str, float]:
 
 def compare(shape: dict[str, int], layers: int, tokens: int, repeats: int) -> dict[str, dict[str, float]]:
     device, batch = torch.device("cuda", 0), mixed_lengths(tokens)
-    settings = {
-        **{"global-batch-size": len(batch), "max-tokens-per-gpu": tokens, "clip-low": 0.2, "clip-high": 0.28},
-        **{"lr": 0.0, "weight-decay": 0.0, "max-grad-norm": 1.0, "grad-dtype": "fp32"},
-        **{"logp-strict": True, "temperature": 1.0},
-    }
+    schema = json.loads((resources.files("rollcall") / "config/schemas/rl-settings.schema.json").read_text())
+    settings = {key: setting.get("default") for key, setting in schema["properties"].items()}
+    settings |= {"global-batch-size": len(batch), "max-tokens-per-gpu": tokens, "lr": 0.0}
+    team = Team(device)
     with tempfile.TemporaryDirectory() as name:
         save_model(shape, layers, device, Path(name))
         trainers = {
-            logp: Trainer.from_settings(Path(name), device, torch.bfloat16, settings | {"logp": logp})
-            for logp in ("native", "fused")
+            logp: Trainer(team, Path(name), torch.bfloat16, settings | {"logp": logp}) for logp in ("native", "fused")
         }
     rounds = [
         {logp: timed_step(each, batch) for logp, each in trainers.items()} for _ in range(WARM_UP_STEPS + repeats)

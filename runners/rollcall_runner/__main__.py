@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import importlib
 import logging
-import os
 import sys
-import warnings
 from pathlib import Path
-from typing import Any
 
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, RunFolder, UserError
+from rollcall_runner.environment import log_to_stdout, prepare_environment, private_folder
 from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.interrupts import TimeWarning, exit_on_termination
-from rollcall_runner.limits import unsupported_job
+from rollcall_runner.limits import rank_count, unsupported_job
+from rollcall_runner.ranks import Outcome, run_ranks
 from rollcall_runner.telemetry.manifest import write_manifest
 
 log = logging.getLogger("rollcall_runner")
@@ -25,71 +26,60 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m rollcall_runner", description="Run one Rollcall job.")
     parser.add_argument("folder", type=Path, help="a run folder that holds spec.json")
     folder = RunFolder(parser.parse_args().folder.resolve())
-    _log_to_stdout()
+    log_to_stdout()
     try:
         spec = JobSpec.read(folder.spec)
+        result = JobResult.read(folder.result) if folder.result.exists() else None
     except UserError as error:
         log.error("%s", error)
         return 1
-    if not (folder.result.exists() and JobResult.read(folder.result).succeeded):
+    if not (result and result.succeeded):
         folder.result.unlink(missing_ok=True)
-        result = _outcome(spec, folder, time_warning)
+        result = _run_job(spec, folder, time_warning)
         if result is None:
             log.info("Saved, and stopped for the time limit.")
             return EXIT_INTERRUPTED
         result.write(folder.result)
-    result = JobResult.read(folder.result)
     if result.error:
         log.error("%s", result.error)
     write_manifest(spec, folder)
     return 0 if result.succeeded else 1
 
 
-def _outcome(spec: JobSpec, folder: RunFolder, time_warning: TimeWarning) -> JobResult | None:
+def _run_job(spec: JobSpec, folder: RunFolder, time_warning: TimeWarning) -> Outcome:
+    if problems := list(unsupported_job(spec)):
+        return _users_mistake(spec, " Also, ".join(problems))
+    folder.logs.mkdir(exist_ok=True)
+    size = rank_count(spec)
+    prepare_environment(spec.gpus, size)
+    with private_folder() as private:
+        run_rank = functools.partial(_run_rank, spec, folder, private, time_warning)
+        if size == 1:
+            return run_rank(0)
+        if spec.gpus == 0:
+            importlib.import_module("rollcall_runner.rl.job")  # once for all ranks; on a GPU it would start CUDA
+        return run_ranks(size, run_rank, warned=lambda: time_warning.received)
+
+
+def _run_rank(spec: JobSpec, folder: RunFolder, private: Path, time_warning: TimeWarning, rank: int) -> Outcome:
+    if rank:
+        log.setLevel(logging.ERROR)
     try:
-        summary = _run(spec, folder, time_warning)
+        from rollcall_runner.rl.job import run_rl  # imports torch, which reads the environment once
+
+        summary = run_rl(spec, folder, rank, private, time_warning)
     except UserError as error:
-        return JobResult("failed", f"{spec.origin or spec.key}: {error}")
+        return _users_mistake(spec, str(error))
     except (JobError, ChildDied) as error:
         return JobResult("failed", str(error))
     except Exception as error:
-        log.exception("The runner failed unexpectedly.")
+        log.exception("Rank %d failed unexpectedly.", rank)
         return JobResult("failed", f"{type(error).__name__}: {error}")
     return None if summary is None else JobResult("succeeded", summary=summary)
 
 
-def _run(spec: JobSpec, folder: RunFolder, time_warning: TimeWarning) -> dict[str, Any] | None:
-    if problems := list(unsupported_job(spec)):
-        raise UserError(" Also, ".join(problems))
-    folder.logs.mkdir(exist_ok=True)
-    _prepare_environment(spec)
-    from rollcall_runner.rl.job import run_rl  # imports torch, which reads the environment once
-
-    return run_rl(spec, folder, time_warning)
-
-
-def _prepare_environment(spec: JobSpec) -> None:
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if spec.gpus == 0:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
-        options = os.environ.get(name, "").split(",")
-        kept = [option for option in options if not option.strip().startswith("expandable_segments")]
-        if kept != options:
-            log.warning("%s: expandable_segments is ignored, since its memory cannot be shared with vLLM.", name)
-            os.environ[name] = ",".join(kept)
-
-
-def _log_to_stdout() -> None:
-    handler = logging.StreamHandler(sys.stdout)
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    # Megatron reports, many times over, that it runs without Transformer Engine, which is how it is meant to run here.
-    warnings.filterwarnings("ignore", module="megatron")
-    logging.getLogger("megatron").setLevel(logging.ERROR)
+def _users_mistake(spec: JobSpec, message: str) -> JobResult:
+    return JobResult("failed", f"{spec.origin or spec.key}: {message}")
 
 
 if __name__ == "__main__":

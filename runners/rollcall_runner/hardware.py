@@ -14,16 +14,16 @@ DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def claim_device(gpus: int) -> torch.device:
+def claim_device(gpus: int, rank: int) -> torch.device:
     if gpus == 0:
         _keep_freed_memory()
         return torch.device("cpu")
-    if not torch.cuda.is_available():
+    if torch.cuda.device_count() < gpus or not torch.cuda.is_available():
         raise UserError(
-            f"the job asks for a GPU, but PyTorch {torch.__version__} sees none. Check `nvidia-smi` on the node, and "
-            "that its driver is new enough for this PyTorch; or use a runner without GPUs."
+            f"the job asks for {gpus} GPU(s), but PyTorch {torch.__version__} cannot use that many. Check `nvidia-smi` "
+            "on the node, and that its driver is new enough for this PyTorch; or use a runner without GPUs."
         )
-    return torch.device("cuda", 0)
+    return torch.device("cuda", rank)
 
 
 def usable_precision(precision: str, device: torch.device) -> str:

@@ -39,9 +39,10 @@ class HfWeights:
                     f"is {self.shapes.get(name, 'absent')}. Download or save the model again."
                 )
 
-    def __getitem__(self, name: str) -> torch.Tensor:
+    def read(self, name: str, dim: int, start: int, length: int) -> torch.Tensor:
+        """A part of a tensor, cut short at its end. The rest is never loaded."""
         with safe_open(self._files[name], "pt") as file:
-            return file.get_tensor(name)
+            return file.get_slice(name)[(*[slice(None)] * dim, slice(start, start + length))]
 
 
 def _weight_files(folder: Path) -> list[Path]:

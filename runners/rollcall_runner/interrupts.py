@@ -1,10 +1,14 @@
-"""The two signals that the launcher sends: SIGUSR2 asks for a checkpoint and a stop, SIGTERM for a stop now."""
+"""Signals. From the launcher, SIGUSR2 asks for a checkpoint and a stop, and SIGTERM for a stop now."""
 
 from __future__ import annotations
 
+import ctypes
 import signal
 import sys
 from types import FrameType
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
 
 
 class TimeWarning:
@@ -23,3 +27,15 @@ def exit_on_termination() -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGTERM:  # nohup means it
             signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+
+def die_with_parent(by: signal.Signals) -> None:
+    """Called in a child, for when the job is killed outright and cannot stop it."""
+    _prctl(_PR_SET_PDEATHSIG, by)
+
+
+def exit_ending(status: int) -> str:
+    if status >= 0:
+        return f"died (exit status {status})"
+    hint = " (most often the host ran out of memory)" if status == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-status).name}{hint}"

@@ -14,9 +14,8 @@ from pathlib import Path
 from rollcall.spec import JobSpec, UserError
 from rollcall_runner.limits import unsupported_job
 from rollcall_runner.model_files import check_model, local_model
-from rollcall_runner.rl.dataset import DataSource, check_dataset
+from rollcall_runner.rl.dataset import check_dataset, data_sources
 from rollcall_runner.rl.rewards import check_reward
-from rollcall_runner.settings import pick
 
 
 def problems(spec: JobSpec) -> Iterator[str]:
@@ -26,7 +25,7 @@ def problems(spec: JobSpec) -> Iterator[str]:
         return
     project = Path(spec.project_dir)
     found = (
-        _complaint(check_dataset, pick(DataSource, spec.settings["data"]), project),
+        *(_complaint(check_dataset, source, project) for source in data_sources(spec.settings)),
         _complaint(check_reward, spec.settings["reward"], project),
         _model_complaint(spec),
     )

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import signal
+import time
 
 import pytest
 from tests.support.jobs import REWARD, run_folder, small_job, start_runner
 from tests.support.models import tiny_model
+from tests.support.trajectories import MOE
 
 from rollcall.spec import EXIT_INTERRUPTED, JobResult
 
@@ -103,3 +105,38 @@ def test_a_model_that_cannot_be_had_fails_with_its_place(tmp_path, monkeypatch):
     folder = run_folder(tmp_path / "run", small_job(tmp_path, "nobody/no-such-model"))
     assert finish(folder) == 1
     assert JobResult.read(folder.result).error.startswith("configs/test-master.yaml:9: model nobody/no-such-model: ")
+
+
+# The pre-gate entry's layout, on two processes in the place of two GPUs.
+PREGATE = {
+    **{"cpu_ranks": 2, "tp": 2, "ep": 2, "rollout_tp": 2, "prompts_per_step": 2, "samples_per_prompt": 8},
+    **{"grad_dtype": "bf16", "optimizer": "cpu-adam", "recompute": True, "steps": 8, "lr": 5e-3},
+}
+
+
+def test_the_pregate_layout_learns_through_a_warning_and_a_ranks_death(tmp_path):
+    model = tiny_model(tmp_path / "model", "qwen3_moe", **MOE, tie_word_embeddings=False)
+    held_out = {"data": {"path": "prompts.jsonl"}, "interval": 3, "max-prompts": 5, "temperature": 1.0}
+    folder = run_folder(tmp_path / "run", small_job(tmp_path, model, "bf16", eval=held_out, **PREGATE))
+    (tmp_path / "my_reward.py").write_text(SIGNALLING)
+
+    (tmp_path / "signal").write_text(f"1 {signal.SIGKILL}")
+    assert finish(folder) == 1
+    assert JobResult.read(folder.result).error.startswith("trainer rank 0 was killed by SIGKILL")
+
+    (tmp_path / "signal").unlink()
+    runner = start_runner(folder)
+    while not folder.read_metrics():
+        assert runner.poll() is None, runner.stdout.read()
+        time.sleep(0.02)
+    runner.send_signal(signal.SIGUSR2)
+    runner.communicate()
+    assert runner.returncode == EXIT_INTERRUPTED
+
+    assert finish(folder) == 0
+    rows, summary = folder.read_metrics(), JobResult.read(folder.result).summary
+    assert [row["step"] for row in rows] == list(range(8))
+    assert [row["step"] for row in rows if "eval/reward_mean" in row] == [2, 5, 7]
+    assert len((folder.samples / "eval-000000.jsonl").read_text().splitlines()) == 5
+    assert summary["eval_last"] > summary["eval_first"] + 0.3
+    assert summary["logprob_gap_max"] < 0.1

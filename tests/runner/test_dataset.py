@@ -14,7 +14,7 @@ CSV = 'prompt,answer\n"Café, 2 + 2?",4\n"Say ""hi"";\nthen stop",hi\n'
 
 
 def source(path, **changes):
-    defaults = {"split": "train", "prompt_key": "prompt", "answer_key": "answer", "shuffle": True}
+    defaults = {"split": "train", "prompt_key": "prompt", "answer_key": "answer"}
     return DataSource(path, **defaults | changes)
 
 

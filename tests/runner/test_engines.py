@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from rollcall_runner.errors import JobError
 from rollcall_runner.rollout.embedded import EmbeddedEngine
 from rollcall_runner.rollout.engine import Completion, Sampling, stop_token_ids
-from rollcall_runner.rollout.vllm_engine import parse_completion
+from rollcall_runner.rollout.vllm_client import parse_completion
 from rollcall_runner.rollout.weight_bucket import WeightBucket
 
 pytestmark = pytest.mark.slow
@@ -18,16 +18,19 @@ CPU = torch.device("cpu")
 PROMPTS = [[5, 6, 7], [9] * 11]
 
 
-def embedded(folder, top_k=0):
-    sampling = Sampling(8, 12, temperature=0.6, top_p=1.0, top_k=top_k, stop_token_ids=list(range(25)))
-    return EmbeddedEngine(folder, sampling, CPU, torch.float32, seed=0)
+def embedded(folder):
+    return EmbeddedEngine(folder, CPU, torch.float32, seed="0")
+
+
+def sampling(temperature=0.6, top_k=0):
+    return Sampling(8, 12, temperature, top_p=1.0, top_k=top_k, stop_token_ids=list(range(25)))
 
 
 def test_embedded_logprobs_are_the_models_at_the_temperature_whatever_its_own_defaults(tmp_path):
     folder = tiny_model(tmp_path)
     (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 2}))
     model = AutoModelForCausalLM.from_pretrained(folder)
-    groups = embedded(folder).generate(PROMPTS, version=0)
+    groups = embedded(folder).generate(PROMPTS, sampling(), version=0)
     assert {completion.truncated for group in groups for completion in group} == {True, False}
     for prompt, group in zip(PROMPTS, groups, strict=True):
         for completion in group:
@@ -38,9 +41,10 @@ def test_embedded_logprobs_are_the_models_at_the_temperature_whatever_its_own_de
             assert len(completion.ids) == 12 if completion.truncated else completion.ids[-1] < 25
 
 
-def test_top_k_truncates(model_folder):
-    (group,) = embedded(model_folder, top_k=1).generate(PROMPTS[:1], version=0)
-    assert group == [group[0]] * 8
+def test_top_k_of_one_is_greedy(model_folder):
+    engine = embedded(model_folder)
+    groups = [engine.generate(PROMPTS[:1], each, version=0)[0] for each in (sampling(top_k=1), sampling(temperature=0))]
+    assert [completion.ids for group in groups for completion in group] == [groups[0][0].ids] * 16
 
 
 def test_a_short_sync_names_the_tensor(model_folder):
@@ -58,7 +62,7 @@ def test_every_stop_id_of_the_model_counts(tmp_path):
 
 def test_transfers_follow_bytes_not_tensors(tmp_path):
     sent = {f"expert.{n}": torch.randn(16, 8).to(torch.bfloat16).T for n in range(128)} | {"odd": torch.randn(3)}
-    writer = WeightBucket.create(64 * 256, CPU, tmp_path)
+    writer = WeightBucket.create(64 * 256, CPU, tmp_path / "bucket")
     reader = WeightBucket.open(json.loads(json.dumps(writer.handle())))
     fillings = [{n: t.clone() for n, t in reader.read(layout)} for layout in writer.fillings(sent.items())]
     assert list(map(len, fillings)) == [64, 64, 1]
@@ -71,7 +75,7 @@ def reply(ids, logprobs, finish_reason="stop"):
 
 
 def test_a_reply_keeps_its_ids():
-    assert parse_completion(reply([4, 5], [-1.0, 0], "length")) == Completion([4, 5], [-1.0, 0], truncated=True)
+    assert parse_completion(reply([4, 5], [-1.0, 0], "length"), 3) == Completion([4, 5], [-1.0, 0], truncated=True)
 
 
 @pytest.mark.parametrize(
@@ -86,4 +90,4 @@ def test_a_reply_keeps_its_ids():
 )
 def test_a_broken_reply_is_refused(bad, message):
     with pytest.raises(JobError, match=message):
-        parse_completion(bad)
+        parse_completion(bad, 3)

@@ -26,9 +26,10 @@ def test_a_sound_job_passes_and_a_fault_is_told_once_without_any_library(tmp_pat
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"gpus": 2, "tp": 2}, "one GPU, but this job has gpus 2, tp 2"),
+        ({"gpus": 2, "cp": 2}, "no context parallelism"),
         ({"precision": "fp8"}, "no precision `fp8`"),
-        ({"optimizer": "cpu-adam"}, "no `optimizer: cpu-adam`"),
+        ({"routing_replay": True}, "only vLLM reports its routing"),
+        ({"eval": {"data": {"path": "test.csv"}}}, "test.csv does not exist"),
         ({"max_tokens_per_gpu": 71}, r"64 \+ max-response-len 8 = 72 tokens do not fit max-tokens-per-gpu 71"),
         ({"reward": "my_reward:leters"}, "Did you mean `letters`"),
         ({"model": "./absent"}, "there is no folder"),
@@ -53,4 +54,20 @@ def test_a_doomed_job_is_refused(tmp_path, changes, message):
 def test_a_model_that_cannot_be_trained_is_refused(tmp_path, config, message):
     (tmp_path / "config.json").write_text(json.dumps(config))
     (problem,) = problems(small_job(tmp_path, tmp_path))
+    assert message in problem
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        ({"tp": 8}, "tp 8 does not divide its 2 key-value heads. Try `tp: 2`."),
+        ({"pp": 8}, "pp 8 does not divide its 28 layers. Try `pp: 4`."),
+        ({"rollout_tp": 8}, "rollout-tp 8 does not divide its 12 attention heads. Try `rollout-tp: 4`."),
+        ({"ep": 2}, "it has no experts"),
+    ],
+)
+def test_a_layout_must_divide_the_model(tmp_path, layout, message):
+    config = {"model_type": "qwen2", "num_attention_heads": 12, "num_key_value_heads": 2, "num_hidden_layers": 28}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (problem,) = problems(small_job(tmp_path, tmp_path, gpus=8, **layout))
     assert message in problem

@@ -1,26 +1,23 @@
 """The Megatron trainer against transformers and the plain formulas."""
 
-import random
+import dataclasses
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tests.support.jobs import small_settings
 from tests.support.models import tiny_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from tests.support.trainers import trainer_for
+from tests.support.trajectories import MOE, copied, reference_logprobs, reference_model, reference_pass, trajectories
+from transformers import AutoTokenizer
 
 from rollcall.spec import UserError
 from rollcall_kernels import UnsupportedInput
 from rollcall_runner.errors import JobError
 from rollcall_runner.training import logprobs as logprobs_module
-from rollcall_runner.training.batches import MicroBatch, Trajectory
 from rollcall_runner.training.checkpoints import Checkpoints
 from rollcall_runner.training.export import export_model
-from rollcall_runner.training.trainer import Trainer
 
 pytestmark = pytest.mark.slow
-# One process holds one kind of process group, so where there is a card these tests use it.
-DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500.0,
@@ -35,43 +32,9 @@ FAMILIES = {
     "llama3-rope": ("llama", {"tie_word_embeddings": False, "rope_parameters": LLAMA3_ROPE}),
     "qwen2": ("qwen2", {"vocab_size": 1001}),
     "qwen3-yarn": ("qwen3", {"tie_word_embeddings": False, "rope_parameters": YARN_ROPE}),
+    "moe": ("qwen3_moe", MOE),
+    "moe-unnormalised": ("qwen3_moe", MOE | {"norm_topk_prob": False}),
 }
-
-
-def trainer_for(folder, dtype=torch.float32, **changes):
-    return Trainer.from_settings(folder, DEVICE, dtype, small_settings(**{"max_grad_norm": 1e9} | changes))
-
-
-def trajectories(lengths=(3, 5, 40, 200), advantages=(1.0, -0.5, 0.7, -1.2)):
-    rng = random.Random(0)
-    made = []
-    for length, advantage in zip(lengths, advantages, strict=True):
-        ids, cut = [rng.randrange(260) for _ in range(length)], max(1, length // 3)
-        made.append(Trajectory(ids[:cut], ids[cut:], [-5.0] * (length - cut), advantage))
-    return made
-
-
-def reference_logprobs(model, trajectory, temperature=1.0):
-    ids = torch.tensor(trajectory.prompt_ids + trajectory.response_ids, device=model.device)
-    start = len(trajectory.prompt_ids)
-    logits = model(ids[None]).logits[0, start - 1 : -1].float() / temperature
-    return logits.log_softmax(-1).gather(1, ids[start:, None])[:, 0]
-
-
-def reference_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(DEVICE)
-
-
-def copied(tensors):
-    return {name: tensor.clone() for name, tensor in tensors}
-
-
-def reference_pass(folder, batch, temperature=1.0):
-    model = reference_model(folder)
-    logprobs = [reference_logprobs(model, each, temperature) for each in batch]
-    tokens = sum(map(len, logprobs))
-    (-sum(each.advantage * its.sum() for each, its in zip(batch, logprobs, strict=True)) / tokens).backward()
-    return torch.cat(logprobs).detach(), {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
 @pytest.mark.parametrize("logp", ["native", "fused"])
@@ -79,12 +42,12 @@ def reference_pass(folder, batch, temperature=1.0):
 def test_logprobs_and_gradients_match_transformers(tmp_path, family, logp):
     model_type, changes = FAMILIES[family]
     folder, batch = tiny_model(tmp_path, model_type, **changes), trajectories(advantages=(1.0, 0.0, 0.7, -1.2))
-    logprobs, gradients = reference_pass(folder, batch, temperature=0.6)
+    logprobs, gradients = reference_pass(reference_model(folder), batch, temperature=0.6)
     trainer = trainer_for(folder, logp=logp, temperature=0.6)
 
-    torch.testing.assert_close(trainer.logprobs(MicroBatch.of(batch, DEVICE)), logprobs, atol=2e-5, rtol=1e-5)
+    torch.testing.assert_close(trainer.logprobs(batch), logprobs, atol=2e-5, rtol=1e-5)
     metrics = trainer.update(batch)
-    torch.testing.assert_close(dict(trainer.gradients()), gradients, atol=2e-6, rtol=1e-4)
+    torch.testing.assert_close(copied(trainer.gradients()), gradients, atol=2e-6, rtol=1e-4)
     assert metrics["train/logprob_mean"] == pytest.approx(float(logprobs.mean()), abs=1e-5)
     assert metrics["train/rollout_logprob_abs_diff"] == pytest.approx(float((logprobs + 5).abs().mean()), abs=1e-5)
     assert metrics["train/rl_kernel_fallback_count"] == 0
@@ -97,10 +60,10 @@ def test_logprobs_and_gradients_match_transformers(tmp_path, family, logp):
 def test_bf16_gradients_are_near_fp32s(tmp_path, family, logp, grad_dtype):
     model_type, changes = FAMILIES[family]
     folder, batch = tiny_model(tmp_path, model_type, **changes), trajectories()
-    _, gradients = reference_pass(folder, batch)
+    _, gradients = reference_pass(reference_model(folder), batch)
     trainer = trainer_for(folder, torch.bfloat16, logp=logp, grad_dtype=grad_dtype, max_tokens_per_gpu=200)
     trainer.update(batch)
-    for name, ours in trainer.gradients():
+    for name, ours in copied(trainer.gradients()).items():
         assert (ours - gradients[name]).norm() < 0.06 * gradients[name].norm(), name
 
 
@@ -111,29 +74,64 @@ def test_gradients_do_not_depend_on_how_the_batch_is_cut(model_folder):
         assert [result[key] for result in results] == pytest.approx([results[0][key]] * 3, rel=1e-5)
 
 
-@pytest.mark.parametrize("logp", ["native", "fused"])
-def test_two_updates_a_rollout_follow_clipped_grpo_with_adam(model_folder, logp):
-    batch = trajectories((20, 30, 25, 35))
-    model = reference_model(model_folder)
-    adam = torch.optim.Adam(model.parameters(), lr=3e-3)
-    old = [reference_logprobs(model, each).detach() for each in batch]
-    losses = []
-    for part in (slice(0, 2), slice(2, 4)):
-        ratios = torch.cat([reference_logprobs(model, each) for each in batch[part]]).sub(torch.cat(old[part])).exp()
-        advantages = torch.tensor([each.advantage for each in batch[part] for _ in each.response_ids], device=DEVICE)
-        losses.append(-torch.minimum(ratios * advantages, ratios.clamp(0.8, 1.28) * advantages).mean())
-        adam.zero_grad()
-        losses[-1].backward()
-        adam.step()
-    assert (ratios < 0.8).any() and (ratios > 1.28).any()
+def test_recompute_changes_no_gradient(tmp_path):
+    folder = tiny_model(tmp_path, "qwen3_moe", **MOE)
+    trainers = [trainer_for(folder, recompute=recompute) for recompute in (False, True)]
+    for trainer in trainers:
+        trainer.update(trajectories())
+    torch.testing.assert_close(*(copied(trainer.gradients()) for trainer in trainers))
 
-    trainer = trainer_for(model_folder, logp=logp, lr=3e-3, global_batch_size=2)
-    metrics = trainer.update(batch)
-    assert metrics["train/updates"] == 2
-    assert metrics["train/loss"] == pytest.approx(sum(losses).item() / 2, abs=1e-4)
-    assert metrics["train/logprob_mean"] == pytest.approx(float(torch.cat(old).mean()), abs=1e-5)
-    for name, weight in trainer.weights():
-        assert (weight - model.get_parameter(name)).abs().mean() < 1e-5, name
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.08)])
+def test_replayed_routes_are_followed(tmp_path, dtype, tolerance):
+    """Each block sends every token to two experts of its own, which leaves the other six without any."""
+    folder, pairs = tiny_model(tmp_path, "qwen3_moe", **MOE), torch.tensor([[1, 6], [3, 4]])
+    batch = [dataclasses.replace(each, routes=pairs.expand(len(each), 2, 2)) for each in trajectories()]
+    model = reference_model(folder)
+    for layer, pair in zip(model.model.layers, pairs, strict=True):
+        layer.mlp.gate.register_forward_hook(
+            lambda gate, inputs, output, pair=pair: (
+                output[0],
+                (inputs[0] @ gate.weight.T)[:, pair].softmax(-1),
+                pair.expand(len(inputs[0]), 2),
+            )
+        )
+    _, gradients = reference_pass(model, batch)
+    trainer = trainer_for(folder, dtype, recompute=True)
+    trainer.update(batch)
+    for name, ours in copied(trainer.gradients()).items():
+        assert (ours - gradients[name]).norm() <= tolerance * gradients[name].norm(), name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("grad_dtype", ["fp32", "bf16"])
+def test_adam_on_the_host_takes_the_same_steps(model_folder, grad_dtype):
+    trainers = [
+        trainer_for(model_folder, torch.bfloat16, optimizer=name, grad_dtype=grad_dtype)
+        for name in ("adam", "cpu-adam")
+    ]
+    start = copied(trainers[0].weights())
+    for trainer in trainers * 2:
+        trainer.update(trajectories())
+    plain, hosted = (copied(trainer.weights()) for trainer in trainers)
+    for name, weight in hosted.items():
+        assert (weight - plain[name]).float().norm() < 0.1 * (plain[name] - start[name]).float().norm(), name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("optimizer", ["adam", "cpu-adam"])
+def test_offloading_frees_the_card_and_changes_nothing(tmp_path, optimizer):
+    folder, batch = tiny_model(tmp_path, vocab_size=32768), trajectories((9, 12), (1.0, -1.0))
+    resident, offloaded = (trainer_for(folder, torch.bfloat16, optimizer=optimizer) for _ in range(2))
+    for _ in range(3):
+        for trainer in (resident, offloaded):
+            trainer.update(batch)
+        before = torch.cuda.memory_allocated()
+        offloaded.offload_all_but_weights()
+        torch.testing.assert_close(copied(offloaded.weights()), copied(resident.weights()), atol=0, rtol=0)
+        offloaded.offload_weights()
+        assert before - torch.cuda.memory_allocated() > 32768 * 64 * (18 if optimizer == "adam" else 6)
+        offloaded.reload()
 
 
 def test_a_step_of_tied_groups_leaves_the_weights(model_folder):
@@ -142,16 +140,16 @@ def test_a_step_of_tied_groups_leaves_the_weights(model_folder):
     before = copied(trainer.weights())
     metrics = trainer.update(trajectories(advantages=[0.0] * 4))
     assert (metrics["train/grad_norm"], metrics["train/updates"]) == (0, 0)
-    torch.testing.assert_close(dict(trainer.weights()), before, atol=0, rtol=0)
+    torch.testing.assert_close(copied(trainer.weights()), before, atol=0, rtol=0)
 
 
 def test_a_non_finite_gradient_never_reaches_the_weights(model_folder):
     trainer = trainer_for(model_folder)
     before = copied(trainer.weights())
-    trainer._model.decoder.final_norm.weight.register_hook(lambda gradient: gradient * float("nan"))
+    trainer._policy.module.decoder.final_norm.weight.register_hook(lambda gradient: gradient * float("nan"))
     with pytest.raises(JobError, match="not finite"):
         trainer.update(trajectories())
-    torch.testing.assert_close(dict(trainer.weights()), before, atol=0, rtol=0)
+    torch.testing.assert_close(copied(trainer.weights()), before, atol=0, rtol=0)
 
 
 def test_counters_give_totals_and_deltas(model_folder):
@@ -192,16 +190,17 @@ def test_strict_mode_fails_instead(model_folder, refusing_kernel):
         trainer_for(model_folder).update(trajectories())
 
 
+@pytest.mark.parametrize("optimizer", ["adam", pytest.param("cpu-adam", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_restored_trainer_goes_on_bit_for_bit(model_folder, tmp_path, dtype):
+def test_a_restored_trainer_goes_on_bit_for_bit(model_folder, tmp_path, dtype, optimizer):
     batch, checkpoints = trajectories((9, 12), (1.0, -1.0)), Checkpoints(tmp_path, interval=1, precision="fp32")
-    unbroken = trainer_for(model_folder, dtype)
+    unbroken = trainer_for(model_folder, dtype, optimizer=optimizer)
     for done in (1, 2, 3):
         unbroken.update(batch)
         checkpoints.save(unbroken, done)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["step-000002", "step-000003"]
 
-    resumed = trainer_for(model_folder, dtype)
+    resumed = trainer_for(model_folder, dtype, optimizer=optimizer)
     assert checkpoints.restore(resumed) == 3
     calls = [trainer.update(batch)["train/rl_kernel_linear_logp_call_count_total"] for trainer in (unbroken, resumed)]
     assert calls == [4, 4]
@@ -225,19 +224,21 @@ def test_a_failed_save_leaves_the_last_checkpoint(model_folder, tmp_path, monkey
     torch.testing.assert_close(dict(resumed.weights()), dict(trainer.weights()), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("shard_size", ["4GB", "100KB"])
+@pytest.mark.parametrize("shard_size", [10**9, 10**5])
 def test_transformers_loads_the_export(tmp_path, shard_size):
-    folder = tiny_model(tmp_path / "model", "qwen2")
+    folder = tiny_model(tmp_path / "model", "qwen3_moe", **MOE)
     trainer = trainer_for(folder)
     trainer.update(trajectories())
-    export_model(trainer.weights(), folder, AutoTokenizer.from_pretrained(folder), tmp_path / "hf", shard_size)
+    export_model(
+        trainer.team, trainer.weights(), folder, AutoTokenizer.from_pretrained(folder), tmp_path / "hf", shard_size
+    )
 
     batch = trajectories()[2:3]
-    ours = trainer.logprobs(MicroBatch.of(batch, DEVICE))
+    ours = trainer.logprobs(batch)
     torch.testing.assert_close(reference_logprobs(reference_model(tmp_path / "hf"), batch[0]), ours)
-    torch.testing.assert_close(trainer_for(tmp_path / "hf").logprobs(MicroBatch.of(batch, DEVICE)), ours)
+    torch.testing.assert_close(trainer_for(tmp_path / "hf").logprobs(batch), ours)
     assert AutoTokenizer.from_pretrained(tmp_path / "hf").chat_template
-    assert (len(list((tmp_path / "hf").glob("*.safetensors"))) > 1) == (shard_size == "100KB")
+    assert (len(list((tmp_path / "hf").glob("*.safetensors"))) > 1) == (shard_size == 10**5)
 
 
 def rewritten(folder, change):

@@ -26,7 +26,7 @@ def _filled(schema, *layers):
     settings = {}
     for key, setting in schema["properties"].items():
         given = [layer[key] for layer in layers if key in layer]
-        if "properties" in setting:
+        if "properties" in setting and (given or "default" in setting):
             settings[key] = _filled(setting, *given)
         elif given or "default" in setting:
             settings[key] = given[-1] if given else setting["default"]

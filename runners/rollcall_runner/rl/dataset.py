@@ -5,13 +5,14 @@ from __future__ import annotations
 import difflib
 import importlib.util
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rollcall.spec import UserError
 from rollcall_runner.rl.tables import READERS, Row, column_name, read_rows
+from rollcall_runner.settings import pick
 
 _UNREAD_SUFFIXES = (".txt", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".arrow", ".yaml")
 
@@ -22,7 +23,6 @@ class DataSource:
     split: str
     prompt_key: str
     answer_key: str
-    shuffle: bool
     subset: str | None = None
     revision: str | None = None
     system_prompt: str | None = None
@@ -33,6 +33,15 @@ class Problem:
     place: str
     messages: list[dict[str, Any]]
     answer: Any
+
+
+def data_sources(settings: Mapping[str, Any]) -> list[DataSource]:
+    """The training prompts, then any held-out ones, which are read as `data` is unless they say otherwise."""
+    data, held_out = settings["data"], settings["eval"].get("data")
+    if not held_out:
+        return [pick(DataSource, data)]
+    inherited = {key: value for key, value in data.items() if key not in ("subset", "revision")}
+    return [pick(DataSource, data), pick(DataSource, inherited | held_out)]
 
 
 def load_problems(source: DataSource, project: Path) -> list[Problem]:

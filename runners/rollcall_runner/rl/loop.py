@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rollcall.spec import RunFolder
 from rollcall_runner.interrupts import TimeWarning
+from rollcall_runner.rl.evaluation import Evaluation
 from rollcall_runner.rl.prompts import PromptOrder
-from rollcall_runner.rl.samples import Scorer, rollout_metrics, write_samples
-from rollcall_runner.rollout.engine import Engine
-from rollcall_runner.telemetry.metrics import MetricsLog
+from rollcall_runner.rl.sampler import Sampler
+from rollcall_runner.rl.samples import rollout_metrics
+from rollcall_runner.rl.step_log import StepLog
+from rollcall_runner.rollout.engine import Sampling
+from rollcall_runner.rollout.placement import Placement
 from rollcall_runner.telemetry.timing import StepClock
 from rollcall_runner.training.checkpoints import Checkpoints
 from rollcall_runner.training.trainer import Trainer
@@ -18,33 +20,41 @@ from rollcall_runner.training.trainer import Trainer
 @dataclass
 class Loop:
     prompts: PromptOrder
-    engine: Engine
-    scorer: Scorer
+    sampler: Sampler
+    sampling: Sampling
     trainer: Trainer
+    placement: Placement
+    evaluation: Evaluation
     checkpoints: Checkpoints
-    metrics: MetricsLog
-    folder: RunFolder
+    log: StepLog
 
     def run(self, steps: range, time_warning: TimeWarning) -> bool:
-        """Whether the last step was reached. If not, a checkpoint holds all that was done."""
-        for step in steps:
+        """Whether the last step was reached; if not, a checkpoint holds all. It starts and ends with the trainer."""
+        self.placement.to_engine()
+        for step in steps[:-1]:
             self._step(step)
-            if step + 1 < steps.stop and (time_warning.received or self.checkpoints.is_due(step + 1)):
+            stopping = self.trainer.team.on_first(lambda: time_warning.received)
+            if stopping or self.checkpoints.is_due(step + 1):
+                self.placement.to_trainer()
                 self.checkpoints.save(self.trainer, step + 1)
-                if time_warning.received:
+                if stopping:
                     return False
+                self.placement.to_engine()
+        self._step(steps[-1])
+        self.placement.to_trainer()
         return True
 
     def _step(self, step: int) -> None:
-        clock = StepClock(self.trainer.device)
-        prompts = self.prompts.for_step(step)
+        metrics = self.evaluation.before(step)
+        clock, prompts = StepClock(self.trainer.team), self.prompts.for_step(step)
         with clock.phase("rollout"):
-            completions = self.engine.generate([prompt.ids for prompt in prompts], version=step)
+            completions = self.sampler.generate(prompts, self.sampling, version=step)
         with clock.phase("reward"):
-            groups = list(map(self.scorer, prompts, completions))
+            groups = self.sampler.score(prompts, completions)
         with clock.phase("train"):
-            training = self.trainer.update([sample.trajectory for group in groups for sample in group])
+            self.placement.to_trainer()
+            metrics |= self.trainer.update([sample.trajectory for group in groups for sample in group])
         with clock.phase("weight_sync"):
-            self.engine.load_weights(self.trainer.weights())
-        write_samples(self.folder.samples, step, groups)
-        self.metrics.write(step, rollout_metrics(groups, clock.seconds["rollout"]) | training | clock.metrics())
+            self.placement.to_engine()
+        metrics |= rollout_metrics(groups, clock.seconds["rollout"]) | clock.metrics() | self.evaluation.after(step)
+        self.log.write(step, metrics, groups)

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import json
 import statistics
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from rollcall.spec import write_atomically
-from rollcall_runner.rl.advantages import group_advantages
 from rollcall_runner.rl.prompts import Prompt
-from rollcall_runner.rl.rewards import Reward, score
 from rollcall_runner.rollout.engine import Completion
 from rollcall_runner.training.batches import Trajectory
 
@@ -29,22 +26,11 @@ class Sample:
     @property
     def trajectory(self) -> Trajectory:
         """The engine's own ids: the text is for the reward and for people, and is never encoded again."""
-        return Trajectory(self.prompt.ids, self.completion.ids, self.completion.logprobs, self.advantage)
+        completion = self.completion
+        return Trajectory(self.prompt.ids, completion.ids, completion.logprobs, self.advantage, completion.routes)
 
 
 Group = list[Sample]
-
-
-@dataclass(frozen=True)
-class Scorer:
-    reward: Reward
-    decode: Callable[[list[int]], str]
-
-    def __call__(self, prompt: Prompt, completions: list[Completion]) -> Group:
-        texts = [self.decode(completion.ids) for completion in completions]
-        rewards = [score(self.reward, text, prompt.problem) for text in texts]
-        scored = zip(completions, texts, rewards, group_advantages(rewards), strict=True)
-        return [Sample(prompt, *parts) for parts in scored]
 
 
 def rollout_metrics(groups: list[Group], seconds: float) -> dict[str, float]:
@@ -59,7 +45,7 @@ def rollout_metrics(groups: list[Group], seconds: float) -> dict[str, float]:
     }
 
 
-def write_samples(folder: Path, step: int, groups: list[Group]) -> None:
+def write_samples(file: Path, step: int, groups: list[Group]) -> None:
     rows = (
         {
             "version": SAMPLES_VERSION,
@@ -76,5 +62,5 @@ def write_samples(folder: Path, step: int, groups: list[Group]) -> None:
         for group in groups
         for sample in group
     )
-    folder.mkdir(exist_ok=True)
-    write_atomically(folder / f"step-{step:06}.jsonl", "".join(json.dumps(row, default=str) + "\n" for row in rows))
+    file.parent.mkdir(exist_ok=True)
+    write_atomically(file, "".join(json.dumps(row, default=str) + "\n" for row in rows))

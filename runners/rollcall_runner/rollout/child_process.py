@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import re
 import signal
@@ -13,8 +12,8 @@ from pathlib import Path
 from types import FrameType
 
 from rollcall_runner.errors import ChildDied
+from rollcall_runner.interrupts import die_with_parent, exit_ending
 
-_PR_SET_PDEATHSIG = 1
 _GRACE_S = 10
 _RAISED = re.compile(r"\b\w*(Error|Exception|Exit)\b: \S|\berror: |: No module named |died unexpectedly")
 
@@ -23,7 +22,6 @@ class ChildProcess:
     def __init__(self, name: str, argv: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
         self._name = name
         self._log = log
-        prctl = ctypes.CDLL(None).prctl
         with log.open("ab") as output:
             self._log_start = output.tell()  # a resumed job appends
             self._process = subprocess.Popen(
@@ -33,7 +31,7 @@ class ChildProcess:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # for when the job is killed outright
+                preexec_fn=lambda: die_with_parent(signal.SIGTERM),
             )
         self._previous_handler = signal.getsignal(signal.SIGCHLD)
 
@@ -54,10 +52,7 @@ class ChildProcess:
         if status is None:
             return
         signal.signal(signal.SIGCHLD, self._previous_handler)
-        ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"died (exit status {status})"
-        if status == -signal.SIGKILL:
-            ending += " (most often the host ran out of memory)"
-        raise ChildDied(f"{self._name} {ending}. {self.log_excerpt()}")
+        raise ChildDied(f"{self._name} {exit_ending(status)}. {self.log_excerpt()}")
 
     def log_excerpt(self) -> str:
         """The first errors, which name the cause where later ones only echo it; else the log's end."""

@@ -3,53 +3,62 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
-from rollcall_runner.rollout.engine import Completion, NamedTensors, Sampling
+from rollcall_runner.rollout.engine import Completion, NamedTensors, Sampling, in_groups
 from rollcall_runner.rollout.weight_audit import complete_weights
 
 
 class EmbeddedEngine:
     """Samples by hand: `generate()` would apply the model's own defaults, and prefill a prompt once a sample."""
 
-    def __init__(self, model: Path, sampling: Sampling, device: torch.device, dtype: torch.dtype, seed: int) -> None:
+    ranks = 1
+
+    def __init__(self, model: Path, device: torch.device, dtype: torch.dtype, seed: str) -> None:
         self._model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
-        self._sampling = sampling
         self._device = device
         self._seed = seed
-        self._truncation = LogitsProcessorList(
-            ([TopKLogitsWarper(sampling.top_k)] if sampling.top_k else [])
-            + ([TopPLogitsWarper(sampling.top_p)] if sampling.top_p < 1 else [])
-        )
 
-    @torch.no_grad()
     def load_weights(self, weights: NamedTensors) -> None:
-        parameters = dict(self._model.named_parameters())
-        for name, tensor in complete_weights(weights, parameters):
-            parameters[name].copy_(tensor)
+        views = dict(self._checkpoint_views())
+        for name, tensor in complete_weights(weights, views):
+            views[name].copy_(tensor)
+
+    def _checkpoint_views(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """In memory transformers stacks the experts, which a checkpoint has one by one."""
+        for name, parameter in self._model.named_parameters():
+            prefix, _, kind = name.rpartition(".")
+            if not prefix.endswith(".experts"):
+                yield name, parameter.data
+                continue
+            projections = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+            for number, expert in enumerate(parameter.data):
+                for projection, view in zip(projections, expert.chunk(len(projections)), strict=True):
+                    yield f"{prefix}.{number}.{projection}.weight", view
 
     @torch.no_grad()
-    def generate(self, prompts: list[list[int]], version: int) -> list[list[Completion]]:
-        count = self._sampling.samples_per_prompt
+    def generate(self, prompts: list[list[int]], sampling: Sampling, version: int) -> list[list[Completion]]:
+        count = sampling.samples_per_prompt
         generator = torch.Generator(self._device).manual_seed(random.Random(f"{self._seed}/{version}").getrandbits(63))
-        stops = torch.tensor(self._sampling.stop_token_ids, dtype=torch.long, device=self._device)
+        stops = torch.tensor(sampling.stop_token_ids, dtype=torch.long, device=self._device)
         tokens, mask = self._left_padded(prompts)
         ids: list[list[int]] = [[] for _ in range(len(prompts) * count)]
         logprobs: list[list[float]] = [[] for _ in ids]
         running = torch.arange(len(ids), device=self._device)
         rows, cache = running // count, None  # the row of the last pass that each running sample continues
 
-        for _ in range(self._sampling.max_response_len):
+        for _ in range(sampling.max_response_len):
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
             output = self._model(
                 tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True,
                 logits_to_keep=1,
             )  # fmt: skip
             cache = output.past_key_values
-            drawn, drawn_logprobs = self._draw(output.logits[:, -1], rows, generator)
+            drawn, drawn_logprobs = self._draw(output.logits[:, -1], rows, sampling, generator)
             for sample, token, logprob in zip(running.tolist(), drawn.tolist(), drawn_logprobs.tolist(), strict=True):
                 ids[sample].append(token)
                 logprobs[sample].append(logprob)
@@ -62,15 +71,21 @@ class EmbeddedEngine:
             rows = torch.arange(len(running), device=self._device)
 
         completions = [
-            Completion(each, its_logprobs, truncated=each[-1] not in self._sampling.stop_token_ids)
+            Completion(each, its_logprobs, truncated=each[-1] not in sampling.stop_token_ids)
             for each, its_logprobs in zip(ids, logprobs, strict=True)
         ]
-        return [completions[start : start + count] for start in range(0, len(completions), count)]
+        return in_groups(completions, sampling)
 
     def _draw(
-        self, logits: torch.Tensor, rows: torch.Tensor, generator: torch.Generator
+        self, logits: torch.Tensor, rows: torch.Tensor, sampling: Sampling, generator: torch.Generator
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        logprobs = self._truncation(None, logits.float() / self._sampling.temperature).log_softmax(-1)[rows]
+        if sampling.temperature == 0:
+            best = logits.float().log_softmax(-1)[rows].max(-1)
+            return best.indices, best.values
+        scores = logits.float() / sampling.temperature
+        scores = TopKLogitsWarper(sampling.top_k)(None, scores) if sampling.top_k else scores
+        scores = TopPLogitsWarper(sampling.top_p)(None, scores) if sampling.top_p < 1 else scores
+        logprobs = scores.log_softmax(-1)[rows]
         # One uniform number a row; torch.multinomial draws one for each word of the vocabulary.
         cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
         uniform = torch.rand(len(rows), 1, dtype=torch.float64, device=self._device, generator=generator)

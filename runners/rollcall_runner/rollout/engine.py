@@ -28,14 +28,22 @@ class Completion:
     ids: list[int]  # with the stop token, where one came
     logprobs: list[float]  # of each id, under the distribution that it was drawn from
     truncated: bool
+    routes: torch.Tensor | None = None  # the experts of each token that went in: [tokens, layers, top k]
 
 
 class Engine(Protocol):
-    def generate(self, prompts: list[list[int]], version: int) -> list[list[Completion]]:
+    ranks: int  # consecutive ranks that share one engine; only the first is asked to generate
+
+    def generate(self, prompts: list[list[int]], sampling: Sampling, version: int) -> list[list[Completion]]:
         """Each prompt's completions. `version` counts weight updates: nothing cached may outlive it."""
 
     def load_weights(self, weights: NamedTensors) -> None:
-        """Take all weights, under their Hugging Face names."""
+        """Take all weights, under their Hugging Face names. Every rank calls it."""
+
+
+def in_groups(completions: list[Completion], sampling: Sampling) -> list[list[Completion]]:
+    count = sampling.samples_per_prompt
+    return [completions[start : start + count] for start in range(0, len(completions), count)]
 
 
 def stop_token_ids(model: Path, tokenizer_eos: int | None) -> list[int]:

@@ -1,110 +1,63 @@
-"""The client of a job's vLLM server: token ids in and out, and weights through the shared bucket."""
+"""A job's vLLM engines as each rank sees them. An engine runs on the GPUs of consecutive ranks; the first leads it."""
 
 from __future__ import annotations
 
-import asyncio
 import json
 import math
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-import aiohttp
 import torch
 
-from rollcall_runner.errors import JobError
 from rollcall_runner.hf_weights import HfWeights
-from rollcall_runner.rollout.engine import Completion, NamedTensors, Sampling
+from rollcall_runner.rollout import vllm_client
+from rollcall_runner.rollout.engine import Completion, NamedTensors, Sampling, in_groups
 from rollcall_runner.rollout.vllm_server import VllmServer
 from rollcall_runner.rollout.weight_audit import complete_weights
 from rollcall_runner.rollout.weight_bucket import WeightBucket
+from rollcall_runner.team import Team
 
 _BUCKET_BYTES = 512 * 2**20
-_IN_FLIGHT = 512  # each takes a file descriptor, of often only 1,024
-_TIME_TO_DIE_S = 15  # a request fails a moment before the server that failed it exits
-_FINAL_ONLY = 2  # vLLM's RequestOutputKind: build one reply, not one after each token
 
 
 class VllmEngine:
-    def __init__(self, server: VllmServer, sampling: Sampling, model: Path, device: torch.device) -> None:
+    def __init__(
+        self, team: Team, server: VllmServer | None, ranks: int, model: Path, dtype: torch.dtype, private_folder: Path
+    ) -> None:
+        """Only a leader has a `server`, which is ready. Each rank shares a bucket with the worker on its own GPU."""
+        self.ranks = ranks
+        self._team = team
         self._server = server
-        self._sampling = sampling
-        self._device = device
         self._shapes = HfWeights(model).shapes
-        self._bucket: WeightBucket | None = None
+        sizes = [math.prod(shape) * dtype.itemsize for shape in self._shapes.values()]
+        size = max(max(sizes), min(sum(sizes), _BUCKET_BYTES))
+        self._bucket = WeightBucket.create(size, team.device, private_folder / f"weights-{team.rank}")
+        handles = team.gather(self._bucket.handle())
+        self._call_workers("rollcall_open_bucket", handles[team.rank : team.rank + ranks])
 
-    def generate(self, prompts: list[list[int]], version: int) -> list[list[Completion]]:
-        count = self._sampling.samples_per_prompt
-        bodies = [self._request(prompt, version) for prompt in prompts for _ in range(count)]
-        completions = [parse_completion(reply) for reply in self._post("/inference/v1/generate", bodies)]
-        return [completions[start : start + count] for start in range(0, len(completions), count)]
+    def generate(self, prompts: list[list[int]], sampling: Sampling, version: int) -> list[list[Completion]]:
+        if not self._server:
+            return []
+        repeated = [prompt for prompt in prompts for _ in range(sampling.samples_per_prompt)]
+        return in_groups(vllm_client.generate(self._server, repeated, sampling, version), sampling)
 
     def load_weights(self, weights: NamedTensors) -> None:
-        self._bucket = self._bucket or self._share_bucket()
         for layout in self._bucket.fillings(complete_weights(weights, self._shapes)):
-            self._call_worker("rollcall_load_bucket", layout)
-        self._call_worker("rollcall_finish_loading")
+            self._call_workers("rollcall_load_bucket", layout)
+        self._call_workers("rollcall_finish_loading")
 
-    def _request(self, prompt: list[int], version: int) -> dict[str, Any]:
-        sampling = self._sampling
-        return {
-            "token_ids": prompt,
-            # Prefixes cached under older weights can never match, whether or not a reset would have worked.
-            "cache_salt": f"weights-{version}",
-            "sampling_params": {
-                "max_tokens": sampling.max_response_len,
-                "temperature": sampling.temperature,
-                "top_p": sampling.top_p,
-                "top_k": sampling.top_k,
-                "stop_token_ids": sampling.stop_token_ids,
-                "logprobs": 0,
-                "detokenize": False,
-                "output_kind": _FINAL_ONLY,
-            },
-        }
+    def sleep(self) -> None:
+        """It drops its weights too, since new ones come before it next generates."""
+        self._control("/sleep?level=2", {})
 
-    def _share_bucket(self) -> WeightBucket:
-        sizes = [math.prod(shape) * torch.float32.itemsize for shape in self._shapes.values()]
-        size = max(max(sizes), min(sum(sizes), _BUCKET_BYTES))
-        bucket = WeightBucket.create(size, self._device, self._server.private_folder)
-        self._call_worker("rollcall_open_bucket", bucket.handle())
-        return bucket
+    def wake(self, part: str) -> None:
+        self._control(f"/wake_up?tags={part}", {})
 
-    def _call_worker(self, method: str, *arguments: object) -> None:
-        self._post("/collective_rpc", [{"method": method, "args": [json.dumps(value) for value in arguments]}])
+    def _call_workers(self, method: str, *arguments: object) -> None:
+        self._control("/collective_rpc", {"method": method, "args": [json.dumps(value) for value in arguments]})
 
-    def _post(self, route: str, bodies: Iterable[dict[str, Any]]) -> list[Any]:
-        process = self._server.process
-        try:
-            return asyncio.run(self._post_all(route, bodies))
-        except (aiohttp.ClientError, OSError) as error:
-            process.check(wait_s=_TIME_TO_DIE_S)
-            raise JobError(f"vLLM failed {route}: {error}. {process.log_excerpt()}") from error
-
-    async def _post_all(self, route: str, bodies: Iterable[dict[str, Any]]) -> list[Any]:
-        connector = aiohttp.UnixConnector(str(self._server.socket), limit=_IN_FLIGHT)
-        async with aiohttp.ClientSession(
-            "http://vllm", connector=connector, timeout=aiohttp.ClientTimeout()
-        ) as session:
-
-            async def post(body: dict[str, Any]) -> Any:
-                async with session.post(route, json=body) as response:
-                    if not response.ok:
-                        raise aiohttp.ClientError(f"HTTP {response.status} {(await response.text())[:500]}")
-                    return await response.json(content_type=None)
-
-            return await asyncio.gather(*map(post, bodies))
-
-
-def parse_completion(reply: dict[str, Any]) -> Completion:
-    """Refuse, never pad or trim, a reply that cannot be trained on as it is."""
-    choice = reply["choices"][0]
-    ids = choice.get("token_ids") or []
-    logprobs = [entry["logprob"] for entry in (choice.get("logprobs") or {}).get("content") or []]
-    if choice["finish_reason"] not in ("stop", "length"):
-        raise JobError(f"vLLM ended a completion with `{choice['finish_reason']}`. See logs/vllm.log.")
-    if not ids or len(ids) != len(logprobs):
-        raise JobError(f"vLLM sent {len(ids)} token ids with {len(logprobs)} log-probs. See logs/vllm.log.")
-    if not all(type(logprob) in (int, float) and math.isfinite(logprob) for logprob in logprobs):
-        raise JobError("vLLM sent a log-prob that is no finite number, so its weights or precision are broken.")
-    return Completion(ids, logprobs, truncated=choice["finish_reason"] == "length")
+    def _control(self, route: str, body: dict[str, object]) -> None:
+        """It touches the memory of every rank's GPU, so all are ready before, and wait until it is done."""
+        self._team.barrier()
+        if self._server:
+            vllm_client.post(self._server, route, [body])
+        self._team.barrier()

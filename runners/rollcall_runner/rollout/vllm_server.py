@@ -1,20 +1,14 @@
-"""The `vllm serve` process of a job.
-
-It listens on a Unix socket in a folder that only this user can enter: its control routes have no authentication,
-and on a shared node loopback is open to everyone.
-"""
+"""One `vllm serve` process. Its control routes have no authentication, so it listens on a private Unix socket."""
 
 from __future__ import annotations
 
 import logging
 import os
 import shlex
-import shutil
 import socket
 import sys
-import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -24,10 +18,10 @@ import rollcall_runner
 from rollcall.spec import UserError
 from rollcall_runner.errors import JobError
 from rollcall_runner.rollout.child_process import ChildProcess
+from rollcall_runner.team import Team
 
 log = logging.getLogger(__name__)
 _START_LIMIT_S = 1800
-_LONGEST_TEMP_FOLDER = 60  # a socket's path has at most 107 bytes, and vLLM puts sockets of its own there too
 
 
 @dataclass(frozen=True)
@@ -38,33 +32,32 @@ class ServerOptions:
     max_prompt_len: int
     max_response_len: int
     seed: int
+    rollout_tp: int
+    routing_replay: bool
+    sleeps: bool
 
 
 class VllmServer:
     def __init__(
-        self, model: Path, options: ServerOptions, device: torch.device, dtype: torch.dtype, log_file: Path
+        self, model: Path, options: ServerOptions, team: Team, dtype: torch.dtype, private_folder: Path, logs: Path
     ) -> None:
-        short_enough = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER - 20
-        self.private_folder = Path(tempfile.mkdtemp(prefix="rollcall-", dir=None if short_enough else "/tmp"))
-        self.socket = self.private_folder / "vllm.sock"
-        self._argv = serve_command(model, options, dtype, self.socket)
-        self._environment = _environment(device, self.private_folder)
-        self._log_file = log_file
+        """It takes the GPUs of this rank and those that follow."""
+        number = team.rank // options.rollout_tp
+        self.socket = private_folder / f"vllm-{number}.sock"
+        self._argv = serve_command(model, replace(options, seed=options.seed * 1000 + number), dtype, self.socket)
+        self._environment = _environment(team.device, options.rollout_tp, private_folder)
+        self._log_file = logs / (f"vllm-{number}.log" if number else "vllm.log")
 
     def __enter__(self) -> VllmServer:
         log.info("Starting %s", shlex.join(self._argv))
         try:
             self.process = ChildProcess("vLLM", self._argv, self._environment, self._log_file)
         except OSError as error:
-            shutil.rmtree(self.private_folder)
             raise UserError(f"cannot start {self._argv[0]} ({error.strerror}). Check ROLLCALL_VLLM_PYTHON.") from error
         return self
 
     def __exit__(self, *_: object) -> None:
-        try:
-            self.process.stop()
-        finally:
-            shutil.rmtree(self.private_folder, ignore_errors=True)
+        self.process.stop()
 
     def wait_until_ready(self) -> None:
         """vLLM binds its socket at once, but listens only when the model is loaded."""
@@ -88,17 +81,20 @@ def serve_command(model: Path, options: ServerOptions, dtype: torch.dtype, socke
         *("--dtype", str(dtype).removeprefix("torch.")),
         *("--max-model-len", str(options.max_prompt_len + options.max_response_len)),
         *("--gpu-memory-utilization", str(options.gpu_memory_utilization)),
+        *("--tensor-parallel-size", str(options.rollout_tp)),
         *("--seed", str(options.seed)),
         *("--logprobs-mode", "processed_logprobs"),  # after temperature, as the trainer computes them
         *("--generation-config", "vllm"),
         *("--worker-extension-cls", "rollcall_runner.rollout.vllm_worker.WeightReceiver"),
         "--disable-uvicorn-access-log",
         *(["--enforce-eager"] if options.enforce_eager else []),
+        *(["--enable-sleep-mode"] if options.sleeps else []),
+        *(["--enable-return-routed-experts"] if options.routing_replay else []),
         *options.extra_args,
     ]
 
 
-def _environment(device: torch.device, private_folder: Path) -> dict[str, str]:
+def _environment(device: torch.device, gpus: int, private_folder: Path) -> dict[str, str]:
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_RPC_BASE_PATH": str(private_folder)}
     if device.type == "cpu":
         # Unbounded, the CPU back end takes most of the host's memory, and pins the cores that the trainer needs.
@@ -107,5 +103,8 @@ def _environment(device: torch.device, private_folder: Path) -> dict[str, str]:
     ours = [str(Path(str(module.__file__)).parents[1]) for module in (rollcall_runner, rollcall.spec)]
     path = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), *ours]
     required = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, path)))}
+    if device.type == "cuda":
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(torch.cuda.device_count())))
+        required["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[device.index : device.index + gpus])
     inherited = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}  # we would not send it
     return defaults | inherited | required

@@ -5,17 +5,15 @@ from __future__ import annotations
 import json
 from typing import Any
 
-import torch
-
 from rollcall_runner.rollout.weight_bucket import WeightBucket
 
 
 class WeightReceiver:
     """vLLM mixes this class into its worker, hence the prefix on each name. Arguments arrive as strings."""
 
-    def rollcall_open_bucket(self, handle: str) -> None:
-        self._rollcall_bucket = WeightBucket.open(json.loads(handle))
-        self._rollcall_held: list[tuple[str, torch.Tensor]] = []
+    def rollcall_open_bucket(self: Any, handles: str) -> None:
+        self._rollcall_bucket = WeightBucket.open(json.loads(handles)[self.rank])
+        self._rollcall_held = []
 
     def rollcall_load_bucket(self: Any, layout: str) -> None:
         weights = self._rollcall_bucket.read(json.loads(layout))

@@ -24,10 +24,10 @@ class WeightBucket:
         self._file = file
 
     @classmethod
-    def create(cls, size: int, device: torch.device, private_folder: Path) -> WeightBucket:
+    def create(cls, size: int, device: torch.device, file: Path) -> WeightBucket:
+        """`file` is used only without a GPU."""
         if device.type == "cuda":
             return cls(torch.empty(size, dtype=torch.uint8, device=device))
-        file = private_folder / "weights"
         return cls(torch.from_file(str(file), shared=True, size=size, dtype=torch.uint8), file)
 
     def handle(self) -> dict[str, Any]:
@@ -41,7 +41,8 @@ class WeightBucket:
         if "file" in handle:
             return cls(torch.from_file(handle["file"], shared=True, size=handle["size"], dtype=torch.uint8))
         parts = [bytes.fromhex(part["hex"]) if isinstance(part, dict) else part for part in handle["cuda"]]
-        storage = torch.UntypedStorage._new_shared_cuda(*parts)
+        # The handle begins with the device's number, which the engine counts differently.
+        storage = torch.UntypedStorage._new_shared_cuda(torch.cuda.current_device(), *parts[1:])
         return cls(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
 
     def fillings(self, weights: NamedTensors) -> Iterator[Layout]:

@@ -3,32 +3,22 @@
 from __future__ import annotations
 
 import json
-import logging
 import os
 
 from rollcall.spec import RunFolder, write_atomically
 
 METRICS_VERSION = 1
-log = logging.getLogger(__name__)
 
 
-class MetricsLog:
+class MetricsFile:
     def __init__(self, folder: RunFolder, first_step: int) -> None:
         """Steps from `first_step` on will be run again, so their lines go: the file has each step once."""
         self._path = folder.metrics
         kept = [row for row in folder.read_metrics() if row["step"] < first_step]
         write_atomically(self._path, "".join(json.dumps(row) + "\n" for row in kept))
 
-    def write(self, step: int, values: dict[str, float]) -> None:
+    def append(self, step: int, values: dict[str, float]) -> None:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"version": METRICS_VERSION, "step": step} | values) + "\n")
             file.flush()
             os.fsync(file.fileno())  # a checkpoint that follows must not outlive this line
-        log.info(
-            "step %d: reward %.3f, gradient norm %.3g, log-prob gap %.4f, %.1f s",
-            step,
-            values["rollout/reward_mean"],
-            values["train/grad_norm"],
-            values["train/rollout_logprob_abs_diff"],
-            values["perf/step_s"],
-        )

@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 
+from rollcall_runner.team import Team
+
 
 class StepClock:
-    def __init__(self, device: torch.device) -> None:
-        self._on_gpu = device.type == "cuda"
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._on_gpu = team.device.type == "cuda"
         self._started = time.perf_counter()
         self.seconds: dict[str, float] = {}
         if self._on_gpu:
@@ -29,7 +32,7 @@ class StepClock:
     def metrics(self) -> dict[str, float]:
         return {f"perf/{name}_s": seconds for name, seconds in self.seconds.items()} | {
             "perf/step_s": time.perf_counter() - self._started,
-            "perf/peak_vram_bytes": torch.cuda.max_memory_allocated() if self._on_gpu else 0,
+            "perf/peak_vram_bytes": max(self._team.gather(torch.cuda.max_memory_allocated() if self._on_gpu else 0)),
         }
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -15,50 +17,78 @@ class Trajectory:
     response_ids: list[int]
     rollout_logprobs: list[float]
     advantage: float
+    routes: torch.Tensor | None = None  # the engine's experts for each input token: [tokens, layers, top k]
+    weight: float = 0.0  # of each response token in the loss
 
     def __len__(self) -> int:
         """Tokens that go into the model: the last one is only a target."""
         return len(self.prompt_ids) + len(self.response_ids) - 1
 
 
+_FILLER = Trajectory([0], [0], [0.0], advantage=0.0)
+
+
 @dataclass
 class MicroBatch:
-    """Sequences end to end. All but `tokens` and `lengths` have one element for each response token."""
+    """Sequences end to end. The tensors from `rows` on have one element for each response token."""
 
     tokens: torch.Tensor
     lengths: list[int]
+    routes: torch.Tensor | None
+    is_filler: bool  # it only keeps this rank in step with the others
     rows: torch.Tensor  # the position whose hidden state predicts the target
+    sequences: torch.Tensor  # the number of its trajectory
     targets: torch.Tensor
     advantages: torch.Tensor
+    weights: torch.Tensor
     rollout_logprobs: torch.Tensor
     old_logprobs: torch.Tensor | None = None  # None while the weights are those that generated it
+    reference_logprobs: torch.Tensor | None = None
 
     @classmethod
-    def of(cls, trajectories: list[Trajectory], device: torch.device) -> MicroBatch:
+    def of(cls, trajectories: list[Trajectory], device: torch.device, multiple: int = 1) -> MicroBatch:
+        """One more sequence pads the tokens to a `multiple`, for sequence parallelism to split."""
+
         def joined(parts: Iterable[Iterable[float]], dtype: torch.dtype) -> torch.Tensor:
             return torch.tensor(list(itertools.chain.from_iterable(parts)), dtype=dtype, device=device)
 
-        lengths = [len(each) for each in trajectories]
-        ends = zip(itertools.accumulate(lengths), trajectories, strict=True)
+        def repeated(values: Iterable[float], dtype: torch.dtype) -> torch.Tensor:
+            return joined(
+                ([value] * len(each.response_ids) for value, each in zip(values, members, strict=True)), dtype
+            )
+
+        members = trajectories or [_FILLER]
+        lengths = [len(each) for each in members]
+        padding = -sum(lengths) % multiple
+        ends = zip(itertools.accumulate(lengths), members, strict=True)
+        routes = [each.routes for each in members if each.routes is not None]
         return cls(
-            tokens=joined((each.prompt_ids + each.response_ids[:-1] for each in trajectories), torch.long),
-            lengths=lengths,
+            tokens=joined([*(each.prompt_ids + each.response_ids[:-1] for each in members), [0] * padding], torch.long),
+            lengths=lengths + [padding] * (padding > 0),
+            routes=torch.cat([*routes, routes[0][:1].expand(padding, -1, -1)]).to(device) if routes else None,
+            is_filler=not trajectories,
             rows=joined((range(end - len(each.response_ids), end) for end, each in ends), torch.long),
-            targets=joined((each.response_ids for each in trajectories), torch.long),
-            advantages=joined(([each.advantage] * len(each.response_ids) for each in trajectories), torch.float32),
-            rollout_logprobs=joined((each.rollout_logprobs for each in trajectories), torch.float32),
+            sequences=repeated(range(len(members)), torch.long),
+            targets=joined((each.response_ids for each in members), torch.long),
+            advantages=repeated((each.advantage for each in members), torch.float32),
+            weights=repeated((each.weight for each in members), torch.float32),
+            rollout_logprobs=joined((each.rollout_logprobs for each in members), torch.float32),
         )
 
 
-def pack(trajectories: list[Trajectory], max_tokens: int, device: torch.device) -> list[MicroBatch]:
-    """First fit, longest first."""
-    bins: list[list[Trajectory]] = []
-    room: list[int] = []
-    for trajectory in sorted(trajectories, key=len, reverse=True):
-        index = next((i for i, free in enumerate(room) if free >= len(trajectory)), len(bins))
-        if index == len(bins):
-            bins.append([])
-            room.append(max_tokens)
-        bins[index].append(trajectory)
-        room[index] -= len(trajectory)
-    return [MicroBatch.of(each, device) for each in bins]
+def balance(trajectories: list[Trajectory], max_tokens: int, ranks: int) -> list[list[Trajectory]]:
+    """The fewest bins of about equal size that hold them, the same number for each rank. Some may be empty."""
+    longest_first = sorted(trajectories, key=len, reverse=True)
+    count = ranks * math.ceil(min(sum(map(len, trajectories)) / max_tokens, len(trajectories)) / ranks)
+    while True:
+        bins: list[list[Trajectory]] = [[] for _ in range(count)]
+        sizes = [(0, index) for index in range(count)]
+        for trajectory in longest_first:
+            size, index = sizes[0]
+            if size and size + len(trajectory) > max_tokens:
+                break
+            bins[index].append(trajectory)
+            heapq.heapreplace(sizes, (size + len(trajectory), index))
+        else:
+            return bins
+        count += ranks

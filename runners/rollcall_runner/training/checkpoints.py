@@ -29,12 +29,14 @@ class Checkpoints:
 
     def save(self, trainer: Trainer, steps_done: int) -> None:
         target = self._folder / f"step-{steps_done:06}"
-        progress = {"steps_done": steps_done, "precision": self._precision, "counters": trainer.counters.totals()}
-        with atomic_folder(target) as folder:
+        counters = trainer.from_last_stage(trainer.counters.totals())
+        progress = {"steps_done": steps_done, "precision": self._precision, "counters": counters}
+        with atomic_folder(target, trainer.team) as folder:
             dist_checkpointing.save(trainer.sharded_state(), str(folder))
-            write_json(folder / "progress.json", {"version": CHECKPOINT_VERSION} | progress)
+            if trainer.team.is_first:
+                write_json(folder / "progress.json", {"version": CHECKPOINT_VERSION} | progress)
         log.info("Saved %s", target)
-        for old in _saved(self._folder)[:-_KEPT]:
+        for old in _saved(self._folder)[:-_KEPT] if trainer.team.is_first else ():
             remove_folder(old)
 
     def restore(self, trainer: Trainer) -> int:

@@ -19,13 +19,19 @@ def install() -> None:
         (torch.cuda, "Stream", _NoStream),
         (torch.cuda, "current_stream", _NoStream),
         (torch.cuda, "stream", _no_context),
+        (torch.distributed, "all_to_all_single", _with_listed_splits(torch.distributed.all_to_all_single)),
         (torch.Tensor, "cuda", lambda tensor, *_, **__: tensor),
         (torch.Tensor, "type", _cuda_type_names(torch.Tensor.type)),
         *((torch, name, _on_cpu(getattr(torch, name))) for name in ("empty", "zeros", "ones", "tensor")),
     ]
-    from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
+    from megatron.core.tensor_parallel import random
 
-    for owner, name, replacement in [*replacements, (CudaRNGStatesTracker, "fork", _no_context)]:
+    replacements += [
+        (random.CudaRNGStatesTracker, "fork", _no_context),
+        (random, "_get_cuda_rng_state", _nothing),
+        (random, "_set_cuda_rng_state", _nothing),
+    ]
+    for owner, name, replacement in replacements:
         setattr(owner, name, replacement)
 
 
@@ -52,6 +58,15 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
         return factory(*arguments, **options)
 
     return make
+
+
+def _with_listed_splits(all_to_all: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron turns the sizes into numbers only when it copies them from a GPU."""
+
+    def exchange(*arguments: Any, **options: Any) -> Any:
+        return all_to_all(*arguments, **{k: v.tolist() if torch.is_tensor(v) else v for k, v in options.items()})
+
+    return exchange
 
 
 def _cuda_type_names(original: Callable[..., Any]) -> Callable[..., Any]:

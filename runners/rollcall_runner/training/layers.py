@@ -15,10 +15,13 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
+
+from rollcall_runner.training.experts import GroupedExperts, ReplayingRouter
 
 
 @dataclass
@@ -28,9 +31,10 @@ class Packing(PackedSeqParams):
     cos: Any = None  # [tokens, 1, head size], as is sin
     sin: Any = None
     padded_rows: Any = None  # each token's row in a [sequences * longest] grid
+    routes: Any = None  # the experts to replay: [tokens, blocks, top k]
 
     @classmethod
-    def of(cls, lengths: list[int], rope: torch.nn.Module, like: torch.Tensor) -> Packing:
+    def of(cls, lengths: list[int], routes: torch.Tensor | None, rope: torch.nn.Module, like: torch.Tensor) -> Packing:
         longest = max(lengths)
         sizes = torch.tensor([0, *lengths])
         padded_rows = (torch.arange(longest) < sizes[1:, None]).flatten().nonzero()[:, 0].to(like.device)
@@ -45,12 +49,14 @@ class Packing(PackedSeqParams):
             cos=cos[0, :, None],
             sin=sin[0, :, None],
             padded_rows=padded_rows,
+            routes=routes,
         )
 
 
 class RMSNorm(torch.nn.RMSNorm):
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
 
 class PackedAttention(torch.nn.Module):
@@ -109,9 +115,15 @@ def stack_spec(qk_norm: bool) -> ModuleSpec:
         mlp=functools.partial(MLP.as_mlp_submodule, submodules=mlp),
         mlp_bda=get_bias_dropout_add,
     )
+    experts_layer = TransformerLayerSubmodules(
+        pre_mlp_layernorm=RMSNorm,
+        mlp=functools.partial(MoELayer, submodules=MoESubmodules(experts=GroupedExperts, router=ReplayingRouter)),
+        mlp_bda=get_bias_dropout_add,
+    )
     layers = HybridStackSubmodules(
         attention_layer=ModuleSpec(TransformerLayer, submodules=attention_layer),
         mlp_layer=ModuleSpec(MLPLayer, submodules=mlp_layer),
+        moe_layer=ModuleSpec(TransformerLayer, submodules=experts_layer),
         final_norm=RMSNorm,
     )
     return ModuleSpec(HybridStack, submodules=layers)

@@ -1,4 +1,4 @@
-"""From the last hidden states to the targets' log-probs: through the fused kernel, or Megatron's own logits."""
+"""From the last hidden states to the targets' log-probs and the loss: through the fused kernel, or natively."""
 
 from __future__ import annotations
 
@@ -6,19 +6,20 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 
 from rollcall_kernels import UnsupportedInput, backend_for, linear_grpo_loss, linear_logp
 from rollcall_runner.errors import JobError
 from rollcall_runner.telemetry.kernel_counters import KernelCounters
 from rollcall_runner.telemetry.timing import DeviceTimer
 from rollcall_runner.training.batches import MicroBatch
-from rollcall_runner.training.loss import Clipping, clipped_loss
+from rollcall_runner.training.loss import Objective
+from rollcall_runner.training.native_logprobs import native_logprobs
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,68 +30,87 @@ class LogprobOptions:
 
 
 class LogprobHead:
-    """Takes the output layer's place: `logprobs` and `loss` are each an `output_processor` for Megatron's model."""
+    """Takes the output layer's place. `logprobs` and `loss` are called on the last pipeline stage."""
 
-    def __init__(self, model: Any, options: LogprobOptions, clipping: Clipping) -> None:
-        self._model = model
+    def __init__(self, options: LogprobOptions, objective: Objective, vocabulary: int, device: torch.device) -> None:
         self._options = options
-        self._clipping = clipping
-        tied = model.share_embeddings_and_output_weights
-        self._weight = model.shared_embedding_or_output_weight() if tied else model.output_layer.weight
+        self._objective = objective
+        self._vocabulary = vocabulary
         self.counters = KernelCounters()
-        self.timer = DeviceTimer(self._weight.device)
+        self.timer = DeviceTimer(device)
 
-    @property
-    def backend(self) -> str:
-        if self._options.logp == "native":
-            return "native"
+    def backend(self, like: torch.Tensor) -> str:
         try:
-            return backend_for(self._weight[:1], self._weight)
+            return backend_for(like[:1], like) if self._options.logp == "fused" else "native"
         except UnsupportedInput:
             return "native"
 
-    def logprobs(self, *, hidden_states: torch.Tensor, context: MicroBatch, **_: Any) -> torch.Tensor:
-        hidden = _response_rows(hidden_states, context)
+    def logprobs(self, model: Any, hidden_states: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+        hidden = _response_rows(model, hidden_states, batch)
         self.timer.mark()
-        logprobs: Any = self._fused(linear_logp, hidden, context.targets)
-        if logprobs is None:
-            logprobs = self._native(hidden, context.targets)
+        logprobs, _ = self._logprobs_and_entropy(model, hidden, batch.targets, with_entropy=False)
         self.timer.mark()
         return logprobs
 
-    def loss(
-        self, token_weight: float, *, hidden_states: torch.Tensor, context: MicroBatch, **_: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The clipped objective, and the detached log-probs."""
-        batch, hidden = context, _response_rows(hidden_states, context)
+    def loss(self, model: Any, hidden_states: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+        """It also notes the log-probs in an on-policy batch, as its old ones."""
+        objective, hidden = self._objective, _response_rows(model, hidden_states, batch)
         self.timer.mark()
-        outputs = self._fused(
+        if objective.is_plain:
+            outputs, entropy = self._fused_loss(model, hidden, batch), None
+            logprobs = outputs[1] if outputs else self._native(model, hidden, batch.targets, with_entropy=False)[0]
+        else:
+            outputs = None
+            logprobs, entropy = self._logprobs_and_entropy(model, hidden, batch.targets, objective.entropy_coef > 0)
+        loss = outputs[0] if outputs else objective.loss(logprobs, entropy, batch)
+        self.timer.mark()
+        loss.register_hook(self.timer.mark)  # the backward pass, from the loss to the hidden states
+        hidden.register_hook(self.timer.mark)
+        if batch.old_logprobs is None:
+            batch.old_logprobs = logprobs.detach()
+        return loss
+
+    def _fused_loss(self, model: Any, hidden: torch.Tensor, batch: MicroBatch) -> Any:
+        return self._fused(
             linear_grpo_loss,
+            model,
             hidden,
             batch.targets,
             advantages=batch.advantages,
-            token_weights=torch.full_like(batch.advantages, token_weight),
+            token_weights=batch.weights,
             old_logp=batch.old_logprobs,
-            clip_low=self._clipping.clip_low,
-            clip_high=self._clipping.clip_high,
-            main_grad=self._weight.main_grad,
+            clip_low=self._objective.clip_low,
+            clip_high=self._objective.clip_high,
         )
-        if outputs is None:
-            logprobs = self._native(hidden, batch.targets)
-            loss = clipped_loss(logprobs, batch.old_logprobs, batch.advantages, self._clipping)
-            outputs = loss * token_weight, logprobs.detach()
-        self.timer.mark()
-        outputs[0].register_hook(self.timer.mark)  # the backward pass, from the loss to the hidden states
-        hidden.register_hook(self.timer.mark)
-        return outputs
 
-    def _fused(self, kernel: Callable[..., T], hidden: torch.Tensor, targets: torch.Tensor, **options: Any) -> T | None:
+    def _logprobs_and_entropy(
+        self, model: Any, hidden: torch.Tensor, targets: torch.Tensor, with_entropy: bool
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        outputs = self._fused(linear_logp, model, hidden, targets, return_entropy=with_entropy)
+        if outputs is None:
+            return self._native(model, hidden, targets, with_entropy)
+        return outputs if with_entropy else (outputs, None)
+
+    def _fused(
+        self, kernel: Callable[..., Any], model: Any, hidden: torch.Tensor, targets: torch.Tensor, **options: Any
+    ) -> Any:
         """None where the native path is to run."""
         if self._options.logp == "native":
             return None
-        started = time.perf_counter()
+        weight, group, started = _head_weight(model), model.pg_collection.tp, time.perf_counter()
         try:
-            outputs = kernel(hidden, self._weight, targets, temperature=self._options.temperature, **options)
+            outputs = kernel(
+                hidden,
+                weight,
+                targets,
+                temperature=self._options.temperature,
+                tp_group=group if group.size() > 1 else None,
+                vocab_start_index=group.rank() * len(weight),
+                global_vocab_size=self._vocabulary,
+                main_grad=weight.main_grad if hidden.requires_grad else None,
+                reduce_hidden_grad=False,  # the gather in _response_rows does it
+                **options,
+            )
         except UnsupportedInput as error:
             if self._options.logp_strict:
                 raise JobError(
@@ -104,13 +124,22 @@ class LogprobHead:
         self.counters.count_call(len(targets), time.perf_counter() - started)
         return outputs
 
-    def _native(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        logits, _ = self._model.output_layer(hidden[:, None], weight=self._weight)
+    def _native(
+        self, model: Any, hidden: torch.Tensor, targets: torch.Tensor, with_entropy: bool
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        logits = torch.nn.functional.linear(hidden, _head_weight(model))
         if self._options.temperature != 1:
             logits = logits / self._options.temperature
-        return -self._model.compute_language_model_loss(targets[None], logits)[0]
+        return native_logprobs(model, logits, targets, self._vocabulary, with_entropy)
 
 
-def _response_rows(hidden_states: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+def _head_weight(model: Any) -> Any:
+    tied = model.share_embeddings_and_output_weights
+    return model.shared_embedding_or_output_weight() if tied else model.output_layer.weight
+
+
+def _response_rows(model: Any, hidden_states: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
     """Prompts need no log-probs."""
+    if model.config.sequence_parallel:
+        hidden_states = gather_from_sequence_parallel_region(hidden_states, group=model.pg_collection.tp)
     return hidden_states.squeeze(1).index_select(0, batch.rows)

@@ -1,4 +1,4 @@
-"""Megatron's gradient buffers and its distributed Adam, with fp32 master weights."""
+"""Megatron's gradient buffers and its distributed Adam, with fp32 master weights on the GPU or the host."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.process_groups_config import ProcessGroupCollection
 
 
 @dataclass(frozen=True)
@@ -17,41 +16,98 @@ class Optimization:
     weight_decay: float
     max_grad_norm: float
     grad_dtype: str
+    optimizer: str
 
 
-def with_optimizer(model: Any, settings: Optimization, groups: ProcessGroupCollection) -> tuple[Any, Any]:
-    """The wrapped model and its optimizer. Load the weights first: the master copies are taken now."""
-    config = model.config
-    buffers = DistributedDataParallelConfig(
-        use_distributed_optimizer=True, grad_reduce_in_fp32=settings.grad_dtype == "fp32"
-    )
-    wrapped = DistributedDataParallel(config, buffers, model, pg_collection=groups)
-    config.finalize_model_grads_func = finalize_model_grads
-    adam = OptimizerConfig(
-        lr=settings.lr,
-        weight_decay=settings.weight_decay,
-        clip_grad=settings.max_grad_norm,
-        bf16=config.bf16,
-        params_dtype=config.params_dtype,
-        use_distributed_optimizer=True,
-    )
-    optimizer = get_megatron_optimizer(adam, [wrapped], use_gloo_process_groups=False, pg_collection=groups)
-    for group in optimizer.param_groups:
-        group["fused"] = True  # without Transformer Engine, Megatron takes PyTorch's Adam at its slow default
-    # PyTorch would make Adam's state at the first update, but Megatron cannot save or load an optimizer without it.
-    for part in optimizer.chained_optimizers:
-        part.init_state_fn(part.optimizer, adam)
-    _give_each_parameter_its_own_step(optimizer)
-    return wrapped, optimizer
+class Optimizer:
+    def __init__(self, module: Any, settings: Optimization) -> None:
+        """Load the weights first: the master copies are taken now."""
+        config, groups = module.config, module.pg_collection
+        self._on_host = settings.optimizer == "cpu-adam" and next(module.parameters()).is_cuda  # else it is anyway
+        self._has_master_copy = config.bf16
+        buffers = DistributedDataParallelConfig(
+            use_distributed_optimizer=True, grad_reduce_in_fp32=settings.grad_dtype == "fp32"
+        )
+        self.wrapped = DistributedDataParallel(config, buffers, module, pg_collection=groups)
+        self._buffers = self.wrapped.buffers + self.wrapped.expert_parallel_buffers
+        config.finalize_model_grads_func = finalize_model_grads
+        adam = OptimizerConfig(
+            lr=settings.lr,
+            weight_decay=settings.weight_decay,
+            clip_grad=settings.max_grad_norm,
+            bf16=config.bf16,
+            params_dtype=config.params_dtype,
+            use_distributed_optimizer=True,
+            optimizer_cpu_offload=self._on_host,
+            optimizer_offload_fraction=float(self._on_host),
+            use_precision_aware_optimizer=self._on_host,
+        )
+        self._adam = get_megatron_optimizer(adam, [self.wrapped], use_gloo_process_groups=False, pg_collection=groups)
+        for group in self._adam.param_groups:
+            group["fused"] = True  # without Transformer Engine, Megatron takes PyTorch's Adam at its slow default
+        self._complete_state()
 
+    def zero_gradients(self) -> None:
+        self.wrapped.zero_grad_buffer()
+        self._adam.zero_grad()
 
-def load_optimizer_state(optimizer: Any, state: dict[str, Any]) -> None:
-    optimizer.load_state_dict(state)
-    _give_each_parameter_its_own_step(optimizer)
+    def gradient_sum(self) -> float:
+        """Finite only if each of this rank's gradients is. Megatron's own test, against a threshold, passes NaN."""
+        return sum(float(buffer.grad_data.sum()) for buffer in self._buffers)
 
+    def gather_gradients(self) -> None:
+        """After a backward pass each replica holds only its own shard of the sum."""
+        for buffer in self._buffers:
+            group = buffer.data_parallel_group
+            for bucket in buffer.buckets:
+                shard = bucket.grad_data.chunk(group.size())[group.rank()].clone()
+                torch.distributed.all_gather_into_tensor(bucket.grad_data, shard, group)
 
-def _give_each_parameter_its_own_step(optimizer: Any) -> None:
-    """Megatron's load leaves them one shared counter, which PyTorch would then advance once for each."""
-    for part in optimizer.chained_optimizers:
-        for parameter, state in part.optimizer.state.items():
-            state["step"] = torch.tensor(float(state.get("step", 0)), device=parameter.device)
+    def step(self) -> float:
+        """Returns the gradient's norm before clipping."""
+        _, norm, _ = self._adam.step()
+        self._adam.zero_grad()  # frees the fp32 copy of bf16 gradients
+        return float(norm)
+
+    def sharded_state(self, model_state: dict[str, Any], loading: bool, metadata: dict[str, Any]) -> Any:
+        return self._adam.sharded_state_dict(model_state, is_loading=loading, metadata=metadata)
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._adam.load_state_dict(state)
+        self._complete_state()
+
+    def offload_all_but_weights(self) -> None:
+        if self._has_master_copy and not self._on_host:
+            self._adam.offload_to_cpu()
+        self._offload_buffers(move_params=False)
+
+    def offload_weights(self) -> None:
+        self._offload_buffers(move_params=True)
+
+    def reload(self) -> None:
+        for buffer in self._buffers:
+            buffer.reload_from_cpu()
+        if self._has_master_copy and not self._on_host:
+            self._adam.restore_from_cpu()
+
+    def _offload_buffers(self, move_params: bool) -> None:
+        for buffer in self._buffers:
+            buffer.offload_to_cpu(move_params=move_params)
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+    def _complete_state(self) -> None:
+        """Two gaps between Megatron and PyTorch's Adam.
+
+        PyTorch makes its state at the first update, but Megatron cannot save or load without it. And Megatron's load
+        leaves all parameters one step counter, which PyTorch would then advance once for each.
+        """
+        for part in self._adam.chained_optimizers:
+            for adam in getattr(part.optimizer, "sub_optimizers", [part.optimizer]):
+                for parameter in (parameter for group in adam.param_groups for parameter in group["params"]):
+                    state = adam.state[parameter]
+                    state["step"] = torch.tensor(float(state.get("step", 0)), device=parameter.device)
+                    for moment in ("exp_avg", "exp_avg_sq") if len(state) == 1 else ():
+                        state[moment] = torch.zeros_like(parameter)
+            if self._on_host:
+                part.optimizer._sync_sub_optimizers_state_to_hdo()

@@ -1,0 +1,50 @@
+"""What the runner's process settles before it imports torch: its log, its variables and a private folder."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+log = logging.getLogger("rollcall_runner")
+_LONGEST_TEMP_FOLDER = 40  # a socket's path has at most 107 bytes, and vLLM's own have long names
+
+
+def log_to_stdout() -> None:
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    # Megatron reports, many times over, that it runs without Transformer Engine, which is how it is meant to run here.
+    warnings.filterwarnings("ignore", module="megatron")
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+
+
+def prepare_environment(gpus: int, ranks: int) -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if ranks > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks)))
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's sequence parallelism counts on it
+    if gpus == 0:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        options = os.environ.get(name, "").split(",")
+        kept = [option for option in options if not option.strip().startswith("expandable_segments")]
+        if kept != options:
+            log.warning("%s: expandable_segments is ignored, since its memory cannot be shared with vLLM.", name)
+            os.environ[name] = ",".join(kept)
+
+
+@contextmanager
+def private_folder() -> Iterator[Path]:
+    """For sockets and shared memory. Only this user can enter it, whereas loopback is open to all on a node."""
+    parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="rollcall-", dir=parent, ignore_cleanup_errors=True) as name:
+        yield Path(name)

@@ -1,0 +1,45 @@
+"""Scores the model on held-out prompts."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollcall_runner.rl.prompts import Prompt
+from rollcall_runner.rl.sampler import Sampler
+from rollcall_runner.rl.samples import write_samples
+from rollcall_runner.rollout.engine import Sampling
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    prompts: list[Prompt]  # none, for a job without `eval`
+    sampler: Sampler
+    sampling: Sampling
+    interval: int
+    before_training: bool
+    steps: int
+    folder: Path
+
+    def before(self, step: int) -> dict[str, float]:
+        return self._run(0, "eval_initial") if step == 0 and self.before_training else {}
+
+    def after(self, step: int) -> dict[str, float]:
+        done = step + 1
+        return self._run(done, "eval") if done == self.steps or (self.interval and done % self.interval == 0) else {}
+
+    def _run(self, steps_done: int, prefix: str) -> dict[str, float]:
+        if not self.prompts:
+            return {}
+        started = time.perf_counter()
+        groups = self.sampler.score(self.prompts, self.sampler.generate(self.prompts, self.sampling, steps_done))
+        if self.sampler.team.is_first:
+            write_samples(self.folder / f"eval-{steps_done:06}.jsonl", steps_done, groups)
+        samples = [sample for group in groups for sample in group]
+        return {
+            f"{prefix}/reward_mean": statistics.fmean(sample.reward for sample in samples),
+            f"{prefix}/response_len_mean": statistics.fmean(len(sample.completion.ids) for sample in samples),
+            f"{prefix}/seconds": time.perf_counter() - started,
+        }

@@ -1,0 +1,43 @@
+"""Spreads prompts over the engines and scores what comes back. Every rank ends up with all the samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rollcall_runner.rl.advantages import group_advantages
+from rollcall_runner.rl.prompts import Prompt
+from rollcall_runner.rl.rewards import Reward, score
+from rollcall_runner.rl.samples import Group, Sample
+from rollcall_runner.rollout.engine import Completion, Engine, Sampling
+from rollcall_runner.team import Team
+
+
+@dataclass(frozen=True)
+class Sampler:
+    team: Team
+    engine: Engine
+    reward: Reward
+    decode: Callable[[list[int]], str]
+    standardise: bool  # divide advantages by their group's deviation
+
+    def generate(self, prompts: list[Prompt], sampling: Sampling, version: int) -> list[list[Completion]]:
+        engines, (own, follows) = self.team.size // self.engine.ranks, divmod(self.team.rank, self.engine.ranks)
+        share = [] if follows else [prompt.ids for prompt in prompts[own::engines]]
+        shares = self.team.gather(self.engine.generate(share, sampling, version) if share else [])
+        by_engine = shares[:: self.engine.ranks]
+        return [by_engine[index % engines][index // engines] for index in range(len(prompts))]
+
+    def score(self, prompts: list[Prompt], completions: list[list[Completion]]) -> list[Group]:
+        """On one rank, since a reward need not give the same number twice."""
+        pairs = list(zip(prompts, completions, strict=True))
+        verdicts = self.team.on_first(lambda: [self._judge(*pair) for pair in pairs])
+        return [
+            [Sample(prompt, *parts) for parts in zip(group, *verdict, strict=True)]
+            for (prompt, group), verdict in zip(pairs, verdicts, strict=True)
+        ]
+
+    def _judge(self, prompt: Prompt, completions: list[Completion]) -> tuple[list[str], list[float], list[float]]:
+        texts = [self.decode(completion.ids) for completion in completions]
+        rewards = [score(self.reward, text, prompt.problem) for text in texts]
+        return texts, rewards, group_advantages(rewards, self.standardise)

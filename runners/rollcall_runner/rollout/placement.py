@@ -1,0 +1,54 @@
+"""How the trainer and the engine share their GPUs: side by side, or in turns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol
+
+from rollcall_runner.rollout.engine import Engine, NamedTensors
+from rollcall_runner.rollout.vllm_engine import VllmEngine
+
+
+class Offloadable(Protocol):
+    def weights(self) -> NamedTensors: ...
+    def offload_all_but_weights(self) -> None: ...
+    def offload_weights(self) -> None: ...
+    def reload(self) -> None: ...
+
+
+class Placement(Protocol):
+    def to_trainer(self) -> None: ...
+
+    def to_engine(self) -> None:
+        """Leave the engine ready to generate, with the trainer's newest weights."""
+
+
+class SideBySide:
+    def __init__(self, engine: Engine, weights: Callable[[], NamedTensors]) -> None:
+        self._engine = engine
+        self._weights = weights
+
+    def to_trainer(self) -> None:
+        pass
+
+    def to_engine(self) -> None:
+        self._engine.load_weights(self._weights())
+
+
+class InTurns:
+    """It starts at the trainer's turn. Only during a sync are two things resident: the two copies of the weights."""
+
+    def __init__(self, engine: VllmEngine, trainer: Offloadable) -> None:
+        self._engine = engine
+        self._trainer = trainer
+
+    def to_trainer(self) -> None:
+        self._engine.sleep()
+        self._trainer.reload()
+
+    def to_engine(self) -> None:
+        self._trainer.offload_all_but_weights()
+        self._engine.wake("weights")
+        self._engine.load_weights(self._trainer.weights())
+        self._trainer.offload_weights()
+        self._engine.wake("kv_cache")

@@ -1,0 +1,66 @@
+"""Starts the engines that a job's settings ask for, and chooses how they share the GPUs with the trainer."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rollcall_runner.hf_weights import HfWeights
+from rollcall_runner.rollout.embedded import EmbeddedEngine
+from rollcall_runner.rollout.engine import Engine
+from rollcall_runner.rollout.placement import InTurns, Offloadable, Placement, SideBySide
+from rollcall_runner.rollout.vllm_engine import VllmEngine
+from rollcall_runner.rollout.vllm_server import ServerOptions, VllmServer
+from rollcall_runner.settings import pick
+from rollcall_runner.team import Team
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Folders:
+    model: Path
+    logs: Path
+    private: Path
+
+
+def start_engine(
+    team: Team, settings: Mapping[str, Any], dtype: torch.dtype, folders: Folders, cleanup: ExitStack
+) -> tuple[Engine, Callable[[Offloadable], Placement]]:
+    """Build the trainer only afterwards: vLLM sizes its cache by the memory that is free while it starts."""
+    engine: Engine
+    if settings["rollout"]["engine"] == "embedded":
+        engine = EmbeddedEngine(folders.model, team.device, dtype, seed=f"{settings['seed']}/{team.rank}")
+        return engine, lambda trainer: SideBySide(engine, trainer.weights)
+
+    in_turns = team.on_first(lambda: _must_take_turns(team, settings, dtype, folders.model))
+    options = pick(ServerOptions, {**settings, **settings["rollout"], "sleeps": in_turns})
+    server = None
+    if team.rank % options.rollout_tp == 0:
+        server = VllmServer(folders.model, options, team, dtype, folders.private, folders.logs)
+        cleanup.enter_context(server).wait_until_ready()
+    engine = vllm = VllmEngine(team, server, options.rollout_tp, folders.model, dtype, folders.private)
+    if not in_turns:
+        return engine, lambda trainer: SideBySide(engine, trainer.weights)
+    log.info("vLLM and the trainer take turns on the GPUs.")
+    vllm.sleep()
+    return engine, lambda trainer: InTurns(vllm, trainer)
+
+
+def _must_take_turns(team: Team, settings: Mapping[str, Any], dtype: torch.dtype, model: Path) -> bool:
+    """`auto`: when the trainer's state would take over a third of what vLLM leaves; activations need the rest."""
+    if team.device.type == "cpu" or settings["rollout"]["offload"] != "auto":
+        return settings["rollout"]["offload"] == "always"
+    counts = {name: math.prod(shape) for name, shape in HfWeights(model).shapes.items()}
+    split = sum(count / settings["ep" if ".experts." in name else "tp"] for name, count in counts.items())
+    copies = dtype.itemsize * (2 if settings["kl-coef"] else 1) + (4 if settings["grad-dtype"] == "fp32" else 2)
+    adam = 12 * sum(counts.values()) / team.size if settings["optimizer"] == "adam" else 0
+    left = torch.cuda.mem_get_info()[1] * (1 - settings["rollout"]["gpu-memory-utilization"])
+    return split / settings["pp"] * copies + adam > left / 3

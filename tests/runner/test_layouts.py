@@ -1,0 +1,70 @@
+"""In fp32, each parallel layout gives a single process's loss, gradients and next weights, and resumes bit for bit."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tests.support.models import tiny_model
+from tests.support.trajectories import MOE
+
+from rollcall.spec import JobResult
+
+pytestmark = pytest.mark.slow
+MODELS = {
+    "tied": ("qwen2", {"vocab_size": 1001}),  # which tensor parallelism must pad
+    "moe": ("qwen3_moe", MOE | {"tie_word_embeddings": False}),
+}
+EXTRAS = {"entropy_coef": 0.1, "kl_coef": 0.1, "algorithm": "gspo"}
+# model, ranks, layout, and settings that the single process has too
+CASES = {
+    "tp2": ("tied", 2, {"tp": 2}, {}),
+    "tp2-native": ("tied", 2, {"tp": 2, "logp": "native"}, EXTRAS),
+    "pp2": ("tied", 2, {"pp": 2}, {}),
+    "dp2": ("tied", 2, {}, {}),
+    "ep2": ("moe", 2, {"ep": 2}, {}),
+    "tp2-ep2": ("moe", 2, {"tp": 2, "ep": 2}, {}),
+    "tp2-pp2-replay": ("moe", 4, {"tp": 2, "pp": 2, "recompute": True}, EXTRAS | {"routing_replay": True}),
+    "tp2-ep4-dp2": ("moe", 4, {"tp": 2, "ep": 4}, {}),
+}
+
+
+def single(name):
+    model, _, _, shared = CASES[name]
+    return "-".join(["single", model, *shared])
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    root, cases = tmp_path_factory.mktemp("layouts"), {}
+    folders = {name: str(tiny_model(root / name, kind, **changes)) for name, (kind, changes) in MODELS.items()}
+    for name, (model, ranks, layout, shared) in CASES.items():
+        cases[single(name)] = {"model": folders[model], "ranks": 1, "settings": shared}
+        cases[name] = {"model": folders[model], "ranks": ranks, "settings": layout | shared}
+    (root / "cases.json").write_text(json.dumps(cases))
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    argv = [sys.executable, "-m", "tests.support.layouts", str(root)]
+    subprocess.run(argv, cwd=Path(__file__).parents[2], env=environment, check=True)
+
+    def read(name):
+        result = JobResult.read(root / name / "result.json")
+        assert result.succeeded, result.error
+        return torch.load(root / name / "outcome.pt")
+
+    return read
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_layout(outcome, name):
+    ours, plain = outcome(name), outcome(single(name))
+    for step in ("metrics", "next metrics"):
+        for key in ("train/loss", "train/grad_norm", "train/logprob_mean", "train/rollout_logprob_abs_diff"):
+            assert ours[step][key] == pytest.approx(plain[step][key], rel=1e-5, abs=1e-6), (step, key)
+    torch.testing.assert_close(ours["gradients"], plain["gradients"], atol=2e-6, rtol=1e-4)
+    assert ours["weights"].keys() == plain["weights"].keys()
+    for key, weight in ours["weights"].items():  # Adam makes a step of lr from a gradient that is only rounding
+        assert (weight - plain["weights"][key]).abs().median() < 1e-5, key
+    torch.testing.assert_close(ours["resumed"], ours["weights"], atol=0, rtol=0)

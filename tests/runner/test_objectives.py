@@ -1,0 +1,96 @@
+"""Each objective against its formula, written out plainly on transformers, over two updates of one rollout."""
+
+import pytest
+import torch
+from tests.support.trainers import trainer_for
+from tests.support.trajectories import (
+    copied,
+    reference_distributions,
+    reference_logprobs,
+    reference_model,
+    trajectories,
+)
+
+from rollcall_runner.rl.advantages import group_advantages
+
+pytestmark = pytest.mark.slow
+LR = 3e-3
+
+
+def surrogate(ratio, advantage, low=0.2, high=0.28):
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+
+
+def token_mean(per_sequence):
+    return torch.cat(per_sequence).mean()
+
+
+def grpo(samples):
+    return [surrogate((new - old).exp(), advantage) for new, old, advantage, _ in samples]
+
+
+def gspo(samples):
+    return sum(surrogate((new - old).mean().exp(), advantage, 0.01, 0.02) for new, old, advantage, _ in samples) / 2
+
+
+def corrected(samples):
+    caps = [(old + 5).exp().clamp(max=0.9) for _, old, _, _ in samples]
+    assert torch.cat(caps).max() == pytest.approx(0.9)
+    return token_mean([cap * loss for cap, loss in zip(caps, grpo(samples), strict=True)])
+
+
+def with_kl(samples):
+    return token_mean(grpo(samples)) + 0.3 * token_mean(
+        [(old - new).exp() - (old - new) - 1 for new, old, *_ in samples]
+    )
+
+
+def with_entropy(samples):
+    return token_mean(grpo(samples)) - 0.2 * token_mean([-(every.exp() * every).sum(-1) for *_, every in samples])
+
+
+OBJECTIVES = {
+    "token": ({}, lambda samples: token_mean(grpo(samples))),
+    "sequence": ({"loss_averaging": "sequence"}, lambda samples: sum(loss.mean() for loss in grpo(samples)) / 2),
+    "dr-grpo": ({"algorithm": "dr-grpo", "max_response_len": 40}, lambda samples: torch.cat(grpo(samples)).sum() / 80),
+    "gspo": ({"algorithm": "gspo", "clip_low": 0.01, "clip_high": 0.02}, gspo),
+    "importance": ({"importance_cap": 0.9}, corrected),
+    "kl": ({"kl_coef": 0.3}, with_kl),
+    "entropy": ({"entropy_coef": 0.2}, with_entropy),
+}
+
+
+@pytest.mark.parametrize("logp", ["native", "fused"])
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_objective(model_folder, name, logp):
+    settings, formula = OBJECTIVES[name]
+    batch, model = trajectories((20, 30, 25, 55), (1.0, 0.0, 0.7, -1.2)), reference_model(model_folder)
+    adam = torch.optim.Adam(model.parameters(), lr=LR)
+    old = [reference_logprobs(model, each).detach() for each in batch]
+    losses = []
+    for part in (slice(0, 2), slice(2, 4)):
+        samples = [
+            (reference_logprobs(model, each), its_old, each.advantage, reference_distributions(model, each))
+            for each, its_old in zip(batch[part], old[part], strict=True)
+        ]
+        losses.append(formula(samples))
+        adam.zero_grad()
+        losses[-1].backward()
+        adam.step()
+    ratios = torch.cat([(new - its_old).exp() for new, its_old, *_ in samples])
+    assert ratios.min() < 0.8 and ratios.max() > 1.28
+
+    trainer = trainer_for(model_folder, logp=logp, lr=LR, global_batch_size=2, **settings)
+    metrics = trainer.update(batch)
+    assert metrics["train/updates"] == 2
+    assert metrics["train/loss"] == pytest.approx(sum(losses).item() / 2, abs=1e-4)
+    assert metrics["train/logprob_mean"] == pytest.approx(float(torch.cat(old).mean()), abs=1e-5)
+    for key, gradient in copied(trainer.gradients()).items():
+        expected = model.get_parameter(key).grad
+        assert (gradient - expected).norm() <= 5e-3 * expected.norm(), key
+    for key, weight in copied(trainer.weights()).items():
+        assert (weight - model.get_parameter(key)).abs().mean() < 1e-5, key
+
+
+def test_dr_grpo_only_centres_its_advantages():
+    assert group_advantages([1.0, 0.0, 0.0, 0.0], standardise=False) == [0.75, -0.25, -0.25, -0.25]

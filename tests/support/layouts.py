@@ -1,0 +1,64 @@
+"""`python -m tests.support.layouts FOLDER`: trains each case of FOLDER/cases.json over gloo, and saves what came of it.
+
+It is a process of its own since ranks are forked, which is safe only before torch has computed anything.
+"""
+
+import dataclasses
+import functools
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+from tests.support.jobs import small_settings
+from tests.support.trajectories import copied, trajectories
+
+from rollcall.spec import JobResult
+from rollcall_runner.ranks import run_ranks
+from rollcall_runner.team import Team
+from rollcall_runner.training.checkpoints import Checkpoints
+from rollcall_runner.training.trainer import Trainer
+
+
+def batch_for(case):
+    """One sample has no advantage, which leaves a second replica only a filler for that pass."""
+    batch = trajectories((3, 5, 40, 200, 30, 12), (1.0, -0.5, 0.7, -1.2, 0.0, 0.3))
+    if not case["settings"].get("routing_replay"):
+        return batch
+    generator = torch.Generator().manual_seed(0)
+    routes = [torch.rand(len(each), 2, 8, generator=generator).topk(2).indices.to(torch.uint8) for each in batch]
+    return [dataclasses.replace(each, routes=its) for each, its in zip(batch, routes, strict=True)]
+
+
+def train(team, case, folder):
+    settings = small_settings(lr=1e-3, max_grad_norm=1e9, max_tokens_per_gpu=200, **case["settings"])
+    make = functools.partial(Trainer, team, Path(case["model"]), torch.float32, settings)
+    trainer, batch = make(), batch_for(case)
+    outcome = {"metrics": trainer.update(batch), "gradients": copied(trainer.gradients())}
+    checkpoints = Checkpoints(folder / "checkpoints", 1, "fp32")
+    checkpoints.save(trainer, 1)
+    resumed = make()
+    checkpoints.restore(resumed)
+    for name, each in (("weights", trainer), ("resumed", resumed)):
+        outcome["next metrics"] = each.update(batch)
+        outcome[name] = copied(each.weights())
+    return outcome
+
+
+def run_rank(case, folder, rank):
+    try:
+        team = Team(torch.device("cpu"), rank, case["ranks"], folder)
+        outcome = train(team, case, folder)
+        team.on_first(lambda: torch.save(outcome, folder / "outcome.pt"))
+    except Exception:
+        return JobResult("failed", traceback.format_exc())
+    return JobResult("succeeded")
+
+
+if __name__ == "__main__":
+    root = Path(sys.argv[1])
+    for name, case in json.loads((root / "cases.json").read_text()).items():
+        (root / name).mkdir()
+        result = run_ranks(case["ranks"], functools.partial(run_rank, case, root / name), warned=lambda: False)
+        result.write(root / name / "result.json")

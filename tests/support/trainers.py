@@ -1,0 +1,18 @@
+"""Trainers inside the tests' own process, on the card where there is one."""
+
+import functools
+
+import torch
+from tests.support.jobs import small_settings
+
+from rollcall_runner.team import Team
+from rollcall_runner.training.trainer import Trainer
+
+
+@functools.cache  # a process has one process group
+def team():
+    return Team(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"))
+
+
+def trainer_for(folder, dtype=torch.float32, **changes):
+    return Trainer(team(), folder, dtype, small_settings(**{"max_grad_norm": 1e9} | changes))

@@ -1,0 +1,62 @@
+"""Made-up trajectories, and what transformers computes for them."""
+
+import random
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from rollcall_runner.training.batches import Trajectory
+
+MOE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
+
+
+def trajectories(lengths=(3, 5, 40, 200), advantages=(1.0, -0.5, 0.7, -1.2)):
+    rng = random.Random(0)
+    made = []
+    for length, advantage in zip(lengths, advantages, strict=True):
+        ids, cut = [rng.randrange(260) for _ in range(length)], max(1, length // 3)
+        made.append(Trajectory(ids[:cut], ids[cut:], [-5.0] * (length - cut), advantage))
+    return made
+
+
+def reference_model(folder):
+    options = {"experts_implementation": "eager"} if "num_experts" in (folder / "config.json").read_text() else {}
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+
+
+def reference_distributions(model, trajectory, temperature=1.0):
+    ids = torch.tensor(trajectory.prompt_ids + trajectory.response_ids[:-1])
+    return (model(ids[None]).logits[0, len(trajectory.prompt_ids) - 1 :] / temperature).log_softmax(-1)
+
+
+def reference_logprobs(model, trajectory, temperature=1.0):
+    targets = trajectory.response_ids
+    return reference_distributions(model, trajectory, temperature)[range(len(targets)), targets]
+
+
+def as_in_a_checkpoint(model, of=lambda parameter: parameter.data):
+    """transformers stacks the experts in memory."""
+    tensors = {}
+    for name, parameter in model.named_parameters():
+        prefix, _, kind = name.rpartition(".")
+        if kind == "gate_up_proj":
+            for number, both in enumerate(of(parameter)):
+                gate, up = both.chunk(2)
+                tensors |= {f"{prefix}.{number}.gate_proj.weight": gate, f"{prefix}.{number}.up_proj.weight": up}
+        elif kind == "down_proj":
+            tensors |= {f"{prefix}.{number}.down_proj.weight": down for number, down in enumerate(of(parameter))}
+        else:
+            tensors[name] = of(parameter)
+    return tensors
+
+
+def reference_pass(model, batch, temperature=1.0):
+    """On-policy GRPO's log-probs and gradients."""
+    logprobs = [reference_logprobs(model, each, temperature) for each in batch]
+    tokens = sum(map(len, logprobs))
+    (-sum(each.advantage * its.sum() for each, its in zip(batch, logprobs, strict=True)) / tokens).backward()
+    return torch.cat(logprobs).detach(), as_in_a_checkpoint(model, lambda parameter: parameter.grad)
+
+
+def copied(tensors):
+    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors}
