@@ -11,6 +11,8 @@ from rollcall_runner.rollout.weight_bucket import WeightBucket
 class WeightReceiver:
     """vLLM mixes this class into its worker, hence the prefix on each name. Arguments arrive as strings."""
 
+    _rollcall_held: list[tuple[str, Any]]
+
     def rollcall_open_bucket(self: Any, handles: str) -> None:
         self._rollcall_bucket = WeightBucket.open(json.loads(handles)[self.rank])
         self._rollcall_held = []
