@@ -17,3 +17,9 @@
   description:
     - "Train the demo on sums of two digits with the math reward, for 16 steps"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - smollm2-bf16-gpu-vllm-gsm8k
+  description:
+    - "Add SmolLM2 on GSM8K for one local GPU"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

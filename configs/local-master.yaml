@@ -46,3 +46,27 @@ smollm2-bf16-gpu-vllm:
       rollout: { enforce-eager: true }
       search-space:
       - { gpus: 1, seed: 0 }
+
+smollm2-bf16-gpu-vllm-gsm8k:
+  image: vllm/vllm-openai:v0.26.0
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  model-prefix: smollm2
+  runner: gpu
+  precision: bf16
+  framework: vllm
+  multinode: false
+  scenarios:
+    rl:
+    - name: gsm8k
+      data: { path: openai/gsm8k, subset: main, prompt-key: question, answer-key: answer }
+      reward: math
+      steps: 24
+      prompts-per-step: 32
+      samples-per-prompt: 8
+      max-prompt-len: 320
+      max-response-len: 256
+      max-tokens-per-gpu: 16384
+      lr: 3e-6
+      rollout: { gpu-memory-utilization: 0.2, extra-args: [--kv-cache-memory-bytes, 6G] }
+      search-space:
+      - { gpus: 1, logp: fused, logp-strict: true }
