@@ -2,6 +2,8 @@
 BIN := .venv/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 DEMO := $(if $(filter 0,$(GPU)),cpu,gpu)
+# Without cached bytecode, each process spends most of a minute compiling torch, Megatron and vLLM.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick lint lock
 

@@ -52,7 +52,7 @@ def start(project, rollout=ROLLOUT, **changes):
     folder = run_folder(project / "run", job)
     environment = {"ROLLCALL_VLLM_PYTHON": str(PYTHON), "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     if not ON_GPU:
-        environment |= name_the_cpu_build_vllm(project / "alias")
+        environment |= name_the_cpu_build_vllm(project / "alias") | {"TORCH_COMPILE_DISABLE": "1"}  # saves a minute
     return folder, start_runner(folder, os.environ | environment)
 
 
