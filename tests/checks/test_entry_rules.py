@@ -70,6 +70,8 @@ def test_the_policy_may_list_prefixes(project):
         ("gpus: 4, tp: 4, cp: 2", "tp 4 × pp 1 × cp 2 = 8"),
         ("gpus: 4, ep: 4, pp: 2", "ep 4 × pp 2 = 8"),
         ("gpus: 16", "a node of `node` has 8"),
+        ("gpus: 0, cpu-ranks: 4, tp: 2", None),
+        ("gpus: 0, tp: 2", "tp 2 is more than cpu-ranks 1"),
         ("gpus: 1, global-batch-size: 48", "8 prompts × 8 samples = 64"),
         ("gpus: 8, global-batch-size: 4", "among 8 data-parallel ranks"),
     ],

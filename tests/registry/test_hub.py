@@ -94,3 +94,10 @@ def test_a_damaged_record_is_only_a_lost_cache(project):
     assert project.plan() == before
     project.submission().record()
     assert project.plan() == before
+
+
+def test_evaluation_data_is_resolved_too(project, hub):
+    project.edit("steps: 24", "eval: { data: { path: org/held-out } }")
+    assert [place for _, place, _ in told(project.submission())] == [f"{MASTER}:13"]
+    hub.repos = {"datasets/org/held-out": NEWER}
+    assert project.submission().jobs[0].spec.settings["eval"]["data"]["revision"] == NEWER

@@ -86,3 +86,15 @@ def test_an_image_counts_by_digest_however_it_is_spelt(project):
 def test_a_job_written_twice_is_submitted_once(project):
     project.edit("tp: 2", "seed: [1, 1, 2]")
     assert [job.label for job in project.submission().jobs] == ["seed=1", "seed=2"]
+
+
+def test_evaluation_data_counts_like_training_data(project):
+    project.edit("steps: 24", "eval: { data: { path: held-out.jsonl } }")
+    ids = set()
+    for answer in "ab":
+        project.write("held-out.jsonl", answer)
+        (job,) = project.submission().jobs
+        ids.add(job.inputs_id)
+    assert (len(ids), job.files) == (2, ("prompts.jsonl", "held-out.jsonl"))
+    project.edit("path: held-out.jsonl", "split: test")
+    assert [finding["message"] for finding in project.check()] == ["the scenario lacks `eval.data` with a `path`."]
