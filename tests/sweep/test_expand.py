@@ -30,9 +30,12 @@ def test_a_row_is_the_product_of_its_axes_and_wins_over_the_scenario(project):
 def test_nested_settings_merge_and_may_be_axes(project):
     project.edit("steps: 24", "rollout: { engine: embedded, extra-args: [--a, --b] }")
     project.edit("tp: 2", "rollout: { enforce-eager: [true, false] }, data: [{ split: a }, { split: b }]")
-    found = [(data["path"], data["split"], *rollout.values()) for data, rollout in values(project, "data", "rollout")]
+    found = [
+        (data["path"], data["split"], rollout["engine"], rollout["enforce-eager"], rollout["extra-args"])
+        for data, rollout in values(project, "data", "rollout")
+    ]
     assert found == [
-        ("prompts.jsonl", split, "embedded", 0.4, eager, ["--a", "--b"]) for split in "ab" for eager in (True, False)
+        ("prompts.jsonl", split, "embedded", eager, ["--a", "--b"]) for split in "ab" for eager in (True, False)
     ]
 
 
