@@ -60,8 +60,8 @@ class Slurm:
         (folder / "slurm.conf").write_text(_CONFIG.format(installed=INSTALLED, array_size=array_size))
         (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
         (folder / "gres.conf").write_text("AutoDetect=off\nName=gpu Type=dummy File=/run/gpu[0-1]\n")
-        path = f"{INSTALLED / 'bin'}:{os.environ['PATH']}"
-        self.environment = {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": path} | (environment or {})
+        self.environment = {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": os.environ["PATH"]} | (environment or {})
+        self.environment["PATH"] = f"{INSTALLED / 'bin'}:{self.environment['PATH']}"
         self.run(
             "sh",
             "-c",

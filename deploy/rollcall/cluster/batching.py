@@ -22,7 +22,7 @@ from rollcall.config.runner import Runner
 from rollcall.registry.reference import ImageRef
 from rollcall.spec import JobSpec, UserError
 from rollcall.sweep.job import Job
-from rollcall.sweep.sources import local_path
+from rollcall.sweep.sources import data_sources, local_path
 
 
 def job_info(job: Job) -> JobInfo:
@@ -79,7 +79,7 @@ def enroot_reference(image: ImageRef, digest: str | None) -> str:
 
 def _inputs(project: Path, jobs: list[Job]) -> set[Path]:
     names = {name for job in jobs for name in job.files}
-    names |= {job.spec.settings["data"]["path"] for job in jobs if "data" in job.spec.settings}
+    names |= {path for job in jobs for path in data_sources(job.spec.settings).values()}
     return {file for name in names if (file := local_path(project, name)).is_file()}
 
 

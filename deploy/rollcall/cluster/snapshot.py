@@ -9,6 +9,7 @@ import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from rollcall.cluster import kit
 from rollcall.cluster.deadline import model_folder
@@ -36,6 +37,7 @@ class Snapshot:
         self._store = store
         self._project = project
         self._models: dict[str, Path | None] = {}
+        self._data_paths: dict[str, str] = {}
         layout = SnapshotFolder(Path())
         self._sources = {
             layout.code / name / file.relative_to(folder): file
@@ -56,11 +58,9 @@ class Snapshot:
 
     def rebase(self, spec: JobSpec) -> JobSpec:
         """The spec with its paths pointing into the snapshot. A model is too large to copy, and stays where it is."""
-        settings = spec.settings
-        if path := settings.get("data", {}).get("path"):
-            file = _normal(self._project / Path(path).expanduser())
-            if file in self._places and self._places[file] != Path("project", path):
-                settings = settings | {"data": settings["data"] | {"path": str(self.folder.root / self._places[file])}}
+        settings = self._with_copied_data(spec.settings)
+        if "eval" in settings:
+            settings = settings | {"eval": self._with_copied_data(settings["eval"])}
         if spec.model not in self._models:
             self._models[spec.model] = model_folder(spec)
         model = str(self._models[spec.model] or spec.model)
@@ -84,6 +84,15 @@ class Snapshot:
                 raise
         finally:
             remove(partial)
+
+    def _with_copied_data(self, settings: dict[str, Any]) -> dict[str, Any]:
+        if "data" not in settings:
+            return settings
+        path = settings["data"]["path"]
+        if path not in self._data_paths:
+            place = self._places.get(_normal(self._project / Path(path).expanduser()))
+            self._data_paths[path] = str(self.folder.root / place) if place and place != Path("project", path) else path
+        return settings | {"data": settings["data"] | {"path": self._data_paths[path]}}
 
     def _stored(self, source: Path, digest: str) -> Path:
         """Snapshots share equal files, so a large data file is kept once."""
