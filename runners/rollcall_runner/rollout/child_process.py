@@ -60,7 +60,7 @@ class ChildProcess:
             file.seek(self._log_start)
             lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
         raised = [line for line in lines if _RAISED.search(line) and not re.search(r"\b(WARNING|INFO)\b", line)]
-        shown = raised[:4] or lines[-8:]
+        shown = list(dict.fromkeys(raised))[:4] or lines[-8:]
         return f"From {self._log}:" + "".join(f"\n  {line[:600]}" for line in shown)
 
     def stop(self) -> None:
