@@ -26,6 +26,11 @@ def test_one_run_reports_everything_once(project):
     ]
 
 
+def test_a_misspelt_batch_size_holds_back_only_the_batch_arithmetic(project):
+    project.edit("{ gpus: 2, tp: 2 }", "{ gpus: 2, tp: 3, top-p: 0.9, prompt-per-step: 3, global-batch-size: 3 }")
+    assert sorted(rule for rule, _, _ in project.found()) == ["schema", "topology", "truncated-sampling"]
+
+
 def test_a_typo_neither_hides_a_fault_beside_it_nor_causes_one(project):
     project.edit("steps: 24", "stpes: 24")
     project.edit("{ gpus: 2, tp: 2 }", "{ gpus: 2, tp: 3, lr: low, top-k: 5 }\n      - { gpu: 2, tp: 2 }")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +20,7 @@ DATA_SOURCES = (("data",), ("eval", "data"))  # the settings of `rl` that name a
 # The settings that others are held against. Where one is misspelt or invalid, its row is judged once that is mended.
 _LAYOUT = {
     *("gpus", "tp", "pp", "ep", "cp", "rollout-tp", "dcp-size", "pcp-size", "prefill", "decode"),
-    *("data", "eval", "cpu-ranks", "prompts-per-step", "samples-per-prompt", "global-batch-size"),
-    *("conc-list", "conc-start", "conc-end", "dram-utilization"),
+    *("data", "eval", "cpu-ranks", "conc-list", "conc-start", "conc-end", "dram-utilization"),
 }
 
 
@@ -38,6 +37,10 @@ class Scenario:
         """The scenario's mapping, or one of its rows, without the keys that failed the schema."""
         faulty = self.faulty_keys[id(mapping)]
         return {key: value for key, value in mapping.items() if key not in faulty} if faulty else mapping
+
+    def doubts(self, row: dict[str, Any], settings: Collection[str]) -> bool:
+        """Whether one of these settings is misspelt or invalid, so that the row has its default by mistake."""
+        return _names_any(self.faulty_keys[id(self.mapping)] | self.faulty_keys[id(row)], settings)
 
     @property
     def name(self) -> str:
@@ -135,10 +138,13 @@ class _Faults:
 
     def leave_layout(self, path: ValuePath) -> bool:
         """Whether the mapping at `path` can be judged without its faulty keys, and no finding be their echo."""
-        if path in self.exactly:
-            return False
-        known = [*settings_group("rl")["properties"], *_LAYOUT] if path in self.below else []
-        return not any(nearest(key.split(":")[0], known) in _LAYOUT for key in self.below.get(path, ()))
+        return path not in self.exactly and not _names_any(self.below.get(path, ()), _LAYOUT)
+
+
+def _names_any(faulty_keys: Iterable[str], settings: Collection[str]) -> bool:
+    return any(
+        nearest(key.split(":")[0], [*settings_group("rl")["properties"], *_LAYOUT]) in settings for key in faulty_keys
+    )
 
 
 def _text(value: Any) -> str:

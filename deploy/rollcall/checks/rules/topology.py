@@ -11,6 +11,7 @@ from rollcall.sweep.expand import Point
 
 SEVERITY = BLOCKING
 WHY = "Such a layout is refused when the job starts, after its wait in the queue."
+_BATCH_SIZES = ("prompts-per-step", "samples-per-prompt", "global-batch-size")
 
 
 def check(context: Context) -> Iterator[Problem]:
