@@ -16,7 +16,7 @@ from rollcall_kernels import backends
 from rollcall_kernels.autograd import added_to_main_grad, log_odds
 from rollcall_kernels.backward import HeadGrads, backpropagate, slopes_of
 from rollcall_kernels.forward import device_of, score
-from rollcall_kernels.inputs import Inputs, Options, check_budget, check_tensor, prepare
+from rollcall_kernels.inputs import Inputs, Options, check_budget, check_tensor, prepare, unless_alone
 from rollcall_kernels.state import IGNORED_TARGET, Kept, ceil_div
 
 DEFAULT_BUDGET = 3 * 2**29
@@ -76,6 +76,7 @@ def linear_grpo_loss(
 
     The other arguments are `linear_logp`'s. `tp_group` needs `global_vocab_size` here.
     """
+    tp_group = unless_alone(tp_group)
     options = Options(temperature, vocab_start_index, global_vocab_size, tp_group, reduce_hidden_grad, main_grad)
     inputs = prepare(hidden, lm_head_weight, target_ids, bias, options)
     objective = _objective(target_ids, advantages, token_weights, old_logp, clip_low, clip_high)

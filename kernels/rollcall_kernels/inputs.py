@@ -50,6 +50,11 @@ class Inputs(NamedTuple):
         return torch.is_grad_enabled() and (trained or (self.bias is not None and self.bias.requires_grad))
 
 
+def unless_alone(tp_group: ProcessGroup | None) -> ProcessGroup | None:
+    """Megatron has a group even without tensor parallelism; a rank alone has nothing to exchange."""
+    return tp_group if tp_group is not None and tp_group.size() > 1 else None
+
+
 def compute_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
     """The dtype of the matrix products: the tensors' own, or autocast's as for `F.linear`."""
     device = hidden.device.type

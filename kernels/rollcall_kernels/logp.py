@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.functional import logsigmoid
 
 from rollcall_kernels.autograd import log_odds
-from rollcall_kernels.inputs import Inputs, Options, check_budget, prepare
+from rollcall_kernels.inputs import Inputs, Options, check_budget, prepare, unless_alone
 
 Mode = Literal["auto", "fast", "lean"]
 CPU_BUDGET = 2**30
@@ -71,6 +71,7 @@ def linear_logp(  # type: ignore[misc]
         UnsupportedInput: no back end takes these dtypes or this device.
         ValueError: a wrong shape or setting. On a card, a target outside the vocabulary is a device assertion.
     """
+    tp_group = unless_alone(tp_group)
     options = Options(temperature, vocab_start_index, global_vocab_size, tp_group, reduce_hidden_grad, main_grad)
     inputs = prepare(hidden, lm_head_weight, target_ids, bias, options)
     odds, others_entropy = log_odds(inputs, options, return_entropy, _keeps(inputs, mode, memory_budget))

@@ -136,7 +136,8 @@ def test_target_outside_the_vocabulary_is_a_device_assertion():
     assert "target_ids must be in the vocabulary" in done.stdout + done.stderr
 
 
-def test_a_group_of_one_over_nccl(tmp_path):
+def test_a_group_of_one_over_nccl(monkeypatch, tmp_path):
+    monkeypatch.setattr("rollcall_kernels.logp.unless_alone", lambda group: group)
     torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
     try:
         case = make_case("cuda", BF16, 600, **QWEN)
