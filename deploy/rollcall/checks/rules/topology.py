@@ -61,9 +61,13 @@ def _training(point: Point) -> Iterator[Problem]:
             sum_shown = " × ".join(f"{name} {settings[name]}" for name in names)
             fix = f"Lower one of them, or try `{'gpus' if point.gpus else 'cpu-ranks'}: {math.lcm(ranks, product)}`."
             yield Problem(point.row_place, f"{sum_shown} = {product} does not divide {gpus}.", fix)
+    if not point.scenario.doubts(point.row, _BATCH_SIZES):
+        yield from _batches(point, ranks)
 
-    prompts, samples = settings["prompts-per-step"], settings["samples-per-prompt"]
-    batch = settings["global-batch-size"]
+
+def _batches(point: Point, ranks: int) -> Iterator[Problem]:
+    settings = point.settings
+    prompts, samples, batch = (settings[name] for name in _BATCH_SIZES)
     rollout = f"a rollout's {prompts} prompts × {samples} samples = {prompts * samples}"
     yield from _divides(point, "global-batch-size", prompts * samples, rollout)
     replicas, remainder = divmod(ranks, settings["tp"] * settings["pp"] * settings["cp"])
