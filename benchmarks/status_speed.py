@@ -2,7 +2,7 @@
 
     .ci/install-slurm && sudo .venv/bin/python -m benchmarks.status_speed
 
-The jobs are really queued. For the finished column, their run folders are then written as a job would leave them.
+The jobs are really queued. For the finished rows, their run folders are then written as a job would leave them.
 """
 
 import argparse
@@ -10,6 +10,8 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from tests.support.sandbox import Sandbox
@@ -22,13 +24,15 @@ from rollcall.cluster.store import ATTEMPT_FILE, Store
 ATTEMPT = '{"version":1,"batch":"%s","state":"succeeded","step":3,"reward":0.5,"slurm_id":"1_0","failure":null}'
 
 
-def median_seconds(action: Callable[[], object], repeats: int = 7) -> float:
-    times = []
+def median_seconds(actions: list[Callable[[], object]], repeats: int = 9) -> list[float]:
+    """The actions take turns, so that a change in the machine's load falls on all alike."""
+    times: list[list[float]] = [[] for _ in actions]
     for _ in range(repeats):
-        started = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
+        for action, taken in zip(actions, times, strict=True):
+            started = time.perf_counter()
+            action()
+            taken.append(time.perf_counter() - started)
+    return [statistics.median(taken) for taken in times]
 
 
 def finish(store: Store) -> None:
@@ -39,28 +43,32 @@ def finish(store: Store) -> None:
         (folder.root / ATTEMPT_FILE).write_text(ATTEMPT % claim.folder.name)
 
 
-def measure(slurm: Slurm, folder: Path, jobs: int) -> list[float]:
+def submitted(cleanup: ExitStack, jobs: int) -> tuple[Slurm, SweepProject]:
+    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+    slurm = Slurm(cleanup.enter_context(Sandbox()), folder / "slurm", nodes=[])
     project = SweepProject(folder / "project", slurm.sandbox.prefix, slurm.environment)
     project.configure(SLURM | {"partition": "closed"}, jobs=jobs).rollcall("submit")
+    assert len(slurm.queue()) == jobs
     assert f"{jobs:,} pending" in project.rollcall("status")
-    times = [median_seconds(slurm.queue), median_seconds(lambda: project.rollcall("status"))]
-    finish(Store(project.runs))
-    assert f"{jobs:,} succeeded" in project.rollcall("status")
-    return [
-        *times,
-        median_seconds(lambda: project.rollcall("status")),
-        median_seconds(lambda: project.rollcall("status", "--json")),
-    ]
+    return slurm, project
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, nargs="+", default=[1000, 5000, 10000, 20000])
-    print(f"{'jobs':>6} {'squeue':>9} {'pending':>9} {'finished':>9} {'as JSON':>9}")
-    for jobs in parser.parse_args().jobs:
-        with tempfile.TemporaryDirectory() as scratch, Sandbox() as sandbox:
-            times = measure(Slurm(sandbox, Path(scratch, "slurm")), Path(scratch), jobs)
-        print(f"{jobs:6}", *(f"{seconds:7.2f} s" for seconds in times), flush=True)
+    sizes = parser.parse_args().jobs
+    with ExitStack() as cleanup:
+        slurms, projects = zip(*(submitted(cleanup, jobs) for jobs in sizes), strict=True)
+        rows = {"squeue alone": median_seconds([slurm.queue for slurm in slurms])}
+        rows["pending"] = median_seconds([partial(each.rollcall, "status") for each in projects])
+        for jobs, project in zip(sizes, projects, strict=True):
+            finish(Store(project.runs))
+            assert f"{jobs:,} succeeded" in project.rollcall("status")
+        rows["finished"] = median_seconds([partial(each.rollcall, "status") for each in projects])
+        rows["finished, --json"] = median_seconds([partial(each.rollcall, "status", "--json") for each in projects])
+    print(f"{'jobs':16}", *(f"{jobs:8,}" for jobs in sizes))
+    for name, times in rows.items():
+        print(f"{name:16}", *(f"{seconds:6.2f} s" for seconds in times))
 
 
 if __name__ == "__main__":
