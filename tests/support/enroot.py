@@ -141,8 +141,8 @@ def mount(*arguments):
 
 
 def main():
-    if not Path("/run/rollcall-sandbox").exists():
-        refuse("The stand-in runs only inside tests.support.sandbox")
+    if "rollcall.guest=1" not in Path("/proc/cmdline").read_text().split():
+        refuse("The stand-in mounts filesystems, so it runs only inside the tests' qemu guest")
     parser = argparse.ArgumentParser(prog="enroot", allow_abbrev=False)
     commands = parser.add_subparsers(required=True)
     command = commands.add_parser("import")

@@ -10,6 +10,7 @@ import subprocess
 from pathlib import Path
 
 MARKER = "/run/rollcall-sandbox"
+GUEST_WORD = "rollcall.guest=1"
 _NAMESPACES = ["--pid", "--mount", "--net", "--ipc", "--uts"]
 _SET_UP = f"""
 set -e
@@ -25,7 +26,14 @@ read -r _ || true  # as process 1, this shell reaps orphans until the test close
 """
 
 
+def in_guest():
+    """The word is on the kernel's command line, which no variable or stray file can put there."""
+    return GUEST_WORD in Path("/proc/cmdline").read_text().split()
+
+
 def why_no_sandbox():
+    if not in_guest():
+        return "Slurm and enroot run only inside the tests' qemu guest"
     if os.geteuid() != 0:
         return "needs root, for its namespaces"
     for program in ("unshare", "nsenter", "ip"):
@@ -37,6 +45,8 @@ def why_no_sandbox():
 
 class Sandbox:
     def __init__(self):
+        if reason := why_no_sandbox():
+            raise RuntimeError(reason)
         command = ["unshare", *_NAMESPACES, "--fork", "--kill-child", "--mount-proc", "--propagation", "private"]
         self._holder = subprocess.Popen(
             [*command, "bash", "-c", _SET_UP], stdin=subprocess.PIPE, stdout=subprocess.PIPE
