@@ -10,10 +10,10 @@ import sys
 from pathlib import Path
 
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, RunFolder, UserError
+from rollcall.spec.limits import rank_count, unsupported_job
 from rollcall_runner.environment import log_to_stdout, prepare_environment, private_folder
 from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.interrupts import TimeWarning, exit_on_termination
-from rollcall_runner.limits import rank_count, unsupported_job
 from rollcall_runner.ranks import Outcome, run_ranks
 from rollcall_runner.telemetry.manifest import write_manifest
 

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from rollcall.spec import JobSpec, UserError
-from rollcall_runner.limits import unsupported_model
+from rollcall.spec.limits import unsupported_model
 
 _DOWNLOADED = ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt"]
 

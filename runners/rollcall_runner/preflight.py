@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rollcall.spec import JobSpec, UserError
-from rollcall_runner.limits import unsupported_job
+from rollcall.spec.limits import unsupported_job
 from rollcall_runner.model_files import check_model, local_model
 from rollcall_runner.rl.dataset import check_dataset, data_sources
 from rollcall_runner.rl.rewards import check_reward

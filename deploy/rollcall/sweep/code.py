@@ -16,7 +16,8 @@ _BLOCKS_SAMPLED = 32
 def kit_files() -> dict[str, Path]:
     """The code that runs inside a job, by its path on PYTHONPATH. None of it is imported here."""
     own = Path(__file__).parent.parent
-    files = {f"rollcall/{name}": own / name for name in ("__init__.py", "spec.py")}
+    shared = [own / "__init__.py", *sorted(own.glob("spec/*.py"))]
+    files = {path.relative_to(own.parent).as_posix(): path for path in shared}
     for package in ("rollcall_runner", "rollcall_kernels"):
         found = importlib.util.find_spec(package)
         for folder in map(Path, found.submodule_search_locations or ()) if found else ():

@@ -14,9 +14,9 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall.spec.limits import rank_count
 from rollcall_runner.hardware import DTYPES, claim_device, usable_precision
 from rollcall_runner.interrupts import TimeWarning
-from rollcall_runner.limits import rank_count
 from rollcall_runner.model_files import fetch_model
 from rollcall_runner.rl.dataset import data_sources, load_problems
 from rollcall_runner.rl.evaluation import Evaluation

@@ -1,4 +1,4 @@
-"""What this runner cannot run. Asked before a job is queued, and again when it starts."""
+"""What the runner cannot run. Asked before a job is queued, and again when it starts."""
 
 from __future__ import annotations
 

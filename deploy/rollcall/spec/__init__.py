@@ -1,6 +1,6 @@
 """JobSpec and the run-folder layout: the one contract between the login node and the runner.
 
-Standard library only, because this file is imported inside the image too.
+Standard library only, because this package is imported inside the image too.
 """
 
 from __future__ import annotations
