@@ -31,6 +31,7 @@ FAMILIES = {
     "llama-tied": ("llama", {}),
     "llama3-rope": ("llama", {"tie_word_embeddings": False, "rope_parameters": LLAMA3_ROPE}),
     "qwen2": ("qwen2", {"vocab_size": 1001}),
+    "qwen3": ("qwen3", {}),
     "qwen3-yarn": ("qwen3", {"tie_word_embeddings": False, "rope_parameters": YARN_ROPE}),
     "moe": ("qwen3_moe", MOE),
     "moe-unnormalised": ("qwen3_moe", MOE | {"norm_topk_prob": False}),
@@ -56,7 +57,7 @@ def test_logprobs_and_gradients_match_transformers(tmp_path, family, logp):
 
 @pytest.mark.parametrize("grad_dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize("logp", ["native", "fused"])
-@pytest.mark.parametrize("family", ["llama-tied", "qwen3-yarn"])
+@pytest.mark.parametrize("family", ["llama-tied", "qwen3", "qwen3-yarn"])
 def test_bf16_gradients_are_near_fp32s(tmp_path, family, logp, grad_dtype):
     model_type, changes = FAMILIES[family]
     folder, batch = tiny_model(tmp_path, model_type, **changes), trajectories()

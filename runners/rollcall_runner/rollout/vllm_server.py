@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-import rollcall
+import rollcall.spec
 import rollcall_runner
 from rollcall.spec import UserError
 from rollcall_runner.errors import JobError
@@ -100,7 +100,7 @@ def _environment(device: torch.device, gpus: int, private_folder: Path) -> dict[
         # Unbounded, the CPU back end takes most of the host's memory, and pins the cores that the trainer needs.
         defaults |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     # vLLM's worker imports our extension, perhaps under another interpreter.
-    ours = [str(Path(str(module.__file__)).parents[1]) for module in (rollcall_runner, rollcall)]
+    ours = [str(Path(rollcall_runner.__file__).parents[1]), str(Path(rollcall.spec.__file__).parents[2])]
     path = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), *ours]
     required = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, path)))}
     if device.type == "cuda":

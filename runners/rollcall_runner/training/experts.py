@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from megatron.core.transformer.moe.router import TopKRouter
 from torch.nn.functional import grouped_mm, silu
 
@@ -28,8 +29,12 @@ class GroupedExperts(torch.nn.Module):
         if not len(tokens):  # the other ranks still wait for this one's gradients
             return tokens * probs[:, None].to(tokens.dtype), None
         ends = counts.cumsum(0).to(tokens.device, torch.int32)
-        gate, up = grouped_mm(tokens, self.gate_up.transpose(1, 2), offs=ends).chunk(2, dim=-1)
-        inner = silu(gate) * up * probs[:, None].to(tokens.dtype)
+        gate_up = grouped_mm(tokens, self.gate_up.transpose(1, 2), offs=ends)
+        if tokens.is_cuda:
+            inner = weighted_bias_swiglu_impl(gate_up, None, probs[:, None])
+        else:
+            gate, up = gate_up.chunk(2, dim=-1)
+            inner = silu(gate) * up * probs[:, None].to(tokens.dtype)
         return grouped_mm(inner, self.down.transpose(1, 2), offs=ends), None
 
     def sharded_state_dict(self, prefix: str = "", *_: Any, **__: Any) -> dict[str, ShardedTensor]:

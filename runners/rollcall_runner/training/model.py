@@ -16,8 +16,9 @@ from megatron.core.transformer import TransformerConfig
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from rollcall_runner.training.attention import Packing
 from rollcall_runner.training.batches import MicroBatch
-from rollcall_runner.training.layers import Packing, stack_spec
+from rollcall_runner.training.layers import stack_spec
 from rollcall_runner.training.weights import WeightMap
 
 Head = Callable[[Any, torch.Tensor, MicroBatch], torch.Tensor]
@@ -42,7 +43,7 @@ class Policy:
             pre_process=groups.pp.rank() == 0,
             post_process=groups.pp.rank() == groups.pp.size() - 1,
             share_embeddings_and_output_weights=hf_config.tie_word_embeddings,
-            position_embedding_type="none",  # PackedAttention applies RoPE
+            position_embedding_type="none",  # our attention applies RoPE
             pg_collection=groups,
         ).to(device)
         self.weights = WeightMap(self.module, self.vocabulary)
@@ -127,6 +128,7 @@ def _transformer_config(
         perform_initialization=False,
         use_cpu_initialization=not on_gpu,
         cross_entropy_loss_fusion=on_gpu,
+        bias_activation_fusion=on_gpu,
         tensor_model_parallel_size=groups.tp.size(),
         sequence_parallel=groups.tp.size() > 1,
         pipeline_model_parallel_size=groups.pp.size(),

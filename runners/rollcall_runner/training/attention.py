@@ -1,0 +1,112 @@
+"""Our own attention for Megatron's layers, which take packed sequences only with Transformer Engine."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.fusions.fused_qkv_qknorm_rope import fused_qkv_qknorm_rope
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.attention import SelfAttention
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+
+_States = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # query, key, value: [tokens, heads, head size]
+
+
+@dataclass
+class Packing(PackedSeqParams):
+    """Where each token of a packed micro-batch belongs. Megatron hands it to every attention layer."""
+
+    cos: Any = None  # [tokens, 1, head size], as is sin
+    sin: Any = None
+    angles: Any = None  # [tokens, head size]; None where cos and sin are scaled, as by YaRN
+    padded_rows: Any = None  # each token's row in a [sequences * longest] grid
+    routes: Any = None  # the experts to replay: [tokens, blocks, top k]
+
+    @classmethod
+    def of(cls, lengths: list[int], routes: torch.Tensor | None, rope: Any, like: torch.Tensor) -> Packing:
+        longest = max(lengths)
+        sizes = torch.tensor([0, *lengths])
+        padded_rows = (torch.arange(longest) < sizes[1:, None]).flatten().nonzero()[:, 0].to(like.device)
+        positions = padded_rows % longest
+        cos, sin = rope(like, positions[None])
+        starts = sizes.cumsum(0).to(like.device, torch.int32)
+        return cls(
+            qkv_format="thd",
+            cu_seqlens_q=starts,
+            cu_seqlens_kv=starts,
+            max_seqlen_q=longest,
+            max_seqlen_kv=longest,
+            cos=cos[0, :, None],
+            sin=sin[0, :, None],
+            angles=positions[:, None] * rope.inv_freq.repeat(2) if rope.attention_scaling == 1 else None,
+            padded_rows=padded_rows,
+            routes=routes,
+        )
+
+
+class PackedSelfAttention(SelfAttention):
+    """Megatron's weights and projections, around one fused pass for the split, the norms and RoPE."""
+
+    def forward(self, hidden_states: torch.Tensor, *, packed_seq_params: Packing, **_: Any) -> Any:
+        mixed, _bias = self.linear_qkv(hidden_states)
+        mixed = mixed.view(len(mixed), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
+        output = self.core_attention(*self._states(mixed, packed_seq_params), packed_seq_params)
+        return self.linear_proj(output.reshape(len(output), 1, -1))
+
+    def _states(self, mixed: torch.Tensor, packing: Packing) -> _States:
+        """`mixed` holds, for each token and key-value head, its queries, its key and its value."""
+        norms, (_, _, heads, size) = (self.q_layernorm, self.k_layernorm), mixed.shape
+        if not mixed.is_cuda or mixed.dtype == torch.float32:
+            return _split_and_rotate(mixed, norms, packing.cos, packing.sin)
+        if not self.config.qk_layernorm or packing.angles is None or size.bit_count() > 1:
+            for tensor in (mixed, packing.cos, packing.sin):
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+            return _compiled_split_and_rotate()(mixed, norms, packing.cos, packing.sin)
+        weights, eps = (norm.weight for norm in norms), self.config.layernorm_epsilon
+        query, key, value = fused_qkv_qknorm_rope(
+            mixed.flatten(2).unsqueeze(1), packing.angles, None, *weights, heads - 2, eps
+        )
+        return query.squeeze(1), key.squeeze(1), value.squeeze(1)
+
+
+class PackedAttention(torch.nn.Module):
+    """Causal attention, each sequence by itself."""
+
+    def __init__(self, **_: Any) -> None:
+        super().__init__()
+
+    def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packing: Packing) -> Any:
+        if query.is_cuda and query.dtype != torch.float32:
+            starts, longest = packing.cu_seqlens_q, packing.max_seqlen_q
+            return varlen_attn(query, key, value, starts, starts, longest, longest, window_size=(-1, 0))
+        # Flash attention needs a GPU and 16 bits. Padding follows each sequence, so the causal mask hides it.
+        padded = [_pad(states, packing) for states in (query, key, value)]
+        output = scaled_dot_product_attention(padded[0], padded[1], padded[2], is_causal=True, enable_gqa=True)
+        return output.transpose(1, 2).flatten(0, 1).index_select(0, packing.padded_rows)
+
+
+def _split_and_rotate(mixed: torch.Tensor, norms: tuple[Any, Any], cos: torch.Tensor, sin: torch.Tensor) -> _States:
+    def placed(states: torch.Tensor, norm: Any) -> torch.Tensor:
+        states = states if norm is None else norm(states)
+        first, second = states.chunk(2, dim=-1)
+        return torch.addcmul(states * cos, torch.cat((-second, first), dim=-1), sin)
+
+    query, key, value = (part.flatten(1, 2) for part in mixed.split([mixed.shape[2] - 2, 1, 1], dim=2))
+    return placed(query, norms[0]), placed(key, norms[1]), value.contiguous()
+
+
+@functools.cache
+def _compiled_split_and_rotate() -> Callable[..., _States]:
+    """For what Megatron's kernel does not take. Late, since importing the compiler takes seconds."""
+    return torch.compile(_split_and_rotate)
+
+
+def _pad(states: torch.Tensor, packing: Packing) -> torch.Tensor:
+    sequences, longest = len(packing.cu_seqlens_q) - 1, packing.max_seqlen_q
+    grid = states.new_zeros(sequences * longest, *states.shape[1:]).index_copy(0, packing.padded_rows, states)
+    return grid.unflatten(0, (sequences, longest)).transpose(1, 2)
