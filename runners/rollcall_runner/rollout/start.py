@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoConfig
 
-from rollcall_runner.hf_weights import HfWeights
+from rollcall.spec.memory import Memory
+from rollcall.spec.model_shape import ModelShape
 from rollcall_runner.rollout.embedded import EmbeddedEngine
 from rollcall_runner.rollout.engine import Engine
 from rollcall_runner.rollout.placement import InTurns, Offloadable, Placement, SideBySide
@@ -55,12 +56,8 @@ def start_engine(
 
 
 def _must_take_turns(team: Team, settings: Mapping[str, Any], dtype: torch.dtype, model: Path) -> bool:
-    """`auto`: when the trainer's state would take over a third of what vLLM leaves; activations need the rest."""
-    if team.device.type == "cpu" or settings["rollout"]["offload"] != "auto":
-        return settings["rollout"]["offload"] == "always"
-    counts = {name: math.prod(shape) for name, shape in HfWeights(model).shapes.items()}
-    split = sum(count / settings["ep" if ".experts." in name else "tp"] for name, count in counts.items())
-    copies = dtype.itemsize * (2 if settings["kl-coef"] else 1) + (4 if settings["grad-dtype"] == "fp32" else 2)
-    adam = 12 * sum(counts.values()) / team.size if settings["optimizer"] == "adam" else 0
-    left = torch.cuda.mem_get_info()[1] * (1 - settings["rollout"]["gpu-memory-utilization"])
-    return split / settings["pp"] * copies + adam > left / 3
+    if team.device.type == "cpu":
+        return False
+    shape = ModelShape.of(AutoConfig.from_pretrained(model).to_dict())
+    precision = "fp32" if dtype == torch.float32 else "bf16"
+    return Memory(shape, settings, precision, team.size, torch.cuda.mem_get_info()[1]).takes_turns

@@ -80,4 +80,6 @@ def _routes(encoded: str, tokens: int) -> torch.Tensor:
     routes = numpy.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
     if len(routes) != tokens:
         raise JobError(f"vLLM sent the experts of {len(routes)} tokens where it consumed {tokens}. See its log.")
+    if routes.min() < 0 or (numpy.diff(numpy.sort(routes)) == 0).any():
+        raise JobError("vLLM sent a token's experts with one missing or repeated. Drop `routing-replay`.")
     return torch.from_numpy(routes if routes.dtype == numpy.uint8 else routes.astype(numpy.int16))

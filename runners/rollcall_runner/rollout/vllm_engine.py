@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from rollcall.spec.memory import BUCKET_BYTES
 from rollcall_runner.hf_weights import HfWeights
 from rollcall_runner.rollout import vllm_client
 from rollcall_runner.rollout.engine import Completion, NamedTensors, Sampling, in_groups
@@ -15,8 +16,6 @@ from rollcall_runner.rollout.vllm_server import VllmServer
 from rollcall_runner.rollout.weight_audit import complete_weights
 from rollcall_runner.rollout.weight_bucket import WeightBucket
 from rollcall_runner.team import Team
-
-_BUCKET_BYTES = 512 * 2**20
 
 
 class VllmEngine:
@@ -29,7 +28,7 @@ class VllmEngine:
         self._server = server
         self._shapes = HfWeights(model).shapes
         sizes = [math.prod(shape) * dtype.itemsize for shape in self._shapes.values()]
-        size = max(max(sizes), min(sum(sizes), _BUCKET_BYTES))
+        size = max(max(sizes), min(sum(sizes), BUCKET_BYTES))
         self._bucket = WeightBucket.create(size, team.device, private_folder / f"weights-{team.rank}")
         handles = team.gather(self._bucket.handle())
         self._call_workers("rollcall_open_bucket", handles[team.rank : team.rank + ranks])

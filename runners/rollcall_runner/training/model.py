@@ -53,6 +53,16 @@ class Policy:
         # transformers' own tables, so that each scaling rule is the checkpoint's. All the families share them.
         self._rope = LlamaRotaryEmbedding(hf_config).to(device)
 
+    def forward(self, batch: MicroBatch, head: Head, wrapped: Any = None) -> torch.Tensor:
+        """This stage's part of one pass."""
+        return (wrapped or self.module)(
+            batch.tokens[None],
+            position_ids=None,
+            attention_mask=None,
+            packed_seq_params=Packing.of(batch.lengths, batch.routes, self._rope, self._like),
+            output_processor=lambda hidden_states, **_: head(self.module, hidden_states, batch),
+        )
+
     def run(self, batches: list[MicroBatch], head: Head, trained: Any = None) -> list[torch.Tensor]:
         """The head's output for each batch, on the last stage.
 
@@ -63,14 +73,7 @@ class Policy:
         scale = len(batches) * self._groups.dp.size()
 
         def forward_step(remaining: Iterator[MicroBatch], model: Any) -> tuple[torch.Tensor, Any]:
-            batch = next(remaining)
-            output = model(
-                batch.tokens[None],
-                position_ids=None,
-                attention_mask=None,
-                packed_seq_params=Packing.of(batch.lengths, batch.routes, self._rope, self._like),
-                output_processor=lambda hidden_states, **_: head(self.module, hidden_states, batch),
-            )
+            output = self.forward(next(remaining), head, model)
             return output, lambda output: (output * scale, output.detach())
 
         if not batches:

@@ -1,0 +1,63 @@
+"""Times forward and backward through a few blocks of Qwen3-30B-A3B: ours, and Megatron's local layers.
+
+    python -m benchmarks.training.experts [--tokens N]
+
+The head and the optimizer, which the two would share, are left out. The local layers refuse packed sequences, so they
+get one padded batch.
+"""
+
+import argparse
+import dataclasses
+import json
+from typing import Any
+
+import torch
+from benchmarks.training import workload
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from torch.nn.utils.rnn import pad_sequence
+
+from rollcall_runner.training.batches import MicroBatch
+from rollcall_runner.training.model import Policy
+from rollcall_runner.training.process_groups import Layout, process_groups
+
+
+def local_layers(ours: Any) -> Any:
+    config = dataclasses.replace(ours.config, num_layers=ours.config.num_layers // 2, perform_initialization=True)
+    config.masked_softmax_fusion = False  # it needs Apex
+    spec = get_gpt_layer_local_spec(config.num_moe_experts, qk_layernorm=True, normalization="RMSNorm")
+    model = GPTModel(config, spec, workload.VOCABULARY, 4096, position_embedding_type="rope", post_process=False)
+    return model.to(workload.team().device, torch.bfloat16)
+
+
+def compare(name: str, tokens: int, rounds: int) -> dict[str, dict[str, float]]:
+    team, batch = workload.team(), workload.mixed_lengths(tokens)
+    groups = process_groups(team, Layout(tp=1, pp=1, ep=1))
+    policy = Policy(workload.checkpoint(name), team.device, torch.bfloat16, groups, recompute=False)
+    local, packed = local_layers(policy.module), MicroBatch.of(batch, team.device)
+    padded = pad_sequence(list(packed.tokens.split(packed.lengths)), batch_first=True)
+
+    def ours() -> None:
+        policy.forward(packed, lambda _, hidden, __: hidden.float().square().mean()).backward()
+        policy.module.zero_grad()
+
+    def theirs() -> None:
+        local(padded, None, None).float().square().mean().backward()
+        local.zero_grad()
+
+    return workload.race({"ours": ours, "local layers": theirs}, rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    mixtures = [name for name, config in workload.MODELS.items() if "num_experts" in config]
+    parser.add_argument("model", nargs="?", choices=mixtures, default=mixtures[0])
+    parser.add_argument("--tokens", type=int, default=16_384)
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    figures = compare(arguments.model, arguments.tokens, arguments.rounds)
+    print(json.dumps(vars(arguments) | {"gpu": torch.cuda.get_device_name()} | figures, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""Times a whole training step on one GPU: with `logp: fused`, with `logp: native`, and as transformers does it.
+
+    python -m benchmarks.training.step [MODEL] [--tokens N]
+
+A step is forward, backward, gradient clipping and Adam, over sequences of mixed lengths.
+"""
+
+import argparse
+import functools
+import json
+from typing import Any
+
+import torch
+from benchmarks.training import workload
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM
+
+from rollcall.spec.model_shape import ModelShape
+from rollcall_runner.training.batches import Trajectory
+from rollcall_runner.training.trainer import Trainer
+
+HOPPER_PEAK_FLOPS = 989.4e12  # dense bf16, of an H100 SXM or H200
+
+
+def useful_flops(model: ModelShape, batch: list[Trajectory]) -> float:
+    """No padding, no masked half of the attention, and no head for prompt tokens."""
+    blocks = model.layers * model.block_without_experts * sum(map(len, batch))
+    attention = model.layers * model.heads * model.head_size * sum(len(each) ** 2 for each in batch)
+    return 6 * (blocks + attention + model.embedding * sum(len(each.response_ids) for each in batch))
+
+
+def ours(name: str, batch: list[Trajectory], rounds: int) -> dict[str, dict[str, float]]:
+    """Two trainers of 1.7B need an H200."""
+
+    def step(trainer: Trainer) -> dict[str, float]:
+        metrics = trainer.update(batch)
+        return {"logprob_ms": 1000 * metrics["perf/logprob_s"], "grad_norm": metrics["train/grad_norm"]}
+
+    def trainer(logp: str) -> Trainer:
+        settings = workload.settings_for(batch, {"logp": logp})
+        return Trainer(workload.team(), workload.checkpoint(name), torch.bfloat16, settings)
+
+    return workload.race({logp: functools.partial(step, trainer(logp)) for logp in ("fused", "native")}, rounds)
+
+
+def padded_batches(batch: list[Trajectory], most_tokens: int) -> list[dict[str, torch.Tensor]]:
+    """Sorted by length and padded on the right, so that SDPA needs no mask and can use flash attention."""
+    waiting, made = sorted(batch, key=len, reverse=True), []
+    while waiting:
+        count = max(most_tokens // len(waiting[0]), 1)
+        members, waiting = waiting[:count], waiting[count:]
+        ids = [torch.tensor(each.prompt_ids + each.response_ids) for each in members]
+        labels = pad_sequence(ids, batch_first=True, padding_value=-100).cuda()
+        made.append({"input_ids": labels.clamp(min=0), "labels": labels})
+        labels[:, : workload.PROMPT_TOKENS] = -100
+    return made
+
+
+def theirs(name: str, batch: list[Trajectory], rounds: int, dtype: torch.dtype) -> dict[str, dict[str, float]]:
+    """fp32 is transformers' mixed precision, with master weights like ours; bf16 does without them."""
+    model = AutoModelForCausalLM.from_pretrained(workload.checkpoint(name), attn_implementation="sdpa")
+    model.cuda().to(dtype).train()
+    adam = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+
+    def step(parts: list[dict[str, torch.Tensor]]) -> None:
+        for part in parts:
+            with torch.autocast("cuda", torch.bfloat16, enabled=dtype == torch.float32):
+                loss = model(**part, use_cache=False).loss
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        adam.step()
+        adam.zero_grad()
+
+    steps = {f"transformers {dtype} by {most}": padded_batches(batch, most) for most in (4096, 8192)}
+    return workload.race({label: functools.partial(step, parts) for label, parts in steps.items()}, rounds)
+
+
+def compare(name: str, tokens: int, rounds: int) -> dict[str, Any]:
+    batch = workload.mixed_lengths(tokens)
+    figures = ours(name, batch, rounds)
+    for dtype in (torch.float32, torch.bfloat16):
+        workload.release_memory()
+        figures |= theirs(name, batch, rounds, dtype)
+    workload.release_memory()
+    flops = useful_flops(ModelShape.of(workload.config_of(name)), batch)
+    return {label: row | {"mfu": flops / (row["ms"] / 1000) / HOPPER_PEAK_FLOPS} for label, row in figures.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    dense = [name for name, config in workload.MODELS.items() if "num_experts" not in config]
+    parser.add_argument("model", nargs="?", choices=dense, default="Qwen3-1.7B")
+    parser.add_argument("--tokens", type=int, default=16_384)
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    figures = compare(arguments.model, arguments.tokens, arguments.rounds)
+    print(json.dumps(vars(arguments) | {"gpu": torch.cuda.get_device_name()} | figures, indent=1))
+
+
+if __name__ == "__main__":
+    main()

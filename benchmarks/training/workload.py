@@ -1,0 +1,95 @@
+"""What the training benchmarks share: Qwen's published dimensions with random weights, batches, and a clock."""
+
+import functools
+import gc
+import json
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rollcall_runner.team import Team
+from rollcall_runner.training.batches import Trajectory
+
+VOCABULARY = 151_936
+PROMPT_TOKENS, LONGEST_RESPONSE = 128, 1024
+_QWEN3 = {"model_type": "qwen3", "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8}
+_MOE = {"model_type": "qwen3_moe", "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4}
+_MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+_QWEN2 = {"model_type": "qwen2", "num_hidden_layers": 28, "num_attention_heads": 12, "num_key_value_heads": 2}
+MODELS: dict[str, dict[str, Any]] = {
+    "Qwen3-0.6B": _QWEN3 | {"hidden_size": 1024, "intermediate_size": 3072, "tie_word_embeddings": True},
+    "Qwen3-1.7B": _QWEN3 | {"hidden_size": 2048, "intermediate_size": 6144, "tie_word_embeddings": True},
+    "Qwen2.5-1.5B": _QWEN2 | {"hidden_size": 1536, "intermediate_size": 8960, "tie_word_embeddings": True},
+    "30B-A3B-2-layers": _MOE | {"num_hidden_layers": 2},
+    "30B-A3B-4-layers": _MOE | {"num_hidden_layers": 4},
+}
+_WARM_UP_ROUNDS = 2
+_scratch = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def team() -> Team:
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs an NVIDIA GPU.")
+    return Team(torch.device("cuda", 0))
+
+
+def config_of(name: str) -> dict[str, Any]:
+    return {"vocab_size": VOCABULARY, "head_dim": 128} | MODELS[name]
+
+
+@functools.cache
+def checkpoint(name: str) -> Path:
+    torch.manual_seed(0)
+    with team().device:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config_of(name)), dtype=torch.bfloat16)
+    model.save_pretrained(Path(_scratch.name, name))
+    return Path(_scratch.name, name)
+
+
+def mixed_lengths(tokens: int) -> list[Trajectory]:
+    rng = random.Random(0)
+    made: list[Trajectory] = []
+    while (room := tokens - sum(map(len, made))) >= PROMPT_TOKENS:
+        response = min(rng.randint(128, LONGEST_RESPONSE), room - PROMPT_TOKENS + 1)
+        ids = rng.choices(range(VOCABULARY), k=PROMPT_TOKENS + response)
+        made.append(Trajectory(ids[:PROMPT_TOKENS], ids[PROMPT_TOKENS:], [0.0] * response, rng.choice([-1.0, 1.0])))
+    return made
+
+
+def settings_for(batch: list[Trajectory], changes: dict[str, Any]) -> dict[str, Any]:
+    """The schema's defaults, with the batch as one micro-batch."""
+    schema = json.loads((resources.files("rollcall") / "config/schemas/rl-settings.schema.json").read_text())
+    settings = {key: setting.get("default") for key, setting in schema["properties"].items()}
+    settings |= {"max-prompt-len": PROMPT_TOKENS, "max-response-len": LONGEST_RESPONSE}
+    return settings | {"global-batch-size": len(batch), "max-tokens-per-gpu": sum(map(len, batch))} | changes
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def race(steps: dict[str, Callable[[], Any]], rounds: int) -> dict[str, dict[str, float]]:
+    """Medians over rounds in which each step takes a turn. A step may return figures of its own."""
+    rows = [{name: _timed(step) for name, step in steps.items()} for _ in range(_WARM_UP_ROUNDS + rounds)]
+    kept = rows[_WARM_UP_ROUNDS:]
+    return {name: {key: statistics.median(row[name][key] for row in kept) for key in kept[0][name]} for name in steps}
+
+
+def _timed(step: Callable[[], Any]) -> dict[str, float]:
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    resident, started = torch.cuda.memory_allocated(), time.perf_counter()
+    figures = step() or {}
+    torch.cuda.synchronize()
+    milliseconds = 1000 * (time.perf_counter() - started)
+    return {"ms": milliseconds, "gib_above_resident": (torch.cuda.max_memory_allocated() - resident) / 2**30} | figures
