@@ -68,3 +68,12 @@ def test_layout(outcome, name):
     for key, weight in ours["weights"].items():  # Adam makes a step of lr from a gradient that is only rounding
         assert (weight - plain["weights"][key]).abs().median() < 1e-5, key
     torch.testing.assert_close(ours["resumed"], ours["weights"], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_fixed_samples_find_both_paths_exact(outcome, name):
+    trial = outcome(name)["trial"]
+    errors = ("logprob_error_max", "hidden_grad_error", "weight_grad_error")
+    assert all(path[error] < 1e-4 for path in trial["paths"].values() for error in errors), trial
+    assert trial["model_gradient"]["fused_to_native"] < 1e-4
+    assert trial["fused_calls"] > 0

@@ -35,7 +35,8 @@ def train(team, case, folder):
     settings = small_settings(lr=1e-3, max_grad_norm=1e9, max_tokens_per_gpu=200, **case["settings"])
     make = functools.partial(Trainer, team, Path(case["model"]), torch.float32, settings)
     trainer, batch = make(), batch_for(case)
-    outcome = {"metrics": trainer.update(batch), "gradients": copied(trainer.gradients())}
+    trial = trainer.path_trial().run(lambda share: trajectories((9, 30), (1.0, -0.5))) if team.size > 1 else None
+    outcome = {"metrics": trainer.update(batch), "gradients": copied(trainer.gradients()), "trial": trial}
     checkpoints = Checkpoints(folder / "checkpoints", 1, "fp32")
     checkpoints.save(trainer, 1)
     resumed = make()

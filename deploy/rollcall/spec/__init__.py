@@ -43,6 +43,7 @@ class JobSpec:
     model_revision: str | None = None
     project_dir: str = "."  # relative data paths, model folders and the reward module are found here
     origin: str = ""  # "file:line" of the scenario, for messages
+    provenance: dict[str, Any] = field(default_factory=dict)  # hashes, commit and command, for the manifest
     version: int = SPEC_VERSION
 
     def write(self, path: Path) -> None:
@@ -85,6 +86,8 @@ class RunFolder:
         self.logs = root / "logs"
         self.checkpoints = root / "checkpoints"
         self.export = self.checkpoints / "hf"  # the trained model, as transformers loads it
+        self.fixed_samples = root / "fixed-samples.json"  # both log-prob paths on the same samples
+        self.inputs = root / "inputs"  # the reward's and the data's files
         self.result = root / "result.json"
         self.manifest = root / "manifest.json"
 

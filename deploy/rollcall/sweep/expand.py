@@ -79,6 +79,8 @@ def minutes(limit: int | str) -> int:
 def _given(entry: Entry, scenario: Scenario, row: Settings, override: Settings) -> Settings:
     shared = {key: value for key, value in scenario.sound(scenario.mapping).items() if key not in _NOT_SETTINGS}
     given = axes.merge(shared, scenario.sound(row))
+    if isinstance(gate := scenario.mapping.get("gate"), dict) and gate.get("kind") == "kernel":
+        given = {"fixed-samples": True} | given
     if scenario.kind != "rl":
         given |= {key: entry.mapping[key] for key in ("router", "kv-p2p-transfer") if key in entry.mapping}
         listed, start, end = given.pop("conc-list", None), given.pop("conc-start", 0), given.pop("conc-end", 0)

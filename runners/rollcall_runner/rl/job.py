@@ -20,6 +20,7 @@ from rollcall_runner.interrupts import TimeWarning
 from rollcall_runner.model_files import fetch_model
 from rollcall_runner.rl.dataset import data_sources, load_problems
 from rollcall_runner.rl.evaluation import Evaluation
+from rollcall_runner.rl.fixed_samples import try_both_paths
 from rollcall_runner.rl.loop import Loop
 from rollcall_runner.rl.prompts import Prompt, PromptOrder, tokenize
 from rollcall_runner.rl.rewards import load_reward
@@ -56,6 +57,8 @@ def run_rl(
         trainer = Trainer(team, model, DTYPES[precision], settings)
         checkpoints = Checkpoints(folder.checkpoints, settings["save-interval"], precision)
         first_step = checkpoints.restore(trainer)
+        if settings.get("fixed-samples") and first_step == 0:
+            try_both_paths(trainer, prompts, tokenizer, settings, folder)
         log.info("Training from step %d; log-probs by %s", first_step, trainer.logp_backend)
         decode = functools.partial(tokenizer.decode, skip_special_tokens=True)
         sampler = Sampler(team, engine, reward, decode, standardise=settings["algorithm"] != "dr-grpo")

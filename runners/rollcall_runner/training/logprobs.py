@@ -46,7 +46,7 @@ class LogprobHead:
             return "native"
 
     def logprobs(self, model: Any, hidden_states: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
-        hidden = _response_rows(model, hidden_states, batch)
+        hidden = response_rows(model, hidden_states, batch)
         self.timer.mark()
         logprobs, _ = self._logprobs_and_entropy(model, hidden, batch.targets, with_entropy=False)
         self.timer.mark()
@@ -54,7 +54,7 @@ class LogprobHead:
 
     def loss(self, model: Any, hidden_states: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
         """It also notes the log-probs in an on-policy batch, as its old ones."""
-        objective, hidden = self._objective, _response_rows(model, hidden_states, batch)
+        objective, hidden = self._objective, response_rows(model, hidden_states, batch)
         self.timer.mark()
         if objective.is_plain:
             outputs, entropy = self._fused_loss(model, hidden, batch), None
@@ -97,7 +97,7 @@ class LogprobHead:
         """None where the native path is to run."""
         if self._options.logp == "native":
             return None
-        weight, group, started = _head_weight(model), model.pg_collection.tp, time.perf_counter()
+        weight, group, started = head_weight(model), model.pg_collection.tp, time.perf_counter()
         try:
             outputs = kernel(
                 hidden,
@@ -108,7 +108,7 @@ class LogprobHead:
                 vocab_start_index=group.rank() * len(weight),
                 global_vocab_size=self._vocabulary,
                 main_grad=weight.main_grad if hidden.requires_grad else None,
-                reduce_hidden_grad=False,  # the gather in _response_rows does it
+                reduce_hidden_grad=False,  # the gather in response_rows does it
                 **options,
             )
         except UnsupportedInput as error:
@@ -127,18 +127,18 @@ class LogprobHead:
     def _native(
         self, model: Any, hidden: torch.Tensor, targets: torch.Tensor, with_entropy: bool
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        logits = torch.nn.functional.linear(hidden, _head_weight(model))
+        logits = torch.nn.functional.linear(hidden, head_weight(model))
         if self._options.temperature != 1:
             logits = logits / self._options.temperature
         return native_logprobs(model, logits, targets, self._vocabulary, with_entropy)
 
 
-def _head_weight(model: Any) -> Any:
+def head_weight(model: Any) -> Any:
     tied = model.share_embeddings_and_output_weights
     return model.shared_embedding_or_output_weight() if tied else model.output_layer.weight
 
 
-def _response_rows(model: Any, hidden_states: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+def response_rows(model: Any, hidden_states: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
     """Prompts need no log-probs."""
     if model.config.sequence_parallel:
         hidden_states = gather_from_sequence_parallel_region(hidden_states, group=model.pg_collection.tp)

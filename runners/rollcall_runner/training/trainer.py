@@ -19,6 +19,7 @@ from rollcall_runner.training.logprobs import LogprobHead, LogprobOptions
 from rollcall_runner.training.loss import Objective, kl_estimate
 from rollcall_runner.training.model import Policy
 from rollcall_runner.training.optimizer import Optimization, Optimizer
+from rollcall_runner.training.path_trial import PathTrial
 from rollcall_runner.training.process_groups import Layout, process_groups
 
 _ADVICE = "Lower `lr`, or check the model's weights."
@@ -42,7 +43,8 @@ class Trainer:
             Policy(folder, team.device, dtype, groups, recompute=False) if self._objective.kl_coef else None
         )
         self._optimizer = Optimizer(self._policy.module, pick(Optimization, settings))
-        self._head = LogprobHead(pick(LogprobOptions, settings), self._objective, self._policy.vocabulary, team.device)
+        self._logp_options = pick(LogprobOptions, settings)
+        self._head = LogprobHead(self._logp_options, self._objective, self._policy.vocabulary, team.device)
         # Losses and log-probs arise on the last stage, alike on each of its tensor-parallel ranks.
         self._reports = self._policy.module.post_process and groups.tp.rank() == 0
         self.counters = self._head.counters
@@ -80,6 +82,9 @@ class Trainer:
         batch = MicroBatch.of(trajectories, self.team.device, self._groups.tp.size())
         outputs = self._policy.run([batch], self._head.logprobs)
         return self.from_last_stage([output.cpu() for output in outputs])[0]
+
+    def path_trial(self) -> PathTrial:
+        return PathTrial(self.team, self._policy, self._optimizer, self._objective, self._logp_options)
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole tensors under their Hugging Face names, valid until the next update. All ranks must read along."""

@@ -1,0 +1,86 @@
+"""The kernel gate's fixed samples: they measure both paths truly, notice a wrong kernel, and leave no trace."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tests.support.trainers import trainer_for
+from tests.support.trajectories import copied, reference_logprobs, reference_model, trajectories
+
+from rollcall_kernels import UnsupportedInput, linear_grpo_loss
+from rollcall_runner.rl.dataset import Problem
+from rollcall_runner.rl.fixed_samples import FixedSamples
+from rollcall_runner.rl.prompts import Prompt
+from rollcall_runner.training import logprobs, path_trial
+
+pytestmark = pytest.mark.slow
+ERRORS = ("logprob_error_max", "hidden_grad_error", "weight_grad_error")
+
+
+def trial(trainer):
+    return trainer.path_trial().run(lambda share: trajectories((3, 5, 40, 200))[: max(1, int(4 * share))])
+
+
+@pytest.mark.parametrize("changes", [{}, {"temperature": 0.6, "entropy_coef": 0.3, "algorithm": "gspo"}])
+def test_in_fp32_both_paths_meet_the_yardstick(model_folder, changes):
+    model, temperature = reference_model(model_folder), changes.get("temperature", 1.0)
+    record = trial(trainer_for(model_folder, **changes))
+    expected = torch.cat([reference_logprobs(model, each, temperature) for each in trajectories()]).mean().item()
+    for measured in record["paths"].values():
+        assert measured["logprob_mean"] == pytest.approx(expected, abs=1e-4)
+        assert max(measured[name] for name in ERRORS) < 1e-4
+        assert len(measured["seconds"]) == path_trial.REPEATS
+    assert record["model_gradient"]["norm"] > 0
+    assert record["model_gradient"]["fused_to_native"] < 1e-4
+    assert (record["fused_fallbacks"], record["share_of_micro_batch"]) == (0, 1)
+
+
+def test_training_goes_on_as_if_there_had_been_no_trial(model_folder):
+    tried, plain = trainer_for(model_folder), trainer_for(model_folder)
+    trial(tried)
+    metrics = [
+        {name: value for name, value in each.update(trajectories()).items() if "_s" not in name}
+        for each in (tried, plain)
+    ]
+    assert metrics[0] == pytest.approx(metrics[1])
+    torch.testing.assert_close(copied(tried.weights()), copied(plain.weights()))
+
+
+def test_a_kernel_with_a_wrong_backward_pass_shows(model_folder, monkeypatch):
+    def too_steep(*arguments, **options):
+        loss, logp = linear_grpo_loss(*arguments, **options)
+        return loss * 1.25, logp
+
+    monkeypatch.setattr(logprobs, "linear_grpo_loss", too_steep)
+    record = trial(trainer_for(model_folder))
+    fused = record["paths"]["fused"]
+    found = fused["hidden_grad_error"], fused["weight_grad_error"], record["model_gradient"]["fused_to_native"]
+    assert found == pytest.approx([0.25] * 3, abs=1e-3)
+
+
+def test_a_fallback_is_counted_and_does_not_fail_the_baselines_job(model_folder, monkeypatch):
+    def refuse(*_, **__):
+        raise UnsupportedInput("not this one.")
+
+    monkeypatch.setattr(logprobs, "linear_grpo_loss", refuse)
+    trainer = trainer_for(model_folder, logp="native")
+    assert trial(trainer)["fused_fallbacks"] > 0
+    assert trainer.counters.totals()["fallback_count"] == 0
+
+
+def test_the_samples_stop_growing_where_memory_would_run_out(model_folder, monkeypatch):
+    answers = iter([True, False])
+    monkeypatch.setattr(path_trial, "_has_room_to_double", lambda peak: next(answers))
+    assert trial(trainer_for(model_folder))["share_of_micro_batch"] == 1 / 4
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers(1, 50), min_size=1, max_size=4), st.integers(1, 9), st.integers(1, 60), st.integers(1, 400))
+def test_the_samples_fit_a_micro_batch_and_all_have_a_gradient(lengths, count, max_response_len, max_tokens):
+    prompts = [Prompt(index, [index] * length, Problem("", [], "")) for index, length in enumerate(lengths)]
+    for share in (1 / 8, 1):
+        samples = FixedSamples(prompts, lambda text: [], count, max_response_len, max_tokens).filling(share)
+        assert 0 < len(samples) <= count
+        assert sum(map(len, samples)) <= max_tokens
+        assert all(each.advantage and each.prompt_ids and each.response_ids for each in samples)
+        assert max(len(each.response_ids) for each in samples) <= max_response_len
