@@ -69,7 +69,7 @@ def test_the_run_folder(unbroken):
     assert sum(sample["reward"] for sample in samples) / 16 == pytest.approx(rows[15]["rollout/reward_mean"])
     files = json.loads(unbroken.manifest.read_text())["files"]
     for name in ("result.json", "metrics.jsonl", "checkpoints/hf/model.safetensors"):
-        assert files[name] == hashlib.sha256((unbroken.root / name).read_bytes()).hexdigest()
+        assert files[name]["sha256"] == hashlib.sha256((unbroken.root / name).read_bytes()).hexdigest()
 
 
 def test_a_finished_job_is_not_run_again(unbroken):

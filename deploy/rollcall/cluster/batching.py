@@ -19,6 +19,7 @@ from rollcall.cluster.resources import Site, sbatch_options
 from rollcall.cluster.snapshot import Snapshot
 from rollcall.cluster.store import Store
 from rollcall.config.runner import Runner
+from rollcall.evidence.origin import with_origin
 from rollcall.registry.reference import ImageRef
 from rollcall.spec import JobSpec, UserError
 from rollcall.sweep.job import Job
@@ -92,7 +93,7 @@ def _batch(store: Store, project: Path, runner: Runner, group: list[Job], snapsh
     return Batch(
         runner=runner,
         minutes=minutes,
-        specs=[snapshot.rebase(job.spec) for job in group],
+        specs=[snapshot.rebase(with_origin(job.spec, project, runner)) for job in group],
         images={job.spec.image: enroot_reference(job.image, job.spec.image_digest) for job in group if job.image},
         project=str(project),
         snapshot=str(snapshot.folder.root),

@@ -125,6 +125,17 @@ class _Builder:
             model_revision=revision,
             project_dir=str(self.root),
             origin=str(scenario.place),
+            provenance={
+                "kit": self.kit,
+                "reward": reward_hash,
+                "lock": self.overlay,
+                "contents": contents,
+                "files": list(files),
+                "model_prefix": entry.mapping.get("model-prefix"),
+                "image": entry.image,
+                "time_limit_minutes": point.time_limit_minutes,
+                "gate": scenario.mapping.get("gate"),
+            },
         )
         gate, siblings = scenario.mapping.get("gate"), self.siblings[scenario]
         siblings.append(point.settings)

@@ -1,37 +1,69 @@
-"""manifest.json: what ran, and a SHA-256 inventory of what it left."""
+"""Makes a run folder a bundle: copies of the job's own files, and manifest.json with all that ran and all it left."""
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
 import importlib.metadata
+import json
+import os
 import platform
+import shutil
+import subprocess
+import sys
 from pathlib import Path
+from typing import Any
 
-from rollcall.spec import JobSpec, RunFolder, write_json
-
-MANIFEST_VERSION = 1
+from rollcall.spec import JobResult, JobSpec, RunFolder
+from rollcall.spec.manifest import write_run_manifest
 
 
 def write_manifest(spec: JobSpec, folder: RunFolder) -> None:
-    """Logs are left out, since the launcher still writes to them; so are checkpoints to resume from."""
-    files = [folder.spec, folder.metrics, folder.result, *folder.samples.glob("*"), *folder.export.glob("*")]
+    succeeded = JobResult.read(folder.result).succeeded
+    if succeeded and _is_sealed(folder):
+        return  # a new inventory would vouch for whatever has been changed since
+    _keep_inputs(spec, folder)
     # Reversed, so that the copy that Python imports wins over one further down the path.
     packages = {package.name: package.version for package in reversed(list(importlib.metadata.distributions()))}
-    write_json(
-        folder.manifest,
-        {
-            "version": MANIFEST_VERSION,
-            "id": spec.id,
-            "python": platform.python_version(),
-            "packages": {name: version for name, version in packages.items() if name},
-            "files": {str(path.relative_to(folder.root)): _sha256(path) for path in files if path.is_file()},
-        },
-    )
+    environment = {
+        "python": platform.python_version(),
+        "packages": {name: version for name, version in packages.items() if name},
+        "hardware": _hardware(spec.gpus),
+    }
+    command = [sys.executable, "-m", "rollcall_runner", str(folder.root)]
+    write_run_manifest(spec, folder, command, 0 if succeeded else 1, environment)
 
 
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+def _is_sealed(folder: RunFolder) -> bool:
+    try:
+        return bool(json.loads(folder.manifest.read_bytes())["return_code"] == 0)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _keep_inputs(spec: JobSpec, folder: RunFolder) -> None:
+    """The reward's and the data's files. A link to the snapshot's read-only copy takes no space."""
+    for name in spec.provenance.get("files", ()):
+        source, target = Path(spec.project_dir) / name, folder.inputs / name
+        if source.is_file():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)
+            try:
+                target.hardlink_to(source)
+            except OSError:  # another mount, as inside a container
+                shutil.copyfile(source, target)
+
+
+def _hardware(gpus: int) -> dict[str, Any]:
+    """nvidia-smi is asked, since this process must not start CUDA."""
+    hardware: dict[str, Any] = {"arch": platform.machine(), "cpus": len(os.sched_getaffinity(0))}
+    with contextlib.suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        hardware["cpu"] = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    if gpus:
+        query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader,nounits"]
+        with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError, IndexError):
+            first = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.splitlines()[0]
+            name, mebibytes, driver = (part.strip() for part in first.split(","))
+            hardware |= {"gpu": name, "driver": driver}
+            hardware["gpu_memory_bytes"] = int(mebibytes) << 20
+    return hardware
