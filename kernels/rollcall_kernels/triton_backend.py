@@ -117,7 +117,8 @@ class TritonBackend:
         grid = (min(tiles, self.processors) if self.tma else tiles,)
         matrices = (hidden, head.weight, out)
         arguments = (head.bias, *per_token, tokens, vocab, first_column, head.inverse_temperature)
-        options = {"D": width, "GROUP": _group(width), "NARROW": hidden.dtype == torch.float16, "num_warps": self.warps}
+        group = 8 if out is None else _group(width)  # measured: with nothing to store, small groups win by 2%
+        options = {"D": width, "GROUP": group, "NARROW": hidden.dtype == torch.float16, "num_warps": self.warps}
         if self.gluon:
             from rollcall_kernels import hopper_gemm as hopper
 
