@@ -87,6 +87,8 @@ class RunFolder:
         self.checkpoints = root / "checkpoints"
         self.export = self.checkpoints / "hf"  # the trained model, as transformers loads it
         self.fixed_samples = root / "fixed-samples.json"  # both log-prob paths on the same samples
+        self.requests = root / "requests.jsonl"  # this and the next: see serving.py
+        self.serving = root / "serving.jsonl"
         self.inputs = root / "inputs"  # the reward's and the data's files
         self.result = root / "result.json"
         self.manifest = root / "manifest.json"

@@ -1,0 +1,199 @@
+"""The kernel gate: the fused log-prob is live, no worse than the native path, and clearly faster or smaller."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rollcall.evidence import run as metric
+from rollcall.evidence.arms import Pair
+from rollcall.evidence.figures import amount, change, number
+from rollcall.evidence.intervals import ALPHA, Interval, correlated_mean
+from rollcall.evidence.steps import Steps, means
+from rollcall.evidence.tables import read_object
+from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, NOTE, PASS, Condition, any_of, below, holds
+from rollcall.spec import UserError
+
+MIN_GAIN = 0.02
+TRIMMED_TIMINGS = 0.1
+_ERROR_FACTOR = 1.5  # in 16 bits both paths' gradients are mostly rounding, of about the same size
+_ERROR_FLOOR = 1e-4  # in fp32 the native path's error is next to nothing
+_MODEL_GRADIENT_FACTOR = 5  # a difference at the head grows on its way down through 16-bit layers
+_LEAST_GAP_MARGIN = 0.01
+_NEEDED = (
+    *(metric.LOGPROB, metric.LOSS, metric.REWARD, metric.GRAD_NORM, metric.GAP),
+    *(metric.FALLBACKS, metric.FUSED_CALLS, metric.FUSED_TOKENS, metric.LOGPROB_S, metric.PEAK_VRAM),
+)
+
+
+@dataclass(frozen=True)
+class _Path:
+    logprob_mean: float
+    logprob_error_mean: float
+    logprob_error_max: float
+    hidden_grad_error: float
+    weight_grad_error: float
+    seconds: list[float]
+    peak_bytes: float | None
+
+
+@dataclass(frozen=True)
+class _Paths:
+    native: _Path
+    fused: _Path
+
+
+@dataclass(frozen=True)
+class _ModelGradient:
+    norm: float
+    fused_to_native: float
+    native_to_native: float
+
+
+@dataclass(frozen=True)
+class _FixedSamples:
+    response_tokens: int
+    fused_backend: str
+    fused_calls: int
+    fused_fallbacks: int
+    model_gradient: _ModelGradient
+    paths: _Paths
+
+
+def kernel_conditions(pair: Pair, min_gain: float, pairs: int) -> Iterator[Condition]:
+    """`pairs` is how many the gate judges. Each is one more chance of a false alarm, so they share the risk."""
+    paths = [run.settings.get("logp") for run in pair]
+    if paths != ["native", "fused"]:
+        figures = f"the baseline has logp={paths[0]} and the candidate logp={paths[1]}"
+        yield Condition("arms", INCONCLUSIVE, figures, "the baseline is native and the candidate fused")
+        return
+    steps = Steps(pair)
+    sound = [steps.enough(), steps.finite(_NEEDED)]
+    yield from sound
+    fixed = _read_fixed_samples(pair.candidate)
+    yield from _liveness(steps, fixed)
+    if fixed is None:
+        figures = f"{pair.candidate.id} has none; run it with `fixed-samples: true`, as a gated scenario does"
+        yield Condition("fixed samples", INCONCLUSIVE, figures)
+        return
+    yield from _accuracy(fixed)
+    if all(each.verdict == PASS for each in sound):
+        yield from _training(steps, fixed, ALPHA / pairs)
+    yield _gain(fixed, min_gain)
+
+
+def _read_fixed_samples(run: metric.Run) -> _FixedSamples | None:
+    try:
+        return msgspec.convert(read_object(run.folder.fixed_samples), _FixedSamples | None)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{run.folder.fixed_samples}: {error}. Restore the file, or run the job again.") from error
+
+
+def _liveness(steps: Steps, fixed: _FixedSamples | None) -> Iterator[Condition]:
+    candidate = steps.pair.candidate
+    in_training, in_trial = max(candidate.column(metric.FALLBACKS).compressed(), default=0), 0
+    figures = f"{in_training:g} in training"
+    if fixed:
+        in_trial = fixed.fused_fallbacks
+        figures += f", {in_trial} on the fixed samples; back end {fixed.fused_backend}"
+    values = {"training": float(in_training), "fixed_samples": in_trial}
+    yield Condition("no fallback", holds(in_training == 0 and in_trial == 0), figures, "none, at any step", values)
+
+    calls, tokens = (
+        candidate.column(name)[steps.warm_up :].compressed() for name in (metric.FUSED_CALLS, metric.FUSED_TOKENS)
+    )
+    if calls.size and tokens.size:
+        figures = f"at least {calls.min():g} calls and {number(tokens.min())} tokens a step"
+        values = {"fewest_calls": float(calls.min()), "fewest_tokens": float(tokens.min())}
+        verdict = holds(calls.min() > 0 and tokens.min() > 0 and (not fixed or fixed.fused_calls > 0))
+        yield Condition("fused path live", verdict, figures, "positive call and token deltas at each step", values)
+
+
+def _accuracy(fixed: _FixedSamples) -> Iterator[Condition]:
+    rule = f"on the fixed samples, against fp32: at most {_ERROR_FACTOR} × native's + {_ERROR_FLOOR:g}"
+    for name, errors in {
+        "log-prob error": {"mean": "logprob_error_mean", "largest": "logprob_error_max"},
+        "gradient error": {"hidden states": "hidden_grad_error", "output layer": "weight_grad_error"},
+    }.items():
+        found = {
+            key: [getattr(path, key) for path in (fixed.paths.native, fixed.paths.fused)] for key in errors.values()
+        }
+        verdict = holds(all(fused <= _ERROR_FACTOR * native + _ERROR_FLOOR for native, fused in found.values()))
+        if not all(math.isfinite(native) for native, _ in found.values()):
+            verdict = INCONCLUSIVE
+        figures = "; ".join(f"{label} {found[key][0]:.2g} → {found[key][1]:.2g}" for label, key in errors.items())
+        values = {key: dict(zip(("native", "fused"), both, strict=True)) for key, both in found.items()}
+        yield Condition(name, verdict, figures, rule, values)
+
+    whole, native = fixed.model_gradient, fixed.paths.native
+    rounding = max(native.hidden_grad_error, native.weight_grad_error, whole.native_to_native)
+    limit = _MODEL_GRADIENT_FACTOR * rounding + _ERROR_FLOOR
+    measured = 0 < whole.norm < math.inf and math.isfinite(limit + whole.native_to_native)
+    verdict = holds(whole.fused_to_native <= limit) if measured else INCONCLUSIVE
+    figures = f"fused is {whole.fused_to_native:.2g} from native, of {limit:.2g} allowed; norm {number(whole.norm)}"
+    rule = (
+        f"on the fixed samples: not zero, and a relative distance of at most {_MODEL_GRADIENT_FACTOR} × native's own "
+        f"gradient error or repeat error + {_ERROR_FLOOR:g}"
+    )
+    yield Condition("whole model's gradient", verdict, figures, rule, vars(whole) | {"limit": limit})
+
+
+def _training(steps: Steps, fixed: _FixedSamples, alpha: float) -> Iterator[Condition]:
+    """A run's own few samples cannot show that nothing is worse, so they count only where they show that it is."""
+    level = f"{100 * (1 - alpha):.4g}% interval"
+    baseline, candidate = steps.judged(metric.REWARD)
+    interval = correlated_mean(candidate - baseline, alpha)
+    figures = f"{means(metric.REWARD, baseline, candidate)}, {change(interval, False)}"
+    rule = f"not significantly worse: the {level} of the difference reaches 0"
+    yield Condition("reward", holds(interval.high >= 0), figures, rule, {"difference": interval})
+
+    # An engine rounds its logits as the native path does, so exact log-probs may be that much further from it.
+    margin = max(_LEAST_GAP_MARGIN, fixed.paths.native.logprob_error_mean)
+    baseline, candidate = steps.judged(metric.GAP)
+    interval = correlated_mean(candidate - baseline, alpha)
+    figures = f"{means(metric.GAP, baseline, candidate)}, {change(interval, False)}"
+    rule = f"not significantly worse: the {level} of the difference reaches down to {margin:.2g}"
+    values = {"difference": interval, "margin": margin}
+    yield Condition("log-prob gap to the engine", holds(interval.low <= margin), figures, rule, values)
+
+    graded = [int(np.count_nonzero(norms)) for norms in steps.judged(metric.GRAD_NORM)]
+    figures = f"{graded[0]} → {graded[1]} of {len(baseline)} steps had a gradient"
+    for name, label in {metric.LOGPROB_S: "log-prob time", metric.PEAK_VRAM: "mean peak VRAM"}.items():
+        baseline, candidate = steps.judged(name)
+        if baseline.mean() > 0:
+            interval = correlated_mean(candidate - baseline).over(baseline.mean())
+            figures += f"; {label} {means(name, baseline, candidate)}, {change(interval, True)}"
+    yield Condition("in training", NOTE, figures, "each arm had its own samples, so this decides nothing")
+
+
+def _gain(fixed: _FixedSamples, min_gain: float) -> Condition:
+    native, fused = fixed.paths.native, fixed.paths.fused
+    name = "log-prob time or peak VRAM"
+    rule = f"on the fixed samples, one is over {100 * min_gain:g}% lower; for the time, its whole 95% interval"
+    timings = [*native.seconds, *fused.seconds]
+    peaks = [peak for peak in (native.peak_bytes, fused.peak_bytes) if peak is not None]
+    if len(native.seconds) != len(fused.seconds) or len(fused.seconds) < 8 or len(peaks) == 1:
+        return Condition(name, INCONCLUSIVE, "a timing or a peak is missing", rule)
+    if not all(0 < value < math.inf for value in timings + peaks):
+        return Condition(name, INCONCLUSIVE, "a timing or a peak is no positive number", rule)
+
+    before, after = float(np.median(native.seconds)), float(np.median(fused.seconds))
+    logarithms = correlated_mean(np.log(fused.seconds) - np.log(native.seconds), trim=TRIMMED_TIMINGS)
+    time = Interval(*map(math.expm1, logarithms))
+    verdicts = {"time": below(time, -min_gain), "memory": FAIL}
+    figures = f"time {amount('_s', before)} → {amount('_s', after)}, {change(time, True)}"
+    values: dict[str, Any] = {"seconds": {"native": before, "fused": after}, "time_change": time}
+    if peaks:  # the allocator's count repeats exactly, so it needs no interval
+        memory = peaks[1] / peaks[0] - 1
+        verdicts["memory"] = holds(memory < -min_gain)
+        figures += f"; VRAM {amount('_bytes', peaks[0])} → {amount('_bytes', peaks[1])}, {memory:+.1%}"
+        values |= {"peak_bytes": {"native": peaks[0], "fused": peaks[1]}, "memory_change": memory}
+    else:
+        figures += "; no VRAM on a CPU"
+    figures += f"; {fixed.response_tokens:,} response tokens"
+    return Condition(name, any_of(verdicts.values()), figures, rule, values | {"verdicts": verdicts})

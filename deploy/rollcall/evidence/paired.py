@@ -1,0 +1,76 @@
+"""Tests on outcomes that are paired by prompt. Repeats of a prompt are not independent, so the prompt is the unit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import signal, stats
+
+from rollcall.evidence.intervals import Interval
+
+_FEWEST_RESAMPLES = 2000
+_RESAMPLES_IN_A_TAIL = 20
+_NUMBERS_AT_ONCE = 2**21
+_VALUES_BEYOND_A_PERCENTILE = 5
+
+
+def sign_flip_p(differences: np.ndarray) -> float:
+    """Two-sided: how often the sum is as far from 0 if each prompt's difference could as well have had the other sign.
+
+    It is exact for whole numbers, and for one yes-or-no outcome a prompt it is McNemar's exact test.
+    """
+    differences = differences[differences != 0]
+    if len(differences) < 2:
+        return 1.0
+    if np.any(differences % 1) or np.abs(differences).max() > 1000:
+        options = {"permutation_type": "samples", "batch": max(1, _NUMBERS_AT_ONCE // len(differences)), "rng": 0}
+        return float(stats.permutation_test((differences,), np.sum, vectorized=True, **options).pvalue)
+    chances = np.ones(1)  # of each total of the positive differences
+    for size, count in zip(*np.unique(np.abs(differences).astype(int), return_counts=True), strict=True):
+        multiples = np.zeros(size * count + 1)
+        multiples[::size] = stats.binom.pmf(np.arange(count + 1), count, 0.5)
+        chances = signal.convolve(chances, multiples, method="direct")
+    lesser = int(min(differences[differences > 0].sum(), -differences[differences < 0].sum()))
+    return min(1.0, 2 * float(chances[: lesser + 1].sum()))
+
+
+def fewest_pairs_for(percentile: int) -> int:
+    return _VALUES_BEYOND_A_PERCENTILE * 100 // (100 - percentile)
+
+
+def percentile_changes(
+    baseline: np.ndarray, candidate: np.ndarray, prompts: np.ndarray, percentiles: Sequence[int], alpha: float
+) -> list[Interval]:
+    """Each percentile's relative change, by a paired bootstrap. `prompts` numbers them in the order they were sent.
+
+    Requests that wait in one queue are slow together, so runs of neighbouring prompts are drawn as a block.
+    """
+    blocks = prompts // round((prompts.max() + 1) ** (1 / 3))
+    count, shares = blocks.max() + 1, np.array(percentiles) / 100
+    orders = [np.argsort(values) for values in (baseline, candidate)]
+
+    def changes(drawn: np.ndarray, axis: int = -1) -> np.ndarray:
+        times_drawn = np.array([np.bincount(row, minlength=count) for row in np.atleast_2d(drawn)])
+        found = []
+        for values, order in zip((baseline, candidate), orders, strict=True):
+            below = times_drawn[:, blocks[order]].cumsum(1)
+            found.append(values[order][[(below >= share * below[:, -1:]).argmax(1) for share in shares]])
+        return (found[1] / found[0] - 1).reshape(len(shares), *drawn.shape[:-1])
+
+    bounds = stats.bootstrap(
+        (np.arange(count),),
+        changes,
+        n_resamples=max(_FEWEST_RESAMPLES, round(2 * _RESAMPLES_IN_A_TAIL / alpha)),
+        batch=max(1, _NUMBERS_AT_ONCE // len(baseline)),
+        vectorized=True,
+        confidence_level=1 - alpha,
+        method="percentile",
+        rng=0,
+    ).confidence_interval
+    return [Interval(*map(float, each)) for each in zip(changes(np.arange(count)), *bounds, strict=True)]
+
+
+def percentile_of(values: np.ndarray, percentile: int) -> float:
+    """The same definition as in `percentile_changes`: always one of the values."""
+    return float(np.percentile(values, percentile, method="inverted_cdf"))

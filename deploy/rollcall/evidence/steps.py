@@ -1,0 +1,81 @@
+"""The steps of a pair of runs that a gate judges, and whether there are enough and all have their metrics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from rollcall.evidence.arms import Pair
+from rollcall.evidence.figures import amount
+from rollcall.evidence.intervals import FEWEST_VALUES
+from rollcall.evidence.run import Run
+from rollcall.evidence.tables import read_rows
+from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, PASS, Condition
+
+MIN_STEPS = 24
+WARM_UP = 5
+
+
+@dataclass(frozen=True)
+class Steps:
+    pair: Pair
+    min_steps: int = MIN_STEPS
+    warm_up: int = WARM_UP
+
+    def enough(self) -> Condition:
+        rule = f"at least {self.min_steps} steps a run, the first {self.warm_up} dropped"
+        done = [run.steps_done for run in self.pair]
+        for run in self.pair:
+            if (astray := np.flatnonzero(run.column("step").data != np.arange(run.steps_done))).size:
+                return Condition(
+                    "steps", INCONCLUSIVE, f"line {astray[0] + 1} of {run.id} is not step {astray[0]}", rule
+                )
+        verdict = PASS if min(done) >= max(self.min_steps, self.warm_up + 1) else INCONCLUSIVE
+        figures = f"{done[0]} and {done[1]}, of {self.min_steps} needed"
+        return Condition("steps", verdict, figures, rule, dict(zip(Pair._fields, done, strict=True)))
+
+    def finite(self, metrics: Iterable[str]) -> Condition:
+        """Warm-up steps count too. Only `eval` metrics may skip steps."""
+        names = list(dict.fromkeys(metrics))
+        rule = f"every step has a finite {', '.join(names)}"
+        for role, run in reversed(self.pair._asdict().items()):
+            for name in names:
+                column = run.column(name)
+                if (broken := np.flatnonzero(~np.isfinite(column.filled(0)))).size:
+                    figures = f"the {role}'s {name} is {column[broken[0]]} at step {broken[0]}"
+                    return Condition("finite metrics", FAIL if role == "candidate" else INCONCLUSIVE, figures, rule)
+        for role, run in self.pair._asdict().items():
+            for name in names:
+                missing = np.flatnonzero(np.ma.getmaskarray(run.column(name)))
+                if len(missing) == run.steps_done:
+                    return Condition(
+                        "finite metrics", INCONCLUSIVE, f"the {role} has no {name}{_hint(run, name)}", rule
+                    )
+                if missing.size and not name.startswith("eval"):
+                    figures = f"the {role} lacks {name} at step {missing[0]}"
+                    return Condition("finite metrics", INCONCLUSIVE, figures, rule)
+        return Condition("finite metrics", PASS, f"all {len(names)}, at every step of both runs", rule)
+
+    def judged(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
+        """The baseline's and the candidate's values, step by step."""
+        end = min(run.steps_done for run in self.pair)
+        baseline, candidate = (run.column(metric)[self.warm_up : end] for run in self.pair)
+        present = ~(np.ma.getmaskarray(baseline) | np.ma.getmaskarray(candidate))
+        return baseline.data[present], candidate.data[present]
+
+
+def means(metric: str, baseline: np.ndarray, candidate: np.ndarray) -> str:
+    return f"{amount(metric, baseline.mean())} → {amount(metric, candidate.mean())}"
+
+
+def too_few(values: int) -> str:
+    return f"{values} values after the warm-up, and an interval needs {FEWEST_VALUES}"
+
+
+def _hint(run: Run, name: str) -> str:
+    import difflib
+
+    known = next((row for _, row in read_rows(run.folder.metrics)), {})
+    return "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, known, 1, 0.8))

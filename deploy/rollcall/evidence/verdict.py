@@ -1,0 +1,97 @@
+"""What a gate found: conditions with their figures, and the verdict that follows from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollcall.evidence.figures import json_safe
+from rollcall.evidence.intervals import Interval
+
+GATE_REPORT_VERSION = 1
+PASS, FAIL, INCONCLUSIVE = "pass", "fail", "inconclusive"
+NOTE = "note"  # shown, but it decides nothing
+
+
+@dataclass(frozen=True)
+class Condition:
+    name: str
+    verdict: str
+    figures: str
+    rule: str = ""
+    values: dict[str, Any] = field(default_factory=dict)  # the figures, for programs
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One candidate against its baseline."""
+
+    title: str  # empty where the gate makes only one
+    jobs: list[str]
+    conditions: list[Condition]
+
+    @property
+    def verdict(self) -> str:
+        return all_of(condition.verdict for condition in self.conditions)
+
+
+@dataclass(frozen=True)
+class GateReport:
+    kind: str
+    baseline: str
+    candidate: str
+    comparisons: list[Comparison]
+
+    @property
+    def verdict(self) -> str:
+        return all_of(comparison.verdict for comparison in self.comparisons)
+
+    @property
+    def reason(self) -> str:
+        """One line: the first condition that stands in the way or, of a pass, the last one, which names the gain."""
+        verdict = self.verdict
+        deciding = [(each, its) for each in self.comparisons for its in each.conditions if its.verdict == verdict]
+        comparison, condition = deciding[-1 if verdict == PASS else 0]
+        more = f" (and {len(deciding) - 1} more)" if verdict != PASS and len(deciding) > 1 else ""
+        parts = filter(None, [comparison.title, condition.name, condition.figures + more])
+        return " ".join("".join(c if c.isprintable() else " " for c in ": ".join(parts)).split())
+
+    def to_json(self) -> dict[str, Any]:
+        comparisons = [
+            {
+                "title": each.title,
+                "verdict": each.verdict,
+                "jobs": each.jobs,
+                "conditions": [*map(vars, each.conditions)],
+            }
+            for each in self.comparisons
+        ]
+        head = {"version": GATE_REPORT_VERSION, "verdict": self.verdict, "reason": self.reason}
+        return dict(json_safe(head | vars(self) | {"comparisons": comparisons}))
+
+
+def all_of(verdicts: Iterable[str]) -> str:
+    """Nothing to judge is no pass."""
+    found = set(verdicts)
+    return next((verdict for verdict in (FAIL, INCONCLUSIVE, PASS) if verdict in found), INCONCLUSIVE)
+
+
+def any_of(verdicts: Iterable[str]) -> str:
+    found = set(verdicts)
+    return next((verdict for verdict in (PASS, INCONCLUSIVE, FAIL) if verdict in found), INCONCLUSIVE)
+
+
+def holds(truth: object) -> str:
+    return PASS if truth else FAIL
+
+
+def below(interval: Interval, bound: float, or_equal: bool = False) -> str:
+    """Whether the whole interval is below the bound, none of it, or a part."""
+    if interval.high < bound or (or_equal and interval.high == bound):
+        return PASS
+    return FAIL if interval.low > bound or (not or_equal and interval.low == bound) else INCONCLUSIVE
+
+
+def mirrored(interval: Interval) -> Interval:
+    return Interval(-interval.estimate, -interval.high, -interval.low)
