@@ -106,6 +106,8 @@ def _race(steps: dict[str, Step], judge: Judge, gradient_bytes: int, seconds: fl
 
 def _milliseconds(step: Step, calls: int) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    if calls > 1:
+        step()  # the card is then busy when the clock starts, as it is in a training step
     start.record()
     for _ in range(calls):
         step()

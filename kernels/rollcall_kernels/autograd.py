@@ -81,8 +81,8 @@ def _backward(
     with device_of(hidden):
         backend = backends.choose(hidden, weight, hidden.dtype)
         slopes = slopes_of(scores, head, *upstream)
-        rows = rows_with_gradient(slopes, head)
-        backpropagate(backend, hidden, head, slopes, kept, rows, on_hidden_grad if wanted.hidden else None, head_grads)
+        live = rows_with_gradient(slopes, head)
+        backpropagate(backend, hidden, head, slopes, kept, live, on_hidden_grad if wanted.hidden else None, head_grads)
     for reduction in reductions:
         reduction.wait()
     if grads[2] is not None and bias is not None:

@@ -11,9 +11,16 @@ from rollcall_kernels.state import HUGE, NARROWEST_TILE, Backend, Head, Kept, Sc
 # Lean mode recomputes this much at a time, but no fewer columns: each slab reads and writes the fp32 hidden gradient.
 SLAB_BYTES = 192 * 2**20
 SLAB_COLUMNS = 4096
-# Counting the tokens that have a gradient stalls a card for some 0.1 ms. Below this many multiply-adds a product
-# (about 0.7 ms on an H100), skipping the rest could not earn that back.
-WORTH_A_SYNC = 2**38
+# Waiting for the number of tokens with a gradient costs the host its lead over the card. Below this many multiply-adds
+# a product (about 1.5 ms on an H200), the card would then run dry before the next pass is queued.
+WORTH_A_SYNC = 2**39
+
+
+class LiveRows(NamedTuple):
+    """The tokens that have a gradient."""
+
+    rows: Tensor  # one for each token: first these tokens, then −1
+    await_count: Callable[[], int]  # the one place where the host waits for the card
 
 
 class HeadGrads(NamedTuple):
@@ -35,8 +42,8 @@ def slopes_of(scores: Scores, head: Head, odds_grad: Tensor, entropy_grad: Tenso
     return Slopes(target, constant, linear, scores.log_odds, lse, scores.columns)
 
 
-def rows_with_gradient(slopes: Slopes, head: Head) -> Tensor | None:
-    """The tokens worth a row of work, or None for all. The one place where the host waits for the card.
+def rows_with_gradient(slopes: Slopes, head: Head) -> LiveRows | None:
+    """None where all tokens are to be worked on.
 
     Tokens from the end fill the gaps, so the fewest rows of kept exponentials move and none lands on one still needed.
     """
@@ -47,12 +54,29 @@ def rows_with_gradient(slopes: Slopes, head: Head) -> Tensor | None:
     if slopes.linear is not None:
         live |= slopes.linear != 0
     live_so_far = live.cumsum(0)
-    count = int(live_so_far[-1])
-    if count > tokens - ceil_div(tokens, 32):
-        return None
-    positions = torch.arange(count, device=live.device)
-    from_the_end = torch.searchsorted(live_so_far, live_so_far[:count] - positions + count)
-    return torch.where(live[:count], positions, from_the_end)
+    total = live_so_far[-1]
+    count = _read_later(total)
+    positions = torch.arange(tokens, device=live.device)
+    from_the_end = torch.searchsorted(live_so_far, live_so_far - positions + total)
+    return LiveRows(torch.where(live, positions, from_the_end).masked_fill_(positions >= total, -1), count)
+
+
+def _read_later(number: Tensor) -> Callable[[], int]:
+    """What is queued meanwhile keeps the card busy while the host wakes up."""
+    if not number.is_cuda:
+        return number.__int__
+    copy, copied = number.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record()
+
+    def read() -> int:
+        copied.synchronize()
+        return int(copy)
+
+    return read
+
+
+def _of_rows(slopes: Slopes, rows: Tensor | slice) -> Slopes:
+    return Slopes(*(None if field is None else field[rows] for field in slopes))  # type: ignore[arg-type]
 
 
 def _worth_a_sync(multiply_adds: int) -> bool:
@@ -65,7 +89,7 @@ def backpropagate(
     head: Head,
     slopes: Slopes,
     kept: Kept | None,
-    rows: Tensor | None,
+    live: LiveRows | None,
     on_hidden_grad: Callable[[Tensor], object] | None,
     head_grads: Callable[[], HeadGrads],
 ) -> None:
@@ -74,10 +98,18 @@ def backpropagate(
     The callbacks let the caller reduce the hidden gradient while the head's is computed, and allocate the head's
     only once the fp32 hidden gradient is gone.
     """
-    vocab = head.weight.shape[0]
-    if rows is not None:
-        slopes = Slopes(*(None if field is None else field[rows] for field in slopes))  # type: ignore[arg-type]
-    if vocab == 0 or slopes.target.shape[0] == 0:
+    vocab, tokens, unmoved = head.weight.shape[0], hidden.shape[0], slopes
+    rows, count = None, tokens
+    if live is not None:
+        rows, slopes = live.rows, _of_rows(slopes, live.rows)
+    if kept is not None and vocab and tokens:
+        scale, scaled_hidden = backend.kept_to_grads(hidden, kept, vocab, slopes, rows)
+    if live is not None:
+        count = live.await_count()
+        rows, slopes = live.rows[:count], _of_rows(slopes, slice(count))
+        if kept is None and count > tokens - ceil_div(tokens, 32):  # too few to be worth a copy of the rest
+            rows, slopes = None, unmoved
+    if vocab == 0 or count == 0:
         if on_hidden_grad is not None:
             on_hidden_grad(torch.zeros_like(hidden))
         grads = head_grads()
@@ -96,8 +128,7 @@ def backpropagate(
         if on_hidden_grad is not None and others is not None:
             on_hidden_grad(finish_hidden_grad(others, None))
     else:
-        scale, scaled_hidden = backend.kept_to_grads(hidden, kept, vocab, slopes, rows)
-        logit_grads = kept.exps[: scale.shape[0], :vocab]
+        logit_grads, scale, scaled_hidden = kept.exps[:count, :vocab], scale[:count], scaled_hidden[:count]
         if on_hidden_grad is not None:
             others = torch.empty_like(scaled_hidden, dtype=torch.float32)
             _product(logit_grads, head.weight, others, add=False)

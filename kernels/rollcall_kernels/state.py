@@ -85,7 +85,8 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """Rewrites `kept.exps` so that row i, times scale[i], is the others' gradient of token rows[i].
 
-        Returns scale and hidden[rows] · scale. A token either stays in its row or comes from past len(rows).
+        Returns scale and hidden[rows] · scale. A token either stays in its row or comes from one where `rows` is −1;
+        what is returned for such a row means nothing.
         """
 
     def recompute_grads(self, hidden: Tensor, slab: Head, first_column: int, slopes: Slopes, out: Tensor) -> None:

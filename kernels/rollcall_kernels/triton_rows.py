@@ -78,6 +78,8 @@ def kept_to_grads(
     """
     row = tl.program_id(0).to(tl.int64)
     token = _token_of(rows, row)
+    if token < 0:
+        return
     odds, factor = tl.load(log_odds + row), tl.load(constant + row)
     scale = factor * tl.exp(tl.minimum(odds, 87.0))  # further up exp() overflows, and the factor is zero anyway
     if (token != row) | (odds < (1 - HEADROOM) * LN_2) | (NARROW or linear is not None):

@@ -8,6 +8,7 @@ import triton
 from tests.kernels.reference import BF16, FP32, make_case, run
 from triton.backends.compiler import GPUTarget
 
+from rollcall_kernels.backward import LiveRows
 from rollcall_kernels.triton_backend import TritonBackend
 
 KERNELS = {"target_logits", "logit_tiles", "merge_tiles", "kept_to_grads", "finish_hidden_grad", "add_target_grads"}
@@ -35,7 +36,10 @@ def compile_instead_of_launching(monkeypatch, arch, backend):
     monkeypatch.setattr("rollcall_kernels.backends.choose", lambda *_: backend)
     # Nothing runs, so whatever would read a result is left out.
     monkeypatch.setattr("rollcall_kernels.forward._check_targets", lambda *_: None)
-    monkeypatch.setattr("rollcall_kernels.autograd.rows_with_gradient", lambda slopes, _: torch.arange(2))
+    monkeypatch.setattr(
+        "rollcall_kernels.autograd.rows_with_gradient",
+        lambda slopes, _: LiveRows(torch.arange(len(slopes.target)), lambda: 2),
+    )
     return compiled
 
 

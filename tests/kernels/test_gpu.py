@@ -30,7 +30,8 @@ def fused_loss(hidden, weight, targets, advantages):
 
 @modes
 @pytest.mark.parametrize(("dtype", "extras"), [(BF16, False), (BF16, True), (FP16, False), (FP32, False)], ids=str)
-def test_a_real_head(mode, dtype, extras):
+def test_a_real_head(monkeypatch, mode, dtype, extras):
+    monkeypatch.setattr("rollcall_kernels.backward.WORTH_A_SYNC", 0)
     case = make_case("cuda", dtype, 600, **QWEN, bias=extras, entropy=extras)
     case.logp_grad[::3] = 0
     assert_exact(case, run(case, mode=mode))
@@ -111,7 +112,14 @@ def test_memory(tokens):
         assert torch.cuda.max_memory_allocated() - held <= limits[name], name
 
 
-def test_waits_for_the_card_at_most_once():
+def test_waits_for_the_card_at_most_once(monkeypatch):
+    wait = torch.cuda.Event.synchronize
+
+    def noted_wait(event):  # PyTorch's debug mode misses this kind
+        warnings.warn("called a synchronizing event", stacklevel=1)
+        wait(event)
+
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", noted_wait)
     case = make_case("cuda", BF16, 8192, **QWEN)
     case.logp_grad[::2] = 0
     for name, step in steps(case).items():
