@@ -2,6 +2,8 @@ import shutil
 
 import pytest
 
+pytest_plugins = ["tests.support.guest_tests"]
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not _has_gpu():

@@ -46,6 +46,9 @@ class FakeSite:
     def queue(self):
         return (self.slurm / "queue").read_text().splitlines()
 
+    def queued_job_ids(self):
+        return [self.project.job_id(*row.split("|")[:2]) for row in self.queue() if row.startswith("rollcall-")]
+
     def script(self, number):
         return (self.slurm / f"script-{number}").read_text()
 

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -98,6 +99,26 @@ def test_a_large_sweep_is_split_and_a_refused_array_is_queued_next_time(site):
     assert len(site.calls("squeue")) == queries + 1
     assert "Nothing to queue" in site.rollcall("submit")
     assert len(site.queue()) == 2500
+
+
+@pytest.mark.slow
+def test_shells_that_submit_at_once_queue_each_job_once(site):
+    site.configure(H100, jobs=10)
+    shells = [site.project.start("submit") for _ in range(4)]
+    outputs = [shell.communicate(timeout=200)[0] for shell in shells]
+    assert [shell.returncode for shell in shells] == [0] * 4, outputs
+    assert sorted(site.queued_job_ids()) == sorted(job["id"] for job in site.project.jobs())
+
+
+@pytest.mark.slow
+def test_fifty_killed_submits_lose_and_double_nothing(site):
+    site.configure(H100)
+    script = Path(__file__).parents[1] / "support" / "killed_submit.py"
+    done = subprocess.run([sys.executable, script, site.project.root, "50"], capture_output=True, text=True)
+    assert [json.loads(line) for line in done.stdout.splitlines()] == [{"killed": True, "status": 0}] * 50, done.stderr
+    queued = site.queued_job_ids()
+    assert len(queued) == len(set(queued)) == 7 * 52
+    assert set(site.project.states("*")) == {"pending"}
 
 
 def test_jobs_of_different_sizes_get_their_share_of_a_node(site):

@@ -6,18 +6,16 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from tests.support.sandbox import Sandbox, why_no_sandbox
-from tests.support.slurm import Slurm, why_no_slurm
+from tests.support.sandbox import Sandbox
+from tests.support.slurm import Slurm
 from tests.support.sweeps import SLURM, SweepProject, is_running, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.guest]
 CLOSED = SLURM | {"partition": "closed"}
 
 
 @pytest.fixture(scope="module")
 def slurm(tmp_path_factory):
-    if reason := why_no_slurm() or why_no_sandbox():
-        pytest.skip(reason)
     with Sandbox() as sandbox:
         yield Slurm(sandbox, tmp_path_factory.mktemp("slurm"), array_size=3)
 
@@ -31,15 +29,7 @@ def project(slurm, tmp_path):
 
 
 def queued_job_ids(slurm, project):
-    """From Slurm's queue and the batches' own files, not from the ledger that is on trial."""
-    found = []
-    for row in slurm.queue("%j %K"):
-        name, index = row.split()
-        batch = json.loads(
-            (project.runs / ".state/batches" / name.removeprefix("rollcall-") / "batch.json").read_text()
-        )
-        found.append(batch["specs"][int(index) if index.isdigit() else 0]["id"])
-    return found
+    return [project.job_id(*row.split()) for row in slurm.queue("%j %K")]
 
 
 def test_a_sweep_goes_out_as_arrays_over_two_nodes(slurm, project):
@@ -107,6 +97,7 @@ def test_slurms_refusal_is_shown(slurm, project):
     assert project.states() == ["unsubmitted"]
 
 
+@pytest.mark.long
 def test_shells_that_submit_at_once_queue_each_job_once(slurm, project):
     project.configure(CLOSED, jobs=10)
     shells = [project.start("submit") for _ in range(3)]
@@ -115,6 +106,7 @@ def test_shells_that_submit_at_once_queue_each_job_once(slurm, project):
     assert sorted(queued_job_ids(slurm, project)) == sorted(job["id"] for job in project.jobs())
 
 
+@pytest.mark.long
 def test_fifty_killed_submits_lose_and_double_nothing(slurm, project):
     project.configure(CLOSED)
     script = Path(__file__).parents[1] / "support" / "killed_submit.py"

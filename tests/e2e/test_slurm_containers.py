@@ -13,14 +13,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from tests.support.images import IMAGE_CONFIG, host_mounts, image_layer, overlay_wheel, pip_wheel
+from tests.support.images import IMAGE_CONFIG, host_mounts, image_layer, overlay_wheel
 from tests.support.models import tiny_model
 from tests.support.registry import running_registry
-from tests.support.sandbox import Sandbox, why_no_sandbox
-from tests.support.slurm import Slurm, why_no_slurm
+from tests.support.sandbox import Sandbox
+from tests.support.slurm import Slurm
 from tests.support.sweeps import LOCAL, SLURM, SweepProject, is_running, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.guest]
 REPOSITORY = Path(__file__).parents[2]
 PYXIS = os.environ.get("ROLLCALL_TEST_PYXIS")
 # Notes each call, and lets a test put a fault of its own before an import.
@@ -36,9 +36,8 @@ exec {enroot} "$@"
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    missing = None if shutil.which("mksquashfs") and pip_wheel() else "needs squashfs-tools, and a wheel of pip"
-    if reason := missing or why_no_slurm() or why_no_sandbox():
-        pytest.skip(reason)
+    if not shutil.which("mksquashfs"):
+        pytest.skip("needs squashfs-tools")
     folder = tmp_path_factory.mktemp("site")
     (folder / "bin").mkdir()
     enroot = shutil.which("enroot") or f"{sys.executable} -I {REPOSITORY / 'tests/support/enroot.py'}"
@@ -90,6 +89,7 @@ def project(site, tmp_path):
     project.clean_up()
 
 
+@pytest.mark.long("rollcall_runner.rl.job")
 def test_the_real_runner_trains_in_the_image_through_slurm(site, tmp_path):
     project = ContainerProject(site, tmp_path, scripted=False)
     tiny_model(project.root / "model")
@@ -127,6 +127,7 @@ def test_eight_jobs_share_one_import_and_one_overlay(project):
         assert "/overlays/" in start["imported"]
         assert "/snapshots/" in start["code"]
         assert start["environment"]["FROM_THE_IMAGE"] == "yes"
+        assert start["environment"]["PYTHONPATH"].endswith(":/image/lib")
         assert start["environment"]["MY_SECRET"] == "s3cret $(value)"
         assert "NOT_PASSED" not in start["environment"]
     stored = [path for path in project.root.parent.rglob("*") if path.is_file() and path.name != "starts.jsonl"]

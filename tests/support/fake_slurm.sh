@@ -2,6 +2,7 @@
 # Stands in for sbatch, squeue, sinfo, scontrol, scancel, srun and sacct, by the name that it is linked under, to
 # inject what a real Slurm does not do on request. Nothing runs: a job is a line of $FAKE_SLURM/queue.
 name=${0##*/}
+exec 9>>"$FAKE_SLURM/calls" && flock 9
 echo "$name $*" >>"$FAKE_SLURM/calls"
 count=$(grep -c "^$name " "$FAKE_SLURM/calls")
 if [ -e "$FAKE_SLURM/refuse-$name" ] || [ -e "$FAKE_SLURM/refuse-$name-$count" ]; then
@@ -20,5 +21,6 @@ sbatch)
 squeue) cat "$FAKE_SLURM/queue" ;;
 sinfo) printf '%s\n' 'gpu*|64|512000|1-00:00:00|gpu:h100:8(S:0-1)' 'cpu|16|64000|infinite|(null)' ;;
 scontrol) printf '%s\n' 'MaxArraySize            = 1001' 'SLURM_VERSION           = 24.11.5' ;;
+scancel) case $1 in --name=*) sed -i "/^${1#--name=}|/d" "$FAKE_SLURM/queue" ;; esac ;;
 sacct) exit 1 ;;
 esac

@@ -1,6 +1,5 @@
 """A small container image that borrows the host's Python through mounts, and an overlay with one package for it."""
 
-import ensurepip
 import hashlib
 import io
 import sys
@@ -9,14 +8,9 @@ import zipfile
 from pathlib import Path
 
 IMAGE_CONFIG = {
-    "Env": ["PATH=/image/bin:/usr/bin:/bin", "PYTHONPATH=/image/pip.whl", "FROM_THE_IMAGE=yes"],
+    "Env": ["PATH=/image/bin:/usr/bin:/bin", "PYTHONPATH=/image/lib", "FROM_THE_IMAGE=yes"],
     "Entrypoint": ["false"],  # as with vLLM's image, a command that is appended to the entrypoint is lost
 }
-
-
-def pip_wheel():
-    folders = (Path(ensurepip.__file__).parent / "_bundled", Path("/usr/share/python-wheels"))
-    return next((wheel for folder in folders for wheel in folder.glob("pip-*.whl")), None)
 
 
 def host_mounts():
@@ -30,7 +24,6 @@ def host_mounts():
 def image_layer():
     files = {
         "image/bin/python3": f'#!/bin/sh\nexec {sys.executable} "$@"\n'.encode(),
-        "image/pip.whl": pip_wheel().read_bytes(),
         "etc/profile": b"PATH=/nowhere\n",  # as in Debian's images, a login shell resets PATH
     }
     buffer = io.BytesIO()

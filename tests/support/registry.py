@@ -97,7 +97,7 @@ def running_registry(folder, auth=None):
 
 
 def _wait_until_up(client, process, log):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 120
     while process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(httpx.TransportError):
             client.get("/v2/")

@@ -1,18 +1,17 @@
-"""PID, mount, network, IPC and host-name namespaces for Slurm and enroot, which never run outside them.
+"""PID, mount, network, IPC and host-name namespaces for Slurm and enroot, inside the tests' qemu guest.
 
 Whatever is started inside ends with the sandbox, can signal nothing outside it, and reaches no network and no cgroup.
 """
 
 import contextlib
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
-MARKER = "/run/rollcall-sandbox"
-GUEST_WORD = "rollcall.guest=1"
+from tests.support.guest import in_guest
+
 _NAMESPACES = ["--pid", "--mount", "--net", "--ipc", "--uts"]
-_SET_UP = f"""
+_SET_UP = """
 set -e
 PATH=$PATH:/usr/sbin:/sbin
 [ ! -d /sys/fs/cgroup ] || mount -t tmpfs -o ro none /sys/fs/cgroup
@@ -20,33 +19,15 @@ mount -t tmpfs none /run
 echo localhost > /proc/sys/kernel/hostname
 ip link set lo up
 ip address add 127.0.0.2/8 dev lo  # with 127.0.0.1 alone, getaddrinfo thinks that there is no IPv4
-touch {MARKER}
 echo ready
 read -r _ || true  # as process 1, this shell reaps orphans until the test closes its input, or dies
 """
 
 
-def in_guest():
-    """The word is on the kernel's command line, which no variable or stray file can put there."""
-    return GUEST_WORD in Path("/proc/cmdline").read_text().split()
-
-
-def why_no_sandbox():
-    if not in_guest():
-        return "Slurm and enroot run only inside the tests' qemu guest"
-    if os.geteuid() != 0:
-        return "needs root, for its namespaces"
-    for program in ("unshare", "nsenter", "ip"):
-        if not shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin:/sbin"):
-            return f"needs {program}"
-    trial = subprocess.run(["unshare", *_NAMESPACES, "--fork", "--mount-proc", "true"], capture_output=True, text=True)
-    return f"cannot make namespaces: {trial.stderr.strip()}" if trial.returncode else None
-
-
 class Sandbox:
     def __init__(self):
-        if reason := why_no_sandbox():
-            raise RuntimeError(reason)
+        if not in_guest():
+            raise RuntimeError("Slurm and enroot run only inside the qemu guest of tests.support.guest")
         command = ["unshare", *_NAMESPACES, "--fork", "--kill-child", "--mount-proc", "--propagation", "private"]
         self._holder = subprocess.Popen(
             [*command, "bash", "-c", _SET_UP], stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -60,7 +41,7 @@ class Sandbox:
 
     def run(self, *command, **options):
         done = subprocess.run(
-            [*self.prefix, *map(str, command)], capture_output=True, text=True, timeout=280, **options
+            [*self.prefix, *map(str, command)], capture_output=True, text=True, timeout=3000, **options
         )
         assert done.returncode == 0, f"{command}: exit status {done.returncode}\n{done.stdout}{done.stderr}"
         return done.stdout

@@ -73,7 +73,7 @@ class Slurm:
         for node in nodes:
             self._start(node, "slurmd", "-D", "-N", node, "-d", INSTALLED / "bin" / "slurmstepd")
         try:
-            wait_for(lambda: self._idle_nodes() >= set(nodes), "Slurm's nodes", 90)
+            wait_for(lambda: self._idle_nodes() >= set(nodes), "Slurm's nodes")
         except AssertionError as error:
             raise AssertionError("\n".join(log.read_text()[-3000:] for log in folder.glob("*.log"))) from error
 

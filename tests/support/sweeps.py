@@ -7,17 +7,19 @@ import sys
 import time
 from pathlib import Path
 
+from tests.support.guest import in_guest
+
 SCRIPTED_RUNNER = Path(__file__).parent / "scripted"
 LOCAL = {"executor": "local", "launcher": "none"}
 SLURM = {"executor": "slurm", "launcher": "none", "gpus-per-node": 2, "time-limit-minutes": 30}
-PATIENCE_S = 200
+PATIENCE_S = 400 if in_guest() else 200
 
 
 def wait_for(condition, what, patience_s=PATIENCE_S):
     deadline = time.monotonic() + patience_s
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.2)
+        time.sleep(1 if in_guest() else 0.2)
     return found
 
 
@@ -70,11 +72,11 @@ class SweepProject:
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         return subprocess.Popen(command, env=self.environment, text=True, **pipes | options)
 
-    def rollcall(self, *arguments, status=0):
+    def rollcall(self, *arguments, status=0, patience_s=PATIENCE_S):
         """Its output, with stderr. `status=None` accepts any exit status."""
         process = self.start(*arguments)
         try:
-            output = process.communicate(timeout=PATIENCE_S)[0]
+            output = process.communicate(timeout=patience_s)[0]
         finally:
             process.kill()
         assert "Traceback" not in output, output
@@ -108,6 +110,11 @@ class SweepProject:
             return len(self.steps()) == count
 
         wait_for(reached, f"{count} steps")
+
+    def job_id(self, slurm_name, index):
+        """From the batch's own file, not from the ledger that is on trial."""
+        batch = self.runs / ".state/batches" / slurm_name.removeprefix("rollcall-") / "batch.json"
+        return json.loads(batch.read_text())["specs"][int(index) if index.isdigit() else 0]["id"]
 
     def result(self, job_id):
         return json.loads((self.runs / job_id / "result.json").read_text())

@@ -23,11 +23,11 @@ def append(path, row):
 
 def hold():
     """Until the test makes the file `go`, here or in the runs folder, or a warning comes."""
-    deadline = time.monotonic() + 240
+    deadline = time.monotonic() + 900
     while not (warnings or (folder.root / "go").exists() or (folder.root.parent / "go").exists()):
         if time.monotonic() > deadline:
             sys.exit("nobody let me go")
-        time.sleep(0.05)
+        time.sleep(0.2)
 
 
 def reward():
@@ -41,7 +41,7 @@ def reward():
 start = {"time": time.time(), "pid": os.getpid(), "environment": dict(os.environ), "code": __file__}
 start["data"] = (Path(spec.project_dir) / spec.settings["data"]["path"]).read_text()
 if "leave-child" in script:
-    stubborn = ["sh", "-c", "trap '' TERM; exec sleep 300"]
+    stubborn = ["sh", "-c", "trap '' TERM; exec sleep 900"]
     start["child"] = subprocess.Popen(stubborn, start_new_session=True).pid
 if "import" in script:
     start["imported"] = importlib.import_module(script["import"]).__file__
