@@ -23,6 +23,7 @@ class Runner:
     constraint: str | None = None
     gres: str = "gpu"
     time_limit_minutes: int = 240
+    stall_minutes: float = 20
     max_parallel: int | None = None
     gpu_hour_budget: float | None = None
     cache_dir: str | None = None

@@ -115,6 +115,8 @@ def _points(
         else:
             pools = [_server_gpus(settings)]
         nodes = sum(math.ceil(gpus / per_node) for gpus in pools) if entry.multinode and per_node else 1
+        if entry.multinode and scenario.kind == "rl" and not settings["gpus"]:
+            nodes = settings["cpu-ranks"]
         limit = minutes(choice.get("time-limit", (runner or Runner).time_limit_minutes))
         for load in loads:
             yield Point(entry, scenario, row, place, settings | load, sum(pools), max(nodes, 1), limit)
