@@ -17,7 +17,8 @@ start)
     shift
     export ENROOT_LOGIN_SHELL=no # it would reset the image's PATH
     # Sites change pyxis's defaults, so each is spelled out. The step shares its CPUs with the one that supervises it.
-    exec srun --overlap --nodes=1 --ntasks=1 --unbuffered ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+    exec srun --overlap --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" --unbuffered \
+        ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
         --container-image="$SQUASH_FILE" \
         --container-mounts="${CONTAINER_MOUNTS//$'\n'/,}" \
         --container-env="${CONTAINER_ENV// /,}" \

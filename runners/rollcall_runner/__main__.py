@@ -6,16 +6,20 @@ import argparse
 import functools
 import importlib
 import logging
+import socket
 import sys
 from pathlib import Path
 
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, RunFolder, UserError
 from rollcall.spec.limits import rank_count, unsupported_job
+from rollcall.spec.meeting import Meeting
 from rollcall_runner.environment import log_to_stdout, prepare_environment, private_folder
 from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.interrupts import TimeWarning, exit_on_termination
+from rollcall_runner.node import Node, NotMet, Rendezvous
 from rollcall_runner.ranks import Outcome, run_ranks
 from rollcall_runner.telemetry.manifest import write_manifest
+from rollcall_runner.whereabouts import answer_when_stalled
 
 log = logging.getLogger("rollcall_runner")
 
@@ -23,51 +27,89 @@ log = logging.getLogger("rollcall_runner")
 def main() -> int:
     time_warning = TimeWarning()
     exit_on_termination()
-    parser = argparse.ArgumentParser(prog="python -m rollcall_runner", description="Run one Rollcall job.")
-    parser.add_argument("folder", type=Path, help="a run folder that holds spec.json")
-    folder = RunFolder(parser.parse_args().folder.resolve())
+    args = _arguments()
+    folder = RunFolder(args.folder.resolve())
     log_to_stdout()
     try:
         spec = JobSpec.read(folder.spec)
-        result = JobResult.read(folder.result) if folder.result.exists() else None
+        result = JobResult.read(folder.result) if args.node == 0 and folder.result.exists() else None
+        if not 0 <= args.node < spec.nodes or (spec.nodes > 1 and not args.meeting):
+            raise UserError(f"This job has {spec.nodes} node(s). Give each its --node, from 0, and the same --meeting.")
     except UserError as error:
         log.error("%s", error)
         return 1
+    if args.node:  # only the first node writes the run folder
+        result = _run_job(spec, folder, args, time_warning)
+        return EXIT_INTERRUPTED if result is None else _exit_status(result)
     if not (result and result.succeeded):
         folder.result.unlink(missing_ok=True)
-        result = _run_job(spec, folder, time_warning)
+        result = _run_job(spec, folder, args, time_warning)
         if result is None:
             log.info("Saved, and stopped for the time limit.")
             return EXIT_INTERRUPTED
         result.write(folder.result)
+    write_manifest(spec, folder)
+    return _exit_status(result)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m rollcall_runner", description="Run one Rollcall job.")
+    parser.add_argument("folder", type=Path, help="a run folder that holds spec.json")
+    parser.add_argument("--meeting", metavar="NAME", help="the same on every node, and new for every attempt")
+    parser.add_argument("--node", type=int, default=0, help="which of the job's nodes this is")
+    parser.add_argument("--address", default=socket.gethostname(), help="how the other nodes reach this one")
+    return parser.parse_args()
+
+
+def _exit_status(result: JobResult) -> int:
     if result.error:
         log.error("%s", result.error)
-    write_manifest(spec, folder)
     return 0 if result.succeeded else 1
 
 
-def _run_job(spec: JobSpec, folder: RunFolder, time_warning: TimeWarning) -> Outcome:
+def _run_job(spec: JobSpec, folder: RunFolder, args: argparse.Namespace, time_warning: TimeWarning) -> Outcome:
     if problems := list(unsupported_job(spec)):
         return _users_mistake(spec, " Also, ".join(problems))
     folder.logs.mkdir(exist_ok=True)
-    size = rank_count(spec)
-    prepare_environment(spec.gpus, size)
+    node = Node(spec, args.node, Meeting(folder, args.meeting) if args.meeting else None)
+    prepare_environment(spec.gpus, rank_count(spec), spec.nodes)
+    try:
+        rendezvous = node.meet(args.address, warned=lambda: time_warning.received)
+    except NotMet:
+        return node.failure_elsewhere()
+    except JobError as error:
+        return node.blame(JobResult("failed", str(error)))
     with private_folder() as private:
-        run_rank = functools.partial(_run_rank, spec, folder, private, time_warning)
-        if size == 1:
+        run_rank = functools.partial(_run_rank, spec, folder, node, rendezvous, private, time_warning)
+        if rank_count(spec) == 1:
             return run_rank(0)
         if spec.gpus == 0:
             importlib.import_module("rollcall_runner.rl.job")  # once for all ranks; on a GPU it would start CUDA
-        return run_ranks(size, run_rank, warned=lambda: time_warning.received)
+        return run_ranks(len(node.ranks), run_rank, lambda: time_warning.received, node)
 
 
-def _run_rank(spec: JobSpec, folder: RunFolder, private: Path, time_warning: TimeWarning, rank: int) -> Outcome:
+def _run_rank(
+    spec: JobSpec,
+    folder: RunFolder,
+    node: Node,
+    rendezvous: Rendezvous | None,
+    private: Path,
+    time_warning: TimeWarning,
+    rank: int,
+) -> Outcome:
     if rank:
         log.setLevel(logging.ERROR)
+    if node.meeting:
+        answer_when_stalled(node.meeting, rank)
     try:
-        from rollcall_runner.rl.job import run_rl  # imports torch, which reads the environment once
+        # These import torch, which reads the environment once.
+        from rollcall_runner.hardware import claim_device
+        from rollcall_runner.rl.job import run_rl
+        from rollcall_runner.team import Team
 
-        summary = run_rl(spec, folder, rank, private, time_warning)
+        device = claim_device(spec.gpus // spec.nodes, node.ranks.index(rank))
+        team = Team(device, rank, rank_count(spec), rendezvous or private)
+        summary = run_rl(spec, folder, team, private, time_warning)
     except UserError as error:
         return _users_mistake(spec, str(error))
     except (JobError, ChildDied) as error:

@@ -26,11 +26,10 @@ def log_to_stdout() -> None:
     logging.getLogger("megatron").setLevel(logging.ERROR)
 
 
-def prepare_environment(gpus: int, ranks: int) -> None:
+def prepare_environment(gpus: int, ranks: int, nodes: int) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if ranks > 1:
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) * nodes // ranks)))
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's sequence parallelism counts on it
     if gpus == 0:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -15,13 +15,15 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def claim_device(gpus: int, rank: int) -> torch.device:
+    """Both count within this node."""
     if gpus == 0:
         _keep_freed_memory()
         return torch.device("cpu")
     if torch.cuda.device_count() < gpus or not torch.cuda.is_available():
         raise UserError(
-            f"the job asks for {gpus} GPU(s), but PyTorch {torch.__version__} cannot use that many. Check `nvidia-smi` "
-            "on the node, and that its driver is new enough for this PyTorch; or use a runner without GPUs."
+            f"the job asks for {gpus} GPU(s) here, but PyTorch {torch.__version__} cannot use that many. Check "
+            "`nvidia-smi` on the node, and that its driver is new enough for this PyTorch; or use a runner without "
+            "GPUs."
         )
     return torch.device("cuda", rank)
 

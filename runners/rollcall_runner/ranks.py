@@ -1,9 +1,11 @@
-"""Runs a job's ranks as child processes. The first to fail ends the others, and its cause is the job's."""
+"""Runs a node's ranks as child processes. The first to fail ends all others, and its cause is the job's."""
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
+import re
 import signal
 import time
 from collections.abc import Callable
@@ -12,35 +14,48 @@ from typing import Any
 
 from rollcall.spec import JobResult
 from rollcall_runner.interrupts import die_with_parent, exit_ending
+from rollcall_runner.node import Node
 
 Outcome = JobResult | None  # None: saved, and stopped for the time limit
 _GRACE_S = 12
+# What a rank says when another has gone. The real cause is then about to be heard, from this node or another.
+_ECHO = re.compile(r"Connection (closed|reset) by peer|Connection was likely closed|Broken pipe|ncclRemoteError")
+_ECHO_S = 8
 
 
-def run_ranks(size: int, run_rank: Callable[[int], Outcome], warned: Callable[[], bool]) -> Outcome:
-    """The first rank's outcome, unless another failed. Ranks are forked, so CUDA must be untouched."""
+def run_ranks(
+    size: int, run_rank: Callable[[int], Outcome], warned: Callable[[], bool], node: Node | None = None
+) -> Outcome:
+    """The outcome of this node's first rank, unless any rank failed. Ranks are forked, so CUDA must be untouched."""
     context = multiprocessing.get_context("fork")
+    first = node.ranks[0] if node else 0
     running: dict[Any, int] = {}
-    processes = []
+    processes: dict[int, Any] = {}
     outcomes: dict[int, Outcome] = {}
+    failure, patience = None, math.inf
     try:
-        for rank in range(size):
+        for rank in range(first, first + size):
             reader, writer = context.Pipe(duplex=False)
-            processes.append(context.Process(target=_report, args=(run_rank, rank, writer)))
-            processes[-1].start()
+            processes[rank] = context.Process(target=_report, args=(run_rank, rank, writer))
+            processes[rank].start()
             writer.close()
             running[reader] = rank
-        while running:
-            if warned() and processes[0].is_alive():
-                os.kill(processes[0].pid or 0, signal.SIGUSR2)
-            for ready in wait(list(running), timeout=0.2):
+        while (running or failure) and time.monotonic() < patience:
+            if warned() and processes[first].is_alive():
+                os.kill(processes[first].pid, signal.SIGUSR2)
+            for ready in wait(list(running), timeout=0.5):
                 rank = running.pop(ready)
                 outcome = outcomes[rank] = _receive(ready, rank, processes[rank])
                 if outcome and not outcome.succeeded:
-                    return outcome
-        return outcomes[0]
+                    if not _ECHO.search(outcome.error or "") or not (running or node):
+                        failure = outcome
+                        return node.blame(failure) if node else failure
+                    failure, patience = failure or outcome, min(patience, time.monotonic() + _ECHO_S)
+            if node and (elsewhere := node.failure_elsewhere()):
+                return elsewhere
+        return (node.blame(failure) if node else failure) if failure else outcomes[first]
     finally:
-        _stop(processes, at_once=bool(running))
+        _stop(list(processes.values()), at_once=bool(running or failure))
 
 
 def _report(run_rank: Callable[[int], Outcome], rank: int, parent: Connection) -> None:
@@ -56,7 +71,7 @@ def _receive(pipe: Any, rank: int, process: Any) -> Outcome:
         return pipe.recv()
     except EOFError:
         process.join()
-        return JobResult("failed", f"trainer rank {rank} {exit_ending(process.exitcode)}. See logs/job.log.")
+        return JobResult("failed", f"trainer rank {rank} {exit_ending(process.exitcode)}.")
 
 
 def _stop(processes: list[Any], at_once: bool) -> None:

@@ -11,21 +11,26 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from rollcall_runner.node import Rendezvous
+
 T = TypeVar("T")
-# Ranks wait here while an engine starts or generates. A rank that dies is noticed by the parent, not by this limit.
+# Ranks wait here while an engine starts or generates. Their parent notices a death, and the supervisor a stall.
 _PATIENCE = datetime.timedelta(hours=12)
 
 
 class Team:
-    def __init__(self, device: torch.device, rank: int = 0, size: int = 1, private_folder: Path | None = None) -> None:
-        """They meet through a file, not a port, so jobs that share a node cannot collide."""
+    def __init__(
+        self, device: torch.device, rank: int = 0, size: int = 1, place: Path | Rendezvous | None = None
+    ) -> None:
+        """`place` is where the ranks meet: a private folder if they share a node."""
         self.device = device
         self.rank = rank
         self.size = size
-        store = dist.FileStore(str(private_folder / "rendezvous"), size) if private_folder else dist.HashStore()
+        self.store = _store(place, rank, size)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=self.store, rank=rank, world_size=size, timeout=_PATIENCE)
         if size == 1:
             atexit.register(dist.destroy_process_group)
         self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
@@ -53,3 +58,12 @@ class Team:
     def barrier(self) -> None:
         if self.size > 1:
             dist.barrier(self._group)
+
+
+def _store(place: Path | Rendezvous | None, rank: int, size: int) -> dist.Store:
+    if place is None:
+        return dist.HashStore()
+    if isinstance(place, Path):
+        return dist.FileStore(str(place / "rendezvous"), size)
+    listener = place.listener.detach() if place.listener and rank == 0 else None
+    return dist.TCPStore(place.host, place.port, size, rank == 0, _PATIENCE, master_listen_fd=listener)

@@ -1,4 +1,7 @@
 import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,6 +25,7 @@ class FakeSite:
     def __init__(self, folder, monkeypatch, capsys):
         self.project, self.slurm, self._capsys = SweepProject(folder / "project"), folder / "slurm", capsys
         self.configure = self.project.configure
+        self.tasks = []
         self.slurm.mkdir()
         for name in ("sbatch", "squeue", "sinfo", "scontrol", "scancel", "srun", "sacct"):
             (self.slurm / name).symlink_to(FAKE_SLURM)
@@ -49,10 +53,28 @@ class FakeSite:
     def queued_job_ids(self):
         return [self.project.job_id(*row.split("|")[:2]) for row in self.queue() if row.startswith("rollcall-")]
 
+    def start_task(self, number, node=0, index=0, before=""):
+        """Does what srun would for the `number`th sbatch call. `before` is code to run first."""
+        folder = re.search(r"--chdir=(.*)", self.script(number))[1]
+        slurm = {"ARRAY_JOB_ID": number, "ARRAY_TASK_ID": index, "NODEID": node}
+        environment = os.environ | {f"SLURM_{name}": str(value) for name, value in slurm.items()}
+        code = f"import submitit; {before or 'pass'}; submitit.helpers.DelayedSubmission.load('task.pkl').result()"
+        self.tasks.append(subprocess.Popen([sys.executable, "-c", code], cwd=folder, env=environment))
+        return self.tasks[-1]
+
+    def end(self, number, state="COMPLETED"):
+        """Takes the jobs of the `number`th sbatch call out of the queue."""
+        rows = [row.replace("PENDING", state) if f"|{number}_" in row else row for row in self.queue()]
+        (self.slurm / "queue").write_text("".join(f"{row}\n" for row in rows))
+
     def script(self, number):
         return (self.slurm / f"script-{number}").read_text()
 
 
 @pytest.fixture
 def site(tmp_path, monkeypatch, capsys):
-    return FakeSite(tmp_path, monkeypatch, capsys)
+    site = FakeSite(tmp_path, monkeypatch, capsys)
+    yield site
+    for task in site.tasks:
+        task.kill()
+        task.wait()

@@ -53,6 +53,7 @@ def test_a_dry_run_offline_asks_and_writes_nothing(site):
         (H100 | {"sbatch": {"comment": "a\n#SBATCH --x"}}, {}, "line break"),
         (H100 | {"account": "a\n"}, {}, "account"),
         (H100 | {"launcher": "enroot"}, {}, "image"),
+        (LOCAL, {"multinode": True, "cpu_ranks": 2}, "is one machine"),
         (LOCAL | {"gpus-per-node": 2}, {}, "CUDA_VISIBLE_DEVICES gives"),
     ],
 )

@@ -84,6 +84,24 @@ def test_cancel_ends_one_job_of_an_array_with_its_children(slurm, project):
     assert len(project.starts()) == 2
 
 
+def test_a_job_on_two_nodes_is_requeued_whole_and_ends_when_one_fails(slurm, project):
+    project.configure(SLURM, multinode=True, gpus=4, script=["hold=1", "hold-again"]).rollcall("submit")
+    wait_for(lambda: len(project.starts()) == 2 and project.steps(), "both nodes")
+    seen = [(start["node"], start["address"], start["environment"]) for start in project.starts()]
+    places = {(node, address, own["SLURMD_NODENAME"], own["CUDA_VISIBLE_DEVICES"]) for node, address, own in seen}
+    assert places == {(0, "127.0.0.1", "n1", "0,1"), (1, "127.0.0.1", "n2", "0,1")}
+
+    (job,) = slurm.queue()
+    slurm.run("scancel", "--signal=USR2", job)
+    slurm.hurry([job])
+    wait_for(lambda: len(project.starts()) == 4, "both nodes again")
+    slurm.run("sh", "-c", f"kill -KILL {[start['pid'] for start in project.starts() if start['node']][-1]}")
+    wait_for(lambda: slurm.queue("%T", "--states=all", f"--jobs={job}") == ["FAILED"], "Slurm's verdict")
+    assert "node 1 (localhost): The runner was killed by SIGKILL" in project.rollcall("status", status=1)
+    assert not any(is_running(start["pid"], slurm.sandbox.proc) for start in project.starts())
+
+
+@pytest.mark.long
 def test_a_failed_job_fails_in_slurm_too(slurm, project):
     output = project.configure(SLURM, script=["fail=NCCL error: unhandled"]).rollcall("submit", "--wait", status=1)
     assert "failed (nccl)" in output

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Stands in for sbatch, squeue, sinfo, scontrol, scancel, srun and sacct, by the name that it is linked under, to
-# inject what a real Slurm does not do on request. Nothing runs: a job is a line of $FAKE_SLURM/queue.
+# inject what a real Slurm does not do on request. It starts nothing: a job is a line of $FAKE_SLURM/queue.
 name=${0##*/}
 exec 9>>"$FAKE_SLURM/calls" && flock 9
 echo "$name $*" >>"$FAKE_SLURM/calls"
@@ -18,7 +18,7 @@ sbatch)
     seq 0 "${last:-0}" | sed "s/.*/$job|&|${count}_&|PENDING|30:00|Priority/" >>"$FAKE_SLURM/queue"
     echo "Submitted batch job $count"
     ;;
-squeue) cat "$FAKE_SLURM/queue" ;;
+squeue) case $* in *--jobs=*) echo RUNNING ;; *) cat "$FAKE_SLURM/queue" ;; esac ;;
 sinfo) printf '%s\n' 'gpu*|64|512000|1-00:00:00|gpu:h100:8(S:0-1)' 'cpu|16|64000|infinite|(null)' ;;
 scontrol) printf '%s\n' 'MaxArraySize            = 1001' 'SLURM_VERSION           = 24.11.5' ;;
 scancel) case $1 in --name=*) sed -i "/^${1#--name=}|/d" "$FAKE_SLURM/queue" ;; esac ;;

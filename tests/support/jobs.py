@@ -67,6 +67,6 @@ def run_folder(root, spec):
     return folder
 
 
-def start_runner(folder, env=None):
-    argv = [sys.executable, "-m", "rollcall_runner", str(folder.root)]
+def start_runner(folder, env=None, arguments=()):
+    argv = [sys.executable, "-m", "rollcall_runner", str(folder.root), *arguments]
     return subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

@@ -51,11 +51,12 @@ class SweepProject:
 
     def configure(self, runner=LOCAL, jobs=1, script=(), scenarios=None, **settings):
         image, model = settings.pop("image", "vllm/vllm-openai:v0.26.0"), settings.pop("model", "./model")
+        multinode = settings.pop("multinode", False)
         scenario = {"data": {"path": "data.jsonl"}, "steps": 3, "rollout": {"extra-args": list(script)}}
         scenario |= {"search-space": [{"seed": list(range(jobs))}]}
         scenario |= {name.replace("_", "-"): value for name, value in settings.items()}
         entry = {"image": image, "model": model, "model-prefix": "tiny", "runner": "site", "precision": "bf16"}
-        entry |= {"framework": "vllm", "multinode": False}
+        entry |= {"framework": "vllm", "multinode": multinode}
         entry |= {"scenarios": {"rl": [scenario | changes for changes in scenarios or [{}]]}}
         self.write("configs/test-master.yaml", {"tiny-bf16-site-vllm": entry})
         self.write("configs/runners.yaml", {"runners": {"site": runner}})

@@ -14,25 +14,29 @@ from rollcall.cluster.tails import Follower
 def configure(parser: argparse.ArgumentParser) -> None:
     add_targets(parser)
     parser.add_argument("-f", "--follow", action="store_true", help="keep printing until the jobs have ended")
+    parser.add_argument(
+        "--node", type=int, default=0, metavar="N", help="of a job on several nodes, which count from 0"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     ledger, jobs = targeted(args)
-    followers = {job.id: Follower(ledger.store.log(job.id)) for job in jobs}
+    followers = {job.id: Follower(ledger.store.log(job.id, args.node)) for job in jobs}
     prefixes = {job.id: f"{job.id}  " if len(jobs) > 1 else "" for job in jobs}
     for states in poll(ledger, jobs) if args.follow else ():
         for state in states:
             if state.state != "pending" and state.job.id in followers:
                 _print(prefixes[state.job.id], followers[state.job.id].new_lines(to_the_end=not state.active))
-            if not state.active and ledger.store.log(state.job.id).exists():
+            if not state.active and ledger.store.log(state.job.id, args.node).exists():
                 followers.pop(state.job.id, None)
     silent = 0
     for job_id, follower in followers.items():
-        lines = follower.new_lines(to_the_end=True) or _executor_lines(ledger, job_id)
+        lines = follower.new_lines(to_the_end=True) or ([] if args.node else _executor_lines(ledger, job_id))
         _print(prefixes[job_id], lines)
         silent += not lines
     if silent:
-        print(f"No log for {silent} of {len(jobs)}: `rollcall status` says why they have not started.", file=sys.stderr)
+        why = f"they have no node {args.node}, or" if args.node else "`rollcall status` says why they"
+        print(f"No log for {silent} of {len(jobs)}: {why} have not started.", file=sys.stderr)
     return 0
 
 

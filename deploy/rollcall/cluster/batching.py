@@ -105,6 +105,11 @@ def _check_local(runner: Runner, spec: JobSpec) -> None:
     place = spec.origin or spec.key
     if runner.launcher == "pyxis":
         raise UserError(f"runner {runner.name}: pyxis is a part of Slurm. Use `launcher: enroot` on a local runner.")
+    if spec.nodes > 1:
+        raise UserError(
+            f"{place}: the job takes {spec.nodes} nodes, but the local runner {runner.name} is one machine. Use a "
+            "Slurm runner, or `multinode: false`."
+        )
     if (devices := len(local_devices(runner))) < spec.gpus:
         limit = "CUDA_VISIBLE_DEVICES" if devices < runner.gpus_per_node else "its gpus-per-node"
         raise UserError(

@@ -77,7 +77,9 @@ class Container:
         mounts = [_same_path(output, "rw"), _same_path(self.overlay_lock, "ro")]
         return self._start(["env", f"HOME={self.home}", *install], mounts, gpus=False)
 
-    def runner_command(self, spec: JobSpec, run: Path, code: Path, read_only: Iterable[Path]) -> Command:
+    def runner_command(
+        self, spec: JobSpec, run: Path, code: Path, read_only: Iterable[Path], arguments: Sequence[str]
+    ) -> Command:
         hub_folders = {"HF_HOME": hf_home()}
         hub_folders |= {name: Path(value) for name in _HUB_CACHES if (value := os.environ.get(name))}
         for folder in hub_folders.values():
@@ -87,7 +89,7 @@ class Container:
         variables = hub_folders | {"HOME": self.home, **RUNNER_VARIABLES}
         command = ["sh", "-c", _ENTER, "sh", spec.project_dir, f"{code}:{self.overlay}"]
         command += [f"{name}={value}" for name, value in variables.items()]
-        return self._start([*command, "python3", "-m", "rollcall_runner", str(run)], mounts, gpus=spec.gpus > 0)
+        return self._start([*command, "python3", *arguments], mounts, gpus=spec.gpus > 0)
 
     def _start(self, command: Sequence[str], mounts: list[Mount], gpus: bool) -> Command:
         self.home.mkdir(parents=True, exist_ok=True)

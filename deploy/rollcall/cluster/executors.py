@@ -70,6 +70,7 @@ def sbatch_script(folder: BatchFolder, batch: Batch) -> str:
 
 def _job_options(folder: BatchFolder, batch: Batch) -> dict[str, Any]:
     options = {"job-name": slurm.job_name(folder.name), "time": batch.minutes, "requeue": True, **batch.sbatch}
+    options["nodes"] = batch.specs[0].nodes
     if len(batch.specs) > 1:
         throttle = f"%{batch.runner.max_parallel}" if batch.runner.max_parallel else ""
         options["array"] = f"0-{len(batch.specs) - 1}{throttle}"
@@ -87,9 +88,11 @@ def _executor(folder: Path, batch: Batch, options: dict[str, Any]) -> submitit.S
     in_array = "array" in options
     slurm_id = "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}" if in_array else "${SLURM_JOB_ID}"
     log = str(folder / ("%a.log" if in_array else "0.log"))
-    cpus = (
-        [f"--cpus-per-task={options['cpus-per-task']}"] if "cpus-per-task" in options else []
-    )  # srun won't inherit it
+    srun_options = ["--output", log, "--open-mode=append"]
+    if "cpus-per-task" in options:  # srun does not inherit it
+        srun_options.append(f"--cpus-per-task={options['cpus-per-task']}")
+    if options.get("nodes", 1) > 1:  # a supervisor that dies must not leave the other nodes waiting
+        srun_options.append("--kill-on-bad-exit=1")
     options = options | {"output": log, "chdir": str(folder), "export": "ALL", "ntasks-per-node": 1}
     executor = Executor(folder)
     executor.update_parameters(
@@ -103,7 +106,7 @@ def _executor(folder: Path, batch: Batch, options: dict[str, Any]) -> submitit.S
             # each job links for itself is quicker, and is there even if the submitter was killed in between.
             f'ln -sf {_TASK_PICKLE} "{slurm_id}_submitted.pkl"',
         ],
-        srun_args=["--output", log, "--open-mode=append", *cpus],
+        srun_args=srun_options,
     )
     return executor
 

@@ -20,6 +20,8 @@ _ADVICE = {
     "time-out": "Raise the time limit, so that the job can start, finish a step and save within it.",
     "node": "The node was at fault, not the job: `rollcall retry` resumes it.",
     "nccl": "Set NCCL_DEBUG=INFO and `rollcall retry`; if one node keeps failing, add `sbatch: {exclude: NODE}`.",
+    "stall": "Look at the place named first; logs/attempts/ has each rank's stack. If the job was only slow, raise the "
+    "runner's stall-minutes and `submit --rerun-failed`.",
     "user-code": "Mend the file and submit again.",
     "stopped": "`rollcall retry` resumes it.",
     "other": "",
@@ -29,7 +31,8 @@ _ADVICE = {
 _SIGNS = {
     "gpu-memory": r"CUDA out of memory|OutOfMemoryError|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED"
     r"|No available memory for the cache blocks|Free memory on device .* is less than desired",
-    "host-memory": r"oom[-_]kill|\bMemoryError|Cannot allocate memory|can't allocate memory|Exceeded job memory",
+    "host-memory": r"oom[-_]kill|\bMemoryError|Cannot allocate memory|can't allocate memory|Exceeded job memory"
+    r"|the host ran out of memory",
     "disk": r"No space left on device|Disk quota exceeded",
     "node": r"uncorrectable ECC|GPU has fallen off the bus|DUE TO NODE FAILURE",
     "nccl": r"NCCL error|nccl(Unhandled|System|Internal|Remote)\w*Error|Watchdog caught collective",

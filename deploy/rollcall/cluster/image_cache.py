@@ -10,12 +10,12 @@ from typing import NamedTuple
 from rollcall.cluster import kit
 from rollcall.cluster.batching import enroot_reference
 from rollcall.cluster.container import Container, cache_folder
+from rollcall.cluster.launching import container_of
 from rollcall.cluster.ledger import Ledger
 from rollcall.cluster.once import remove
 from rollcall.cluster.records import names_in, read_record
 from rollcall.cluster.states import job_states
 from rollcall.cluster.store import Store
-from rollcall.cluster.task import container_of
 from rollcall.config.project import Project
 from rollcall.sweep.job import Job
 

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rollcall.spec import UserError, write_atomically
+from rollcall.spec import UserError, create_atomically, write_atomically
 
 VERSION = 1
 Record = dict[str, Any]
@@ -32,17 +32,8 @@ def replace_record(path: Path, record: Record) -> None:
 
 
 def create_record(path: Path, record: Record) -> bool:
-    """Of all who try to create `path`, on any node, exactly one gets True. A hard link is atomic on NFS too."""
-    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.draft")
-    try:
-        write_atomically(draft, _text(record))
-        try:
-            os.link(draft, path)
-        except FileExistsError:
-            return draft.stat().st_nlink == 2  # NFS may repeat a link that worked, and report the repeat
-        return True
-    finally:
-        draft.unlink(missing_ok=True)
+    """Of all who try, exactly one gets True."""
+    return create_atomically(path, _text(record))
 
 
 def names_in(folder: Path) -> list[str]:

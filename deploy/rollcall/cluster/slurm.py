@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import subprocess
@@ -111,6 +112,14 @@ def own_id() -> str:
     """Inside a job. The last task of an array shares its plain id with the whole array, so the index is needed."""
     array = os.environ.get("SLURM_ARRAY_JOB_ID")
     return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else os.environ["SLURM_JOB_ID"]
+
+
+def own_address() -> str:
+    """Inside a job: how Slurm reaches this node, which need not be by its name."""
+    with contextlib.suppress(SlurmError, KeyError):
+        if found := re.search(r"\bNodeAddr=(\S+)", ask("scontrol", "show", "node", os.environ["SLURMD_NODENAME"])):
+            return found[1]
+    return os.uname().nodename
 
 
 def own_state() -> str | None:

@@ -27,5 +27,5 @@ class Store:
     def run(self, job_id: str) -> RunFolder:
         return RunFolder(self.root / job_id)
 
-    def log(self, job_id: str) -> Path:
-        return self.run(job_id).logs / "job.log"
+    def log(self, job_id: str, node: int = 0) -> Path:
+        return self.run(job_id).logs / (f"node-{node}.log" if node else "job.log")

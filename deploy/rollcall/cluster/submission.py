@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 
 from rollcall.cluster import executors, slurm
 from rollcall.cluster.batch import Batch, BatchFolder
+from rollcall.cluster.launching import container_of
 from rollcall.cluster.ledger import JobInfo, Ledger
 from rollcall.cluster.resources import Site, import_options
 from rollcall.cluster.states import JobState, job_states
-from rollcall.cluster.task import container_of, run_import_job
+from rollcall.cluster.task import run_import_job
 from rollcall.spec import UserError
 
 WITHOUT_RESULT = frozenset(("unsubmitted", "lost", "cancelled"))

@@ -38,6 +38,7 @@ class Supervisor:
         self, spec: JobSpec, folder: RunFolder, log: Path, minutes: int | None, is_cancelled: Callable[[], bool]
     ) -> None:
         self.warned = False
+        self.lookout: Callable[[], None] | None = None  # called twice a second; it ends the work by raising
         self._spec, self._folder, self._log, self._minutes = spec, folder, log, minutes
         self._is_cancelled = is_cancelled
         self._terminated = False
@@ -58,10 +59,12 @@ class Supervisor:
     def pause(self) -> None:
         time.sleep(0.5)
         self._check(can_save=False)
+        self._look_out()
 
     def execute(self, command: Command, can_save: bool = False) -> tuple[int, str]:
         def watch(process: subprocess.Popen[bytes]) -> None:
             self._check(can_save)
+            self._look_out()
             if self.warned and time.monotonic() >= self._next_request:
                 if not self._next_request:
                     self.note("asking the runner to save and stop")
@@ -81,6 +84,10 @@ class Supervisor:
         if self._is_cancelled():
             return False
         return self._minutes is None or slurm.own_state() == "RUNNING"
+
+    def _look_out(self) -> None:
+        if self.lookout:
+            self.lookout()
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGUSR2:

@@ -5,34 +5,41 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 from rollcall.cluster import slurm
-from rollcall.cluster.batch import Batch, BatchFolder
-from rollcall.cluster.container import RUNNER_VARIABLES, Command, Container, cache_folder
+from rollcall.cluster.batch import BatchFolder
 from rollcall.cluster.failures import Failure, classify, failure
+from rollcall.cluster.follower import Follower
+from rollcall.cluster.launching import container_of, explain_exit, runner_command
 from rollcall.cluster.preparation import LogWorker, prepare
 from rollcall.cluster.processes import host_name, this_process
 from rollcall.cluster.records import read_record, replace_record
-from rollcall.cluster.snapshot import SnapshotFolder
-from rollcall.cluster.store import ATTEMPT_FILE, Store
+from rollcall.cluster.stalls import StallWatch, explain_stall
+from rollcall.cluster.store import ATTEMPT_FILE
 from rollcall.cluster.supervisor import OutOfTime, Stopped, Supervisor
 from rollcall.cluster.tails import last_metrics
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, UserError
+from rollcall.spec.meeting import Meeting
 
 MOST_STALLS = 3  # attempts in a row that may end without a new step
+LEAVING_S = 60  # for the other nodes to end their ranks and say so
 _LOCAL_REQUEUE_STATUS = 144  # submitit's local controller starts such a task again
 
 
 def run_slurm_job(batch_path: str) -> None:
     folder = BatchFolder(Path(batch_path))
-    if folder.confirm(slurm.own_id().partition("_")[0]):
-        _Attempt(folder, int(os.environ.get("SLURM_ARRAY_TASK_ID", "0")), slurm.own_id()).run()
+    if not folder.confirm(slurm.own_id().partition("_")[0]):
+        return
+    index, node = (int(os.environ.get(name, "0")) for name in ("SLURM_ARRAY_TASK_ID", "SLURM_NODEID"))
+    attempt = f"{folder.name}-{os.environ.get('SLURM_RESTART_COUNT', '0')}"
+    (Follower(folder, index, node, attempt) if node else _Attempt(folder, index, slurm.own_id(), attempt)).run()
 
 
 def run_local_job(batch_path: str, index: int, devices: str) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = devices  # submitit knows GPUs only by number, not by UUID
-    _Attempt(BatchFolder(Path(batch_path)), index, None).run()
+    _Attempt(BatchFolder(Path(batch_path)), index, None, os.urandom(6).hex()).run()
 
 
 def run_import_job(batch_path: str) -> None:
@@ -44,19 +51,20 @@ def run_import_job(batch_path: str) -> None:
             sys.exit(problem.message)
 
 
-def container_of(store: Store, batch: Batch, image: str) -> Container:
-    snapshot = SnapshotFolder(Path(batch.snapshot))
-    cache = cache_folder(store, Path(batch.project), batch.runner)
-    return Container(batch.images[image], batch.runner, snapshot.launcher(batch.runner), snapshot.overlay_lock, cache)
+class _Stalled(Exception):
+    """Holds the failure."""
 
 
 class _Attempt:
-    def __init__(self, batch_folder: BatchFolder, index: int, slurm_id: str | None) -> None:
+    """On the job's first node, or its only one."""
+
+    def __init__(self, batch_folder: BatchFolder, index: int, slurm_id: str | None, name: str) -> None:
         self._batch_folder, self._store, self._slurm_id = batch_folder, batch_folder.store, slurm_id
         self._batch = batch_folder.read()
         self._spec = self._batch.specs[index]
         self._folder = self._store.run(self._spec.id)
         self._log = self._store.log(self._spec.id)
+        self._meeting = Meeting(self._folder, name)
         minutes = self._batch.minutes if slurm_id else None
         self._supervisor = Supervisor(self._spec, self._folder, self._log, minutes, self._is_cancelled)
         self.pause, self.execute = self._supervisor.pause, self._supervisor.execute
@@ -65,17 +73,27 @@ class _Attempt:
             self._record = {"batch": batch_folder.name, "stalls": 0, "furthest_step": self._progress()[0]}
 
     def run(self) -> None:
-        if self._is_cancelled() or self._record.get("state") in ("succeeded", "failed"):
-            return
+        try:
+            if not self._is_cancelled() and self._record.get("state") not in ("succeeded", "failed"):
+                self._attempt()
+        finally:
+            if self._spec.nodes > 1:
+                self._meeting.post("over")
+
+    def _attempt(self) -> None:
         self._begin()
         try:
             problem = self._work()
+            absent = self._dismiss_followers()
         except Stopped:
-            self._stop()
+            return self._stop()
         except OutOfTime:
-            self._requeue()
-        else:
-            self._finish(problem)
+            return self._requeue("time-out", "")
+        if problem and absent:
+            silence = f"Node {', '.join(map(str, absent))} of the job stopped answering."
+            self._supervisor.note(silence)
+            return self._requeue("node", f" {silence}")
+        return self._finish(problem)
 
     def announce(self, stage: str) -> None:
         self._supervisor.note(stage)
@@ -96,13 +114,22 @@ class _Attempt:
         if self._has_succeeded() and self._folder.manifest.exists():
             return None
         try:
-            command = self._runner_command()
+            if not self._has_succeeded():
+                self._meeting.post("begun")
+            command = runner_command(self._store, self._batch, self._spec, self._meeting, 0, self)
             if isinstance(command, Failure):
                 return command
             self._save(stage=None)
+            watch = StallWatch(self._folder, self._batch.runner.stall_minutes)
+            self._supervisor.lookout = lambda: self._watch_for_stall(watch)
             status, output = self.execute(command, can_save=True)
+        except _Stalled as stall:
+            self._folder.result.unlink(missing_ok=True)  # it could only tell of being ended
+            return stall.args[0]
         except (UserError, OSError) as error:
             return classify(str(error), "", "launch")
+        finally:
+            self._supervisor.lookout = None
         if self._has_succeeded():
             return None
         # Some sites signal every process of a job, so a failure after the warning may be the warning's doing.
@@ -110,30 +137,32 @@ class _Attempt:
             raise OutOfTime
         return self._explain(status, output)
 
-    def _runner_command(self) -> Command | Failure:
-        snapshot = SnapshotFolder(Path(self._batch.snapshot))
-        if not self._batch.runner.uses_container:
-            environment = {**os.environ, **RUNNER_VARIABLES}
-            return Command([sys.executable, "-m", "rollcall_runner", str(self._folder.root)], environment)
-        container = container_of(self._store, self._batch, self._spec.image)
-        if problem := prepare(container, self):
-            return problem
-        read_only = [path for path in (Path(self._batch.project), snapshot.root) if path.exists()]
-        return container.runner_command(self._spec, self._folder.root, snapshot.code, read_only)
+    def _watch_for_stall(self, watch: StallWatch) -> None:
+        if idle_s := watch.stalled_s():
+            raise _Stalled(explain_stall(self._spec, self._meeting, idle_s))
+
+    def _dismiss_followers(self) -> list[int]:
+        """The nodes that do not answer. Slurm takes minutes to notice a dead node; its peers fail long before."""
+        absent, deadline = list(range(1, self._spec.nodes)), time.monotonic() + LEAVING_S
+        if absent:
+            self._meeting.post("over")
+        while absent and time.monotonic() < deadline:
+            self.pause()
+            subjects = self._meeting.subjects()
+            absent = [node for node in absent if f"left-{node}" not in subjects]
+        return absent
 
     def _explain(self, status: int, output: str) -> Failure:
         project = self._spec.project_dir
+        if (cause := self._meeting.read("cause")) and "failure" in cause and status > 0:
+            return Failure(*cause["failure"])
         if self._folder.result.exists():
             message = JobResult.read(self._folder.result).error or "The runner gave no reason."
             kind = "user-code" if f"{project}/" in message or f"{self._spec.origin}: " in message else "other"
             if "ModuleNotFoundError" in message and kind == "other":
                 kind = "launch"
             return classify(message.replace(project, self._batch.project), "", kind)
-        if status < 0:
-            killed = f"The runner was killed by {signal.Signals(-status).name}."
-            return classify(killed, output, "host-memory" if status == -signal.SIGKILL else "other")
-        kind = "other" if self._folder.metrics.exists() else "launch"
-        return classify(f"The runner exited with status {status} and wrote no result.", output, kind)
+        return explain_exit(self._folder, status, output)
 
     def _finish(self, problem: Failure | None) -> None:
         if problem and not self._folder.result.exists():
@@ -149,14 +178,14 @@ class _Attempt:
         self._save(state="stopped")
         sys.exit(128 + signal.SIGTERM)
 
-    def _requeue(self) -> None:
+    def _requeue(self, kind: str, why: str) -> None:
         if self._has_succeeded():
             return self._finish(None)
         self._folder.result.unlink(missing_ok=True)
         step, furthest = self._progress()[0], self._record["furthest_step"]
         stalls = 0 if step > furthest else self._record["stalls"] + 1
         if stalls >= MOST_STALLS:
-            return self._finish(failure("time-out", f"{stalls} attempts in a row ended without a new step."))
+            return self._finish(failure(kind, f"{stalls} attempts in a row ended without a new step.{why}"))
         if not self._supervisor.may_go_on():
             return self._stop()
         self._supervisor.note(f"requeueing after {step} steps")

@@ -119,6 +119,20 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def create_atomically(path: Path, text: str) -> bool:
+    """Of all who try to create `path`, on any node, exactly one gets True. A hard link is atomic on NFS too."""
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.draft")
+    try:
+        write_atomically(draft, text)
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            return draft.stat().st_nlink == 2  # NFS may repeat a link that worked, and report the repeat
+        return True
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def _from_file(kind: Any, path: Path, newest: int) -> Any:
     try:
         fields = json.loads(path.read_text(encoding="utf-8"))

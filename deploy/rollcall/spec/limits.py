@@ -26,8 +26,8 @@ def unsupported_job(spec: JobSpec) -> Iterator[str]:
         yield f"`rl` generates with `framework: vllm`, not `{spec.framework}`."
     if spec.precision not in PRECISIONS:
         yield f"the trainer has no precision `{spec.precision}`. Use {' or '.join(PRECISIONS)}."
-    if spec.nodes > 1:
-        yield f"the runner uses one node, but this job's {spec.gpus} GPUs take {spec.nodes}. Lower `gpus`."
+    if spec.nodes > 1 and (share := rank_count(spec) // spec.nodes) % settings["rollout-tp"]:
+        yield f"an engine stays on one node, so rollout-tp {settings['rollout-tp']} must divide its {share} ranks."
     if settings["cp"] > 1:
         yield "the trainer has no context parallelism. Set `cp: 1`."
     if settings["routing-replay"] and settings["rollout"]["engine"] != "vllm":

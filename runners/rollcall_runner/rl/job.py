@@ -14,8 +14,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from rollcall.spec import JobSpec, RunFolder, UserError
-from rollcall.spec.limits import rank_count
-from rollcall_runner.hardware import DTYPES, claim_device, usable_precision
+from rollcall_runner.hardware import DTYPES, usable_precision
 from rollcall_runner.interrupts import TimeWarning
 from rollcall_runner.model_files import fetch_model
 from rollcall_runner.rl.dataset import data_sources, load_problems
@@ -38,11 +37,10 @@ log = logging.getLogger(__name__)
 
 
 def run_rl(
-    spec: JobSpec, folder: RunFolder, rank: int, private: Path, time_warning: TimeWarning
+    spec: JobSpec, folder: RunFolder, team: Team, private: Path, time_warning: TimeWarning
 ) -> dict[str, Any] | None:
     """The job's summary, or None where it saved and stopped for the time limit."""
     started, settings, project = time.monotonic(), spec.settings, Path(spec.project_dir)
-    team = Team(claim_device(spec.gpus, rank), rank, rank_count(spec), private)
     precision = saved_precision(folder.checkpoints) or usable_precision(spec.precision, team.device)
     reward = load_reward(settings["reward"], project)
     problems = team.on_first(lambda: [load_problems(source, project) for source in data_sources(settings)])

@@ -8,12 +8,15 @@ import time
 from pathlib import Path
 
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, RunFolder
+from rollcall.spec.meeting import Meeting
 
 warnings = []
 signal.signal(signal.SIGUSR2, lambda *_: warnings.append(True))
 folder = RunFolder(Path(sys.argv[1]))
 spec = JobSpec.read(folder.spec)
 script = dict(word.partition("=")[::2] for word in spec.settings["rollout"]["extra-args"])
+options = dict(word.removeprefix("--").split("=") for word in sys.argv[2:])
+node, meeting = int(options.get("node", 0)), Meeting(folder, options["meeting"])
 
 
 def append(path, row):
@@ -27,6 +30,9 @@ def hold():
     while not (warnings or (folder.root / "go").exists() or (folder.root.parent / "go").exists()):
         if time.monotonic() > deadline:
             sys.exit("nobody let me go")
+        if cause := meeting.read("cause"):
+            JobResult("failed", cause["error"]).write(folder.result)
+            sys.exit(1)
         time.sleep(0.2)
 
 
@@ -39,6 +45,7 @@ def reward():
 
 
 start = {"time": time.time(), "pid": os.getpid(), "environment": dict(os.environ), "code": __file__}
+start |= {"node": node, "address": options.get("address")}
 start["data"] = (Path(spec.project_dir) / spec.settings["data"]["path"]).read_text()
 if "leave-child" in script:
     stubborn = ["sh", "-c", "trap '' TERM; exec sleep 900"]
@@ -47,6 +54,8 @@ if "import" in script:
     start["imported"] = importlib.import_module(script["import"]).__file__
 append(folder.root / "starts.jsonl", start)
 print(script.get("say", "the scripted runner has started"), flush=True)
+if node:
+    time.sleep(900)  # as a rank that hangs in a collective would: its supervisor must end it
 if "stall" in script:
     sys.exit(EXIT_INTERRUPTED)
 if "die" in script:
@@ -58,7 +67,7 @@ if "fail" in script and not (folder.root / "go").exists():
     sys.exit(1)
 first = len(folder.read_metrics())
 for step in range(first, spec.settings["steps"]):
-    if script.get("hold") == str(step) and (first < step or step == 0):
+    if script.get("hold") == str(step) and (first < step or step == 0 or "hold-again" in script):
         hold()
     if warnings:
         sys.exit(EXIT_INTERRUPTED)

@@ -1,0 +1,49 @@
+"""Starts the runner on one node of a job, in its container if it has one, and explains an end without a result."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+from rollcall.cluster import slurm
+from rollcall.cluster.batch import Batch
+from rollcall.cluster.container import RUNNER_VARIABLES, Command, Container, cache_folder
+from rollcall.cluster.failures import Failure, classify
+from rollcall.cluster.preparation import Worker, prepare
+from rollcall.cluster.snapshot import SnapshotFolder
+from rollcall.cluster.store import Store
+from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec.meeting import Meeting
+
+
+def container_of(store: Store, batch: Batch, image: str) -> Container:
+    snapshot = SnapshotFolder(Path(batch.snapshot))
+    cache = cache_folder(store, Path(batch.project), batch.runner)
+    return Container(batch.images[image], batch.runner, snapshot.launcher(batch.runner), snapshot.overlay_lock, cache)
+
+
+def runner_command(
+    store: Store, batch: Batch, spec: JobSpec, meeting: Meeting, node: int, worker: Worker
+) -> Command | Failure:
+    """`worker` first prepares the image, if that is still to be done."""
+    run = store.run(spec.id).root
+    arguments = ["-m", "rollcall_runner", str(run), f"--meeting={meeting.name}"]
+    if spec.nodes > 1:
+        arguments += [f"--node={node}", f"--address={slurm.own_address()}"]
+    if not batch.runner.uses_container:
+        return Command([sys.executable, *arguments], {**os.environ, **RUNNER_VARIABLES})
+    container, snapshot = container_of(store, batch, spec.image), SnapshotFolder(Path(batch.snapshot))
+    if problem := prepare(container, worker):
+        return problem
+    read_only = [path for path in (Path(batch.project), snapshot.root) if path.exists()]
+    return container.runner_command(spec, run, snapshot.code, read_only, arguments)
+
+
+def explain_exit(folder: RunFolder, status: int, output: str) -> Failure:
+    if status < 0:
+        killed = f"The runner was killed by {signal.Signals(-status).name}."
+        return classify(killed, output, "host-memory" if status == -signal.SIGKILL else "other")
+    kind = "other" if folder.metrics.exists() else "launch"
+    return classify(f"The runner exited with status {status} and wrote no result.", output, kind)

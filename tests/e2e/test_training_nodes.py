@@ -1,0 +1,106 @@
+"""Two runner processes as two nodes on loopback, without Slurm."""
+
+import dataclasses
+import os
+import signal
+
+import psutil
+import pytest
+from tests.support.jobs import REWARD, run_folder, small_job, start_runner
+from tests.support.models import tiny_model
+from tests.support.sweeps import wait_for
+
+from rollcall.cluster.stalls import explain_stall
+from rollcall.spec import EXIT_INTERRUPTED, JobResult
+from rollcall.spec.meeting import Meeting
+
+pytestmark = pytest.mark.slow
+# Each node holds one replica, split over its two ranks.
+LAYOUT = {"cpu_ranks": 4, "tp": 2, "steps": 4, "samples_per_prompt": 8}
+HOLDING = f"""
+import pathlib, time
+{REWARD.replace("letters", "plain")}
+def letters(completion, answer):
+    here = pathlib.Path(__file__).parent
+    while (here / "hold").exists() and (here / "run/samples/step-000000.jsonl").exists():
+        (here / "held").touch()
+        time.sleep(0.05)
+    return plain(completion, answer)
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def job(tmp_path, model):
+    job = Job(tmp_path, model)
+    yield job
+    for runner in job.runners:
+        runner.kill()
+        runner.communicate()
+
+
+class Job:
+    def __init__(self, project, model):
+        self.project, self.runners = project, []
+        self.spec = dataclasses.replace(small_job(project, model, **LAYOUT), nodes=2)
+        self.folder = run_folder(project / "run", self.spec)
+        (project / "my_reward.py").write_text(HOLDING)
+
+    def start(self, meeting):
+        options = [f"--meeting={meeting}", "--address=127.0.0.1"]
+        self.runners = [start_runner(self.folder, arguments=[*options, f"--node={node}"]) for node in (0, 1)]
+
+    def hold_in_the_second_step(self):
+        (self.project / "hold").touch()
+        self.start("first")
+        wait_for(lambda: (self.project / "held").exists() or self.runners[0].poll() is not None, "the second step")
+        assert self.runners[0].poll() is None, self.runners[0].communicate()[0]
+
+    def ranks(self):
+        nodes = [psutil.Process(runner.pid).children() for runner in self.runners]
+        return [rank for node in nodes for rank in sorted(node, key=lambda rank: (rank.create_time(), rank.pid))]
+
+    def statuses(self):
+        for runner in self.runners:
+            print(runner.communicate(timeout=200)[0])
+        return [runner.returncode for runner in self.runners]
+
+
+def test_two_nodes_save_resume_and_end_equal_to_one(job, tmp_path, model):
+    job.hold_in_the_second_step()
+    listening = [c for rank in job.ranks() for c in rank.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+    os.kill(job.ranks()[0].pid, signal.SIGUSR2)
+    (tmp_path / "hold").unlink()
+    assert job.statuses() == [EXIT_INTERRUPTED] * 2
+    assert len(job.folder.read_metrics()) == 2
+
+    job.start("second")
+    alone = run_folder(tmp_path / "alone", dataclasses.replace(job.spec, nodes=1))
+    job.runners.append(start_runner(alone))
+    assert job.statuses() == [0, 0, 0]
+    rows = job.folder.read_metrics()
+    assert min(row["train/grad_norm"] for row in rows) > 0
+    assert max(row["train/rollout_logprob_abs_diff"] for row in rows) < 1e-4
+    assert [row["train/loss"] for row in rows] == [row["train/loss"] for row in alone.read_metrics()]
+    assert (job.folder.export / "model.safetensors").read_bytes() == (alone.export / "model.safetensors").read_bytes()
+
+
+def test_a_stall_names_the_rank_that_is_waited_for_and_a_death_ends_both_nodes(job):
+    job.hold_in_the_second_step()
+    stall = explain_stall(job.spec, Meeting(job.folder, "first"), 60)
+    assert f"rank 0 (node 0): at {job.project}/my_reward.py:" in stall.message
+    (others,) = stall.lines
+    assert others.startswith("rank 1 (node 0), 2 (node 1), 3 (node 1): waiting for others at ")
+
+    ranks = job.ranks()
+    ranks[3].kill()
+    assert job.statuses() == [1, 1]
+    error = JobResult.read(job.folder.result).error
+    assert error.startswith("node 1 (")
+    assert "trainer rank 3 was killed by SIGKILL" in error
+    assert not any(rank.is_running() for rank in ranks)
