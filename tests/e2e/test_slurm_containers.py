@@ -110,6 +110,7 @@ def test_the_real_runner_trains_in_the_image_through_slurm(site, tmp_path):
     assert "importing" not in project.rollcall("logs"), "the job without GPUs should have done it"
 
 
+@pytest.mark.long
 def test_eight_jobs_share_one_import_and_one_overlay(project):
     project.write("runners/launch_enroot.sh", (REPOSITORY / "runners/launch_enroot.sh").read_text())
     project.fault.write_text('while [ -e "$ENROOT_TEST/fault" ]; do sleep 0.1; done')
@@ -134,6 +135,7 @@ def test_eight_jobs_share_one_import_and_one_overlay(project):
     assert not [path for path in stored if b"s3cret" in path.read_bytes()]
 
 
+@pytest.mark.long
 def test_a_failed_or_killed_import_starts_nothing_and_blocks_nothing(project):
     project.fault.write_text('echo half > "$SQUASH_FILE"; echo "tar: No space left on device" >&2; exit 1')
     output = project.configure(LOCAL).rollcall("run", status=1)
@@ -149,12 +151,14 @@ def test_a_failed_or_killed_import_starts_nothing_and_blocks_nothing(project):
     assert not list(project.images.glob("*.partial"))
 
 
+@pytest.mark.long
 def test_a_container_that_cannot_start_is_not_blamed_on_the_overlay(project):
     output = project.configure(LOCAL | {"mounts": ["/nonesuch"]}).rollcall("run", status=1)
     assert "failed (launch)" in output
     assert "/nonesuch" in output
 
 
+@pytest.mark.long
 def test_images_are_imported_ahead_listed_and_pruned(project):
     project.write("images/overlay-requirements.txt", project.site.lock[:-9] + "0" * 8)
     assert "DO NOT MATCH THE HASHES" in project.configure(LOCAL).rollcall("images", "import", status=1)
