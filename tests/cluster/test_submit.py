@@ -11,11 +11,6 @@ import pytest
 from tests.support.sweeps import LOCAL, SLURM
 
 H100 = SLURM | {"gpus-per-node": 8}
-GATED = {
-    "steps": 24,
-    "search-space": [{"logp": ["native", "fused"]}],
-    "gate": {"kind": "kernel", "baseline": {"logp": "native"}, "candidate": {"logp": "fused"}},
-}
 
 
 def test_the_script_is_the_recorded_one(site):
@@ -25,12 +20,6 @@ def test_the_script_is_the_recorded_one(site):
     assert "3 jobs to queue, 3.0 GPU-hours" in site.rollcall("submit")
     script = site.script(1).replace(str(site.project.runs), "RUNS").replace(sys.executable, "PYTHON")
     assert re.sub(r"\b[0-9a-f]{12,16}\b", "HEX", script) == Path(__file__).with_name("sbatch_record.txt").read_text()
-
-
-def test_a_gate_is_said_not_to_be_judged(site):
-    site.configure(H100, scenarios=[GATED])
-    assert "its `gate` is not judged" in site.rollcall("submit")
-    assert len(site.queue()) == 2
 
 
 def test_a_dry_run_offline_asks_and_writes_nothing(site):
@@ -45,7 +34,6 @@ def test_a_dry_run_offline_asks_and_writes_nothing(site):
     [
         (H100, {"steps": 0}, "steps"),
         (H100, {"script": ["doomed"]}, "doomed"),
-        (H100, {"scenarios": [{"name": "a", **GATED}, {"name": "b", "after": "a"}]}, "after: a"),
         (H100, {"time_limit": 1}, "a minute early"),
         (H100, {"time_limit": "2d"}, "allows 1440"),
         (H100 | {"partition": "gpus"}, {}, "Did you mean gpu?"),

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from tests.support.sandbox import Sandbox
 from tests.support.slurm import Slurm
-from tests.support.sweeps import SLURM, SweepProject, is_running, wait_for
+from tests.support.sweeps import SLURM, SweepProject, gated, is_running, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.guest]
 CLOSED = SLURM | {"partition": "closed"}
@@ -99,6 +99,18 @@ def test_a_job_on_two_nodes_is_requeued_whole_and_ends_when_one_fails(slurm, pro
     wait_for(lambda: slurm.queue("%T", "--states=all", f"--jobs={job}") == ["FAILED"], "Slurm's verdict")
     assert "node 1 (localhost): The runner was killed by SIGKILL" in project.rollcall("status", status=1)
     assert not any(is_running(start["pid"], slurm.sandbox.proc) for start in project.starts())
+
+
+@pytest.mark.parametrize("passing", [True, False])
+def test_a_promotion_waits_in_slurm_and_leaves_the_queue_unless_its_gate_passes(slurm, project, passing):
+    project.configure(SLURM, script=["hold=0"], scenarios=gated(passing)).rollcall("submit")
+    wait_for(lambda: slurm.queue("%r").count("Dependency") == 2, "the judge and the promotion to be held")
+    (project.runs / "go").touch()
+    wait_for(lambda: not slurm.queue(), "an empty queue")
+    promotion, *pregate = project.jobs()
+    assert [job["state"] for job in pregate] == ["succeeded"] * 2
+    assert (promotion["state"], len(project.starts())) == (("succeeded", 3) if passing else ("blocked", 2))
+    assert passing or "The gate of pregate did not pass (fail)" in promotion["failure"]["message"]
 
 
 @pytest.mark.long

@@ -60,7 +60,7 @@ def site(tmp_path_factory):
         (folder / "slurm").mkdir()
         (folder / "slurm/plugstack.conf").write_text(f"required {PYXIS}\n" if PYXIS else "")
         environment["PATH"] = f"{folder / 'bin'}:{os.environ['PATH']}"
-        slurm = Slurm(sandbox, folder / "slurm", nodes=["n1"], environment=environment)
+        slurm = Slurm(sandbox, folder / "slurm", environment=environment)
         lock = overlay_wheel(folder / "wheels")
         yield SimpleNamespace(slurm=slurm, host=registry.host, digest=digest, lock=lock, wheels=folder / "wheels")
 
@@ -90,24 +90,25 @@ def project(site, tmp_path):
 
 
 @pytest.mark.long("rollcall_runner.rl.job")
-def test_the_real_runner_trains_in_the_image_through_slurm(site, tmp_path):
+def test_the_real_runner_trains_on_two_nodes_in_the_image(site, tmp_path):
     project = ContainerProject(site, tmp_path, scripted=False)
     tiny_model(project.root / "model")
     project.write(
         "reward.py", "import from_overlay\ndef score(completion, answer): return from_overlay.letters(completion)"
     )
     small = {"prompts_per_step": 1, "max_prompt_len": 64, "max_response_len": 8, "lr": 1e-2}
+    small |= {"multinode": True, "cpu_ranks": 2, "samples_per_prompt": 4, "reward": "reward:score"}
     runner = {"executor": "slurm", "import-partition": "cpu"}
-    output = project.configure(runner, reward="reward:score", rollout={"engine": "embedded"}, **small).rollcall("run")
+    output = project.configure(runner, rollout={"engine": "embedded"}, **small).rollcall("run", patience_s=3000)
 
     assert "step 3/3" in output
     (job,) = project.jobs()
     metrics = [json.loads(line) for line in (project.runs / job["id"] / "metrics.jsonl").read_text().splitlines()]
     assert max(row["train/grad_norm"] for row in metrics) > 0
     assert (Path(project.result(job["id"])["summary"]["checkpoint"]) / "config.json").exists()
-    (call,) = project.calls("import")
-    assert call.endswith(f" docker://{site.host}#test/image:{site.digest}")
-    assert "importing" not in project.rollcall("logs"), "the job without GPUs should have done it"
+    assert max(row["train/rollout_logprob_abs_diff"] for row in metrics) < 1e-4
+    assert "on 2 × cpu" in project.rollcall("logs")
+    assert sorted(call.count("--node=1") for call in project.calls("start") if "rollcall_runner" in call) == [0, 1]
 
 
 @pytest.mark.long
@@ -183,15 +184,19 @@ def test_images_are_imported_ahead_listed_and_pruned(project):
 
 
 @pytest.mark.parametrize("launcher", ["enroot", "pyxis"])
-def test_signals_reach_the_runner_in_its_container(project, launcher):
+def test_slurm_jobs_start_in_the_imported_image_and_get_their_signals(project, launcher):
     if launcher == "pyxis" and not (PYXIS and shutil.which("enroot")):
         pytest.skip("needs the real enroot, and ROLLCALL_TEST_PYXIS")
     slurm = project.site.slurm
     # pyxis runs the job as a step of its own, whose orphans only Slurm's cgroups could find.
     script = ["hold=2", "leave-child"] if launcher == "enroot" else ["hold=2"]
-    project.configure(SLURM, launcher, jobs=2, script=script).rollcall("submit")
+    project.configure(SLURM | {"import-partition": "cpu"}, launcher, jobs=2, script=script).rollcall("submit")
     project.await_steps(4)
-    assert sorted(start["environment"]["CUDA_VISIBLE_DEVICES"] for start in project.starts()) == ["0", "1"]
+    (call,) = project.calls("import")
+    assert call.endswith(f" docker://{project.site.host}#test/image:{project.site.digest}")
+    logs = [log.read_text() for log in project.runs.glob("*/logs/job.log")]
+    assert len(logs) == 2 and "importing" not in "".join(logs), "the job without GPUs should have done it"
+    assert {start["environment"]["CUDA_VISIBLE_DEVICES"] for start in project.starts()} <= {"0", "1"}
     assert {start["environment"]["FROM_THE_IMAGE"] for start in project.starts()} == {"yes"}
     warned, cancelled = project.jobs()
     slurm.run("scancel", "--signal=USR2", warned["slurm_id"])

@@ -33,7 +33,14 @@ for folder in ("deploy", "runners", "kernels", "tests/support"):
 for name in sys.argv[1:]:
     importlib.import_module(name)
 """
-_ALWAYS_USED = ("pytest", "httpx", "submitit", "rollcall.cli.submit", "pip._internal.commands.install")
+_ALWAYS_USED = (
+    "pytest",
+    "httpx",
+    "submitit",
+    "rollcall.cli.submit",
+    "rollcall.evidence.gates",
+    "pip._internal.commands.install",
+)
 
 
 def in_guest():

@@ -1,6 +1,6 @@
 """A pytest plugin: tests marked `guest` run in the qemu guest, and are reported here as if they had run here.
 
-Each test file gets a guest with one processor, and all boot together: that is faster than one guest with several.
+Two guests with a processor each take the tests in turn: that is faster than one guest with two.
 """
 
 import json
@@ -11,6 +11,7 @@ from tests.support.guest import EXCHANGE, Guest, in_guest, why_no_guest
 from tests.support.slurm import why_no_slurm
 
 REPORTS = "reports.jsonl"
+GUESTS = 2
 TIMEOUT_S = {"guest": 600, "long": 3600}
 
 
@@ -68,16 +69,16 @@ class Delegator:
             guest.close()
 
     def _boot(self, items):
-        for path in dict.fromkeys(item.path for item in items):
-            own = [item for item in items if item.path == path]
+        for own in filter(None, (items[number::GUESTS] for number in range(GUESTS))):
             modules = [name for item in own for mark in item.iter_markers("long") for name in mark.args]
             # Most of pytest's start-up is finding plugins and rewriting their assertions.
             options = ["--long", "--disable-plugin-autoload", "-p", "pytest_timeout", "-p", "no:cacheprovider"]
             guest = Guest([sys.executable, "-m", "pytest", *options, *(item.nodeid for item in own)], modules)
-            self._guests[path] = guest, guest.lines(REPORTS, patience_s=max(map(timeout_s, own)) + 120)
+            lines = guest.lines(REPORTS, patience_s=max(map(timeout_s, own)) + 120)
+            self._guests |= dict.fromkeys(own, (guest, lines))
 
     def _reports(self, item):
-        guest, lines = self._guests[item.path]
+        guest, lines = self._guests[item]
         for line in lines:
             report = item.config.hook.pytest_report_from_serializable(config=item.config, data=json.loads(line))
             if isinstance(report.longrepr, list):  # a skip's place and reason, which JSON has made a list

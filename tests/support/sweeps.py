@@ -23,6 +23,14 @@ def wait_for(condition, what, patience_s=PATIENCE_S):
     return found
 
 
+def gated(passing):
+    """Scenarios for the scripted runner, whose reward is 0.5. The promotion comes first, as it may in a file."""
+    enough = {"metric": "rollout/reward_mean", "is": "at-least", "limit": 0.4 if passing else 0.6}
+    gate = {"kind": "metrics", "baseline": {"lr": 1e-6}, "candidate": {"lr": 2e-6}, "require": [enough]}
+    pregate = {"search-space": [{"lr": [1e-6, 2e-6]}], "gate": gate | {"min-steps": 3, "warm-up": 0}}
+    return [{"name": "promotion", "after": "pregate"}, {"name": "pregate", **pregate}]
+
+
 def is_running(pid, proc=Path("/proc")):
     try:
         return (proc / str(pid) / "stat").read_text().rpartition(")")[2].split()[0] != "Z"

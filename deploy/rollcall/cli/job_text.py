@@ -47,7 +47,9 @@ def table(states: Sequence[JobState], most: int | None = None) -> str:
 
 _URGENCY = {
     state: rank
-    for rank, state in enumerate(("failed", "lost", "running", "unsubmitted", "pending", "cancelled", "succeeded"))
+    for rank, state in enumerate(
+        ("failed", "lost", "blocked", "running", "unsubmitted", "pending", "cancelled", "succeeded")
+    )
 }
 
 
@@ -62,8 +64,13 @@ def _cells(state: JobState) -> tuple[str, ...]:
         "" if state.reward is None else f"{state.reward:.3f}",
         state.time_left or "",
         state.slurm_id or "",
-        state.failure.kind if state.failure else state.reason or "",
+        _note(state),
     )
+
+
+def _note(state: JobState) -> str:
+    note = state.failure.kind if state.failure else state.reason or ""
+    return f"{note} (gate skipped by {state.gate_skipped_by})".lstrip() if state.gate_skipped_by else note
 
 
 def as_json(store: Store, state: JobState) -> dict[str, Any]:
@@ -80,6 +87,7 @@ def as_json(store: Store, state: JobState) -> dict[str, Any]:
         "reason": state.reason,
         "slurm_id": state.slurm_id,
         "failure": state.failure._asdict() if state.failure else None,
+        "gate_skipped_by": state.gate_skipped_by,
         "folder": f"{store.root}/{job.id}",
     }
 
@@ -100,6 +108,8 @@ def _failure_text(group: list[JobState]) -> str:
     first = group[0]
     assert first.failure
     others = f", and {plural(len(group) - 1, 'other job')} alike" if len(group) > 1 else ""
+    if first.state == "blocked":
+        return f"{title(first)} was not started{others}:\n{failure_body(first.failure)}"
     heading = f"{title(first)} {'was lost' if first.state == 'lost' else 'failed'} ({first.failure.kind}){others}:"
     return f"{heading}\n{failure_body(first.failure)}\n  The whole log: rollcall logs {first.job.id}"
 

@@ -6,12 +6,14 @@ import argparse
 import signal
 import sys
 from collections import Counter
+from collections.abc import Sequence
 
 from rollcall.cli import job_text
 from rollcall.cli.job_text import plural
 from rollcall.cli.watching import MOST_FOLLOWED, Progress
-from rollcall.cluster.batch import Batch
+from rollcall.cluster.batch import Batch, Gate
 from rollcall.cluster.control import cancel
+from rollcall.cluster.gating import judge
 from rollcall.cluster.ledger import JobInfo, Ledger
 from rollcall.cluster.states import JobState
 from rollcall.cluster.submission import Submission
@@ -53,11 +55,16 @@ def plan_text(submission: Submission) -> str:
 
 def batch_text(batch: Batch) -> str:
     size = f" of {plural(batch.gpus, 'GPU')}" if batch.gpus else ""
+    if batch.specs[0].nodes > 1:
+        size += f" on {batch.specs[0].nodes} nodes"
+    if batch.after:
+        size += f", {'without the gate of' if batch.after.skipped_by else 'after'} {batch.after.name},"
     where = "on this machine" if batch.runner.executor == "local" else "in Slurm"
     return f"{plural(len(batch.specs), 'job')}{size} for runner {batch.runner.name}, {where}"
 
 
-def queue(ledger: Ledger, submission: Submission, wait: bool, with_steps: bool) -> int:
+def queue(ledger: Ledger, submission: Submission, wait: bool, with_steps: bool, gates: Sequence[Gate] = ()) -> int:
+    """`gates` are judged at the end of the wait."""
     progress = Progress(ledger, submission.jobs, with_steps)
     outcome = submission.queue()
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -69,9 +76,13 @@ def queue(ledger: Ledger, submission: Submission, wait: bool, with_steps: bool) 
         if outcome.refused:
             print("rollcall: submit again to queue only what is missing.", file=sys.stderr)
         if not wait:
+            for batch, verdict in outcome.blocked:
+                advice = "Mend or complete its jobs, or pass --skip-gate."
+                print(f"rollcall: not queued: {batch_text(batch)}. The gate says {verdict}. {advice}", file=sys.stderr)
             print(f"Follow with: rollcall status {outcome.sweep}")
-            return 1 if outcome.refused else 0
-        return _sum_up(ledger, progress.follow())
+            return 1 if outcome.refused or outcome.blocked else 0
+        status = _sum_up(ledger, progress.follow())
+        return max([status, *(_judge(ledger, gate.with_jobs(submission.replaced)) for gate in gates)])
     except KeyboardInterrupt:
         if wait:
             _let_go(ledger, submission.jobs, [batch for batch, _ in outcome.queued], outcome.sweep)
@@ -87,6 +98,12 @@ def _let_go(ledger: Ledger, jobs: list[JobInfo], queued: list[Batch], sweep: str
         print(f"\nCancelled {plural(len(stopped), 'local job')}.", file=sys.stderr)
     if len(local) < len(jobs):
         print(f"\nJobs still queued go on: rollcall status {sweep}, or rollcall cancel {sweep}", file=sys.stderr)
+
+
+def _judge(ledger: Ledger, gate: Gate) -> int:
+    verdict = judge(ledger.store, gate)
+    print(f"\nThe gate of {gate.name} says {verdict['verdict']}: {verdict['reason']}", flush=True)
+    return 0 if verdict["verdict"] == "pass" or gate.skipped_by else 1
 
 
 def _sum_up(ledger: Ledger, states: list[JobState]) -> int:

@@ -1,4 +1,4 @@
-"""Show the state, step and reward of jobs, and why those that failed did. Exits 1 if a job failed or was lost."""
+"""Show the state, step and reward of jobs, and the causes of failures. Exits 1 on a failed, lost or blocked job."""
 
 from __future__ import annotations
 

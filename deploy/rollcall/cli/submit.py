@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import os
+import pwd
 import sys
 
 from rollcall.checks.submission import prepare_submission
@@ -13,6 +15,7 @@ from rollcall.cli.selection import add_selection_options, selection_from
 from rollcall.cluster.batching import batches_of, job_info, refusals
 from rollcall.cluster.control import RETRIED
 from rollcall.cluster.executors import sbatch_script
+from rollcall.cluster.gating import Gates
 from rollcall.cluster.ledger import Ledger
 from rollcall.cluster.resources import Site
 from rollcall.cluster.store import Store
@@ -22,7 +25,9 @@ from rollcall.spec import UserError
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_shared_options(parser)
-    parser.add_argument("--wait", action="store_true", help="wait for the jobs, and exit 1 unless all succeed")
+    parser.add_argument(
+        "--wait", action="store_true", help="wait for the jobs, and exit 1 unless all, and their gates, pass"
+    )
     parser.add_argument("--dry-run", action="store_true", help="print the sbatch scripts, and queue nothing")
     parser.add_argument("--rerun-failed", action="store_true", help="also queue failed jobs, with today's runner")
     parser.set_defaults(with_steps=False)
@@ -32,11 +37,13 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
     add_selection_options(parser)
     parser.add_argument("--offline", action="store_true", help="contact no registry or Hub; a dry run, no Slurm either")
     parser.add_argument("--keep-finished", action="store_true", help="do not rerun work for a change of code alone")
+    parser.add_argument("--skip-gate", action="store_true", help="do not wait for `after`; this is put on record")
     queueing.add_yes_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    checked = prepare_submission(args.root, selection_from(args), offline=args.offline, dry_run=args.dry_run)
+    selection = selection_from(args)
+    checked = prepare_submission(args.root, selection, offline=args.offline, dry_run=args.dry_run)
     print_findings(checked.findings)
     if checked.blocked:
         return 1
@@ -45,12 +52,12 @@ def run(args: argparse.Namespace) -> int:
         return 0
     if problems := refusals(checked.jobs):
         raise UserError("\nrollcall: ".join([*problems, "Nothing was queued."]))
-    for place in dict.fromkeys(job.spec.origin for job in checked.jobs if job.gate):
-        print(f"{place}: its jobs will run, but its `gate` is not judged: Rollcall has no gates yet.", file=sys.stderr)
 
     store = Store.of_project(args.root)
     site = Site(ask=not (args.dry_run and (args.offline or not Site.is_here())))
-    batches, snapshot = batches_of(store, args.root, checked.jobs, site)
+    skipped_by = _user() if args.skip_gate else None
+    gates = Gates(checked.project, selection, checked.context.resolved, checked.jobs, skipped_by)
+    batches, snapshot = batches_of(store, args.root, checked.jobs, site, gates)
     ledger = Ledger(store, read=site.is_asked)
     wanted = RETRIED if args.rerun_failed else WITHOUT_RESULT
     submission = Submission(ledger, [job_info(job) for job in checked.jobs], batches, wanted, site)
@@ -61,7 +68,14 @@ def run(args: argparse.Namespace) -> int:
     queueing.agree(submission, args.yes)
     snapshot.take()
     checked.record()
-    return queueing.queue(ledger, submission, wait=args.wait, with_steps=args.with_steps)
+    return queueing.queue(ledger, submission, wait=args.wait, with_steps=args.with_steps, gates=gates.of_selected)
+
+
+def _user() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return f"user {os.getuid()}"
 
 
 def _settle_code_changes(submission: Submission, args: argparse.Namespace) -> None:

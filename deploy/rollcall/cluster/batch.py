@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,17 @@ from rollcall.cluster.records import Record, create_record, names_in, read_recor
 from rollcall.cluster.store import Store
 from rollcall.config.runner import Runner
 from rollcall.spec import JobSpec, UserError
+
+
+@dataclass(frozen=True)
+class Gate:
+    name: str  # of its scenario
+    rule: dict[str, Any] | None  # the scenario's `gate`
+    jobs: list[str]
+    skipped_by: str | None = None  # the user who gave --skip-gate
+
+    def with_jobs(self, replacements: Mapping[str, str]) -> Gate:
+        return dataclasses.replace(self, jobs=[replacements.get(job_id, job_id) for job_id in self.jobs])
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,7 @@ class Batch:
     project: str
     snapshot: str
     sbatch: dict[str, Any]  # options by their long names; empty for a local runner
+    after: Gate | None = None
 
     @property
     def gpus(self) -> int:
@@ -50,12 +63,13 @@ class BatchFolder:
         self.path = path
         self.name = path.name
         self.queue_log = path / "queue.log"  # of the local queue itself
+        self.judge = path / "gate"  # the folder of the Slurm job that judges its `after`
         self.store = Store(path.parents[2])
 
     def write(self, batch: Batch) -> None:
         self.path.mkdir(parents=True)
         fields = vars(batch) | {"runner": vars(batch.runner), "specs": [vars(spec) for spec in batch.specs]}
-        replace_record(self.path / "batch.json", fields)
+        replace_record(self.path / "batch.json", fields | {"after": batch.after and vars(batch.after)})
 
     def read(self) -> Batch:
         fields = read_record(self.path / "batch.json")
@@ -63,6 +77,7 @@ class BatchFolder:
             raise UserError(f"{self.path}: the record of this submission is gone. Use `rollcall submit` instead.")
         runner = Runner.from_mapping(fields["runner"].pop("name"), fields["runner"])
         fields.update(runner=runner, specs=[JobSpec(**spec) for spec in fields["specs"]])
+        fields.update(after=Gate(**fields["after"]) if fields.get("after") else None)
         return Batch(**fields)
 
     def receipt(self) -> Record | None:
@@ -75,6 +90,19 @@ class BatchFolder:
     def void(self) -> bool:
         """Whether the batch does not count."""
         return self._settle({"void": True})["void"] is True
+
+    def verdict(self) -> Record | None:
+        """Of the gate that the batch waits for."""
+        return read_record(self.path / "verdict.json") if "verdict.json" in names_in(self.path) else None
+
+    def record_verdict(self, verdict: Record) -> Record:
+        """Only the first is kept, and that one is returned."""
+        create_record(self.path / "verdict.json", verdict)
+        return self.verdict() or verdict
+
+    def may_start(self) -> bool:
+        """For a batch with `after`."""
+        return (self.verdict() or {}).get("verdict") in ("pass", "skipped")
 
     def cancel(self, job_ids: list[str]) -> None:
         number = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from rollcall.cluster import kit
 from rollcall.cluster.batch import Batch
 from rollcall.cluster.container import cache_folder, check_mountable, model_paths, passed_variables
 from rollcall.cluster.deadline import hf_home
+from rollcall.cluster.gating import Gates
 from rollcall.cluster.ledger import JobInfo
 from rollcall.cluster.local_queue import local_devices
 from rollcall.cluster.resources import Site, sbatch_options
@@ -32,23 +34,12 @@ def job_info(job: Job) -> JobInfo:
 
 
 def refusals(jobs: list[Job]) -> list[str]:
-    """Why these jobs must not be queued; empty if they may."""
-    waiting = [
-        f"{job.spec.origin}: `after: {job.after}` waits for a gate, and Rollcall cannot judge gates yet. Leave this "
-        f"scenario out with `--where name={job.after}`, or remove `after` once you have read the results yourself."
-        for job in jobs
-        if job.after
-    ]
-    return list(dict.fromkeys(waiting)) + _preflight([job.spec for job in jobs])
-
-
-def _preflight(specs: list[JobSpec]) -> list[str]:
     """What the runner would refuse. It is asked in a process of its own, since no import may cross to it."""
     paths = [str(folder.parent) for folder in kit.packages().values()]
     python_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *paths]))
     done = subprocess.run(
         [sys.executable, "-m", "rollcall_runner.preflight"],
-        input=json.dumps([vars(spec) for spec in specs]),
+        input=json.dumps([vars(job.spec) for job in jobs]),
         env={**os.environ, "PYTHONPATH": python_path, "PYTHONSAFEPATH": "1"},
         capture_output=True,
         text=True,
@@ -58,19 +49,24 @@ def _preflight(specs: list[JobSpec]) -> list[str]:
     return list(json.loads(done.stdout))
 
 
-def batches_of(store: Store, project: Path, jobs: list[Job], site: Site) -> tuple[list[Batch], Snapshot]:
-    """One batch for each runner and size of job. Nothing is written yet."""
+def batches_of(store: Store, project: Path, jobs: list[Job], site: Site, gates: Gates) -> tuple[list[Batch], Snapshot]:
+    """One batch for each runner and size of job, and for each scenario near a gate. Nothing is written yet."""
     if match := re.search(r"[%:\\\x00-\x1f\x7f]", str(store.root)):
         raise UserError(
             f"The runs folder {str(store.root)!r} holds {match[0]!r}, which Slurm, submitit or PYTHONPATH would "
             "misread. Set ROLLCALL_RUNS to a folder without it."
         )
-    groups: dict[tuple[Runner, int, int, int], list[Job]] = {}
+    groups: dict[tuple[Runner, int, int, int, object], list[Job]] = {}
     for job in jobs:
         assert job.runner, "the checks stop a job without a runner"
-        groups.setdefault((job.runner, job.spec.gpus, job.spec.nodes, job.time_limit_minutes), []).append(job)
+        size = (job.runner, job.spec.gpus, job.spec.nodes, job.time_limit_minutes, gates.scenario_of(job))
+        groups.setdefault(size, []).append(job)
     snapshot = Snapshot(store, project, {size[0] for size in groups}, _inputs(project, jobs))
-    return [_batch(store, project, size[0], group, snapshot, site) for size, group in groups.items()], snapshot
+    batches = [
+        dataclasses.replace(_batch(store, project, size[0], group, snapshot, site), after=gates.awaited_by(group[0]))
+        for size, group in groups.items()
+    ]
+    return batches, snapshot
 
 
 def enroot_reference(image: ImageRef, digest: str | None) -> str:

@@ -41,11 +41,14 @@ def start_local_queue(folder: BatchFolder, batch: Batch) -> None:
         )
 
 
-def queue_jobs(folder: BatchFolder, batch: Batch, after: str | None) -> str:
-    """The Slurm id. `after` is the id of a job that must end first."""
+def queue_jobs(folder: BatchFolder, batch: Batch, importer: str | None, judge: str | None) -> str:
+    """The Slurm id. The job `importer` must end first, and `judge` must succeed."""
     options = _job_options(folder, batch)
-    if after:
-        options["dependency"] = ",".join(filter(None, [options.get("dependency"), f"afterany:{after}"]))
+    conditions = [options.get("dependency"), importer and f"afterany:{importer}", judge and f"afterok:{judge}"]
+    if any(conditions):
+        options["dependency"] = ",".join(filter(None, conditions))
+    if judge:  # by default, Slurm keeps a job whose dependency has failed pending for ever
+        options["kill-on-invalid-dep"] = "yes"
     return queue_call(folder.path, batch, options, run_slurm_job, str(folder.path))
 
 

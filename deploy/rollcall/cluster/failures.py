@@ -22,6 +22,7 @@ _ADVICE = {
     "nccl": "Set NCCL_DEBUG=INFO and `rollcall retry`; if one node keeps failing, add `sbatch: {exclude: NODE}`.",
     "stall": "Look at the place named first; logs/attempts/ has each rank's stack. If the job was only slow, raise the "
     "runner's stall-minutes and `submit --rerun-failed`.",
+    "gate": "Submit again once the gate's jobs are mended or complete, or override it with `submit --skip-gate`.",
     "user-code": "Mend the file and submit again.",
     "stopped": "`rollcall retry` resumes it.",
     "other": "",

@@ -37,6 +37,8 @@ class Claim:
     uid: int
     submitter: Process
     created: float
+    after: str | None  # the scenario whose gate it waits for
+    gate_skipped_by: str | None
 
 
 class Ledger:
@@ -71,6 +73,7 @@ class Ledger:
             "jobs": [job for job in jobs if job.id not in self.jobs],
             "batches": [
                 {"name": folder.name, "executor": batch.runner.executor, "jobs": [spec.id for spec in batch.specs]}
+                | ({"after": batch.after.name, "gate_skipped_by": batch.after.skipped_by} if batch.after else {})
                 for folder, batch in batches
             ],
         }
@@ -106,5 +109,7 @@ class Ledger:
         self.sweeps[f"sweep-{number}"] = [job_id for job_id in entry["sweep"] if job_id in self.jobs]
         for batch in entry["batches"]:
             folder = BatchFolder(self.store.batches / batch["name"])
-            claim = Claim(folder, batch["executor"], batch["jobs"], entry["uid"], entry["submitter"], entry["created"])
+            origin = (entry["uid"], entry["submitter"], entry["created"])
+            gate = (batch.get("after"), batch.get("gate_skipped_by"))
+            claim = Claim(folder, batch["executor"], batch["jobs"], *origin, *gate)
             self.claims.update((job_id, (claim, index)) for index, job_id in enumerate(claim.jobs))

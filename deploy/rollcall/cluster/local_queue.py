@@ -14,7 +14,9 @@ import time
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from rollcall.cluster.batch import Batch, BatchFolder
+from rollcall.cluster import gating
+from rollcall.cluster.batch import Batch, BatchFolder, Gate
+from rollcall.cluster.ledger import Ledger
 from rollcall.cluster.task import run_local_job
 from rollcall.config.runner import Runner
 
@@ -35,6 +37,8 @@ def serve(folder: BatchFolder) -> None:
     if not folder.confirm(None):
         return
     batch = folder.read()
+    if batch.after and not _passes(folder, batch, batch.after):
+        return
     waiting = list(range(len(batch.specs)))
     running: list[tuple[submitit.Job[None], Slots]] = []
     while waiting or running:
@@ -46,6 +50,17 @@ def serve(folder: BatchFolder) -> None:
         while waiting and (taken := _take_room(folder, batch)):
             running.append((_start(folder, waiting.pop(0), [name for name in taken if name]), taken))
         time.sleep(0.1)
+
+
+def _passes(folder: BatchFolder, batch: Batch, gate: Gate) -> bool:
+    ledger = Ledger(folder.store)
+    while not folder.verdict() and folder.cancelled() != {spec.id for spec in batch.specs}:
+        ledger.read_on()
+        if gating.unfinished(ledger, gate):
+            time.sleep(1)
+        else:
+            folder.record_verdict(gating.judge(folder.store, gate))
+    return folder.may_start()
 
 
 def _start(folder: BatchFolder, index: int, devices: list[str]) -> submitit.Job[None]:

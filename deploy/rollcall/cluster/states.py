@@ -6,12 +6,13 @@ so a job that is handed over or that finishes meanwhile is never taken for lost.
 
 from __future__ import annotations
 
+import functools
 import os
 import time
 from dataclasses import dataclass
 
 from rollcall.cluster import slurm
-from rollcall.cluster.failures import Failure, of_vanished_job
+from rollcall.cluster.failures import Failure, failure, of_vanished_job
 from rollcall.cluster.ledger import Claim, JobInfo, Ledger
 from rollcall.cluster.processes import host_name, is_alive, running_arguments
 from rollcall.cluster.records import Record, names_in, read_record
@@ -19,7 +20,7 @@ from rollcall.cluster.store import ATTEMPT_FILE, Store
 from rollcall.cluster.tails import last_metrics, tail
 from rollcall.spec import JobResult
 
-STATES = ("running", "pending", "failed", "lost", "unsubmitted", "cancelled", "succeeded")
+STATES = ("running", "pending", "failed", "lost", "blocked", "unsubmitted", "cancelled", "succeeded")
 _SUBMITTING_S = 300  # how long a submitter on another host is taken to be alive
 
 
@@ -34,6 +35,7 @@ class JobState:
     slurm_id: str | None = None
     failure: Failure | None = None
     orphan: Claim | None = None  # its batch, if the submitter died before any receipt was written
+    gate_skipped_by: str | None = None
 
     @property
     def active(self) -> bool:
@@ -56,6 +58,9 @@ def job_states(ledger: Ledger, jobs: list[JobInfo]) -> list[JobState]:
     views = _look_at({claim for _, claim, _ in unsettled})
     for job, claim, index in unsettled:
         found[job.id] = _state(store, job, views[claim], index, job.id in started)
+    for job in jobs:
+        if job.id in ledger.claims:
+            found[job.id].gate_skipped_by = ledger.claims[job.id][0].gate_skipped_by
     return [found[job.id] for job in jobs]
 
 
@@ -74,6 +79,18 @@ class _BatchView:
         self.void = bool(self.receipt and self.receipt["void"])
         self.submitting = self.receipt is None and (submitter_alive or self.in_use)
         self.cancelled = claim.folder.cancelled()
+        self.gate_wait = f"waiting for {claim.after}" if claim.after and not claim.folder.verdict() else None
+
+    @functools.cached_property
+    def blockage(self) -> Failure | None:
+        """Why the gate has stopped the batch. Ask only once its jobs have left the queue."""
+        folder, name = self.claim.folder, self.claim.after
+        if not name or folder.may_start():
+            return None
+        if verdict := folder.verdict():
+            return failure("gate", f"The gate of {name} did not pass ({verdict['verdict']}): {verdict['reason']}")
+        log = tail(folder.judge / "0.log")
+        return failure("gate", f"The job that judges the gate of {name} ended without a verdict.", log) if log else None
 
     def holds_local_jobs(self) -> bool:
         if self.claim.executor != "local" or self.receipt is None:
@@ -102,12 +119,15 @@ def _views(claims: set[Claim], arguments: set[str]) -> dict[Claim, _BatchView]:
 
 def _state(store: Store, job: JobInfo, view: _BatchView, index: int, started: bool) -> JobState:
     if view.void:
-        return JobState(job, "cancelled" if job.id in view.cancelled else "unsubmitted")
+        if job.id in view.cancelled:
+            return JobState(job, "cancelled")
+        return JobState(job, "blocked" if view.blockage else "unsubmitted", failure=view.blockage)
     queued = view.queue.get((view.name, index))
     if queued and not queued.ended:
         waiting = queued.state.startswith(("PENDING", "REQUEUE", "RESV_DEL_HOLD", "SPECIAL_EXIT"))
         if waiting:
-            state = JobState(job, "pending", reason=queued.reason, slurm_id=queued.slurm_id)
+            why = view.gate_wait if view.gate_wait and queued.reason in ("Dependency", "None") else queued.reason
+            state = JobState(job, "pending", reason=why, slurm_id=queued.slurm_id)
         else:
             stage = _attempt(store, job, view.claim).get("stage") if started else None
             reason = stage if queued.state == "RUNNING" else queued.state.lower()
@@ -124,7 +144,7 @@ def _local_state(store: Store, job: JobInfo, view: _BatchView) -> JobState | Non
     attempt = _attempt(store, job, view.claim)
     cancelled = job.id in view.cancelled
     if not attempt or attempt["state"] == "requeued":
-        return None if cancelled else JobState(job, "pending", reason="in the local queue")
+        return None if cancelled else JobState(job, "pending", reason=view.gate_wait or "in the local queue")
     alive = is_alive(attempt["process"])
     if attempt["state"] == "running" and (alive or (alive is None and not cancelled)):
         return JobState(job, "running", reason=attempt["stage"])
@@ -141,6 +161,8 @@ def _ended_state(store: Store, job: JobInfo, view: _BatchView, index: int, queue
     state.orphan = view.claim if view.receipt is None else None
     if folder.result.exists() and JobResult.read(folder.result).succeeded:
         state.state = "succeeded"
+    elif job.id not in view.cancelled and view.blockage:
+        state.state, state.failure = "blocked", view.blockage
     elif job.id in view.cancelled or (queued and queued.state == "CANCELLED"):
         state.state = "cancelled"
     elif view.receipt is None and not queued and not attempt:
@@ -163,8 +185,8 @@ def _settled(store: Store, job: JobInfo, attempt: Record) -> JobState | None:
         return None
     if not os.access(f"{store.root}/{job.id}/result.json", os.F_OK):
         return JobState(job, "unsubmitted")  # the user has removed the result, to run the job again
-    failure = Failure(*attempt["failure"]) if attempt["failure"] else None
-    return JobState(job, attempt["state"], attempt["step"], attempt["reward"], None, None, attempt["slurm_id"], failure)
+    cause = Failure(*attempt["failure"]) if attempt["failure"] else None
+    return JobState(job, attempt["state"], attempt["step"], attempt["reward"], None, None, attempt["slurm_id"], cause)
 
 
 def _unclaimed(store: Store, job: JobInfo) -> JobState:

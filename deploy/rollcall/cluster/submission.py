@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from rollcall.cluster import executors, slurm
-from rollcall.cluster.batch import Batch, BatchFolder
+from rollcall.cluster import executors, gating, slurm
+from rollcall.cluster.batch import Batch, BatchFolder, Gate
 from rollcall.cluster.launching import container_of
 from rollcall.cluster.ledger import JobInfo, Ledger
 from rollcall.cluster.resources import Site, import_options
@@ -19,7 +19,7 @@ from rollcall.cluster.states import JobState, job_states
 from rollcall.cluster.task import run_import_job
 from rollcall.spec import UserError
 
-WITHOUT_RESULT = frozenset(("unsubmitted", "lost", "cancelled"))
+WITHOUT_RESULT = frozenset(("unsubmitted", "lost", "cancelled", "blocked"))
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Outcome:
     sweep: str
     queued: list[tuple[Batch, str | None]] = field(default_factory=list)  # with its Slurm id
     refused: list[tuple[Batch, str]] = field(default_factory=list)  # with the reason
+    blocked: list[tuple[Batch, str]] = field(default_factory=list)  # by a gate, with its verdict
 
 
 class Submission:
@@ -38,13 +39,14 @@ class Submission:
         self._ledger, self._candidates, self._wanted, self._site = ledger, candidates, wanted, site
         self._imports: dict[tuple[str, ...], str] = {}
         self.jobs = jobs
+        self.replaced: dict[str, str] = {}  # the ids of jobs, and of the twins that stand in for them
         self._look()
 
     @property
     def batches(self) -> list[Batch]:
         """What would be queued now, split at the site's largest array."""
         missing = {state.job.id for state in self._missing}
-        return [part for batch in self._candidates for part in self._split(batch.only(missing))]
+        return [part for batch in _gates_first(self._candidates) for part in self._split(batch.only(missing))]
 
     @property
     def left_alone(self) -> Counter[str]:
@@ -59,6 +61,11 @@ class Submission:
 
     def substitute(self, twins: dict[str, JobInfo]) -> None:
         self.jobs = [twins.get(job.id, job) for job in self.jobs]
+        self.replaced = {job_id: twin.id for job_id, twin in twins.items()}
+        self._candidates = [
+            dataclasses.replace(batch, after=batch.after and batch.after.with_jobs(self.replaced))
+            for batch in self._candidates
+        ]
         self._look()
 
     def queue(self) -> Outcome:
@@ -107,8 +114,14 @@ class Submission:
     def _hand_over(self, folder: BatchFolder, batch: Batch, outcome: Outcome) -> None:
         slurm_id = None
         try:
+            awaited = self._open_gate(folder, batch.after) if batch.after else []
+            if (verdict := folder.verdict()) and not folder.may_start():
+                folder.void()
+                outcome.blocked.append((batch, f"{verdict['verdict']}: {verdict['reason']}"))
+                return
             if batch.runner.executor == "slurm":
-                slurm_id = executors.queue_jobs(folder, batch, self._import_job(folder, batch))
+                judge = self._judge_job(folder, batch, awaited) if awaited else None
+                slurm_id = executors.queue_jobs(folder, batch, self._import_job(folder, batch), judge)
             else:
                 executors.start_local_queue(folder, batch)
         except UserError as error:
@@ -120,6 +133,28 @@ class Submission:
         else:
             _withdraw(folder, batch.runner.executor)
             outcome.refused.append((batch, "This submission stalled, and another has taken its jobs over."))
+
+    def _open_gate(self, folder: BatchFolder, gate: Gate) -> list[JobState]:
+        """The gate's jobs that must be waited for. If there are none, it has its verdict now."""
+        if gate.skipped_by:
+            folder.record_verdict({"verdict": "skipped", "reason": f"{gate.skipped_by} gave --skip-gate"})
+            return []
+        if not (awaited := gating.unfinished(self._ledger, gate)):
+            folder.record_verdict(gating.judge(folder.store, gate))
+        return awaited
+
+    def _judge_job(self, folder: BatchFolder, batch: Batch, awaited: list[JobState]) -> str:
+        options = gating.judge_options(batch) | {"job-name": f"gate-{slurm.job_name(folder.name)}"}
+        if arrays := sorted({state.slurm_id.partition("_")[0] for state in awaited if state.slurm_id}):
+            options["dependency"] = ":".join(["afterany", *arrays])
+        call = (gating.run_judge_job, str(folder.path))
+        try:
+            return executors.queue_call(folder.judge, batch, options, *call)
+        except slurm.SlurmError:
+            if batch.runner.import_partition or not batch.gpus:
+                raise
+            options["gres"] = f"{batch.runner.gres}:1"  # many sites refuse a job without a GPU
+            return executors.queue_call(folder.judge, batch, options, *call)
 
     def _import_job(self, folder: BatchFolder, batch: Batch) -> str | None:
         """The id of a job without GPUs that prepares the batch's images, where the site has a place for one."""
@@ -136,6 +171,16 @@ class Submission:
 
 def new_folder(ledger: Ledger) -> BatchFolder:
     return BatchFolder(ledger.store.batches / os.urandom(6).hex())
+
+
+def _gates_first(batches: list[Batch]) -> list[Batch]:
+    """Each after those that it waits for, since it needs their Slurm ids."""
+    gates = {spec.id: batch.after for batch in batches if batch.after for spec in batch.specs}
+
+    def depth(gate: Gate | None) -> int:
+        return 1 + depth(next(filter(None, map(gates.get, gate.jobs)), None)) if gate else 0
+
+    return sorted(batches, key=lambda batch: depth(batch.after))
 
 
 def _withdraw(folder: BatchFolder, executor: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import signal
 import sys
@@ -20,7 +21,7 @@ from rollcall.cluster.stalls import StallWatch, explain_stall
 from rollcall.cluster.store import ATTEMPT_FILE
 from rollcall.cluster.supervisor import OutOfTime, Stopped, Supervisor
 from rollcall.cluster.tails import last_metrics
-from rollcall.spec import EXIT_INTERRUPTED, JobResult, UserError
+from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, UserError
 from rollcall.spec.meeting import Meeting
 
 MOST_STALLS = 3  # attempts in a row that may end without a new step
@@ -74,6 +75,8 @@ class _Attempt:
 
     def run(self) -> None:
         try:
+            if self._batch.after and not self._batch_folder.may_start():
+                sys.exit(f"The gate of {self._batch.after.name} has not passed, though Slurm has started this job.")
             if not self._is_cancelled() and self._record.get("state") not in ("succeeded", "failed"):
                 self._attempt()
         finally:
@@ -104,11 +107,18 @@ class _Attempt:
         if not self._has_succeeded():
             self._folder.manifest.unlink(missing_ok=True)
             self._folder.result.unlink(missing_ok=True)
-            self._spec.write(self._folder.spec)
+            self._spec_with_verdict().write(self._folder.spec)
         self._log.touch()
         start = self._log.stat().st_size
         self._save(state="running", stage=None, process=this_process(), slurm_id=self._slurm_id, log_start=start)
         self._supervisor.note(f"starting on {host_name()}{f' as Slurm job {self._slurm_id}' if self._slurm_id else ''}")
+
+    def _spec_with_verdict(self) -> JobSpec:
+        if not (self._batch.after and (verdict := self._batch_folder.verdict())):
+            return self._spec
+        after = {"scenario": self._batch.after.name, "jobs": self._batch.after.jobs}
+        after |= {name: verdict[name] for name in ("verdict", "reason")}
+        return dataclasses.replace(self._spec, provenance=self._spec.provenance | {"after": after})
 
     def _work(self) -> Failure | None:
         if self._has_succeeded() and self._folder.manifest.exists():

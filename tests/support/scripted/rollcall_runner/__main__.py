@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, RunFolder
+from rollcall.spec.manifest import write_run_manifest
 from rollcall.spec.meeting import Meeting
 
 warnings = []
@@ -74,4 +75,4 @@ for step in range(first, spec.settings["steps"]):
     append(folder.metrics, {"step": step, "rollout/reward_mean": reward(), "perf/step_s": 0.01})
 summary = {"steps": spec.settings["steps"], "reward_first": reward(), "reward_last": reward(), "ended": time.time()}
 JobResult("succeeded", summary=summary).write(folder.result)
-folder.manifest.write_text("{}")
+write_run_manifest(spec, folder, sys.argv, 0, {})
