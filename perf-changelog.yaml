@@ -23,3 +23,10 @@
   description:
     - "Add SmolLM2 on GSM8K for one local GPU"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - smollm2-bf16-gpu-vllm-gsm8k
+    - qwen3moe-bf16-h100-vllm
+  description:
+    - "Add Qwen3-30B-A3B's pre-gate and promotion; judge the kernel on GSM8K with SmolLM2-360M"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

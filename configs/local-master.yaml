@@ -49,7 +49,7 @@ smollm2-bf16-gpu-vllm:
 
 smollm2-bf16-gpu-vllm-gsm8k:
   image: vllm/vllm-openai:v0.26.0
-  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  model: HuggingFaceTB/SmolLM2-360M-Instruct
   model-prefix: smollm2
   runner: gpu
   precision: bf16
@@ -66,7 +66,9 @@ smollm2-bf16-gpu-vllm-gsm8k:
       max-prompt-len: 320
       max-response-len: 256
       max-tokens-per-gpu: 16384
+      temperature: 0.7
       lr: 3e-6
-      rollout: { gpu-memory-utilization: 0.2, extra-args: [--kv-cache-memory-bytes, 6G] }
+      rollout: { gpu-memory-utilization: 0.2, extra-args: [--kv-cache-memory-bytes, 8G] }
       search-space:
-      - { gpus: 1, logp: fused, logp-strict: true }
+      - { gpus: 1, logp: [fused, native] }
+      gate: { kind: kernel, baseline: { logp: native }, candidate: { logp: fused } }

@@ -39,3 +39,48 @@ qwen3-bf16-h100-vllm-0.6b:
       time-limit: 30m
       search-space:
       - { gpus: 1, logp: [native, fused] }
+
+qwen3moe-bf16-h100-vllm:
+  image: vllm/vllm-openai:v0.26.0
+  model: Qwen/Qwen3-30B-A3B
+  model-prefix: qwen3moe
+  runner: h100
+  precision: bf16
+  framework: vllm
+  multinode: false
+  scenarios:
+    rl:
+    - name: pregate
+      data: *gsm8k
+      reward: math
+      steps: 24
+      prompts-per-step: 2
+      samples-per-prompt: 2
+      global-batch-size: 4
+      max-tokens-per-gpu: 4096
+      max-response-len: 1024
+      grad-dtype: bf16
+      optimizer: cpu-adam
+      save-interval: 0
+      time-limit: 2h
+      rollout: { gpu-memory-utilization: 0.5, enforce-eager: true }
+      search-space:
+      - { gpus: 2, tp: 2, ep: 2, cp: 1, rollout-tp: 2, logp: [native, fused] }
+      gate: &kernel-gate { kind: kernel, baseline: { logp: native }, candidate: { logp: fused } }
+    - name: promotion
+      after: pregate  # waits in the queue, and runs only if that gate passes
+      data: *gsm8k
+      reward: math
+      steps: 24
+      prompts-per-step: 32
+      samples-per-prompt: 8
+      max-tokens-per-gpu: 20480
+      max-response-len: 8192
+      recompute: true
+      optimizer: cpu-adam
+      save-interval: 8
+      time-limit: 4h
+      rollout: { gpu-memory-utilization: 0.7 }
+      search-space:
+      - { gpus: 8, tp: 4, ep: 8, rollout-tp: 8, logp: [native, fused] }
+      gate: *kernel-gate

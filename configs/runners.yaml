@@ -13,6 +13,7 @@ runners:
     arch: x86_64
     gpus-per-node: 8
     gpu-memory-gib: 80
+    host-memory-gib: 2000
   mi300x:
     executor: slurm
     launcher: enroot

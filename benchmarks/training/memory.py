@@ -29,14 +29,14 @@ CASES: list[tuple[str, int, dict[str, Any]]] = [
 
 def measure(name: str, tokens: int, changes: dict[str, Any]) -> dict[str, Any]:
     batch, folder = workload.mixed_lengths(tokens), workload.checkpoint(name)
-    settings = workload.settings_for(batch, changes | {"rollout": {"engine": "embedded", "offload": "never"}})
+    settings = workload.settings_for(batch, changes | {"gpus": 1, "rollout": {"engine": "embedded"}})
     workload.release_memory()
     torch.cuda.reset_peak_memory_stats()
     before, host_before = torch.cuda.memory_allocated(), psutil.Process().memory_info().rss
     trainer = Trainer(workload.team(), folder, torch.bfloat16, settings)
     for _ in range(2):
         trainer.update(batch)
-    memory = Memory(ModelShape.of(workload.config_of(name)), settings, "bf16", 1, torch.cuda.mem_get_info()[1])
+    memory = Memory(ModelShape.of(workload.config_of(name)), settings, "bf16", torch.cuda.mem_get_info()[1])
     sizes = {
         "estimate": sum(size for term, size in memory.trainer().items() if term != "bucket"),  # there is no engine
         "measured": torch.cuda.max_memory_allocated() - before,

@@ -45,7 +45,7 @@ def _check_config(spec: JobSpec, folder: Path) -> None:
         config = dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"model {spec.model}: cannot read {path} ({error}). Give a Hugging Face checkpoint.") from error
-    if problems := list(unsupported_model(config, spec.settings)):
+    if problems := list(map(str, unsupported_model(config, spec.settings))):
         raise UserError(f"model {spec.model}: {' Also, '.join(problems)}")
 
 

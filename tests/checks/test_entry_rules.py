@@ -63,7 +63,11 @@ def test_the_policy_may_list_prefixes(project):
 @pytest.mark.parametrize(
     ("row", "words"),
     [
-        ("gpus: 8, tp: 2, pp: 2, cp: 2, ep: 4, rollout-tp: 8", None),
+        ("gpus: 8, tp: 2, pp: 2, ep: 4, rollout-tp: 8", None),
+        ("gpus: 6, rollout-gpus: 2, tp: 4, rollout-tp: 2", None),
+        ("gpus: 6, rollout-gpus: 2, tp: 3", "tp 3 does not divide the 4 that rollout-gpus leaves"),
+        ("gpus: 8, rollout-gpus: 4, rollout-tp: 8", "rollout-tp 8 is more than rollout-gpus 4"),
+        ("gpus: 2, rollout-gpus: 2", "leaves the trainer none"),
         ("gpus: 2, tp: 4", "tp 4 is more than the job's 2 GPUs"),
         ("gpus: 8, ep: [2, 3], seed: [0, 1]", "ep 3 does not divide"),
         ("gpus: 4, rollout-tp: 3", "rollout-tp 3 does not divide"),

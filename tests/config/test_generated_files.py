@@ -39,7 +39,7 @@ def test_another_validator_reads_the_master_schema_alike(project):
 
 
 def test_the_shipped_configs_pass(project):
-    expected = {("image-pullable", "warning"), ("changelog", "warning")}  # not locked; a shallow clone
+    expected = {(rule, "warning") for rule in ("image-pullable", "changelog", "fit")}  # not locked; shallow; no config
     assert [f for f in project.at(REPO).check() if (f["rule"], f["severity"]) not in expected] == []
 
 
@@ -47,7 +47,7 @@ def test_the_manuals_entry_plans(project):
     page = (REPO / "docs/config.md").read_text()
     project.write(MASTER, re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
     project.append("configs/runners.yaml", "  h100: { executor: slurm, launcher: none, gpus-per-node: 8 }\n")
-    assert project.check() == []
+    assert project.found() == [("fit", "warning", 3)]  # its model is not in the cache
     assert [(job["gpus"], job["settings"]["logp"]) for job in project.plan()] == [
         (2, "native"),
         (2, "fused"),

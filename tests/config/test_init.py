@@ -14,7 +14,7 @@ def test_a_new_project_checks_and_plans(project, tmp_path):
     assert project.run("init", str(tmp_path / "new")).status == 0
     new = project.at(tmp_path / "new")
     new.commit()
-    assert {finding["rule"] for finding in new.check()} <= {"image-pullable"}
+    assert {finding["rule"] for finding in new.check()} <= {"image-pullable", "fit"}
     assert new.plan("smollm2-bf16-cpu-vllm")[0]["gpus"] == 0
     assert (new.root / new.plan("smollm2-bf16-cpu-vllm")[0]["settings"]["data"]["path"]).is_file()
     assert os.access(new.root / "runners/launch_enroot.sh", os.X_OK)

@@ -16,11 +16,12 @@ def test_revisions_reach_the_spec_and_plan_shows_the_same_id(project, hub):
     project.edit("prompts.jsonl", "org/set")
     project.edit("tp: 2", "seed: [0, 1]")
     assert project.plan()[0]["id"].endswith("-provisional")
-    assert project.check(online=True) == hub.requests == []
+    assert project.found(online=True) == [("fit", "warning", 3)]
+    assert hub.requests == []
 
     submission = project.submission()
     spec = submission.jobs[0].spec
-    assert (spec.model_revision, spec.settings["data"]["revision"], len(hub.requests)) == (NEWER, REVISION, 2)
+    assert (spec.model_revision, spec.settings["data"]["revision"], len(hub.requests)) == (NEWER, REVISION, 3)
     assert not (project.root / "runs").exists()
     submission.record()
     assert [job["id"] for job in project.plan()] == [job.id for job in submission.jobs]
@@ -82,7 +83,7 @@ def test_unreachable_is_not_missing(project, hub, dead_host, monkeypatch):
 def test_offline_asks_nothing_and_uses_the_cache(project, hub, monkeypatch):
     assert project.submission(offline=True).jobs[0].spec.model_revision == REVISION
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    project.write(f"../hf/hub/models--org--by-revision/snapshots/{NEWER}/config.json", "{}")
+    project.write(f"../hf/hub/models--org--by-revision/snapshots/{NEWER}/config.json", '{"model_type": "llama"}')
     project.edit("org/tiny", "org/by-revision")
     assert project.submission().jobs[0].spec.model_revision == NEWER
     assert hub.requests == []

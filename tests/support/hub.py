@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
+from tests.support.project import QWEN3_30B
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -64,6 +65,8 @@ def hub(project, serve, monkeypatch):
     """Its `repos` maps "models/org/name" to a revision; `private` and `gated` ones need the token "granted"."""
 
     def respond(request):
+        if request.path.endswith("/config.json"):
+            return 200, {}, QWEN3_30B
         granted = request.headers.get("Authorization") == "Bearer granted"
         name = request.path.removeprefix("/api/").removesuffix("/revision/main").removesuffix("/auth-check")
         if name not in server.repos or (name in server.private and not granted):

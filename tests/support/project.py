@@ -39,6 +39,11 @@ runners:
   cpu: { executor: local, launcher: none }
 """
 REVISION = "1" * 40
+QWEN3_30B = {
+    **{"model_type": "qwen3_moe", "vocab_size": 151_936, "num_hidden_layers": 48, "hidden_size": 2048},
+    **{"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "max_position_embeddings": 40_960},
+    **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+}
 
 
 class Outcome(NamedTuple):
@@ -139,4 +144,5 @@ def project(tmp_path, capsys, monkeypatch):
     sandbox.write("perf-changelog.yaml", change_entry(KEY))
     sandbox.write(".gitignore", "/runs/\n")
     sandbox.write("../hf/hub/models--org--tiny/refs/main", REVISION)
+    sandbox.write(f"../hf/hub/models--org--tiny/snapshots/{REVISION}/config.json", json.dumps(QWEN3_30B))
     return sandbox

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -37,6 +38,10 @@ class Context:
     @property
     def submitting(self) -> bool:
         return self.selected is not None
+
+    @property
+    def may_ask_hub(self) -> bool:
+        return not self.offline and os.environ.get("HF_HUB_OFFLINE", "").lower() not in ("1", "true", "yes", "on")
 
     @functools.cached_property
     def entries(self) -> list[Entry]:

@@ -1,4 +1,4 @@
-"""List the jobs that the selected entries give, with their GPUs and GPU-hours. Needs no network or cluster."""
+"""List the jobs that the selected entries give, with their GPUs, GPU-hours and memory. Needs no network or cluster."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from rollcall.checks.submission import plan_jobs
 from rollcall.cli.findings import plural, print_findings, printable
 from rollcall.cli.selection import add_selection_options, selection_from
+from rollcall.spec.memory import GIB
 from rollcall.sweep.job import Job
 
 
@@ -34,22 +35,35 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _record(job: Job) -> dict[str, object]:
-    return {name: getattr(job.spec, name) for name in ("id", "key", "scenario", "gpus", "nodes", "settings")}
+    record = {name: getattr(job.spec, name) for name in ("id", "key", "scenario", "gpus", "nodes", "settings")}
+    if job.fit:
+        phases = {name: round(sum(terms.values()) / GIB, 1) for name, terms in job.fit.memory.phases().items()}
+        host = round(job.fit.host_bytes / GIB, 1)
+        record["memory"] = {"gpu_gib": phases, "host_gib": host, "fits": job.fit.shortfall() is None}
+    return record
+
+
+def _memory(job: Job) -> str:
+    if not job.fit:
+        return f"{'-':>7}  {'-':>8}  "
+    return f"{job.fit.gpu_bytes / GIB:>7.1f}{'!' if job.fit.shortfall() else ' '} {job.fit.host_bytes / GIB:>8.0f}  "
 
 
 def _table(jobs: list[Job]) -> Iterator[str]:
-    width = max(len(job.id) for job in jobs)
-    yield f"  {'ID':<{width}}  GPUS  NODES   LIMIT  GPU-HOURS  SETTINGS"
+    width, estimated = max(len(job.id) for job in jobs), any(job.fit for job in jobs)
+    yield f"  {'ID':<{width}}  GPUS  NODES   LIMIT  GPU-HOURS  {'GPU-GIB  HOST-GIB  ' * estimated}SETTINGS"
     origin = None
     for job in jobs:
         if origin != (origin := (job.spec.key, job.spec.origin)):
             yield printable(_heading(job))
         limit = "{}:{:02}".format(*divmod(job.time_limit_minutes, 60)) + "h"
         sizes = f"{job.spec.gpus:>4}  {job.spec.nodes:>5}  {limit:>6}  {job.gpu_hours:>9,.1f}"
-        yield f"  {job.id:<{width}}  {sizes}  {printable(job.label)}".rstrip()
+        yield f"  {job.id:<{width}}  {sizes}  {_memory(job) * estimated}{printable(job.label)}".rstrip()
     entries = plural(len({job.spec.key for job in jobs}), "entry", "entries")
     hours = sum(job.gpu_hours for job in jobs)
     yield f"\n{plural(len(jobs), 'job')} of {entries}: at most {hours:,.1f} GPU-hours, at their time limits."
+    if any(job.fit and job.fit.shortfall() for job in jobs):
+        yield "A job marked ! cannot fit. `rollcall check` gives the sum, and settings that would."
     if any(job.provisional for job in jobs):
         yield "A provisional id lacks its image's digest, or its model's or data's version. `submit` resolves them."
 

@@ -86,6 +86,7 @@ def _batch(store: Store, project: Path, runner: Runner, group: list[Job], snapsh
         _check_local(runner, spec)
     if runner.uses_container:
         _check_container(store, project, runner, [job.spec for job in group])
+    host_bytes = max(job.fit.host_bytes if job.fit else 0 for job in group)
     return Batch(
         runner=runner,
         minutes=minutes,
@@ -93,7 +94,7 @@ def _batch(store: Store, project: Path, runner: Runner, group: list[Job], snapsh
         images={job.spec.image: enroot_reference(job.image, job.spec.image_digest) for job in group if job.image},
         project=str(project),
         snapshot=str(snapshot.folder.root),
-        sbatch=sbatch_options(runner, spec, minutes, site) if runner.executor == "slurm" else {},
+        sbatch=sbatch_options(runner, spec, minutes, site, host_bytes) if runner.executor == "slurm" else {},
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import functools
+import math
 import re
 import shutil
 from typing import Any
@@ -62,11 +63,13 @@ class Site:
         return slurm.in_partition(self._node_kinds, partition)
 
 
-def sbatch_options(runner: Runner, spec: JobSpec, minutes: int, site: Site) -> dict[str, Any]:
+def sbatch_options(runner: Runner, spec: JobSpec, minutes: int, site: Site, host_bytes: float = 0) -> dict[str, Any]:
+    """`host_bytes` is the fit estimate for each node."""
     nodes = site.nodes(runner, runner.partition)
     _check_time(runner, spec, minutes, nodes)
     gpus = spec.gpus // spec.nodes
     cpus, memory_mib = _share_of_node(runner, gpus, [kind for kind in nodes if kind.gpus >= gpus] or nodes)
+    memory_mib = _raised_to_estimate(runner, spec, memory_mib, math.ceil(host_bytes / 2**20), nodes)
     options: dict[str, Any] = {
         "partition": runner.partition,
         "account": runner.account,
@@ -104,6 +107,19 @@ def _share_of_node(runner: Runner, gpus: int, nodes: list[slurm.NodeKind]) -> tu
     usable_mib = [kind.memory_mib * _USABLE_PERCENT // 100 for kind in nodes]
     mib = min(filter(None, [declared_mib, *usable_mib]), default=_MIB_PER_GPU * shares)
     return max(1, cpus * max(gpus, 1) // shares), mib * max(gpus, 1) // shares
+
+
+def _raised_to_estimate(runner: Runner, spec: JobSpec, mib: int, needed: int, nodes: list[slurm.NodeKind]) -> int:
+    largest = max((kind.memory_mib * _USABLE_PERCENT // 100 for kind in nodes), default=needed)
+    if mib < _LEAST_REAL_MIB or needed <= mib:
+        return mib
+    if needed > largest and "mem" not in runner.sbatch:
+        raise UserError(
+            f"{spec.origin or spec.key}: the job needs about {needed / 1024:.0f} GiB of host memory, but a node of "
+            f"runner {runner.name} has {largest / 1024:.0f}. Give the runner that as `host-memory-gib`, and "
+            "`rollcall check` names settings that fit."
+        )
+    return needed
 
 
 def _check_time(runner: Runner, spec: JobSpec, minutes: int, nodes: list[slurm.NodeKind]) -> None:

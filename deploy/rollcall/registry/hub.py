@@ -1,4 +1,4 @@
-"""Asks the Hugging Face Hub for the present revision of a model or data set."""
+"""Asks the Hugging Face Hub for the present revision of a model or data set, and for a model's config."""
 
 from __future__ import annotations
 
@@ -27,16 +27,25 @@ def look_up_all(repos: Iterable[HubRepo]) -> dict[HubRepo, HubAnswer]:
         return dict(zip(distinct, pool.map(_look_up, distinct), strict=True))
 
 
+def fetch_config(model: HubRepo, revision: str) -> bytes:
+    """Empty where the Hub does not give it."""
+    try:
+        reply = _get(f"{model.name}/resolve/{revision}/config.json")
+    except http.UnreachableError:
+        return b""
+    return reply.body if reply.status == 200 else b""
+
+
 def _look_up(repo: HubRepo) -> HubAnswer:
     try:
-        reply = _get(f"{repo}/revision/main")
+        reply = _get(f"api/{repo}/revision/main")
         # A mirror answers 403 for a name that it lacks. A web page in the Hub's place is a firewall's.
         if reply.status in (401, 403, 404) and "html" not in reply.headers.get("content-type", ""):
             return HubAnswer(PRIVATE if reply.status == 403 else MISSING, f"HTTP {reply.status}")
         if reply.status != 200:
             return HubAnswer(UNREACHABLE, f"HTTP {reply.status}")
         facts = json.loads(reply.body)
-        if facts.get("gated") and _get(f"{repo}/auth-check").status in (401, 403):
+        if facts.get("gated") and _get(f"api/{repo}/auth-check").status in (401, 403):
             return HubAnswer(PRIVATE, "it is gated")
         if REVISION.fullmatch(facts["sha"]):
             return HubAnswer(FOUND, facts["sha"])
@@ -51,9 +60,7 @@ def _get(path: str) -> http.Reply:
     endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
     headers = {"Authorization": f"Bearer {token}"} if (token := _token()) else {}
     own_host = urlsplit(endpoint).hostname
-    return http.request(
-        "GET", f"{endpoint}/api/{path}", headers, lambda host: urlsplit(f"//{host}").hostname == own_host
-    )
+    return http.request("GET", f"{endpoint}/{path}", headers, lambda host: urlsplit(f"//{host}").hostname == own_host)
 
 
 def _token() -> str:

@@ -30,11 +30,14 @@ class HubRepo:
     def __str__(self) -> str:
         return f"{self.kind}s/{self.name}"
 
+    @property
+    def cache_folder(self) -> Path:
+        moved = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
+        return (Path(moved).expanduser() if moved else hub_home() / "hub") / str(self).replace("/", "--")
+
     def cached_revision(self) -> str | None:
         """The revision that the local Hugging Face cache holds."""
-        moved = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
-        cache = Path(moved).expanduser() if moved else hub_home() / "hub"
-        folder = cache / str(self).replace("/", "--")
+        folder = self.cache_folder
         try:
             if (folder / "refs/main").exists():
                 revisions = [(folder / "refs/main").read_text().strip()]
@@ -53,6 +56,7 @@ class Resolved:
         self.lock = lock
         self.revisions: dict[str, str] = _read_record(root).get("revisions", {})
         self.digests: dict[str, str] = _read_record(root).get("digests", {})  # of images that are not locked
+        self.configs: dict[str, str] = _read_record(root).get("configs", {})  # each fetched config.json
 
     def digest(self, image: ImageRef) -> str | None:
         pin = self.lock.get(str(image))
@@ -64,7 +68,7 @@ class Resolved:
     def record(self, commit: str | None) -> None:
         """`commit` is the one submitted from, where that is on the default branch."""
         record = _read_record(self.root)  # again: another shell may have submitted meanwhile
-        for name, values in {"revisions": self.revisions, "digests": self.digests}.items():
+        for name, values in {"revisions": self.revisions, "digests": self.digests, "configs": self.configs}.items():
             record[name] = record.get(name, {}) | values
         if commit:
             record["commits"] = record.get("commits", {}) | {str(self.root): commit}

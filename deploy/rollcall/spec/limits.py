@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollcall.spec import JobSpec
 
@@ -11,6 +12,20 @@ PRECISIONS = ("bf16", "fp32")
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _ABSENT_FEATURES = ("quantization_config", "mlp_bias", "attention_bias", "use_sliding_window", "mlp_only_layers")
+_SIZES = (
+    *("num_attention_heads", "num_key_value_heads", "num_hidden_layers", "max_position_embeddings"),
+    *("intermediate_size", "moe_intermediate_size", "num_experts", "num_local_experts"),
+)
+_OTHER_MODEL = "Choose another model."
+
+
+class Refusal(NamedTuple):
+    setting: str  # the one to look at
+    cause: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.fix}"
 
 
 def rank_count(spec: JobSpec) -> int:
@@ -18,64 +33,89 @@ def rank_count(spec: JobSpec) -> int:
 
 
 def unsupported_job(spec: JobSpec) -> Iterator[str]:
-    if spec.scenario != "rl":
+    if spec.scenario == "rl":
+        yield from map(str, unsupported_training(spec.framework, spec.precision, spec.gpus, spec.nodes, spec.settings))
+    else:
         yield f"the runner runs only `rl` scenarios, not `{spec.scenario}`. Select the entries that you can run."
-        return
-    settings = spec.settings
-    if spec.framework != "vllm":
-        yield f"`rl` generates with `framework: vllm`, not `{spec.framework}`."
-    if spec.precision not in PRECISIONS:
-        yield f"the trainer has no precision `{spec.precision}`. Use {' or '.join(PRECISIONS)}."
-    if spec.nodes > 1 and (share := rank_count(spec) // spec.nodes) % settings["rollout-tp"]:
-        yield f"an engine stays on one node, so rollout-tp {settings['rollout-tp']} must divide its {share} ranks."
+
+
+def unsupported_training(
+    framework: str, precision: str, gpus: int, nodes: int, settings: Mapping[str, Any]
+) -> Iterator[Refusal]:
+    rollout = settings["rollout"]
+    if framework != "vllm":
+        yield Refusal("framework", f"`rl` cannot generate with `{framework}`.", "Use `framework: vllm`.")
+    if precision not in PRECISIONS:
+        yield Refusal("precision", f"the trainer has no precision `{precision}`.", f"Use {' or '.join(PRECISIONS)}.")
+    if nodes > 1 and (share := (gpus or settings["cpu-ranks"]) // nodes) % settings["rollout-tp"]:
+        yield Refusal("rollout-tp", "an engine stays on one node.", f"Make `rollout-tp` divide its {share} ranks.")
     if settings["cp"] > 1:
-        yield "the trainer has no context parallelism. Set `cp: 1`."
-    if settings["routing-replay"] and settings["rollout"]["engine"] != "vllm":
-        yield "only vLLM reports its routing. Drop `routing-replay`, or set `rollout.engine: vllm`."
-    if spec.gpus == 0 and settings["rollout"]["offload"] == "always":
-        yield "without a GPU there is nothing to offload. Drop `rollout.offload`."
+        yield Refusal("cp", "the trainer has no context parallelism.", "Set `cp: 1`.")
+    if settings["routing-replay"] and rollout["engine"] != "vllm":
+        fix = "Drop `routing-replay`, or set `rollout.engine: vllm`."
+        yield Refusal("routing-replay", "only vLLM reports its routing.", fix)
+    if rollout["offload"] == "always" and (gpus == 0 or settings["rollout-gpus"]):
+        cause = "the trainer shares no GPU with an engine, so there is nothing to offload."
+        yield Refusal("rollout.offload", cause, "Drop `rollout.offload`.")
     prompt, response = settings["max-prompt-len"], settings["max-response-len"]
     if prompt + response > settings["max-tokens-per-gpu"]:
-        yield (
+        cause = (
             f"max-prompt-len {prompt} + max-response-len {response} = {prompt + response} tokens do not fit "
-            f"max-tokens-per-gpu {settings['max-tokens-per-gpu']}. Raise it, or lower either length."
+            f"max-tokens-per-gpu {settings['max-tokens-per-gpu']}."
         )
+        yield Refusal("max-tokens-per-gpu", cause, "Raise it, or lower either length.")
 
 
-def unsupported_model(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[str]:
+def unsupported_model(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[Refusal]:
     """Judge a model's config.json. Anything that the trainer would silently compute differently is refused."""
     if config.get("model_type") not in MODEL_TYPES:
-        yield f"its model_type is `{config.get('model_type')}`; the trainer knows {', '.join(MODEL_TYPES)}."
+        fix = f"The trainer knows {', '.join(MODEL_TYPES)}."
+        yield Refusal("model", f"its model_type is `{config.get('model_type')}`.", fix)
+        return
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    damaged = [key for key in _SIZES if config.get(key) is not None and type(config[key]) is not int]
+    if damaged := damaged + ["rope_scaling"] * (not isinstance(rope, dict)):
+        yield Refusal("model", f"its config.json has no valid `{damaged[0]}`.", "Download or save the model again.")
         return
     for key in _ABSENT_FEATURES:
         if config.get(key):
-            yield f"its config.json sets `{key}`, which the trainer does not implement. Choose a model without it."
+            yield Refusal("model", f"its config.json sets `{key}`, which the trainer does not implement.", _OTHER_MODEL)
     for key, only in (("hidden_act", "silu"), ("decoder_sparse_step", 1)):
         if config.get(key, only) != only:
-            yield f"its {key} is `{config[key]}`; the trainer implements only `{only}`."
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+            yield Refusal("model", f"its {key} is `{config[key]}`; the trainer implements only `{only}`.", _OTHER_MODEL)
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     if rope_type not in _FIXED_ROPE_TYPES:
-        yield f"its RoPE type is `{rope_type}`; the trainer knows {', '.join(_FIXED_ROPE_TYPES)}."
+        yield Refusal("model", f"its RoPE type is `{rope_type}`.", f"The trainer knows {', '.join(_FIXED_ROPE_TYPES)}.")
     longest = settings["max-prompt-len"] + settings["max-response-len"]
-    positions = config.get("max_position_embeddings", longest)
+    positions = config.get("max_position_embeddings") or longest
     if rope_type == "default" and longest > positions:
-        yield f"it has {positions} positions, but max-prompt-len + max-response-len is {longest}. Lower them."
+        cause = f"it has {positions} positions, but max-prompt-len + max-response-len is {longest}."
+        yield Refusal("max-response-len", cause, "Lower them.")
     yield from _uneven_splits(config, settings)
 
 
-def _uneven_splits(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[str]:
+def _uneven_splits(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[Refusal]:
     experts = config.get("num_experts") or config.get("num_local_experts")
-    if not experts and (settings["ep"] > 1 or settings["routing-replay"]):
-        yield "it has no experts. Set `ep: 1`, and drop `routing-replay`."
-    heads = config.get("num_attention_heads")
+    if not experts and settings["ep"] > 1:
+        yield Refusal("ep", "it has no experts.", "Set `ep: 1`.")
+    if not experts and settings["routing-replay"]:
+        yield Refusal("routing-replay", "it has no experts.", "Drop `routing-replay`.")
+    heads, units = config.get("num_attention_heads"), config.get(f"{'moe_' if experts else ''}intermediate_size")
+    kv_heads = config.get("num_key_value_heads") or heads
+    copied = kv_heads and settings["rollout-tp"] % kv_heads == 0  # vLLM then gives each head to several GPUs
+    refused = set()
     for name, whole, what in (
-        ("tp", config.get("num_key_value_heads") or heads, "key-value heads"),
-        ("tp", None if experts else config.get("intermediate_size"), "MLP units"),
+        ("tp", kv_heads, "key-value heads"),
+        ("tp", None if experts else units, "MLP units"),
         ("rollout-tp", heads, "attention heads"),
+        ("rollout-tp", None if copied else kv_heads, "key-value heads"),
+        ("rollout-tp", units, "MLP units"),
         ("pp", config.get("num_hidden_layers"), "layers"),
         ("ep", experts, "experts"),
     ):
-        if whole and whole % settings[name]:
-            best = max(size for size in range(1, settings[name]) if whole % size == settings[name] % size == 0)
-            yield f"{name} {settings[name]} does not divide its {whole} {what}. Try `{name}: {best}`."
+        if whole and whole % settings[name] and name not in refused:
+            refused.add(name)
+            best = math.gcd(whole, settings[name])
+            yield Refusal(
+                name, f"{name} {settings[name]} does not divide its {whole} {what}.", f"Try `{name}: {best}`."
+            )

@@ -30,8 +30,11 @@ class Memory:
     model: ModelShape
     settings: Mapping[str, Any]
     precision: str
-    gpus: int
     gpu_bytes: float
+
+    @property
+    def gpus(self) -> int:
+        return int(self.settings["gpus"])
 
     def trainer(self) -> Terms:
         """At its peak, as `perf/peak_vram_bytes` counts it."""
@@ -52,9 +55,10 @@ class Memory:
 
     @property
     def takes_turns(self) -> bool:
-        offload = self.settings["rollout"]["offload"]
-        if not self._is_colocated or offload != "auto":
-            return self._is_colocated and offload == "always"
+        if not self._is_colocated:
+            return False
+        if (offload := self.settings["rollout"]["offload"]) != "auto":
+            return bool(offload == "always")
         # Taking turns is slower, but a wrong guess here would end the job.
         return sum(self._training(self.engine_share).values()) > 0.9 * self.gpu_bytes
 
@@ -87,7 +91,7 @@ class Memory:
 
     @property
     def _trainers(self) -> int:
-        return int(self.gpus - self.settings.get("rollout-gpus", 0))
+        return int(self.gpus - self.settings["rollout-gpus"])
 
     @property
     def _width(self) -> int:

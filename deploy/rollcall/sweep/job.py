@@ -18,6 +18,7 @@ from rollcall.spec import JobSpec, UserError
 from rollcall.sweep import code
 from rollcall.sweep.axes import Settings, flatten, merge
 from rollcall.sweep.expand import Point
+from rollcall.sweep.fit import Fit, model_config
 from rollcall.sweep.select import shown
 from rollcall.sweep.sources import data_sources, hub_dataset, hub_model, local_path
 
@@ -47,6 +48,7 @@ class Job:
     gate: dict[str, Any] | None
     files: tuple[str, ...]  # the project's files that the id covers
     siblings: Siblings = field(repr=False, compare=False)
+    fit: Fit | None = field(default=None, repr=False, compare=False)  # None where no estimate can be made
 
     @property
     def id(self) -> str:
@@ -87,6 +89,7 @@ class _Builder:
         self.siblings: dict[object, Siblings] = defaultdict(Siblings)
         self.image = functools.cache(self._image)
         self.model = functools.cache(self._model)
+        self.config = functools.cache(lambda model: model_config(self.root, model, resolved))
         self.data = functools.cache(self._data)
         self.reward = functools.cache(self._reward)
 
@@ -139,7 +142,9 @@ class _Builder:
         )
         gate, siblings = scenario.mapping.get("gate"), self.siblings[scenario]
         siblings.append(point.settings)
-        return Job(spec, inputs_id, runner, image, point.time_limit_minutes, scenario.after, gate, files, siblings)
+        fit = Fit.of(self.config(entry.model), runner, settings, entry.precision) if scenario.kind == "rl" else None
+        limit = point.time_limit_minutes
+        return Job(spec, inputs_id, runner, image, limit, scenario.after, gate, files, siblings, fit)
 
     def _image(self, text: str) -> tuple[ImageRef | None, str | None]:
         try:

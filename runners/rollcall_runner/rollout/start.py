@@ -60,4 +60,4 @@ def _must_take_turns(team: Team, settings: Mapping[str, Any], dtype: torch.dtype
         return False
     shape = ModelShape.of(AutoConfig.from_pretrained(model).to_dict())
     precision = "fp32" if dtype == torch.float32 else "bf16"
-    return Memory(shape, settings, precision, team.size, torch.cuda.mem_get_info()[1]).takes_turns
+    return Memory(shape, {**settings, "gpus": team.size}, precision, torch.cuda.mem_get_info()[1]).takes_turns

@@ -9,10 +9,13 @@ from typing import Any
 from unittest.mock import MagicMock
 
 import torch
+from torch.utils._device import _device_constructors
 
 
 @functools.cache
 def install() -> None:
+    # `with torch.device(...)` must learn the true factories first, or transformers would load models half-initialised.
+    _device_constructors()
     replacements: list[tuple[Any, str, Any]] = [
         (torch.cuda, "current_device", lambda: "cpu"),
         (torch.cuda, "synchronize", _nothing),

@@ -20,6 +20,7 @@ CONFIG_RULES = (
     "topology",
     "runner",
     "hub",
+    "fit",
     "truncated-sampling",
     "gate-arms",
     "after",

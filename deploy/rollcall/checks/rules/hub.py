@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator
 
@@ -23,8 +22,7 @@ def check(context: Context) -> Iterator[Problem]:
     places = _repositories(context) if context.submitting else {}
     named = [repo for repo in places if _NAME.fullmatch(repo.name)]
     answers = {}
-    offline = context.offline or os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
-    if named and not offline:
+    if named and context.may_ask_hub:
         from rollcall.registry.hub import look_up_all
 
         answers = look_up_all(named)

@@ -18,7 +18,7 @@ def check(context: Context) -> Iterator[Problem]:
     seen = set()
     for point in context.points:
         if point.scenario.kind == "rl":
-            problems = _training(point)
+            problems = training_problems(point)
         elif "tp" in point.settings:  # a multi-node row is laid out by its recipe, which is not ours to read
             problems = _serving(point)
         else:
@@ -49,17 +49,25 @@ def _serving(point: Point) -> Iterator[Problem]:
     yield from _divides(point, "dcp-size", point.settings["tp"], f"tp {point.settings['tp']}")
 
 
-def _training(point: Point) -> Iterator[Problem]:
-    settings, ranks = point.settings, point.gpus or point.settings.get("cpu-ranks", 1)
-    gpus = f"the job's {ranks} GPU{'s' * (ranks > 1)}" if point.gpus else f"cpu-ranks {ranks}, in a job without GPUs"
-    alone = [
-        problem for name in ("tp", "pp", "cp", "ep", "rollout-tp") for problem in _divides(point, name, ranks, gpus)
-    ]
+def training_problems(point: Point) -> Iterator[Problem]:
+    settings, everyone = point.settings, point.gpus or point.settings.get("cpu-ranks", 1)
+    gpus = f"the job's {everyone} GPU{'s' * (everyone > 1)}"
+    gpus = engines = gpus if point.gpus else f"cpu-ranks {everyone}, in a job without GPUs"
+    ranks = everyone - (apart := settings["rollout-gpus"])
+    if ranks < 1:
+        message = f"rollout-gpus {apart} leaves the trainer none of {gpus}."
+        yield Problem(point.place_of("rollout-gpus"), message, "`gpus` counts both. Raise it, or lower this.")
+        return
+    if apart:
+        gpus, engines = f"the {ranks} that rollout-gpus leaves of {gpus}", f"rollout-gpus {apart}"
+    alone = [problem for name in ("tp", "pp", "cp", "ep") for problem in _divides(point, name, ranks, gpus)]
+    alone += _divides(point, "rollout-tp", apart or ranks, engines)
     yield from alone
     for names in () if alone else (("tp", "pp", "cp"), ("ep", "pp")):
         if ranks % (product := math.prod(settings[name] for name in names)):
             sum_shown = " × ".join(f"{name} {settings[name]}" for name in names)
-            fix = f"Lower one of them, or try `{'gpus' if point.gpus else 'cpu-ranks'}: {math.lcm(ranks, product)}`."
+            enough = math.lcm(ranks, product) + apart
+            fix = f"Lower one of them, or try `{'gpus' if point.gpus else 'cpu-ranks'}: {enough}`."
             yield Problem(point.row_place, f"{sum_shown} = {product} does not divide {gpus}.", fix)
     if not point.scenario.doubts(point.row, _BATCH_SIZES):
         yield from _batches(point, ranks)

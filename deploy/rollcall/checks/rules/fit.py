@@ -1,0 +1,95 @@
+"""The trainer can run each `rl` job's model, precision and layout, within the runner's memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rollcall.checks.context import Context
+from rollcall.checks.rules import topology
+from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
+from rollcall.spec.limits import Refusal, unsupported_model, unsupported_training
+from rollcall.sweep.expand import Point
+from rollcall.sweep.fit import Fit, model_config
+from rollcall.sweep.select import shown
+from rollcall.sweep.sources import hub_model
+
+SEVERITY = BLOCKING
+WHY = "Such a job is refused, or runs out of memory, only after its wait in the queue."
+
+
+def check(context: Context) -> Iterator[Problem]:
+    may_fetch = context.submitting and context.may_ask_hub
+    config_of = functools.cache(lambda model: model_config(context.project.root, model, context.resolved, may_fetch))
+    reported: set[object] = set()
+    for point in context.points:
+        entry = point.entry
+        # A value that the schema refused would only be judged as its default here.
+        if (
+            point.scenario.kind != "rl"
+            or point.row_place in reported
+            or point.scenario.doubts(point.row, point.settings)
+        ):
+            continue
+        config = config_of(entry.model) if entry.model else None
+        if entry.model and config is None and entry.model not in reported and _deserves_a_warning(context, point):
+            reported.add(entry.model)
+            yield _unknown_model(context, point)
+        for problem in _judge(context, point, config):
+            reported.add(point.row_place)  # one wrong value is in every job of its row
+            yield problem
+
+
+def _judge(context: Context, point: Point, config: Mapping[str, Any] | None) -> Iterator[Problem]:
+    entry, settings = point.entry, point.settings
+    if not (entry.precision and entry.framework):
+        return
+    refusals = list(unsupported_training(entry.framework, entry.precision, point.gpus, point.nodes, settings))
+    misshapen = any(topology.training_problems(point))  # that rule then speaks of the layout
+    refusals = [each for each in refusals if not (misshapen and each.setting in ("cp", "rollout-tp"))]
+    yield from (Problem(_place(point, each), each.cause, each.fix) for each in refusals)
+    if config is None or misshapen:
+        return
+    for each in unsupported_model(config, settings):
+        refusals.append(each)
+        yield Problem(_place(point, each), f"model {entry.model}: {each.cause}", each.fix)
+    fit = Fit.of(config, context.project.runners.get(entry.runner), settings, entry.precision)
+    if fit and not refusals and (shortfall := fit.shortfall()):
+        yield Problem(point.row_place, f"the job cannot fit: {shortfall}.", _advice(fit, entry.multinode))
+
+
+def _place(point: Point, refusal: Refusal) -> Place:
+    if refusal.setting in ("model", "precision", "framework"):
+        return point.entry.place_of(refusal.setting)
+    return point.place_of(*refusal.setting.split("."))
+
+
+def _advice(fit: Fit, multinode: bool) -> str:
+    changes = fit.nearest()
+    if changes is None:
+        return "No setting saves enough. Choose a smaller model, shorter sequences or a larger runner."
+    if changes.get("gpus", 0) > fit.runner.gpus_per_node and not multinode:
+        changes["multinode"] = True
+    return f"It fits with {', '.join(f'`{name}: {shown(value)}`' for name, value in changes.items())}."
+
+
+def _deserves_a_warning(context: Context, point: Point) -> bool:
+    """Not where a refusal comes at once anyway, or the `hub` rule says that the model cannot be had."""
+    repo = hub_model(context.project.root, point.entry.model)
+    if context.submitting and repo and str(repo) not in context.resolved.revisions:
+        return False
+    runner = context.project.runners.get(point.entry.runner)
+    return bool(point.gpus and runner and (runner.executor == "slurm" or runner.gpu_memory_gib))
+
+
+def _unknown_model(context: Context, point: Point) -> Problem:
+    model = point.entry.model
+    on_hub = hub_model(context.project.root, model)
+    fix = f"Run `hf download {model} config.json`; an online `submit` fetches it too."
+    return Problem(
+        point.entry.place_of("model"),
+        f"the config.json of `{model}` is not at hand, so its architecture and memory are not checked.",
+        fix if on_hub else "Give the folder of a Hugging Face checkpoint.",
+        severity=WARNING,
+    )

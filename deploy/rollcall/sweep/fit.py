@@ -1,0 +1,142 @@
+"""Whether a job fits its runner's GPUs and hosts, and the nearest settings that would."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollcall.config.runner import Runner
+from rollcall.registry.model_configs import folder_config, hub_config
+from rollcall.registry.resolved import Resolved
+from rollcall.spec.limits import unsupported_model
+from rollcall.spec.memory import GIB, Memory, Terms
+from rollcall.spec.model_shape import ModelShape
+from rollcall.sweep.axes import Settings, flatten, merge
+from rollcall.sweep.sources import hub_model, local_path
+
+_USABLE = 0.985  # a card of "80 GB" shows CUDA 79.2 GiB
+_MOST_GPUS = 64
+
+
+def model_config(root: Path, model: str, resolved: Resolved, may_fetch: bool = False) -> dict[str, Any] | None:
+    repo = hub_model(root, model)
+    return hub_config(repo, resolved, may_fetch) if repo else folder_config(local_path(root, model))
+
+
+@dataclass(frozen=True)
+class Fit:
+    config: Mapping[str, Any]
+    runner: Runner
+    memory: Memory
+
+    @classmethod
+    def of(
+        cls, config: Mapping[str, Any] | None, runner: Runner | None, settings: Settings, precision: str
+    ) -> Fit | None:
+        """None without GPUs, or without the model's or the GPUs' size."""
+        if not (config and runner and runner.gpu_memory_gib and runner.gpus_per_node and settings.get("gpus")):
+            return None
+        try:
+            shape = ModelShape.of(config)
+        except ValueError:
+            return None
+        return cls(config, runner, Memory(shape, settings, precision, runner.gpu_memory_gib * GIB * _USABLE))
+
+    @property
+    def gpu_bytes(self) -> float:
+        """In the fullest phase."""
+        return max(sum(terms.values()) for terms in self.memory.phases().values())
+
+    @property
+    def host_bytes(self) -> float:
+        """Of each node."""
+        return sum(self._host.values())
+
+    def shortfall(self) -> str | None:
+        memory, runner = self.memory, self.runner
+        each_gpu = f"but a GPU of `{runner.name}` has {memory.gpu_bytes / GIB:.1f}"
+        needs = [(f"{name} needs", terms, memory.gpu_bytes, each_gpu) for name, terms in memory.phases().items()]
+        if memory.settings["rollout"]["engine"] == "vllm":
+            share = f"but gpu-memory-utilization gives it {memory.engine_share / GIB:.1f}"
+            needs.append(("vLLM needs", memory.engine_minimum(), memory.engine_share, share))
+        if runner.host_memory_gib:
+            host = f"but a node of `{runner.name}` has {runner.host_memory_gib:g}"
+            needs.append(("the host needs", self._host, runner.host_memory_gib * GIB, host))
+        short = [f"{who} {shown_sum(terms)}, {but}" for who, terms, most, but in needs if sum(terms.values()) > most]
+        return "; ".join(short) or None
+
+    def nearest(self) -> Settings | None:
+        """Changes, under dotted names, that make it fit: on the fewest GPUs, and each of them needed."""
+        for gpus in self._gpu_counts():
+            for on_host in (False, True):
+                changes = self._savings(gpus, on_host)
+                if not self._fits_with(changes):
+                    continue
+                for name in [name for name in changes if name != "gpus"]:
+                    tried = ({**changes, name: value} for value in self._milder(name, changes[name]))
+                    changes = next(filter(self._fits_with, tried), changes)
+                present = flatten(dict(self.memory.settings))
+                return {name: value for name, value in changes.items() if value != present[name]}
+        return None
+
+    @property
+    def _host(self) -> Terms:
+        return self.memory.host(min(self.memory.gpus, self.runner.gpus_per_node))
+
+    def _gpu_counts(self) -> Iterator[int]:
+        gpus, node = self.memory.gpus, self.runner.gpus_per_node
+        yield gpus
+        if self.runner.executor == "slurm" or gpus < node:
+            most = _MOST_GPUS if self.runner.executor == "slurm" else node
+            yield from (count for count in range(gpus + 1, most + 1) if node % count == 0 or count % node == 0)
+
+    def _savings(self, gpus: int, on_host: bool) -> Settings:
+        """All that saves memory, with what costs the most speed first."""
+        memory, settings, model = self.memory, self.memory.settings, self.memory.model
+        stage, node = max(1, (gpus - settings["rollout-gpus"]) // settings["pp"]), self.runner.gpus_per_node
+        rollout_tp = math.gcd(settings["rollout-gpus"] or gpus, gpus, node, model.heads)
+        engine = sum(
+            dataclasses.replace(memory, settings={**settings, "rollout-tp": rollout_tp}).engine_minimum().values()
+        )
+        return {
+            "optimizer": "cpu-adam" if on_host else settings["optimizer"],
+            "recompute": True,
+            "grad-dtype": "bf16" if memory.precision == "bf16" else settings["grad-dtype"],
+            "max-tokens-per-gpu": settings["max-prompt-len"] + settings["max-response-len"],
+            "tp": math.gcd(stage, node, model.kv_heads, 0 if model.experts else model.inner),
+            "rollout.gpu-memory-utilization": min(0.9, math.ceil(20 * engine / memory.gpu_bytes + 2) / 20),
+            "rollout-tp": rollout_tp,
+            "ep": math.gcd(stage, model.experts or 1),
+            "logp": "fused",
+            "rollout.offload": "auto",
+            "gpus": gpus,
+        }
+
+    def _milder(self, name: str, value: Any) -> Iterator[Any]:
+        """The user's own value, then those between it and `value`."""
+        yield (own := flatten(dict(self.memory.settings))[name])
+        if name == "max-tokens-per-gpu":
+            yield from (own >> times for times in range(1, own.bit_length()) if own >> times > value)
+        elif name in ("tp", "ep", "rollout-tp"):
+            yield from (size for size in range(own + 1, value) if value % size == 0)
+
+    def _fits_with(self, changes: Settings) -> bool:
+        settings = dict(self.memory.settings)
+        for name, value in changes.items():
+            outer, _, inner = name.partition(".")
+            settings = merge(settings, {outer: {inner: value} if inner else value})
+        trainers, (tp, pp, ep) = settings["gpus"] - settings["rollout-gpus"], (settings[n] for n in ("tp", "pp", "ep"))
+        uneven = trainers % (tp * pp) or trainers % (ep * pp) or settings["global-batch-size"] % (trainers // (tp * pp))
+        if uneven or (settings["rollout-gpus"] or trainers) % settings["rollout-tp"]:
+            return False
+        changed = dataclasses.replace(self, memory=dataclasses.replace(self.memory, settings=settings))
+        return not any(unsupported_model(self.config, settings)) and changed.shortfall() is None
+
+
+def shown_sum(terms: Terms) -> str:
+    parts = " + ".join(f"{name} {size / GIB:.1f}" for name, size in terms.items())
+    return f"{parts} = {sum(terms.values()) / GIB:.1f} GiB"

@@ -1,0 +1,144 @@
+import json
+import re
+
+import pytest
+import yaml
+from tests.support.project import MASTER, QWEN3_30B, REVISION
+
+from rollcall.cluster.resources import Site, sbatch_options
+from rollcall.config.paths import kit_dir
+from rollcall.spec.model_shape import ModelShape
+
+CONFIG = f"../hf/hub/models--org--tiny/snapshots/{REVISION}/config.json"
+QWEN3_1_7B = {
+    **{"model_type": "qwen3", "vocab_size": 151_936, "num_hidden_layers": 28, "hidden_size": 2048, "head_dim": 128},
+    **{"num_attention_heads": 16, "num_key_value_heads": 8, "intermediate_size": 6144, "tie_word_embeddings": True},
+}
+PREGATE = "gpus: 2, tp: 2, ep: 2, rollout-tp: 2, max-tokens-per-gpu: 4096, rollout: { gpu-memory-utilization: 0.5 }"
+FRUGAL = f"{PREGATE}, optimizer: cpu-adam, grad-dtype: bf16"
+
+
+def with_row(project, row, host=2000):
+    runner = {"executor": "slurm", "launcher": "none", "gpus-per-node": 8, "gpu-memory-gib": 80}
+    project.write("configs/runners.yaml", json.dumps({"runners": {"node": runner | {"host-memory-gib": host}}}))
+    project.edit("gpus: 2, tp: 2", row)
+
+
+def follow(project, fix):
+    master = yaml.safe_load(project.read(MASTER))
+    (entry,) = master.values()
+    for name, value in re.findall(r"`([\w.-]+): ([^`]+)`", fix):
+        place = entry if name == "multinode" else entry["scenarios"]["rl"][0]["search-space"][0]
+        *outer, key = name.split(".")
+        (place.setdefault(outer[0], {}) if outer else place)[key] = yaml.safe_load(value)
+    project.write(MASTER, yaml.safe_dump(master))
+
+
+@pytest.mark.parametrize(("config", "billions"), [(QWEN3_30B, 30.53), (QWEN3_1_7B, 1.72)])
+def test_parameters_are_counted_as_published(config, billions):
+    assert round(ModelShape.of(config).parameters / 1e9, 2) == billions
+
+
+def test_fp32_gradients_do_not_fit_the_pregate_and_the_sum_says_why(project):
+    with_row(project, f"{PREGATE}, optimizer: cpu-adam")
+    (finding,) = project.check()
+    assert (finding["rule"], finding["severity"], finding["line"]) == ("fit", "blocking", 15)
+    assert "training needs weights 28.4 + gradients 56.9 + " in finding["message"]
+    assert finding["fix"] == "It fits with `grad-dtype: bf16`."
+    assert project.submission(offline=True).jobs == []
+    assert "cannot fit" in project.run("plan").out
+
+
+@pytest.mark.parametrize(
+    ("config", "row", "host", "named"),
+    [
+        (QWEN3_30B, "gpus: 1", 2000, "`gpus: 2`"),
+        (QWEN3_30B, FRUGAL, 300, "`multinode: true`"),
+        (QWEN3_30B, FRUGAL.replace("0.5", "0.3"), 2000, "`rollout.gpu-memory-utilization: "),
+        (QWEN3_30B, FRUGAL.replace("0.5", "0.5, offload: never"), 2000, "`rollout.offload: auto`"),
+        (QWEN3_1_7B, "gpus: 1, max-tokens-per-gpu: 65536", 2000, "`max-tokens-per-gpu: 16384`"),
+        (QWEN3_1_7B, "gpus: 1, max-tokens-per-gpu: 40000, max-response-len: 38000", 2000, "`recompute: true`"),
+    ],
+)
+def test_the_advised_settings_fit(project, config, row, host, named):
+    project.write(CONFIG, json.dumps(config))
+    with_row(project, row, host)
+    (finding,) = project.check()
+    assert named in finding["fix"]
+    follow(project, finding["fix"])
+    assert project.check() == []
+
+
+def test_a_model_that_never_fits_is_told_so(project):
+    project.write(CONFIG, json.dumps(QWEN3_30B | {"num_hidden_layers": 9600}))
+    with_row(project, FRUGAL)
+    assert project.check()[0]["fix"].startswith("No setting saves enough")
+
+
+def test_plan_shows_each_phase_and_slurm_is_asked_for_the_hosts_memory(project):
+    with_row(project, FRUGAL)
+    (planned,) = project.plan()
+    assert list(planned["memory"]["gpu_gib"]) == ["training", "weight sync", "generation"]
+    assert planned["memory"]["fits"]
+    assert f"{max(planned['memory']['gpu_gib'].values())} " in project.run("plan").out
+    (job,) = project.submission(offline=True).jobs
+    asked = sbatch_options(job.runner, job.spec, 60, Site(ask=False), job.fit.host_bytes)["mem"]
+    assert int(asked[:-1]) / 1024 == pytest.approx(planned["memory"]["host_gib"], abs=0.1)
+    assert planned["memory"]["host_gib"] > 2000 / 4  # its two GPUs' share of the node
+
+
+def test_the_shipped_reference_workload_fits(project):
+    project.write(
+        MASTER, (kit_dir() / "configs/nvidia-master.yaml").read_text().replace("Qwen/Qwen3-30B-A3B", "org/tiny")
+    )
+    project.write("configs/runners.yaml", (kit_dir() / "configs/runners.yaml").read_text())
+    jobs = project.plan("qwen3moe-*")
+    assert [(job["gpus"], job["memory"]["fits"]) for job in jobs] == [(2, True), (2, True), (8, True), (8, True)]
+    assert {finding["severity"] for finding in project.check("--select", "fit,topology")} == {"warning"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line", "message"),
+    [
+        ("precision: bf16", "precision: fp8", 6, "no precision `fp8`"),
+        ("tp: 2", "cp: 2", 15, "no context parallelism"),
+        ("gpus: 2, tp: 2", "gpus: 5, pp: 5", 15, "pp 5 does not divide its 48 layers"),
+        ("gpus: 2, tp: 2", "gpus: 3, tp: 1, ep: 3, prompts-per-step: 3", 15, "ep 3 does not divide its 128 experts"),
+        ("steps: 24", "max-response-len: 8000", 15, "9024 tokens do not fit max-tokens-per-gpu 8192"),
+    ],
+)
+def test_check_refuses_what_the_trainer_cannot_run(project, old, new, line, message):
+    project.edit(old, new)
+    (finding,) = project.check("--select", "fit")
+    assert (finding["severity"], finding["line"]) == ("blocking", line)
+    assert message in finding["message"]
+
+
+@pytest.mark.parametrize(
+    ("text", "severity", "message"),
+    [
+        ('{"model_type": "gpt2"}', "blocking", "model_type is `gpt2`"),
+        (json.dumps(QWEN3_30B | {"num_hidden_layers": "48"}), "blocking", "no valid `num_hidden_layers`"),
+        (json.dumps(QWEN3_30B | {"rope_scaling": "yarn"}), "blocking", "no valid `rope_scaling`"),
+        ("[1, 2", "warning", "is not at hand"),
+    ],
+)
+def test_a_config_that_cannot_be_used_is_named_at_the_model(project, text, severity, message):
+    project.write(CONFIG, text)
+    (finding,) = project.check()
+    assert (finding["rule"], finding["severity"], finding["line"]) == ("fit", severity, 3)
+    assert message in finding["message"]
+
+
+def test_submit_fetches_the_config_once_and_check_then_has_it(project, hub):
+    (project.root / CONFIG).unlink()
+    hub.repos["models/org/tiny"] = REVISION
+    with_row(project, FRUGAL)
+    assert project.found(online=True) == [("fit", "warning", 3)]
+    assert not hub.requests
+    for _ in range(2):
+        submission = project.submission()
+        assert submission.findings == []
+        submission.record()
+    assert sum(request.path.endswith("/config.json") for request in hub.requests) == 1
+    assert project.check() == []
