@@ -7,7 +7,6 @@ import functools
 import importlib
 import logging
 import socket
-import sys
 from pathlib import Path
 
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, RunFolder, UserError
@@ -15,7 +14,7 @@ from rollcall.spec.limits import rank_count, unsupported_job
 from rollcall.spec.meeting import Meeting
 from rollcall_runner.environment import log_to_stdout, prepare_environment, private_folder
 from rollcall_runner.errors import ChildDied, JobError
-from rollcall_runner.interrupts import TimeWarning, exit_on_termination
+from rollcall_runner.interrupts import TimeWarning, exit_on_termination, exit_soon
 from rollcall_runner.node import Node, NotMet, Rendezvous
 from rollcall_runner.ranks import Outcome, run_ranks
 from rollcall_runner.telemetry.manifest import write_manifest
@@ -125,4 +124,4 @@ def _users_mistake(spec: JobSpec, message: str) -> JobResult:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_soon(main())

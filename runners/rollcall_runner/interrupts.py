@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import signal
 import sys
+import threading
 from types import FrameType
+from typing import NoReturn
 
+_EXIT_HOOKS_S = 15
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
@@ -27,6 +31,17 @@ def exit_on_termination() -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGTERM:  # nohup means it
             signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+
+def exit_soon(status: int) -> NoReturn:
+    """Exit hooks get some seconds. One that hangs, as NCCL's can, must not keep the GPUs."""
+    sys.stdout.flush()
+    timer = threading.Timer(_EXIT_HOOKS_S, os._exit, [status])
+    timer.daemon = True
+    timer.start()
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(2 * _EXIT_HOOKS_S)  # for a hook that holds the interpreter's lock, and so stops the timer
+    sys.exit(status)
 
 
 def die_with_parent(by: signal.Signals) -> None:

@@ -61,7 +61,7 @@ class Team:
 
 
 def _store(place: Path | Rendezvous | None, rank: int, size: int) -> dist.Store:
-    if place is None:
+    if place is None or size == 1:  # a lone rank's process group lives until exit, long after its private folder
         return dist.HashStore()
     if isinstance(place, Path):
         return dist.FileStore(str(place / "rendezvous"), size)

@@ -134,6 +134,8 @@ class _Attempt:
             self._supervisor.lookout = lambda: self._watch_for_stall(watch)
             status, output = self.execute(command, can_save=True)
         except _Stalled as stall:
+            if self._has_succeeded():
+                return None
             self._folder.result.unlink(missing_ok=True)  # it could only tell of being ended
             return stall.args[0]
         except (UserError, OSError) as error:
