@@ -1,22 +1,20 @@
-"""Times `rollcall status`, start-up included, beside the bare squeue that it needs, on a real Slurm of its own.
+"""Times `rollcall status`, start-up included, beside the bare squeue that it needs.
 
-    .ci/install-slurm && sudo .venv/bin/python -m benchmarks.status_speed
+    .venv/bin/python -m benchmarks.status_speed
+    .venv/bin/python -m tests.support.guest .venv/bin/python -m benchmarks.status_speed --jobs 1000 10000 --repeats 3
 
-The jobs are really queued. For the finished rows, their run folders are then written as a job would leave them.
+The jobs are really submitted. For the finished rows, their run folders are then written as a job would leave them.
 """
 
 import argparse
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
-from tests.support.sandbox import Sandbox
-from tests.support.slurm import Slurm
-from tests.support.sweeps import SLURM, SweepProject
+from benchmarks.slurm_site import WHICH, AnySlurm, new_site
+from tests.support.sweeps import SweepProject
 
 from rollcall.cluster.ledger import Ledger
 from rollcall.cluster.store import ATTEMPT_FILE, Store
@@ -24,7 +22,7 @@ from rollcall.cluster.store import ATTEMPT_FILE, Store
 ATTEMPT = '{"version":1,"batch":"%s","state":"succeeded","step":3,"reward":0.5,"slurm_id":"1_0","failure":null}'
 
 
-def median_seconds(actions: list[Callable[[], object]], repeats: int = 9) -> list[float]:
+def median_seconds(actions: list[Callable[[], object]], repeats: int) -> list[float]:
     """The actions take turns, so that a change in the machine's load falls on all alike."""
     times: list[list[float]] = [[] for _ in actions]
     for _ in range(repeats):
@@ -43,11 +41,9 @@ def finish(store: Store) -> None:
         (folder.root / ATTEMPT_FILE).write_text(ATTEMPT % claim.folder.name)
 
 
-def submitted(cleanup: ExitStack, jobs: int) -> tuple[Slurm, SweepProject]:
-    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-    slurm = Slurm(cleanup.enter_context(Sandbox()), folder / "slurm", nodes=[])
-    project = SweepProject(folder / "project", slurm.sandbox.prefix, slurm.environment)
-    project.configure(SLURM | {"partition": "closed"}, jobs=jobs).rollcall("submit")
+def submitted(cleanup: ExitStack, jobs: int) -> tuple[AnySlurm, SweepProject]:
+    slurm, project = new_site(cleanup, jobs)
+    project.rollcall("submit", "--offline")
     assert len(slurm.queue()) == jobs
     assert f"{jobs:,} pending" in project.rollcall("status")
     return slurm, project
@@ -56,16 +52,19 @@ def submitted(cleanup: ExitStack, jobs: int) -> tuple[Slurm, SweepProject]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, nargs="+", default=[1000, 5000, 10000, 20000])
-    sizes = parser.parse_args().jobs
+    parser.add_argument("--repeats", type=int, default=9)
+    args = parser.parse_args()
+    sizes, median = args.jobs, partial(median_seconds, repeats=args.repeats)
     with ExitStack() as cleanup:
         slurms, projects = zip(*(submitted(cleanup, jobs) for jobs in sizes), strict=True)
-        rows = {"squeue alone": median_seconds([slurm.queue for slurm in slurms])}
-        rows["pending"] = median_seconds([partial(each.rollcall, "status") for each in projects])
+        rows = {"squeue alone": median([slurm.queue for slurm in slurms])}
+        rows["pending"] = median([partial(each.rollcall, "status") for each in projects])
         for jobs, project in zip(sizes, projects, strict=True):
             finish(Store(project.runs))
             assert f"{jobs:,} succeeded" in project.rollcall("status")
-        rows["finished"] = median_seconds([partial(each.rollcall, "status") for each in projects])
-        rows["finished, --json"] = median_seconds([partial(each.rollcall, "status", "--json") for each in projects])
+        rows["finished"] = median([partial(each.rollcall, "status") for each in projects])
+        rows["finished, --json"] = median([partial(each.rollcall, "status", "--json") for each in projects])
+    print(f"Against {WHICH}")
     print(f"{'jobs':16}", *(f"{jobs:8,}" for jobs in sizes))
     for name, times in rows.items():
         print(f"{name:16}", *(f"{seconds:6.2f} s" for seconds in times))

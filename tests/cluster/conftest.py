@@ -2,14 +2,13 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from tests.support.fake_slurm import FakeSlurm
+from tests.support.registry import registry  # noqa: F401
 from tests.support.sweeps import SweepProject
 
 from rollcall.cli.main import main
-
-FAKE_SLURM = Path(__file__).parents[1] / "support" / "fake_slurm.sh"
 
 
 @pytest.fixture
@@ -26,15 +25,9 @@ class FakeSite:
         self.project, self.slurm, self._capsys = SweepProject(folder / "project"), folder / "slurm", capsys
         self.configure = self.project.configure
         self.tasks = []
-        self.slurm.mkdir()
-        for name in ("sbatch", "squeue", "sinfo", "scontrol", "scancel", "srun", "sacct"):
-            (self.slurm / name).symlink_to(FAKE_SLURM)
-        for name in ("queue", "calls"):
-            (self.slurm / name).touch()
         for name in set(os.environ) - set(self.project.environment):
             monkeypatch.delenv(name)
-        ours = {"FAKE_SLURM": str(self.slurm), "PATH": f"{self.slurm}:{os.environ['PATH']}"}
-        self.project.environment |= ours
+        self.project.environment |= FakeSlurm(self.slurm).environment
         for name, value in self.project.environment.items():
             monkeypatch.setenv(name, value)
 

@@ -121,6 +121,39 @@ def test_a_failed_job_fails_in_slurm_too(slurm, project):
     wait_for(lambda: slurm.queue("%T", "--states=all", job) == ["FAILED"], "Slurm's verdict")
 
 
+@pytest.mark.long
+def test_a_job_is_requeued_once_at_a_real_time_limit_of_two_minutes(slurm, project):
+    project.configure(SLURM, time_limit=2, script=["hold=2"]).rollcall("submit")
+    project.await_steps(2)
+    slurm.hurry(slurm.queue())
+    assert [job["state"] for job in project.jobs("--watch")] == ["succeeded"]
+    assert (project.steps(), len(project.starts())) == ([0, 1, 2], 2)
+
+
+@pytest.mark.long
+def test_a_disk_that_fills_under_a_running_job_is_named_and_corrupts_nothing(slurm, project):
+    project.runs.mkdir()
+    slurm.run("mount", "-t", "tmpfs", "-o", "size=16m", "none", project.runs)
+    project.configure(SLURM, script=["hold=2"]).rollcall("submit")
+    project.runs = slurm.sandbox.proc.parent / project.runs.relative_to("/")  # the mount is the sandbox's own
+    project.await_steps(2)
+    with pytest.raises(OSError, match="No space left"):
+        (project.runs / "filler").write_bytes(bytes(2**24))
+    (job,) = project.finish()
+    assert (job["state"], job["failure"]["kind"]) == ("lost", "disk")
+
+    (project.runs / "filler").unlink()
+    project.rollcall("retry", "--wait")
+    assert project.steps() == [0, 1, 2]
+
+
+@pytest.mark.long
+def test_doctor_proposes_a_runner_that_works(project):
+    proposed = json.loads(project.configure(SLURM).rollcall("doctor", "--json"))["runners"]["gpu"]
+    assert (proposed["gres"], proposed["gpus-per-node"]) == ("gpu:dummy", 2)
+    project.configure(proposed | {"launcher": "none"}).rollcall("run")
+
+
 def test_slurms_refusal_is_shown(slurm, project):
     output = project.configure(SLURM | {"constraint": "nonesuch"}).rollcall("submit", status=1)
     assert "Invalid feature specification" in output

@@ -23,12 +23,8 @@ from tests.support.sweeps import LOCAL, SLURM, SweepProject, is_running, wait_fo
 pytestmark = [pytest.mark.slow, pytest.mark.guest]
 REPOSITORY = Path(__file__).parents[2]
 PYXIS = os.environ.get("ROLLCALL_TEST_PYXIS")
-# Notes each call, and lets a test put a fault of its own before an import.
 WRAPPER = """#!/bin/sh
-if [ "$ENROOT_TEST" ]; then
-    echo "$*" >> "$ENROOT_TEST/calls"
-    [ "$1" != import ] || [ ! -e "$ENROOT_TEST/fault" ] || . "$ENROOT_TEST/fault"
-fi
+[ -z "$ENROOT_TEST" ] || echo "$*" >> "$ENROOT_TEST/calls"
 {variables}
 exec {enroot} "$@"
 """
@@ -69,7 +65,7 @@ class ContainerProject(SweepProject):
     def __init__(self, site, folder, scripted=True):
         environment = site.slurm.environment | {"ENROOT_TEST": str(folder)}
         super().__init__(folder / "project", site.slurm.sandbox.prefix, environment, scripted)
-        self.site, self.fault, self.images = site, folder / "fault", self.runs / ".cache/images"
+        self.site = site
         self.write("configs/policy.yaml", {"registries": [site.host]})
         self.write("images/overlay-requirements.txt", site.lock)
 
@@ -112,47 +108,6 @@ def test_the_real_runner_trains_on_two_nodes_in_the_image(site, tmp_path):
 
 
 @pytest.mark.long
-def test_eight_jobs_share_one_import_and_one_overlay(project):
-    project.write("runners/launch_enroot.sh", (REPOSITORY / "runners/launch_enroot.sh").read_text())
-    project.fault.write_text('while [ -e "$ENROOT_TEST/fault" ]; do sleep 0.1; done')
-    project.environment |= {"MY_SECRET": "s3cret $(value)", "NOT_PASSED": "1"}
-    project.configure(LOCAL | {"max-parallel": 8, "env": ["MY_SECRET"]}, jobs=8, script=["import=from_overlay"])
-    project.rollcall("submit")
-    project.write("runners/launch_enroot.sh", "exit 1")
-    wait_for(lambda: [job["reason"] for job in project.jobs()] == ["importing the image"] * 8, "eight launchers")
-    project.fault.unlink()
-
-    assert [job["state"] for job in project.finish()] == ["succeeded"] * 8
-    assert len(project.calls("import")) == 1
-    assert ["pip install" in call for call in project.calls("start")] == [True] + [False] * 8
-    for start in project.starts():
-        assert "/overlays/" in start["imported"]
-        assert "/snapshots/" in start["code"]
-        assert start["environment"]["FROM_THE_IMAGE"] == "yes"
-        assert start["environment"]["PYTHONPATH"].endswith(":/image/lib")
-        assert start["environment"]["MY_SECRET"] == "s3cret $(value)"
-        assert "NOT_PASSED" not in start["environment"]
-    stored = [path for path in project.root.parent.rglob("*") if path.is_file() and path.name != "starts.jsonl"]
-    assert not [path for path in stored if b"s3cret" in path.read_bytes()]
-
-
-@pytest.mark.long
-def test_a_failed_or_killed_import_starts_nothing_and_blocks_nothing(project):
-    project.fault.write_text('echo half > "$SQUASH_FILE"; echo "tar: No space left on device" >&2; exit 1')
-    output = project.configure(LOCAL).rollcall("run", status=1)
-    assert all(words in output for words in ("failed (import)", "No space left on device", "ENROOT_TEMP_PATH"))
-
-    project.fault.write_text('echo half > "$SQUASH_FILE"; kill -KILL $(cut -d" " -f4 /proc/$PPID/stat); exit 1')
-    assert "was lost" in project.rollcall("run", status=1)
-    assert list(project.images.glob("*.partial"))
-    assert not project.calls("start")
-
-    project.fault.unlink()
-    project.rollcall("run")
-    assert not list(project.images.glob("*.partial"))
-
-
-@pytest.mark.long
 def test_a_container_that_cannot_start_is_not_blamed_on_the_overlay(project):
     output = project.configure(LOCAL | {"mounts": ["/nonesuch"]}).rollcall("run", status=1)
     assert "failed (launch)" in output
@@ -160,27 +115,15 @@ def test_a_container_that_cannot_start_is_not_blamed_on_the_overlay(project):
 
 
 @pytest.mark.long
-def test_images_are_imported_ahead_listed_and_pruned(project):
-    project.write("images/overlay-requirements.txt", project.site.lock[:-9] + "0" * 8)
-    assert "DO NOT MATCH THE HASHES" in project.configure(LOCAL).rollcall("images", "import", status=1)
-    for comment in ("# old\n", "# new\n"):
-        project.write("images/overlay-requirements.txt", comment + project.site.lock)
-        project.rollcall("images", "import")
+def test_each_node_of_a_job_starts_its_own_container(project):
+    launcher = "pyxis" if PYXIS and shutil.which("enroot") else "enroot"
+    project.configure(SLURM, launcher, multinode=True, gpus=4, script=["hold=1"]).rollcall("submit")
+    wait_for(lambda: len(project.starts()) == 2, "both nodes")
     assert len(project.calls("import")) == 1
-
-    def listed():
-        return sorted((item["kind"], item["used"]) for item in json.loads(project.rollcall("images", "list", "--json")))
-
-    assert listed() == [("image", True), ("overlay", False), ("overlay", True)]
-    project.rollcall("images", "prune")
-    assert listed() == [("image", True), ("overlay", True)]
-
-    project.configure(SLURM | {"partition": "closed"}).rollcall("submit")
-    project.write("configs/runners.yaml", {"runners": {"site": LOCAL}})
-    assert "Nothing to prune" in project.rollcall("images", "prune")
-    project.rollcall("cancel")
-    project.rollcall("images", "prune")
-    assert listed() == []
+    seen = {start["node"]: start["environment"] for start in project.starts()}
+    assert [seen[node]["CUDA_VISIBLE_DEVICES"] for node in (0, 1)] == ["0,1"] * 2
+    assert launcher == "enroot" or [seen[node]["SLURMD_NODENAME"] for node in (0, 1)] == ["n1", "n2"]
+    assert [job["state"] for job in project.finish()] == ["succeeded"]
 
 
 @pytest.mark.parametrize("launcher", ["enroot", "pyxis"])
@@ -190,14 +133,23 @@ def test_slurm_jobs_start_in_the_imported_image_and_get_their_signals(project, l
     slurm = project.site.slurm
     # pyxis runs the job as a step of its own, whose orphans only Slurm's cgroups could find.
     script = ["hold=2", "leave-child"] if launcher == "enroot" else ["hold=2"]
-    project.configure(SLURM | {"import-partition": "cpu"}, launcher, jobs=2, script=script).rollcall("submit")
+    project.environment |= {"MY_SECRET": "s3cret $(value)", "NOT_PASSED": "1"}
+    runner = SLURM | {"import-partition": "cpu", "env": ["MY_SECRET"]}
+    project.configure(runner, launcher, jobs=2, script=[*script, "import=from_overlay"]).rollcall("submit")
     project.await_steps(4)
     (call,) = project.calls("import")
     assert call.endswith(f" docker://{project.site.host}#test/image:{project.site.digest}")
     logs = [log.read_text() for log in project.runs.glob("*/logs/job.log")]
     assert len(logs) == 2 and "importing" not in "".join(logs), "the job without GPUs should have done it"
     assert {start["environment"]["CUDA_VISIBLE_DEVICES"] for start in project.starts()} <= {"0", "1"}
-    assert {start["environment"]["FROM_THE_IMAGE"] for start in project.starts()} == {"yes"}
+    for start in project.starts():
+        seen = start["environment"]
+        assert (seen["FROM_THE_IMAGE"], seen["MY_SECRET"]) == ("yes", "s3cret $(value)")
+        assert ("NOT_PASSED" in seen) == (launcher == "pyxis")
+        assert seen["PYTHONPATH"].endswith(":/image/lib")
+        assert "/overlays/" in start["imported"]
+    stored = [path for path in project.root.parent.rglob("*") if path.is_file() and path.name != "starts.jsonl"]
+    assert not [path for path in stored if b"s3cret" in path.read_bytes()]
     warned, cancelled = project.jobs()
     slurm.run("scancel", "--signal=USR2", warned["slurm_id"])
     project.rollcall("cancel", cancelled["id"])

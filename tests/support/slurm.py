@@ -55,7 +55,7 @@ class Slurm:
     """Jobs in the partition `closed` stay pending."""
 
     def __init__(self, sandbox, folder, array_size=1001, nodes=NODES, environment=None):
-        self.sandbox, self.folder = sandbox, folder
+        self.sandbox, self.prefix, self.folder = sandbox, sandbox.prefix, folder
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "slurm.conf").write_text(_CONFIG.format(installed=INSTALLED, array_size=array_size))
         (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
+import shutil
 import time
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ from rollcall.cluster.tails import last_metrics, tail
 from rollcall.spec import JobResult
 
 STATES = ("running", "pending", "failed", "lost", "blocked", "unsubmitted", "cancelled", "succeeded")
+_FULL_BYTES = 2**20
 _SUBMITTING_S = 300  # how long a submitter on another host is taken to be alive
 
 
@@ -171,6 +173,8 @@ def _ended_state(store: Store, job: JobInfo, view: _BatchView, index: int, queue
         log = tail(store.log(job.id), start=attempt["log_start"]) if attempt else ""
         log += tail(view.claim.folder.executor_log(index)) or tail(view.claim.folder.queue_log)
         state.failure = of_vanished_job(queued.state if queued else None, log)
+        if state.failure.kind == "stopped" and shutil.disk_usage(store.root).free < _FULL_BYTES:
+            state.failure = failure("disk", "The job ended without a result, and the runs folder's disk is full.", log)
     return state
 
 

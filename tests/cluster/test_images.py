@@ -1,0 +1,108 @@
+"""Importing, sharing and pruning images, with a real registry and a site's own launcher that starts no container."""
+
+import json
+import os
+import platform
+import sys
+from pathlib import Path
+
+import pytest
+from tests.support.images import overlay_wheel
+from tests.support.sweeps import LOCAL, SweepProject, wait_for
+
+pytestmark = pytest.mark.slow
+# A test may put a fault of its own before the import.
+LAUNCHER = """
+echo "$*" >> "$LAUNCHER_TEST/calls"
+if [ "$1" = import ]; then
+    [ ! -e "$LAUNCHER_TEST/fault" ] || . "$LAUNCHER_TEST/fault"
+    echo "$IMAGE" > "$SQUASH_FILE"
+else
+    shift && grep -qxF "$IMAGE" "$SQUASH_FILE" && exec "$@"
+fi
+"""
+
+
+class ImageProject(SweepProject):
+    def __init__(self, folder, registry):
+        environment = {"LAUNCHER_TEST": str(folder), "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(folder / "wheels")}
+        environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        super().__init__(folder / "project", environment=environment)
+        self.fault, self.images, self.lock = (
+            folder / "fault",
+            self.runs / ".cache/images",
+            overlay_wheel(folder / "wheels"),
+        )
+        self._image = f"{registry.host}/test/image:1"
+        registry.push("test/image:1", {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()])
+        self.write("configs/policy.yaml", {"registries": [registry.host]})
+        self.write("images/overlay-requirements.txt", self.lock)
+        self.write("mine.sh", LAUNCHER)
+
+    def configure(self, runner=LOCAL, **settings):
+        runner = runner | {"launcher": "mine.sh", "arch": platform.machine()}
+        return super().configure(runner, image=self._image, **settings)
+
+    def calls(self, command):
+        return [line for line in (self.root.parent / "calls").read_text().splitlines() if line.startswith(command)]
+
+
+@pytest.fixture
+def project(tmp_path, registry):
+    project = ImageProject(tmp_path, registry)
+    yield project
+    project.clean_up()
+
+
+def test_eight_jobs_share_one_import_and_one_overlay(project):
+    project.fault.write_text('while [ -e "$LAUNCHER_TEST/fault" ]; do sleep 0.1; done')
+    project.configure(LOCAL | {"max-parallel": 8}, jobs=8, script=["import=from_overlay"])
+    project.rollcall("submit")
+    project.write("mine.sh", "exit 1")
+    wait_for(lambda: [job["reason"] for job in project.jobs()] == ["importing the image"] * 8, "eight launchers")
+    project.fault.unlink()
+
+    assert [job["state"] for job in project.finish()] == ["succeeded"] * 8
+    assert len(project.calls("import")) == 1
+    assert ["pip install" in call for call in project.calls("start")] == [True] + [False] * 8
+    for start in project.starts():
+        assert "/overlays/" in start["imported"]
+        assert "/snapshots/" in start["code"]
+
+
+def test_a_failed_or_killed_import_starts_nothing_and_blocks_nothing(project):
+    project.fault.write_text('echo half > "$SQUASH_FILE"; echo "tar: No space left on device" >&2; exit 1')
+    output = project.configure().rollcall("run", status=1)
+    assert all(words in output for words in ("failed (import)", "No space left on device", "ENROOT_TEMP_PATH"))
+
+    project.fault.write_text('echo half > "$SQUASH_FILE"; kill -KILL $PPID; exit 1')  # its supervisor
+    assert "was lost" in project.rollcall("run", status=1)
+    assert list(project.images.glob("*.partial"))
+    assert not project.calls("start")
+
+    project.fault.unlink()
+    project.rollcall("run")
+    assert not list(project.images.glob("*.partial"))
+
+
+def test_images_are_imported_ahead_listed_and_pruned(project):
+    project.write("images/overlay-requirements.txt", project.lock[:-9] + "0" * 8)
+    assert "DO NOT MATCH THE HASHES" in project.configure().rollcall("images", "import", status=1)
+    for comment in ("# old\n", "# new\n"):
+        project.write("images/overlay-requirements.txt", comment + project.lock)
+        project.rollcall("images", "import")
+    assert len(project.calls("import")) == 1
+
+    def listed():
+        return sorted((item["kind"], item["used"]) for item in json.loads(project.rollcall("images", "list", "--json")))
+
+    assert listed() == [("image", True), ("overlay", False), ("overlay", True)]
+    project.rollcall("images", "prune")
+    assert listed() == [("image", True), ("overlay", True)]
+
+    project.configure(script=["hold=0"]).rollcall("submit")
+    project.write("configs/runners.yaml", {"runners": {"site": LOCAL}})
+    assert "Nothing to prune" in project.rollcall("images", "prune")
+    project.rollcall("cancel")
+    project.rollcall("images", "prune")
+    assert listed() == []
