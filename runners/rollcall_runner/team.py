@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import datetime
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,13 +20,31 @@ _PATIENCE = datetime.timedelta(hours=12)
 
 class Team:
     def __init__(
-        self, device: torch.device, rank: int = 0, size: int = 1, place: Path | Rendezvous | None = None
+        self,
+        device: torch.device,
+        rank: int = 0,
+        size: int = 1,
+        place: Path | Rendezvous | dist.Store | None = None,
+        engine_hosts: int = 0,
     ) -> None:
-        """`place` is where the ranks meet: a private folder if they share a node."""
+        """`place` is where the ranks meet: a private folder if they share a node.
+
+        The last `engine_hosts` ranks do not train. Megatron takes the default process group for the whole trainer, so
+        the two sides then each have their own, as `side`.
+        """
         self.device = device
         self.rank = rank
         self.size = size
+        self.trainers = size - engine_hosts
+        self.trains = rank < self.trainers
+        self.generates = not (engine_hosts and self.trains)
         self.store = _store(place, rank, size)
+        self.side = self
+        if engine_hosts:
+            side = (rank, self.trainers) if self.trains else (rank - self.trainers, engine_hosts)
+            self.side = Team(device, *side, dist.PrefixStore(f"side-{self.trains}", self.store))
+            self._group = self.own_group("everyone", range(size), on_device=False)
+            return
         if device.type == "cuda":
             torch.cuda.set_device(device)
         backend = "nccl" if device.type == "cuda" else "gloo"
@@ -34,6 +52,17 @@ class Team:
         if size == 1:
             atexit.register(dist.destroy_process_group)
         self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+    def own_group(self, name: str, members: Sequence[int], on_device: bool) -> dist.ProcessGroup:
+        """Only the members call it. `new_group` will not do, since it draws on one default group."""
+        kinds = dist.ProcessGroup.BackendType
+        shape: Any = (dist.PrefixStore(name, self.store), members.index(self.rank), len(members))
+        group = dist.ProcessGroup(*shape)
+        group._set_default_backend(kinds.GLOO)
+        group._register_backend(torch.device("cpu"), kinds.GLOO, dist.ProcessGroupGloo(*shape, timeout=_PATIENCE))
+        if on_device and self.device.type == "cuda":
+            group._register_backend(self.device, kinds.NCCL, dist.ProcessGroupNCCL(*shape, timeout=_PATIENCE))
+        return group
 
     @property
     def is_first(self) -> bool:
@@ -52,7 +81,7 @@ class Team:
         """Do it once, while the others wait for the outcome."""
         outcome: list[Any] = [action() if self.is_first else None]
         if self.size > 1:
-            dist.broadcast_object_list(outcome, 0, self._group)
+            dist.broadcast_object_list(outcome, group=self._group, group_src=0)
         return outcome[0]
 
     def barrier(self) -> None:
@@ -60,9 +89,11 @@ class Team:
             dist.barrier(self._group)
 
 
-def _store(place: Path | Rendezvous | None, rank: int, size: int) -> dist.Store:
+def _store(place: Path | Rendezvous | dist.Store | None, rank: int, size: int) -> dist.Store:
     if place is None or size == 1:  # a lone rank's process group lives until exit, long after its private folder
         return dist.HashStore()
+    if isinstance(place, dist.Store):
+        return place
     if isinstance(place, Path):
         return dist.FileStore(str(place / "rendezvous"), size)
     listener = place.listener.detach() if place.listener and rank == 0 else None

@@ -6,9 +6,10 @@ import signal
 
 import psutil
 import pytest
-from tests.support.jobs import REWARD, run_folder, small_job, start_runner
+from tests.support.jobs import REWARD, run_folder, small_job, small_settings, start_runner
 from tests.support.models import tiny_model
 from tests.support.sweeps import wait_for
+from tests.support.trajectories import MOE
 
 from rollcall.cluster.stalls import explain_stall
 from rollcall.spec import EXIT_INTERRUPTED, JobResult
@@ -104,3 +105,21 @@ def test_a_stall_names_the_rank_that_is_waited_for_and_a_death_ends_both_nodes(j
     assert error.startswith("node 1 (")
     assert "trainer rank 3 was killed by SIGKILL" in error
     assert not any(rank.is_running() for rank in ranks)
+
+
+def test_engines_on_a_node_of_their_own_follow_the_trainer_through_a_resume(job, tmp_path):
+    model = tiny_model(tmp_path / "moe", "qwen3_moe", **MOE)
+    apart = LAYOUT | {"rollout_gpus": 2, "ep": 2, "fixed_samples": True}
+    job.spec = dataclasses.replace(job.spec, model=str(model), settings=small_settings(**apart))
+    job.spec.write(job.folder.spec)
+    job.hold_in_the_second_step()
+    os.kill(job.ranks()[0].pid, signal.SIGUSR2)
+    (tmp_path / "hold").unlink()
+    assert job.statuses() == [EXIT_INTERRUPTED] * 2
+
+    job.start("second")
+    assert job.statuses() == [0, 0]
+    rows = job.folder.read_metrics()
+    assert [row["step"] for row in rows] == [0, 1, 2, 3]
+    assert abs(rows[-1]["train/logprob_mean"] - rows[0]["train/logprob_mean"]) > 0.1  # the weights moved
+    assert max(row["train/rollout_logprob_abs_diff"] for row in rows) < 1e-4

@@ -66,6 +66,7 @@ class Memory:
         overhead, bucket = self._process_overhead, self._bucket
         generation = {"vLLM": self.engine_share + _CONTEXT, "bucket": bucket, "overhead": overhead}
         if not self._is_colocated:
+            generation["bucket"] *= 2  # one to receive in, and one that vLLM reads
             engines = {"generation": generation} if self.settings["rollout"]["engine"] == "vllm" else {}
             return {"training": self._training(0)} | engines
         if not self.takes_turns:

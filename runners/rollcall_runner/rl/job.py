@@ -26,7 +26,7 @@ from rollcall_runner.rl.rewards import load_reward
 from rollcall_runner.rl.sampler import Sampler
 from rollcall_runner.rl.step_log import StepLog
 from rollcall_runner.rollout.engine import Sampling, stop_token_ids
-from rollcall_runner.rollout.start import Folders, start_engine
+from rollcall_runner.rollout.start import Folders, estimate_memory, place, start_engine
 from rollcall_runner.settings import pick
 from rollcall_runner.team import Team
 from rollcall_runner.training.checkpoints import Checkpoints, saved_precision
@@ -41,7 +41,10 @@ def run_rl(
 ) -> dict[str, Any] | None:
     """The job's summary, or None where it saved and stopped for the time limit."""
     started, settings, project = time.monotonic(), spec.settings, Path(spec.project_dir)
-    precision = saved_precision(folder.checkpoints) or usable_precision(spec.precision, team.device)
+    precision = team.on_first(
+        lambda: saved_precision(folder.checkpoints) or usable_precision(spec.precision, team.device)
+    )
+    dtype = DTYPES[precision]
     reward = load_reward(settings["reward"], project)
     problems = team.on_first(lambda: [load_problems(source, project) for source in data_sources(settings)])
     model = team.on_first(lambda: fetch_model(spec))
@@ -51,29 +54,39 @@ def run_rl(
     log.info("%d prompts; model %s on %d × %s", len(prompts), spec.model, team.size, team.device.type)
 
     with ExitStack() as cleanup:
-        engine, place = start_engine(team, settings, DTYPES[precision], Folders(model, folder.logs, private), cleanup)
-        trainer = Trainer(team, model, DTYPES[precision], settings)
+        engine = start_engine(team, settings, dtype, Folders(model, folder.logs, private), cleanup)
         checkpoints = Checkpoints(folder.checkpoints, settings["save-interval"], precision)
-        first_step = checkpoints.restore(trainer)
-        if settings.get("fixed-samples") and first_step == 0:
-            try_both_paths(trainer, prompts, tokenizer, settings, folder)
-        log.info("Training from step %d; log-probs by %s", first_step, trainer.logp_backend)
+        trainer, resumed_at = None, 0
+        if team.trains:
+            trainer = Trainer(team.side, model, dtype, settings)
+            resumed_at = checkpoints.restore(trainer)
+            if settings.get("fixed-samples") and resumed_at == 0:
+                try_both_paths(trainer, prompts, tokenizer, settings, folder)
+            log.info("Training from step %d; log-probs by %s", resumed_at, trainer.logp_backend)
+        first_step = team.on_first(lambda: resumed_at)
         decode = functools.partial(tokenizer.decode, skip_special_tokens=True)
         sampler = Sampler(team, engine, reward, decode, standardise=settings["algorithm"] != "dr-grpo")
         loop = Loop(
+            team,
             PromptOrder(prompts, settings["prompts-per-step"], settings["seed"], settings["data"]["shuffle"]),
             sampler,
             sampling,
             trainer,
-            place(trainer),
+            place(team, engine, trainer, model, dtype),
             _evaluation(settings, held_out[0] if held_out else [], sampler, sampling, folder),
             checkpoints,
             StepLog(team, folder, first_step),
         )
         if not loop.run(range(first_step, settings["steps"]), time_warning):
             return None
-        export_model(team, trainer.weights(), model, tokenizer, folder.export)
+        if trainer:
+            export_model(team.side, trainer.weights(), model, tokenizer, folder.export)
+        team.barrier()
+    if not (trainer and team.is_first):
+        return {}
+    memory = estimate_memory(team, settings, dtype, model)
     return _summary(folder.read_metrics()) | {
+        **({"peak_vram_estimate_bytes": round(sum(memory.trainer().values()))} if memory else {}),
         "engine": settings["rollout"]["engine"],
         "precision": precision,
         "logp_backend": trainer.logp_backend,

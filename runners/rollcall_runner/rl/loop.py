@@ -12,6 +12,7 @@ from rollcall_runner.rl.samples import rollout_metrics
 from rollcall_runner.rl.step_log import StepLog
 from rollcall_runner.rollout.engine import Sampling
 from rollcall_runner.rollout.placement import Placement
+from rollcall_runner.team import Team
 from rollcall_runner.telemetry.timing import StepClock
 from rollcall_runner.training.checkpoints import Checkpoints
 from rollcall_runner.training.trainer import Trainer
@@ -19,10 +20,11 @@ from rollcall_runner.training.trainer import Trainer
 
 @dataclass
 class Loop:
+    team: Team
     prompts: PromptOrder
     sampler: Sampler
     sampling: Sampling
-    trainer: Trainer
+    trainer: Trainer | None  # None on a rank that only hosts an engine
     placement: Placement
     evaluation: Evaluation
     checkpoints: Checkpoints
@@ -33,10 +35,12 @@ class Loop:
         self.placement.to_engine()
         for step in steps[:-1]:
             self._step(step)
-            stopping = self.trainer.team.on_first(lambda: time_warning.received)
+            stopping = self.team.on_first(lambda: time_warning.received)
             if stopping or self.checkpoints.is_due(step + 1):
                 self.placement.to_trainer()
-                self.checkpoints.save(self.trainer, step + 1)
+                if self.trainer:
+                    self.checkpoints.save(self.trainer, step + 1)
+                self.team.barrier()
                 if stopping:
                     return False
                 self.placement.to_engine()
@@ -46,14 +50,15 @@ class Loop:
 
     def _step(self, step: int) -> None:
         metrics = self.evaluation.before(step)
-        clock, prompts = StepClock(self.trainer.team), self.prompts.for_step(step)
+        clock, prompts = StepClock(self.team), self.prompts.for_step(step)
         with clock.phase("rollout"):
             completions = self.sampler.generate(prompts, self.sampling, version=step)
         with clock.phase("reward"):
             groups = self.sampler.score(prompts, completions)
         with clock.phase("train"):
             self.placement.to_trainer()
-            metrics |= self.trainer.update([sample.trajectory for group in groups for sample in group])
+            if self.trainer:
+                metrics |= self.trainer.update([sample.trajectory for group in groups for sample in group])
         with clock.phase("weight_sync"):
             self.placement.to_engine()
         metrics |= rollout_metrics(groups, clock.seconds["rollout"]) | clock.metrics() | self.evaluation.after(step)

@@ -16,16 +16,18 @@ from rollcall_runner.team import Team
 @dataclass(frozen=True)
 class Sampler:
     team: Team
-    engine: Engine
+    engine: Engine | None  # None on a rank that only trains
     reward: Reward
     decode: Callable[[list[int]], str]
     standardise: bool  # divide advantages by their group's deviation
 
     def generate(self, prompts: list[Prompt], sampling: Sampling, version: int) -> list[list[Completion]]:
-        engines, (own, follows) = self.team.size // self.engine.ranks, divmod(self.team.rank, self.engine.ranks)
-        share = [] if follows else [prompt.ids for prompt in prompts[own::engines]]
-        shares = self.team.gather(self.engine.generate(share, sampling, version) if share else [])
-        by_engine = shares[:: self.engine.ranks]
+        leads = self.engine is not None and self.team.side.rank % self.engine.ranks == 0
+        leaders = [rank for rank, does in enumerate(self.team.gather(leads)) if does]
+        engines = len(leaders)
+        share = [prompt.ids for prompt in prompts[leaders.index(self.team.rank) :: engines]] if leads else []
+        shares = self.team.gather(self.engine.generate(share, sampling, version) if self.engine and share else [])
+        by_engine = [shares[rank] for rank in leaders]
         return [by_engine[index % engines][index // engines] for index in range(len(prompts))]
 
     def score(self, prompts: list[Prompt], completions: list[list[Completion]]) -> list[Group]:

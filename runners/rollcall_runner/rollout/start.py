@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import AutoConfig
 
 from rollcall.spec.memory import Memory
 from rollcall.spec.model_shape import ModelShape
+from rollcall_runner.hf_weights import HfWeights
+from rollcall_runner.rollout.apart import EngineApart, TrainerApart, WeightLink
 from rollcall_runner.rollout.embedded import EmbeddedEngine
 from rollcall_runner.rollout.engine import Engine
 from rollcall_runner.rollout.placement import InTurns, Offloadable, Placement, SideBySide
 from rollcall_runner.rollout.vllm_engine import VllmEngine
 from rollcall_runner.rollout.vllm_server import ServerOptions, VllmServer
+from rollcall_runner.rollout.weight_bucket import bucket_bytes
 from rollcall_runner.settings import pick
 from rollcall_runner.team import Team
 
@@ -34,30 +37,41 @@ class Folders:
 
 def start_engine(
     team: Team, settings: Mapping[str, Any], dtype: torch.dtype, folders: Folders, cleanup: ExitStack
-) -> tuple[Engine, Callable[[Offloadable], Placement]]:
+) -> Engine | None:
     """Build the trainer only afterwards: vLLM sizes its cache by the memory that is free while it starts."""
-    engine: Engine
+    if not team.generates:
+        return None
+    hosts = team.side
     if settings["rollout"]["engine"] == "embedded":
-        engine = EmbeddedEngine(folders.model, team.device, dtype, seed=f"{settings['seed']}/{team.rank}")
-        return engine, lambda trainer: SideBySide(engine, trainer.weights)
-
-    in_turns = team.on_first(lambda: _must_take_turns(team, settings, dtype, folders.model))
+        return EmbeddedEngine(folders.model, team.device, dtype, seed=f"{settings['seed']}/{hosts.rank}")
+    memory = estimate_memory(team, settings, dtype, folders.model)
+    in_turns = hosts.on_first(lambda: bool(memory and memory.takes_turns))
     options = pick(ServerOptions, {**settings, **settings["rollout"], "sleeps": in_turns})
     server = None
-    if team.rank % options.rollout_tp == 0:
-        server = VllmServer(folders.model, options, team, dtype, folders.private, folders.logs)
+    if hosts.rank % options.rollout_tp == 0:
+        server = VllmServer(folders.model, options, hosts, dtype, folders.private, folders.logs)
         cleanup.enter_context(server).wait_until_ready()
-    engine = vllm = VllmEngine(team, server, options.rollout_tp, folders.model, dtype, folders.private)
-    if not in_turns:
-        return engine, lambda trainer: SideBySide(engine, trainer.weights)
-    log.info("vLLM and the trainer take turns on the GPUs.")
-    vllm.sleep()
-    return engine, lambda trainer: InTurns(vllm, trainer)
+    engine = VllmEngine(hosts, server, options, folders.model, dtype, folders.private)
+    if in_turns:
+        log.info("vLLM and the trainer take turns on the GPUs.")
+        engine.sleep()
+    return engine
 
 
-def _must_take_turns(team: Team, settings: Mapping[str, Any], dtype: torch.dtype, model: Path) -> bool:
+def place(team: Team, engine: Engine | None, trainer: Offloadable | None, model: Path, dtype: torch.dtype) -> Placement:
+    if engine and trainer:
+        in_turns = isinstance(engine, VllmEngine) and engine.sleeps
+        return InTurns(cast(VllmEngine, engine), trainer) if in_turns else SideBySide(engine, trainer.weights)
+    size = bucket_bytes(HfWeights(model).shapes.values(), dtype)
+    if engine:
+        return EngineApart(WeightLink(team, size), engine)
+    assert trainer
+    return TrainerApart(WeightLink(team, size) if team.is_first else None, trainer.weights)
+
+
+def estimate_memory(team: Team, settings: Mapping[str, Any], dtype: torch.dtype, model: Path) -> Memory | None:
     if team.device.type == "cpu":
-        return False
+        return None
     shape = ModelShape.of(AutoConfig.from_pretrained(model).to_dict())
     precision = "fp32" if dtype == torch.float32 else "bf16"
-    return Memory(shape, {**settings, "gpus": team.size}, precision, torch.cuda.mem_get_info()[1]).takes_turns
+    return Memory(shape, {**settings, "gpus": team.size}, precision, torch.cuda.mem_get_info()[1])

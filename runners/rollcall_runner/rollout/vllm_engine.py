@@ -3,35 +3,38 @@
 from __future__ import annotations
 
 import json
-import math
 from pathlib import Path
 
 import torch
 
-from rollcall.spec.memory import BUCKET_BYTES
 from rollcall_runner.hf_weights import HfWeights
 from rollcall_runner.rollout import vllm_client
 from rollcall_runner.rollout.engine import Completion, NamedTensors, Sampling, in_groups
-from rollcall_runner.rollout.vllm_server import VllmServer
+from rollcall_runner.rollout.vllm_server import ServerOptions, VllmServer
 from rollcall_runner.rollout.weight_audit import complete_weights
-from rollcall_runner.rollout.weight_bucket import WeightBucket
+from rollcall_runner.rollout.weight_bucket import WeightBucket, bucket_bytes
 from rollcall_runner.team import Team
 
 
 class VllmEngine:
     def __init__(
-        self, team: Team, server: VllmServer | None, ranks: int, model: Path, dtype: torch.dtype, private_folder: Path
+        self,
+        team: Team,
+        server: VllmServer | None,
+        options: ServerOptions,
+        model: Path,
+        dtype: torch.dtype,
+        private_folder: Path,
     ) -> None:
         """Only a leader has a `server`, which is ready. Each rank shares a bucket with the worker on its own GPU."""
-        self.ranks = ranks
+        self.ranks, self.sleeps = options.rollout_tp, options.sleeps
         self._team = team
         self._server = server
         self._shapes = HfWeights(model).shapes
-        sizes = [math.prod(shape) * dtype.itemsize for shape in self._shapes.values()]
-        size = max(max(sizes), min(sum(sizes), BUCKET_BYTES))
+        size = bucket_bytes(self._shapes.values(), dtype)
         self._bucket = WeightBucket.create(size, team.device, private_folder / f"weights-{team.rank}")
         handles = team.gather(self._bucket.handle())
-        self._call_workers("rollcall_open_bucket", handles[team.rank : team.rank + ranks])
+        self._call_workers("rollcall_open_bucket", handles[team.rank : team.rank + self.ranks])
 
     def generate(self, prompts: list[list[int]], sampling: Sampling, version: int) -> list[list[Completion]]:
         if not self._server:

@@ -6,16 +6,22 @@ Only JSON describes it, so no pickle crosses HTTP, and the number of transfers f
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from rollcall.spec.memory import BUCKET_BYTES
 from rollcall_runner.rollout.engine import NamedTensors
 
 _ALIGNMENT = 256
 Layout = list[dict[str, Any]]
+
+
+def bucket_bytes(shapes: Iterable[list[int]], dtype: torch.dtype) -> int:
+    sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]
+    return max(max(sizes), min(sum(sizes), BUCKET_BYTES))
 
 
 class WeightBucket:
