@@ -61,14 +61,14 @@ smollm2-bf16-gpu-vllm-gsm8k:
       data: { path: openai/gsm8k, subset: main, prompt-key: question, answer-key: answer }
       reward: math
       steps: 24
-      prompts-per-step: 32
-      samples-per-prompt: 8
+      prompts-per-step: 24
+      samples-per-prompt: 6
       max-prompt-len: 320
       max-response-len: 256
       max-tokens-per-gpu: 16384
       temperature: 0.7
       lr: 3e-6
-      rollout: { gpu-memory-utilization: 0.2, extra-args: [--kv-cache-memory-bytes, 8G] }
+      rollout: { gpu-memory-utilization: 0.2, extra-args: [--kv-cache-memory-bytes, 4G] }
       search-space:
       - { gpus: 1, logp: [fused, native] }
       gate: { kind: kernel, baseline: { logp: native }, candidate: { logp: fused } }

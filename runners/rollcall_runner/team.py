@@ -56,12 +56,12 @@ class Team:
     def own_group(self, name: str, members: Sequence[int], on_device: bool) -> dist.ProcessGroup:
         """Only the members call it. `new_group` will not do, since it draws on one default group."""
         kinds = dist.ProcessGroup.BackendType
-        shape: Any = (dist.PrefixStore(name, self.store), members.index(self.rank), len(members))
-        group = dist.ProcessGroup(*shape)
+        shape: Any = (dist.PrefixStore(name, self.store), members.index(self.rank), len(members), _PATIENCE)
+        group = dist.ProcessGroup(*shape[:3])
         group._set_default_backend(kinds.GLOO)
-        group._register_backend(torch.device("cpu"), kinds.GLOO, dist.ProcessGroupGloo(*shape, timeout=_PATIENCE))
+        group._register_backend(torch.device("cpu"), kinds.GLOO, dist.ProcessGroupGloo(*shape))
         if on_device and self.device.type == "cuda":
-            group._register_backend(self.device, kinds.NCCL, dist.ProcessGroupNCCL(*shape, timeout=_PATIENCE))
+            group._register_backend(self.device, kinds.NCCL, dist.ProcessGroupNCCL(*shape))
         return group
 
     @property

@@ -6,10 +6,12 @@ import signal
 import time
 
 import pytest
+import yaml
 from tests.support.jobs import REWARD, run_folder, small_job, start_runner
 from tests.support.models import tiny_model
 from tests.support.trajectories import MOE
 
+from rollcall.config.paths import kit_dir
 from rollcall.spec import EXIT_INTERRUPTED, JobResult
 
 pytestmark = pytest.mark.slow
@@ -107,17 +109,20 @@ def test_a_model_that_cannot_be_had_fails_with_its_place(tmp_path, monkeypatch):
     assert JobResult.read(folder.result).error.startswith("configs/test-master.yaml:9: model nobody/no-such-model: ")
 
 
-# The pre-gate entry's layout, on two processes in the place of two GPUs.
-PREGATE = {
-    **{"cpu_ranks": 2, "tp": 2, "ep": 2, "rollout_tp": 2, "prompts_per_step": 2, "samples_per_prompt": 8},
-    **{"grad_dtype": "bf16", "optimizer": "cpu-adam", "recompute": True, "steps": 8, "lr": 5e-3},
-}
+def pregate_layout():
+    """The shipped entry's layout and memory settings, on processes in the place of its GPUs."""
+    entry = yaml.safe_load((kit_dir() / "configs/nvidia-master.yaml").read_text())["qwen3moe-bf16-h100-vllm"]
+    scenario = entry["scenarios"]["rl"][0]
+    (row,) = scenario["search-space"]
+    layout = {name: row[name] for name in ("tp", "ep", "cp", "rollout-tp")} | {"cpu-ranks": row["gpus"]}
+    kept = {name: scenario[name] for name in ("grad-dtype", "optimizer", "max-tokens-per-gpu", "prompts-per-step")}
+    return layout | kept | {"samples-per-prompt": 8, "steps": 8, "lr": 5e-3}
 
 
 def test_the_pregate_layout_learns_through_a_warning_and_a_ranks_death(tmp_path):
     model = tiny_model(tmp_path / "model", "qwen3_moe", **MOE, tie_word_embeddings=False)
     held_out = {"data": {"path": "prompts.jsonl"}, "interval": 3, "max-prompts": 5, "temperature": 1.0}
-    folder = run_folder(tmp_path / "run", small_job(tmp_path, model, "bf16", eval=held_out, **PREGATE))
+    folder = run_folder(tmp_path / "run", small_job(tmp_path, model, "bf16", eval=held_out, **pregate_layout()))
     (tmp_path / "my_reward.py").write_text(SIGNALLING)
 
     (tmp_path / "signal").write_text(f"1 {signal.SIGKILL}")

@@ -1,17 +1,27 @@
 """The embedded engine, the weight bucket, and vLLM's replies. tests/e2e/ has the real server."""
 
+import base64
+import contextlib
+import io
 import json
+import sys
+from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
+from tests.support.jobs import small_settings
 from tests.support.models import tiny_model
+from tests.support.trainers import team
 from transformers import AutoModelForCausalLM
 
-from rollcall_runner.errors import JobError
+from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.rollout.embedded import EmbeddedEngine
 from rollcall_runner.rollout.engine import Completion, Sampling, stop_token_ids
 from rollcall_runner.rollout.vllm_client import parse_completion
+from rollcall_runner.rollout.vllm_server import ServerOptions, VllmServer
 from rollcall_runner.rollout.weight_bucket import WeightBucket
+from rollcall_runner.settings import pick
 
 pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
@@ -91,3 +101,49 @@ def test_a_reply_keeps_its_ids():
 def test_a_broken_reply_is_refused(bad, message):
     with pytest.raises(JobError, match=message):
         parse_completion(bad, 3)
+
+
+@pytest.mark.parametrize(("experts", "is_refused"), [([3, 1], False), ([2, 2], True), ([-1, 2], True)])
+def test_a_tokens_experts_must_be_distinct(experts, is_refused):
+    stored, routed = io.BytesIO(), reply([4], [-1.0])
+    numpy.save(stored, numpy.array([[[0, 1]], [experts]]))
+    routed["choices"][0]["routed_experts"] = base64.b64encode(stored.getvalue())
+    with pytest.raises(JobError, match="missing or repeated") if is_refused else contextlib.nullcontext():
+        assert parse_completion(routed, 2).routes.tolist() == [[[0, 1]], [experts]]
+
+
+# Stands in for vLLM: it loses the race for a port so many times, and then listens.
+RACING = """#!{python}
+import pathlib, socket, sys, time
+starts = pathlib.Path(__file__).with_name("starts")
+starts.write_text(starts.read_text() + "x")
+server = socket.socket(socket.AF_UNIX)
+server.bind(sys.argv[sys.argv.index("--uds") + 1])
+if len(starts.read_text()) <= {losses}:
+    sys.exit("DistNetworkError: The server socket has failed to listen. name: EADDRINUSE")
+server.listen()
+time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize("losses", [2, 3])
+def test_an_engine_that_loses_its_port_is_started_again_twice(tmp_path, monkeypatch, losses):
+    (tmp_path / "starts").touch()
+    (tmp_path / "vllm").write_text(RACING.format(python=sys.executable, losses=losses))
+    (tmp_path / "vllm").chmod(0o755)
+    monkeypatch.setenv("ROLLCALL_VLLM_PYTHON", str(tmp_path / "vllm"))
+    settings = small_settings()
+    options = pick(ServerOptions, settings | settings["rollout"] | {"sleeps": False})
+    server = VllmServer(tmp_path, options, SimpleNamespace(rank=0, device=CPU), torch.float32, tmp_path, tmp_path)
+    with pytest.raises(ChildDied, match="EADDRINUSE") if losses == 3 else contextlib.nullcontext(), server:
+        server.process.check()
+    assert (tmp_path / "starts").read_text() == "xxx"
+
+
+def test_a_group_of_its_own_carries_objects_and_the_devices_tensors():
+    group, tensor = team().own_group("test", [0], on_device=True), torch.arange(4, device=team().device)
+    copy = torch.empty_like(tensor)
+    torch.distributed.broadcast_object_list([{"layout": 1}], group=group, group_src=0)
+    torch.distributed.broadcast(tensor, group=group, group_src=0)
+    torch.distributed.all_gather_into_tensor(copy, tensor, group)
+    assert copy.tolist() == [0, 1, 2, 3]

@@ -50,7 +50,7 @@ def start_engine(
     server = None
     if hosts.rank % options.rollout_tp == 0:
         server = VllmServer(folders.model, options, hosts, dtype, folders.private, folders.logs)
-        cleanup.enter_context(server).wait_until_ready()
+        cleanup.enter_context(server)
     engine = VllmEngine(hosts, server, options, folders.model, dtype, folders.private)
     if in_turns:
         log.info("vLLM and the trainer take turns on the GPUs.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import shlex
 import socket
 import sys
@@ -16,12 +17,14 @@ import torch
 import rollcall.spec
 import rollcall_runner
 from rollcall.spec import UserError
-from rollcall_runner.errors import JobError
+from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.rollout.child_process import ChildProcess
 from rollcall_runner.team import Team
 
 log = logging.getLogger(__name__)
 _START_LIMIT_S = 1800
+_STARTS = 3
+_PORT_TAKEN = re.compile("EADDRINUSE|address already in use", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -49,17 +52,31 @@ class VllmServer:
         self._log_file = logs / (f"vllm-{number}.log" if number else "vllm.log")
 
     def __enter__(self) -> VllmServer:
-        log.info("Starting %s", shlex.join(self._argv))
-        try:
-            self.process = ChildProcess("vLLM", self._argv, self._environment, self._log_file)
-        except OSError as error:
-            raise UserError(f"cannot start {self._argv[0]} ({error.strerror}). Check ROLLCALL_VLLM_PYTHON.") from error
+        """Returns once it is ready. vLLM picks a free port for its workers, which another engine may take first."""
+        for tries_left in reversed(range(_STARTS)):
+            self._start()
+            try:
+                self._wait_until_ready()
+            except BaseException as error:
+                self.process.stop()
+                if not (tries_left and isinstance(error, ChildDied) and _PORT_TAKEN.search(str(error))):
+                    raise
+                self.socket.unlink(missing_ok=True)
+            else:
+                break
         return self
 
     def __exit__(self, *_: object) -> None:
         self.process.stop()
 
-    def wait_until_ready(self) -> None:
+    def _start(self) -> None:
+        log.info("Starting %s", shlex.join(self._argv))
+        try:
+            self.process = ChildProcess("vLLM", self._argv, self._environment, self._log_file)
+        except OSError as error:
+            raise UserError(f"cannot start {self._argv[0]} ({error.strerror}). Check ROLLCALL_VLLM_PYTHON.") from error
+
+    def _wait_until_ready(self) -> None:
         """vLLM binds its socket at once, but listens only when the model is loaded."""
         deadline = time.monotonic() + _START_LIMIT_S
         while True:
