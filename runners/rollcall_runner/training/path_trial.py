@@ -22,7 +22,7 @@ from rollcall_runner.training.model import Policy
 from rollcall_runner.training.optimizer import Optimizer
 
 PATHS = ("native", "fused")
-REPEATS = 12
+REPEATS = 24
 _SHARES_OF_A_MICRO_BATCH = (1 / 8, 1 / 4, 1 / 2, 1)
 _USABLE_SHARE_OF_MEMORY = 0.85
 
