@@ -76,8 +76,10 @@ def test_the_run_folder(unbroken):
 
 def test_a_finished_job_is_not_run_again(unbroken):
     before = unbroken.metrics.read_bytes()
+    (unbroken.root / "later.txt").touch()
     assert finish(unbroken) == 0
     assert unbroken.metrics.read_bytes() == before
+    assert "later.txt" not in unbroken.manifest.read_text()
 
 
 def test_a_run_that_is_warned_then_killed_ends_equal_to_an_unbroken_one(tmp_path, model, unbroken):

@@ -98,7 +98,7 @@ def test_too_few_steps_never_pass(tmp_path, steps):
         ("model_gradient.norm", 0.0, "inconclusive"),
         ("fused_fallbacks", 1, "fail"),
         ("fused_calls", 0, "fail"),
-        ("paths.fused.seconds", [math.nan] * 12, "inconclusive"),
+        ("paths.fused.seconds", [math.nan] * 24, "inconclusive"),
         ("paths.fused.seconds", [0.001], "inconclusive"),
         ("paths.fused.peak_bytes", 0, "inconclusive"),
         ("paths.fused", "gone", "inconclusive"),

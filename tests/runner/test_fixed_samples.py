@@ -1,15 +1,22 @@
 """The kernel gate's fixed samples: they measure both paths truly, notice a wrong kernel, and leave no trace."""
 
+import json
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tests.support.jobs import small_settings
+from tests.support.models import tiny_tokenizer
+from tests.support.runs import KERNEL_GATE, TIMINGS, kernel_pair
 from tests.support.trainers import trainer_for
 from tests.support.trajectories import copied, reference_logprobs, reference_model, trajectories
 
+from rollcall.evidence.gates import judge_gate
+from rollcall.spec import RunFolder
 from rollcall_kernels import UnsupportedInput, linear_grpo_loss
 from rollcall_runner.rl.dataset import Problem
-from rollcall_runner.rl.fixed_samples import FixedSamples
+from rollcall_runner.rl.fixed_samples import FixedSamples, try_both_paths
 from rollcall_runner.rl.prompts import Prompt
 from rollcall_runner.training import logprobs, path_trial
 
@@ -29,10 +36,21 @@ def test_in_fp32_both_paths_meet_the_yardstick(model_folder, changes):
     for measured in record["paths"].values():
         assert measured["logprob_mean"] == pytest.approx(expected, abs=1e-4)
         assert max(measured[name] for name in ERRORS) < 1e-4
-        assert len(measured["seconds"]) == path_trial.REPEATS
+        assert len(measured["seconds"]) == TIMINGS
     assert record["model_gradient"]["norm"] > 0
     assert record["model_gradient"]["fused_to_native"] < 1e-4
     assert (record["fused_fallbacks"], record["share_of_micro_batch"]) == (0, 1)
+
+
+def test_the_gate_reads_what_the_runner_writes(model_folder, tmp_path):
+    prompts, folder = [Prompt(0, [5, 6, 7], Problem("", [], "an answer"))], RunFolder(tmp_path)
+    try_both_paths(trainer_for(model_folder), prompts, tiny_tokenizer(), small_settings(), folder)
+    record = json.loads(folder.fixed_samples.read_text())
+    assert (record["samples"], record["response_tokens"]) == (8, 64)
+    (comparison,) = judge_gate(KERNEL_GATE, kernel_pair(tmp_path, fixed=record)).comparisons
+    *others, gain = comparison.conditions  # a model this small gains nothing
+    assert {each.verdict for each in others} == {"pass", "note"}
+    assert gain.values["seconds"]["native"] > 0
 
 
 def test_training_goes_on_as_if_there_had_been_no_trial(model_folder):

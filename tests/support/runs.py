@@ -14,6 +14,7 @@ from rollcall.spec.serving import RequestRecord
 KERNEL_GATE = {"kind": "kernel", "baseline": {"logp": "native"}, "candidate": {"logp": "fused"}}
 ENVIRONMENT = {"python": "3.12.1", "packages": {"torch": "2.11.0"}, "hardware": {"gpu": "H100"}}
 PROVENANCE = {"kit": "a" * 64, "reward": "b" * 64, "lock": "c" * 64, "contents": {"model": "1" * 40, "data": "d" * 64}}
+TIMINGS = 24  # of each path on the fixed samples
 _COUNTERS = "train/rl_kernel_linear_logp"
 
 
@@ -65,7 +66,7 @@ def fixed_samples(time_ratio=0.6, memory_ratio=0.7, deviation=0.02, seed=0):
     def path(error, seconds, peak):
         errors = {"logprob_error_mean": error, "logprob_error_max": 8 * error}
         errors |= {"hidden_grad_error": 0.002 + error / 2, "weight_grad_error": 0.002 + error / 3}
-        timings = seconds * (1 + noise(rng, 12, deviation, 0.3))
+        timings = seconds * (1 + noise(rng, TIMINGS, deviation, 0.3))
         return errors | {"logprob_mean": -3.3, "seconds": timings.tolist(), "peak_bytes": peak}
 
     return {

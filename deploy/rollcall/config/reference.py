@@ -19,6 +19,7 @@ def reference() -> str:
     sections = [
         ("An entry of a master file", master["entry"]),
         ("An `rl` scenario", master["rl"]),
+        ("An item of `gate.require`", master["requirement"]),
         ("Settings of an `rl` scenario", settings_group("rl")),
         ("A serving scenario: `fixed-seq-len` or `agentic-coding`", master["agentic-coding"]),
         ("Concurrency of a serving row", master["fixed-seq-len-row"]),

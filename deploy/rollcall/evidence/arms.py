@@ -89,7 +89,7 @@ def _obstacles(pair: Pair, arm: Collection[str]) -> Iterator[Condition]:
     if not unfinished and (found := differences(*pair, arm)):
         more = f"; and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
         figures = f"the runs differ outside the arm, in {'; '.join(found[:_MOST_NAMED])}{more}"
-        rule = "code, lock, packages, workload and topology agree outside the arm"
+        rule = "code, lock, packages, workload and topology agree outside the arm, which `compare --arm` can widen"
         yield Condition("refused", INCONCLUSIVE, figures, rule, {"differences": found})
 
 

@@ -10,7 +10,7 @@ from rollcall.evidence.run import Run
 from rollcall.sweep.axes import flatten
 from rollcall.sweep.select import shown
 
-_WITHOUT_EFFECT = ("fixed-samples", "monitoring")
+_WITHOUT_EFFECT = ("fixed-samples",)
 # What changes with a setting, and so belongs to an arm that sets it.
 _FOLLOWS = {
     "reward": ("reward code",),
@@ -30,6 +30,15 @@ def differences(one: Run, other: Run, arm: Collection[str]) -> list[str]:
         for name in ours | theirs
         if ours.get(name) != theirs.get(name)
     ]
+
+
+def differing_settings(one: Run, other: Run) -> list[str]:
+    ours, theirs = _without(one.settings, ()), _without(other.settings, ())
+    for name, content in _contents(one).items():
+        if content and content == _contents(other).get(name):
+            ours[f"{name}.path"] = theirs[f"{name}.path"] = content
+    names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+    return [name for name in names if not any(name in _FOLLOWS.get(leader, ()) for leader in names)]
 
 
 def settings_outside(run: Run, arm: Collection[str]) -> dict[str, Any]:

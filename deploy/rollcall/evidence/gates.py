@@ -21,16 +21,22 @@ Arm = tuple[str, Sequence[Run]]  # its name, and its runs
 def judge_gate(gate: Mapping[str, Any], folders: Sequence[Path]) -> GateReport:
     """`gate` is a scenario's, and `folders` are its jobs'. What is missing or damaged makes it inconclusive."""
     try:
-        return judge_runs(gate, [Run(folder) for folder in folders])
+        runs = [Run(folder) for folder in folders]
     except (UserError, OSError) as error:
-        names = (described(flatten(gate[arm])) for arm in ("baseline", "candidate"))
-        return GateReport(gate["kind"], next(names), next(names), [Comparison("", [], [_unreadable(error)])])
+        return _not_judged(gate, error)
+    return judge_runs(gate, runs)
 
 
-def judge_runs(gate: Mapping[str, Any], runs: Sequence[Run]) -> GateReport:
+def judge_runs(gate: Mapping[str, Any], runs: Sequence[Run], absent: Sequence[str] = ()) -> GateReport:
+    """`absent` names the scenario's jobs that have no folder to read."""
+    if absent:
+        return _not_judged(gate, f"job {absent[0]} has not started, or its folder is damaged")
     picks = [flatten(gate[arm]) for arm in ("baseline", "candidate")]
     baseline, candidate = ((described(pick), [run for run in runs if run.has(pick)]) for pick in picks)
-    return judge_arms(gate, baseline, [candidate], {name for pick in picks for name in pick})
+    try:
+        return judge_arms(gate, baseline, [candidate], {name for pick in picks for name in pick})
+    except (UserError, OSError) as error:
+        return _not_judged(gate, error)
 
 
 def judge_arms(gate: Mapping[str, Any], baseline: Arm, candidates: Sequence[Arm], arm: Collection[str]) -> GateReport:
@@ -65,15 +71,14 @@ def _by_step(gate: Mapping[str, Any], titled: list[tuple[str, Experiment]]) -> I
         for pairs in [experiment.pairs] if together else [[pair] for pair in experiment.pairs]:
             settings = pairs[0].candidate.settings if len(pairs) < len(experiment.pairs) else {}
             repeat = described({name: settings[name] for name in REPEAT_SETTINGS if name in settings})
-            try:
-                conditions = [*experiment.notes, *judge(pairs)]
-            except UserError as error:
-                conditions = [_unreadable(error)]
+            conditions = [*experiment.notes, *judge(pairs)]
             yield Comparison(_joined(title, repeat), [run.id for pair in pairs for run in pair], conditions)
 
 
-def _unreadable(error: Exception) -> Condition:
-    return Condition("readable runs", INCONCLUSIVE, str(error))
+def _not_judged(gate: Mapping[str, Any], cause: object) -> GateReport:
+    baseline, candidate = (described(flatten(gate[arm])) for arm in ("baseline", "candidate"))
+    obstacle = Condition("readable runs", INCONCLUSIVE, str(cause))
+    return GateReport(gate["kind"], baseline, candidate, [Comparison("", [], [obstacle])])
 
 
 def _joined(*words: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,10 @@ import numpy as np
 
 from rollcall.evidence import run as metric
 from rollcall.evidence.arms import Pair
-from rollcall.evidence.figures import amount, change, number
+from rollcall.evidence.figures import amount, change, counted, number
 from rollcall.evidence.intervals import ALPHA, Interval, correlated_mean
+from rollcall.evidence.objects import read_object
 from rollcall.evidence.steps import Steps, means
-from rollcall.evidence.tables import read_object
 from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, NOTE, PASS, Condition, any_of, below, holds
 from rollcall.spec import UserError
 
@@ -73,7 +73,10 @@ def kernel_conditions(pair: Pair, min_gain: float, pairs: int) -> Iterator[Condi
         yield Condition("arms", INCONCLUSIVE, figures, "the baseline is native and the candidate fused")
         return
     steps = Steps(pair)
-    sound = [steps.enough(), steps.finite(_NEEDED)]
+    sound = [
+        steps.enough(),
+        steps.finite(_NEEDED, "log-prob, loss, reward, gradient norm, gap, counters, time and peak"),
+    ]
     yield from sound
     fixed = _read_fixed_samples(pair.candidate)
     yield from _liveness(steps, fixed)
@@ -107,8 +110,8 @@ def _liveness(steps: Steps, fixed: _FixedSamples | None) -> Iterator[Condition]:
     calls, tokens = (
         candidate.column(name)[steps.warm_up :].compressed() for name in (metric.FUSED_CALLS, metric.FUSED_TOKENS)
     )
-    if calls.size and tokens.size:
-        figures = f"at least {calls.min():g} calls and {number(tokens.min())} tokens a step"
+    if calls.size and tokens.size and np.isfinite([calls.min(), tokens.min()]).all():
+        figures = f"at least {counted(int(calls.min()), 'call')} and {counted(int(tokens.min()), 'token')} a step"
         values = {"fewest_calls": float(calls.min()), "fewest_tokens": float(tokens.min())}
         verdict = holds(calls.min() > 0 and tokens.min() > 0 and (not fixed or fixed.fused_calls > 0))
         yield Condition("fused path live", verdict, figures, "positive call and token deltas at each step", values)
@@ -171,6 +174,11 @@ def _training(steps: Steps, fixed: _FixedSamples, alpha: float) -> Iterator[Cond
     yield Condition("in training", NOTE, figures, "each arm had its own samples, so this decides nothing")
 
 
+def time_change(native: Sequence[float], fused: Sequence[float]) -> Interval:
+    """Relative, from timings that were taken in turns."""
+    return Interval(*np.expm1(correlated_mean(np.log(fused) - np.log(native), trim=TRIMMED_TIMINGS)).tolist())
+
+
 def _gain(fixed: _FixedSamples, min_gain: float) -> Condition:
     native, fused = fixed.paths.native, fixed.paths.fused
     name = "log-prob time or peak VRAM"
@@ -183,8 +191,7 @@ def _gain(fixed: _FixedSamples, min_gain: float) -> Condition:
         return Condition(name, INCONCLUSIVE, "a timing or a peak is no positive number", rule)
 
     before, after = float(np.median(native.seconds)), float(np.median(fused.seconds))
-    logarithms = correlated_mean(np.log(fused.seconds) - np.log(native.seconds), trim=TRIMMED_TIMINGS)
-    time = Interval(*map(math.expm1, logarithms))
+    time = time_change(native.seconds, fused.seconds)
     verdicts = {"time": below(time, -min_gain), "memory": FAIL}
     figures = f"time {amount('_s', before)} → {amount('_s', after)}, {change(time, True)}"
     values: dict[str, Any] = {"seconds": {"native": before, "fused": after}, "time_change": time}

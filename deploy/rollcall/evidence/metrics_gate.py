@@ -15,7 +15,6 @@ from rollcall.evidence.verdict import INCONCLUSIVE, PASS, Condition, below, hold
 
 FEWEST_SEEDS = 3
 LIMITS = ("at-most", "at-least")
-COMPARISONS = ("lower", "higher", "not-higher", "not-lower")
 
 
 def metrics_conditions(pairs: Sequence[Pair], gate: Mapping[str, Any]) -> Iterator[Condition]:
@@ -28,7 +27,7 @@ def metrics_conditions(pairs: Sequence[Pair], gate: Mapping[str, Any]) -> Iterat
     if all(check.verdict == PASS for check in shown):
         for requirement in gate["require"]:
             series = [steps.judged(requirement["metric"]) for steps in every]
-            yield (_limit if requirement["is"] in LIMITS else _comparison)(requirement, series)
+            yield (_limit if requirement["is"] in LIMITS else compared)(requirement, series)
 
 
 def fraction(value: float | str) -> float:
@@ -48,7 +47,7 @@ def _limit(requirement: Mapping[str, Any], series: list[tuple[np.ndarray, np.nda
     return Condition(name, holds(worst <= limit if is_ceiling else worst >= limit), figures, rule, {"worst": worst})
 
 
-def _comparison(requirement: Mapping[str, Any], series: list[tuple[np.ndarray, np.ndarray]]) -> Condition:
+def compared(requirement: Mapping[str, Any], series: list[tuple[np.ndarray, np.ndarray]]) -> Condition:
     metric, wanted, by = requirement["metric"], requirement["is"], requirement.get("by", 0)
     name = f"{metric} {wanted.replace('-', ' ')}" + (f" by more than {by}" if by else "")
     relative, over_seeds = isinstance(by, str), len(series) > 1

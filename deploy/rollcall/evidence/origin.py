@@ -1,4 +1,4 @@
-"""What only the submitting shell knows, noted in the spec for the job's manifest."""
+"""What only the submitting shell knows, noted in the spec for the job's manifest and its monitoring."""
 
 from __future__ import annotations
 
@@ -8,15 +8,21 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rollcall.checks.secrets import hide_secrets
+from rollcall.checks.secrets import hide_secrets, secret_spans
 from rollcall.config.git import Git
 from rollcall.config.runner import Runner
 from rollcall.spec import JobSpec
+from rollcall.sweep.sources import data_sources
 
 
 def with_origin(spec: JobSpec, project: Path, runner: Runner) -> JobSpec:
-    origin = {"git": git_state(project), "submitted_with": command_line(), "runner": _as_configured(runner)}
-    return dataclasses.replace(spec, provenance=spec.provenance | origin)
+    """Call it before the spec's paths are turned to the snapshot."""
+    paths = {"model": spec.model} | {".".join(place): path for place, path in data_sources(spec.settings).items()}
+    origin: dict[str, Any] = {"git": git_state(project), "submitted_with": command_line(), "paths": paths}
+    origin["runner"] = _as_configured(runner)
+    origin["withheld"] = [name for name in spec.provenance.get("files", ()) if _holds_secret(project / name)]
+    monitoring = {"listen": "loopback" if runner.executor == "local" else "none", **runner.monitoring}
+    return dataclasses.replace(spec, provenance=spec.provenance | origin, monitoring=monitoring)
 
 
 @functools.cache
@@ -32,6 +38,12 @@ def git_state(project: Path) -> dict[str, Any] | None:
 @functools.cache
 def command_line() -> list[str]:
     return ["rollcall", *hide_secrets("\n".join(word.replace("\n", " ") for word in sys.argv[1:])).splitlines()]
+
+
+@functools.cache
+def _holds_secret(file: Path) -> bool:
+    """Of a reward's code, which a bundle would otherwise hold a copy of."""
+    return file.suffix == ".py" and any(secret_spans(file.read_text(encoding="utf-8", errors="replace")))
 
 
 @functools.cache

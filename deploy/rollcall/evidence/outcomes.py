@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from rollcall.evidence.objects import read_rows
 from rollcall.evidence.run import Run
-from rollcall.evidence.tables import read_rows
 from rollcall.spec import UserError
 from rollcall.spec.serving import RequestRecord, ServingSummary
 

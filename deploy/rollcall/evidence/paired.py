@@ -51,11 +51,12 @@ def percentile_changes(
     orders = [np.argsort(values) for values in (baseline, candidate)]
 
     def changes(drawn: np.ndarray, axis: int = -1) -> np.ndarray:
-        times_drawn = np.array([np.bincount(row, minlength=count) for row in np.atleast_2d(drawn)])
+        times_drawn = np.array([np.bincount(row, minlength=count) for row in np.atleast_2d(drawn)], dtype=np.int32)
         found = []
         for values, order in zip((baseline, candidate), orders, strict=True):
-            below = times_drawn[:, blocks[order]].cumsum(1)
-            found.append(values[order][[(below >= share * below[:, -1:]).argmax(1) for share in shares]])
+            below = times_drawn[:, blocks[order]].cumsum(1, dtype=np.int32)
+            ranks = np.ceil(shares[:, None] * below[:, -1]).astype(np.int32)
+            found.append(values[order][[(below >= rank[:, None]).argmax(1) for rank in ranks]])
         return (found[1] / found[0] - 1).reshape(len(shares), *drawn.shape[:-1])
 
     bounds = stats.bootstrap(

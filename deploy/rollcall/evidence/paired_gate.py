@@ -10,13 +10,14 @@ import numpy as np
 
 from rollcall.evidence.arms import Pair
 from rollcall.evidence.figures import amount, change, counted
-from rollcall.evidence.intervals import ALPHA, independent_mean
+from rollcall.evidence.intervals import ALPHA, correlated_mean, independent_mean
 from rollcall.evidence.outcomes import read_outcomes
 from rollcall.evidence.paired import fewest_pairs_for, percentile_changes, percentile_of, sign_flip_p
 from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, NOTE, PASS, Condition
 from rollcall.spec.serving import RequestRecord
 
 PERCENTILES = (50, 95, 99)
+FEWEST_PROMPTS = 30
 MOST_UNPAIRED = 0.05
 BETTER, WORSE, ALIKE = "significantly better", "significantly worse", "no significant difference"
 
@@ -56,7 +57,8 @@ class PairedOutcomes:
     def tests(self) -> int:
         scores, failures = self.values(_score), self.values(_failed)
         has_failures = failures.baseline.any() or failures.candidate.any()
-        return bool(scores.prompts.size) + bool(has_failures) + len(_percentiles(self.values(_latency)))
+        percentiles = _percentiles(self.values(_latency))
+        return bool(scores.prompts.size) + bool(has_failures) + bool(percentiles) + len(percentiles)
 
 
 def paired_conditions(outcomes: PairedOutcomes, tests: int, min_gain: float) -> list[Condition]:
@@ -72,8 +74,8 @@ def paired_conditions(outcomes: PairedOutcomes, tests: int, min_gain: float) -> 
     }
     summary = "; ".join(f"{finding} in {', '.join(names)}" for finding, names in found.items() if names)
     verdict = FAIL if found[WORSE] else PASS if found[BETTER] else INCONCLUSIVE
-    rule = f"better in one measure and worse in none; {counted(tests, 'test')} in all share a 5% risk"
-    return [pairing, *measures, Condition("a win", verdict, summary or ALIKE, rule, {"tests": tests})]
+    rule = f"better in one measure and worse in none, at a risk of 5% over {counted(tests, 'test')}"
+    return [pairing, *measures, Condition("result", verdict, summary or ALIKE, rule, {"tests": tests})]
 
 
 def _pairing(outcomes: PairedOutcomes) -> Condition:
@@ -116,7 +118,7 @@ def _measures(outcomes: PairedOutcomes, tests: int, min_gain: float) -> Iterator
 
 def _mean(name: str, values: _Values, tests: int, better_sign: int) -> Condition:
     differences = values.candidate - values.baseline
-    totals, sizes = np.bincount(values.prompts, differences), np.bincount(values.prompts)
+    totals = np.bincount(values.prompts, differences)
     p, mean = sign_flip_p(totals), float(differences.mean())
     corrected = min(1.0, p * tests)
     finding = ALIKE if corrected > ALPHA else BETTER if mean * better_sign > 0 else WORSE
@@ -125,33 +127,46 @@ def _mean(name: str, values: _Values, tests: int, better_sign: int) -> Condition
     found |= {"baseline": values.baseline.mean(), "candidate": values.candidate.mean()}
     figures = f"{values.baseline.mean():.3f} → {values.candidate.mean():.3f}"
     if len(totals) > 1 and differences.any():
-        # Each prompt's pull on the mean, which allows for prompts with more repeats than others.
-        found["difference"] = interval = independent_mean(mean + (totals - mean * sizes) / sizes.mean(), ALPHA / tests)
+        found["difference"] = interval = independent_mean(_pulls(values), ALPHA / tests)
         figures += f", {change(interval, False)}"
     figures += f"; {ups:,} up, {downs:,} down; corrected p = {corrected:.2g}: {finding}"
     return Condition(name, NOTE, figures, "a sign-flip test over prompts, exact for yes-or-no outcomes", found)
 
 
 def _latencies(values: _Values, tests: int, min_gain: float) -> Iterator[Condition]:
-    tested, alpha = _percentiles(values), ALPHA / tests
-    intervals = dict(zip(tested, percentile_changes(*values, tested, alpha), strict=True)) if tested else {}
-    rule = f"the whole {100 * (1 - alpha):.4g}% bootstrap interval is over {100 * min_gain:g}% from the baseline"
-    for percentile in PERCENTILES if values.prompts.size else ():
-        name = f"latency p{percentile}"
-        before, after = (percentile_of(side, percentile) for side in (values.baseline, values.candidate))
+    if not values.prompts.size:
+        return
+    sides, alpha, percentiles = (values.baseline, values.candidate), ALPHA / tests, _percentiles(values)
+    measures = {"mean": [side.mean() for side in sides]}
+    measures |= {f"p{each}": [percentile_of(side, each) for side in sides] for each in PERCENTILES}
+    intervals = {}
+    if percentiles:
+        intervals["mean"] = correlated_mean(_pulls(values), alpha).over(values.baseline.mean())
+        changes = percentile_changes(*values, percentiles, alpha)
+        intervals |= {f"p{each}": interval for each, interval in zip(percentiles, changes, strict=True)}
+    rule = f"the whole {100 * (1 - alpha):.4g}% interval is over {100 * min_gain:g}% from the baseline"
+    for name, (before, after) in measures.items():
         figures, found = f"{amount('_s', before)} → {amount('_s', after)}", {"baseline": before, "candidate": after}
-        if (interval := intervals.get(percentile)) is None:
-            yield Condition(name, NOTE, f"{figures}; not tested", f"needs {fewest_pairs_for(percentile)} pairs", found)
+        if (interval := intervals.get(name)) is None:
+            yield Condition(f"latency {name}", NOTE, f"{figures}; too few requests to test", "", found)
             continue
         finding = BETTER if interval.high < -min_gain else WORSE if interval.low > min_gain else ALIKE
         figures += f", {change(interval, True)}: {finding}"
-        yield Condition(name, NOTE, figures, rule, {**found, "change": interval, "finding": finding})
+        yield Condition(f"latency {name}", NOTE, figures, rule, {**found, "change": interval, "finding": finding})
 
 
 def _percentiles(latencies: _Values) -> list[int]:
-    """Those that there are enough pairs, and enough prompts to draw from, to test."""
-    prompts = len(set(latencies.prompts))
-    return [each for each in PERCENTILES if prompts >= 30 and len(latencies.prompts) >= fewest_pairs_for(each)]
+    """Those that there are enough pairs, and enough prompts to draw from, to test. The mean is tested with them."""
+    if len(set(latencies.prompts)) < FEWEST_PROMPTS:
+        return []
+    return [each for each in PERCENTILES if len(latencies.prompts) >= fewest_pairs_for(each)]
+
+
+def _pulls(values: _Values) -> np.ndarray:
+    """A number for each prompt, with the mean and the error of all differences, however many repeats each has."""
+    differences = values.candidate - values.baseline
+    totals, sizes = np.bincount(values.prompts, differences), np.bincount(values.prompts)
+    return np.asarray(differences.mean() + (totals - differences.mean() * sizes) / sizes.mean())
 
 
 def _score(record: RequestRecord) -> float | None:

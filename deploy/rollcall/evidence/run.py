@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rollcall.evidence.tables import Column, read_columns, read_object
+from rollcall.evidence.columns import Column, read_columns
+from rollcall.evidence.objects import read_object
 from rollcall.spec import JobResult, JobSpec, RunFolder, UserError
 from rollcall.spec.manifest import MANIFEST_VERSION
 from rollcall.sweep.axes import flatten
@@ -61,6 +62,11 @@ class Run:
     @functools.cached_property
     def manifest(self) -> dict[str, Any] | None:
         return read_object(self.folder.manifest, MANIFEST_VERSION)
+
+    @property
+    def gate(self) -> dict[str, Any] | None:
+        """That of its scenario, when it was submitted."""
+        return self.spec.provenance.get("gate")
 
     def has(self, settings: Mapping[str, Any]) -> bool:
         return all(self.settings.get(name) == value for name, value in settings.items())

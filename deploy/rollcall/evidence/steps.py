@@ -10,8 +10,8 @@ import numpy as np
 from rollcall.evidence.arms import Pair
 from rollcall.evidence.figures import amount
 from rollcall.evidence.intervals import FEWEST_VALUES
+from rollcall.evidence.objects import read_rows
 from rollcall.evidence.run import Run
-from rollcall.evidence.tables import read_rows
 from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, PASS, Condition
 
 MIN_STEPS = 24
@@ -36,10 +36,10 @@ class Steps:
         figures = f"{done[0]} and {done[1]}, of {self.min_steps} needed"
         return Condition("steps", verdict, figures, rule, dict(zip(Pair._fields, done, strict=True)))
 
-    def finite(self, metrics: Iterable[str]) -> Condition:
+    def finite(self, metrics: Iterable[str], in_words: str = "") -> Condition:
         """Warm-up steps count too. Only `eval` metrics may skip steps."""
         names = list(dict.fromkeys(metrics))
-        rule = f"every step has a finite {', '.join(names)}"
+        rule = f"every step has a finite {in_words or ', '.join(names)}"
         for role, run in reversed(self.pair._asdict().items()):
             for name in names:
                 column = run.column(name)
@@ -56,7 +56,7 @@ class Steps:
                 if missing.size and not name.startswith("eval"):
                     figures = f"the {role} lacks {name} at step {missing[0]}"
                     return Condition("finite metrics", INCONCLUSIVE, figures, rule)
-        return Condition("finite metrics", PASS, f"all {len(names)}, at every step of both runs", rule)
+        return Condition("finite metrics", PASS, "at every step of both runs", rule, {"metrics": names})
 
     def judged(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
         """The baseline's and the candidate's values, step by step."""

@@ -44,6 +44,7 @@ class JobSpec:
     project_dir: str = "."  # relative data paths, model folders and the reward module are found here
     origin: str = ""  # "file:line" of the scenario, for messages
     provenance: dict[str, Any] = field(default_factory=dict)  # hashes, commit and command, for the manifest
+    monitoring: dict[str, Any] = field(default_factory=dict)  # the runner's; it is no part of the id
     version: int = SPEC_VERSION
 
     def write(self, path: Path) -> None:
@@ -90,6 +91,8 @@ class RunFolder:
         self.requests = root / "requests.jsonl"  # this and the next: see serving.py
         self.serving = root / "serving.jsonl"
         self.inputs = root / "inputs"  # the reward's and the data's files
+        self.sinks = root / "sinks"  # TensorBoard's and Weights & Biases' own files
+        self.targets = root.parent / ".targets"  # of all jobs, since Prometheus can watch only one folder
         self.result = root / "result.json"
         self.manifest = root / "manifest.json"
 

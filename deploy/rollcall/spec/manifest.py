@@ -6,6 +6,7 @@ Standard library only, because this file is imported inside the image too.
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -18,9 +19,11 @@ MANIFEST_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 LAYOUT_SETTINGS = ("gpus", "cpu-ranks", "tp", "pp", "ep", "cp", "rollout-tp", "prefill", "decode")
 
-# No evidence: the scheduler's note, checkpoints to resume from, and what a killed writer left.
-_NOT_LISTED = re.compile(r"manifest\.json|attempt\.json|checkpoints/step-\d+|(.*/)?\.[^/]*\.partial")
-_GROWING = "logs/job.log"  # the launcher still adds its last lines, so the inventory vouches for the beginning
+# No evidence: the scheduler's notes, the sinks' copies, checkpoints to resume from, and what a killed writer left.
+_NOT_LISTED = re.compile(
+    r"manifest\.json|attempt\.json|logs/attempts|sinks|checkpoints/step-\d+|(.*/)?\.[^/]*\.partial"
+)
+_GROWING = "logs/job.log"  # the launcher still adds to it, so until the bundle is closed only its beginning counts
 
 
 def write_run_manifest(
@@ -48,7 +51,17 @@ def write_run_manifest(
 
 def write_manifest(root: Path, description: Mapping[str, Any]) -> None:
     files = {name: file_entry(root / name) | ({"grows": True} if name == _GROWING else {}) for name in listed(root)}
-    write_json(root / MANIFEST_FILE, {"version": MANIFEST_VERSION, **description, "files": files})
+    seal(root, {"version": MANIFEST_VERSION, **description, "files": files})
+
+
+def seal(root: Path, manifest: dict[str, Any]) -> None:
+    write_json(root / MANIFEST_FILE, manifest | {"checksum": checksum(manifest)})
+
+
+def checksum(manifest: Mapping[str, Any]) -> str:
+    """Of the manifest's other fields, so that an edit of the manifest shows too."""
+    fields = {name: value for name, value in manifest.items() if name != "checksum"}
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 def listed(root: Path, below: str = "") -> Iterator[str]:

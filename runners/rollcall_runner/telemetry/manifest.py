@@ -1,4 +1,4 @@
-"""Makes a run folder a bundle: copies of the job's own files, and manifest.json with all that ran and all it left."""
+"""The run's manifest, with what only the runner can see: the packages and the hardware."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import importlib.metadata
 import json
 import os
 import platform
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -21,7 +20,6 @@ def write_manifest(spec: JobSpec, folder: RunFolder) -> None:
     succeeded = JobResult.read(folder.result).succeeded
     if succeeded and _is_sealed(folder):
         return  # a new inventory would vouch for whatever has been changed since
-    _keep_inputs(spec, folder)
     # Reversed, so that the copy that Python imports wins over one further down the path.
     packages = {package.name: package.version for package in reversed(list(importlib.metadata.distributions()))}
     environment = {
@@ -38,19 +36,6 @@ def _is_sealed(folder: RunFolder) -> bool:
         return bool(json.loads(folder.manifest.read_bytes())["return_code"] == 0)
     except (OSError, ValueError, KeyError, TypeError):
         return False
-
-
-def _keep_inputs(spec: JobSpec, folder: RunFolder) -> None:
-    """The reward's and the data's files. A link to the snapshot's read-only copy takes no space."""
-    for name in spec.provenance.get("files", ()):
-        source, target = Path(spec.project_dir) / name, folder.inputs / name
-        if source.is_file():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.unlink(missing_ok=True)
-            try:
-                target.hardlink_to(source)
-            except OSError:  # another mount, as inside a container
-                shutil.copyfile(source, target)
 
 
 def _hardware(gpus: int) -> dict[str, Any]:

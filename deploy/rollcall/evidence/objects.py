@@ -1,0 +1,48 @@
+"""Reads a run's JSON and JSONL files, and says where one is damaged."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rollcall.spec import UserError
+
+NEWEST_VERSION = 1
+MEND = "Restore the file, or run the job again."
+
+
+def read_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object with its line's number."""
+    for number, line in enumerate(complete_lines(path).split(b"\n"), 1):
+        if line.strip():
+            yield number, _object(line, f"{path}:{number}", NEWEST_VERSION)
+
+
+def read_object(path: Path, newest: int = NEWEST_VERSION) -> dict[str, Any] | None:
+    try:
+        return _object(path.read_bytes(), str(path), newest)
+    except FileNotFoundError:
+        return None
+
+
+def _object(content: bytes, place: str, newest: int) -> dict[str, Any]:
+    try:
+        fields = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{place}: this is not JSON ({error}). {MEND}") from error
+    if not isinstance(fields, dict) or not isinstance(fields.get("version", 0), int):
+        raise UserError(f"{place}: this is no record of Rollcall's. {MEND}")
+    if fields.get("version", 0) > newest:
+        raise UserError(f"{place}: format version {fields['version']} is newer than this Rollcall. Upgrade it.")
+    return fields
+
+
+def complete_lines(path: Path) -> bytes:
+    """A line that is still being written is left out."""
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return b""
+    return content if content.endswith(b"\n") else content[: content.rfind(b"\n") + 1]

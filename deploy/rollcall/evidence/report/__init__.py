@@ -1,0 +1,1 @@
+"""A sweep as one page, with Markdown, CSV and JSON beside it."""

@@ -1,0 +1,80 @@
+"""The report for a pull request: verdicts and jobs, cut to what a comment can hold."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from rollcall.evidence.figures import counted
+from rollcall.evidence.report.content import Content, Judgement
+from rollcall.evidence.report.table import cell, used_figures
+
+_MOST_JOBS, _MOST_COMPARISONS, _MOST_COMPLETIONS, _LONGEST_CELL = 40, 4, 4, 300
+_MOST_CHARACTERS = 60_000  # GitHub takes 65,536
+_MARKS = {"pass": "✅ pass", "fail": "❌ fail", "inconclusive": "❔ inconclusive", "note": ""}
+_HARMLESS = re.compile(
+    r"(?:[^\W_]|(?<=[^\W_])_(?=[^\W_])|[ ,;%+=/'→×().\-]|:(?= )|\[(?=[-+]\d)|(?<=[\d%])\](?![(\[]))*"
+)
+
+
+def as_markdown(content: Content) -> str:
+    blocks = [f"## Rollcall: {text(content.title)}", f"{counted(len(content.jobs), 'job')}: {text(content.tally)}"]
+    for judgement in content.judgements:
+        blocks += _judgement(judgement)
+    blocks += [*_jobs(content), *_completions(content)]
+    kept, size = [], 0
+    for block in blocks:
+        if (size := size + len(block) + 2) > _MOST_CHARACTERS:
+            kept.append("The rest is in report.html.")
+            break
+        kept.append(block)
+    return "\n\n".join(kept) + "\n"
+
+
+def text(value: str) -> str:
+    """Anything that could be markup, a link or a mention goes into a code span, where it is none."""
+    value = " ".join("".join(c if c.isprintable() else " " for c in value).split())
+    value = value if len(value) <= _LONGEST_CELL else value[:_LONGEST_CELL] + "…"
+    if _HARMLESS.fullmatch(value) and "www." not in value.lower():
+        return value
+    fence = "`" * (1 + max(map(len, re.findall("`+", value)), default=0))
+    return f"{fence} {value} {fence}"
+
+
+def _judgement(judgement: Judgement) -> Iterator[str]:
+    report = judgement.report
+    kind = f"{_MARKS[report.verdict]}: {text(report.kind)} gate" if judgement.is_gate else "Evaluations"
+    yield f"### {kind} of {text(judgement.scenario)}"
+    yield f"Candidate {text(report.candidate)} against {text(report.baseline)}. Reason: {text(report.reason)}"
+    comparisons = sorted(report.comparisons, key=lambda each: each.verdict == "pass")
+    for comparison in comparisons[:_MOST_COMPARISONS]:
+        if comparison.title:
+            yield f"With {text(comparison.title)}:"
+        rows = ([_MARKS[c.verdict], text(c.name), text(c.figures), text(c.rule)] for c in comparison.conditions)
+        yield _table(["", "condition", "figures", "rule"], rows)
+    if len(comparisons) > _MOST_COMPARISONS:
+        yield f"And {counted(len(comparisons) - _MOST_COMPARISONS, 'more comparison')} in report.html."
+
+
+def _jobs(content: Content) -> Iterator[str]:
+    jobs, figures = sorted(content.jobs, key=lambda job: job.state == "succeeded"), used_figures(content.jobs)
+    rows = (
+        map(text, [job.id, job.key, job.label, job.state, *(cell(job, name) for name in figures), job.note])
+        for job in jobs[:_MOST_JOBS]
+    )
+    yield "### Jobs"
+    yield _table(["job", "key", "settings", "state", *figures.values(), "note"], rows)
+    if len(jobs) > _MOST_JOBS:
+        yield f"And {counted(len(jobs) - _MOST_JOBS, 'more job')} in jobs.csv."
+
+
+def _completions(content: Content) -> Iterator[str]:
+    if shown := content.completions[:_MOST_COMPLETIONS]:
+        rows = (map(text, [each.arm, f"{each.reward:.3g}", each.prompt, each.text]) for each in shown)
+        yield "### Sample completions"
+        yield _table(["arm", "reward", "prompt", "completion"], rows)
+
+
+def _table(headings: list[str], rows: Iterable[Iterable[str]]) -> str:
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join("| " + " | ".join(each.replace("|", "\\|") for each in line) + " |" for line in lines)

@@ -1,0 +1,61 @@
+"""The table of jobs, which every form of the report has."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections.abc import Sequence
+from typing import Any
+
+from rollcall.evidence.figures import amount, number
+from rollcall.evidence.report.jobs import Job
+
+HEADINGS = {
+    "steps": "steps",
+    "reward_first": "first reward",
+    "reward_last": "last reward",
+    "eval_reward": "eval",
+    "step_s": "step",
+    "logprob_s": "log-probs",
+    "tokens_per_s": "tokens/s",
+    "peak_vram_bytes": "peak VRAM",
+    "estimated_vram_bytes": "estimate",
+    "logprob_gap_max": "largest gap",
+    "fallbacks": "fallbacks",
+    "latency_p50_s": "p50",
+    "latency_p99_s": "p99",
+}
+
+
+def used_figures(jobs: Sequence[Job]) -> dict[str, str]:
+    return {name: text for name, text in HEADINGS.items() if any(job.figures.get(name) is not None for job in jobs)}
+
+
+def cell(job: Job, figure: str) -> str:
+    if (value := job.figures.get(figure)) is None:
+        return ""
+    planned = job.run.settings.get("steps") if job.run and figure == "steps" else None
+    return f"{number(value)}/{number(planned)}" if isinstance(planned, int) else amount(figure, value)
+
+
+def row(job: Job) -> dict[str, Any]:
+    scenario = (job.run.spec.name or job.run.spec.scenario) if job.run else ""
+    named = {"id": job.id, "key": job.key, "scenario": scenario, "label": job.label, "state": job.state}
+    return named | {name: job.figures.get(name) for name in HEADINGS} | {"note": job.note}
+
+
+def as_csv(jobs: Sequence[Job]) -> str:
+    """With a column for each setting."""
+    rows = [row(job) | {f"settings.{k}": v for k, v in (job.run.settings if job.run else {}).items()} for job in jobs]
+    writer = csv.DictWriter(text := io.StringIO(), list({name: None for each in rows for name in each}))
+    writer.writeheader()
+    writer.writerows({name: _inert(value) for name, value in each.items()} for each in rows)
+    return text.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    value = value.replace("\0", " ")
+    return f"'{value}" if value.startswith(("\t", "\r")) or value.lstrip().startswith(("=", "+", "-", "@")) else value

@@ -1,0 +1,74 @@
+"""Turns a run's bundle back into a project whose one job is that run's."""
+
+from __future__ import annotations
+
+import copy
+import shutil
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rollcall.config.entry import DATA_SOURCES, mappings_at
+from rollcall.spec import JobSpec, RunFolder, UserError
+
+
+def unpack(root: Path, project: Path) -> list[str]:
+    """Returns what the job needs that the bundle does not hold."""
+    folder = RunFolder(root)
+    if not folder.spec.exists():
+        raise UserError(f"{root} is no run folder, so it has no job to unpack.")
+    spec = JobSpec.read(folder.spec)
+    known = spec.provenance
+    if spec.scenario != "rl" or not {"runner", "model_prefix", "paths"} <= known.keys():
+        raise UserError(f"{root}: only an `rl` job that `rollcall submit` or `run` started can be unpacked.")
+    if project.exists() and any(project.iterdir()):
+        raise UserError(f"{project} is not empty. Name a new folder.")
+    if project.resolve().is_relative_to(root.resolve()):
+        raise UserError(f"{project} is inside the bundle, which would then no longer verify. Name another folder.")
+
+    project.mkdir(parents=True, exist_ok=True)
+    if folder.inputs.is_dir():
+        shutil.copytree(folder.inputs, project, symlinks=True, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    (project / "configs").mkdir(exist_ok=True)
+    files = {"job-master.yaml": {spec.key: _entry(spec)}, "runners.yaml": {"runners": {spec.runner: known["runner"]}}}
+    for name, content in files.items():
+        with (project / "configs" / name).open("x", encoding="utf-8") as file:
+            yaml.safe_dump(content, file, sort_keys=False, allow_unicode=True)
+    return _needs(spec, project)
+
+
+def _entry(spec: JobSpec) -> dict[str, Any]:
+    known, settings = spec.provenance, copy.deepcopy(spec.settings)
+    for place in DATA_SOURCES:
+        for source in mappings_at(settings, place):
+            source["path"] = known["paths"][".".join(place)]  # the spec's may point into a snapshot
+            source.pop("revision", None)
+    image = known["image"]
+    if spec.image_digest and "@" not in image:
+        image += f"@{spec.image_digest}"
+    scenario = {"name": spec.name} if spec.name else {}
+    return {
+        "image": image,
+        "model": known["paths"]["model"],
+        "model-prefix": known["model_prefix"],
+        "runner": spec.runner,
+        "precision": spec.precision,
+        "framework": spec.framework,
+        "multinode": spec.nodes > 1,
+        "scenarios": {"rl": [scenario | {"time-limit": known["time_limit_minutes"], "search-space": [settings]}]},
+    }
+
+
+def _needs(spec: JobSpec, project: Path) -> list[str]:
+    known = spec.provenance
+    needs = [f"the file {name}" for name in known["files"] if not (project / name).exists()]
+    for name, path in known["paths"].items():
+        content = known["contents"].get(name)
+        if content and len(content) == 40:  # a commit of the Hub's; files have longer hashes
+            needs.append(f"{path} at revision {content} (`submit` takes the Hub's newest)")
+        elif path not in known["files"] and not (project / Path(path).expanduser()).exists():
+            needs.append(f"the {name} {path}")
+    if known["runner"]["launcher"].endswith(".sh"):
+        needs.append(f"the site's launcher {known['runner']['launcher']}")
+    return needs
