@@ -17,10 +17,12 @@ from rollcall.cluster.launching import container_of, explain_exit, runner_comman
 from rollcall.cluster.preparation import LogWorker, prepare
 from rollcall.cluster.processes import host_name, this_process
 from rollcall.cluster.records import read_record, replace_record
+from rollcall.cluster.snapshot import SnapshotFolder
 from rollcall.cluster.stalls import StallWatch, explain_stall
 from rollcall.cluster.store import ATTEMPT_FILE
 from rollcall.cluster.supervisor import OutOfTime, Stopped, Supervisor
 from rollcall.cluster.tails import last_metrics
+from rollcall.evidence.closing import close_bundle, withdraw_targets
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, UserError
 from rollcall.spec.meeting import Meeting
 
@@ -66,6 +68,7 @@ class _Attempt:
         self._folder = self._store.run(self._spec.id)
         self._log = self._store.log(self._spec.id)
         self._meeting = Meeting(self._folder, name)
+        self._status: int | None = None
         minutes = self._batch.minutes if slurm_id else None
         self._supervisor = Supervisor(self._spec, self._folder, self._log, minutes, self._is_cancelled)
         self.pause, self.execute = self._supervisor.pause, self._supervisor.execute
@@ -80,6 +83,7 @@ class _Attempt:
             if not self._is_cancelled() and self._record.get("state") not in ("succeeded", "failed"):
                 self._attempt()
         finally:
+            withdraw_targets(self._spec, self._folder)
             if self._spec.nodes > 1:
                 self._meeting.post("over")
 
@@ -133,6 +137,7 @@ class _Attempt:
             watch = StallWatch(self._folder, self._batch.runner.stall_minutes)
             self._supervisor.lookout = lambda: self._watch_for_stall(watch)
             status, output = self.execute(command, can_save=True)
+            self._status = status
         except _Stalled as stall:
             if self._has_succeeded():
                 return None
@@ -181,6 +186,7 @@ class _Attempt:
             JobResult("failed", "\n".join((problem.message, *problem.lines))).write(self._folder.result)
         step, reward = self._progress()
         self._supervisor.note(f"failed ({problem.kind})" if problem else "succeeded")
+        close_bundle(self._spec, self._folder, self._status, SnapshotFolder(Path(self._batch.snapshot)).overlay_lock)
         self._save(state="failed" if problem else "succeeded", failure=problem, step=step, reward=reward)
         if problem:
             sys.exit(1)  # submitit would report any returned value as a success
