@@ -1,8 +1,10 @@
 """The loop against a real `vllm serve`: on the card where there is one, else vLLM's CPU build."""
 
+import dataclasses
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import sys
 import time
@@ -13,6 +15,7 @@ import pytest
 import torch
 from tests.support.jobs import REWARD, run_folder, small_job, start_runner
 from tests.support.models import tiny_model
+from tests.support.prometheus import dashboard_queries, prometheus
 
 from rollcall.spec import JobResult
 
@@ -51,6 +54,7 @@ def start(project, rollout=ROLLOUT, **changes):
     # The model's own sampling defaults must not reach the rollouts: they would open the log-prob gap.
     (model / "generation_config.json").write_text('{"do_sample": true, "top_k": 3, "temperature": 0.2}')
     job = small_job(project, model, "bf16", gpus=int(ON_GPU), rollout=rollout, **changes)
+    job = dataclasses.replace(job, monitoring={"listen": "loopback"})
     (project / "my_reward.py").write_text(STALLING)
     folder = run_folder(project / "run", job)
     environment = {"ROLLCALL_VLLM_PYTHON": str(PYTHON), "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
@@ -70,6 +74,10 @@ def test_the_engine_follows_the_trainer_and_its_death_ends_the_job(tmp_path):
         while not (tmp_path / "stalled").exists():
             assert runner.poll() is None, runner.stdout.read()
             time.sleep(0.2)
+        if shutil.which("prometheus"):
+            with prometheus(tmp_path / "prometheus", runs=tmp_path) as server:
+                for query in dashboard_queries():
+                    server.until(lambda query=query: server.query(query))
         family = psutil.Process(runner.pid).children(recursive=True)
         (engine_core,) = [process for process in family if "EngineCore" in " ".join(process.cmdline())]
         engine_core.kill()
@@ -82,6 +90,7 @@ def test_the_engine_follows_the_trainer_and_its_death_ends_the_job(tmp_path):
     assert abs(rows[-1]["train/logprob_mean"] - rows[0]["train/logprob_mean"]) > 0.3  # the weights moved far
     assert max(row["train/rollout_logprob_abs_diff"] for row in rows) < 0.05
 
+    assert not list(folder.targets.iterdir())
     assert runner.returncode == 1
     assert "Traceback" not in output
     error = JobResult.read(folder.result).error

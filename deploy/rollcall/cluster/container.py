@@ -13,7 +13,7 @@ from typing import NamedTuple
 from rollcall.cluster.deadline import hf_home, model_folder
 from rollcall.cluster.store import Store
 from rollcall.config.runner import Runner
-from rollcall.spec import JobSpec, UserError
+from rollcall.spec import JobSpec, RunFolder, UserError
 
 _PASSED = re.compile(
     r"(HF|NCCL|VLLM|TORCH|PYTORCH|GLOO|PIP)_\w+|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS|(?i:(https?|no|all)_proxy)"
@@ -86,6 +86,9 @@ class Container:
             folder.mkdir(parents=True, exist_ok=True)
         mounts = [_same_path(path, "ro") for path in (*read_only, self.overlay, *model_paths(spec))]
         mounts += [_same_path(path, "rw") for path in (run, *hub_folders.values())]
+        if spec.monitoring.get("listen", "none") != "none":
+            RunFolder(run).targets.mkdir(exist_ok=True)
+            mounts.append(_same_path(RunFolder(run).targets, "rw"))
         variables = hub_folders | {"HOME": self.home, **RUNNER_VARIABLES}
         command = ["sh", "-c", _ENTER, "sh", spec.project_dir, f"{code}:{self.overlay}"]
         command += [f"{name}={value}" for name, value in variables.items()]

@@ -31,6 +31,7 @@ class Runner:
     mounts: tuple[str, ...] = ()
     env: tuple[str, ...] = ()
     sbatch: Mapping[str, str | int | bool] = field(default_factory=dict, hash=False)
+    monitoring: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @classmethod
     def from_mapping(cls, name: str, mapping: Mapping[str, Any]) -> Runner:

@@ -29,6 +29,7 @@ from rollcall_runner.rollout.engine import Sampling, stop_token_ids
 from rollcall_runner.rollout.start import Folders, estimate_memory, place, start_engine
 from rollcall_runner.settings import pick
 from rollcall_runner.team import Team
+from rollcall_runner.telemetry.monitor import Monitor
 from rollcall_runner.training.checkpoints import Checkpoints, saved_precision
 from rollcall_runner.training.export import export_model
 from rollcall_runner.training.trainer import Trainer
@@ -54,7 +55,10 @@ def run_rl(
     log.info("%d prompts; model %s on %d × %s", len(prompts), spec.model, team.size, team.device.type)
 
     with ExitStack() as cleanup:
+        monitor = Monitor(spec, folder, team.is_first, cleanup)
         engine = start_engine(team, settings, dtype, Folders(model, folder.logs, private), cleanup)
+        if engine:
+            monitor.show_engine(engine.socket, team.side.rank // engine.ranks)
         checkpoints = Checkpoints(folder.checkpoints, settings["save-interval"], precision)
         trainer, resumed_at = None, 0
         if team.trains:
@@ -75,7 +79,7 @@ def run_rl(
             place(team, engine, trainer, model, dtype),
             _evaluation(settings, held_out[0] if held_out else [], sampler, sampling, folder),
             checkpoints,
-            StepLog(team, folder, first_step),
+            StepLog(team, folder, first_step, monitor),
         )
         if not loop.run(range(first_step, settings["steps"]), time_warning):
             return None

@@ -8,12 +8,14 @@ from rollcall.spec import RunFolder
 from rollcall_runner.rl.samples import Group, write_samples
 from rollcall_runner.team import Team
 from rollcall_runner.telemetry.metrics import MetricsFile
+from rollcall_runner.telemetry.monitor import Monitor
 
 log = logging.getLogger(__name__)
 
 
 class StepLog:
-    def __init__(self, team: Team, folder: RunFolder, first_step: int) -> None:
+    def __init__(self, team: Team, folder: RunFolder, first_step: int, monitor: Monitor) -> None:
+        self._monitor = monitor
         self._samples = folder.samples
         self._metrics = MetricsFile(folder, first_step) if team.is_first else None
 
@@ -22,6 +24,7 @@ class StepLog:
             return
         write_samples(self._samples / f"step-{step:06}.jsonl", step, groups)
         self._metrics.append(step, metrics)
+        self._monitor.record(step, metrics)
         log.info(
             "step %d: reward %.3f, gradient norm %.3g, log-prob gap %.4f, %.1f s",
             step,

@@ -17,6 +17,7 @@ class EmbeddedEngine:
     """Samples by hand: `generate()` would apply the model's own defaults, and prefill a prompt once a sample."""
 
     ranks = 1
+    socket: Path | None = None
 
     def __init__(self, model: Path, device: torch.device, dtype: torch.dtype, seed: str) -> None:
         self._model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()

@@ -33,6 +33,7 @@ class Completion:
 
 class Engine(Protocol):
     ranks: int  # consecutive ranks that share one engine; only the first is asked to generate
+    socket: Path | None  # of the server that this rank has started, if any
 
     def generate(self, prompts: list[list[int]], sampling: Sampling, version: int) -> list[list[Completion]]:
         """Each prompt's completions. `version` counts weight updates: nothing cached may outlive it."""

@@ -28,6 +28,7 @@ class VllmEngine:
     ) -> None:
         """Only a leader has a `server`, which is ready. Each rank shares a bucket with the worker on its own GPU."""
         self.ranks, self.sleeps = options.rollout_tp, options.sleeps
+        self.socket = server.socket if server else None
         self._team = team
         self._server = server
         self._shapes = HfWeights(model).shapes

@@ -1,0 +1,51 @@
+# For `promtool test rules`. Each case has a job that must alert, and jobs that come close and must not.
+rule_files: [../../deploy/monitoring/alerts.yml]
+evaluation_interval: 1m
+tests:
+- interval: 1m
+  input_series:
+  - { series: 'rollcall_train_rl_kernel_fallbacks_total{run="falls"}', values: 0 0 2 2 }
+  - { series: 'rollcall_train_rl_kernel_fallbacks_total{run="fine"}', values: 0 0 0 0 }
+  promql_expr_test:
+  - { eval_time: 1m, expr: ALERTS, exp_samples: [] }
+  - eval_time: 3m
+    expr: count by (alertname, run) (ALERTS{alertstate="firing"})
+    exp_samples: [{ labels: '{alertname="RollcallKernelFallback", run="falls"}', value: 1 }]
+
+- interval: 1m
+  input_series:
+  - { series: 'rollcall_last_step_timestamp_seconds{run="stuck"}', values: 0+60x10 600x70 }
+  - { series: 'rollcall_perf_step_seconds{run="stuck"}', values: 60x80 }
+  - { series: 'rollcall_last_step_timestamp_seconds{run="slow"}', values: 0x29 1800x29 3600x29 }
+  - { series: 'rollcall_perf_step_seconds{run="slow"}', values: 1800x80 }
+  - { series: 'rollcall_start_timestamp_seconds{run="slow"}', values: 0x80 }
+  - { series: 'rollcall_start_timestamp_seconds{run="never-steps"}', values: 0x80 }
+  promql_expr_test:
+  - { eval_time: 19m, expr: ALERTS, exp_samples: [] }
+  - eval_time: 25m
+    expr: count by (alertname, run) (ALERTS{alertstate="firing"})
+    exp_samples: [{ labels: '{alertname="RollcallStalled", run="stuck"}', value: 1 }]
+  - eval_time: 70m
+    expr: count by (run) (ALERTS{alertstate="firing"})
+    exp_samples: [{ labels: '{run="stuck"}', value: 1 }, { labels: '{run="never-steps"}', value: 1 }]
+
+- interval: 1m
+  input_series:
+  - { series: 'rollcall_train_rollout_logprob_abs_diff{run="drifts"}', values: 0.02+0.002x60 }
+  - { series: 'rollcall_train_rollout_logprob_abs_diff{run="high-but-flat"}', values: 0.08x60 }
+  - { series: 'rollcall_train_rollout_logprob_abs_diff{run="tiny"}', values: 0.0001+0.0001x60 }
+  - { series: 'rollcall_train_rollout_logprob_abs_diff{run="one-spike"}', values: 0.02x37 0.15 0.02x22 }
+  promql_expr_test:
+  - eval_time: 40m
+    expr: count by (alertname, run) (ALERTS{alertstate="firing"})
+    exp_samples: [{ labels: '{alertname="RollcallLogprobGapGrowing", run="drifts"}', value: 1 }]
+
+- interval: 1m
+  input_series:
+  - { series: 'up{job="rollcall", run="dead"}', values: 1 0x10 }
+  - { series: 'up{job="rollcall", run="blip"}', values: 1x5 0 1x5 }
+  - { series: 'rollcall_engine_up{job="rollcall", run="hung-engine"}', values: 1 0x10 }
+  promql_expr_test:
+  - eval_time: 8m
+    expr: count by (run) (ALERTS{alertname="RollcallTargetDown", alertstate="firing"})
+    exp_samples: [{ labels: '{run="dead"}', value: 1 }, { labels: '{run="hung-engine"}', value: 1 }]
