@@ -30,3 +30,9 @@
   description:
     - "Add Qwen3-30B-A3B's pre-gate and promotion; judge the kernel on GSM8K with SmolLM2-360M"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - smollm2-bf16-gpu-vllm-gsm8k
+  description:
+    - "Take 24 prompts of 6 samples a step on GSM8K"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
