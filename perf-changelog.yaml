@@ -36,3 +36,9 @@
   description:
     - "Take 24 prompts of 6 samples a step on GSM8K"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - smollm2-bf16-gpu-vllm-gsm8k
+  description:
+    - "Give vLLM a tenth of the GPU on GSM8K"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

@@ -68,7 +68,7 @@ smollm2-bf16-gpu-vllm-gsm8k:
       max-tokens-per-gpu: 16384
       temperature: 0.7
       lr: 3e-6
-      rollout: { gpu-memory-utilization: 0.2, extra-args: [--kv-cache-memory-bytes, 4G] }
+      rollout: { gpu-memory-utilization: 0.1, extra-args: [--kv-cache-memory-bytes, 4G] }
       search-space:
       - { gpus: 1, logp: [fused, native] }
       gate: { kind: kernel, baseline: { logp: native }, candidate: { logp: fused } }
