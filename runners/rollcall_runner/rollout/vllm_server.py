@@ -120,6 +120,7 @@ def _environment(device: torch.device, gpus: int, private_folder: Path) -> dict[
     ours = [str(Path(rollcall_runner.__file__).parents[1]), str(Path(rollcall.spec.__file__).parents[2])]
     path = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), *ours]
     required = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, path)))}
+    required["GLOO_SOCKET_IFNAME"] = "lo"  # an engine stays on its node, though the trainer may not
     if device.type == "cuda":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(torch.cuda.device_count())))
         required["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[device.index : device.index + gpus])
