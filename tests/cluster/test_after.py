@@ -85,7 +85,8 @@ def test_a_promotion_submitted_alone_finds_all_of_its_gates_jobs(site):
     site.rollcall("submit", "--where", "name=promotion")
     assert options(site, 2)["dependency"] == "afterany:1"
 
-    site.end(3, "CANCELLED")
+    site.rollcall("cancel")
+    assert len(site.queue()) == 2, "the judge goes with its promotion"
     run_the_pregate(site)
     site.rollcall("submit", "--where", "name=promotion")
     assert "dependency" not in options(site, 4)

@@ -1,13 +1,20 @@
 """Importing, sharing and pruning images, with a real registry and a site's own launcher that starts no container."""
 
+import dataclasses
+import hashlib
 import json
 import os
 import platform
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from tests.support.hub import scripted_server
 from tests.support.images import overlay_wheel
+from tests.support.jobs import run_folder, small_job
+from tests.support.project import QWEN3_30B
 from tests.support.sweeps import LOCAL, SweepProject, wait_for
 
 pytestmark = pytest.mark.slow
@@ -24,10 +31,10 @@ fi
 
 
 class ImageProject(SweepProject):
-    def __init__(self, folder, registry):
+    def __init__(self, folder, registry, scripted=True):
         environment = {"LAUNCHER_TEST": str(folder), "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(folder / "wheels")}
         environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-        super().__init__(folder / "project", environment=environment)
+        super().__init__(folder / "project", environment=environment, scripted=scripted)
         self.fault, self.images, self.lock = (
             folder / "fault",
             self.runs / ".cache/images",
@@ -106,3 +113,31 @@ def test_images_are_imported_ahead_listed_and_pruned(project):
     project.rollcall("cancel")
     project.rollcall("images", "prune")
     assert listed() == []
+
+
+def test_a_model_is_downloaded_ahead_for_a_node_without_internet(tmp_path, registry):
+    revision = "1" * 40
+    files = {"config.json": json.dumps(QWEN3_30B).encode(), "model.safetensors": b"weights", "tokenizer.json": b"{}"}
+
+    def respond(request):
+        if "/tree/" in request.path:
+            return 200, {}, [{"type": "file", "path": name, "size": len(files[name]), "oid": name} for name in files]
+        if request.path.startswith("/api/"):
+            return 200, {}, {"id": "org/tiny", "sha": revision, "siblings": [{"rfilename": name} for name in files]}
+        if (content := files.get(request.path.rpartition("/")[2])) is None:
+            return 404, {}, b""
+        return 200, {"X-Repo-Commit": revision, "ETag": hashlib.sha256(content).hexdigest()}, content
+
+    project = ImageProject(tmp_path, registry, scripted=False).configure(model="org/tiny")
+    with scripted_server(respond) as hub:
+        project.environment |= {"HF_ENDPOINT": f"http://{hub.host}", "HF_HUB_OFFLINE": "0"}
+        tokenizer = files.pop("tokenizer.json")
+        assert "has no tokenizer" in project.rollcall("images", "import", "--with-inputs", status=1)
+        shutil.rmtree(tmp_path / "hf")
+        files["tokenizer.json"] = tokenizer
+        project.rollcall("images", "import", "--with-inputs")
+    assert "rollcall_runner.prefetch" in project.calls("start")[-1]
+
+    spec = dataclasses.replace(small_job(tmp_path / "job", "org/tiny"), model_revision=revision)
+    offline = [sys.executable, "-m", "rollcall_runner.prefetch", run_folder(tmp_path / "run", spec).spec]
+    subprocess.run(offline, env=project.environment | {"HF_HUB_OFFLINE": "1"}, check=True)

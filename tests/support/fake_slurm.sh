@@ -21,6 +21,6 @@ sbatch)
 squeue) case $* in *--jobs=*) echo RUNNING ;; *) cat "$FAKE_SLURM/queue" ;; esac ;;
 sinfo) printf '%s\n' 'gpu*|64|512000|1-00:00:00|gpu:h100:8(S:0-1)' 'cpu|16|64000|infinite|(null)' ;;
 scontrol) printf '%s\n' 'MaxArraySize            = 1001' 'SLURM_VERSION           = 24.11.5' ;;
-scancel) case $1 in --name=*) sed -i "/^${1#--name=}|/d" "$FAKE_SLURM/queue" ;; esac ;;
+scancel) for word; do sed -i "/^${word#--name=}|/d; /|${word}[_|][0-9]*|*PENDING/d" "$FAKE_SLURM/queue"; done ;;
 sacct) exit 1 ;;
 esac

@@ -6,6 +6,8 @@ import argparse
 import json
 import platform
 import sys
+import textwrap
+from pathlib import Path
 from typing import Any
 
 from rollcall.checks.submission import plan_jobs, prepare_submission
@@ -14,15 +16,19 @@ from rollcall.cli.job_text import failure_body
 from rollcall.cli.queueing import add_yes_option, ask
 from rollcall.cli.selection import add_selection_options, selection_from
 from rollcall.cluster import image_cache
+from rollcall.cluster.deadline import hf_home
+from rollcall.cluster.prefetching import prefetch, with_distinct_inputs
 from rollcall.cluster.preparation import LogWorker, prepare
 from rollcall.cluster.store import Store
 from rollcall.spec import UserError
+from rollcall.sweep.job import Job
 from rollcall.sweep.select import Selection
 
 
 def add_commands(subparsers: Any) -> None:
     parser = subparsers.add_parser("import", help="import images and build their overlays on this machine, ahead")
     add_selection_options(parser)
+    parser.add_argument("--with-inputs", action="store_true", help="also download the models and data into HF_HOME")
     parser.set_defaults(action=_import)
 
     parser = subparsers.add_parser("list", help="list the imported images and their overlays")
@@ -57,7 +63,22 @@ def _import(args: argparse.Namespace) -> int:
             print(f"  ready: {container.squash_file}")
             if not container.is_ready:
                 print("  its overlay needs a machine of its architecture: run this on one, or leave it to a job")
+    if args.with_inputs and not failed:
+        failed = not _prefetch(args.root, checked.jobs)
     return int(failed)
+
+
+def _prefetch(project: Path, jobs: list[Job]) -> bool:
+    """Whether all went well."""
+    log, problems = Store.of_project(project).cache / "import.log", []
+    for job in with_distinct_inputs(jobs):
+        print(f"{job.spec.model} and {job.spec.settings['data']['path']}\n  downloading; see {log}", flush=True)
+        if problem := prefetch(project, job, LogWorker(log)):
+            print(textwrap.indent(f"{job.spec.origin}: {problem}", "  "), file=sys.stderr)
+            problems.append(problem)
+    if not problems:
+        print(f"Models and data are in {hf_home()}. Submit with that HF_HOME and HF_HUB_OFFLINE=1.")
+    return not problems
 
 
 def _cached(args: argparse.Namespace) -> list[image_cache.Cached]:

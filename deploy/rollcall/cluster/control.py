@@ -26,6 +26,8 @@ def cancel(ledger: Ledger, jobs: list[JobInfo]) -> list[JobState]:
         claim.folder.cancel([state.job.id for state in states])  # first, so that none starts or requeues itself
         ids = [state.slurm_id for state in states if state.slurm_id]
         slurm_ids += [ids[0].partition("_")[0]] if len(ids) == len(claim.jobs) else ids
+        if claim.after and ids and len(ids) == len(claim.jobs):
+            slurm.ask("scancel", f"--name={slurm.judge_name(claim.folder.name)}")
     for start in range(0, len(slurm_ids), _IDS_PER_CALL):
         slurm.ask("scancel", "--quiet", *slurm_ids[start : start + _IDS_PER_CALL])
     deadline = time.monotonic() + _PATIENCE_S

@@ -72,6 +72,10 @@ def job_name(batch_name: str) -> str:
     return f"rollcall-{batch_name}"
 
 
+def judge_name(batch_name: str) -> str:
+    return f"gate-{job_name(batch_name)}"
+
+
 def settings() -> dict[str, str]:
     return dict(re.findall(r"^(\w+) *= *(.*)$", ask("scontrol", "show", "config"), re.MULTILINE))
 

@@ -144,7 +144,7 @@ class Submission:
         return awaited
 
     def _judge_job(self, folder: BatchFolder, batch: Batch, awaited: list[JobState]) -> str:
-        options = gating.judge_options(batch) | {"job-name": f"gate-{slurm.job_name(folder.name)}"}
+        options = gating.judge_options(batch) | {"job-name": slurm.judge_name(folder.name)}
         if arrays := sorted({state.slurm_id.partition("_")[0] for state in awaited if state.slurm_id}):
             options["dependency"] = ":".join(["afterany", *arrays])
         call = (gating.run_judge_job, str(folder.path))

@@ -1,0 +1,28 @@
+"""`python -m rollcall_runner.prefetch SPEC`: downloads a job's model and data, exactly as the job would."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+from rollcall.spec import JobSpec, UserError
+from rollcall_runner.model_files import fetch_model
+from rollcall_runner.rl.dataset import data_sources, load_problems
+from rollcall_runner.rl.tables import READERS
+
+
+def main() -> None:
+    try:
+        spec = JobSpec.read(Path(sys.argv[1]))
+        fetch_model(spec)
+        for source in data_sources(spec.settings):
+            if Path(source.path).suffix.lower() not in READERS:  # a file needs no download
+                load_problems(source, Path(spec.project_dir))
+    except UserError as error:
+        sys.exit(str(error))
+    except ModuleNotFoundError as error:
+        sys.exit(f"{error}. With `launcher: none`, install Rollcall's `train` extra.")
+
+
+if __name__ == "__main__":
+    main()
