@@ -92,8 +92,9 @@ def test_a_submitted_job_leaves_a_closed_bundle_without_secrets_that_submits_the
 
 
 @pytest.mark.slow
-def test_a_killed_runner_leaves_a_bundle_too_and_no_target_and_no_secret_of_its_reward(tmp_path):
-    project = SweepProject(tmp_path / "project").configure(script=["die=SIGKILL"], reward="mine:score")
+def test_a_killed_runner_leaves_a_bundle_too_without_a_target_or_a_secret(tmp_path):
+    project = SweepProject(tmp_path / "project", environment={"MY_PASSWORD": "runner has started"})
+    project.configure(script=["die=SIGKILL"], reward="mine:score")
     project.write("mine.py", f"KEY = '{SECRET}'\ndef score(*_):\n    return 0\n")
     (planned,) = json.loads(project.rollcall("plan", "--json"))
     project.write(f"runs/.targets/{planned['id']}.trainer-0.json", "[]")
@@ -102,4 +103,6 @@ def test_a_killed_runner_leaves_a_bundle_too_and_no_target_and_no_secret_of_its_
     project.rollcall("verify", bundle)
     assert json.loads((bundle / "manifest.json").read_text())["return_code"] == -9
     assert [path.name for path in (bundle / "inputs").iterdir()] == ["data.jsonl"]
+    for name in ("result.json", "attempt.json", "logs/job.log"):
+        assert f"the scripted {'*' * 18}" in (bundle / name).read_text()
     assert not list((project.runs / ".targets").iterdir())

@@ -136,6 +136,13 @@ def test_many_long_runs_are_drawn_as_a_few_curves_and_a_band(project, tmp_path):
     assert "the 10 of 14 arms" in page and "the range of the other 4 jobs" in page
 
 
+@pytest.mark.slow
+def test_a_chart_that_cannot_be_drawn_says_so(project, tmp_path):
+    write_run(tmp_path / "run", {}, files={"serving.jsonl": [ServingSummary(1, 1e308, 1e308)]})
+    assert project.run("report", str(tmp_path / "run")).status == 0
+    assert "It cannot be drawn" in (project.root / "runs/reports/run/report.html").read_text()
+
+
 def test_a_report_never_overwrites_what_is_not_a_report(project, tmp_path):
     native, fused = kernel_pair(tmp_path)
     outcome = project.run("report", str(native), "-o", str(fused))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import mmap
 import os
 import re
@@ -11,7 +12,7 @@ import sys
 from pathlib import Path
 
 from rollcall.evidence.objects import read_object
-from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall.spec import JobResult, JobSpec, RunFolder, UserError
 from rollcall.spec.manifest import MANIFEST_VERSION, file_entry, listed, seal, write_run_manifest
 
 LARGEST_COPY = 2**20
@@ -23,7 +24,9 @@ def close_bundle(spec: JobSpec, folder: RunFolder, return_code: int | None, over
     """The job's outcome stands even if this fails; `verify` then names what is amiss."""
     try:
         _keep_inputs(spec, folder, overlay_lock)
-        touched = _hide_secrets(folder)
+        for path in folder.logs.rglob("*"):
+            _mask_log(path)
+        touched = [folder.result.name] if _mask_result(folder) else []
         manifest = read_object(folder.manifest, MANIFEST_VERSION) or {}
         if "files" not in manifest:  # the runner was killed, or never started
             write_run_manifest(spec, folder, ["python3", "-m", "rollcall_runner", str(folder.root)], return_code, {})
@@ -61,19 +64,31 @@ def _keep_inputs(spec: JobSpec, folder: RunFolder, overlay_lock: Path) -> None:
                     target.hardlink_to(source)
 
 
-def _hide_secrets(folder: RunFolder) -> list[str]:
-    """Overwrites the values of the job's secret variables wherever it has printed them, and names those files."""
-    values = [value for name, value in os.environb.items() if _SECRET_VARIABLE.search(os.fsdecode(name))]
-    secrets = sorted((value for value in values if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
-    names = [name for name in listed(folder.root) if name.startswith(("logs/", "result.json"))]
-    return [name for name in names if secrets and _overwrite(folder.root / name, secrets)]
+def masked(text: str) -> str:
+    """Without the values of this process's secret variables, which the job had too."""
+    for secret in _secrets():
+        text = text.replace(secret, "*" * len(secret))
+    return text
 
 
-def _overwrite(path: Path, secrets: list[bytes]) -> bool:
-    if path.is_symlink() or not path.is_file() or not path.stat().st_size:
+def _secrets() -> list[str]:
+    values = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
+    return sorted((value for value in values if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+
+def _mask_result(folder: RunFolder) -> bool:
+    result = JobResult.read(folder.result)
+    if not result.error or masked(result.error) == result.error:
         return False
+    dataclasses.replace(result, error=masked(result.error)).write(folder.result)
+    return True
+
+
+def _mask_log(path: Path) -> None:
+    """In place, since it may be large, and `logs -f` may be reading it."""
+    if not _secrets() or path.is_symlink() or not path.is_file() or not path.stat().st_size:
+        return
     with path.open("r+b") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        spans = [found.span() for secret in secrets for found in re.finditer(re.escape(secret), content)]
+        spans = [found.span() for each in _secrets() for found in re.finditer(re.escape(os.fsencode(each)), content)]
         for start, end in spans:
             os.pwrite(file.fileno(), b"*" * (end - start), start)
-    return bool(spans)

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft, stats
+from scipy import fft, special
 
 ALPHA = 0.05
 _FEWEST_COSINES = 4
@@ -37,9 +37,9 @@ def correlated_mean(series: np.ndarray, alpha: float = ALPHA, trim: float = 0.0)
 
 
 def independent_mean(values: np.ndarray, alpha: float = ALPHA) -> Interval:
-    return _student(values.mean(), stats.sem(values), len(values) - 1, alpha)
+    return _student(values.mean(), values.std(ddof=1) / math.sqrt(len(values)), len(values) - 1, alpha)
 
 
 def _student(estimate: float, error: float, freedom: int, alpha: float) -> Interval:
-    reach = float(stats.t.isf(alpha / 2, freedom) * error)
+    reach = float(special.stdtrit(freedom, 1 - alpha / 2) * error)
     return Interval(float(estimate), float(estimate) - reach, float(estimate) + reach)

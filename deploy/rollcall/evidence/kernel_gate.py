@@ -7,17 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from rollcall.evidence import run as metric
 from rollcall.evidence.arms import Pair
 from rollcall.evidence.figures import amount, change, counted, number
 from rollcall.evidence.intervals import ALPHA, Interval, correlated_mean
-from rollcall.evidence.objects import read_object
+from rollcall.evidence.objects import read_object, typed
 from rollcall.evidence.steps import Steps, means
 from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, NOTE, PASS, Condition, any_of, below, holds
-from rollcall.spec import UserError
 
 MIN_GAIN = 0.02
 TRIMMED_TIMINGS = 0.1
@@ -91,10 +89,8 @@ def kernel_conditions(pair: Pair, min_gain: float, pairs: int) -> Iterator[Condi
 
 
 def _read_fixed_samples(run: metric.Run) -> _FixedSamples | None:
-    try:
-        return msgspec.convert(read_object(run.folder.fixed_samples), _FixedSamples | None)
-    except msgspec.ValidationError as error:
-        raise UserError(f"{run.folder.fixed_samples}: {error}. Restore the file, or run the job again.") from error
+    fields = read_object(run.folder.fixed_samples)
+    return None if fields is None else typed(fields, _FixedSamples, str(run.folder.fixed_samples))
 
 
 def _liveness(steps: Steps, fixed: _FixedSamples | None) -> Iterator[Condition]:

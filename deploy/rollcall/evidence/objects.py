@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rollcall.spec import UserError
 
+T = TypeVar("T")
 NEWEST_VERSION = 1
 MEND = "Restore the file, or run the job again."
 
@@ -25,6 +26,15 @@ def read_object(path: Path, newest: int = NEWEST_VERSION) -> dict[str, Any] | No
         return _object(path.read_bytes(), str(path), newest)
     except FileNotFoundError:
         return None
+
+
+def typed(fields: dict[str, Any], kind: type[T], place: str) -> T:
+    import msgspec  # late, since a job's supervisor uses this file too
+
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{place}: {error}. {MEND}") from error
 
 
 def _object(content: bytes, place: str, newest: int) -> dict[str, Any]:

@@ -8,16 +8,12 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import msgspec
-
-from rollcall.evidence.objects import read_rows
+from rollcall.evidence.objects import read_rows, typed
 from rollcall.evidence.run import Run
 from rollcall.spec import UserError
 from rollcall.spec.serving import RequestRecord, ServingSummary
-
-T = TypeVar("T")
 
 
 def read_outcomes(run: Run) -> dict[tuple[str, int], RequestRecord]:
@@ -27,7 +23,7 @@ def read_outcomes(run: Run) -> dict[tuple[str, int], RequestRecord]:
     if path is None:
         return found
     for line, row in read_rows(path) if path == run.folder.requests else _evaluated(path):
-        record = _typed(row, RequestRecord, f"{path}:{line}")
+        record = typed(row, RequestRecord, f"{path}:{line}")
         if found.setdefault((record.prompt, record.repeat), record) is not record:
             raise UserError(f"{path}:{line}: {record.prompt!r} comes twice in repeat {record.repeat}. Keep one.")
         times = [time for time in (record.latency_s, record.first_token_s) if time is not None]
@@ -43,7 +39,7 @@ def outcomes_file(run: Run) -> Path | None:
 
 
 def read_serving(run: Run) -> list[ServingSummary]:
-    return [_typed(row, ServingSummary, f"{run.folder.serving}:{line}") for line, row in read_rows(run.folder.serving)]
+    return [typed(row, ServingSummary, f"{run.folder.serving}:{line}") for line, row in read_rows(run.folder.serving)]
 
 
 def _evaluated(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -57,10 +53,3 @@ def _evaluated(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             raise UserError(f"{path}:{line}: this is no sample ({error!r}). Restore the file.") from error
         yield line, {"prompt": prompt, "repeat": seen[prompt], "score": score}
         seen[prompt] += 1
-
-
-def _typed(row: dict[str, Any], kind: type[T], place: str) -> T:
-    try:
-        return msgspec.convert(row, kind)
-    except msgspec.ValidationError as error:
-        raise UserError(f"{place}: {error}. Restore the file, or run the job again.") from error

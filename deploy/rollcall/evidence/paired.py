@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import signal, stats
+import scipy  # scipy.stats takes a second to load, which it does at its first use
 
 from rollcall.evidence.intervals import Interval
 
@@ -25,12 +25,12 @@ def sign_flip_p(differences: np.ndarray) -> float:
         return 1.0
     if np.any(differences % 1) or np.abs(differences).max() > 1000:
         options = {"permutation_type": "samples", "batch": max(1, _NUMBERS_AT_ONCE // len(differences)), "rng": 0}
-        return float(stats.permutation_test((differences,), np.sum, vectorized=True, **options).pvalue)
-    chances = np.ones(1)  # of each total of the positive differences
+        return float(scipy.stats.permutation_test((differences,), np.sum, vectorized=True, **options).pvalue)
+    chances: np.ndarray = np.ones(1)  # of each total of the positive differences
     for size, count in zip(*np.unique(np.abs(differences).astype(int), return_counts=True), strict=True):
         multiples = np.zeros(size * count + 1)
-        multiples[::size] = stats.binom.pmf(np.arange(count + 1), count, 0.5)
-        chances = signal.convolve(chances, multiples, method="direct")
+        multiples[::size] = scipy.stats.binom.pmf(np.arange(count + 1), count, 0.5)
+        chances = np.convolve(chances, multiples)
     lesser = int(min(differences[differences > 0].sum(), -differences[differences < 0].sum()))
     return min(1.0, 2 * float(chances[: lesser + 1].sum()))
 
@@ -59,7 +59,7 @@ def percentile_changes(
             found.append(values[order][[(below >= rank[:, None]).argmax(1) for rank in ranks]])
         return (found[1] / found[0] - 1).reshape(len(shares), *drawn.shape[:-1])
 
-    bounds = stats.bootstrap(
+    bounds = scipy.stats.bootstrap(
         (np.arange(count),),
         changes,
         n_resamples=max(_FEWEST_RESAMPLES, round(2 * _RESAMPLES_IN_A_TAIL / alpha)),

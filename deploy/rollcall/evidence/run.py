@@ -7,8 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jsonschema_rs
+
+from rollcall.config.schema import source
 from rollcall.evidence.columns import Column, read_columns
-from rollcall.evidence.objects import read_object
+from rollcall.evidence.objects import MEND, read_object, typed
 from rollcall.spec import JobResult, JobSpec, RunFolder, UserError
 from rollcall.spec.manifest import MANIFEST_VERSION
 from rollcall.sweep.axes import flatten
@@ -34,14 +37,14 @@ _READ_TOGETHER = (
 
 
 class Run:
-    def __init__(self, root: Path, spec: JobSpec | None = None) -> None:
-        """`spec` is for a job that has not started, and so has no folder yet."""
+    def __init__(self, root: Path) -> None:
         self.folder = RunFolder(root)
-        if spec is None and not self.folder.spec.is_file():
+        if not self.folder.spec.is_file():
             raise UserError(f"{root} has no spec.json: it is no run folder, or its job has not started.")
-        self.spec = spec or JobSpec.read(self.folder.spec)
-        if not isinstance(self.spec.settings, dict) or not isinstance(self.spec.provenance, dict):
-            raise UserError(f"{self.folder.spec}: its `settings` or `provenance` is no mapping. Restore the file.")
+        self.spec = typed(vars(JobSpec.read(self.folder.spec)), JobSpec, str(self.folder.spec))
+        self.gate = self.spec.provenance.get("gate")  # that of its scenario, when it was submitted
+        if self.gate is not None and not _gate_validator().is_valid(self.gate):
+            raise UserError(f"{self.folder.spec}: its `gate` is none that this Rollcall knows. {MEND}")
         self.id = self.spec.id
         self.settings = flatten(self.spec.settings)
         self._columns: dict[str, Column] = {}
@@ -63,14 +66,17 @@ class Run:
     def manifest(self) -> dict[str, Any] | None:
         return read_object(self.folder.manifest, MANIFEST_VERSION)
 
-    @property
-    def gate(self) -> dict[str, Any] | None:
-        """That of its scenario, when it was submitted."""
-        return self.spec.provenance.get("gate")
-
     def has(self, settings: Mapping[str, Any]) -> bool:
         return all(self.settings.get(name) == value for name, value in settings.items())
 
 
 def described(settings: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={shown(value)}" for name, value in settings.items())
+
+
+@functools.cache
+def _gate_validator() -> Any:
+    """The config's schema, but for the arms, whose settings need not exist any more."""
+    definitions = source("master")["definitions"]
+    own = {"requirement": definitions["requirement"], "rl-row": {"type": "object"}}
+    return jsonschema_rs.Draft7Validator(definitions["rl"]["properties"]["gate"] | {"definitions": own})

@@ -54,7 +54,10 @@ class GateReport:
         deciding = [(each, its) for each in self.comparisons for its in each.conditions if its.verdict == verdict]
         comparison, condition = deciding[-1 if verdict == PASS else 0]
         more = f" (and {len(deciding) - 1} more)" if verdict != PASS and len(deciding) > 1 else ""
-        parts = filter(None, [comparison.title, condition.name, condition.figures + more])
+        title = comparison.title
+        if verdict == PASS and len(self.comparisons) > 1:
+            title = f"all {len(self.comparisons):,} comparisons pass; with {title}"
+        parts = filter(None, [title, condition.name, condition.figures + more])
         return " ".join("".join(c if c.isprintable() else " " for c in ": ".join(parts)).split())
 
     def to_json(self) -> dict[str, Any]:

@@ -75,9 +75,12 @@ def draw_charts(content: Content) -> list[Chart]:
         warnings.simplefilter("ignore")  # of means over nothing but NaN, and of glyphs that only the browser needs
         for title, draw in drawings.items():
             figure = Figure(figsize=(5.2, 3.0), layout="constrained")
-            if legend := draw(figure.add_subplot()):
-                figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-                charts.append(Chart(title, svg.getvalue(), legend))
+            try:
+                if legend := draw(figure.add_subplot()):
+                    figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+                    charts.append(Chart(title, svg.getvalue(), legend))
+            except (ValueError, OverflowError) as error:  # a number too large for an axis must not cost the report
+                charts.append(Chart(title, b"", [(_GREY, f"It cannot be drawn: {error}")]))
     return charts
 
 

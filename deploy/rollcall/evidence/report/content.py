@@ -32,7 +32,7 @@ class Completion(NamedTuple):
     job: str
     arm: str
     step: Any
-    reward: Any
+    reward: float
     prompt: str
     text: str
     answer: str
@@ -110,8 +110,8 @@ def _completions(job: Job) -> Iterator[Completion]:
         rows = sorted((row for _, row in read_rows(last)), key=lambda row: -row["reward"]) if last else []
         for row in rows[:1] + rows[1:][-1:]:
             texts = map(_shortened, (row["messages"][-1]["content"], row["completion"], row["answer"]))
-            yield Completion(job.id, job.arm, row["step"], row["reward"], *texts)
-    except (UserError, OSError, LookupError, TypeError) as error:
+            yield Completion(job.id, job.arm, row["step"], float(row["reward"]), *texts)
+    except (UserError, OSError, LookupError, TypeError, ArithmeticError, ValueError) as error:
         job.note = job.note or f"Its samples cannot be read: {error}"
 
 

@@ -53,7 +53,7 @@ def _read(job: Job) -> None:
         job.state = job.state or "not started"
         return
     job.run = run = Run(job.folder)
-    job.id, job.key = str(run.id), str(run.spec.key)
+    job.id, job.key = run.id, run.spec.key
     job.state = job.state or (str(run.result.status) if run.result else "unfinished")
     if not job.note and run.result and run.result.error:
         job.note = str(run.result.error)

@@ -7,7 +7,7 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from rollcall.evidence.figures import amount, number
+from rollcall.evidence.figures import amount
 from rollcall.evidence.report.jobs import Job
 
 HEADINGS = {
@@ -35,7 +35,7 @@ def cell(job: Job, figure: str) -> str:
     if (value := job.figures.get(figure)) is None:
         return ""
     planned = job.run.settings.get("steps") if job.run and figure == "steps" else None
-    return f"{number(value)}/{number(planned)}" if isinstance(planned, int) else amount(figure, value)
+    return f"{value:,}/{planned:,}" if isinstance(planned, int) else amount(figure, value)
 
 
 def row(job: Job) -> dict[str, Any]:
