@@ -22,7 +22,7 @@ from rollcall.cluster.stalls import StallWatch, explain_stall
 from rollcall.cluster.store import ATTEMPT_FILE
 from rollcall.cluster.supervisor import OutOfTime, Stopped, Supervisor
 from rollcall.cluster.tails import last_metrics
-from rollcall.evidence.closing import close_bundle, withdraw_targets
+from rollcall.evidence.closing import close_bundle, masked, withdraw_targets
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, UserError
 from rollcall.spec.meeting import Meeting
 
@@ -182,6 +182,8 @@ class _Attempt:
         return explain_exit(self._folder, status, output)
 
     def _finish(self, problem: Failure | None) -> None:
+        if problem:
+            problem = problem._replace(message=masked(problem.message), lines=[*map(masked, problem.lines)])
         if problem and not self._folder.result.exists():
             JobResult("failed", "\n".join((problem.message, *problem.lines))).write(self._folder.result)
         step, reward = self._progress()
