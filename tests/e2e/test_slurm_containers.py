@@ -112,6 +112,7 @@ def test_a_container_that_cannot_start_is_not_blamed_on_the_overlay(project):
     output = project.configure(LOCAL | {"mounts": ["/nonesuch"]}).rollcall("run", status=1)
     assert "failed (launch)" in output
     assert "/nonesuch" in output
+    assert "step 3/3" in project.configure(LOCAL).rollcall("run")
 
 
 @pytest.mark.long

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rollcall.cli import job_text
+from rollcall.cli.gate_text import gate_text
 from rollcall.cli.job_text import plural
 from rollcall.cli.watching import MOST_FOLLOWED, Progress
 from rollcall.cluster.batch import Batch, Gate
@@ -101,8 +102,9 @@ def _let_go(ledger: Ledger, jobs: list[JobInfo], queued: list[Batch], sweep: str
 
 
 def _judge(ledger: Ledger, gate: Gate) -> int:
-    verdict = judge(ledger.store, gate)
-    print(f"\nThe gate of {gate.name} says {verdict['verdict']}: {verdict['reason']}", flush=True)
+    print()
+    verdict = judge(ledger.store, gate, show=lambda report: print(gate_text(report).rpartition("\n")[0]))
+    print(f"The gate of {gate.name} says {verdict['verdict']}: {verdict['reason']}", flush=True)
     return 0 if verdict["verdict"] == "pass" or gate.skipped_by else 1
 
 

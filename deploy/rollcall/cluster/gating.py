@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import glob
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollcall.cluster import slurm
 from rollcall.cluster.batch import Batch, BatchFolder, Gate
@@ -19,6 +20,9 @@ from rollcall.registry.resolved import Resolved
 from rollcall.spec import JobResult
 from rollcall.sweep.job import Job, build_jobs
 from rollcall.sweep.select import Selection, select
+
+if TYPE_CHECKING:
+    from rollcall.evidence.verdict import GateReport
 
 _JUDGE_MINUTES = 10
 _BILLING = ("account", "wckey")
@@ -59,9 +63,9 @@ def unfinished(ledger: Ledger, gate: Gate) -> list[JobState]:
     return [state for state in states if state.active]
 
 
-def judge(store: Store, gate: Gate) -> Record:
+def judge(store: Store, gate: Gate, show: Callable[[GateReport], None] = lambda report: None) -> Record:
     """Its `verdict` and `reason`. A scenario that has no `gate` passes when all of its jobs have succeeded."""
-    from rollcall.evidence.gates import judge_gate
+    from rollcall.evidence.gates import judge_gate  # not on top: its libraries take longer than a submission
 
     folders = [store.run(job_id) for job_id in gate.jobs]
     if missing := [folder.root.name for folder in folders if not folder.result.exists()]:
@@ -69,6 +73,7 @@ def judge(store: Store, gate: Gate) -> Record:
         return {"verdict": "inconclusive", "reason": reason}
     if gate.rule:
         report = judge_gate(gate.rule, [folder.root for folder in folders])
+        show(report)
         return {"verdict": report.verdict, "reason": report.reason, "report": report.to_json()}
     if failed := [folder.root.name for folder in folders if not JobResult.read(folder.result).succeeded]:
         return {"verdict": "fail", "reason": f"{len(failed)} of its {len(folders)} jobs failed, such as {failed[0]}"}
