@@ -7,7 +7,7 @@ from tests.support.simulations import an_arm_wins, kernel_wins, share, steps_win
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=10_000, help="for each figure; a twentieth of it for `paired`")
+    parser.add_argument("--trials", type=int, default=4000, help="for each figure; a twentieth of it for `paired`")
     trials = parser.parse_args().trials
     print("| gate | noise | correlation | identical arms | 10% less time |\n|---|---|---|---|---|")
     for name, wins in {"kernel": kernel_wins, "metrics": steps_win}.items():

@@ -135,6 +135,16 @@ def test_runs_must_be_finished_and_alike_outside_the_arm(tmp_path, candidate, ve
     assert words in reason
 
 
+def test_rounding_that_bf16_may_have_is_too_much_in_fp32(tmp_path):
+    fixed = fixed_samples()
+    fixed["paths"]["native"] |= {"hidden_grad_error": 0.002, "weight_grad_error": 0.002}
+    folders = kernel_pair(tmp_path, fixed=fixed)
+    assert judged(folders)[0] == "pass"
+    for spec in (folder / "spec.json" for folder in folders):
+        spec.write_text(spec.read_text().replace('"bf16"', '"fp32"'))
+    assert judged(folders)[1].startswith("whole model's gradient: fused is 0.015 from native, of 0.01 allowed")
+
+
 def test_the_arms_cannot_be_swapped(tmp_path):
     swapped = {"kind": "kernel", "baseline": {"logp": "fused"}, "candidate": {"logp": "native"}}
     assert judged(kernel_pair(tmp_path), swapped)[0] == "inconclusive"

@@ -20,7 +20,12 @@ from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, NOTE, PASS, Condition,
 MIN_GAIN = 0.02
 TRIMMED_TIMINGS = 0.1
 _ERROR_FACTOR = 1.5  # in 16 bits both paths' gradients are mostly rounding, of about the same size
-_ERROR_FLOOR = 1e-4  # in fp32 the native path's error is next to nothing
+# What may be added, by the job's precision. In bf16 a right kernel may round once more than the native path, and the
+# layers below the head then round differently too.
+_ALLOWANCES = {
+    "fp32": {"log-prob error": 1e-4, "gradient error": 1e-4, "whole model's gradient": 1e-4},
+    "bf16": {"log-prob error": 1e-4, "gradient error": 0.004, "whole model's gradient": 0.02},
+}
 _MODEL_GRADIENT_FACTOR = 5  # a difference at the head grows on its way down through 16-bit layers
 _LEAST_GAP_MARGIN = 0.01
 _NEEDED = (
@@ -82,7 +87,7 @@ def kernel_conditions(pair: Pair, min_gain: float, pairs: int) -> Iterator[Condi
         figures = f"{pair.candidate.id} has none; run it with `fixed-samples: true`, as a gated scenario does"
         yield Condition("fixed samples", INCONCLUSIVE, figures)
         return
-    yield from _accuracy(fixed)
+    yield from _accuracy(fixed, _ALLOWANCES.get(pair.candidate.spec.precision, _ALLOWANCES["fp32"]))
     if all(each.verdict == PASS for each in sound):
         yield from _training(steps, fixed, ALPHA / pairs)
     yield _gain(fixed, min_gain)
@@ -113,33 +118,34 @@ def _liveness(steps: Steps, fixed: _FixedSamples | None) -> Iterator[Condition]:
         yield Condition("fused path live", verdict, figures, "positive call and token deltas at each step", values)
 
 
-def _accuracy(fixed: _FixedSamples) -> Iterator[Condition]:
-    rule = f"on the fixed samples, against fp32: at most {_ERROR_FACTOR} × native's + {_ERROR_FLOOR:g}"
+def _accuracy(fixed: _FixedSamples, allowances: dict[str, float]) -> Iterator[Condition]:
     for name, errors in {
         "log-prob error": {"mean": "logprob_error_mean", "largest": "logprob_error_max"},
         "gradient error": {"hidden states": "hidden_grad_error", "output layer": "weight_grad_error"},
     }.items():
+        rule = f"on the fixed samples, against fp32: at most {_ERROR_FACTOR} × native's + {allowances[name]:g}"
         found = {
             key: [getattr(path, key) for path in (fixed.paths.native, fixed.paths.fused)] for key in errors.values()
         }
-        verdict = holds(all(fused <= _ERROR_FACTOR * native + _ERROR_FLOOR for native, fused in found.values()))
+        verdict = holds(all(fused <= _ERROR_FACTOR * native + allowances[name] for native, fused in found.values()))
         if not all(math.isfinite(native) for native, _ in found.values()):
             verdict = INCONCLUSIVE
         figures = "; ".join(f"{label} {found[key][0]:.2g} → {found[key][1]:.2g}" for label, key in errors.items())
         values = {key: dict(zip(("native", "fused"), both, strict=True)) for key, both in found.items()}
         yield Condition(name, verdict, figures, rule, values)
 
+    name = "whole model's gradient"
     whole, native = fixed.model_gradient, fixed.paths.native
     rounding = max(native.hidden_grad_error, native.weight_grad_error, whole.native_to_native)
-    limit = _MODEL_GRADIENT_FACTOR * rounding + _ERROR_FLOOR
+    limit = _MODEL_GRADIENT_FACTOR * rounding + allowances[name]
     measured = 0 < whole.norm < math.inf and math.isfinite(limit + whole.native_to_native)
     verdict = holds(whole.fused_to_native <= limit) if measured else INCONCLUSIVE
     figures = f"fused is {whole.fused_to_native:.2g} from native, of {limit:.2g} allowed; norm {number(whole.norm)}"
     rule = (
         f"on the fixed samples: not zero, and a relative distance of at most {_MODEL_GRADIENT_FACTOR} × native's own "
-        f"gradient error or repeat error + {_ERROR_FLOOR:g}"
+        f"gradient error or repeat error + {allowances[name]:g}"
     )
-    yield Condition("whole model's gradient", verdict, figures, rule, vars(whole) | {"limit": limit})
+    yield Condition(name, verdict, figures, rule, vars(whole) | {"limit": limit})
 
 
 def _training(steps: Steps, fixed: _FixedSamples, alpha: float) -> Iterator[Condition]:
