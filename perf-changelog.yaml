@@ -42,3 +42,9 @@
   description:
     - "Give vLLM a tenth of the GPU on GSM8K"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - qwen3moe-bf16-h100-vllm
+  description:
+    - "Recompute activations in the pre-gate, which otherwise fills the GPUs to 99%"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

@@ -59,6 +59,7 @@ qwen3moe-bf16-h100-vllm:
       global-batch-size: 4
       max-tokens-per-gpu: 4096
       max-response-len: 1024
+      recompute: true
       grad-dtype: bf16
       optimizer: cpu-adam
       save-interval: 0

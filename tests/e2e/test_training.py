@@ -117,7 +117,8 @@ def pregate_layout():
     scenario = entry["scenarios"]["rl"][0]
     (row,) = scenario["search-space"]
     layout = {name: row[name] for name in ("tp", "ep", "cp", "rollout-tp")} | {"cpu-ranks": row["gpus"]}
-    kept = {name: scenario[name] for name in ("grad-dtype", "optimizer", "max-tokens-per-gpu", "prompts-per-step")}
+    names = ("grad-dtype", "optimizer", "recompute", "max-tokens-per-gpu", "prompts-per-step")
+    kept = {name: scenario[name] for name in names}
     return layout | kept | {"samples-per-prompt": 8, "steps": 8, "lr": 5e-3}
 
 
