@@ -1,27 +1,21 @@
 """The embedded engine, the weight bucket, and vLLM's replies. tests/e2e/ has the real server."""
 
-import base64
+import asyncio
 import contextlib
-import io
 import json
 import sys
-from types import SimpleNamespace
 
-import numpy
 import pytest
 import torch
-from tests.support.jobs import small_settings
 from tests.support.models import tiny_model
 from tests.support.trainers import team
 from transformers import AutoModelForCausalLM
 
 from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.rollout.embedded import EmbeddedEngine
-from rollcall_runner.rollout.engine import Completion, Sampling, stop_token_ids
-from rollcall_runner.rollout.vllm_client import parse_completion
-from rollcall_runner.rollout.vllm_server import ServerOptions, VllmServer
+from rollcall_runner.rollout.engine import Request, Sampling, stop_token_ids
+from rollcall_runner.rollout.vllm_server import VllmServer
 from rollcall_runner.rollout.weight_bucket import WeightBucket
-from rollcall_runner.settings import pick
 
 pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
@@ -32,6 +26,18 @@ def embedded(folder):
     return EmbeddedEngine(folder, CPU, torch.float32, seed="0")
 
 
+def generate(engine, prompts, sampling):
+    """Eight completions of each."""
+
+    async def run():
+        async with engine.connect("0", 8 * len(prompts)) as connection:
+            requests = [Request(prompts[n // 8], sampling, 0, f"{n:03}") for n in range(8 * len(prompts))]
+            return await asyncio.gather(*map(connection.generate, requests))
+
+    completions = asyncio.run(run())
+    return [completions[start : start + 8] for start in range(0, len(completions), 8)]
+
+
 def sampling(temperature=0.6, top_k=0):
     return Sampling(8, 12, temperature, top_p=1.0, top_k=top_k, stop_token_ids=list(range(25)))
 
@@ -40,7 +46,7 @@ def test_embedded_logprobs_are_the_models_at_the_temperature_whatever_its_own_de
     folder = tiny_model(tmp_path)
     (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 2}))
     model = AutoModelForCausalLM.from_pretrained(folder)
-    groups = embedded(folder).generate(PROMPTS, sampling(), version=0)
+    groups = generate(embedded(folder), PROMPTS, sampling())
     assert {completion.truncated for group in groups for completion in group} == {True, False}
     for prompt, group in zip(PROMPTS, groups, strict=True):
         for completion in group:
@@ -53,7 +59,7 @@ def test_embedded_logprobs_are_the_models_at_the_temperature_whatever_its_own_de
 
 def test_top_k_of_one_is_greedy(model_folder):
     engine = embedded(model_folder)
-    groups = [engine.generate(PROMPTS[:1], each, version=0)[0] for each in (sampling(top_k=1), sampling(temperature=0))]
+    groups = [generate(engine, PROMPTS[:1], each)[0] for each in (sampling(top_k=1), sampling(temperature=0))]
     assert [completion.ids for group in groups for completion in group] == [groups[0][0].ids] * 16
 
 
@@ -79,39 +85,6 @@ def test_transfers_follow_bytes_not_tensors(tmp_path):
     torch.testing.assert_close(fillings[0] | fillings[1] | fillings[2], sent, atol=0, rtol=0)
 
 
-def reply(ids, logprobs, finish_reason="stop"):
-    content = [{"logprob": logprob} for logprob in logprobs]
-    return {"choices": [{"token_ids": ids, "logprobs": {"content": content}, "finish_reason": finish_reason}]}
-
-
-def test_a_reply_keeps_its_ids():
-    assert parse_completion(reply([4, 5], [-1.0, 0], "length"), 3) == Completion([4, 5], [-1.0, 0], truncated=True)
-
-
-@pytest.mark.parametrize(
-    ("bad", "message"),
-    [
-        (reply([4, 5], [-1.0]), "2 token ids with 1 log-probs"),
-        (reply([], []), "0 token ids"),
-        (reply([4], [-1.0], "abort"), "`abort`"),
-        (reply([4], [float("nan")]), "no finite number"),
-        (reply([4], [True]), "no finite number"),
-    ],
-)
-def test_a_broken_reply_is_refused(bad, message):
-    with pytest.raises(JobError, match=message):
-        parse_completion(bad, 3)
-
-
-@pytest.mark.parametrize(("experts", "is_refused"), [([3, 1], False), ([2, 2], True), ([-1, 2], True)])
-def test_a_tokens_experts_must_be_distinct(experts, is_refused):
-    stored, routed = io.BytesIO(), reply([4], [-1.0])
-    numpy.save(stored, numpy.array([[[0, 1]], [experts]]))
-    routed["choices"][0]["routed_experts"] = base64.b64encode(stored.getvalue())
-    with pytest.raises(JobError, match="missing or repeated") if is_refused else contextlib.nullcontext():
-        assert parse_completion(routed, 2).routes.tolist() == [[[0, 1]], [experts]]
-
-
 # Stands in for vLLM: it loses the race for a port so many times, and then listens.
 RACING = """#!{python}
 import pathlib, socket, sys, time
@@ -132,9 +105,7 @@ def test_an_engine_that_loses_its_port_is_started_again_twice(tmp_path, monkeypa
     (tmp_path / "vllm").write_text(RACING.format(python=sys.executable, losses=losses))
     (tmp_path / "vllm").chmod(0o755)
     monkeypatch.setenv("ROLLCALL_VLLM_PYTHON", str(tmp_path / "vllm"))
-    settings = small_settings()
-    options = pick(ServerOptions, settings | settings["rollout"] | {"sleeps": False})
-    server = VllmServer(tmp_path, options, SimpleNamespace(rank=0, device=CPU), torch.float32, tmp_path, tmp_path)
+    server = VllmServer(tmp_path, [], [], tmp_path, tmp_path / "log", socket_path=tmp_path / "socket")
     with pytest.raises(ChildDied, match="EADDRINUSE") if losses == 3 else contextlib.nullcontext(), server:
         server.process.check()
     assert (tmp_path / "starts").read_text() == "xxx"

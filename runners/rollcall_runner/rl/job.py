@@ -58,7 +58,7 @@ def run_rl(
         monitor = Monitor(spec, folder, team.is_first, cleanup)
         engine = start_engine(team, settings, dtype, Folders(model, folder.logs, private), cleanup)
         if engine:
-            monitor.show_engine(engine.socket, team.side.rank // engine.ranks)
+            monitor.show_engine(engine.address, team.side.rank // engine.ranks)
         checkpoints = Checkpoints(folder.checkpoints, settings["save-interval"], precision)
         trainer, resumed_at = None, 0
         if team.trains:

@@ -7,15 +7,22 @@ import os
 import re
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 
-from rollcall_runner.errors import ChildDied
+from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.interrupts import die_with_parent, exit_ending
 
 _GRACE_S = 10
 _RAISED = re.compile(r"\b\w*(Error|Exception|Exit)\b: \S|\berror: |: No module named |died unexpectedly")
+_watched: list[ChildProcess] = []
+
+
+def _on_child_signal(number: int, frame: FrameType | None) -> None:
+    for child in list(_watched):
+        child.check()
 
 
 class ChildProcess:
@@ -33,15 +40,25 @@ class ChildProcess:
                 start_new_session=True,
                 preexec_fn=lambda: die_with_parent(signal.SIGTERM),
             )
-        self._previous_handler = signal.getsignal(signal.SIGCHLD)
+
+    def wait_until(self, is_ready: Callable[[], bool], limit_s: float) -> None:
+        deadline = time.monotonic() + limit_s
+        while not is_ready():
+            self.check(wait_s=0.25)
+            if time.monotonic() > deadline:
+                raise JobError(f"{self._name} was not ready after {limit_s} s. {self.log_excerpt()}")
 
     def interrupt_on_death(self) -> None:
         """From now on its death raises in the main thread, so that a long training step does not hide it."""
-        signal.signal(signal.SIGCHLD, self._on_child_signal)
+        _watched.append(self)
+        signal.signal(signal.SIGCHLD, _on_child_signal)
         self.check()
 
-    def _on_child_signal(self, number: int, frame: FrameType | None) -> None:
-        self.check()
+    def stop_watching(self) -> None:
+        if self in _watched:
+            _watched.remove(self)
+            if not _watched:
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def check(self, wait_s: float = 0) -> None:
         """Raise, with the cause from its log, if it has ended or does so within `wait_s`."""
@@ -51,7 +68,8 @@ class ChildProcess:
         status = self._process.poll()
         if status is None:
             return
-        signal.signal(signal.SIGCHLD, self._previous_handler)
+        for child in list(_watched):  # a second death must not cut the clean-up short
+            child.stop_watching()
         raise ChildDied(f"{self._name} {exit_ending(status)}. {self.log_excerpt()}")
 
     def log_excerpt(self) -> str:
@@ -64,7 +82,7 @@ class ChildProcess:
         return f"From {self._log}:" + "".join(f"\n  {line[:600]}" for line in shown)
 
     def stop(self) -> None:
-        signal.signal(signal.SIGCHLD, self._previous_handler)
+        self.stop_watching()
         try:
             self._process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

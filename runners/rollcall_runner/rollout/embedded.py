@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
-from rollcall_runner.rollout.engine import Completion, NamedTensors, Sampling, in_groups
+from rollcall_runner.rollout.engine import Completion, Connection, NamedTensors, Request, Sampling
+from rollcall_runner.rollout.lockstep import Lockstep
 from rollcall_runner.rollout.weight_audit import complete_weights
 
 
@@ -17,7 +20,8 @@ class EmbeddedEngine:
     """Samples by hand: `generate()` would apply the model's own defaults, and prefill a prompt once a sample."""
 
     ranks = 1
-    socket: Path | None = None
+    drives = True
+    address: Path | str | None = None
 
     def __init__(self, model: Path, device: torch.device, dtype: torch.dtype, seed: str) -> None:
         self._model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
@@ -41,29 +45,39 @@ class EmbeddedEngine:
                 for projection, view in zip(projections, expert.chunk(len(projections)), strict=True):
                     yield f"{prefix}.{number}.{projection}.weight", view
 
+    def connect(self, draw: str, sessions: int) -> AbstractAsyncContextManager[Connection]:
+        generator = torch.Generator(self._device).manual_seed(random.Random(f"{self._seed}/{draw}").getrandbits(63))
+        return nullcontext(Lockstep(functools.partial(self._generate, generator=generator), sessions))
+
     @torch.no_grad()
-    def generate(self, prompts: list[list[int]], sampling: Sampling, version: int) -> list[list[Completion]]:
-        count = sampling.samples_per_prompt
-        generator = torch.Generator(self._device).manual_seed(random.Random(f"{self._seed}/{version}").getrandbits(63))
+    def _generate(self, requests: list[Request], generator: torch.Generator) -> list[Completion]:
+        """The requests' sampling differs in its length alone."""
+        sampling = requests[0].sampling
         stops = torch.tensor(sampling.stop_token_ids, dtype=torch.long, device=self._device)
-        tokens, mask = self._left_padded(prompts)
-        ids: list[list[int]] = [[] for _ in range(len(prompts) * count)]
+        limits = torch.tensor([request.sampling.max_response_len for request in requests], device=self._device)
+        prompts: dict[tuple[int, ...], int] = {}
+        # The row of the last pass that each running sample continues.
+        first_rows = [prompts.setdefault(tuple(request.prompt_ids), len(prompts)) for request in requests]
+        rows, cache = torch.tensor(first_rows, device=self._device), None
+        tokens, mask = self._left_padded(list(map(list, prompts)))
+        ids: list[list[int]] = [[] for _ in requests]
         logprobs: list[list[float]] = [[] for _ in ids]
         running = torch.arange(len(ids), device=self._device)
-        rows, cache = running // count, None  # the row of the last pass that each running sample continues
 
-        for _ in range(sampling.max_response_len):
+        for length in range(1, int(limits.max()) + 1):
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
             output = self._model(
                 tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True,
                 logits_to_keep=1,
             )  # fmt: skip
             cache = output.past_key_values
-            drawn, drawn_logprobs = self._draw(output.logits[:, -1], rows, sampling, generator)
+            logits = output.logits[:, -1]
+            _ban(logits, dict(zip(rows.tolist(), (ids[n] for n in running.tolist()), strict=True)), sampling)
+            drawn, drawn_logprobs = self._draw(logits, rows, sampling, generator)
             for sample, token, logprob in zip(running.tolist(), drawn.tolist(), drawn_logprobs.tolist(), strict=True):
                 ids[sample].append(token)
                 logprobs[sample].append(logprob)
-            going = ~torch.isin(drawn, stops)
+            going = ~torch.isin(drawn, stops) & (limits[running] > length)
             if not going.any():
                 break
             cache.reorder_cache(rows[going])
@@ -71,11 +85,10 @@ class EmbeddedEngine:
             tokens, running = drawn[going, None], running[going]
             rows = torch.arange(len(running), device=self._device)
 
-        completions = [
+        return [
             Completion(each, its_logprobs, truncated=each[-1] not in sampling.stop_token_ids)
             for each, its_logprobs in zip(ids, logprobs, strict=True)
         ]
-        return in_groups(completions, sampling)
 
     def _draw(
         self, logits: torch.Tensor, rows: torch.Tensor, sampling: Sampling, generator: torch.Generator
@@ -98,3 +111,9 @@ class EmbeddedEngine:
         tokens = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
         return torch.tensor(tokens, device=self._device), torch.tensor(mask, device=self._device)
+
+
+def _ban(logits: torch.Tensor, written: dict[int, list[int]], sampling: Sampling) -> None:
+    """Forbid, in each row, the ids that would complete a bad word."""
+    for *start, last in sampling.bad_words_token_ids:
+        logits[[row for row, ids in written.items() if not start or ids[-len(start) :] == start], last] = -torch.inf

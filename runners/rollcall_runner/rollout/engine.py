@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -21,6 +22,25 @@ class Sampling:
     top_p: float
     top_k: int
     stop_token_ids: list[int]
+    bad_words: list[str] = field(default_factory=list)  # vLLM's HTTP routes take them only as text
+    bad_words_token_ids: list[list[int]] = field(default_factory=list)  # the same words, for the other engines
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True)
+class Request:
+    """For one completion."""
+
+    prompt_ids: list[int]
+    sampling: Sampling
+    version: int  # counts weight updates
+    session: str  # the same in each turn of a conversation, which a router can then keep on one worker
+    prompt_logprobs: bool = False
+
+    @property
+    def cache_salt(self) -> str:
+        """Prefixes cached under older weights can never match it, whether or not a reset would have worked."""
+        return f"{self.sampling.cache_salt}/weights-{self.version}".removeprefix("/")
 
 
 @dataclass(frozen=True)
@@ -29,22 +49,28 @@ class Completion:
     logprobs: list[float]  # of each id, under the distribution that it was drawn from
     truncated: bool
     routes: torch.Tensor | None = None  # the experts of each token that went in: [tokens, layers, top k]
+    prompt_logprobs: list[float] | None = None  # where asked for: of each prompt id but the first
+
+
+class Connection(Protocol):
+    retries: int  # requests that had to be sent again
+
+    async def generate(self, request: Request) -> Completion: ...
+
+    def end_session(self) -> None:
+        """One of the sessions will ask no more."""
 
 
 class Engine(Protocol):
-    ranks: int  # consecutive ranks that share one engine; only the first is asked to generate
-    socket: Path | None  # of the server that this rank has started, if any
+    ranks: int  # consecutive ranks that share one engine
+    drives: bool  # whether this rank sends requests: the first of each engine's, or one for all behind a router
+    address: Path | str | None  # the socket or URL of the server that this rank has started, if any
 
-    def generate(self, prompts: list[list[int]], sampling: Sampling, version: int) -> list[list[Completion]]:
-        """Each prompt's completions. `version` counts weight updates: nothing cached may outlive it."""
+    def connect(self, draw: str, sessions: int) -> AbstractAsyncContextManager[Connection]:
+        """For so many concurrent sessions. An engine that is reproducible seeds itself with the name `draw`."""
 
     def load_weights(self, weights: NamedTensors) -> None:
         """Take all weights, under their Hugging Face names. Every rank calls it."""
-
-
-def in_groups(completions: list[Completion], sampling: Sampling) -> list[list[Completion]]:
-    count = sampling.samples_per_prompt
-    return [completions[start : start + count] for start in range(0, len(completions), count)]
 
 
 def stop_token_ids(model: Path, tokenizer_eos: int | None) -> list[int]:

@@ -20,7 +20,8 @@ from rollcall_runner.rollout.embedded import EmbeddedEngine
 from rollcall_runner.rollout.engine import Engine
 from rollcall_runner.rollout.placement import InTurns, Offloadable, Placement, SideBySide
 from rollcall_runner.rollout.vllm_engine import VllmEngine
-from rollcall_runner.rollout.vllm_server import ServerOptions, VllmServer
+from rollcall_runner.rollout.vllm_options import CONTROL_ROUTES_ON, ServerOptions, rollout_arguments
+from rollcall_runner.rollout.vllm_server import VllmServer
 from rollcall_runner.rollout.weight_bucket import bucket_bytes
 from rollcall_runner.settings import pick
 from rollcall_runner.team import Team
@@ -49,13 +50,26 @@ def start_engine(
     options = pick(ServerOptions, {**settings, **settings["rollout"], "sleeps": in_turns})
     server = None
     if hosts.rank % options.rollout_tp == 0:
-        server = VllmServer(folders.model, options, hosts, dtype, folders.private, folders.logs)
-        cleanup.enter_context(server)
+        server = cleanup.enter_context(_server(hosts, options, dtype, folders))
     engine = VllmEngine(hosts, server, options, folders.model, dtype, folders.private)
     if in_turns:
         log.info("vLLM and the trainer take turns on the GPUs.")
         engine.sleep()
     return engine
+
+
+def _server(hosts: Team, options: ServerOptions, dtype: torch.dtype, folders: Folders) -> VllmServer:
+    """It takes the GPUs of this rank and those that follow."""
+    number, device = hosts.rank // options.rollout_tp, hosts.device
+    return VllmServer(
+        folders.model,
+        rollout_arguments(options, dtype, number),
+        range(device.index, device.index + options.rollout_tp) if device.type == "cuda" else [],
+        folders.private,
+        folders.logs / (f"vllm-{number}.log" if number else "vllm.log"),
+        socket_path=folders.private / f"vllm-{number}.sock",
+        variables=CONTROL_ROUTES_ON,
+    )
 
 
 def place(team: Team, engine: Engine | None, trainer: Offloadable | None, model: Path, dtype: torch.dtype) -> Placement:

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import torch
 
+from rollcall_runner.errors import JobError
 from rollcall_runner.hf_weights import HfWeights
-from rollcall_runner.rollout import vllm_client
-from rollcall_runner.rollout.engine import Completion, NamedTensors, Sampling, in_groups
-from rollcall_runner.rollout.vllm_server import ServerOptions, VllmServer
+from rollcall_runner.rollout.client import Client, RequestFailed
+from rollcall_runner.rollout.engine import Connection, NamedTensors
+from rollcall_runner.rollout.vllm_dialect import VllmDialect
+from rollcall_runner.rollout.vllm_options import ServerOptions
+from rollcall_runner.rollout.vllm_server import VllmServer
 from rollcall_runner.rollout.weight_audit import complete_weights
 from rollcall_runner.rollout.weight_bucket import WeightBucket, bucket_bytes
 from rollcall_runner.team import Team
+
+_TIME_TO_DIE_S = 15  # a request fails a moment before the server that failed it exits
 
 
 class VllmEngine:
@@ -28,7 +36,8 @@ class VllmEngine:
     ) -> None:
         """Only a leader has a `server`, which is ready. Each rank shares a bucket with the worker on its own GPU."""
         self.ranks, self.sleeps = options.rollout_tp, options.sleeps
-        self.socket = server.socket if server else None
+        self.drives = server is not None
+        self.address: Path | str | None = (server.socket or server.url) if server else None
         self._team = team
         self._server = server
         self._shapes = HfWeights(model).shapes
@@ -37,11 +46,11 @@ class VllmEngine:
         handles = team.gather(self._bucket.handle())
         self._call_workers("rollcall_open_bucket", handles[team.rank : team.rank + self.ranks])
 
-    def generate(self, prompts: list[list[int]], sampling: Sampling, version: int) -> list[list[Completion]]:
-        if not self._server:
-            return []
-        repeated = [prompt for prompt in prompts for _ in range(sampling.samples_per_prompt)]
-        return in_groups(vllm_client.generate(self._server, repeated, sampling, version), sampling)
+    @asynccontextmanager
+    async def connect(self, draw: str, sessions: int) -> AsyncIterator[Connection]:
+        assert self._server
+        async with _client(self._server) as client:
+            yield client
 
     def load_weights(self, weights: NamedTensors) -> None:
         for layout in self._bucket.fillings(complete_weights(weights, self._shapes)):
@@ -62,5 +71,20 @@ class VllmEngine:
         """It touches the memory of every rank's GPU, so all are ready before, and wait until it is done."""
         self._team.barrier()
         if self._server:
-            vllm_client.post(self._server, route, [body])
+            asyncio.run(_post(self._server, route, body))
         self._team.barrier()
+
+
+async def _post(server: VllmServer, route: str, body: dict[str, object]) -> None:
+    async with _client(server) as client:
+        await client.post(route, body, {"Authorization": f"Bearer {server.token}"})
+
+
+@asynccontextmanager
+async def _client(server: VllmServer) -> AsyncIterator[Client]:
+    try:
+        async with Client(server.url, VllmDialect(), socket=server.socket, check=server.process.check) as client:
+            yield client
+    except RequestFailed as error:
+        server.process.check(wait_s=_TIME_TO_DIE_S if error.may_pass else 0)
+        raise JobError(f"{error} {server.process.log_excerpt()}") from error

@@ -1,25 +1,25 @@
-"""One `vllm serve` process. Its control routes have no authentication, so it listens on a private Unix socket."""
+"""One `vllm serve` process: on a private Unix socket, or on loopback with its control routes behind a token."""
 
 from __future__ import annotations
 
 import logging
 import os
 import re
+import secrets
 import shlex
 import socket
 import sys
-import time
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-
-import torch
 
 import rollcall.spec
 import rollcall_runner
 from rollcall.spec import UserError
-from rollcall_runner.errors import ChildDied, JobError
+from rollcall_runner.errors import ChildDied
+from rollcall_runner.rollout import vllm_guard
 from rollcall_runner.rollout.child_process import ChildProcess
-from rollcall_runner.team import Team
+from rollcall_runner.rollout.ports import LOOPBACK, reserved_port
 
 log = logging.getLogger(__name__)
 _START_LIMIT_S = 1800
@@ -27,102 +27,88 @@ _STARTS = 3
 _PORT_TAKEN = re.compile("EADDRINUSE|address already in use", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class ServerOptions:
-    gpu_memory_utilization: float
-    enforce_eager: bool
-    extra_args: list[str]
-    max_prompt_len: int
-    max_response_len: int
-    seed: int
-    rollout_tp: int
-    routing_replay: bool
-    sleeps: bool
-
-
 class VllmServer:
     def __init__(
-        self, model: Path, options: ServerOptions, team: Team, dtype: torch.dtype, private_folder: Path, logs: Path
+        self,
+        model: Path,
+        arguments: Sequence[str],
+        gpus: Sequence[int],
+        private_folder: Path,
+        log_file: Path,
+        *,
+        socket_path: Path | None = None,
+        variables: Mapping[str, str] | None = None,
     ) -> None:
-        """It takes the GPUs of this rank and those that follow."""
-        number = team.rank // options.rollout_tp
-        self.socket = private_folder / f"vllm-{number}.sock"
-        self._argv = serve_command(model, replace(options, seed=options.seed * 1000 + number), dtype, self.socket)
-        self._environment = _environment(team.device, options.rollout_tp, private_folder)
-        self._log_file = logs / (f"vllm-{number}.log" if number else "vllm.log")
+        """`gpus` count among those that this process sees; none means the CPU. Without `socket_path`, it takes TCP."""
+        self.socket = socket_path
+        self.url = "http://vllm"  # on TCP, the real one once it is entered
+        self.token = secrets.token_urlsafe(32)
+        python = os.environ.get("ROLLCALL_VLLM_PYTHON", sys.executable)
+        self._command = [python, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+        self._arguments = arguments
+        self._environment = {**server_environment(gpus, private_folder), **(variables or {})}
+        self._environment[vllm_guard.TOKEN_VARIABLE] = self.token
+        self._log_file = log_file
 
     def __enter__(self) -> VllmServer:
-        """Returns once it is ready. vLLM picks a free port for its workers, which another engine may take first."""
+        """Returns once it is ready. From then on its death raises in the main thread."""
+        with ExitStack() as cleanup:
+            if self.socket:
+                self._start(["--uds", str(self.socket)], socket.AF_UNIX, str(self.socket))
+            else:
+                port = cleanup.enter_context(reserved_port())
+                self.url = f"http://{LOOPBACK}:{port}"
+                listening = ["--host", LOOPBACK, "--port", str(port), "--middleware", f"{vllm_guard.__name__}.Guard"]
+                self._start(listening, socket.AF_INET, (LOOPBACK, port))
+            cleanup.callback(self.process.stop)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def _start(self, listening: list[str], family: socket.AddressFamily, address: str | tuple[str, int]) -> None:
+        """vLLM picks a free port for its workers, which another engine may take first."""
+
+        def is_ready() -> bool:
+            """vLLM binds its socket at once, but listens only when the model is loaded."""
+            with socket.socket(family) as probe:
+                return probe.connect_ex(address) == 0
+
         for tries_left in reversed(range(_STARTS)):
-            self._start()
+            self._spawn([*self._command, *listening, *self._arguments])
             try:
-                self._wait_until_ready()
+                self.process.wait_until(is_ready, _START_LIMIT_S)
+                self.process.interrupt_on_death()
             except BaseException as error:
                 self.process.stop()
                 if not (tries_left and isinstance(error, ChildDied) and _PORT_TAKEN.search(str(error))):
                     raise
-                self.socket.unlink(missing_ok=True)
+                if self.socket:
+                    self.socket.unlink(missing_ok=True)
             else:
-                break
-        return self
+                return
 
-    def __exit__(self, *_: object) -> None:
-        self.process.stop()
-
-    def _start(self) -> None:
-        log.info("Starting %s", shlex.join(self._argv))
+    def _spawn(self, argv: list[str]) -> None:
+        log.info("Starting %s", shlex.join(argv))
         try:
-            self.process = ChildProcess("vLLM", self._argv, self._environment, self._log_file)
+            self.process = ChildProcess("vLLM", argv, self._environment, self._log_file)
         except OSError as error:
-            raise UserError(f"cannot start {self._argv[0]} ({error.strerror}). Check ROLLCALL_VLLM_PYTHON.") from error
-
-    def _wait_until_ready(self) -> None:
-        """vLLM binds its socket at once, but listens only when the model is loaded."""
-        deadline = time.monotonic() + _START_LIMIT_S
-        while True:
-            with socket.socket(socket.AF_UNIX) as probe:
-                if probe.connect_ex(str(self.socket)) == 0:
-                    break
-            self.process.check(wait_s=0.25)
-            if time.monotonic() > deadline:
-                raise JobError(f"vLLM was not ready after {_START_LIMIT_S} s. {self.process.log_excerpt()}")
-        self.process.interrupt_on_death()
+            raise UserError(f"cannot start {argv[0]} ({error.strerror}). Check ROLLCALL_VLLM_PYTHON.") from error
 
 
-def serve_command(model: Path, options: ServerOptions, dtype: torch.dtype, socket_path: Path) -> list[str]:
-    """The user's arguments come last, where vLLM lets them override ours, in either spelling."""
-    return [
-        os.environ.get("ROLLCALL_VLLM_PYTHON", sys.executable),
-        *("-m", "vllm.entrypoints.cli.main", "serve", str(model)),
-        *("--uds", str(socket_path)),
-        *("--dtype", str(dtype).removeprefix("torch.")),
-        *("--max-model-len", str(options.max_prompt_len + options.max_response_len)),
-        *("--gpu-memory-utilization", str(options.gpu_memory_utilization)),
-        *("--tensor-parallel-size", str(options.rollout_tp)),
-        *("--seed", str(options.seed)),
-        *("--logprobs-mode", "processed_logprobs"),  # after temperature, as the trainer computes them
-        *("--generation-config", "vllm"),
-        *("--worker-extension-cls", "rollcall_runner.rollout.vllm_worker.WeightReceiver"),
-        "--disable-uvicorn-access-log",
-        *(["--enforce-eager"] if options.enforce_eager else []),
-        *(["--enable-sleep-mode"] if options.sleeps else []),
-        *(["--enable-return-routed-experts"] if options.routing_replay else []),
-        *options.extra_args,
-    ]
-
-
-def _environment(device: torch.device, gpus: int, private_folder: Path) -> dict[str, str]:
-    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_RPC_BASE_PATH": str(private_folder)}
-    if device.type == "cpu":
+def server_environment(gpus: Sequence[int], private_folder: Path) -> dict[str, str]:
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": LOOPBACK, "VLLM_RPC_BASE_PATH": str(private_folder)}
+    if not gpus:
         # Unbounded, the CPU back end takes most of the host's memory, and pins the cores that the trainer needs.
         defaults |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    # vLLM's worker imports our extension, perhaps under another interpreter.
+    # vLLM imports our extension and middleware, perhaps under another interpreter.
     ours = [str(Path(rollcall_runner.__file__).parents[1]), str(Path(rollcall.spec.__file__).parents[2])]
     path = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), *ours]
-    required = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, path)))}
+    required = {"PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, path)))}
     required["GLOO_SOCKET_IFNAME"] = "lo"  # an engine stays on its node, though the trainer may not
-    if device.type == "cuda":
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(torch.cuda.device_count())))
-        required["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[device.index : device.index + gpus])
+    if gpus:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        required["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus)
     inherited = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}  # we would not send it
     return defaults | inherited | required

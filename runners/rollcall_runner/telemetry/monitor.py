@@ -32,9 +32,9 @@ class Monitor:
             ]
             cleanup.push(self._close_sinks)
 
-    def show_engine(self, socket_path: Path | None, number: int) -> None:
-        if socket_path:
-            self._export(EngineCollector(socket_path), "engine", number)
+    def show_engine(self, address: Path | str | None, number: int) -> None:
+        if address:
+            self._export(EngineCollector(address), "engine", number)
 
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         self._steps.update(step, metrics)

@@ -48,8 +48,8 @@ class StepCollector(Collector):
 class EngineCollector(Collector):
     """Passes on vLLM's own metrics. Its socket has control routes too, so it stays private and only these get out."""
 
-    def __init__(self, socket_path: Path) -> None:
-        self._socket_path = socket_path
+    def __init__(self, address: Path | str) -> None:
+        self._address = address  # a Unix socket, or a URL
 
     def collect(self) -> Iterator[Metric]:
         try:
@@ -60,10 +60,12 @@ class EngineCollector(Collector):
         yield from (family for family in families if family.name.startswith("vllm"))
 
     def _ask(self) -> str:
-        with closing(http.client.HTTPConnection("localhost")) as connection:
-            connection.sock = socket.socket(socket.AF_UNIX)
-            connection.sock.settimeout(_ENGINE_PATIENCE_S)
-            connection.sock.connect(str(self._socket_path))
+        host = "localhost" if isinstance(self._address, Path) else self._address.removeprefix("http://")
+        with closing(http.client.HTTPConnection(host, timeout=_ENGINE_PATIENCE_S)) as connection:
+            if isinstance(self._address, Path):
+                connection.sock = socket.socket(socket.AF_UNIX)
+                connection.sock.settimeout(_ENGINE_PATIENCE_S)
+                connection.sock.connect(str(self._address))
             connection.request("GET", "/metrics")
             response = connection.getresponse()
             return response.read().decode() if response.status == 200 else ""

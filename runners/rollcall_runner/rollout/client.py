@@ -1,0 +1,104 @@
+"""HTTP to an engine or a router: one request for each completion, asked again until one whole reply has come."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import resource
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import aiohttp
+import msgspec
+
+from rollcall_runner.errors import JobError
+from rollcall_runner.rollout.engine import Completion, Request
+from rollcall_runner.rollout.replies import BadReply
+from rollcall_runner.rollout.router import SESSION_HEADER
+
+IN_FLIGHT = 4096
+_SPARE_FILES = 512
+_BAD_REPLIES = 3
+_PAUSES_S = (0.1, 0.2, 0.5, 1, 2, 4, 8, 8, 8)  # long enough for a router to notice a dead worker
+_jitter = random.Random()  # a reward may count on the global one
+
+
+class Dialect(Protocol):
+    route: str
+
+    def body(self, request: Request) -> dict[str, Any]: ...
+
+    def parse(self, body: bytes, request: Request) -> Completion:
+        """Raises `BadReply`."""
+
+
+class RequestFailed(JobError):
+    def __init__(self, message: str, may_pass: bool = False) -> None:
+        super().__init__(message)
+        self.may_pass = may_pass
+
+
+class Client:
+    """Use it with `async with`. `check` is called after each failure, to raise if the server is gone for good."""
+
+    def __init__(
+        self, url: str, dialect: Dialect, *, socket: Path | None = None, check: Callable[[], None] = lambda: None
+    ) -> None:
+        self._url, self._dialect, self._socket, self._check = url, dialect, socket, check
+        self.retries = 0
+
+    async def __aenter__(self) -> Client:
+        limit = _connections_allowed()
+        # vLLM closes a connection that has been idle for 5 s, and a request sent just then would be lost.
+        pool: dict[str, Any] = {"limit": limit, "keepalive_timeout": 2}
+        connector = aiohttp.UnixConnector(str(self._socket), **pool) if self._socket else aiohttp.TCPConnector(**pool)
+        self._session = aiohttp.ClientSession(self._url, connector=connector, timeout=aiohttp.ClientTimeout())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def generate(self, request: Request) -> Completion:
+        """A failed try leaves nothing behind, so no sample is lost or doubled."""
+        route, body = self._dialect.route, self._dialect.body(request)
+        pauses, bad_replies = iter(_PAUSES_S), 0
+        while True:
+            try:
+                return self._dialect.parse(await self.post(route, body, {SESSION_HEADER: request.session}), request)
+            except BadReply as error:
+                bad_replies += 1
+                if bad_replies == _BAD_REPLIES:
+                    raise RequestFailed(f"at each of {bad_replies} tries, the engine {error}.") from error
+            except RequestFailed as error:
+                self._check()
+                if not error.may_pass or (pause := next(pauses, None)) is None:
+                    raise
+                await asyncio.sleep(pause * _jitter.uniform(0.5, 1.5))
+            self.retries += 1
+
+    def end_session(self) -> None:
+        pass
+
+    async def post(self, route: str, body: object, headers: dict[str, str]) -> bytes:
+        """One try."""
+        headers = {"Content-Type": "application/json", **headers}
+        try:
+            async with self._session.post(route, data=msgspec.json.encode(body), headers=headers) as response:
+                content = await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            raise RequestFailed(f"the engine failed {route}: {error}.", may_pass=True) from error
+        if not response.ok:
+            cause = f"HTTP {response.status} {content[:500].decode(errors='replace')}"
+            may_pass = response.status >= 500 or response.status in (408, 429)
+            raise RequestFailed(f"the engine failed {route}: {cause}.", may_pass)
+        return content
+
+
+def _connections_allowed() -> int:
+    """Each takes a file descriptor, and the soft limit is often 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = min(hard, 2 * IN_FLIGHT)
+    if soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return min(IN_FLIGHT, max(wanted - _SPARE_FILES, wanted // 2))

@@ -1,0 +1,100 @@
+"""A vllm-router or SMG process in front of workers that are already up."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import logging
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from rollcall.spec import UserError
+from rollcall_runner.rollout.child_process import ChildProcess
+from rollcall_runner.rollout.ports import LOOPBACK, reserved_port
+
+log = logging.getLogger(__name__)
+SESSION_HEADER = "X-Session-ID"
+_START_LIMIT_S = 120
+# By default a worker stays out for a minute after a few dropped connections, and a dead one stays in for three.
+_QUICK_TO_JUDGE = (
+    *("--cb-timeout-duration-secs", "2"),
+    *("--health-check-interval-secs", "2"),
+    *("--health-check-timeout-secs", "30"),
+    *("--worker-startup-check-interval", "1"),
+    *("--request-timeout-secs", "43200"),  # a long completion may queue behind thousands
+)
+
+
+class Router:
+    def __init__(
+        self,
+        workers: Sequence[str],
+        policy: str,
+        log_file: Path,
+        *,
+        program: str = "vllm-router",
+        extra_args: Sequence[str] = (),
+        metrics_host: str = LOOPBACK,
+    ) -> None:
+        """`program` may be `smg`. `url` and `metrics_port` are there once it is entered."""
+        self.workers = [url.rstrip("/").removesuffix("/v1") for url in workers]
+        self._program, self._policy, self._extra_args = program, policy, extra_args
+        self._log_file, self._metrics_host = log_file, metrics_host
+
+    @property
+    def metrics_url(self) -> str:
+        return f"http://{LOOPBACK}:{self.metrics_port}/metrics"
+
+    def __enter__(self) -> Router:
+        """Returns once it takes every worker for healthy. From then on its death raises in the main thread."""
+        with ExitStack() as cleanup:
+            self._port = cleanup.enter_context(reserved_port())
+            self.metrics_port = cleanup.enter_context(reserved_port(self._metrics_host))
+            self.url = f"http://{LOOPBACK}:{self._port}"
+            argv = self._command()
+            log.info("Starting %s", shlex.join(argv))
+            try:
+                self.process = ChildProcess(self._program, argv, _environment(), self._log_file)
+            except OSError as error:
+                cause = f"cannot start {argv[0]} ({error.strerror})."
+                raise UserError(f"{cause} Check ROLLCALL_ROUTER_PYTHON.") from error
+            cleanup.callback(self.process.stop)
+            self.process.wait_until(self._is_ready, _START_LIMIT_S)
+            self.process.interrupt_on_death()
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def _command(self) -> list[str]:
+        is_smg = self._program == "smg"
+        return [
+            os.environ.get("ROLLCALL_ROUTER_PYTHON", sys.executable),
+            *("-m", f"{self._program.replace('-', '_')}.launch_router"),
+            *("--host", LOOPBACK, "--port", str(self._port)),
+            *("--prometheus-host", self._metrics_host, "--prometheus-port", str(self.metrics_port)),
+            *("--worker-urls", *self.workers),
+            *("--policy", "consistent_hashing" if is_smg and self._policy == "consistent_hash" else self._policy),
+            *(["--routing-key-headers", SESSION_HEADER.lower()] if is_smg else []),
+            *_QUICK_TO_JUDGE,
+            *self._extra_args,
+        ]
+
+    def _is_ready(self) -> bool:
+        try:
+            with closing(http.client.HTTPConnection(LOOPBACK, self._port, timeout=5)) as connection:
+                connection.request("GET", "/readiness")
+                return json.load(connection.getresponse()).get("healthy_workers", 0) >= len(self.workers)
+        except (OSError, ValueError, http.client.HTTPException):
+            return False
+
+
+def _environment() -> dict[str, str]:
+    """A cluster's `http_proxy` would take the router's requests for its own node elsewhere."""
+    kept = {name: value for name, value in os.environ.items() if name.lower() not in ("http_proxy", "all_proxy")}
+    return {"RUST_LOG": "warn"} | kept  # else it logs three lines a request, even with `--log-level warning`

@@ -1,0 +1,57 @@
+"""A stand-in for vLLM's token route on loopback, in a thread. A test scripts its faults and reads what it was asked."""
+
+import asyncio
+import json
+import threading
+
+from aiohttp import web
+
+
+def reply(ids, logprobs=None, finish_reason="stop", **more):
+    content = [{"logprob": logprob} for logprob in ([-1.0] * len(ids) if logprobs is None else logprobs)]
+    choice = {"token_ids": ids, "logprobs": {"content": content}, "finish_reason": finish_reason}
+    return {"choices": [choice | more]}
+
+
+class MockVllm:
+    """`answer(body)` gives a reply, a status, or None to drop the connection. By default it echoes the prompt."""
+
+    def __init__(self, answer=lambda body: reply(body["token_ids"])):
+        self.answer = answer
+        self.asked = []  # (session, body)
+
+    def __enter__(self):
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
+        return self
+
+    def __exit__(self, *_):
+        self.die()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def die(self):
+        asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+
+    async def _start(self):
+        app = web.Application()
+        app.add_routes([web.get("/health", self._health), web.post("/inference/v1/generate", self._generate)])
+        self._runner = web.AppRunner(app, shutdown_timeout=0.01)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
+        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+
+    async def _health(self, request):
+        return web.Response()
+
+    async def _generate(self, request):
+        body = await request.json()
+        self.asked.append((request.headers.get("X-Session-ID"), body))
+        answer = self.answer(body)
+        answer = await answer if asyncio.iscoroutine(answer) else answer
+        if answer is None:
+            request.transport.abort()
+        return web.Response(status=answer) if isinstance(answer, int) else web.Response(text=json.dumps(answer))
