@@ -41,6 +41,10 @@ class ChildProcess:
                 preexec_fn=lambda: die_with_parent(signal.SIGTERM),
             )
 
+    def wait(self) -> int:
+        """For a program that is meant to end: its exit status."""
+        return self._process.wait()
+
     def wait_until(self, is_ready: Callable[[], bool], limit_s: float) -> None:
         deadline = time.monotonic() + limit_s
         while not is_ready():

@@ -9,7 +9,7 @@ import secrets
 import shlex
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -43,8 +43,8 @@ class VllmServer:
         self.socket = socket_path
         self.url = "http://vllm"  # on TCP, the real one once it is entered
         self.token = secrets.token_urlsafe(32)
-        python = os.environ.get("ROLLCALL_VLLM_PYTHON", sys.executable)
-        self._command = [python, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+        self.meanwhile: Callable[[], object] = lambda: None  # called once while it starts, say to start another
+        self._command = [*vllm_command(), "serve", str(model)]
         self._arguments = arguments
         self._environment = {**server_environment(gpus, private_folder), **(variables or {})}
         self._environment[vllm_guard.TOKEN_VARIABLE] = self.token
@@ -78,6 +78,8 @@ class VllmServer:
         for tries_left in reversed(range(_STARTS)):
             self._spawn([*self._command, *listening, *self._arguments])
             try:
+                if tries_left == _STARTS - 1:
+                    self.meanwhile()
                 self.process.wait_until(is_ready, _START_LIMIT_S)
                 self.process.interrupt_on_death()
             except BaseException as error:
@@ -95,6 +97,10 @@ class VllmServer:
             self.process = ChildProcess("vLLM", argv, self._environment, self._log_file)
         except OSError as error:
             raise UserError(f"cannot start {argv[0]} ({error.strerror}). Check ROLLCALL_VLLM_PYTHON.") from error
+
+
+def vllm_command(module: str = "vllm.entrypoints.cli.main") -> list[str]:
+    return [os.environ.get("ROLLCALL_VLLM_PYTHON", sys.executable), "-m", module]
 
 
 def server_environment(gpus: Sequence[int], private_folder: Path) -> dict[str, str]:
