@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 
 def start(site, runner=SLURM, before=""):
-    site.configure(runner, multinode=True, gpus=4, script=["hold=1"])
+    site.configure(runner, multinode=True, gpus=4, script=["hold=1", "save-for=1.2"])
     site.rollcall("submit")
     tasks = [site.start_task(1, node, before=before) for node in (1, 0)][::-1]
     wait_for(lambda: len(site.project.starts()) == 2 and site.project.steps(), "both nodes")
@@ -50,6 +50,15 @@ def test_a_failure_while_a_node_is_silent_is_the_nodes_and_is_requeued(site):
     assert tasks[0].wait(100) == 0
     assert site.calls("scontrol")[-1] == "scontrol requeue 1_0"
     assert "Node 1 of the job stopped answering" in site.rollcall("logs")
+
+
+def test_a_warning_reaches_a_running_job_once_and_requeues_it_whole(site):
+    tasks, runners = start(site, before="import rollcall.cluster.supervisor as s; s._ASK_AGAIN_S = 0")
+    tasks[0].send_signal(signal.SIGUSR2)
+    assert statuses(tasks) == [0, 0]
+    assert not any(map(is_running, runners.values()))
+    assert site.calls("scontrol").count("scontrol requeue 1_0") == 1
+    assert "warnings: 1\n" in site.rollcall("logs")
 
 
 def test_a_stall_ends_both_nodes(site):

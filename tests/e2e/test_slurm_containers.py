@@ -133,7 +133,7 @@ def test_slurm_jobs_start_in_the_imported_image_and_get_their_signals(project, l
         pytest.skip("needs the real enroot, and ROLLCALL_TEST_PYXIS")
     slurm = project.site.slurm
     # pyxis runs the job as a step of its own, whose orphans only Slurm's cgroups could find.
-    script = ["hold=2", "leave-child"] if launcher == "enroot" else ["hold=2"]
+    script = ["hold=2", "leave-child"] if launcher == "enroot" else ["hold=2", "save-for=8"]
     project.environment |= {"MY_SECRET": "s3cret $(value)", "NOT_PASSED": "1"}
     runner = SLURM | {"import-partition": "cpu", "env": ["MY_SECRET"]}
     project.configure(runner, launcher, jobs=2, script=[*script, "import=from_overlay"]).rollcall("submit")
@@ -156,7 +156,7 @@ def test_slurm_jobs_start_in_the_imported_image_and_get_their_signals(project, l
     project.rollcall("cancel", cancelled["id"])
     slurm.hurry([warned["slurm_id"]])
 
-    assert [job["state"] for job in project.jobs("--watch")] == ["succeeded", "cancelled"]
+    assert [job["state"] for job in project.jobs("--watch")] == ["succeeded", "cancelled"], project.rollcall("logs")
     assert project.steps(warned["id"]) == [0, 1, 2]
     assert len(project.starts(warned["id"])) == 2
     wait_for(lambda: not slurm.queue(), "an empty queue")

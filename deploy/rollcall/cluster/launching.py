@@ -45,5 +45,5 @@ def explain_exit(folder: RunFolder, status: int, output: str) -> Failure:
     if status < 0:
         killed = f"The runner was killed by {signal.Signals(-status).name}."
         return classify(killed, output, "host-memory" if status == -signal.SIGKILL else "other")
-    kind = "other" if folder.metrics.exists() else "launch"
+    kind = "other" if folder.metrics.exists() and "pyxis: " not in output else "launch"
     return classify(f"The runner exited with status {status} and wrote no result.", output, kind)

@@ -68,10 +68,13 @@ class Supervisor:
             if self.warned and time.monotonic() >= self._next_request:
                 if not self._next_request:
                     self.note("asking the runner to save and stop")
-                self._next_request = time.monotonic() + _ASK_AGAIN_S
+                # A runner that has made a step hears it. One more could kill pyxis as it removes the container.
+                has_stepped = last_metrics(self._folder.metrics) != first_row
+                self._next_request = math.inf if has_stepped else time.monotonic() + _ASK_AGAIN_S
                 process.send_signal(signal.SIGUSR2)
 
         self._check(can_save=False)
+        first_row = last_metrics(self._folder.metrics)
         with self._log.open("ab") as output:
             start = output.tell()
             status = run_to_the_end(command.arguments, command.environment, Path(self._spec.project_dir), output, watch)

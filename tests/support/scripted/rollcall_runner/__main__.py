@@ -71,6 +71,8 @@ for step in range(first, spec.settings["steps"]):
     if script.get("hold") == str(step) and (first < step or step == 0 or "hold-again" in script):
         hold()
     if warnings:
+        time.sleep(float(script.get("save-for", 0)))
+        print(f"warnings: {len(warnings)}")
         sys.exit(EXIT_INTERRUPTED)
     append(folder.metrics, {"step": step, "rollout/reward_mean": reward(), "perf/step_s": 0.01})
 summary = {"steps": spec.settings["steps"], "reward_first": reward(), "reward_last": reward(), "ended": time.time()}
