@@ -56,12 +56,13 @@ def test_an_edited_manifest_shows_and_leads_nowhere_else(project, bundle):
     ("content", "words"),
     [(None, "has no manifest.json"), ("{", "is not JSON"), ("{}", "no inventory"), ('{"version": 9}', "is newer")],
 )
-def test_a_folder_without_a_usable_manifest(project, tmp_path, content, words):
+def test_a_folder_without_a_usable_manifest(project, bundle, tmp_path, content, words):
     if content:
         (tmp_path / "manifest.json").write_text(content)
-    outcome = project.run("verify", str(tmp_path))
+    outcome = project.run("verify", str(tmp_path), str(bundle))
     assert outcome.status == 1
     assert words in outcome.err
+    assert "files match" in outcome.out
 
 
 @pytest.mark.slow

@@ -20,9 +20,9 @@ def kernel_wins(rng, gain, deviation, correlation):
     return below(time_change(native, fused), -MIN_GAIN) == "pass"
 
 
-def steps_win(rng, gain, deviation, correlation):
+def steps_win(rng, gain, deviation, correlation, steps=MIN_STEPS):
     """`perf/step_s lower`, with no margin to help."""
-    series = tuple(scale * np.exp(noise(rng, MIN_STEPS - WARM_UP, deviation, correlation)) for scale in (1, 1 - gain))
+    series = tuple(scale * np.exp(noise(rng, steps - WARM_UP, deviation, correlation)) for scale in (1, 1 - gain))
     return compared({"metric": "perf/step_s", "is": "lower"}, [series]).verdict == "pass"
 
 

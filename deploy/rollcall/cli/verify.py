@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from rollcall.cli.gate_text import printable
 from rollcall.evidence.bundle import Audit, verify
-from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec import JobSpec, RunFolder, UserError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,12 +23,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.unpack and len(args.paths) > 1:
         args.refuse("--unpack takes one run folder")
-    audits = [verify(path.parent if path.name == "manifest.json" else path) for path in args.paths]
+    audits = []
+    for path in args.paths:
+        try:
+            audits.append(verify(path.parent if path.name == "manifest.json" else path))
+        except UserError as error:  # the other folders are still checked
+            print(f"rollcall: {error}", file=sys.stderr)
     if args.json:
         print(json.dumps([vars(audit) | {"intact": audit.intact} for audit in audits], indent=2))
-    else:
+    elif audits:
         print("\n".join(printable(line) for audit in audits for line in _lines(audit)))
-    if not all(audit.intact for audit in audits):
+    if sum(audit.intact for audit in audits) < len(args.paths):
         return 1
     if args.unpack:
         _unpack(Path(audits[0].folder), args.unpack)

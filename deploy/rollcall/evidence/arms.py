@@ -78,11 +78,13 @@ def _obstacles(pair: Pair, arm: Collection[str]) -> Iterator[Condition]:
         if run.result and not run.result.succeeded:
             cause = str(run.result.error or "no reason given").strip().partition("\n")[0]
             yield Condition(
-                "finished", FAIL if role == "candidate" else INCONCLUSIVE, f"{role} {run.id} failed: {cause}"
+                "complete runs", FAIL if role == "candidate" else INCONCLUSIVE, f"{role} {run.id} failed: {cause}"
             )
         elif not run.result or run.manifest is None:
             lacks = "manifest" if run.result else "result"
-            yield Condition("finished", INCONCLUSIVE, f"{role} {run.id} has no {lacks} after {run.steps_done} steps")
+            yield Condition(
+                "complete runs", INCONCLUSIVE, f"{role} {run.id} has no {lacks} after {run.steps_done} steps"
+            )
         else:
             continue
         unfinished = True
