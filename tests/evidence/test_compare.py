@@ -201,7 +201,7 @@ def test_a_wrong_command_line(project, tmp_path, arguments, status, words):
 @pytest.mark.parametrize(
     ("gate", "words"),
     [
-        ("kind: metrics, require: [{metric: a, is: lower, by: 5%}, {metric: b, is: at-most, limit: 1}]", None),
+        ("kind: metrics, require: [{metric: a, is: lower, by: 5%}, {metric: b, is: at-most, limit: 70e9}]", None),
         ("kind: paired, min-gain: 5%", None),
         ("kind: metrics", "require"),
         ("kind: kernel, require: [{metric: a, is: lower}]", "only a gate of `kind: metrics` takes `require`"),

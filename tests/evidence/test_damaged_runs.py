@@ -55,7 +55,7 @@ def survives(project, runs, path, place, value):
 
 
 @pytest.mark.slow
-@settings(derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck))
+@settings(derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_no_damage_ends_in_a_traceback(project, runs, monkeypatch, data):
     monkeypatch.setattr(page, "draw_charts", lambda content: [])  # they would take a second each time

@@ -17,6 +17,7 @@ from tests.support.trajectories import copied, trajectories
 from rollcall.spec import JobResult
 from rollcall_runner.ranks import run_ranks
 from rollcall_runner.team import Team
+from rollcall_runner.training import path_trial
 from rollcall_runner.training.checkpoints import Checkpoints
 from rollcall_runner.training.trainer import Trainer
 
@@ -58,6 +59,7 @@ def run_rank(case, folder, rank):
 
 
 if __name__ == "__main__":
+    path_trial.REPEATS = 1  # no test reads the timings
     root = Path(sys.argv[1])
     for name, case in json.loads((root / "cases.json").read_text()).items():
         (root / name).mkdir()
