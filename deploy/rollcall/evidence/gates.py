@@ -13,7 +13,7 @@ from rollcall.evidence.paired_gate import PairedOutcomes, paired_conditions
 from rollcall.evidence.run import Run, described
 from rollcall.evidence.verdict import INCONCLUSIVE, Comparison, Condition, GateReport
 from rollcall.spec import UserError
-from rollcall.sweep.axes import flatten
+from rollcall.sweep.axes import combinations, flatten
 
 Arm = tuple[str, Sequence[Run]]  # its name, and its runs
 
@@ -31,10 +31,10 @@ def judge_runs(gate: Mapping[str, Any], runs: Sequence[Run], absent: Sequence[st
     """`absent` names the scenario's jobs that have no folder to read."""
     if absent:
         return _not_judged(gate, f"job {absent[0]} has not started, or its folder is damaged")
-    picks = [flatten(gate[arm]) for arm in ("baseline", "candidate")]
-    baseline, candidate = ((described(pick), [run for run in runs if run.has(pick)]) for pick in picks)
+    picks = [flatten(pick) for pick in (gate["baseline"], *combinations(gate["candidate"]))]
+    baseline, *candidates = ((described(pick), [run for run in runs if run.has(pick)]) for pick in picks)
     try:
-        return judge_arms(gate, baseline, [candidate], {name for pick in picks for name in pick})
+        return judge_arms(gate, baseline, candidates, {name for pick in picks for name in pick})
     except (UserError, OSError) as error:
         return _not_judged(gate, error)
 
