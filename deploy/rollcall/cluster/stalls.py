@@ -46,7 +46,8 @@ class StallWatch:
         with suppress(OSError):
             metrics = self._folder.metrics.stat().st_size
         with suppress(OSError):  # an old checkpoint may be going
-            files = (*self._folder.logs.glob("vllm*.log"), *self._folder.checkpoints.glob("*/*"))
+            logs = self._folder.logs
+            files = (*logs.glob("vllm*.log"), *logs.glob("script.log"), *self._folder.checkpoints.glob("*/*"))
             rest = sum(file.stat().st_size for file in files)
         return metrics, rest
 
