@@ -16,16 +16,19 @@ TIMEOUT_S = {"guest": 600, "long": 3600}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="also run the guest's tests that take many minutes")
+    parser.addoption("--long", action="store_true", help="also run the tests that take many minutes")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "guest: starts Slurm or enroot, so it runs in the qemu guest")
-    config.addinivalue_line("markers", "long(modules): a guest test for `make test-cluster`; `modules` are compiled")
+    config.addinivalue_line("markers", "long(modules): takes many minutes; in the guest, `modules` are compiled")
     config.pluginmanager.register(Reporter(config) if in_guest() else Delegator())
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items if not config.getoption("long") else ():
+        if item.get_closest_marker("long") and not item.get_closest_marker("guest"):
+            item.add_marker(pytest.mark.skip(reason="`make test-serving` runs it"))
     for item in filter(lambda item: item.get_closest_marker("guest"), items):
         item.add_marker(pytest.mark.timeout(timeout_s(item)))
         too_long = item.get_closest_marker("long") and not config.getoption("long")
