@@ -48,3 +48,11 @@
   description:
     - "Recompute activations in the pre-gate, which otherwise fills the GPUs to 99%"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - smollm2-bf16-gpu-vllm-serving
+    - smollm2-bf16-gpu-vllm-routing
+    - qwen2.5-bf16-h100-vllm-routing
+  description:
+    - "Add the three routing arms, for H100s and for one local GPU, and a small concurrency sweep"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

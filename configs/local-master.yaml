@@ -72,3 +72,40 @@ smollm2-bf16-gpu-vllm-gsm8k:
       search-space:
       - { gpus: 1, logp: [fused, native] }
       gate: { kind: kernel, baseline: { logp: native }, candidate: { logp: fused } }
+
+smollm2-bf16-gpu-vllm-serving:
+  image: vllm/vllm-openai:v0.26.0
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  model-prefix: smollm2
+  runner: gpu
+  precision: bf16
+  framework: vllm
+  multinode: false
+  scenarios:
+    fixed-seq-len:
+    - isl: 256
+      osl: 64
+      requests-per-conc: 4
+      server: &quick-start { enforce-eager: true, gpu-memory-utilization: 0.1, extra-args: [--kv-cache-memory-bytes, 2G] }
+      search-space:
+      - { tp: 1, conc-list: [1, 8, 64] }
+
+smollm2-bf16-gpu-vllm-routing:
+  image: vllm/vllm-openai:v0.26.0
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  model-prefix: smollm2
+  runner: gpu
+  precision: bf16
+  framework: vllm
+  multinode: false
+  scenarios:
+    replay:
+    - name: routers
+      data: { path: configs/data/demo.jsonl, system-prompt: Be brief. }
+      rows-per-session: 4
+      max-response-len: 12
+      conc: 4
+      server: *quick-start
+      search-space:  # two engines on one GPU
+      - { gpus: 1, engines: 2, router: [direct, cache_aware, consistent_hash] }
+      gate: { kind: paired, baseline: { router: direct }, candidate: { router: [cache_aware, consistent_hash] } }

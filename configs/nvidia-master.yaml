@@ -85,3 +85,26 @@ qwen3moe-bf16-h100-vllm:
       search-space:
       - { gpus: 8, tp: 4, ep: 8, rollout-tp: 8, logp: [native, fused] }
       gate: *kernel-gate
+
+qwen2.5-bf16-h100-vllm-routing:
+  image: vllm/vllm-openai:v0.26.0
+  model: Qwen/Qwen2.5-1.5B-Instruct
+  model-prefix: qwen2.5
+  runner: h100
+  precision: bf16
+  framework: vllm
+  multinode: false
+  scenarios:
+    replay:
+    - name: routers
+      model-revision: 989aa7980e4cf806f80c7fef2b1adb7bc71aa306
+      data: { path: openai/gsm8k, subset: main, split: test, prompt-key: question, answer-key: answer }
+      reward: math
+      sessions: 256
+      rows-per-session: 4
+      max-response-len: 512
+      conc: 64
+      time-limit: 30m
+      search-space:
+      - { engines: 8, repeat: [0, 1], router: [direct, cache_aware, consistent_hash] }
+      gate: { kind: paired, baseline: { router: direct }, candidate: { router: [cache_aware, consistent_hash] } }

@@ -101,6 +101,10 @@ def _run_rank(
     if node.meeting:
         answer_when_stalled(node.meeting, rank)
     try:
+        if spec.scenario != "rl":
+            from rollcall_runner.bench.job import run_benchmark
+
+            return JobResult("succeeded", summary=run_benchmark(spec, folder, private))
         # These import torch, which reads the environment once.
         from rollcall_runner.hardware import claim_device
         from rollcall_runner.rl.job import run_rl

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.limits import unsupported_model
+from rollcall.spec.serving_limits import unservable_model
 
-_DOWNLOADED = ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt"]
+_DOWNLOADED = ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt", "*.py"]
 
 
 def local_model(spec: JobSpec) -> Path | None:
@@ -33,6 +34,8 @@ def fetch_model(spec: JobSpec) -> Path:
 
 def check_model(spec: JobSpec, folder: Path) -> None:
     _check_config(spec, folder)
+    if "model-revision" in spec.settings and local_model(spec):
+        raise UserError(f"model {spec.model}: a folder has no revisions. Remove `model-revision`.")
     if not any(folder.glob("*.safetensors")):
         raise UserError(f"model {spec.model}: {folder} has no .safetensors file. Save it with save_pretrained().")
     if not any(folder.glob("tokenizer*")):
@@ -45,7 +48,8 @@ def _check_config(spec: JobSpec, folder: Path) -> None:
         config = dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"model {spec.model}: cannot read {path} ({error}). Give a Hugging Face checkpoint.") from error
-    if problems := list(map(str, unsupported_model(config, spec.settings))):
+    judge = unsupported_model if spec.scenario == "rl" else unservable_model
+    if problems := list(map(str, judge(config, spec.settings))):
         raise UserError(f"model {spec.model}: {' Also, '.join(problems)}")
 
 

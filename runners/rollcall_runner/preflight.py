@@ -13,6 +13,8 @@ from pathlib import Path
 
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.limits import unsupported_job
+from rollcall_runner.bench.script import check_script
+from rollcall_runner.bench.sessions import SessionSource, check_sessions
 from rollcall_runner.model_files import check_model, local_model
 from rollcall_runner.rl.dataset import check_dataset, data_sources
 from rollcall_runner.rl.rewards import check_reward
@@ -21,15 +23,24 @@ from rollcall_runner.rl.rewards import check_reward
 def problems(spec: JobSpec) -> Iterator[str]:
     place = spec.origin or spec.key
     yield from (f"{place}: {problem}" for problem in unsupported_job(spec))
-    if spec.scenario != "rl":
-        return
     project = Path(spec.project_dir)
+    if spec.scenario != "rl":
+        yield from (f"{place}: {problem}" for problem in _benchmark_complaints(spec, project) if problem)
+        return
     found = (
         *(_complaint(check_dataset, source, project) for source in data_sources(spec.settings)),
         _complaint(check_reward, spec.settings["reward"], project),
         _model_complaint(spec),
     )
     yield from (f"{place}: {problem}" for problem in found if problem)
+
+
+def _benchmark_complaints(spec: JobSpec, project: Path) -> Iterator[str | None]:
+    script = spec.settings.get("script")
+    yield _complaint(check_script, script, project) if script else _model_complaint(spec)
+    if spec.scenario == "replay":
+        yield _complaint(check_sessions, SessionSource.of(spec.settings), project)
+        yield _complaint(check_reward, spec.settings["reward"], project)
 
 
 @functools.cache  # a sweep's jobs mostly share their data and reward

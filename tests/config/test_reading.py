@@ -91,7 +91,7 @@ def test_text_that_looks_like_a_number_or_a_boolean_is_kept_as_written(project):
         ("steps: 24", "max_response_len: 5", 13, 7, "Did you mean `max-response-len`?"),
         ("  model: org", "  modle: org", 3, 3, "Did you mean `model`?"),
         ("  scenarios:", "  scenario:", 9, 3, "Did you mean `scenarios`?"),
-        ("    rl:", "    replay:", 10, 5, "unknown key `replay`"),
+        ("    rl:", "    chat:", 10, 5, "unknown key `chat`"),
         ("  precision: bf16\n", "", 1, 1, "lacks the key `precision`"),
         ("      data: { path: prompts.jsonl }\n", "", 11, 7, "lacks `data`"),
         ("      - { gpus", "        { gpus", 14, 7, "must be a list"),

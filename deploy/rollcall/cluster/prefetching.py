@@ -22,10 +22,11 @@ from rollcall.sweep.job import Job
 
 def with_distinct_inputs(jobs: list[Job]) -> list[Job]:
     def inputs(job: Job) -> str:
-        settings = job.spec.settings
-        return json.dumps([job.spec.model, job.spec.image, settings["data"], settings["eval"].get("data")])
+        spec, settings = job.spec, job.spec.settings
+        data = [settings.get("data"), settings.get("eval", {}).get("data")]
+        return json.dumps([spec.model, spec.model_revision, spec.image, *data])
 
-    return list({inputs(job): job for job in jobs if job.spec.scenario == "rl"}.values())
+    return list({inputs(job): job for job in jobs if "script" not in job.spec.settings}.values())
 
 
 def prefetch(project: Path, job: Job, worker: Worker) -> str | None:

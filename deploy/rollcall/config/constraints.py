@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from rollcall.config.entry import DATA_SOURCES, OLD_SPELLING, Entry, Scenario, mappings_at
+from rollcall.config.entry import DATA_SOURCES, INFERENCEX_KINDS, OLD_SPELLING, Entry, Scenario, mappings_at
 from rollcall.config.problem import Place, Problem
 
 
@@ -24,7 +24,7 @@ def master_problems(entries: list[Entry]) -> Iterator[Problem]:
         yield from _repeated_names(entry)
         for scenario in entry.scenarios:
             for row, place in scenario.rows:
-                judge = _rl_row if scenario.kind == "rl" else _serving_row
+                judge = _serving_row if scenario.kind in INFERENCEX_KINDS else _row_with_data
                 yield from judge(entry, scenario, row, place)
 
 
@@ -38,7 +38,7 @@ def _repeated_names(entry: Entry) -> Iterator[Problem]:
             seen.add(scenario.name)
 
 
-def _rl_row(entry: Entry, scenario: Scenario, row: dict[str, Any], place: Place) -> Iterator[Problem]:
+def _row_with_data(entry: Entry, scenario: Scenario, row: dict[str, Any], place: Place) -> Iterator[Problem]:
     for setting in DATA_SOURCES:
         levels = [
             sources

@@ -15,12 +15,13 @@ from rollcall.config.validation import ValuePath
 
 TEXT_FIELDS = ("image", "model", "model-prefix", "runner", "precision", "framework")
 OLD_SPELLING = "seq-len-configs"
+INFERENCEX_KINDS = ("fixed-seq-len", "agentic-coding")  # their rows list concurrencies
 DATA_SOURCES = (("data",), ("eval", "data"))  # the settings of `rl` that name a file or a Hub data set
 
 # The settings that others are held against. Where one is misspelt or invalid, its row is judged once that is mended.
 _LAYOUT = {
     *("gpus", "tp", "pp", "ep", "cp", "rollout-tp", "dcp-size", "pcp-size", "prefill", "decode"),
-    *("data", "eval", "cpu-ranks", "conc-list", "conc-start", "conc-end", "dram-utilization"),
+    *("data", "eval", "cpu-ranks", "conc-list", "conc-start", "conc-end", "dram-utilization", "engines"),
 }
 
 

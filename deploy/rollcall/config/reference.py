@@ -21,6 +21,7 @@ def reference() -> str:
         ("An `rl` scenario", master["rl"]),
         ("An item of `gate.require`", master["requirement"]),
         ("Settings of an `rl` scenario", settings_group("rl")),
+        ("A `replay` scenario", master["replay"]),
         ("A serving scenario: `fixed-seq-len` or `agentic-coding`", master["agentic-coding"]),
         ("Concurrency of a serving row", master["fixed-seq-len-row"]),
         *((f"Settings of {group['title'][0].lower()}{group['title'][1:]}", group) for group in groups.values()),

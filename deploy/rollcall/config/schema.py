@@ -57,7 +57,7 @@ def _composed(node: Any, groups: dict[str, Schema]) -> Any:
         settings = settings_group(name)["properties"]
         if f"{name}-settings" not in groups:
             # A row of an rl scenario may set a part of `data`, so what that needs is judged once the two are merged.
-            axes = {key: _axis(value, partial=name == "rl") for key, value in settings.items()}
+            axes = {key: _axis(value, partial=name in ("rl", "replay")) for key, value in settings.items()}
             groups[f"{name}-settings"] = {"properties": axes}
         references = {key: {"$ref": f"#/definitions/{name}-settings/properties/{key}"} for key in settings}
         result["properties"] = result.get("properties", {}) | references

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rollcall.spec import JobSpec
+from rollcall.spec.serving_limits import unsupported_benchmark
 
 PRECISIONS = ("bf16", "fp32")
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
@@ -29,14 +30,15 @@ class Refusal(NamedTuple):
 
 
 def rank_count(spec: JobSpec) -> int:
-    return spec.gpus or spec.settings["cpu-ranks"]
+    """The runner's own processes. A benchmark has one, since its servers start theirs."""
+    return (spec.gpus or spec.settings["cpu-ranks"]) if spec.scenario == "rl" else spec.nodes
 
 
 def unsupported_job(spec: JobSpec) -> Iterator[str]:
     if spec.scenario == "rl":
         yield from map(str, unsupported_training(spec.framework, spec.precision, spec.gpus, spec.nodes, spec.settings))
     else:
-        yield f"the runner runs only `rl` scenarios, not `{spec.scenario}`. Select the entries that you can run."
+        yield from unsupported_benchmark(spec)
 
 
 def unsupported_training(

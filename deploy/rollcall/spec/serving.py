@@ -23,6 +23,7 @@ class RequestRecord:
     first_token_s: float | None = None
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
+    worker: str | None = None  # the engine that answered
     version: int = SERVING_VERSION
 
 

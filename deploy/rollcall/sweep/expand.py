@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rollcall.config.entry import Entry, Scenario
+from rollcall.config.entry import INFERENCEX_KINDS, Entry, Scenario
 from rollcall.config.problem import Place, Problem
 from rollcall.config.project import Project
 from rollcall.config.runner import Runner
 from rollcall.config.schema import Schema, settings_group
+from rollcall.spec.serving_limits import server_ranks
 from rollcall.sweep import axes
 from rollcall.sweep.axes import Settings
 
@@ -21,7 +23,12 @@ MAX_JOBS = 100_000
 
 _ASSUMED_GPUS_PER_NODE = 8  # where runners.yaml does not say
 _NOT_SETTINGS = ("name", "after", "gate", "search-space", "conc-list", "conc-start", "conc-end")
-_GROUPS = {"fixed-seq-len": ("lengths",), "agentic-coding": ("traces", "offloading")}
+_GROUPS = {
+    "rl": ("rl",),
+    "replay": ("replay", "server"),
+    "fixed-seq-len": ("lengths", "script", "server", "measuring"),
+    "agentic-coding": ("traces", "script", "offloading"),
+}
 
 
 class TooManyJobsError(Exception):
@@ -61,7 +68,20 @@ def expand(project: Project, entries: Iterable[Entry], overrides: Mapping[str, S
                     message = f"this row brings the sweep to {total:,} jobs; the limit is {MAX_JOBS:,}."
                     raise TooManyJobsError(Problem(place, message, "Shorten its axes: their lengths multiply."))
                 rows.append((entry, scenario, row, place, given))
-    return [point for row_parts in rows for point in _points(project, *row_parts)]
+    points = (point for row_parts in rows for point in _points(project, *row_parts))
+    return [
+        point
+        for scenario, its in itertools.groupby(points, lambda point: point.scenario)
+        for point in (_in_varied_order(list(its)) if scenario.kind == "replay" else its)
+    ]
+
+
+def _in_varied_order(points: list[Point]) -> Iterator[Point]:
+    """Repeat by repeat. Every other one is reversed, which cancels a steady drift, and each two start an arm later."""
+    for repeat in sorted({point.settings["repeat"] for point in points}):
+        arms = [point for point in points if point.settings["repeat"] == repeat]
+        first = repeat // 2 % len(arms)
+        yield from (arms[first:] + arms[:first])[:: -1 if repeat % 2 else 1]
 
 
 def minutes(limit: int | str) -> int:
@@ -81,7 +101,7 @@ def _given(entry: Entry, scenario: Scenario, row: Settings, override: Settings) 
     given = axes.merge(shared, scenario.sound(row))
     if isinstance(gate := scenario.mapping.get("gate"), dict) and gate.get("kind") == "kernel":
         given = {"fixed-samples": True} | given
-    if scenario.kind != "rl":
+    if scenario.kind in INFERENCEX_KINDS:
         given |= {key: entry.mapping[key] for key in ("router", "kv-p2p-transfer") if key in entry.mapping}
         listed, start, end = given.pop("conc-list", None), given.pop("conc-start", 0), given.pop("conc-end", 0)
         doublings = [start << times for times in range(end.bit_length()) if start << times < end]
@@ -91,7 +111,7 @@ def _given(entry: Entry, scenario: Scenario, row: Settings, override: Settings) 
 
 def _loads(kind: str, given: Settings) -> list[Settings]:
     """The concurrency of each job of a row. Starting several nodes is slow, so one such job measures them all."""
-    if kind == "rl":
+    if kind not in INFERENCEX_KINDS:
         return [{}]
     if "prefill" not in given:
         return [{"conc": conc} for conc in given["conc"]]
@@ -110,10 +130,12 @@ def _points(
             settings.setdefault("gpus", min(1, per_node))
             settings.setdefault("global-batch-size", settings["prompts-per-step"] * settings["samples-per-prompt"])
             pools = [settings["gpus"]]
+        elif scenario.kind == "replay":
+            pools = [settings.setdefault("gpus", settings["engines"] * settings["tp"] if per_node else 0)]
         elif "prefill" in settings:
-            pools = [settings[pool]["num-worker"] * _server_gpus(settings[pool]) for pool in ("prefill", "decode")]
+            pools = [settings[pool]["num-worker"] * server_ranks(settings[pool]) for pool in ("prefill", "decode")]
         else:
-            pools = [_server_gpus(settings)]
+            pools = [server_ranks(settings) if per_node else 0]
         nodes = sum(math.ceil(gpus / per_node) for gpus in pools) if entry.multinode and per_node else 1
         if entry.multinode and scenario.kind == "rl" and not settings["gpus"]:
             nodes = settings["cpu-ranks"]
@@ -124,12 +146,9 @@ def _points(
 
 @functools.cache
 def declared_settings(kind: str, multinode: bool) -> dict[str, Schema]:
-    groups = ("rl",) if kind == "rl" else (*_GROUPS[kind], "multi-node" if multinode else "single-node", "serving")
+    layout = ("multi-node" if multinode else "single-node", "serving") if kind in INFERENCEX_KINDS else ()
+    groups = (*_GROUPS[kind], *layout)
     return {key: schema for group in groups for key, schema in settings_group(group)["properties"].items()}
-
-
-def _server_gpus(settings: Settings) -> int:
-    return int(settings["tp"] * settings["pp"] * settings["pcp-size"])
 
 
 def _find(entry: Entry, container: Settings, settings: Settings, path: tuple[str, ...]) -> Place | None:

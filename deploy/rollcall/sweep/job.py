@@ -91,6 +91,7 @@ class _Builder:
         self.model = functools.cache(self._model)
         self.config = functools.cache(lambda model: model_config(self.root, model, resolved))
         self.data = functools.cache(self._data)
+        self.file = functools.cache(self._file)
         self.reward = functools.cache(self._reward)
 
     def job(self, point: Point) -> Job:
@@ -99,8 +100,11 @@ class _Builder:
         contained = self.project.uses_container(entry)
         image, digest = self.image(entry.image) if contained else (None, None)
         revision, weights = self.model(entry.model)
+        revision = revision if weights else settings.get("model-revision", revision)
         contents = {"model": revision or weights} | ({"image": digest} if contained else {})
         reward_hash, files = self.reward(settings.get("reward", ""))
+        if script := settings.get("script"):
+            contents["script"], files = self.file(script)
         for place, path in data_sources(settings).items():
             data_revision, data_hash, data_files = self.data(path)
             contents[".".join(place)] = data_revision or data_hash
@@ -164,11 +168,14 @@ class _Builder:
         """A Hub data set's revision, or a file's hash and, if it is in the project, its path."""
         if repo := hub_dataset(self.root, path):
             return self.resolved.revision(repo), None, ()
+        return None, *self.file(path)
+
+    def _file(self, path: str) -> tuple[str | None, tuple[str, ...]]:
         file = local_path(self.root, path)
         if not file.is_file():
-            return None, None, ()
+            return None, ()
         inside = not Path(path).is_absolute() and not path.startswith("~") and ".." not in Path(path).parts
-        return None, code.hash_files({"": file}), (Path(path).as_posix(),) if inside else ()
+        return code.hash_files({"": file}), (Path(path).as_posix(),) if inside else ()
 
     def _reward(self, reward: str) -> tuple[str, tuple[str, ...]]:
         files = code.reward_files(self.root, reward)

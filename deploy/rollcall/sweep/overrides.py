@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Collection, Sequence
 
-from rollcall.config.entry import TEXT_FIELDS
+from rollcall.config.entry import INFERENCEX_KINDS, TEXT_FIELDS
 from rollcall.config.problem import did_you_mean
 from rollcall.config.reader import read_document
 from rollcall.config.schema import file_schema
@@ -38,13 +38,13 @@ def read_overrides(
 
 def _names(kind: str) -> list[str]:
     names = list(file_schema("master")["definitions"][f"{kind}-row"]["properties"])
-    return names if kind == "rl" else ["conc", *(name for name in names if name not in _CONCURRENCY)]
+    return ["conc", *(name for name in names if name not in _CONCURRENCY)] if kind in INFERENCEX_KINDS else names
 
 
 def _setting(kind: str, name: str, text: str) -> Settings:
     # Lists and mappings are YAML; any other value is text that the schema gives its type.
     value = text if text.startswith(("[", "{")) else json.dumps(text, ensure_ascii=False)
-    if name == "conc":
+    if is_conc_list := name == "conc" and kind in INFERENCEX_KINDS:
         row = f"{{conc-list: {value if text.startswith('[') else f'[{value}]'}}}"
     else:
         row = "".join(f"{{{json.dumps(key)}: " for key in name.split(".")) + value + "}" * (name.count(".") + 1)
@@ -56,4 +56,4 @@ def _setting(kind: str, name: str, text: str) -> Settings:
     if problems:
         raise UserError(f"--set {name}={text}: {problems[0].message} {problems[0].fix}")
     setting: Settings = document.value["e"]["scenarios"][kind][0]["search-space"][0]
-    return {"conc": tuple(setting["conc-list"])} if name == "conc" else setting
+    return {"conc": tuple(setting["conc-list"])} if is_conc_list else setting

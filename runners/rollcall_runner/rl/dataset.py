@@ -37,7 +37,7 @@ class Problem:
 
 def data_sources(settings: Mapping[str, Any]) -> list[DataSource]:
     """The training prompts, then any held-out ones, which are read as `data` is unless they say otherwise."""
-    data, held_out = settings["data"], settings["eval"].get("data")
+    data, held_out = settings["data"], settings.get("eval", {}).get("data")
     if not held_out:
         return [pick(DataSource, data)]
     inherited = {key: value for key, value in data.items() if key not in ("subset", "revision")}

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rollcall.checks.context import Context
 from rollcall.checks.rules import topology
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
 from rollcall.spec.limits import Refusal, unsupported_model, unsupported_training
+from rollcall.spec.serving_limits import unservable_model
 from rollcall.sweep.expand import Point
 from rollcall.sweep.fit import Fit, model_config
 from rollcall.sweep.select import shown
@@ -25,6 +26,10 @@ def check(context: Context) -> Iterator[Problem]:
     reported: set[object] = set()
     for point in context.points:
         entry = point.entry
+        if context.submitting and point.scenario.kind != "rl" and point.row_place not in reported:
+            for problem in _judge_served(point, config_of):
+                reported.add(point.row_place)
+                yield problem
         # A value that the schema refused would only be judged as its default here.
         if (
             point.scenario.kind != "rl"
@@ -39,6 +44,14 @@ def check(context: Context) -> Iterator[Problem]:
         for problem in _judge(context, point, config):
             reported.add(point.row_place)  # one wrong value is in every job of its row
             yield problem
+
+
+def _judge_served(point: Point, config_of: Callable[[str], Mapping[str, Any] | None]) -> Iterator[Problem]:
+    model, settings = point.entry.model, point.settings
+    if model and point.entry.framework == "vllm" and "tp" in settings and "script" not in settings:
+        for refusal in unservable_model(config_of(model) or {}, settings):
+            cause, _, fix = refusal.partition(". ")
+            yield Problem(point.row_place, f"model {model}: {cause}.", fix)
 
 
 def _judge(context: Context, point: Point, config: Mapping[str, Any] | None) -> Iterator[Problem]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from rollcall.checks.context import Context
 from rollcall.config.problem import BLOCKING, Problem
+from rollcall.spec.serving_limits import server_ranks
 from rollcall.sweep.expand import Point
 
 SEVERITY = BLOCKING
@@ -19,6 +20,8 @@ def check(context: Context) -> Iterator[Problem]:
     for point in context.points:
         if point.scenario.kind == "rl":
             problems = training_problems(point)
+        elif point.scenario.kind == "replay":
+            problems = _replay(point)
         elif "tp" in point.settings:  # a multi-node row is laid out by its recipe, which is not ours to read
             problems = _serving(point)
         else:
@@ -33,9 +36,10 @@ def _node(point: Point, per_node: int | None) -> Iterator[Problem]:
     if per_node is None or point.gpus <= per_node:
         return
     setting, runner = "gpus" if "gpus" in point.settings else "tp", point.entry.runner
+    spans_nodes = point.scenario.kind == "rl"
     if not point.entry.multinode or not per_node:
         message = f"the job needs {point.gpus} GPU{'s' * (point.gpus > 1)}, but a node of `{runner}` has {per_node}."
-        other = "set `multinode: true`" if per_node and setting == "gpus" else "correct the runner's `gpus-per-node`"
+        other = "set `multinode: true`" if per_node and spans_nodes else "correct the runner's `gpus-per-node`"
         yield Problem(point.place_of(setting), message, f"Use at most {per_node}, or {other}.")
     elif point.gpus % per_node:
         message = f"{point.gpus} GPUs are no whole number of nodes of `{runner}`, which have {per_node} each."
@@ -45,8 +49,16 @@ def _node(point: Point, per_node: int | None) -> Iterator[Problem]:
 
 
 def _serving(point: Point) -> Iterator[Problem]:
-    yield from _divides(point, "ep", point.gpus, f"the {point.gpus} GPUs of the server")
+    ranks = server_ranks(point.settings)
+    yield from _divides(point, "ep", ranks, f"the {ranks} {'GPUs' if point.gpus else 'processes'} of the server")
     yield from _divides(point, "dcp-size", point.settings["tp"], f"tp {point.settings['tp']}")
+
+
+def _replay(point: Point) -> Iterator[Problem]:
+    engines, tp = point.settings["engines"], point.settings["tp"]
+    if point.gpus and (point.gpus % tp or engines * tp % point.gpus):
+        message = f"{engines} engines of tp {tp} do not spread evenly over {point.gpus} GPUs."
+        yield Problem(point.place_of("gpus"), message, f"Try `gpus: {engines * tp}`, or `gpus: {tp}` to share.")
 
 
 def training_problems(point: Point) -> Iterator[Problem]:

@@ -1,0 +1,1 @@
+"""Serving benchmarks: fixed lengths, replayed sessions, and the user's own script."""

@@ -1,0 +1,72 @@
+"""Turns what `vllm bench serve` saves, or a client with the same format, into the job's summary and serving.jsonl."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+from rollcall.spec import JobSpec, RunFolder, write_atomically
+from rollcall.spec.serving import ServingSummary
+from rollcall_runner.errors import JobError
+
+RESULT_NAME = "result"
+_NEEDED = ("completed", "output_throughput", "median_tpot_ms")
+_TIMES = {"ttft": "ttft", "tpot": "tpot", "e2el": "latency"}
+_STATISTICS = {"median": "p50", "p90": "p90", "p99": "p99"}
+_FIX = "Have the client save it with `--save-result --result-dir $RESULT_DIR --result-filename $RESULT_FILENAME.json`."
+
+
+def result_folder(folder: RunFolder) -> Path:
+    """Empty, so that nothing of an earlier attempt is taken for this one's."""
+    folder.serving.unlink(missing_ok=True)
+    shutil.rmtree(results := _results(folder), ignore_errors=True)
+    results.mkdir()
+    return results
+
+
+def record_result(spec: JobSpec, folder: RunFolder) -> dict[str, Any]:
+    result = _read(_results(folder) / f"{RESULT_NAME}.json")
+    throughput, user_speed = result["output_throughput"], 1000 / result["median_tpot_ms"]
+    line = json.dumps(dataclasses.asdict(ServingSummary(spec.settings["conc"], throughput, user_speed)))
+    write_atomically(folder.serving, line + "\n")
+    summary = {"requests": result["completed"], "output_tokens_per_s": throughput, "user_tokens_per_s": user_speed}
+    for name, key in (("output", "output_throughput"), ("total", "total_token_throughput")):
+        if spec.gpus and _is_positive(result.get(key)):
+            summary[f"{name}_tokens_per_s_per_gpu"] = result[key] / spec.gpus
+    for theirs, ours in _TIMES.items():
+        for statistic, percentile in _STATISTICS.items():
+            if _is_positive(milliseconds := result.get(f"{statistic}_{theirs}_ms", 0)):
+                summary[f"{ours}_{percentile}_s"] = milliseconds / 1000
+    if _is_positive(accepted := result.get("spec_decode_acceptance_length")):
+        summary["accepted_tokens_per_pass"] = accepted
+    return summary
+
+
+def _results(folder: RunFolder) -> Path:
+    return folder.root / "benchmark"
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        result = dict(json.loads(path.read_bytes()))
+    except FileNotFoundError as error:
+        raise JobError(f"The benchmark ended without writing {path}. {_FIX}") from error
+    except (OSError, ValueError, TypeError) as error:
+        raise JobError(f"{path} is no JSON object ({error}). {_FIX}") from error
+    # The client exits with 0 whatever became of its requests, and its figures leave the failed ones out.
+    sent, completed = result.get("num_prompts"), result.get("completed")
+    if type(sent) is int and type(completed) is int and completed < sent:
+        cause = next((str(error).strip().splitlines()[-1] for error in result.get("errors") or () if error), None)
+        first = f" The first: {cause}." if cause else ""
+        raise JobError(f"{sent - completed} of {sent} requests failed.{first} See the server's log.")
+    if lacking := [key for key in _NEEDED if not _is_positive(result.get(key))]:
+        raise JobError(f"{path} has no positive `{lacking[0]}`. {_FIX}")
+    return result
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf

@@ -1,0 +1,18 @@
+"""Picks the benchmark that a job asks for."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from rollcall.spec import JobSpec, RunFolder
+from rollcall_runner.bench.fixed_lengths import run_fixed_lengths
+from rollcall_runner.bench.replay import run_replay
+from rollcall_runner.bench.script import run_script
+
+
+def run_benchmark(spec: JobSpec, folder: RunFolder, private: Path) -> dict[str, Any]:
+    """The job's summary. A benchmark keeps no checkpoint: another attempt starts over."""
+    if "script" in spec.settings:
+        return run_script(spec, folder)
+    return (run_replay if spec.scenario == "replay" else run_fixed_lengths)(spec, folder, private)

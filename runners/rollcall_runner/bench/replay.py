@@ -1,0 +1,143 @@
+"""Scenario `replay`: one arm of one repeat. Its engines and its router are new, so every cache starts cold."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+import random
+import statistics
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from rollcall.spec import JobSpec, RunFolder, UserError, write_atomically
+from rollcall.spec.serving import RequestRecord
+from rollcall.spec.serving_limits import fixed_positions
+from rollcall_runner.bench.cache_counters import hit_rates, read_counters
+from rollcall_runner.bench.replay_client import Reply, Request, completion_body, send_sessions
+from rollcall_runner.bench.servers import ROUTER_LOG, SERVED_NAME, start_router, start_servers
+from rollcall_runner.bench.sessions import Session, SessionSource, load_sessions
+from rollcall_runner.errors import JobError
+from rollcall_runner.model_files import fetch_model
+from rollcall_runner.rl.dataset import Problem
+from rollcall_runner.rl.rewards import Reward, load_reward, score
+
+log = logging.getLogger(__name__)
+Body = dict[str, Any]
+
+
+def run_replay(spec: JobSpec, folder: RunFolder, private: Path) -> dict[str, Any]:
+    settings, project = spec.settings, Path(spec.project_dir)
+    for stale in (folder.requests, folder.logs / ROUTER_LOG):
+        stale.unlink(missing_ok=True)
+    sessions = load_sessions(SessionSource.of(settings), project)
+    reward, model = load_reward(settings["reward"], project), fetch_model(spec)
+    bodies, longest = _bodies(sessions, model, settings["max-response-len"])
+    order = random.Random(settings["repeat"]).sample(range(len(sessions)), len(sessions))
+
+    with ExitStack() as cleanup:
+        arguments = [_engine_arguments(number, settings["tp"], longest) for number in range(settings["engines"])]
+        engines = start_servers(spec, folder, private, model, arguments, cleanup)
+        urls = [engine.url for engine in engines]
+        meters = {f"vllm-{number}": f"{url}/metrics" for number, url in enumerate(urls)}
+        _warm_up(urls, [turns[-1] for turns in bodies[: settings["conc"]]])
+        if settings["router"] != "direct":
+            router = start_router(spec, folder, engines, cleanup)
+            urls, meters["router-0"] = [router.url], router.metrics_url
+        requests = [
+            [Request(urls[place % len(urls)], f"session-{number}", body) for body in bodies[number]]
+            for place, number in enumerate(order)
+        ]
+        log.info("Replaying %d sessions with %d turns.", len(sessions), sum(map(len, sessions)))
+        before, start = read_counters(meters, folder.logs), time.perf_counter()
+        replies = send_sessions(requests, settings["conc"])
+        seconds, counted = time.perf_counter() - start, read_counters(meters, folder.logs) - before
+
+    records = [
+        _record(f"session {number}, turn {turn}", settings["repeat"], reward, *exchange)
+        for number, sent, answered in zip(order, requests, replies, strict=True)
+        for turn, exchange in enumerate(zip(sessions[number], sent, answered, strict=True))
+    ]
+    write_atomically(folder.requests, "".join(json.dumps(dataclasses.asdict(record)) + "\n" for record in records))
+    speed = sum(reply.output_tokens for answered in replies for reply in answered) / seconds
+    return _summary(records) | hit_rates(counted, folder.logs / ROUTER_LOG) | {"output_tokens_per_s": speed}
+
+
+def _bodies(sessions: list[Session], model: Path, max_tokens: int) -> tuple[list[list[Body]], int]:
+    """Each turn's request, and the most positions that any can take."""
+    from jinja2 import TemplateError
+    from transformers import AutoTokenizer
+
+    tokenizer, longest = AutoTokenizer.from_pretrained(model), 0
+    if not tokenizer.chat_template:
+        raise UserError(f"the model in {model} has no chat template to write sessions with. Choose an instruct model.")
+    positions = fixed_positions(json.loads((model / "config.json").read_bytes()))
+
+    def body(turn: Problem) -> Body:
+        nonlocal longest
+        try:
+            prompt = tokenizer.apply_chat_template(turn.messages, add_generation_prompt=True, tokenize=False)
+        except TemplateError as error:
+            raise UserError(f"{turn.place}: the chat template refuses it ({error}). Correct the row.") from error
+        length = len(tokenizer.encode(prompt, add_special_tokens=False))
+        if positions and length + max_tokens > positions:
+            raise UserError(
+                f"{turn.place}: {length} tokens of history + max-response-len {max_tokens} do not fit the model's "
+                f"{positions} positions. Lower `rows-per-session` or `max-response-len`."
+            )
+        longest = max(longest, length + max_tokens)
+        return completion_body(SERVED_NAME, prompt, max_tokens)
+
+    return [[body(turn) for turn in session] for session in sessions], longest
+
+
+def _engine_arguments(number: int, tp: int, longest: int) -> list[str]:
+    return [
+        *("--tensor-parallel-size", str(tp), "--max-model-len", str(longest), "--generation-config", "vllm"),
+        *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
+        *("--fingerprint-mode", "custom", "--fingerprint-value", f"engine-{number}"),  # its replies then name it
+    ]
+
+
+def _warm_up(urls: Sequence[str], bodies: list[Body]) -> None:
+    """An engine's first batches load and compile kernels. The salt keeps what they cache from the measured requests."""
+    salted = [{**body, "cache_salt": "warm-up", "max_tokens": min(body["max_tokens"], 8)} for body in bodies]
+    requests = [[Request(url, "warm-up", body)] for url in urls for body in salted]
+    for (reply,) in send_sessions(requests, len(requests)):
+        if reply.error:
+            raise JobError(f"An engine failed a request before the replay began: {reply.error}")
+
+
+def _record(name: str, repeat: int, reward: Reward, turn: Problem, request: Request, reply: Reply) -> RequestRecord:
+    if reply.error:
+        return RequestRecord(name, repeat, request.sha256, error=reply.error)
+    return RequestRecord(
+        name,
+        repeat,
+        request.sha256,
+        score=None if turn.answer is None else score(reward, reply.text, turn),
+        latency_s=reply.latency_s,
+        first_token_s=reply.first_token_s,
+        prompt_tokens=reply.prompt_tokens,
+        cached_tokens=reply.cached_tokens,
+        worker=reply.worker,
+    )
+
+
+def _summary(records: list[RequestRecord]) -> dict[str, Any]:
+    answered = [record for record in records if not record.error]
+    if not answered:
+        raise JobError(f"All {len(records)} requests failed. The first: {records[0].error}")
+    scores = [record.score for record in answered if record.score is not None]
+    summary: dict[str, Any] = {
+        "requests": len(records),
+        "failed_requests": len(records) - len(answered),
+        "requests_by_engine": dict(sorted(Counter(str(record.worker) for record in answered).items())),
+        "latency_p50_s": statistics.median(record.latency_s or 0 for record in answered),
+        "ttft_p50_s": statistics.median(record.first_token_s or 0 for record in answered),
+    }
+    return summary | ({"mean_score": statistics.fmean(scores)} if scores else {})

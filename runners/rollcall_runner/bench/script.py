@@ -1,0 +1,91 @@
+"""Runs the user's benchmark script under InferenceX's variables."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall_runner.bench.bench_result import RESULT_NAME, record_result, result_folder
+from rollcall_runner.bench.program import run_program
+
+SPARE_POSITIONS = 256  # InferenceX's margin, which holds a chat template's tokens
+_SETTINGS = {
+    **{"ISL": "isl", "OSL": "osl", "CONC": "conc", "SPEC_DECODING": "spec-decoding"},
+    **{"TP": "tp", "PP_SIZE": "pp", "EP_SIZE": "ep", "DP_ATTENTION": "dp-attn"},
+    **{"DCP_SIZE": "dcp-size", "PCP_SIZE": "pcp-size", "KV_P2P_TRANSFER": "kv-p2p-transfer"},
+    **{"KV_OFFLOADING": "kv-offloading", "KV_OFFLOAD_BACKEND_METADATA": "kv-offload-backend"},
+    **{"ROUTER_METADATA": "router", "TRACE_SOURCE": "trace-source", "DRAM_UTILIZATION": "dram-utilization"},
+}
+
+
+def check_script(script: str, project: Path) -> None:
+    path = project / script
+    if not path.is_file():
+        raise UserError(f"script {script}: there is no file {path}. Its path starts at the project's root.")
+    if b"\r\n" in path.read_bytes():
+        raise UserError(f"{path}: its lines end in CR LF, which Bash misreads. Save it with Unix line ends.")
+    # Only parsed. A script may turn extglob on, which changes what parses.
+    if shutil.which("bash"):
+        parsed = subprocess.run(["bash", "-O", "extglob", "-n", path], capture_output=True, text=True, errors="replace")
+        if parsed.returncode:
+            raise UserError(f"{parsed.stderr.strip().partition(chr(10))[0]}. Correct the script.")
+
+
+def run_script(spec: JobSpec, folder: RunFolder) -> dict[str, Any]:
+    script, project = spec.settings["script"], Path(spec.project_dir)
+    check_script(script, project)
+    results = result_folder(folder)
+    environment = os.environ | variables(spec) | {"RESULT_DIR": str(results), "PORT": str(_free_port())}
+    argv = ["env", "-C", str(results), "bash", str(project / script)]
+    run_program(f"The script {script}", argv, environment, folder.logs / "script.log")
+    if spec.scenario == "fixed-seq-len":
+        return record_result(spec, folder)
+    if not any(results.iterdir()):
+        raise UserError(f"the script {script} ended without a result. Have it write one into $RESULT_DIR.")
+    return {"results": results.name}
+
+
+def variables(spec: JobSpec) -> dict[str, str]:
+    """As in InferenceX's workflow, a variable that does not apply is set and empty."""
+    settings, is_agentic = spec.settings, spec.scenario == "agentic-coding"
+    values = {name: settings.get(setting) for name, setting in _SETTINGS.items()} | {
+        "MODEL": spec.model,
+        "MODEL_REVISION": spec.model_revision,
+        "MODEL_PREFIX": spec.provenance.get("model_prefix"),
+        "IMAGE": spec.provenance.get("image"),
+        "FRAMEWORK": spec.framework,
+        "PRECISION": spec.precision,
+        "EXP_NAME": spec.key,
+        "MAX_MODEL_LEN": 0 if is_agentic else settings["isl"] + settings["osl"] + SPARE_POSITIONS,
+        "RANDOM_RANGE_RATIO": 0.8,
+        "SCENARIO_TYPE": spec.scenario,
+        "IS_AGENTIC": int(is_agentic),
+        "DURATION": 3600 if is_agentic else None,
+        "KV_OFFLOAD_BACKEND": settings.get("kv-offload-backend", {}).get("name"),
+        "TOTAL_CPU_DRAM_GB": int(settings.get("dram-utilization", 0) * _host_memory_gb(spec)),
+        "RESULT_FILENAME": RESULT_NAME,
+        **dict.fromkeys(("DISAGG", "RUN_EVAL", "EVAL_ONLY"), False),
+    }
+    return {name: _text(value) for name, value in values.items()}
+
+
+def _host_memory_gb(spec: JobSpec) -> float:
+    """The job's share of this node's, by its share of the GPUs."""
+    whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9
+    per_node = spec.provenance.get("runner", {}).get("gpus-per-node")
+    return whole * spec.gpus / per_node if per_node else whole
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

@@ -1,0 +1,74 @@
+"""Starts a benchmark's vLLM servers and its router, and shows them to Prometheus."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from rollcall.spec import JobSpec, RunFolder
+from rollcall_runner.bench.cache_counters import LOG_MATCHES, THRESHOLD
+from rollcall_runner.rollout.ports import LOOPBACK
+from rollcall_runner.rollout.router import Router
+from rollcall_runner.rollout.vllm_server import VllmServer
+from rollcall_runner.telemetry.prometheus import EngineCollector, discoverable, exported
+
+SERVED_NAME = "model"
+ROUTER_LOG = "router.log"
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}  # a quantised checkpoint states its own
+_GPU_SHARE = 0.9
+_HOST_SHARE = 0.1
+
+
+def start_servers(
+    spec: JobSpec, folder: RunFolder, private: Path, model: Path, arguments: Sequence[list[str]], cleanup: ExitStack
+) -> list[VllmServer]:
+    """One for each list of `arguments`, all ready."""
+    options, gpus = spec.settings.get("server", {}), gpus_of_servers(spec, len(arguments))
+    sharing = gpus.count(gpus[0])
+    share = options.get("gpu-memory-utilization", round(_GPU_SHARE / sharing, 3) if spec.gpus else _HOST_SHARE)
+    common = [
+        *("--served-model-name", SERVED_NAME, "--dtype", _DTYPES.get(spec.precision, "auto")),
+        *("--gpu-memory-utilization", str(share), "--disable-uvicorn-access-log"),
+        *(["--enforce-eager"] if options.get("enforce-eager") else []),
+        *options.get("extra-args", ()),
+    ]
+    servers = [
+        VllmServer(model, [*own, *common], gpus[number], private, folder.logs / f"vllm-{number}.log")
+        for number, own in enumerate(arguments)
+    ]
+    # vLLM sizes its cache by the memory that is free while it starts, so on one GPU each would count the other's.
+    is_sized = any(word.replace("_", "-").startswith("--kv-cache-memory-bytes") for word in common)
+    if sharing == 1 or is_sized or not spec.gpus:
+        for server, following in itertools.pairwise(servers):
+            server.meanwhile = functools.partial(cleanup.enter_context, following)
+        cleanup.enter_context(servers[0])
+    else:
+        for server in servers:
+            cleanup.enter_context(server)
+    for number, server in enumerate(servers):
+        cleanup.enter_context(exported(EngineCollector(server.url), spec, folder, "engine", number))
+    return servers
+
+
+def gpus_of_servers(spec: JobSpec, count: int) -> list[range]:
+    each = spec.settings["tp"] if spec.scenario == "replay" else spec.gpus
+    firsts = [number * each % spec.gpus if spec.gpus else None for number in range(count)]
+    return [range(0) if first is None else range(first, first + each) for first in firsts]
+
+
+def start_router(spec: JobSpec, folder: RunFolder, servers: Sequence[VllmServer], cleanup: ExitStack) -> Router:
+    listen = spec.monitoring.get("listen", "none")
+    bound, host = ("0.0.0.0", socket.gethostname()) if listen == "node" else (LOOPBACK, LOOPBACK)
+    urls, policy = [server.url for server in servers], spec.settings["router"]
+    arguments = ["--cache-threshold", str(THRESHOLD), "--disable-retries"]  # the direct arm has none either
+    router = Router(urls, policy, folder.logs / ROUTER_LOG, extra_args=arguments, metrics_host=bound)
+    os.environ.update(LOG_MATCHES)  # for the router to inherit
+    cleanup.enter_context(router)
+    if listen != "none":
+        cleanup.enter_context(discoverable(f"{host}:{router.metrics_port}", spec, folder, "router", 0))
+    return router
