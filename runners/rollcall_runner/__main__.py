@@ -104,7 +104,7 @@ def _run_rank(
         if spec.scenario != "rl":
             from rollcall_runner.bench.job import run_benchmark
 
-            return JobResult("succeeded", summary=run_benchmark(spec, folder, private))
+            return JobResult("succeeded", summary=run_benchmark(spec, folder, private, rank, rendezvous))
         # These import torch, which reads the environment once.
         from rollcall_runner.hardware import claim_device
         from rollcall_runner.rl.job import run_rl

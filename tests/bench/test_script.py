@@ -3,8 +3,9 @@ import json
 import psutil
 import pytest
 from tests.support.benchmarks import refusals, run_here, specs, write_scenario
+from tests.support.jobs import run_folder, start_runner
 
-from rollcall.spec import UserError
+from rollcall.spec import JobResult, UserError
 from rollcall_runner.errors import ChildDied, JobError
 
 ROW = "{isl: 8, osl: 4, script: bench.sh, search-space: [{tp: 4, ep: 2, dp-attn: true, conc-list: [16]}]}"
@@ -81,3 +82,50 @@ def test_a_doomed_script_is_refused_before_the_queue(project, script, scenario, 
 def test_a_script_outside_the_project_is_refused(project):
     write_scenario(project, "fixed-seq-len", ROW.replace("bench.sh", "../bench.sh"), runner="node")
     assert [finding["message"] for finding in project.check()] == ["`script` must be inside the project."]
+
+
+POOLS = "prefill: {num-worker: 2, tp: 4, additional-settings: [A=b c]}, decode: {num-worker: 1, tp: 8}"
+
+
+def job_on_nodes(project, script, pools=POOLS):
+    project.write("bench.sh", script)
+    scenario = f"{{isl: 8, osl: 4, script: bench.sh, search-space: [{{{pools}, conc-list: [4, 9]}}]}}"
+    write_scenario(project, "fixed-seq-len", scenario, runner="node", framework="dynamo-trt")
+    project.edit("multinode: false", "multinode: true")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("worker", ["sleep 600", "exit 7"])
+def test_each_node_runs_the_script_until_the_first_has_measured(project, tmp_path, worker):
+    script = f"""
+        told="$NNODES $MASTER_ADDR $PREFILL_NUM_WORKERS $DECODE_TP $A"
+        if [ $NODE_RANK = 1 ]; then echo "$told" > {tmp_path}/up; {worker}; fi
+        until [ -s {tmp_path}/up ] && [ '{worker}' != 'exit 7' ]; do sleep 0.1; done
+        for conc in $CONC_LIST; do echo '{json.dumps(RESULT)}' > ${{RESULT_FILENAME}}_$conc.json; done
+    """
+    job_on_nodes(project, script)
+    folder = run_folder(tmp_path / "run", *specs(project))
+    nodes = [start_runner(folder, arguments=[f"--node={n}", "--meeting=a", "--address=127.0.0.1"]) for n in range(2)]
+    try:
+        outputs = [node.communicate(timeout=60)[0] for node in nodes]
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert (tmp_path / "up").read_text() == "2 127.0.0.1 2 8 b c\n"
+    result = JobResult.read(folder.result)
+    if worker == "exit 7":
+        assert result.error.startswith("node 1") and "exit status 7" in result.error
+    else:
+        assert [node.returncode for node in nodes] == [0, 0], outputs
+        assert [json.loads(line)["concurrency"] for line in folder.serving.read_text().splitlines()] == [4, 9]
+        assert result.summary["output_tokens_per_s_per_gpu"] == 800 / 16
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [("num-worker: 2", "num-worker: 1", "pools of 4 and 8"), ("A=b c", "BASH_ENV=b", "BASH_ENV")],
+)
+def test_pools_that_cannot_be_given_to_a_script_are_refused(project, old, new, words):
+    job_on_nodes(project, "true", POOLS.replace(old, new))
+    (refusal,) = refusals(project)
+    assert words in refusal

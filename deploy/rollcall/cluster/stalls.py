@@ -47,7 +47,7 @@ class StallWatch:
             metrics = self._folder.metrics.stat().st_size
         with suppress(OSError):  # an old checkpoint may be going
             logs = self._folder.logs
-            files = (*logs.glob("vllm*.log"), *logs.glob("script.log"), *self._folder.checkpoints.glob("*/*"))
+            files = (*logs.glob("vllm*.log"), *logs.glob("script*.log"), *self._folder.checkpoints.glob("*/*"))
             rest = sum(file.stat().st_size for file in files)
         return metrics, rest
 

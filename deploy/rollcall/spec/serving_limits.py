@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollcall.spec import JobSpec
 
+POOLS = ("prefill", "decode")
+_VARIABLE = re.compile(r"(?!BASH|(ENV|PS4|SHELLOPTS)=)[A-Za-z_]\w*=", re.ASCII)  # Bash would run some of its own
 _BUILT_IN_ONLY = ("server", "requests-per-conc", "spec-tokens", "draft-model")
 _ADD_SCRIPT = "Add `script: PATH`, a Bash script that starts the server and measures it (docs/serving.md)."
 
@@ -18,9 +21,7 @@ def server_ranks(settings: Mapping[str, Any]) -> int:
 
 def unsupported_benchmark(spec: JobSpec) -> Iterator[str]:
     settings = spec.settings
-    if "prefill" in settings:
-        yield "rows with `prefill` and `decode` are planned, but not run. Select others with `--where multinode=false`."
-    elif spec.scenario == "replay":
+    if spec.scenario == "replay":
         if spec.framework != "vllm":
             yield f"`replay` starts only `vllm` servers, not `{spec.framework}`. Use `framework: vllm`."
         if spec.nodes > 1:
@@ -29,12 +30,31 @@ def unsupported_benchmark(spec: JobSpec) -> Iterator[str]:
         for name in _BUILT_IN_ONLY:
             if name in settings:
                 yield f"`{name}` does not reach a `script`, which starts its own server. Remove one of the two."
+        if "prefill" in settings:
+            yield from _unsupported_pools(spec)
+    elif "prefill" in settings:
+        yield f"Rollcall has no benchmark of its own for rows with `prefill` and `decode`. {_ADD_SCRIPT}"
     elif spec.scenario != "fixed-seq-len":
         yield f"Rollcall has no benchmark of its own for `{spec.scenario}`. {_ADD_SCRIPT}"
     elif spec.framework != "vllm":
         yield f"Rollcall starts only `vllm` servers, not `{spec.framework}`. {_ADD_SCRIPT}"
     else:
         yield from _unsupported_row(settings)
+
+
+def _unsupported_pools(spec: JobSpec) -> Iterator[str]:
+    pools = [spec.settings[name] for name in POOLS]
+    sizes = [pool["num-worker"] * server_ranks(pool) for pool in pools]
+    share, remainder = divmod(spec.gpus, spec.nodes)
+    if remainder or not share or any(size % share for size in sizes):
+        yield (
+            f"each node of a job gets the same number of GPUs, which pools of {sizes[0]} and {sizes[1]} on "
+            f"{spec.nodes} node(s) do not allow. Give the pools whole nodes, or the same size."
+        )
+    for setting in (setting for pool in pools for setting in pool["additional-settings"]):
+        if not _VARIABLE.match(setting):
+            name = setting.partition("=")[0]
+            yield f"`additional-settings` cannot give a script `{name}`. Write NAME=value, with no name of Bash's own."
 
 
 def _unsupported_row(settings: Mapping[str, Any]) -> Iterator[str]:

@@ -17,22 +17,29 @@ RESULT_NAME = "result"
 _NEEDED = ("completed", "output_throughput", "median_tpot_ms")
 _TIMES = {"ttft": "ttft", "tpot": "tpot", "e2el": "latency"}
 _STATISTICS = {"median": "p50", "p90": "p90", "p99": "p99"}
-_FIX = "Have the client save it with `--save-result --result-dir $RESULT_DIR --result-filename $RESULT_FILENAME.json`."
+_FIX = "Have the client save it there, with `--save-result --result-dir $RESULT_DIR --result-filename`."
 
 
-def result_folder(folder: RunFolder) -> Path:
-    """Empty, so that nothing of an earlier attempt is taken for this one's."""
-    folder.serving.unlink(missing_ok=True)
-    shutil.rmtree(results := _results(folder), ignore_errors=True)
-    results.mkdir()
+def result_folder(folder: RunFolder, node: int = 0) -> Path:
+    """Empty, so that nothing of an earlier attempt is taken for this one's. Other nodes' are no part of the result."""
+    results = folder.logs / "attempts" / f"script-{node}" if node else _results(folder)
+    if not node:
+        folder.serving.unlink(missing_ok=True)
+    shutil.rmtree(results, ignore_errors=True)
+    results.mkdir(parents=True)
     return results
 
 
 def record_result(spec: JobSpec, folder: RunFolder) -> dict[str, Any]:
-    result = _read(_results(folder) / f"{RESULT_NAME}.json")
-    throughput, user_speed = result["output_throughput"], 1000 / result["median_tpot_ms"]
-    line = json.dumps(dataclasses.asdict(ServingSummary(spec.settings["conc"], throughput, user_speed)))
-    write_atomically(folder.serving, line + "\n")
+    """A multi-node job has a file for each concurrency, and the summary of its highest."""
+    conc = spec.settings["conc"]
+    names = {each: f"{RESULT_NAME}_{each}" for each in conc} if isinstance(conc, list) else {conc: RESULT_NAME}
+    results = {each: _read(_results(folder) / f"{name}.json") for each, name in sorted(names.items())}
+    lines = [
+        ServingSummary(each, its["output_throughput"], 1000 / its["median_tpot_ms"]) for each, its in results.items()
+    ]
+    write_atomically(folder.serving, "".join(json.dumps(dataclasses.asdict(line)) + "\n" for line in lines))
+    result, throughput, user_speed = results[max(results)], lines[-1].output_tokens_per_s, lines[-1].user_tokens_per_s
     summary = {"requests": result["completed"], "output_tokens_per_s": throughput, "user_tokens_per_s": user_speed}
     for name, key in (("output", "output_throughput"), ("total", "total_token_throughput")):
         if spec.gpus and _is_positive(result.get(key)):

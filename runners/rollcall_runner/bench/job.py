@@ -9,10 +9,14 @@ from rollcall.spec import JobSpec, RunFolder
 from rollcall_runner.bench.fixed_lengths import run_fixed_lengths
 from rollcall_runner.bench.replay import run_replay
 from rollcall_runner.bench.script import run_script
+from rollcall_runner.node import Rendezvous
+from rollcall_runner.rollout.ports import LOOPBACK
 
 
-def run_benchmark(spec: JobSpec, folder: RunFolder, private: Path) -> dict[str, Any]:
+def run_benchmark(
+    spec: JobSpec, folder: RunFolder, private: Path, node: int = 0, rendezvous: Rendezvous | None = None
+) -> dict[str, Any]:
     """The job's summary. A benchmark keeps no checkpoint: another attempt starts over."""
     if "script" in spec.settings:
-        return run_script(spec, folder)
+        return run_script(spec, folder, node, rendezvous.host if rendezvous else LOOPBACK)
     return (run_replay if spec.scenario == "replay" else run_fixed_lengths)(spec, folder, private)

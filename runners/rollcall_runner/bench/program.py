@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from rollcall_runner.errors import ChildDied
 from rollcall_runner.rollout.child_process import ChildProcess
 
 
@@ -13,5 +15,22 @@ def run_program(name: str, argv: Sequence[str], environment: Mapping[str, str], 
     try:
         if program.wait():
             program.check()
+    finally:
+        program.stop()
+
+
+def run_beside(
+    name: str, argv: Sequence[str], environment: Mapping[str, str], log: Path, is_over: Callable[[], bool]
+) -> None:
+    """For a program that serves another node's. If it ends well, what it left in the background serves on."""
+    program = ChildProcess(name, argv, environment, log)
+    try:
+        while not is_over():
+            try:
+                program.check()
+            except ChildDied:
+                if program.wait():
+                    raise
+            time.sleep(0.5)
     finally:
         program.stop()

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall.spec.serving_limits import POOLS
 from rollcall_runner.bench.bench_result import RESULT_NAME, record_result, result_folder
-from rollcall_runner.bench.program import run_program
+from rollcall_runner.bench.program import run_beside, run_program
 
 SPARE_POSITIONS = 256  # InferenceX's margin, which holds a chat template's tokens
 _SETTINGS = {
@@ -21,6 +22,10 @@ _SETTINGS = {
     **{"DCP_SIZE": "dcp-size", "PCP_SIZE": "pcp-size", "KV_P2P_TRANSFER": "kv-p2p-transfer"},
     **{"KV_OFFLOADING": "kv-offloading", "KV_OFFLOAD_BACKEND_METADATA": "kv-offload-backend"},
     **{"ROUTER_METADATA": "router", "TRACE_SOURCE": "trace-source", "DRAM_UTILIZATION": "dram-utilization"},
+}
+_OF_A_POOL = {
+    **{"NUM_WORKERS": "num-worker", "TP": "tp", "PP_SIZE": "pp", "EP": "ep", "DP_ATTN": "dp-attn"},
+    **{"DCP_SIZE": "dcp-size", "PCP_SIZE": "pcp-size", "HARDWARE": "hardware"},
 }
 
 
@@ -37,12 +42,18 @@ def check_script(script: str, project: Path) -> None:
             raise UserError(f"{parsed.stderr.strip().partition(chr(10))[0]}. Correct the script.")
 
 
-def run_script(spec: JobSpec, folder: RunFolder) -> dict[str, Any]:
+def run_script(spec: JobSpec, folder: RunFolder, node: int, first_node: str) -> dict[str, Any]:
+    """Every node runs it, and the first one's measures. `first_node` is that node's address."""
     script, project = spec.settings["script"], Path(spec.project_dir)
     check_script(script, project)
-    results = result_folder(folder)
-    environment = os.environ | variables(spec) | {"RESULT_DIR": str(results), "PORT": str(_free_port())}
+    results = result_folder(folder, node)
+    place = {"NODE_RANK": node, "NNODES": spec.nodes, "MASTER_ADDR": first_node, "PORT": _free_port()}
+    environment = os.environ | variables(spec) | {name: str(value) for name, value in place.items()}
+    environment["RESULT_DIR"] = str(results)
     argv = ["env", "-C", str(results), "bash", str(project / script)]
+    if node:
+        run_beside(f"The script {script}", argv, environment, folder.logs / f"script-{node}.log", folder.result.exists)
+        return {}
     run_program(f"The script {script}", argv, environment, folder.logs / "script.log")
     if spec.scenario == "fixed-seq-len":
         return record_result(spec, folder)
@@ -72,14 +83,28 @@ def variables(spec: JobSpec) -> dict[str, str]:
         "RESULT_FILENAME": RESULT_NAME,
         **dict.fromkeys(("DISAGG", "RUN_EVAL", "EVAL_ONLY"), False),
     }
+    if "prefill" in settings:
+        values |= _of_pools(settings)
     return {name: _text(value) for name, value in values.items()}
+
+
+def _of_pools(settings: dict[str, Any]) -> dict[str, Any]:
+    values = {
+        "CONC_LIST": " ".join(map(str, settings["conc"])),
+        "CONC": settings["conc"][0] if len(settings["conc"]) == 1 else None,
+        "DISAGG": all(settings[pool]["num-worker"] for pool in POOLS),
+    }
+    for pool in POOLS:
+        values |= {f"{pool.upper()}_{name}": settings[pool].get(key) for name, key in _OF_A_POOL.items()}
+        values |= dict(setting.split("=", 1) for setting in settings[pool]["additional-settings"])
+    return values
 
 
 def _host_memory_gb(spec: JobSpec) -> float:
     """The job's share of this node's, by its share of the GPUs."""
     whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9
     per_node = spec.provenance.get("runner", {}).get("gpus-per-node")
-    return whole * spec.gpus / per_node if per_node else whole
+    return whole * spec.gpus / spec.nodes / per_node if per_node else whole
 
 
 def _text(value: Any) -> str:
