@@ -30,8 +30,8 @@ def run(project, tmp_path, monkeypatch):  # noqa: F811
     def run(kind, scenario):
         write_scenario(project, kind, json.dumps(scenario | {"server": SERVER}), runner="here", model="./model")
         outcome = project.run("run", "--yes", "--offline", "tiny-*")
-        folders = [RunFolder(project.root / "runs" / job["id"]) for job in project.plan()]
-        assert all(each.result.exists() and JobResult.read(each.result).succeeded for each in folders), outcome
+        folders = [RunFolder(spec.parent) for spec in project.root.glob("runs/*/spec.json")]
+        assert folders and all(JobResult.read(each.result).succeeded for each in folders), outcome
         assert project.run("report").status == 0
         return outcome, folders
 
