@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rollcall.spec import JobSpec
+from rollcall.spec.dynamo_limits import DYNAMO, dynamo_refusals
 from rollcall.spec.serving_limits import unsupported_benchmark
 
 PRECISIONS = ("bf16", "fp32")
@@ -45,8 +46,9 @@ def unsupported_training(
     framework: str, precision: str, gpus: int, nodes: int, settings: Mapping[str, Any]
 ) -> Iterator[Refusal]:
     rollout = settings["rollout"]
-    if framework != "vllm":
-        yield Refusal("framework", f"`rl` cannot generate with `{framework}`.", "Use `framework: vllm`.")
+    if framework not in ("vllm", DYNAMO):
+        yield Refusal("framework", f"`rl` cannot generate with `{framework}`.", f"Use `framework: vllm` or `{DYNAMO}`.")
+    yield from map(Refusal._make, dynamo_refusals(framework, gpus, nodes, settings))
     if precision not in PRECISIONS:
         yield Refusal("precision", f"the trainer has no precision `{precision}`.", f"Use {' or '.join(PRECISIONS)}.")
     if nodes > 1 and (share := (gpus or settings["cpu-ranks"]) // nodes) % settings["rollout-tp"]:

@@ -14,6 +14,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall.spec.dynamo_limits import DYNAMO
 from rollcall_runner.hardware import DTYPES, usable_precision
 from rollcall_runner.interrupts import TimeWarning
 from rollcall_runner.model_files import fetch_model
@@ -25,6 +26,7 @@ from rollcall_runner.rl.prompts import Prompt, PromptOrder, tokenize
 from rollcall_runner.rl.rewards import load_reward
 from rollcall_runner.rl.sampler import Sampler
 from rollcall_runner.rl.step_log import StepLog
+from rollcall_runner.rollout.dynamo_engine import start_dynamo
 from rollcall_runner.rollout.engine import Sampling, stop_token_ids
 from rollcall_runner.rollout.start import Folders, estimate_memory, place, start_engine
 from rollcall_runner.settings import pick
@@ -56,7 +58,8 @@ def run_rl(
 
     with ExitStack() as cleanup:
         monitor = Monitor(spec, folder, team.is_first, cleanup)
-        engine = start_engine(team, settings, dtype, Folders(model, folder.logs, private), cleanup)
+        start = start_dynamo if spec.framework == DYNAMO else start_engine
+        engine = start(team, settings, dtype, Folders(model, folder.logs, private), cleanup)
         if engine:
             monitor.show_engine(engine.address, team.side.rank // engine.ranks)
         checkpoints = Checkpoints(folder.checkpoints, settings["save-interval"], precision)

@@ -1,0 +1,53 @@
+"""What training cannot do through Dynamo. Each refusal is a setting, a cause and a fix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+DYNAMO = "dynamo-vllm"
+MOST_STOP_TOKENS = 4  # more get a bare HTTP 500
+_HIGHEST_TEMPERATURE = 2
+
+
+def dynamo_refusals(
+    framework: str, gpus: int, nodes: int, settings: Mapping[str, Any]
+) -> Iterator[tuple[str, str, str]]:
+    rollout, ranks, apart = settings["rollout"], gpus or settings["cpu-ranks"], settings["rollout-gpus"]
+    prefill, engines = rollout.get("prefill-engines", 0), (apart or ranks) // settings["rollout-tp"]
+    if framework != DYNAMO:
+        if prefill:
+            yield (
+                "rollout.prefill-engines",
+                "only Dynamo keeps prefill and decode apart.",
+                f"Use `framework: {DYNAMO}`.",
+            )
+        return
+    if rollout["engine"] != "vllm":
+        yield "rollout.engine", "Dynamo's workers are vLLM's.", "Drop `rollout.engine`, or use `framework: vllm`."
+    if rollout.get("router", "direct") != "direct":
+        yield "rollout.router", "Dynamo's frontend is the router.", "Drop `rollout.router`."
+    if (apart or ranks) > ranks // nodes:
+        yield "rollout-gpus", "Dynamo's workers stay on one node.", f"Set `rollout-gpus` to at most {ranks // nodes}."
+    if gpus and not apart and rollout["offload"] != "never":
+        fix = "Set `rollout-gpus`; or, if both fit side by side, `rollout.offload: never`."
+        yield "rollout.offload", "Dynamo's workers do not take turns with the trainer.", fix
+    if prefill and prefill >= engines:
+        cause = f"{prefill} prefill engine(s) leave none of the job's {engines} to decode."
+        yield "rollout.prefill-engines", cause, "Lower it, or add engines."
+    if prefill and settings["routing-replay"]:
+        yield (
+            "routing-replay",
+            "a decoding worker does not know the prompt's experts.",
+            "Drop it, or `prefill-engines`.",
+        )
+    for name, value in (
+        ("temperature", settings["temperature"]),
+        ("eval.temperature", settings["eval"]["temperature"]),
+    ):
+        if value > _HIGHEST_TEMPERATURE:
+            yield name, f"Dynamo takes no temperature above {_HIGHEST_TEMPERATURE}.", "Lower it."
+    if len(set(settings.get("stop-token-ids", ()))) > MOST_STOP_TOKENS:
+        yield "stop-token-ids", f"Dynamo takes at most {MOST_STOP_TOKENS}, with the model's own.", "Give fewer."
+    if any(word.replace("_", "-").startswith("--logprobs-mode") for word in rollout["extra-args"]):
+        yield "rollout.extra-args", "Dynamo's RL mode gives only processed log-probs.", "Drop `--logprobs-mode`."

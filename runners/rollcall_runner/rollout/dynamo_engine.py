@@ -1,0 +1,100 @@
+"""A job's Dynamo deployment as each rank sees it. An engine's leader has a worker; the first also has the frontend."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import AsyncIterator, Mapping
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rollcall_runner.errors import JobError
+from rollcall_runner.hf_weights import HfWeights
+from rollcall_runner.rollout.client import Client, RequestFailed
+from rollcall_runner.rollout.dynamo_dialect import DynamoDialect
+from rollcall_runner.rollout.dynamo_servers import Frontend, Worker
+from rollcall_runner.rollout.engine import Connection, Engine, NamedTensors
+from rollcall_runner.rollout.start import Folders
+from rollcall_runner.rollout.vllm_options import ServerOptions, rollout_arguments
+from rollcall_runner.rollout.weight_audit import complete_weights
+from rollcall_runner.rollout.weight_bucket import WeightBucket, bucket_bytes
+from rollcall_runner.settings import pick
+from rollcall_runner.team import Team
+
+log = logging.getLogger(__name__)
+
+
+def start_dynamo(
+    team: Team, settings: Mapping[str, Any], dtype: torch.dtype, folders: Folders, cleanup: ExitStack
+) -> Engine | None:
+    if not team.generates:
+        return None
+    options = pick(ServerOptions, {**settings, **settings["rollout"], "sleeps": False})
+    return DynamoEngine(team.side, options, settings["rollout"].get("prefill-engines", 0), dtype, folders, cleanup)
+
+
+class DynamoEngine:
+    def __init__(
+        self,
+        hosts: Team,
+        options: ServerOptions,
+        prefill_engines: int,
+        dtype: torch.dtype,
+        folders: Folders,
+        cleanup: ExitStack,
+    ) -> None:
+        model, logs, private = folders.model, folders.logs, folders.private
+        self.ranks, self.drives = options.rollout_tp, hosts.is_first
+        self._hosts, self._frontend, self._worker = hosts, None, None
+        if hosts.is_first:
+            log.warning("Dynamo's control routes have no authentication: any user of this node can call them.")
+            self._frontend = Frontend(private, logs / "dynamo-frontend.log", cleanup)
+        if hosts.rank % self.ranks == 0:
+            number, device = hosts.rank // self.ranks, hosts.device
+            role = "prefill" if number < prefill_engines else "decode" if prefill_engines else "agg"
+            gpus = range(device.index, device.index + self.ranks) if device.type == "cuda" else range(0)
+            arguments, log_file = rollout_arguments(options, dtype, number), logs / f"vllm-{number}.log"
+            self._worker = Worker(model, arguments, role, gpus, private, log_file, cleanup)
+        self.address: Path | str | None = self._worker.url if self._worker else None
+        workers = [str(url) for url in hosts.gather(self.address) if url]
+        if self._frontend:
+            self._frontend.wait_for(workers)
+        self._shapes = HfWeights(model).shapes
+        size = bucket_bytes(self._shapes.values(), dtype)
+        self._bucket = WeightBucket.create(size, hosts.device, private / f"weights-{hosts.rank}")
+        handles = hosts.gather(self._bucket.handle())[hosts.rank : hosts.rank + self.ranks]
+        self._call_workers("rollcall_open_bucket", handles=json.dumps(handles), allow_unpaused=True)
+
+    @asynccontextmanager
+    async def connect(self, draw: str, sessions: int) -> AsyncIterator[Connection]:
+        assert self._frontend
+        process = self._frontend.process
+        try:
+            async with Client(self._frontend.url, DynamoDialect(), check=process.check) as client:
+                yield client
+        except RequestFailed as error:
+            raise JobError(f"{error} {process.log_excerpt()}") from error
+
+    def load_weights(self, weights: NamedTensors) -> None:
+        self._control("pause_generation", mode="keep")
+        for layout in self._bucket.fillings(complete_weights(weights, self._shapes)):
+            self._call_workers("rollcall_load_bucket", layout=json.dumps(layout))
+        self._call_workers("rollcall_finish_loading")
+        self._control("resume_generation")
+
+    def _call_workers(self, method: str, **arguments: object) -> None:
+        """This route calls the method that it is told, so the weights come by shared memory, as they do to vLLM.
+
+        No cache needs a reset, since each version of the weights has its own salt.
+        """
+        self._control("update_weights_from_distributed", engine_rpc=method, reset_prefix_cache=False, **arguments)
+
+    def _control(self, route: str, **body: object) -> None:
+        """It touches the memory of every rank's GPU, so all are ready before, and wait until it is done."""
+        self._hosts.barrier()
+        if self._worker:
+            self._worker.control(route, body)
+        self._hosts.barrier()

@@ -1,0 +1,55 @@
+"""The loop against Dynamo's real frontend and workers. ROLLCALL_DYNAMO_PYTHON is a Python with Dynamo and vLLM."""
+
+import dataclasses
+import os
+import time
+
+import psutil
+import pytest
+from tests.e2e.test_training_vllm import ON_GPU, name_the_cpu_build_vllm
+from tests.support.jobs import run_folder, small_job, start_runner
+from tests.support.models import tiny_model
+
+PYTHON = os.environ.get("ROLLCALL_DYNAMO_PYTHON")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.long,
+    pytest.mark.timeout(1200),
+    pytest.mark.skipif(not PYTHON, reason="set ROLLCALL_DYNAMO_PYTHON to a Python that has ai-dynamo"),
+]
+
+
+@pytest.mark.parametrize("prefill", [0, 1], ids=["aggregated", "prefill-apart"])
+def test_dynamo_s_workers_follow_the_trainer(tmp_path, prefill):
+    model = tiny_model(tmp_path / "model")
+    (model / "generation_config.json").write_text('{"do_sample": true, "top_k": 3, "temperature": 0.2}')
+    rollout = {"engine": "vllm", "enforce-eager": True, "gpu-memory-utilization": 0.1, "offload": "never"}
+    # Prompts longer than a block of the prefix cache, and seen again under new weights.
+    data = {"path": "prompts.jsonl", "system-prompt": "Take your time. " * 20}
+    settings = {"steps": 5, "samples_per_prompt": 8, "temperature": 0.6, "data": data, "max_prompt_len": 400}
+    layout = {"cpu_ranks": 3, "rollout_gpus": 2} if prefill else {"gpus": int(ON_GPU)}
+    if prefill and ON_GPU:
+        pytest.skip("it lays three ranks out on the CPU")
+    job = small_job(tmp_path, model, "bf16", rollout=rollout | {"prefill-engines": prefill}, **settings, **layout)
+    folder = run_folder(tmp_path / "run", dataclasses.replace(job, framework="dynamo-vllm"))
+    environment = {"ROLLCALL_VLLM_PYTHON": PYTHON}
+    if not ON_GPU:
+        environment |= name_the_cpu_build_vllm(tmp_path / "alias") | {"TORCH_COMPILE_DISABLE": "1"}
+    runner, family = start_runner(folder, os.environ | environment), set()
+    try:
+        while runner.poll() is None and not folder.read_metrics():
+            family |= set(psutil.Process(runner.pid).children(recursive=True))
+            time.sleep(1)
+        output, _ = runner.communicate()
+    finally:
+        runner.terminate()
+    assert runner.returncode == 0, output
+
+    rows = folder.read_metrics()
+    assert abs(rows[-1]["train/logprob_mean"] - rows[0]["train/logprob_mean"]) > 0.3  # the weights moved far
+    assert max(row["train/rollout_logprob_abs_diff"] for row in rows) < 0.05
+    for number in range(1 + prefill):  # each worker did its part
+        lines = (folder.logs / f"prometheus-engine-{number}.txt").read_text().splitlines()
+        assert sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:request_success_total")) >= 80
+    _, alive = psutil.wait_procs(family, timeout=10)
+    assert family and [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
