@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.limits import unsupported_job
-from rollcall_runner.bench.script import check_script
+from rollcall_runner.bench.script_check import check_script
 from rollcall_runner.bench.sessions import SessionSource, check_sessions
 from rollcall_runner.model_files import check_model, local_model
 from rollcall_runner.rl.dataset import check_dataset, data_sources

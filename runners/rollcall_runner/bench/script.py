@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import socket
-import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.spec.serving_limits import POOLS
 from rollcall_runner.bench.bench_result import RESULT_NAME, record_result, result_folder
 from rollcall_runner.bench.program import run_beside, run_program
+from rollcall_runner.bench.script_check import check_script
 
 SPARE_POSITIONS = 256  # InferenceX's margin, which holds a chat template's tokens
 _SETTINGS = {
@@ -27,19 +26,6 @@ _OF_A_POOL = {
     **{"NUM_WORKERS": "num-worker", "TP": "tp", "PP_SIZE": "pp", "EP": "ep", "DP_ATTN": "dp-attn"},
     **{"DCP_SIZE": "dcp-size", "PCP_SIZE": "pcp-size", "HARDWARE": "hardware"},
 }
-
-
-def check_script(script: str, project: Path) -> None:
-    path = project / script
-    if not path.is_file():
-        raise UserError(f"script {script}: there is no file {path}. Its path starts at the project's root.")
-    if b"\r\n" in path.read_bytes():
-        raise UserError(f"{path}: its lines end in CR LF, which Bash misreads. Save it with Unix line ends.")
-    # Only parsed. A script may turn extglob on, which changes what parses.
-    if shutil.which("bash"):
-        parsed = subprocess.run(["bash", "-O", "extglob", "-n", path], capture_output=True, text=True, errors="replace")
-        if parsed.returncode:
-            raise UserError(f"{parsed.stderr.strip().partition(chr(10))[0]}. Correct the script.")
 
 
 def run_script(spec: JobSpec, folder: RunFolder, node: int, first_node: str) -> dict[str, Any]:
