@@ -7,6 +7,7 @@ The jobs are really submitted. For the finished rows, their run folders are then
 """
 
 import argparse
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -22,15 +23,19 @@ from rollcall.cluster.store import ATTEMPT_FILE, Store
 ATTEMPT = '{"version":1,"batch":"%s","state":"succeeded","step":3,"reward":0.5,"slurm_id":"1_0","failure":null}'
 
 
-def median_seconds(actions: list[Callable[[], object]], repeats: int) -> list[float]:
+def median_seconds(actions: list[Callable[[], object]], repeats: int, clock: Callable[[], float]) -> list[float]:
     """The actions take turns, so that a change in the machine's load falls on all alike."""
     times: list[list[float]] = [[] for _ in actions]
     for _ in range(repeats):
         for action, taken in zip(actions, times, strict=True):
-            started = time.perf_counter()
+            started = clock()
             action()
-            taken.append(time.perf_counter() - started)
+            taken.append(clock() - started)
     return [statistics.median(taken) for taken in times]
+
+
+def childrens_processor_time() -> float:
+    return os.times().children_user + os.times().children_system
 
 
 def finish(store: Store) -> None:
@@ -53,8 +58,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, nargs="+", default=[1000, 5000, 10000, 20000])
     parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--processor-time", action="store_true", help="in place of wall time, on a busy machine")
     args = parser.parse_args()
-    sizes, median = args.jobs, partial(median_seconds, repeats=args.repeats)
+    clock = childrens_processor_time if args.processor_time else time.perf_counter
+    sizes, median = args.jobs, partial(median_seconds, repeats=args.repeats, clock=clock)
     with ExitStack() as cleanup:
         slurms, projects = zip(*(submitted(cleanup, jobs) for jobs in sizes), strict=True)
         rows = {"squeue alone": median([slurm.queue for slurm in slurms])}

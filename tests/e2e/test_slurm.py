@@ -154,6 +154,7 @@ def test_doctor_proposes_a_runner_that_works(project):
     project.configure(proposed | {"launcher": "none"}).rollcall("run")
 
 
+@pytest.mark.long
 def test_slurms_refusal_is_shown(slurm, project):
     output = project.configure(SLURM | {"constraint": "nonesuch"}).rollcall("submit", status=1)
     assert "Invalid feature specification" in output
