@@ -102,7 +102,7 @@ class _Builder:
         revision, weights = self.model(entry.model)
         revision = revision if weights else settings.get("model-revision", revision)
         contents = {"model": revision or weights} | ({"image": digest} if contained else {})
-        reward_hash, files = self.reward(settings.get("reward", ""))
+        reward_hash, files = self.reward(settings.get("reward", ""), settings.get("environment", {}).get("class", ""))
         if script := settings.get("script"):
             contents["script"], files = self.file(script)
         for place, path in data_sources(settings).items():
@@ -177,8 +177,8 @@ class _Builder:
         inside = not Path(path).is_absolute() and not path.startswith("~") and ".." not in Path(path).parts
         return code.hash_files({"": file}), (Path(path).as_posix(),) if inside else ()
 
-    def _reward(self, reward: str) -> tuple[str, tuple[str, ...]]:
-        files = code.reward_files(self.root, reward)
+    def _reward(self, reward: str, environment: str) -> tuple[str, tuple[str, ...]]:
+        files = code.reward_files(self.root, reward) | code.reward_files(self.root, environment)
         return code.hash_files(files), tuple(sorted(files))
 
 
