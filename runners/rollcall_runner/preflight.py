@@ -17,6 +17,7 @@ from rollcall_runner.bench.script_check import check_script
 from rollcall_runner.bench.sessions import SessionSource, check_sessions
 from rollcall_runner.model_files import check_model, local_model
 from rollcall_runner.rl.dataset import check_dataset, data_sources
+from rollcall_runner.rl.environments import check_environment
 from rollcall_runner.rl.rewards import check_reward
 
 
@@ -27,9 +28,11 @@ def problems(spec: JobSpec) -> Iterator[str]:
     if spec.scenario != "rl":
         yield from (f"{place}: {problem}" for problem in _benchmark_complaints(spec, project) if problem)
         return
+    environment = spec.settings.get("environment")
     found = (
         *(_complaint(check_dataset, source, project) for source in data_sources(spec.settings)),
         _complaint(check_reward, spec.settings["reward"], project),
+        environment and _complaint(check_environment, environment["class"], project),
         _model_complaint(spec),
     )
     yield from (f"{place}: {problem}" for problem in found if problem)

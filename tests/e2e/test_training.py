@@ -18,14 +18,14 @@ pytestmark = pytest.mark.slow
 SETTINGS = {"steps": 16, "samples_per_prompt": 8, "save_interval": 3}
 # Eight prompts at two a step: the first signal comes at the end of an epoch, the second two steps past a checkpoint.
 SIGNALLING = f"""
-import os, pathlib
+import os, pathlib, torch
 {REWARD.replace("letters", "plain")}
 calls = 0
 def letters(completion, answer):
     global calls
-    calls += 1
+    calls += torch.distributed.get_rank() == 0
     plan = pathlib.Path(__file__).with_name("signal")
-    if plan.exists() and calls == 16 * int(plan.read_text().split()[0]):
+    if plan.exists() and calls == int(plan.read_text().split()[0]):
         os.kill(os.getpid(), int(plan.read_text().split()[1]))
     return plain(completion, answer)
 """
@@ -86,12 +86,12 @@ def test_a_run_that_is_warned_then_killed_ends_equal_to_an_unbroken_one(tmp_path
     folder = run_folder(tmp_path / "run", small_job(tmp_path, model, **SETTINGS))
     (tmp_path / "my_reward.py").write_text(SIGNALLING)
 
-    (tmp_path / "signal").write_text(f"4 {signal.SIGUSR2}")
+    (tmp_path / "signal").write_text(f"{4 * 16} {signal.SIGUSR2}")
     assert finish(folder) == EXIT_INTERRUPTED
     assert len(folder.read_metrics()) == 4
     assert not folder.result.exists()
 
-    (tmp_path / "signal").write_text(f"5 {signal.SIGKILL}")
+    (tmp_path / "signal").write_text(f"{5 * 16} {signal.SIGKILL}")
     assert finish(folder) == -signal.SIGKILL
     assert len(folder.read_metrics()) == 8
     with folder.metrics.open("a") as file:
@@ -128,7 +128,7 @@ def test_the_pregate_layout_learns_through_a_warning_and_a_ranks_death(tmp_path)
     folder = run_folder(tmp_path / "run", small_job(tmp_path, model, "bf16", eval=held_out, **pregate_layout()))
     (tmp_path / "my_reward.py").write_text(SIGNALLING)
 
-    (tmp_path / "signal").write_text(f"1 {signal.SIGKILL}")
+    (tmp_path / "signal").write_text(f"8 {signal.SIGKILL}")
     assert finish(folder) == 1
     assert JobResult.read(folder.result).error.startswith("trainer rank 0 was killed by SIGKILL")
 

@@ -19,12 +19,18 @@ pytestmark = pytest.mark.slow
 # Each node holds one replica, split over its two ranks.
 LAYOUT = {"cpu_ranks": 4, "tp": 2, "steps": 4, "samples_per_prompt": 8}
 HOLDING = f"""
-import pathlib, time
+import pathlib, time, torch
 {REWARD.replace("letters", "plain")}
+calls = 0
 def letters(completion, answer):
-    here = pathlib.Path(__file__).parent
-    while (here / "hold").exists() and (here / "run/samples/step-000000.jsonl").exists():
-        (here / "held").touch()
+    global calls
+    calls += 1
+    here, is_first = pathlib.Path(__file__).parent, torch.distributed.get_rank() == 0
+    if calls == 16 and not is_first:  # each of two engines has one prompt a step
+        (here / "other-done").touch()
+    while is_first and calls > 8 and (here / "hold").exists():
+        if (here / "other-done").exists():
+            (here / "held").touch()
         time.sleep(0.05)
     return plain(completion, answer)
 """

@@ -32,12 +32,33 @@ def test_a_sound_job_passes_and_a_fault_is_told_once_without_any_library(tmp_pat
         ({"eval": {"data": {"path": "test.csv"}}}, "test.csv does not exist"),
         ({"max_tokens_per_gpu": 71}, r"64 \+ max-response-len 8 = 72 tokens do not fit max-tokens-per-gpu 71"),
         ({"reward": "my_reward:leters"}, "Did you mean `letters`"),
+        ({"rollout": {"router": "cache_aware"}}, "does nothing for the embedded engine"),
+        ({"rollout": {"router-program": "smg"}}, "do nothing without a router"),
+        ({"rollout": {"extra-args": ["--worker_extension_cls=x"]}}, "with `--worker-extension-cls` the job could not"),
+        ({"overlap": True, "importance_cap": 2}, "GPUs of their own"),
+        ({"overlap": True, "cpu_ranks": 2, "rollout_gpus": 1}, "Set `importance-cap: 2`"),
+        ({"environment": {"class": "absent:Game"}}, "there is no file .*absent.py"),
         ({"model": "./absent"}, "there is no folder"),
     ],
 )
 def test_a_doomed_job_is_refused(tmp_path, changes, message):
     (problem,) = problems(small_job(tmp_path, **{"model": "some/model"} | changes))
     assert re.match(f"configs/test-master.yaml:9: .*{message}", problem)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("class Gamer: pass", "game.py: there is no class `Game` in it. Did you mean `Gamer`"),
+        ("class Game:\n def __init__(self, m, a): pass", r"game.py:1: `Game` needs `def step\(self, reply\)`"),
+        ("class Game:\n def __init__(self): pass", r"game.py:2: write it as `def __init__\(self, messages, answer"),
+        ("class Game(Base):\n async def step(self, reply): pass", "game.py:2: write it as `def step"),
+    ],
+)
+def test_an_environment_is_judged_without_running_it(tmp_path, source, message):
+    (tmp_path / "game.py").write_text(source)
+    (problem,) = problems(small_job(tmp_path, "some/model", environment={"class": "game:Game"}))
+    assert re.search(message, problem)
 
 
 @pytest.mark.parametrize(

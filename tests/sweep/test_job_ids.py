@@ -18,6 +18,16 @@ def job(project):
     return lambda: project.submission().jobs[0]
 
 
+def test_an_environments_code_is_part_of_the_job(project):
+    project.edit("steps: 24", "environment: { class: 'game:Game' }")
+    jobs = []
+    for turns in (1, 2):
+        project.write("game.py", f"from base import Game\nGame.turns = {turns}\n")
+        jobs.append(project.submission().jobs[0])
+    assert "game.py" in jobs[0].files
+    assert jobs[0].spec.id != jobs[1].spec.id
+
+
 def test_the_files_covered_are_listed(job):
     assert job().files == ("rewards/helper.py", "rewards/main.py", "prompts.jsonl")
     assert job().spec.model_revision == REVISION

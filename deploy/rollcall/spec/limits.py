@@ -18,6 +18,10 @@ _SIZES = (
     *("num_attention_heads", "num_key_value_heads", "num_hidden_layers", "max_position_embeddings"),
     *("intermediate_size", "moe_intermediate_size", "num_experts", "num_local_experts"),
 )
+_OWN_FLAGS = {
+    "extra-args": ("--host", "--port", "--uds", "--worker-extension-cls", "--api-key"),
+    "router-args": ("--host", "--port", "--worker-urls", "--prometheus-host", "--prometheus-port", "--policy"),
+}
 _OTHER_MODEL = "Choose another model."
 
 
@@ -61,6 +65,7 @@ def unsupported_training(
     if rollout["offload"] == "always" and (gpus == 0 or settings["rollout-gpus"]):
         cause = "the trainer shares no GPU with an engine, so there is nothing to offload."
         yield Refusal("rollout.offload", cause, "Drop `rollout.offload`.")
+    yield from _unsupported_rollout(nodes, settings)
     prompt, response = settings["max-prompt-len"], settings["max-response-len"]
     if prompt + response > settings["max-tokens-per-gpu"]:
         cause = (
@@ -68,6 +73,31 @@ def unsupported_training(
             f"max-tokens-per-gpu {settings['max-tokens-per-gpu']}."
         )
         yield Refusal("max-tokens-per-gpu", cause, "Raise it, or lower either length.")
+
+
+def _unsupported_rollout(nodes: int, settings: Mapping[str, Any]) -> Iterator[Refusal]:
+    rollout = settings["rollout"]
+    routed = rollout["router"] != "direct"
+    for name, is_set in (("router", routed), ("cache-salt", "cache-salt" in rollout)):
+        if is_set and rollout["engine"] != "vllm":
+            fix = "Drop it, or set `rollout.engine: vllm`."
+            yield Refusal(f"rollout.{name}", f"`rollout.{name}` does nothing for the embedded engine.", fix)
+    if not routed and (rollout["router-args"] or rollout["router-program"] != "vllm-router"):
+        cause = "`router-args` and `router-program` do nothing without a router."
+        yield Refusal("rollout.router", cause, "Drop them, or set `rollout.router: consistent_hash`.")
+    if routed and nodes > 1:
+        yield Refusal("rollout.router", "a router reaches only the engines of its own node.", "Use `router: direct`.")
+    for name, flags in _OWN_FLAGS.items():
+        for word in rollout[name]:
+            if (flag := word.partition("=")[0].replace("_", "-")) in flags:
+                cause = f"with `{flag}` the job could not reach or steer what it starts."
+                yield Refusal(f"rollout.{name}", cause, f"Drop it from `rollout.{name}`.")
+    if settings["overlap"] and not settings["rollout-gpus"]:
+        cause = "`overlap` generates during training, so the engines need GPUs of their own."
+        yield Refusal("overlap", cause, "Set `rollout-gpus`, or drop `overlap`.")
+    if settings["overlap"] and not settings["importance-cap"]:
+        cause = "`overlap` trains on samples of the last step's weights, which needs a correction."
+        yield Refusal("overlap", cause, "Set `importance-cap: 2`.")
 
 
 def unsupported_model(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[Refusal]:

@@ -34,12 +34,15 @@ class Evaluation:
         if not self.prompts:
             return {}
         started = time.perf_counter()
-        groups = self.sampler.score(self.prompts, self.sampler.generate(self.prompts, self.sampling, steps_done))
-        if self.sampler.team.is_first:
-            write_samples(self.folder / f"eval-{steps_done:06}.jsonl", steps_done, groups)
-        samples = [sample for group in groups for sample in group]
+        sampler = self.sampler
+        own = [sampler.draw(self.prompts, self.sampling, steps_done, str(steps_done))] if sampler.engine else []
+        (draw,) = sampler.to_all(own)
+        if sampler.team.is_first:
+            write_samples(self.folder / f"eval-{steps_done:06}.jsonl", steps_done, draw.groups)
+        samples = draw.samples
         return {
             f"{prefix}/reward_mean": statistics.fmean(sample.reward for sample in samples),
-            f"{prefix}/response_len_mean": statistics.fmean(len(sample.completion.ids) for sample in samples),
+            f"{prefix}/response_len_mean": statistics.fmean(len(sample.own) for sample in samples),
+            f"{prefix}/failures": sum(bool(sample.failure) for sample in samples),
             f"{prefix}/seconds": time.perf_counter() - started,
         }

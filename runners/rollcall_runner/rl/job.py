@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import logging
 import statistics
 import time
@@ -18,16 +17,21 @@ from rollcall.spec.dynamo_limits import DYNAMO
 from rollcall_runner.hardware import DTYPES, usable_precision
 from rollcall_runner.interrupts import TimeWarning
 from rollcall_runner.model_files import fetch_model
+from rollcall_runner.rl.chat import Chat
 from rollcall_runner.rl.dataset import data_sources, load_problems
+from rollcall_runner.rl.environments import load_environment
+from rollcall_runner.rl.episodes import Task
 from rollcall_runner.rl.evaluation import Evaluation
 from rollcall_runner.rl.fixed_samples import try_both_paths
 from rollcall_runner.rl.loop import Loop
 from rollcall_runner.rl.prompts import Prompt, PromptOrder, tokenize
 from rollcall_runner.rl.rewards import load_reward
+from rollcall_runner.rl.rollouts import Rollouts
 from rollcall_runner.rl.sampler import Sampler
 from rollcall_runner.rl.step_log import StepLog
 from rollcall_runner.rollout.dynamo_engine import start_dynamo
 from rollcall_runner.rollout.engine import Sampling, stop_token_ids
+from rollcall_runner.rollout.routed_engine import RoutedEngine
 from rollcall_runner.rollout.start import Folders, estimate_memory, place, start_engine
 from rollcall_runner.settings import pick
 from rollcall_runner.team import Team
@@ -49,11 +53,13 @@ def run_rl(
     )
     dtype = DTYPES[precision]
     reward = load_reward(settings["reward"], project)
+    environment = load_environment(settings["environment"], project) if "environment" in settings else None
     problems = team.on_first(lambda: [load_problems(source, project) for source in data_sources(settings)])
     model = team.on_first(lambda: fetch_model(spec))
     tokenizer = _tokenizer(model)
     prompts, *held_out = team.on_first(lambda: [tokenize(p, tokenizer, settings["max-prompt-len"]) for p in problems])
-    sampling = pick(Sampling, settings | {"stop-token-ids": stop_token_ids(model, tokenizer.eos_token_id)})
+    task = Task(Chat(tokenizer), reward, settings["reward-timeout"], settings["on-failure"], environment)
+    sampling = _sampling(spec, model, task.chat)
     log.info("%d prompts; model %s on %d × %s", len(prompts), spec.model, team.size, team.device.type)
 
     with ExitStack() as cleanup:
@@ -62,6 +68,8 @@ def run_rl(
         engine = start(team, settings, dtype, Folders(model, folder.logs, private), cleanup)
         if engine:
             monitor.show_engine(engine.address, team.side.rank // engine.ranks)
+        if isinstance(engine, RoutedEngine) and engine.router:
+            monitor.show_router(engine.router.metrics_url)
         checkpoints = Checkpoints(folder.checkpoints, settings["save-interval"], precision)
         trainer, resumed_at = None, 0
         if team.trains:
@@ -71,13 +79,11 @@ def run_rl(
                 try_both_paths(trainer, prompts, tokenizer, settings, folder)
             log.info("Training from step %d; log-probs by %s", resumed_at, trainer.logp_backend)
         first_step = team.on_first(lambda: resumed_at)
-        decode = functools.partial(tokenizer.decode, skip_special_tokens=True)
-        sampler = Sampler(team, engine, reward, decode, standardise=settings["algorithm"] != "dr-grpo")
+        sampler = Sampler(team, engine, task, standardise=settings["algorithm"] != "dr-grpo")
+        order = PromptOrder(prompts, settings["prompts-per-step"], settings["seed"], settings["data"]["shuffle"])
         loop = Loop(
             team,
-            PromptOrder(prompts, settings["prompts-per-step"], settings["seed"], settings["data"]["shuffle"]),
-            sampler,
-            sampling,
+            Rollouts(sampler, order, sampling, settings["steps"], settings["resample-tied"], settings["overlap"]),
             trainer,
             place(team, engine, trainer, model, dtype),
             _evaluation(settings, held_out[0] if held_out else [], sampler, sampling, folder),
@@ -107,6 +113,19 @@ def _tokenizer(model: Path) -> Any:
         return AutoTokenizer.from_pretrained(model)
     except Exception as error:  # the tokenizers library raises the bare class
         raise UserError(f"{model}: the tokenizer does not load ({error}). Save or download it again.") from error
+
+
+def _sampling(spec: JobSpec, model: Path, chat: Chat) -> Sampling:
+    settings = spec.settings
+    if unknown := [token for token in settings["stop-token-ids"] if token >= len(chat.tokenizer)]:
+        cause = f"the model's {len(chat.tokenizer)} tokens have no id {unknown[0]}."
+        raise UserError(f"{spec.origin}: {cause} Correct `stop-token-ids`.")
+    resolved = {
+        "stop-token-ids": sorted({*stop_token_ids(model, chat.tokenizer.eos_token_id), *settings["stop-token-ids"]}),
+        "bad-words-token-ids": chat.bad_word_ids(settings["bad-words"]),
+        "cache-salt": settings["rollout"].get("cache-salt", spec.id),
+    }
+    return pick(Sampling, settings | resolved)
 
 
 def _evaluation(

@@ -6,11 +6,8 @@ from dataclasses import dataclass
 
 from rollcall_runner.interrupts import TimeWarning
 from rollcall_runner.rl.evaluation import Evaluation
-from rollcall_runner.rl.prompts import PromptOrder
-from rollcall_runner.rl.sampler import Sampler
-from rollcall_runner.rl.samples import rollout_metrics
+from rollcall_runner.rl.rollouts import Rollouts
 from rollcall_runner.rl.step_log import StepLog
-from rollcall_runner.rollout.engine import Sampling
 from rollcall_runner.rollout.placement import Placement
 from rollcall_runner.team import Team
 from rollcall_runner.telemetry.timing import StepClock
@@ -21,9 +18,7 @@ from rollcall_runner.training.trainer import Trainer
 @dataclass
 class Loop:
     team: Team
-    prompts: PromptOrder
-    sampler: Sampler
-    sampling: Sampling
+    rollouts: Rollouts
     trainer: Trainer | None  # None on a rank that only hosts an engine
     placement: Placement
     evaluation: Evaluation
@@ -50,16 +45,19 @@ class Loop:
 
     def _step(self, step: int) -> None:
         metrics = self.evaluation.before(step)
-        clock, prompts = StepClock(self.team), self.prompts.for_step(step)
+        clock = StepClock(self.team)
         with clock.phase("rollout"):
-            completions = self.sampler.generate(prompts, self.sampling, version=step)
-        with clock.phase("reward"):
-            groups = self.sampler.score(prompts, completions)
+            rollout = self.rollouts.take(step)
         with clock.phase("train"):
             self.placement.to_trainer()
             if self.trainer:
-                metrics |= self.trainer.update([sample.trajectory for group in groups for sample in group])
+                metrics |= self.trainer.update([sample.trajectory for group in rollout.groups for sample in group])
+        with clock.phase("ahead"):
+            self.rollouts.prepare_next(step)
         with clock.phase("weight_sync"):
             self.placement.to_engine()
-        metrics |= rollout_metrics(groups, clock.seconds["rollout"]) | clock.metrics() | self.evaluation.after(step)
-        self.log.write(step, metrics, groups)
+        waited = clock.seconds["rollout"] + clock.seconds.pop("ahead")
+        scoring = min(waited, sum(draw.scoring_s for draw in rollout.draws))
+        clock.seconds |= {"rollout": waited - scoring, "reward": scoring}
+        metrics |= rollout.metrics() | clock.metrics() | self.evaluation.after(step)
+        self.log.write(step, metrics, rollout.groups)

@@ -70,6 +70,12 @@ class PromptOrder:
     def for_step(self, step: int) -> list[Prompt]:
         return [self._at(position) for position in range(step * self._per_step, (step + 1) * self._per_step)]
 
+    def spares(self, step: int, number: int) -> list[Prompt]:
+        """A further step's worth, picked apart from the order, so that later steps do not depend on the rewards."""
+        chance = random.Random(f"{self._seed}/{step}+{number}")
+        enough = len(self._prompts) >= self._per_step
+        return (chance.sample if enough else chance.choices)(self._prompts, k=self._per_step)
+
     def _at(self, position: int) -> Prompt:
         epoch, offset = divmod(position, len(self._prompts))
         if epoch != self._epoch:

@@ -1,55 +1,85 @@
-"""Spreads prompts over the engines and scores what comes back. Every rank ends up with all the samples."""
+"""Spreads prompts over the engines, and collects their scored samples."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+import logging
+import time
 from dataclasses import dataclass
 
+from rollcall.spec import UserError
 from rollcall_runner.rl.advantages import group_advantages
+from rollcall_runner.rl.episodes import Episodes, Exiting, Task
 from rollcall_runner.rl.prompts import Prompt
-from rollcall_runner.rl.rewards import Reward, score
-from rollcall_runner.rl.samples import Group, Sample
-from rollcall_runner.rollout.engine import Completion, Engine, Request, Sampling
+from rollcall_runner.rl.samples import Draw, Group
+from rollcall_runner.rollout.engine import Engine, Sampling
 from rollcall_runner.team import Team
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Sampler:
     team: Team
     engine: Engine | None  # None on a rank that only trains
-    reward: Reward
-    decode: Callable[[list[int]], str]
+    task: Task
     standardise: bool  # divide advantages by their group's deviation
 
-    def generate(self, prompts: list[Prompt], sampling: Sampling, version: int) -> list[list[Completion]]:
-        leads = self.engine is not None and self.engine.drives
-        leaders = [rank for rank, does in enumerate(self.team.gather(leads)) if does]
-        engines = len(leaders)
-        share = [prompt.ids for prompt in prompts[leaders.index(self.team.rank) :: engines]] if leads else []
-        shares = self.team.gather(asyncio.run(self._ask(share, sampling, version)) if share else [])
-        by_engine = [shares[rank] for rank in leaders]
-        return [by_engine[index % engines][index // engines] for index in range(len(prompts))]
-
-    async def _ask(self, prompts: list[list[int]], sampling: Sampling, version: int) -> list[list[Completion]]:
+    def draw(self, prompts: list[Prompt], sampling: Sampling, version: int, name: str) -> Draw:
+        """Among the ranks that host engines, which all get the whole. `name` tells it from a job's other draws."""
         assert self.engine
-        count = sampling.samples_per_prompt
-        repeated = [ids for ids in prompts for _ in range(count)]
-        requests = [Request(ids, sampling, version, f"{version}/{n:06}") for n, ids in enumerate(repeated)]
-        async with self.engine.connect(str(version), len(requests)) as connection:
-            completions = await asyncio.gather(*map(connection.generate, requests))
-        return [completions[start : start + count] for start in range(0, len(completions), count)]
+        hosts = self.team.side
+        drivers = [rank for rank, drives in enumerate(hosts.gather(self.engine.drives)) if drives]
+        share = prompts[drivers.index(hosts.rank) :: len(drivers)] if self.engine.drives else []
+        try:
+            shares = hosts.gather(asyncio.run(self._play(share, sampling, version, name)) if share else Draw([]))
+        except Exiting as exiting:
+            raise SystemExit(*exiting.args) from None
+        parts = [shares[rank] for rank in drivers]
+        generating = max(part.generating_s for part in parts)
+        return Draw(
+            [parts[index % len(parts)].groups[index // len(parts)] for index in range(len(prompts))],
+            generating,
+            max(part.generating_s + part.scoring_s for part in parts) - generating,
+            sum(part.retries for part in parts),
+        )
 
-    def score(self, prompts: list[Prompt], completions: list[list[Completion]]) -> list[Group]:
-        """On one rank, since a reward need not give the same number twice."""
-        pairs = list(zip(prompts, completions, strict=True))
-        verdicts = self.team.on_first(lambda: [self._judge(*pair) for pair in pairs])
-        return [
-            [Sample(prompt, *parts) for parts in zip(group, *verdict, strict=True)]
-            for (prompt, group), verdict in zip(pairs, verdicts, strict=True)
-        ]
+    def to_all(self, draws: list[Draw]) -> list[Draw]:
+        """The hosts' draws, on the ranks that only train too."""
+        team = self.team
+        if team.side is not team:
+            draws = team.gather(draws if team.rank == team.trainers else [])[team.trainers]
+        samples = [sample for draw in draws for sample in draw.samples]
+        if failures := [sample.failure for sample in samples if sample.failure]:
+            if len(failures) == len(samples):
+                raise UserError(f"all {len(samples)} samples of a rollout failed. The first: {failures[0]}")
+            log.warning(
+                "%d of %d samples failed and are skipped. The first: %s", len(failures), len(samples), failures[0]
+            )
+        return draws
 
-    def _judge(self, prompt: Prompt, completions: list[Completion]) -> tuple[list[str], list[float], list[float]]:
-        texts = [self.decode(completion.ids) for completion in completions]
-        rewards = [score(self.reward, text, prompt.problem) for text in texts]
-        return texts, rewards, group_advantages(rewards, self.standardise)
+    async def _play(self, prompts: list[Prompt], sampling: Sampling, version: int, name: str) -> Draw:
+        assert self.engine
+        count, started = sampling.samples_per_prompt, time.perf_counter()
+        repeated = [prompt for prompt in prompts for _ in range(count)]
+        async with self.engine.connect(name, len(repeated)) as connection:
+            episodes = Episodes(self.task, connection, sampling, version)
+            tasks = [asyncio.create_task(episodes.play(each, f"{name}/{n:06}")) for n, each in enumerate(repeated)]
+            try:
+                samples = await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+        groups = [samples[start : start + count] for start in range(0, len(samples), count)]
+        for group in groups:
+            self._give_advantages(group)
+        last_reply = episodes.last_reply_at
+        return Draw(groups, last_reply - started, time.perf_counter() - last_reply, connection.retries)
+
+    def _give_advantages(self, group: Group) -> None:
+        """A sample that failed says nothing of the model, so it has none and does not move the others'."""
+        if scored := [sample for sample in group if not sample.failure]:
+            advantages = group_advantages([sample.reward for sample in scored], self.standardise)
+            for sample, advantage in zip(scored, advantages, strict=True):
+                sample.advantage = advantage

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+
 from rollcall.spec import write_atomically
+from rollcall_runner.rl.environments import Messages
 from rollcall_runner.rl.prompts import Prompt
 from rollcall_runner.rollout.engine import Completion
 from rollcall_runner.training.batches import Trajectory
@@ -15,34 +18,95 @@ from rollcall_runner.training.batches import Trajectory
 SAMPLES_VERSION = 1
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sample:
     prompt: Prompt
-    completion: Completion
-    text: str
-    reward: float
-    advantage: float
+    ids: list[int] = field(default_factory=list)  # all that follows the prompt
+    own: list[int] = field(default_factory=list)  # the places in `ids` that the model wrote
+    logprobs: list[float] = field(default_factory=list)  # of those
+    routes: torch.Tensor | None = None
+    truncated: bool = False
+    turns: Messages = field(default_factory=list)
+    reward: float = 0.0
+    advantage: float = 0.0
+    failed_part: str | None = None
+    failure: str | None = None
+
+    def add_reply(self, completion: Completion, text: str) -> None:
+        self.own += range(len(self.ids), len(self.ids) + len(completion.ids))
+        self.ids += completion.ids
+        self.logprobs += completion.logprobs
+        self.routes, self.truncated = completion.routes, completion.truncated  # the routes cover the history too
+        self.turns.append({"role": "assistant", "content": text})
+
+    def add_answer(self, ids: list[int], messages: Messages) -> None:
+        self.ids += ids
+        self.turns += messages
+
+    @property
+    def text(self) -> str:
+        """Of the last reply."""
+        return self.turns[-1]["content"]
 
     @property
     def trajectory(self) -> Trajectory:
         """The engine's own ids: the text is for the reward and for people, and is never encoded again."""
-        completion = self.completion
-        return Trajectory(self.prompt.ids, completion.ids, completion.logprobs, self.advantage, completion.routes)
+        return Trajectory(self.prompt.ids, self.ids, self.logprobs, self.advantage, self.routes, own=self.own)
 
 
 Group = list[Sample]
 
 
-def rollout_metrics(groups: list[Group], seconds: float) -> dict[str, float]:
-    samples = [sample for group in groups for sample in group]
-    lengths = [len(sample.completion.ids) for sample in samples]
-    return {
-        "rollout/reward_mean": statistics.fmean(sample.reward for sample in samples),
-        "rollout/response_len_mean": statistics.fmean(lengths),
-        "rollout/truncated_share": statistics.fmean(sample.completion.truncated for sample in samples),
-        "rollout/tied_groups": sum(not any(sample.advantage for sample in group) for group in groups),
-        "rollout/tokens_per_s": sum(lengths) / seconds,
-    }
+def is_tied(group: Group) -> bool:
+    return not any(sample.advantage for sample in group)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A group for each of some prompts."""
+
+    groups: list[Group]
+    generating_s: float = 0.0  # until the last reply
+    scoring_s: float = 0.0  # after it
+    retries: int = 0
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for group in self.groups for sample in group]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A step's draw, then any that were made to replace its tied groups."""
+
+    draws: list[Draw]
+    staleness: int  # updates that the trainer is ahead of the weights that wrote it
+
+    @property
+    def groups(self) -> list[Group]:
+        """To train on. Tied groups stay where nothing replaces them, so that the batch keeps its size."""
+        spares = (group for draw in self.draws[1:] for group in draw.groups if not is_tied(group))
+        return [next(spares, group) if is_tied(group) else group for group in self.draws[0].groups]
+
+    def metrics(self) -> dict[str, float]:
+        """The means are of the first draw, since leaving out the tied groups would pull them to the middle."""
+        first, everything = self.draws[0].samples, [sample for draw in self.draws for sample in draw.samples]
+        tied = sum(map(is_tied, self.groups))
+        seconds = sum(draw.generating_s for draw in self.draws)
+        replies = [sum(turn["role"] == "assistant" for turn in sample.turns) for sample in first]
+        return {
+            "rollout/reward_mean": statistics.fmean(sample.reward for sample in first),
+            "rollout/response_len_mean": statistics.fmean(len(sample.own) for sample in first),
+            "rollout/truncated_share": statistics.fmean(sample.truncated for sample in first),
+            "rollout/turns_mean": statistics.fmean(replies),
+            "rollout/tied_groups": tied,
+            "rollout/replaced_groups": sum(map(is_tied, self.draws[0].groups)) - tied,
+            "rollout/tokens_per_s": sum(len(sample.own) for sample in everything) / seconds,
+            "rollout/retries": sum(draw.retries for draw in self.draws),
+            "rollout/reward_failures": sum(sample.failed_part == "reward" for sample in everything),
+            "rollout/environment_failures": sum(sample.failed_part == "environment" for sample in everything),
+            "rollout/staleness": self.staleness,
+        }
 
 
 def write_samples(file: Path, step: int, groups: list[Group]) -> None:
@@ -54,10 +118,12 @@ def write_samples(file: Path, step: int, groups: list[Group]) -> None:
             "messages": sample.prompt.problem.messages,
             "answer": sample.prompt.problem.answer,
             "completion": sample.text,
-            "completion_ids": sample.completion.ids,
-            "truncated": sample.completion.truncated,
+            "completion_ids": sample.ids,
+            "truncated": sample.truncated,
             "reward": sample.reward,
             "advantage": sample.advantage,
+            **({"turns": sample.turns, "own": sample.own} if len(sample.turns) > 1 else {}),
+            **({"failure": sample.failure} if sample.failure else {}),
         }
         for group in groups
         for sample in group

@@ -29,6 +29,7 @@ class ChildProcess:
     def __init__(self, name: str, argv: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
         self._name = name
         self._log = log
+        self._stopped = False
         with log.open("ab") as output:
             self._log_start = output.tell()  # a resumed job appends
             self._process = subprocess.Popen(
@@ -44,6 +45,10 @@ class ChildProcess:
     def wait(self) -> int:
         """For a program that is meant to end: its exit status."""
         return self._process.wait()
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
 
     def wait_until(self, is_ready: Callable[[], bool], limit_s: float) -> None:
         deadline = time.monotonic() + limit_s
@@ -72,7 +77,7 @@ class ChildProcess:
         status = self._process.poll()
         if status is None:
             return
-        for child in list(_watched):  # a second death must not cut the clean-up short
+        for child in list(_watched) if self in _watched else []:  # a second death must not cut the clean-up short
             child.stop_watching()
         raise ChildDied(f"{self._name} {exit_ending(status)}. {self.log_excerpt()}")
 
@@ -87,6 +92,9 @@ class ChildProcess:
 
     def stop(self) -> None:
         self.stop_watching()
+        if self._stopped:  # its group's id may be another's by now
+            return
+        self._stopped = True
         try:
             self._process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

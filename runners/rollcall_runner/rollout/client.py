@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import random
 import resource
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from rollcall_runner.rollout.router import SESSION_HEADER
 
 IN_FLIGHT = 4096
 _SPARE_FILES = 512
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # at Python's 700, walking the waiting requests took 40% of the client's time
 _BAD_REPLIES = 3
 _PAUSES_S = (0.1, 0.2, 0.5, 1, 2, 4, 8, 8, 8)  # long enough for a router to notice a dead worker
 _jitter = random.Random()  # a reward may count on the global one
@@ -54,9 +56,12 @@ class Client:
         pool: dict[str, Any] = {"limit": limit, "keepalive_timeout": 2}
         connector = aiohttp.UnixConnector(str(self._socket), **pool) if self._socket else aiohttp.TCPConnector(**pool)
         self._session = aiohttp.ClientSession(self._url, connector=connector, timeout=aiohttp.ClientTimeout())
+        self._gc_threshold = gc.get_threshold()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        gc.set_threshold(*self._gc_threshold)
         await self._session.close()
 
     async def generate(self, request: Request) -> Completion:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import http.client
+import importlib.util
 import json
 import logging
 import os
@@ -42,7 +43,7 @@ class Router:
     ) -> None:
         """`program` may be `smg`. `url` and `metrics_port` are there once it is entered."""
         self.workers = [url.rstrip("/").removesuffix("/v1") for url in workers]
-        self._program, self._policy, self._extra_args = program, policy, extra_args
+        self.program, self._policy, self._extra_args = program, policy, extra_args
         self._log_file, self._metrics_host = log_file, metrics_host
 
     @property
@@ -58,7 +59,7 @@ class Router:
             argv = self._command()
             log.info("Starting %s", shlex.join(argv))
             try:
-                self.process = ChildProcess(self._program, argv, _environment(), self._log_file)
+                self.process = ChildProcess(self.program, argv, _environment(), self._log_file)
             except OSError as error:
                 cause = f"cannot start {argv[0]} ({error.strerror})."
                 raise UserError(f"{cause} Check ROLLCALL_ROUTER_PYTHON.") from error
@@ -72,10 +73,10 @@ class Router:
         self._cleanup.close()
 
     def _command(self) -> list[str]:
-        is_smg = self._program == "smg"
+        is_smg = self.program == "smg"
         return [
             os.environ.get("ROLLCALL_ROUTER_PYTHON", sys.executable),
-            *("-m", f"{self._program.replace('-', '_')}.launch_router"),
+            *("-m", f"{_package(self.program)}.launch_router"),
             *("--host", LOOPBACK, "--port", str(self._port)),
             *("--prometheus-host", self._metrics_host, "--prometheus-port", str(self.metrics_port)),
             *("--worker-urls", *self.workers),
@@ -92,6 +93,17 @@ class Router:
                 return json.load(connection.getresponse()).get("healthy_workers", 0) >= len(self.workers)
         except (OSError, ValueError, http.client.HTTPException):
             return False
+
+
+def check_installed(program: str) -> None:
+    """Worth asking before the engines start, which takes minutes."""
+    if "ROLLCALL_ROUTER_PYTHON" not in os.environ and not importlib.util.find_spec(_package(program)):
+        fix = "Install it with pip, or for a container, add it to images/overlay-requirements.txt."
+        raise UserError(f"the router `{program}` is not installed. {fix}")
+
+
+def _package(program: str) -> str:
+    return program.replace("-", "_")
 
 
 def _environment() -> dict[str, str]:

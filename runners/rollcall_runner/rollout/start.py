@@ -19,6 +19,8 @@ from rollcall_runner.rollout.apart import EngineApart, TrainerApart, WeightLink
 from rollcall_runner.rollout.embedded import EmbeddedEngine
 from rollcall_runner.rollout.engine import Engine
 from rollcall_runner.rollout.placement import InTurns, Offloadable, Placement, SideBySide
+from rollcall_runner.rollout.routed_engine import RoutedEngine
+from rollcall_runner.rollout.router import Router, check_installed
 from rollcall_runner.rollout.vllm_engine import VllmEngine
 from rollcall_runner.rollout.vllm_options import CONTROL_ROUTES_ON, ServerOptions, rollout_arguments
 from rollcall_runner.rollout.vllm_server import VllmServer
@@ -48,17 +50,23 @@ def start_engine(
     memory = estimate_memory(team, settings, dtype, folders.model)
     in_turns = hosts.on_first(lambda: bool(memory and memory.takes_turns))
     options = pick(ServerOptions, {**settings, **settings["rollout"], "sleeps": in_turns})
-    server = None
+    routed, server = settings["rollout"]["router"] != "direct", None
+    if routed:
+        check_installed(settings["rollout"]["router-program"])
     if hosts.rank % options.rollout_tp == 0:
-        server = cleanup.enter_context(_server(hosts, options, dtype, folders))
-    engine = VllmEngine(hosts, server, options, folders.model, dtype, folders.private)
+        server = cleanup.enter_context(_server(hosts, options, dtype, folders, on_tcp=routed))
+    engine = (RoutedEngine if routed else VllmEngine)(hosts, server, options, folders.model, dtype, folders.private)
+    if isinstance(engine, RoutedEngine):
+        workers = [url for url in hosts.gather(server.url if server else None) if url]
+        router = _router(workers, settings["rollout"], folders.logs)
+        engine.route_through(cleanup.enter_context(router) if hosts.is_first else None)
     if in_turns:
         log.info("vLLM and the trainer take turns on the GPUs.")
         engine.sleep()
     return engine
 
 
-def _server(hosts: Team, options: ServerOptions, dtype: torch.dtype, folders: Folders) -> VllmServer:
+def _server(hosts: Team, options: ServerOptions, dtype: torch.dtype, folders: Folders, on_tcp: bool) -> VllmServer:
     """It takes the GPUs of this rank and those that follow."""
     number, device = hosts.rank // options.rollout_tp, hosts.device
     return VllmServer(
@@ -67,9 +75,14 @@ def _server(hosts: Team, options: ServerOptions, dtype: torch.dtype, folders: Fo
         range(device.index, device.index + options.rollout_tp) if device.type == "cuda" else [],
         folders.private,
         folders.logs / (f"vllm-{number}.log" if number else "vllm.log"),
-        socket_path=folders.private / f"vllm-{number}.sock",
+        socket_path=None if on_tcp else folders.private / f"vllm-{number}.sock",
         variables=CONTROL_ROUTES_ON,
     )
+
+
+def _router(workers: list[str], rollout: Mapping[str, Any], logs: Path) -> Router:
+    program, extra_args = rollout["router-program"], rollout["router-args"]
+    return Router(workers, rollout["router"], logs / "router.log", program=program, extra_args=extra_args)
 
 
 def place(team: Team, engine: Engine | None, trainer: Offloadable | None, model: Path, dtype: torch.dtype) -> Placement:

@@ -8,6 +8,7 @@ import msgspec
 
 from rollcall_runner.rollout.engine import Completion, Request
 from rollcall_runner.rollout.replies import BadReply, checked_completion, decode, flat_logprobs
+from rollcall_runner.rollout.vllm_guard import TOKEN_ROUTE, WRAPPED_ROUTE, WRAPPER
 
 _FINAL_ONLY = 2  # vLLM's RequestOutputKind: build one reply, not one after each token
 
@@ -33,7 +34,7 @@ class _Reply(msgspec.Struct):
 
 
 class VllmDialect:
-    route = "/inference/v1/generate"
+    route = TOKEN_ROUTE
 
     def body(self, request: Request) -> dict[str, Any]:
         sampling = request.sampling
@@ -66,3 +67,12 @@ class VllmDialect:
             of_prompt = flat_logprobs([(candidates or {}).get(str(token)) for token, candidates in places])
         ids = choice.token_ids or []
         return checked_completion(request, ids, logprobs, choice.finish_reason, choice.routed_experts, of_prompt)
+
+
+class SmgDialect(VllmDialect):
+    """SMG takes ids only on SGLang's route, where it passes on fields that it does not know. Our middleware unwraps."""
+
+    route = WRAPPED_ROUTE
+
+    def body(self, request: Request) -> dict[str, Any]:
+        return {"input_ids": request.prompt_ids, WRAPPER: super().body(request)}

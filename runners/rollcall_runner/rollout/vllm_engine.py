@@ -71,8 +71,12 @@ class VllmEngine:
         """It touches the memory of every rank's GPU, so all are ready before, and wait until it is done."""
         self._team.barrier()
         if self._server:
-            asyncio.run(_post(self._server, route, body))
+            self._send(route, body)
         self._team.barrier()
+
+    def _send(self, route: str, body: dict[str, object]) -> None:
+        assert self._server
+        asyncio.run(_post(self._server, route, body))
 
 
 async def _post(server: VllmServer, route: str, body: dict[str, object]) -> None:

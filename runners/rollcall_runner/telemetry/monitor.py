@@ -10,7 +10,7 @@ from pathlib import Path
 from prometheus_client.registry import Collector
 
 from rollcall.spec import JobSpec, RunFolder
-from rollcall_runner.telemetry.prometheus import EngineCollector, StepCollector, exported
+from rollcall_runner.telemetry.prometheus import EngineCollector, RouterCollector, StepCollector, exported
 from rollcall_runner.telemetry.sinks import OPENERS, Sink
 
 _SINK_PATIENCE_S = 30
@@ -35,6 +35,9 @@ class Monitor:
     def show_engine(self, address: Path | str | None, number: int) -> None:
         if address:
             self._export(EngineCollector(address), "engine", number)
+
+    def show_router(self, metrics_url: str) -> None:
+        self._export(RouterCollector(metrics_url.removesuffix("/metrics")), "router", 0)
 
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         self._steps.update(step, metrics)

@@ -7,7 +7,7 @@ import re
 import socket
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, generate_latest, start_http_server
@@ -69,6 +69,12 @@ class EngineCollector(Collector):
             connection.request("GET", "/metrics")
             response = connection.getresponse()
             return response.read().decode() if response.status == 200 else ""
+
+
+class RouterCollector(EngineCollector):
+    def collect(self) -> Iterator[Metric]:
+        with suppress(OSError, ValueError, http.client.HTTPException):
+            yield from list(text_string_to_metric_families(self._ask()))
 
 
 def prometheus_name(key: str) -> str:

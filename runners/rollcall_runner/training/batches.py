@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +18,13 @@ class Trajectory:
     rollout_logprobs: list[float]
     advantage: float
     routes: torch.Tensor | None = None  # the engine's experts for each input token: [tokens, layers, top k]
-    weight: float = 0.0  # of each response token in the loss
+    weight: float = 0.0  # of each trained token in the loss
+    own: list[int] | None = None  # the places in the response that the model wrote, where it did not write all
+
+    @property
+    def trained(self) -> Sequence[int]:
+        """Places in the response. Only these have a log-prob, here and in `rollout_logprobs`."""
+        return range(len(self.response_ids)) if self.own is None else self.own
 
     def __len__(self) -> int:
         """Tokens that go into the model: the last one is only a target."""
@@ -30,7 +36,7 @@ _FILLER = Trajectory([0], [0], [0.0], advantage=0.0)
 
 @dataclass
 class MicroBatch:
-    """Sequences end to end. The tensors from `rows` on have one element for each response token."""
+    """Sequences end to end. The tensors from `rows` on have one element for each trained token."""
 
     tokens: torch.Tensor
     lengths: list[int]
@@ -53,23 +59,22 @@ class MicroBatch:
             return torch.tensor(list(itertools.chain.from_iterable(parts)), dtype=dtype, device=device)
 
         def repeated(values: Iterable[float], dtype: torch.dtype) -> torch.Tensor:
-            return joined(
-                ([value] * len(each.response_ids) for value, each in zip(values, members, strict=True)), dtype
-            )
+            return joined(([value] * len(each.trained) for value, each in zip(values, members, strict=True)), dtype)
 
         members = trajectories or [_FILLER]
         lengths = [len(each) for each in members]
         padding = -sum(lengths) % multiple
         ends = zip(itertools.accumulate(lengths), members, strict=True)
+        rows = ([end - len(each.response_ids) + place for place in each.trained] for end, each in ends)
         routes = [each.routes for each in members if each.routes is not None]
         return cls(
             tokens=joined([*(each.prompt_ids + each.response_ids[:-1] for each in members), [0] * padding], torch.long),
             lengths=lengths + [padding] * (padding > 0),
             routes=torch.cat([*routes, routes[0][:1].expand(padding, -1, -1)]).to(device) if routes else None,
             is_filler=not trajectories,
-            rows=joined((range(end - len(each.response_ids), end) for end, each in ends), torch.long),
+            rows=joined(rows, torch.long),
             sequences=repeated(range(len(members)), torch.long),
-            targets=joined((each.response_ids for each in members), torch.long),
+            targets=joined(([each.response_ids[place] for place in each.trained] for each in members), torch.long),
             advantages=repeated((each.advantage for each in members), torch.float32),
             weights=repeated((each.weight for each in members), torch.float32),
             rollout_logprobs=joined((each.rollout_logprobs for each in members), torch.float32),

@@ -34,7 +34,7 @@ class Objective:
     def weighted(self, global_batch: list[Trajectory]) -> list[Trajectory]:
         """Give each token its share of the loss, which then does not depend on how the batch is cut."""
         samples = len(global_batch)
-        lengths = [len(each.response_ids) for each in global_batch]
+        lengths = [len(each.trained) for each in global_batch]
         if self.algorithm == "dr-grpo":
             divisors = [samples * self.max_response_len] * samples
         elif self.algorithm == "gspo" or self.loss_averaging == "sequence":

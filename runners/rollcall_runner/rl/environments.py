@@ -1,0 +1,125 @@
+"""The user's `module:Class`, which answers the model's turns. There is one instance for each sample."""
+
+from __future__ import annotations
+
+import ast
+import asyncio
+import copy
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollcall.spec import UserError
+from rollcall_runner.rl import user_code
+from rollcall_runner.rl.dataset import Problem
+from rollcall_runner.rl.user_code import UserCodeFailed
+
+Messages = list[dict[str, Any]]
+_METHODS = {"__init__": "self, messages, answer", "step": "self, reply", "reward": "self", "close": "self"}
+
+
+@dataclass(frozen=True)
+class Environment:
+    make: Callable[[Messages, Any], Any]
+    project: Path
+    max_turns: int
+    max_turn_len: int | None
+    timeout: float
+    concurrency: int
+
+
+def load_environment(options: Mapping[str, Any], project: Path) -> Environment:
+    check_environment(options["class"], project)
+    make = user_code.import_named("environment", "class", options["class"], project)
+    limits = options["max-turns"], options.get("max-turn-len"), options["timeout"], options["concurrency"]
+    return Environment(make, project, *limits)
+
+
+def check_environment(name: str, project: Path) -> None:
+    path, tree = user_code.read_source("environment", name, project)
+    wanted = name.split(":")[1]
+    classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
+    if not (found := classes.get(wanted)):
+        if user_code.may_bind(tree, wanted):
+            return
+        near = user_code.suggestion(wanted, classes)
+        raise UserError(f"{path}: there is no class `{wanted}` in it.{near} Correct `environment.class`.")
+    methods = user_code.functions_in(found)
+    for method, parameters in _METHODS.items():
+        if method in methods and not user_code.may_take(methods[method], parameters.count(",") + 1):
+            raise UserError(f"{path}:{methods[method].lineno}: write it as `def {method}({parameters})`.")
+        if method in ("__init__", "step") and not (method in methods or found.bases or found.decorator_list):
+            raise UserError(f"{path}:{found.lineno}: `{wanted}` needs `def {method}({parameters})`.")
+
+
+class Instance:
+    """Each call runs in a thread of its own, so that a slow tool holds up only its own sample."""
+
+    def __init__(self, environment: Environment, problem: Problem, slots: asyncio.Semaphore) -> None:
+        self._environment, self._problem, self._slots = environment, problem, slots
+        self._made: Any = None
+
+    async def step(self, reply: str) -> Messages:
+        """No messages end the conversation."""
+        if self._made is None:
+            arguments = copy.deepcopy((self._problem.messages, self._problem.answer))
+            self._made = await self._call("__init__", lambda: self._environment.make(*arguments))
+        said = await self._call("step", lambda: self._made.step(reply))
+        if isinstance(said, str):
+            return [{"role": "user", "content": said}]
+        messages = [] if said is None else said if isinstance(said, list) else [said]
+        if not all(map(_is_message, messages)):
+            raise self.failure(f"step returned {said!r:.200}", "Return text, `{role, content}` messages, or None.")
+        return messages
+
+    async def reward(self) -> float | None:
+        """None where the class leaves that to the job's `reward`."""
+        if not callable(getattr(type(self._made), "reward", None)):
+            return None
+        value = await self._call("reward", self._made.reward)
+        if (number := user_code.finite_number(value)) is None:
+            raise self.failure(f"reward returned {value!r:.200}", "Return a finite number.")
+        return number
+
+    async def close(self) -> None:
+        if hasattr(self._made, "close"):
+            await self._call("close", self._made.close)
+
+    def failure(self, cause: str, fix: str, line: str = "") -> UserCodeFailed:
+        message = f"{line}the environment's {cause}, for the prompt at {self._problem.place}. {fix}"
+        return UserCodeFailed("environment", message)
+
+    async def _call(self, method: str, action: Callable[[], Any]) -> Any:
+        outcome: Future[tuple[Any, BaseException | None]] = Future()
+        outcome.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                outcome.set_result((action(), None))
+            except BaseException as error:  # a tool may well call sys.exit
+                outcome.set_result((None, error))
+
+        async with self._slots:
+            # Not a pool's thread: one that never returns would keep its place there, and the process from exiting.
+            threading.Thread(target=run, daemon=True).start()
+            awaited = asyncio.wrap_future(outcome)
+            try:
+                await asyncio.wait([awaited], timeout=self._environment.timeout)
+            finally:
+                awaited.cancel()  # the loop may be closed by the time that a late call returns
+        if not outcome.done():
+            raise self.failure(f"{method} took over {self._environment.timeout:g} s", "Raise `environment.timeout`.")
+        value, error = outcome.result()
+        if error:
+            line = user_code.where(error, self._environment.project)
+            raise self.failure(
+                f"{method} raised {user_code.describe(error)}", "Make it take any text.", line
+            ) from error
+        return value
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))

@@ -1,0 +1,112 @@
+"""One sample, from its prompt to its reward: a single reply, or a conversation with the user's environment."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import time
+from dataclasses import dataclass
+
+import jinja2
+
+from rollcall.spec import UserError
+from rollcall_runner.rl.chat import Chat
+from rollcall_runner.rl.environments import Environment, Instance, Messages
+from rollcall_runner.rl.prompts import Prompt
+from rollcall_runner.rl.rewards import Reward, score
+from rollcall_runner.rl.samples import Sample
+from rollcall_runner.rl.user_code import UserCodeFailed
+from rollcall_runner.rollout.engine import Connection, Request, Sampling
+
+
+@dataclass(frozen=True)
+class Task:
+    chat: Chat
+    reward: Reward
+    reward_timeout: float
+    on_failure: str
+    environment: Environment | None = None
+
+
+class Exiting(Exception):
+    """Carries a cancelled job's SystemExit out of the event loop, which would print it as a traceback."""
+
+
+class Episodes:
+    """Those of one rollout, on one rank."""
+
+    def __init__(self, task: Task, connection: Connection, sampling: Sampling, version: int) -> None:
+        self._task, self._connection, self._sampling, self._version = task, connection, sampling, version
+        self._slots = asyncio.Semaphore(task.environment.concurrency if task.environment else 1)
+        self._broken = False
+        self.last_reply_at = time.perf_counter()
+
+    async def play(self, prompt: Prompt, session: str) -> Sample:
+        """It is scored as soon as it ends, while the engine works on the others."""
+        try:
+            return await self._play(prompt, session)
+        except BaseException as error:
+            self._broken = True  # rewards that are already due would run before a cancellation reached them
+            if isinstance(error, SystemExit):
+                raise Exiting(error.code) from None
+            raise
+
+    async def _play(self, prompt: Prompt, session: str) -> Sample:
+        sample, reward = Sample(prompt), None
+        try:
+            if self._task.environment:
+                reward = await self._converse(sample, session, self._task.environment)
+            else:
+                await self._reply(sample, session, self._sampling.max_response_len)
+        except UserCodeFailed as error:
+            self._note(sample, error)
+        self._connection.end_session()
+        await asyncio.sleep(0)  # replies that came with this one are clocked before a reward holds the loop
+        try:
+            if reward is None and not (sample.failure or self._broken):
+                reward = score(self._task.reward, sample.text, prompt.problem, self._task.reward_timeout)
+        except UserCodeFailed as error:
+            self._note(sample, error)
+        sample.reward = reward or 0.0
+        return sample
+
+    async def _reply(self, sample: Sample, session: str, max_len: int) -> None:
+        sampling = dataclasses.replace(self._sampling, max_response_len=max_len)
+        completion = await self._connection.generate(
+            Request(sample.prompt.ids + sample.ids, sampling, self._version, session)
+        )
+        self.last_reply_at = time.perf_counter()
+        sample.add_reply(completion, self._task.chat.text(completion.ids))
+
+    async def _converse(self, sample: Sample, session: str, environment: Environment) -> float | None:
+        """`max-response-len` bounds both sides' ids together. The environment hears each reply, the last one too."""
+        instance = Instance(environment, sample.prompt.problem, self._slots)
+        try:
+            for turns_left in reversed(range(environment.max_turns)):
+                room = self._sampling.max_response_len - len(sample.ids)
+                await self._reply(sample, session, min(room, environment.max_turn_len or room))
+                if not (messages := await instance.step(sample.text)) or not turns_left:
+                    break
+                added = self._ids_of(messages, sample, instance)
+                if len(sample.ids) + len(added) >= self._sampling.max_response_len:
+                    sample.truncated = True
+                    break
+                sample.add_answer(added, messages)
+            reward = await instance.reward()
+        except UserCodeFailed:
+            await asyncio.gather(instance.close(), return_exceptions=True)  # the first failure is the one to tell
+            raise
+        await instance.close()
+        return reward
+
+    def _ids_of(self, messages: Messages, sample: Sample, instance: Instance) -> list[int]:
+        try:
+            return self._task.chat.between_replies(sample.ids[-1], messages)
+        except (jinja2.TemplateError, ValueError, TypeError) as error:
+            cause = f"messages do not fit the model's chat template ({error})"
+            raise instance.failure(cause, "Use the roles that it knows.") from error
+
+    def _note(self, sample: Sample, error: UserCodeFailed) -> None:
+        if self._task.on_failure == "stop":
+            raise UserError(f"{error} To go on without such samples, set `on-failure: skip`.") from error
+        sample.failed_part, sample.failure = error.part, str(error)

@@ -1,0 +1,65 @@
+"""vLLM engines behind a router. One rank sends all requests; weights go to each engine directly."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from rollcall_runner.errors import ChildDied, JobError
+from rollcall_runner.rollout.client import Client, RequestFailed
+from rollcall_runner.rollout.engine import Connection, NamedTensors
+from rollcall_runner.rollout.router import Router
+from rollcall_runner.rollout.vllm_dialect import SmgDialect, VllmDialect
+from rollcall_runner.rollout.vllm_engine import VllmEngine
+
+log = logging.getLogger(__name__)
+
+
+class RoutedEngine(VllmEngine):
+    """Of several engines, any but the last may die: the router sends its requests to the others."""
+
+    router: Router | None = None
+    _may_die = False
+    _death: str | None = None
+    _told: Sequence[str | None] = ()
+
+    def route_through(self, router: Router | None) -> None:
+        """Only the first rank has the router."""
+        self.router, self.drives = router, router is not None
+        self._may_die = self._team.size > self.ranks
+        if self._server and self._may_die:
+            self._server.process.stop_watching()
+
+    @asynccontextmanager
+    async def connect(self, draw: str, sessions: int) -> AsyncIterator[Connection]:
+        assert self.router and self._server
+        dialect = SmgDialect() if self.router.program == "smg" else VllmDialect()
+        try:
+            async with Client(self.router.url, dialect, check=self.router.process.check) as client:
+                yield client
+        except RequestFailed as error:
+            raise JobError(f"behind the router, {error} {self._server.process.log_excerpt()}") from error
+
+    def load_weights(self, weights: NamedTensors) -> None:
+        super().load_weights(weights)
+        deaths = self._team.gather(self._death)[:: self.ranks]
+        if all(deaths):
+            raise JobError(f"no engine is left. {deaths[0]}")
+        for death in deaths:
+            if death and death not in self._told and self.router:
+                # As an error, since with `rollout-gpus` this is not the first rank, and the others log nothing milder.
+                log.error("The job goes on without an engine. %s", death)
+        self._told = deaths
+
+    def _send(self, route: str, body: dict[str, object]) -> None:
+        assert self._server
+        if self._death:
+            return
+        try:
+            super()._send(route, body)
+        except ChildDied as death:
+            if not self._may_die or self._server.process.is_running:  # the latter is the router's death
+                raise
+            self._death = f"At {self._server.url}, {death}"
+            self._server.process.stop()  # its workers may still hold their GPUs
