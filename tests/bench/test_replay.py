@@ -30,7 +30,8 @@ def served(project, monkeypatch, tmp_path):
     project.write("model/config.json", '{"model_type": "llama"}')
     project.write("model/model.safetensors", "")
     monkeypatch.setenv("ROLLCALL_VLLM_PYTHON", replay_engine.install(tmp_path))
-    monkeypatch.setenv("RUST_LOG", "warn")  # and so restored afterwards
+    for name, value in {"RUST_LOG": "warn", "OMP_NUM_THREADS": "1"}.items():  # a job sets these for its children
+        monkeypatch.setenv(name, value)
     before = psutil.Process().children()
     yield project
     assert set(psutil.Process().children()) <= set(before)

@@ -37,6 +37,8 @@ def start_servers(
         *(["--enforce-eager"] if options.get("enforce-eager") else []),
         *options.get("extra-args", ()),
     ]
+    if not spec.gpus:  # else each server's threads spin on all of the cores
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // len(arguments))))
     servers = [
         VllmServer(model, [*own, *common], gpus[number], private, folder.logs / f"vllm-{number}.log")
         for number, own in enumerate(arguments)
