@@ -101,7 +101,7 @@ def test_a_job_on_two_nodes_is_requeued_whole_and_ends_when_one_fails(slurm, pro
     assert not any(is_running(start["pid"], slurm.sandbox.proc) for start in project.starts())
 
 
-@pytest.mark.parametrize("passing", [True, False])
+@pytest.mark.parametrize("passing", [pytest.param(True, marks=pytest.mark.long), False])
 def test_a_promotion_waits_in_slurm_and_leaves_the_queue_unless_its_gate_passes(slurm, project, passing):
     project.configure(SLURM, script=["hold=0"], scenarios=gated(passing)).rollcall("submit")
     wait_for(lambda: slurm.queue("%r").count("Dependency") == 2, "the judge and the promotion to be held")
