@@ -1,8 +1,11 @@
+import os
 import shutil
 
 import pytest
+import submitit  # noqa: F401  Its import closes all log handlers; under capsys, absl's would close pytest's stderr.
 
 pytest_plugins = ["tests.support.guest_tests"]
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and the guest needs a core
 
 
 def pytest_runtest_setup(item):

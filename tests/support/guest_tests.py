@@ -1,6 +1,7 @@
 """A pytest plugin: tests marked `guest` run in the qemu guest, and are reported here as if they had run here.
 
-Two guests with a processor each take the tests in turn: that is faster than one guest with two.
+One guest works through them while the other tests run here. With no other tests, two guests share them: that is faster
+than one guest with two processors.
 """
 
 import json
@@ -11,7 +12,6 @@ from tests.support.guest import EXCHANGE, Guest, in_guest, why_no_guest
 from tests.support.slurm import why_no_slurm
 
 REPORTS = "reports.jsonl"
-GUESTS = 2
 TIMEOUT_S = {"guest": 600, "long": 3600}
 
 
@@ -34,6 +34,7 @@ def pytest_collection_modifyitems(config, items):
         too_long = item.get_closest_marker("long") and not config.getoption("long")
         if reason := why_no_guest() or why_no_slurm() or (too_long and "`make test-cluster` runs it"):
             item.add_marker(pytest.mark.skip(reason=reason))
+    items.sort(key=lambda item: bool(_is_delegated(item)))
 
 
 def timeout_s(item):
@@ -56,10 +57,10 @@ class Delegator:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item, nextitem):
+        if item is item.session.items[0]:
+            self._boot(list(filter(_is_delegated, item.session.items)), guests=2 if _is_delegated(item) else 1)
         if not _is_delegated(item):
             return None
-        if not self._guests:
-            self._boot(list(filter(_is_delegated, item.session.items)))
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         for report in self._reports(item):
             item.ihook.pytest_runtest_logreport(report=report)
@@ -71,8 +72,8 @@ class Delegator:
         for guest, _ in self._guests.values():
             guest.close()
 
-    def _boot(self, items):
-        for own in filter(None, (items[number::GUESTS] for number in range(GUESTS))):
+    def _boot(self, items, guests):
+        for own in filter(None, (items[number::guests] for number in range(guests))):
             modules = [name for item in own for mark in item.iter_markers("long") for name in mark.args]
             # Most of pytest's start-up is finding plugins and rewriting their assertions.
             options = ["--long", "--disable-plugin-autoload", "-p", "pytest_timeout", "-p", "no:cacheprovider"]
