@@ -14,7 +14,7 @@ from rollcall_runner.rollout.ports import reserved_port
 from rollcall_runner.rollout.router import Router
 from rollcall_runner.rollout.vllm_dialect import VllmDialect
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
 
 
 @pytest.fixture

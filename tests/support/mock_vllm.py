@@ -1,9 +1,12 @@
 """A stand-in for vLLM's token route on loopback, in a thread. A test scripts its faults and reads what it was asked."""
 
 import asyncio
+import contextlib
 import json
+import socket
 import threading
 
+import psutil
 from aiohttp import web
 
 
@@ -35,6 +38,15 @@ class MockVllm:
 
     def die(self):
         asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+        # asyncio leaves open a connection that it accepts while closing. A process that dies leaves none.
+        for connection in psutil.Process().net_connections("tcp4"):
+            if connection.laddr.port == self._port:
+                with (
+                    contextlib.suppress(OSError),
+                    socket.fromfd(connection.fd, socket.AF_INET, connection.type) as left,
+                ):
+                    if left.getsockname()[1] == self._port:  # the descriptor may be another's by now
+                        left.shutdown(socket.SHUT_RDWR)
 
     async def _start(self):
         app = web.Application()
@@ -42,7 +54,8 @@ class MockVllm:
         self._runner = web.AppRunner(app, shutdown_timeout=0.01)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+        self._port = self._runner.addresses[0][1]
+        self.url = f"http://127.0.0.1:{self._port}"
 
     async def _health(self, request):
         return web.Response()
