@@ -38,7 +38,8 @@ MaxJobCount=50000
 MinJobAge=3600
 MessageTimeout=60
 KillWait=20
-ReturnToService=2
+# With 2, a node that a test takes down may come back by itself before the test resumes it.
+ReturnToService=1
 NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=6821 CPUs=4 RealMemory=4096 Gres=gpu:dummy:2
 NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=6822 CPUs=4 RealMemory=4096 Gres=gpu:dummy:2
 PartitionName=gpu Nodes=n1,n2 Default=YES MaxTime=600
