@@ -104,7 +104,7 @@ def test_the_engine_follows_the_trainer_and_its_death_ends_the_job(tmp_path):
     """One server, behind the real router, serves all of this, since it takes a minute to start."""
     # Prompts longer than a block of the prefix cache, and seen again under new weights.
     data = {"path": "prompts.jsonl", "system-prompt": "Take your time. " * 20}
-    routed = ROLLOUT | {"router": "cache_aware"}
+    routed = ROLLOUT | {"router": "cache_aware", "logprob-samples": 8}
     folder, runner = start(
         tmp_path, routed, steps=STEPS + 1, samples_per_prompt=8, temperature=0.6, data=data, max_prompt_len=400
     )

@@ -52,6 +52,15 @@ def test_a_broken_reply_is_refused(bad, message):
         parse(bad)
 
 
+def test_a_reply_may_lack_logprobs_only_where_none_were_asked_for():
+    bare = {"choices": [{"token_ids": [4, 5], "logprobs": None, "finish_reason": "stop"}]}
+    assert parse(bare, logprobs=False) == Completion([4, 5], [], truncated=False)
+    with pytest.raises(BadReply, match="2 token ids with 0 log-probs"):
+        parse(bare)
+    with pytest.raises(BadReply, match="2 token ids with 1 log-probs"):
+        parse(reply([4, 5], [-1.0]), logprobs=False)
+
+
 def npy(array):
     stored = io.BytesIO()
     numpy.save(stored, array)

@@ -86,6 +86,24 @@ def test_ids_whose_text_encodes_otherwise_are_kept_in_the_history_and_trained_on
     assert turns == [sample.prompt.ids, [*sample.prompt.ids, *spelled, 0, *between]]
 
 
+@pytest.mark.parametrize(("wanted", "in_each_group"), [(1, 1), (4, 2), (32, 4), (None, 4)])
+def test_only_some_of_each_group_bring_logprobs_and_the_gap_is_theirs(model_folder, wanted, in_each_group):
+    def answer(body):
+        return reply(ids("ab"), None if body["sampling_params"]["logprobs"] == 0 else [])
+
+    with MockVllm(answer) as server:
+        sampler = dataclasses.replace(sampler_for(server), logprob_samples=wanted)
+        groups = first_rollout(sampler, dataclasses.replace(SAMPLING, samples_per_prompt=4), 3, per_step=3).groups
+    batch = [sample.trajectory for group in groups for sample in group]
+    expected = [[-1.0, -1.0]] * in_each_group + [[]] * (4 - in_each_group)
+    assert [each.rollout_logprobs for each in batch] == expected * 3
+    assert sum(body["sampling_params"]["logprobs"] == 0 for _, body in server.asked) == 3 * in_each_group
+
+    trainer = trainer_for(model_folder)
+    gap = (trainer.logprobs([each for each in batch if each.rollout_logprobs]) + 1).abs().mean()
+    assert trainer.update(batch)["train/rollout_logprob_abs_diff"] == pytest.approx(float(gap), abs=1e-5)
+
+
 def test_a_reply_that_is_cut_is_closed_and_both_sides_share_the_length():
     def ramble(body):
         return reply(ids("x" * body["sampling_params"]["max_tokens"]), finish_reason="length")

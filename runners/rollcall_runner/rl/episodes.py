@@ -12,7 +12,6 @@ import jinja2
 from rollcall.spec import UserError
 from rollcall_runner.rl.chat import Chat
 from rollcall_runner.rl.environments import Environment, Instance, Messages
-from rollcall_runner.rl.prompts import Prompt
 from rollcall_runner.rl.rewards import Reward, score
 from rollcall_runner.rl.samples import Sample
 from rollcall_runner.rl.user_code import UserCodeFailed
@@ -41,18 +40,18 @@ class Episodes:
         self._broken = False
         self.last_reply_at = time.perf_counter()
 
-    async def play(self, prompt: Prompt, session: str) -> Sample:
-        """It is scored as soon as it ends, while the engine works on the others."""
+    async def play(self, sample: Sample, session: str) -> None:
+        """Fills an empty sample. It is scored as soon as it ends, while the engine works on the others."""
         try:
-            return await self._play(prompt, session)
+            await self._play(sample, session)
         except BaseException as error:
             self._broken = True  # rewards that are already due would run before a cancellation reached them
             if isinstance(error, SystemExit):
                 raise Exiting(error.code) from None
             raise
 
-    async def _play(self, prompt: Prompt, session: str) -> Sample:
-        sample, reward = Sample(prompt), None
+    async def _play(self, sample: Sample, session: str) -> None:
+        reward = None
         try:
             if self._task.environment:
                 reward = await self._converse(sample, session, self._task.environment)
@@ -64,17 +63,16 @@ class Episodes:
         await asyncio.sleep(0)  # replies that came with this one are clocked before a reward holds the loop
         try:
             if reward is None and not (sample.failure or self._broken):
-                reward = score(self._task.reward, sample.text, prompt.problem, self._task.reward_timeout)
+                reward = score(self._task.reward, sample.text, sample.prompt.problem, self._task.reward_timeout)
         except UserCodeFailed as error:
             self._note(sample, error)
         sample.reward = reward or 0.0
-        return sample
 
     async def _reply(self, sample: Sample, session: str, max_len: int) -> None:
         sampling = dataclasses.replace(self._sampling, max_response_len=max_len)
-        completion = await self._connection.generate(
-            Request(sample.prompt.ids + sample.ids, sampling, self._version, session)
-        )
+        history = sample.prompt.ids + sample.ids
+        request = Request(history, sampling, self._version, session, logprobs=sample.wants_logprobs)
+        completion = await self._connection.generate(request)
         self.last_reply_at = time.perf_counter()
         sample.add_reply(completion, self._task.chat.text(completion.ids))
 

@@ -79,7 +79,8 @@ def run_rl(
                 try_both_paths(trainer, prompts, tokenizer, settings, folder)
             log.info("Training from step %d; log-probs by %s", resumed_at, trainer.logp_backend)
         first_step = team.on_first(lambda: resumed_at)
-        sampler = Sampler(team, engine, task, standardise=settings["algorithm"] != "dr-grpo")
+        logprob_samples = None if settings["importance-cap"] else settings["rollout"]["logprob-samples"]
+        sampler = Sampler(team, engine, task, settings["algorithm"] != "dr-grpo", logprob_samples)
         order = PromptOrder(prompts, settings["prompts-per-step"], settings["seed"], settings["data"]["shuffle"])
         loop = Loop(
             team,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import time
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from rollcall.spec import UserError
 from rollcall_runner.rl.advantages import group_advantages
 from rollcall_runner.rl.episodes import Episodes, Exiting, Task
 from rollcall_runner.rl.prompts import Prompt
-from rollcall_runner.rl.samples import Draw, Group
+from rollcall_runner.rl.samples import Draw, Group, Sample
 from rollcall_runner.rollout.engine import Engine, Sampling
 from rollcall_runner.team import Team
 
@@ -24,6 +25,7 @@ class Sampler:
     engine: Engine | None  # None on a rank that only trains
     task: Task
     standardise: bool  # divide advantages by their group's deviation
+    logprob_samples: int | None = None  # of a draw, that bring the engine's log-probs; None for all
 
     def draw(self, prompts: list[Prompt], sampling: Sampling, version: int, name: str) -> Draw:
         """Among the ranks that host engines, which all get the whole. `name` tells it from a job's other draws."""
@@ -31,8 +33,11 @@ class Sampler:
         hosts = self.team.side
         drivers = [rank for rank, drives in enumerate(hosts.gather(self.engine.drives)) if drives]
         share = prompts[drivers.index(hosts.rank) :: len(drivers)] if self.engine.drives else []
+        count = sampling.samples_per_prompt
+        with_logprobs = math.ceil(self.logprob_samples / len(prompts)) if self.logprob_samples else count
+        samples = [Sample(prompt, wants_logprobs=n < with_logprobs) for prompt in share for n in range(count)]
         try:
-            shares = hosts.gather(asyncio.run(self._play(share, sampling, version, name)) if share else Draw([]))
+            shares = hosts.gather(asyncio.run(self._play(samples, sampling, version, name)) if share else Draw([]))
         except Exiting as exiting:
             raise SystemExit(*exiting.args) from None
         parts = [shares[rank] for rank in drivers]
@@ -58,15 +63,14 @@ class Sampler:
             )
         return draws
 
-    async def _play(self, prompts: list[Prompt], sampling: Sampling, version: int, name: str) -> Draw:
+    async def _play(self, samples: list[Sample], sampling: Sampling, version: int, name: str) -> Draw:
         assert self.engine
         count, started = sampling.samples_per_prompt, time.perf_counter()
-        repeated = [prompt for prompt in prompts for _ in range(count)]
-        async with self.engine.connect(name, len(repeated)) as connection:
+        async with self.engine.connect(name, len(samples)) as connection:
             episodes = Episodes(self.task, connection, sampling, version)
-            tasks = [asyncio.create_task(episodes.play(each, f"{name}/{n:06}")) for n, each in enumerate(repeated)]
+            tasks = [asyncio.create_task(episodes.play(each, f"{name}/{n:06}")) for n, each in enumerate(samples)]
             try:
-                samples = await asyncio.gather(*tasks)
+                await asyncio.gather(*tasks)
             finally:
                 for task in tasks:
                     task.cancel()

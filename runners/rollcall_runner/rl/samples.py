@@ -21,9 +21,10 @@ SAMPLES_VERSION = 1
 @dataclass
 class Sample:
     prompt: Prompt
+    wants_logprobs: bool = True
     ids: list[int] = field(default_factory=list)  # all that follows the prompt
     own: list[int] = field(default_factory=list)  # the places in `ids` that the model wrote
-    logprobs: list[float] = field(default_factory=list)  # of those
+    logprobs: list[float] = field(default_factory=list)  # of those, if it wants them
     routes: torch.Tensor | None = None
     truncated: bool = False
     turns: Messages = field(default_factory=list)
@@ -35,7 +36,7 @@ class Sample:
     def add_reply(self, completion: Completion, text: str) -> None:
         self.own += range(len(self.ids), len(self.ids) + len(completion.ids))
         self.ids += completion.ids
-        self.logprobs += completion.logprobs
+        self.logprobs += completion.logprobs if self.wants_logprobs else []
         self.routes, self.truncated = completion.routes, completion.truncated  # the routes cover the history too
         self.turns.append({"role": "assistant", "content": text})
 

@@ -36,6 +36,7 @@ class Request:
     version: int  # counts weight updates
     session: str  # the same in each turn of a conversation, which a router can then keep on one worker
     prompt_logprobs: bool = False
+    logprobs: bool = True  # of the completion; an engine may send them unasked
 
     @property
     def cache_salt(self) -> str:
@@ -46,7 +47,7 @@ class Request:
 @dataclass(frozen=True)
 class Completion:
     ids: list[int]  # with the stop token, where one came
-    logprobs: list[float]  # of each id, under the distribution that it was drawn from
+    logprobs: list[float]  # of each id, under the distribution that it was drawn from; or none, if not asked for
     truncated: bool
     routes: torch.Tensor | None = None  # the experts of each token that went in: [tokens, layers, top k]
     prompt_logprobs: list[float] | None = None  # where asked for: of each prompt id but the first

@@ -44,7 +44,7 @@ class VllmDialect:
             "top_p": sampling.top_p,
             "top_k": sampling.top_k,
             "stop_token_ids": sampling.stop_token_ids,
-            "logprobs": 0,
+            "logprobs": 0 if request.logprobs else None,
             "detokenize": False,
             "output_kind": _FINAL_ONLY,
         }

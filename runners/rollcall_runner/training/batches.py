@@ -15,7 +15,7 @@ import torch
 class Trajectory:
     prompt_ids: list[int]
     response_ids: list[int]
-    rollout_logprobs: list[float]
+    rollout_logprobs: list[float]  # none, where the engine was not asked for them
     advantage: float
     routes: torch.Tensor | None = None  # the engine's experts for each input token: [tokens, layers, top k]
     weight: float = 0.0  # of each trained token in the loss
@@ -47,7 +47,7 @@ class MicroBatch:
     targets: torch.Tensor
     advantages: torch.Tensor
     weights: torch.Tensor
-    rollout_logprobs: torch.Tensor
+    rollout_logprobs: torch.Tensor  # NaN where the engine was not asked
     old_logprobs: torch.Tensor | None = None  # None while the weights are those that generated it
     reference_logprobs: torch.Tensor | None = None
 
@@ -77,7 +77,9 @@ class MicroBatch:
             targets=joined(([each.response_ids[place] for place in each.trained] for each in members), torch.long),
             advantages=repeated((each.advantage for each in members), torch.float32),
             weights=repeated((each.weight for each in members), torch.float32),
-            rollout_logprobs=joined((each.rollout_logprobs for each in members), torch.float32),
+            rollout_logprobs=joined(
+                (each.rollout_logprobs or [math.nan] * len(each.trained) for each in members), torch.float32
+            ),
         )
 
 

@@ -138,16 +138,17 @@ class Trainer:
         return loss, self._optimizer.step()
 
     def _logprob_metrics(self, batches: list[MicroBatch]) -> dict[str, float]:
-        sums = torch.zeros(4, dtype=torch.float64, device=self.team.device)
+        sums = torch.zeros(5, dtype=torch.float64, device=self.team.device)
         for batch in batches:
             if self._reports and not batch.is_filler and (ours := batch.old_logprobs) is not None:
                 reference = ours if batch.reference_logprobs is None else batch.reference_logprobs
-                terms = torch.ones_like(ours), ours, (ours - batch.rollout_logprobs).abs(), kl_estimate(ours, reference)
-                sums += torch.stack(terms).sum(1)
-        tokens, logprob, gap, kl = self._summed(sums.tolist())
+                known = ~batch.rollout_logprobs.isnan()
+                gaps = (ours - batch.rollout_logprobs).abs().where(known, 0)
+                sums += torch.stack([torch.ones_like(ours), ours, kl_estimate(ours, reference), known, gaps]).sum(1)
+        tokens, logprob, kl, compared, gap = self._summed(sums.tolist())
         if not math.isfinite(logprob):
             raise JobError(f"the trainer's log-probs are not finite. {_ADVICE}")
-        metrics = {"train/logprob_mean": logprob / tokens, "train/rollout_logprob_abs_diff": gap / tokens}
+        metrics = {"train/logprob_mean": logprob / tokens, "train/rollout_logprob_abs_diff": gap / compared}
         return metrics | ({"train/kl": kl / tokens} if self._reference else {})
 
     def _summed(self, values: list[float]) -> list[float]:
