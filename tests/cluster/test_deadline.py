@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 from tests.support.jobs import small_job
 
-from rollcall.cluster.deadline import base_warning_s, warning_s, weight_bytes
+from rollcall.cluster.deadline import base_warning_s, warning_s
+from rollcall.cluster.model_files import weight_bytes
 
 
 def test_the_warning_shrinks_to_fit_a_short_limit():

@@ -136,6 +136,11 @@ def test_a_model_is_downloaded_ahead_for_a_node_without_internet(tmp_path, regis
         shutil.rmtree(tmp_path / "hf")
         files["tokenizer.json"] = tokenizer
         project.rollcall("images", "import", "--with-inputs")
+        master = json.loads((project.root / "configs/test-master.yaml").read_text())
+        serving = {"isl": 8, "osl": 8, "search-space": [{"tp": 1, "conc-list": [1]}]}  # it has no data
+        master["tiny-bf16-site-vllm"]["scenarios"] = {"fixed-seq-len": [serving]}
+        project.write("configs/test-master.yaml", master)
+        assert "org/tiny\n  downloading" in project.rollcall("images", "import", "--with-inputs")
     assert "rollcall_runner.prefetch" in project.calls("start")[-1]
 
     spec = dataclasses.replace(small_job(tmp_path / "job", "org/tiny"), model_revision=revision)

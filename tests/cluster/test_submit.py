@@ -36,7 +36,7 @@ def test_a_dry_run_offline_asks_and_writes_nothing(site):
         (H100, {"script": ["doomed"]}, "doomed"),
         (H100, {"time_limit": 1}, "a minute early"),
         (H100, {"time_limit": "2d"}, "allows 1440"),
-        (H100 | {"partition": "gpus"}, {}, "Did you mean gpu?"),
+        (H100 | {"partition": "gpus"}, {}, "Did you mean `gpu`?"),
         (H100 | {"sbatch": {"output": "x"}}, {}, "sets sbatch's --output itself"),
         (H100 | {"sbatch": {"comment": "a\n#SBATCH --x"}}, {}, "line break"),
         (H100 | {"account": "a\n"}, {}, "account"),

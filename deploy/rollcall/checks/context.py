@@ -12,9 +12,9 @@ from rollcall.config.changelog import ChangelogEntry, new_entries
 from rollcall.config.entry import Entry
 from rollcall.config.problem import Problem
 from rollcall.config.project import Project
-from rollcall.config.text import decode
 from rollcall.registry.lock import Pin, read_lock
 from rollcall.registry.resolved import Resolved
+from rollcall.spec.text import decode
 from rollcall.sweep.expand import Point, TooManyJobsError, expand
 
 if TYPE_CHECKING:

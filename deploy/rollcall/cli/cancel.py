@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from rollcall.cli.job_text import plural
 from rollcall.cli.targets import add_targets, targeted
 from rollcall.cluster.control import cancel
+from rollcall.wording import plural
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -14,8 +14,9 @@ from rollcall.checks.engine import as_findings
 from rollcall.checks.review import open_context
 from rollcall.cli.findings import print_findings
 from rollcall.config.changelog_edit import with_entry
-from rollcall.config.problem import did_you_mean, listing
+from rollcall.config.problem import listing
 from rollcall.spec import UserError
+from rollcall.spec.slips import did_you_mean
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -10,11 +10,13 @@ from pathlib import Path
 from rollcall.checks.finding import Finding, blocks
 from rollcall.checks.review import Review, review
 from rollcall.checks.rules import RULES
-from rollcall.cli.findings import plural, print_findings, tally
+from rollcall.cli.findings import print_findings, tally
 from rollcall.cli.formats import FORMATS
 from rollcall.cli.selection import project_path
 from rollcall.config.git import Git
-from rollcall.config.problem import did_you_mean, listing
+from rollcall.config.problem import listing
+from rollcall.spec.slips import did_you_mean
+from rollcall.wording import plural
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

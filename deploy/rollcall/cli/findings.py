@@ -10,6 +10,7 @@ from typing import TextIO
 
 from rollcall.checks.finding import Finding
 from rollcall.config.problem import BLOCKING, INFO, WARNING
+from rollcall.wording import plural, printable
 
 _COLOURS = {BLOCKING: "1;31", WARNING: "1;33", INFO: "1;36"}
 _WIDTH = 160  # of a source line
@@ -29,15 +30,6 @@ def tally(findings: Sequence[Finding]) -> str:
     counts = Counter(finding.severity for finding in findings)
     nouns = {BLOCKING: "blocking finding", WARNING: "warning", INFO: "note"}
     return ", ".join(plural(counts[name], noun) for name, noun in nouns.items() if counts[name]) or "No findings"
-
-
-def plural(count: int, noun: str, many: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else many or noun + 's'}"
-
-
-def printable(text: str) -> str:
-    """A file's text must not steer the terminal."""
-    return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
 
 
 def _lines(finding: Finding, colour: bool, explain: bool) -> Iterator[str]:

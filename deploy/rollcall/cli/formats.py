@@ -9,8 +9,9 @@ from typing import Any
 from urllib.parse import quote
 
 from rollcall.checks.finding import Finding
-from rollcall.cli.findings import printable, tally
+from rollcall.cli.findings import tally
 from rollcall.config.problem import BLOCKING, INFO, WARNING
+from rollcall.wording import printable
 
 
 def as_json(findings: Sequence[Finding]) -> str:

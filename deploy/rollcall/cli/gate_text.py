@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from rollcall.wording import printable
+
 if TYPE_CHECKING:
     from rollcall.evidence.verdict import GateReport
 
@@ -19,8 +21,3 @@ def gate_text(report: GateReport, with_rules: bool = False) -> str:
             lines += [f"{'':{verdicts + names + 6}}({condition.rule})"] if with_rules and condition.rule else []
     lines.append(f"{report.verdict.upper()}: {report.reason}")
     return "\n".join(map(printable, lines))
-
-
-def printable(text: str) -> str:
-    """Text from a run folder must not steer the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import importlib.util
 import json
 import sys
 
 from rollcall.checks.context import Context
 from rollcall.checks.engine import as_findings, run_rules
 from rollcall.checks.finding import blocks
-from rollcall.cli.findings import plural, print_findings
+from rollcall.cli import images_cache
+from rollcall.cli.findings import print_findings
 from rollcall.config.paths import IMAGE_LOCK
 from rollcall.config.problem import Problem
 from rollcall.config.project import load_project
 from rollcall.registry.images import container_images
 from rollcall.registry.lock import write_lock
 from rollcall.registry.reference import allowed_registries
+from rollcall.wording import plural
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,8 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     lock.add_argument("--update", action="store_true", help="look locked tags up again, and move their pins")
     lock.add_argument("--json", action="store_true", help="print the pins as JSON")
     lock.set_defaults(action=_lock)
-    if importlib.util.find_spec("rollcall.cli.images_cache"):
-        importlib.import_module("rollcall.cli.images_cache").add_commands(commands)
+    images_cache.add_commands(commands)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -16,13 +16,14 @@ from rollcall.cli.job_text import failure_body
 from rollcall.cli.queueing import add_yes_option, ask
 from rollcall.cli.selection import add_selection_options, selection_from
 from rollcall.cluster import image_cache
-from rollcall.cluster.deadline import hf_home
 from rollcall.cluster.prefetching import prefetch, with_distinct_inputs
 from rollcall.cluster.preparation import LogWorker, prepare
 from rollcall.cluster.store import Store
+from rollcall.registry.resolved import hf_home
 from rollcall.spec import UserError
 from rollcall.sweep.job import Job
 from rollcall.sweep.select import Selection
+from rollcall.sweep.sources import data_sources
 
 
 def add_commands(subparsers: Any) -> None:
@@ -72,7 +73,8 @@ def _prefetch(project: Path, jobs: list[Job]) -> bool:
     """Whether all went well."""
     log, problems = Store.of_project(project).cache / "import.log", []
     for job in with_distinct_inputs(jobs):
-        print(f"{job.spec.model} and {job.spec.settings['data']['path']}\n  downloading; see {log}", flush=True)
+        inputs = " and ".join([job.spec.model, *data_sources(job.spec.settings).values()])
+        print(f"{inputs}\n  downloading; see {log}", flush=True)
         if problem := prefetch(project, job, LogWorker(log)):
             print(textwrap.indent(f"{job.spec.origin}: {problem}", "  "), file=sys.stderr)
             problems.append(problem)

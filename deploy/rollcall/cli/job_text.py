@@ -11,13 +11,10 @@ from rollcall.cluster.failures import Failure
 from rollcall.cluster.states import STATES, JobState
 from rollcall.cluster.store import Store
 from rollcall.spec import JobResult
+from rollcall.wording import plural
 
 _HEADINGS = ("JOB", "KEY", "SETTINGS", "STATE", "STEP", "REWARD", "LEFT", "SLURM", "NOTE")
 _MOST_EXPLAINED = 5
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def counts_text(counts: Mapping[str, int]) -> str:

@@ -7,10 +7,11 @@ import json
 from collections.abc import Iterator
 
 from rollcall.checks.submission import plan_jobs
-from rollcall.cli.findings import plural, print_findings, printable
+from rollcall.cli.findings import print_findings
 from rollcall.cli.selection import add_selection_options, selection_from
 from rollcall.spec.memory import GIB
 from rollcall.sweep.job import Job
+from rollcall.wording import plural, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 from rollcall.cli import job_text
 from rollcall.cli.gate_text import gate_text
-from rollcall.cli.job_text import plural
 from rollcall.cli.watching import MOST_FOLLOWED, Progress
 from rollcall.cluster.batch import Batch, Gate
 from rollcall.cluster.control import cancel
@@ -19,6 +18,7 @@ from rollcall.cluster.ledger import JobInfo, Ledger
 from rollcall.cluster.states import JobState
 from rollcall.cluster.submission import Submission
 from rollcall.spec import UserError
+from rollcall.wording import plural
 
 
 def add_yes_option(parser: argparse.ArgumentParser) -> None:

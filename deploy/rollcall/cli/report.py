@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollcall.cli.gate_text import printable
 from rollcall.cluster.ledger import Ledger
 from rollcall.cluster.states import job_states
 from rollcall.cluster.store import Store
 from rollcall.config.project import load_project
 from rollcall.spec import UserError
+from rollcall.wording import printable
 
 if TYPE_CHECKING:
     from rollcall.evidence.report.jobs import Job

@@ -10,7 +10,6 @@ import sys
 from rollcall.checks.submission import prepare_submission
 from rollcall.cli import queueing
 from rollcall.cli.findings import print_findings
-from rollcall.cli.job_text import plural
 from rollcall.cli.selection import add_selection_options, selection_from
 from rollcall.cluster.batching import batches_of, job_info, refusals
 from rollcall.cluster.control import RETRIED
@@ -21,6 +20,7 @@ from rollcall.cluster.resources import Site
 from rollcall.cluster.store import Store
 from rollcall.cluster.submission import WITHOUT_RESULT, Submission, new_folder
 from rollcall.spec import UserError
+from rollcall.wording import plural
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

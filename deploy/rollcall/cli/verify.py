@@ -7,9 +7,9 @@ import json
 import sys
 from pathlib import Path
 
-from rollcall.cli.gate_text import printable
 from rollcall.evidence.bundle import Audit, verify
 from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall.wording import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -13,6 +13,7 @@ from rollcall.cluster.ledger import JobInfo, Ledger
 from rollcall.cluster.slurm import SlurmError
 from rollcall.cluster.states import JobState, job_states
 from rollcall.cluster.tails import Follower, parse_metrics, tail
+from rollcall.wording import printable
 
 MOST_FOLLOWED = 8  # more jobs than this are told of by counts, not by steps
 _TICK_S = 0.3
@@ -102,5 +103,5 @@ class Progress:
         last = f"{int(seconds) // 60}:{int(seconds) % 60:02} elapsed"
         if len(states) == 1 and states[0].state == "running":
             log = tail(self._ledger.store.log(states[0].job.id), 1024).strip().splitlines()
-            last += f"  {''.join(filter(str.isprintable, log[-1]))}" if log else ""
+            last += f"  {printable(log[-1])}" if log else ""
         return f"\n{job_text.table(states, lines)}\n{last}"

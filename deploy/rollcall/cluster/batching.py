@@ -13,7 +13,6 @@ from pathlib import Path
 from rollcall.cluster import kit
 from rollcall.cluster.batch import Batch
 from rollcall.cluster.container import cache_folder, check_mountable, model_paths, passed_variables
-from rollcall.cluster.deadline import hf_home
 from rollcall.cluster.gating import Gates
 from rollcall.cluster.ledger import JobInfo
 from rollcall.cluster.local_queue import local_devices
@@ -23,13 +22,15 @@ from rollcall.cluster.store import Store
 from rollcall.config.runner import Runner
 from rollcall.evidence.origin import with_origin
 from rollcall.registry.reference import ImageRef
+from rollcall.registry.resolved import hf_home
 from rollcall.spec import JobSpec, UserError
 from rollcall.sweep.job import Job
 from rollcall.sweep.sources import data_sources, local_path
+from rollcall.wording import one_line
 
 
 def job_info(job: Job) -> JobInfo:
-    label = " ".join("".join(c if c.isprintable() else " " for c in f"{job.spec.name} {job.label}").split())
+    label = one_line(f"{job.spec.name} {job.label}")
     return JobInfo(job.id, job.spec.key, label, job.spec.settings.get("steps"), job.inputs_id)
 
 

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from rollcall.cluster.deadline import hf_home, model_folder
+from rollcall.cluster.model_files import model_folder
 from rollcall.cluster.store import Store
 from rollcall.config.runner import Runner
+from rollcall.registry.resolved import hf_home
 from rollcall.spec import JobSpec, RunFolder, UserError
 
 _PASSED = re.compile(

@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
-
-from rollcall.spec import JobSpec
-
 SHORTEST_LIMIT_MINUTES = 2  # Slurm may send its warning a whole minute early
 REQUEUE_S = 10  # kept free at the end, to stop the runner and ask for the requeue
 _BASE_WARNING_S = 90
@@ -23,24 +18,3 @@ def warning_s(limit_minutes: int, weight_bytes: int, step_s: float) -> float:
     """Time to finish the step in hand, even a slow one, and to save; at most half the limit."""
     needed = 1.5 * step_s + weight_bytes * _CHECKPOINT_PER_WEIGHT_BYTE / _WRITE_BYTES_PER_S
     return min(base_warning_s(limit_minutes) + needed, limit_minutes * 30)
-
-
-def hf_home() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("HF_HOME") or cache / "huggingface").expanduser()
-
-
-def model_folder(spec: JobSpec) -> Path | None:
-    folder = Path(spec.project_dir) / Path(spec.model).expanduser()
-    return folder.resolve() if folder.is_dir() else None
-
-
-def weight_bytes(spec: JobSpec) -> int:
-    """The size of the model's files, in its folder or in the Hub's cache."""
-    if folder := model_folder(spec):
-        folders = [folder]
-    else:
-        hub = Path(os.environ.get("HF_HUB_CACHE") or hf_home() / "hub")
-        folders = list((hub / f"models--{spec.model.replace('/', '--')}" / "snapshots").glob("*"))
-    sizes = (sum(file.stat().st_size for file in each.glob("*.safetensors") if file.exists()) for each in folders)
-    return max(sizes, default=0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import math
 import re
@@ -13,6 +12,7 @@ from rollcall.cluster import slurm
 from rollcall.cluster.deadline import SHORTEST_LIMIT_MINUTES
 from rollcall.config.runner import Runner
 from rollcall.spec import JobSpec, UserError
+from rollcall.spec.slips import did_you_mean
 
 _DEFAULT_ARRAY_SIZE = 1001
 # Asked for where neither the runner nor Slurm describes a node, as in a dry run on a laptop.
@@ -56,7 +56,7 @@ class Site:
         known = sorted({kind.partition for kind in self._node_kinds})
         wanted = partition.split(",") if partition else []
         if known and (unknown := [name for name in wanted if name not in known]):
-            near = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(unknown[0], known, n=1))
+            near = did_you_mean(unknown[0], known)
             raise UserError(
                 f"runner {runner.name}: Slurm has no partition {unknown[0]}, only {', '.join(known)}.{near}"
             )

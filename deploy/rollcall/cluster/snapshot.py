@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.cluster import kit
-from rollcall.cluster.deadline import model_folder
+from rollcall.cluster.model_files import model_folder
 from rollcall.cluster.once import remove
 from rollcall.cluster.store import Store
 from rollcall.config.runner import Runner
 from rollcall.spec import JobSpec, UserError
+from rollcall.spec.manifest import file_entry
 
 
 class SnapshotFolder:
@@ -51,7 +52,7 @@ class Snapshot:
                 self._sources[layout.overlay_lock] = kit.kit_file(project, kit.OVERLAY_LOCK)
         self._places = {file: self._place(file) for file in map(_normal, inputs)}
         self._sources.update((place, file) for file, place in self._places.items())
-        self._digests = {place: _sha256(source) for place, source in self._sources.items()}
+        self._digests = {place: file_entry(source.resolve())["sha256"] for place, source in self._sources.items()}
         self._links = self._rest_of_project(layout.project)
         content = [sorted((str(k), str(v)) for k, v in part.items()) for part in (self._digests, self._links)]
         self.folder = SnapshotFolder(store.snapshots / _sha256_of_text(json.dumps(content))[:16])
@@ -102,7 +103,7 @@ class Snapshot:
             partial = stored.with_name(f".{digest}.{os.urandom(4).hex()}.partial")
             try:
                 shutil.copyfile(source, partial)
-                if _sha256(partial) != digest:
+                if file_entry(partial)["sha256"] != digest:
                     raise UserError(f"{source} changed while it was being submitted. Submit again.")
                 partial.chmod(partial.stat().st_mode & 0o444)
                 partial.rename(stored)
@@ -137,14 +138,6 @@ def _link_or_copy(source: Path, target: Path) -> None:
 
 def _normal(path: Path) -> Path:
     return path.parent.resolve() / path.name if ".." in path.parts else path
-
-
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def _sha256_of_text(text: str) -> str:

@@ -15,7 +15,8 @@ from types import FrameType
 from rollcall.cluster import slurm
 from rollcall.cluster.children import run_to_the_end
 from rollcall.cluster.container import Command
-from rollcall.cluster.deadline import REQUEUE_S, base_warning_s, warning_s, weight_bytes
+from rollcall.cluster.deadline import REQUEUE_S, base_warning_s, warning_s
+from rollcall.cluster.model_files import weight_bytes
 from rollcall.cluster.tails import last_metrics, tail
 from rollcall.spec import JobSpec, RunFolder
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from rollcall.config.reader import read_document
 from rollcall.config.scalars import plain_value
-from rollcall.config.text import decode, encoding_of
 from rollcall.spec import UserError
+from rollcall.spec.text import decode, encoding_of
 
 
 def with_entry(path: str, content: bytes, keys: Sequence[str], description: Sequence[str], link: str) -> bytes:

@@ -28,20 +28,6 @@ class Problem:
     severity: str | None = None  # where it differs from that of the rule
 
 
-def nearest(word: str, choices: Iterable[str]) -> str | None:
-    """The choice that `word` is most likely a slip for."""
-    import difflib
-
-    folded = {choice.lower().replace("_", "-"): choice for choice in choices}
-    matches = difflib.get_close_matches(word[:200].lower().replace("_", "-"), folded, n=1)
-    return folded[matches[0]] if matches else None
-
-
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    near = nearest(word, choices)
-    return f" Did you mean `{near}`?" if near else ""
-
-
 def listing(names: Iterable[object], most: int = 12) -> str:
     shown = [f"`{name}`" for name in names]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")

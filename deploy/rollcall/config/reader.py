@@ -12,10 +12,12 @@ from typing import Any
 import yaml
 
 from rollcall.config.document import Document, Marks
-from rollcall.config.problem import Place, Problem, did_you_mean
+from rollcall.config.problem import Place, Problem
 from rollcall.config.scalars import plain_value
 from rollcall.config.syntax import MAX_DEPTH, TOO_DEEP, conflict_markers, explain_syntax_error, undecodable
-from rollcall.config.text import MAX_FILE_BYTES, decode
+from rollcall.config.tree import MAX_FILE_BYTES
+from rollcall.spec.slips import did_you_mean
+from rollcall.spec.text import decode
 
 MAX_ALIASED_VALUES = 250_000  # a long text counts once more for each 100 characters
 

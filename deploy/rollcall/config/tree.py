@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
-from rollcall.config.text import MAX_FILE_BYTES
 from rollcall.spec import UserError
+
+MAX_FILE_BYTES = 8 * 2**20
 
 
 class Tree(Protocol):

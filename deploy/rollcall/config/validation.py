@@ -10,9 +10,10 @@ from typing import Any
 import jsonschema_rs
 
 from rollcall.config.document import Document
-from rollcall.config.problem import Place, Problem, listing, nearest
+from rollcall.config.problem import Place, Problem, listing
 from rollcall.config.scalars import coerce
 from rollcall.config.schema import Schema, file_schema
+from rollcall.spec.slips import nearest
 
 ValuePath = tuple[Any, ...]
 

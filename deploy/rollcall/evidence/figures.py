@@ -27,10 +27,6 @@ def change(interval: Interval, relative: bool) -> str:
     return f"{estimate} [{low}, {high}]"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def json_safe(value: Any) -> Any:
     """Strict JSON has no NaN, so what is not finite becomes null."""
     if isinstance(value, Interval):

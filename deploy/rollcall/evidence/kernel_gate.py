@@ -11,11 +11,12 @@ import numpy as np
 
 from rollcall.evidence import run as metric
 from rollcall.evidence.arms import Pair
-from rollcall.evidence.figures import amount, change, counted, number
+from rollcall.evidence.figures import amount, change, number
 from rollcall.evidence.intervals import ALPHA, Interval, correlated_mean
 from rollcall.evidence.objects import read_object, typed
 from rollcall.evidence.steps import Steps, means
 from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, NOTE, PASS, Condition, any_of, below, holds
+from rollcall.wording import plural
 
 MIN_GAIN = 0.02
 TRIMMED_TIMINGS = 0.1
@@ -112,7 +113,7 @@ def _liveness(steps: Steps, fixed: _FixedSamples | None) -> Iterator[Condition]:
         candidate.column(name)[steps.warm_up :].compressed() for name in (metric.FUSED_CALLS, metric.FUSED_TOKENS)
     )
     if calls.size and tokens.size and np.isfinite([calls.min(), tokens.min()]).all():
-        figures = f"at least {counted(int(calls.min()), 'call')} and {counted(int(tokens.min()), 'token')} a step"
+        figures = f"at least {plural(int(calls.min()), 'call')} and {plural(int(tokens.min()), 'token')} a step"
         values = {"fewest_calls": float(calls.min()), "fewest_tokens": float(tokens.min())}
         verdict = holds(calls.min() > 0 and tokens.min() > 0 and (not fixed or fixed.fused_calls > 0))
         yield Condition("fused path live", verdict, figures, "positive call and token deltas at each step", values)

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rollcall.evidence.arms import Pair
-from rollcall.evidence.figures import amount, change, counted
+from rollcall.evidence.figures import amount, change
 from rollcall.evidence.intervals import ALPHA, correlated_mean, independent_mean
 from rollcall.evidence.outcomes import read_outcomes
 from rollcall.evidence.paired import fewest_pairs_for, percentile_changes, percentile_of, sign_flip_p
 from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, NOTE, PASS, Condition
 from rollcall.spec.serving import RequestRecord
+from rollcall.wording import plural
 
 PERCENTILES = (50, 95, 99)
 FEWEST_PROMPTS = 30
@@ -74,7 +75,7 @@ def paired_conditions(outcomes: PairedOutcomes, tests: int, min_gain: float) -> 
     }
     summary = "; ".join(f"{finding} in {', '.join(names)}" for finding, names in found.items() if names)
     verdict = FAIL if found[WORSE] else PASS if found[BETTER] else INCONCLUSIVE
-    rule = f"better in one measure and worse in none, at a risk of 5% over {counted(tests, 'test')}"
+    rule = f"better in one measure and worse in none, at a risk of 5% over {plural(tests, 'test')}"
     return [pairing, *measures, Condition("result", verdict, summary or ALIKE, rule, {"tests": tests})]
 
 
@@ -86,7 +87,7 @@ def _pairing(outcomes: PairedOutcomes) -> Condition:
     paired, (ours_alone, theirs_alone) = len(outcomes.records), outcomes.unpaired
     # A time or a score that one side lacks leaves that measure, where it could hide the slow or the wrong.
     lopsided = sum(any((of(a) is None) != (of(b) is None) for of in (_score, _latency)) for a, b in outcomes.records)
-    figures = f"{counted(paired, 'pair')}; unpaired: {ours_alone:,} of the baseline, {theirs_alone:,} of the candidate"
+    figures = f"{plural(paired, 'pair')}; unpaired: {ours_alone:,} of the baseline, {theirs_alone:,} of the candidate"
     if lopsided:
         figures += f"; {lopsided:,} with a time or score on one side only"
     if not paired + ours_alone + theirs_alone:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rollcall.evidence.figures import json_safe
 from rollcall.evidence.intervals import Interval
+from rollcall.wording import one_line
 
 GATE_REPORT_VERSION = 1
 PASS, FAIL, INCONCLUSIVE = "pass", "fail", "inconclusive"
@@ -58,7 +59,7 @@ class GateReport:
         if verdict == PASS and len(self.comparisons) > 1:
             title = f"all {len(self.comparisons):,} comparisons pass; with {title}"
         parts = filter(None, [title, condition.name, condition.figures + more])
-        return " ".join("".join(c if c.isprintable() else " " for c in ": ".join(parts)).split())
+        return one_line(": ".join(parts))
 
     def to_json(self) -> dict[str, Any]:
         comparisons = [

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from rollcall.registry import http
 from rollcall.registry.answer import FOUND, MISSING, PRIVATE, UNREACHABLE
-from rollcall.registry.resolved import REVISION, HubRepo, hub_home
+from rollcall.registry.resolved import REVISION, HubRepo, hf_home
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,6 @@ def _token() -> str:
     if token := os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN"):
         return token.strip()
     try:  # as `hf auth login` leaves it
-        return Path(os.environ.get("HF_TOKEN_PATH") or hub_home() / "token").read_text().strip()
+        return Path(os.environ.get("HF_TOKEN_PATH") or hf_home() / "token").read_text().strip()
     except OSError:
         return ""

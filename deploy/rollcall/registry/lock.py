@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollcall.config.paths import IMAGE_LOCK
-from rollcall.config.text import decode
 from rollcall.config.tree import Tree, WorkTree
 from rollcall.registry.reference import DIGEST
 from rollcall.spec import UserError, write_json
+from rollcall.spec.text import decode
 
 LOCK_VERSION = 1
 

@@ -17,7 +17,7 @@ RECORD_VERSION = 1
 REVISION = re.compile(r"[0-9a-f]{40}")
 
 
-def hub_home() -> Path:
+def hf_home() -> Path:
     default = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     return Path(os.environ.get("HF_HOME") or default).expanduser()
 
@@ -33,7 +33,7 @@ class HubRepo:
     @property
     def cache_folder(self) -> Path:
         moved = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
-        return (Path(moved).expanduser() if moved else hub_home() / "hub") / str(self).replace("/", "--")
+        return (Path(moved).expanduser() if moved else hf_home() / "hub") / str(self).replace("/", "--")
 
     def cached_revision(self) -> str | None:
         """The revision that the local Hugging Face cache holds."""

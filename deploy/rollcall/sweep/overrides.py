@@ -6,11 +6,11 @@ import json
 from collections.abc import Collection, Sequence
 
 from rollcall.config.entry import INFERENCEX_KINDS, TEXT_FIELDS
-from rollcall.config.problem import did_you_mean
 from rollcall.config.reader import read_document
 from rollcall.config.schema import file_schema
 from rollcall.config.validation import validate
 from rollcall.spec import UserError
+from rollcall.spec.slips import did_you_mean
 from rollcall.sweep.axes import Settings, merge
 
 _CONCURRENCY = ("conc-list", "conc-start", "conc-end")

@@ -10,10 +10,11 @@ from typing import Any
 
 from rollcall.config.changelog import ChangelogEntry
 from rollcall.config.entry import TEXT_FIELDS, Entry
-from rollcall.config.problem import did_you_mean, listing
+from rollcall.config.problem import listing
 from rollcall.config.project import Project
 from rollcall.config.scalars import coerce
 from rollcall.spec import UserError
+from rollcall.spec.slips import did_you_mean
 from rollcall.sweep.axes import flatten
 from rollcall.sweep.expand import Point, expand
 from rollcall.sweep.overrides import read_overrides

@@ -7,10 +7,8 @@ from pathlib import Path
 
 from rollcall.config.entry import DATA_SOURCES, mappings_at
 from rollcall.registry.resolved import HubRepo
+from rollcall.spec.data_files import names_a_file
 from rollcall.sweep.axes import Settings
-
-_TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_FILE_SUFFIXES = (*_TABLE_SUFFIXES, ".txt", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".arrow", ".yaml")
 
 
 def data_sources(settings: Settings) -> dict[tuple[str, ...], str]:
@@ -28,7 +26,7 @@ def hub_model(root: Path, model: str) -> HubRepo | None:
 
 
 def hub_dataset(root: Path, path: str) -> HubRepo | None:
-    return None if _is_local(root, path) or path.lower().endswith(_FILE_SUFFIXES) else HubRepo("dataset", path)
+    return None if _is_local(root, path) or names_a_file(path) else HubRepo("dataset", path)
 
 
 def _is_local(root: Path, name: str) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import importlib.util
 import json
 from collections.abc import Iterator, Mapping
@@ -11,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import UserError
+from rollcall.spec.data_files import names_a_file
+from rollcall.spec.slips import did_you_mean
 from rollcall_runner.rl.tables import READERS, Row, column_name, read_rows
 from rollcall_runner.settings import pick
-
-_UNREAD_SUFFIXES = (".txt", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".arrow", ".yaml")
 
 
 @dataclass(frozen=True)
@@ -67,8 +66,8 @@ def _local_file(source: DataSource, project: Path) -> Path | None:
         if path.is_file():
             return path
         beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
-        raise UserError(f"data file {path} does not exist.{_suggestion(path.name, beside)}")
-    if path.exists() or suffix in _UNREAD_SUFFIXES or source.path.startswith(("/", ".", "~")):
+        raise UserError(f"data file {path} does not exist.{did_you_mean(path.name, beside)}")
+    if path.exists() or names_a_file(source.path):
         raise UserError(f"data path {path} is not a file that Rollcall reads. Give one of {', '.join(READERS)}.")
     return None
 
@@ -98,7 +97,7 @@ def _cell(row: Row, key: str, setting: str) -> Any:
     if name is None:
         raise UserError(
             f"{row.place}: there is no `{key}`, only {', '.join(map(repr, row.values)) or 'an empty row'}."
-            f"{_suggestion(key, list(row.values))} Add it, or set `data.{setting}`."
+            f"{did_you_mean(key, list(row.values))} Add it, or set `data.{setting}`."
         )
     value = row.values[name]
     if value is None or value != value or value == [] or (isinstance(value, str) and not value.strip()):
@@ -130,7 +129,3 @@ def _is_chat(value: Any) -> bool:
         isinstance(message, dict) and isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
         for message in value
     )
-
-
-def _suggestion(name: str, names: list[str]) -> str:
-    return "".join(f" Did you mean `{near}`?" for near in difflib.get_close_matches(name, names, n=1))

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import UserError
+from rollcall.spec.slips import did_you_mean
 from rollcall_runner.rl import user_code
 from rollcall_runner.rl.dataset import Problem
 from rollcall_runner.rl.user_code import UserCodeFailed
@@ -45,7 +46,7 @@ def check_environment(name: str, project: Path) -> None:
     if not (found := classes.get(wanted)):
         if user_code.may_bind(tree, wanted):
             return
-        near = user_code.suggestion(wanted, classes)
+        near = did_you_mean(wanted, classes)
         raise UserError(f"{path}: there is no class `{wanted}` in it.{near} Correct `environment.class`.")
     methods = user_code.functions_in(found)
     for method, parameters in _METHODS.items():

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import UserError
+from rollcall.spec.slips import did_you_mean
 from rollcall_runner.rl import user_code
 from rollcall_runner.rl.dataset import Problem
 from rollcall_runner.rl.user_code import TimeIsUp, UserCodeFailed
@@ -71,5 +72,5 @@ def check_reward(name: str, project: Path) -> None:
         if not user_code.may_take(function, 2):
             raise UserError(f"{path}:{function.lineno}: write the reward as `def {wanted}(completion, answer)`.")
     elif not user_code.may_bind(tree, wanted):
-        near = user_code.suggestion(wanted, functions)
+        near = did_you_mean(wanted, functions)
         raise UserError(f"{path}: there is no function `{wanted}` in it.{near} Correct `reward: {name}`.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import json
@@ -11,14 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollcall.spec import UserError
+from rollcall.spec.text import encoding_of
 
 _DELIMITERS = ",\t;|"
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class Row(NamedTuple):
@@ -41,7 +35,7 @@ def read_rows(path: Path, wanted_column: str) -> Iterator[Row]:
 
 def _text(path: Path) -> str:
     raw = path.read_bytes()
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8-sig")
+    encoding = encoding_of(raw)
     try:
         text = raw.decode(encoding)
         if "\0" in text:

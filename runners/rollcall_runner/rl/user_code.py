@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import difflib
 import importlib
 import math
 import numbers
@@ -11,7 +10,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -110,10 +109,6 @@ def may_bind(tree: ast.Module, name: str) -> bool:
         or (isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name)
         for node in ast.walk(tree)
     )
-
-
-def suggestion(name: str, names: Iterable[str]) -> str:
-    return "".join(f" Did you mean `{near}`?" for near in difflib.get_close_matches(name, names, n=1))
 
 
 def where(error: BaseException, folder: Path) -> str:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rollcall.checks.context import Context
-from rollcall.config.problem import BLOCKING, Problem, listing, nearest
+from rollcall.config.problem import BLOCKING, Problem, listing
+from rollcall.spec.slips import nearest
 
 SEVERITY = BLOCKING
 WHY = "A job that waits for itself, or for nothing that exists, never starts."

@@ -9,7 +9,8 @@ from fnmatch import filter as matching
 from rollcall.checks.changes import REMOVED, unrecorded_changes
 from rollcall.checks.context import Context
 from rollcall.config.changelog import ChangelogEntry
-from rollcall.config.problem import BLOCKING, WARNING, Place, Problem, listing, nearest
+from rollcall.config.problem import BLOCKING, WARNING, Place, Problem, listing
+from rollcall.spec.slips import nearest
 
 SEVERITY = BLOCKING
 WHY = "The changelog says why results moved, and tells `--changed` what to run."

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rollcall.checks.context import Context
-from rollcall.config.problem import BLOCKING, INFO, WARNING, Problem, nearest
+from rollcall.config.problem import BLOCKING, INFO, WARNING, Problem
+from rollcall.spec.slips import nearest
 
 SEVERITY = WARNING
 WHY = "Without a runner, nothing says where the job runs or how it is started."

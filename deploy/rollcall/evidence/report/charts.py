@@ -16,6 +16,7 @@ from matplotlib.ticker import MaxNLocator
 from rollcall.evidence import run as metric
 from rollcall.evidence.report.content import MOST_ARMS, Content
 from rollcall.evidence.report.jobs import Job, steady
+from rollcall.wording import printable
 
 Legend = list[tuple[str, str]]  # colours and what they stand for
 Arms = dict[str, list[Job]]
@@ -161,7 +162,7 @@ def _memory(axes: Axes, arms: Arms) -> Legend:
 def _name_rows(axes: Axes, names: list[str], unit: str, largest: float) -> None:
     """Arms differ at the end of their names. XML cannot hold control characters."""
     shortened = (name if len(name) <= _LONGEST_TICK else f"…{name[1 - _LONGEST_TICK :]}" for name in names)
-    axes.set_yticks(range(len(names)), ["".join(filter(str.isprintable, name)) for name in shortened])
+    axes.set_yticks(range(len(names)), list(map(printable, shortened)))
     axes.set(xlabel=unit, xlim=(0, 1.12 * largest), ylim=(len(names) - 0.4, -0.6))
     axes.grid(visible=False, axis="y")
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from rollcall.evidence.figures import counted
 from rollcall.evidence.report.content import Content, Judgement
 from rollcall.evidence.report.table import cell, used_figures
+from rollcall.wording import one_line, plural
 
 _MOST_JOBS, _MOST_COMPARISONS, _MOST_COMPLETIONS, _LONGEST_CELL = 40, 4, 4, 300
 _MOST_CHARACTERS = 60_000  # GitHub takes 65,536
@@ -18,7 +18,7 @@ _HARMLESS = re.compile(
 
 
 def as_markdown(content: Content) -> str:
-    blocks = [f"## Rollcall: {text(content.title)}", f"{counted(len(content.jobs), 'job')}: {text(content.tally)}"]
+    blocks = [f"## Rollcall: {text(content.title)}", f"{plural(len(content.jobs), 'job')}: {text(content.tally)}"]
     for judgement in content.judgements:
         blocks += _judgement(judgement)
     blocks += [*_jobs(content), *_completions(content)]
@@ -33,7 +33,7 @@ def as_markdown(content: Content) -> str:
 
 def text(value: str) -> str:
     """Anything that could be markup, a link or a mention goes into a code span, where it is none."""
-    value = " ".join("".join(c if c.isprintable() else " " for c in value).split())
+    value = one_line(value)
     value = value if len(value) <= _LONGEST_CELL else value[:_LONGEST_CELL] + "…"
     if _HARMLESS.fullmatch(value) and "www." not in value.lower():
         return value
@@ -53,7 +53,7 @@ def _judgement(judgement: Judgement) -> Iterator[str]:
         rows = ([_MARKS[c.verdict], text(c.name), text(c.figures), text(c.rule)] for c in comparison.conditions)
         yield _table(["", "condition", "figures", "rule"], rows)
     if len(comparisons) > _MOST_COMPARISONS:
-        yield f"And {counted(len(comparisons) - _MOST_COMPARISONS, 'more comparison')} in report.html."
+        yield f"And {plural(len(comparisons) - _MOST_COMPARISONS, 'more comparison')} in report.html."
 
 
 def _jobs(content: Content) -> Iterator[str]:
@@ -65,7 +65,7 @@ def _jobs(content: Content) -> Iterator[str]:
     yield "### Jobs"
     yield _table(["job", "key", "settings", "state", *figures.values(), "note"], rows)
     if len(jobs) > _MOST_JOBS:
-        yield f"And {counted(len(jobs) - _MOST_JOBS, 'more job')} in jobs.csv."
+        yield f"And {plural(len(jobs) - _MOST_JOBS, 'more job')} in jobs.csv."
 
 
 def _completions(content: Content) -> Iterator[str]:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import jinja2
 
-from rollcall.evidence.figures import counted
 from rollcall.evidence.report.charts import draw_charts
 from rollcall.evidence.report.content import MOST_ARMS, Content
 from rollcall.evidence.report.table import cell, used_figures
+from rollcall.wording import plural
 
 _HERE = Path(__file__).parent
 
@@ -25,7 +25,7 @@ def as_html(content: Content) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"base64": _base64, "counted": counted, "sort_key": _sort_key}
+    environment.filters |= {"base64": _base64, "plural": plural, "sort_key": _sort_key}
     script = (_HERE / "page.js").read_text(encoding="utf-8")
     return environment.get_template("page.html").render(
         content=content,

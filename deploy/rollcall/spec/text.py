@@ -5,8 +5,6 @@ from __future__ import annotations
 import codecs
 import re
 
-MAX_FILE_BYTES = 8 * 2**20
-
 _BYTE_ORDER_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),

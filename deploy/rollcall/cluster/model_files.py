@@ -1,0 +1,21 @@
+"""Where a job's model is, as the host sees it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from rollcall.registry.resolved import HubRepo
+from rollcall.spec import JobSpec
+
+
+def model_folder(spec: JobSpec) -> Path | None:
+    folder = Path(spec.project_dir) / Path(spec.model).expanduser()
+    return folder.resolve() if folder.is_dir() else None
+
+
+def weight_bytes(spec: JobSpec) -> int:
+    """The size of the model's files, in its folder or in the Hub's cache."""
+    own = model_folder(spec)
+    folders = [own] if own else HubRepo("model", spec.model).cache_folder.glob("snapshots/*")
+    sizes = (sum(file.stat().st_size for file in each.glob("*.safetensors") if file.exists()) for each in folders)
+    return max(sizes, default=0)
