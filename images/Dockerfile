@@ -8,5 +8,5 @@ ARG BASE=vllm/vllm-openai:v0.26.0
 FROM ${BASE}
 COPY overlay-requirements.txt /opt/rollcall/
 RUN python3 -m pip install --no-deps --require-hashes --no-cache-dir \
-    --target /opt/rollcall/overlay -r /opt/rollcall/overlay-requirements.txt
-ENV PYTHONPATH=/opt/rollcall/overlay${PYTHONPATH:+:$PYTHONPATH}
+    --target /opt/rollcall/site-packages -r /opt/rollcall/overlay-requirements.txt
+ENV PYTHONPATH=/opt/rollcall/site-packages${PYTHONPATH:+:$PYTHONPATH}

@@ -73,7 +73,7 @@ def test_eight_jobs_share_one_import_and_one_overlay(project):
     assert len(project.calls("import")) == 1
     assert ["pip install" in call for call in project.calls("start")] == [True] + [False] * 8
     for start in project.starts():
-        assert "/overlays/" in start["imported"]
+        assert "/overlays/" in start["imported"] and "/site-packages/" in start["imported"]
         assert "/snapshots/" in start["code"]
 
 

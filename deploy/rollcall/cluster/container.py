@@ -19,6 +19,8 @@ from rollcall.spec import JobSpec, RunFolder, UserError
 _PASSED = re.compile(
     r"(HF|NCCL|VLLM|TORCH|PYTORCH|GLOO|PIP)_\w+|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS|(?i:(https?|no|all)_proxy)"
 )
+# Code tells a library from the user's own by this name. Without it dill, and so `datasets`, fails on pyarrow's tables.
+_PACKAGES = "site-packages"
 # Runs in the container: keeps the image's own PYTHONPATH, which only a shell in there can see.
 _ENTER = 'cd "$1" && export PYTHONPATH="$2${PYTHONPATH:+:$PYTHONPATH}" && shift 2 && exec env "$@"'
 
@@ -74,7 +76,7 @@ class Container:
 
     def overlay_command(self, output: Path) -> Command:
         install = ["python3", "-m", "pip", "install", "--no-deps", "--require-hashes", "--no-cache-dir"]
-        install += ["--disable-pip-version-check", "--target", str(output), "-r", str(self.overlay_lock)]
+        install += ["--disable-pip-version-check", "--target", str(output / _PACKAGES), "-r", str(self.overlay_lock)]
         mounts = [_same_path(output, "rw"), _same_path(self.overlay_lock, "ro")]
         return self._start(["env", f"HOME={self.home}", *install], mounts, gpus=False)
 
@@ -91,7 +93,7 @@ class Container:
             RunFolder(run).targets.mkdir(exist_ok=True)
             mounts.append(_same_path(RunFolder(run).targets, "rw"))
         variables = hub_folders | {"HOME": self.home, **RUNNER_VARIABLES}
-        command = ["sh", "-c", _ENTER, "sh", spec.project_dir, f"{code}:{self.overlay}"]
+        command = ["sh", "-c", _ENTER, "sh", spec.project_dir, f"{code}:{self.overlay / _PACKAGES}"]
         command += [f"{name}={value}" for name, value in variables.items()]
         return self._start([*command, "python3", *arguments], mounts, gpus=spec.gpus > 0)
 
