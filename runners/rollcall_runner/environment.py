@@ -23,6 +23,7 @@ def log_to_stdout() -> None:
     log.propagate = False
     # Megatron reports, many times over, that it runs without Transformer Engine, which is how it is meant to run here.
     warnings.filterwarnings("ignore", module="megatron")
+    warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")  # of how Megatron calls it
     logging.getLogger("megatron").setLevel(logging.ERROR)
 
 

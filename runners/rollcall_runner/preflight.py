@@ -1,6 +1,7 @@
 """Finds doomed jobs on the login node: a JSON list of job specs on stdin, a JSON list of messages on stdout.
 
-The same code judges a job when it starts, so the two cannot disagree. Nothing here imports torch.
+The same code judges a job when it starts, so the two cannot disagree. Nothing here imports torch. With
+`--installed`, it also looks for the packages and GPUs that they need.
 """
 
 from __future__ import annotations
@@ -13,12 +14,12 @@ from pathlib import Path
 
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.limits import unsupported_job
+from rollcall.spec.user_modules import check_environment, check_reward
 from rollcall_runner.bench.script_check import check_script
 from rollcall_runner.bench.sessions import SessionSource, check_sessions
 from rollcall_runner.model_files import check_model, local_model
+from rollcall_runner.needs import unmet_needs
 from rollcall_runner.rl.dataset import check_dataset, data_sources
-from rollcall_runner.rl.environments import check_environment
-from rollcall_runner.rl.rewards import check_reward
 
 
 def problems(spec: JobSpec) -> Iterator[str]:
@@ -66,7 +67,10 @@ def _model_complaint(spec: JobSpec) -> str | None:
 
 def main() -> None:
     specs = [JobSpec(**fields) for fields in json.load(sys.stdin)]
-    print(json.dumps(list(dict.fromkeys(problem for spec in specs for problem in problems(spec)))))
+    found = [problem for spec in specs for problem in problems(spec)]
+    if "--installed" in sys.argv:
+        found += [f"{spec.origin or spec.key}: {need}" for spec in specs for need in unmet_needs(spec)]
+    print(json.dumps(list(dict.fromkeys(found))))
 
 
 if __name__ == "__main__":

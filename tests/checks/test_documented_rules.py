@@ -38,6 +38,7 @@ def test_example_fails_and_then_passes(project, request, rule):
     example = EXAMPLES[rule]
     if rule in ("changelog", "line-count"):
         project.commit()
+    project.write("rewards.py", "def brief(completion, answer): ...")
     if rule == "hub":
         request.getfixturevalue("hub")
     if rule == "image-pullable":

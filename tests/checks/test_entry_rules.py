@@ -140,7 +140,7 @@ def test_gate_arms(project, arms, words):
 )
 def test_after(project, links, messages):
     for name, after in links.items():
-        project.append(MASTER, f"    - {{name: {name}, after: {after}, data: {{path: a.csv}}, search-space: [{{}}]}}\n")
+        project.append(MASTER, f"    - {{name: {name}, after: {after}, data: {{path: a/b}}, search-space: [{{}}]}}\n")
     assert [finding["message"] for finding in project.check()] == messages
 
 

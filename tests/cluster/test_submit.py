@@ -192,3 +192,12 @@ def test_targets_name_sweeps_jobs_and_keys(site):
     assert ids(ids()[0][:8]) == ids()
     assert "is no sweep, job id or entry key" in site.rollcall("status", "nonsense", status=1)
     assert "No log for 1 of 1" in site.rollcall("logs")
+
+
+def test_a_dry_run_shows_the_containers_cache_with_its_variables_expanded(site, monkeypatch, tmp_path):
+    site.configure(H100 | {"launcher": "enroot", "cache-dir": "$SCRATCH/images", "mounts": ["/data"]})
+    monkeypatch.delenv("SCRATCH", raising=False)
+    assert "names a variable that is not set" in site.rollcall("submit", "--dry-run", "--offline", status=1)
+    monkeypatch.setenv("SCRATCH", str(tmp_path))
+    shown = site.rollcall("submit", "--dry-run", "--offline")
+    assert f"# image cache: {tmp_path}/images\n" in shown and "# further mounts: /data\n" in shown

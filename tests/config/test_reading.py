@@ -137,7 +137,9 @@ def test_a_fault_in_an_anchor_is_reported_once(project):
 
 LAUGHS = "".join(f".a{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else 'lol'] * 9)}]\n" for n in range(12))
 TOWER = ".a0: &a0 [x]\n" + "".join(f".a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 2000))
-SWEEP = ENTRY.replace("tp: 2", ", ".join(f"{name}: {list(range(1, 100))}" for name in ("seed", "steps", "lr", "top-k")))
+SWEEP = ENTRY.replace(
+    "tp: 2", ", ".join(f"{name}: {list(range(1, 100))}" for name in ("seed", "steps", "kl-coef", "top-k"))
+)
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,7 @@ def test_it_learns_and_the_engine_follows_the_trainer(unbroken):
     assert summary["reward_last"] > summary["reward_first"] + 0.3
     assert summary["logprob_gap_max"] < 1e-4
     assert (summary["logp_backend"], summary["fallbacks"]) == ("torch", 0)
+    assert summary["updates"] == sum(row["train/grad_norm"] > 0 for row in unbroken.read_metrics()) > 0
 
 
 def test_the_run_folder(unbroken):

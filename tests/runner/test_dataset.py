@@ -93,3 +93,60 @@ def test_messages_are_kept_and_the_system_prompt_fills_a_gap(tmp_path):
     problems = load(tmp_path, "a.json", json.dumps(rows), system_prompt="Ours.")
     filled = [{"role": "system", "content": "Ours."}, {"role": "user", "content": "[1]"}]
     assert [problem.messages for problem in problems] == [chat, chat, filled]
+
+
+CHAT = [{"role": "system", "content": "It's own."}, {"role": "user", "content": "Hi"}]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        repr(CHAT),  # as pandas writes a list into a CSV cell
+        [{"role": " System", "content": "It's own."}, {"role": "ＵＳＥＲ", "content": "Hi"}],
+        [{"from": "system", "value": "It's own."}, {"from": "human", "value": "Hi"}],
+        [CHAT[0], {"role": "user", "content": [{"type": "text", "text": "Hi"}]}],
+    ],
+)
+def test_each_spelling_of_a_chat_gives_the_same_messages(tmp_path, prompt):
+    assert load(tmp_path, "a.jsonl", json.dumps({"prompt": prompt, "answer": 0}))[0].messages == CHAT
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        (repr(CHAT).replace("}, {", "}\n {"), "looks like a list of messages"),  # as NumPy prints one
+        ([{"role": "usr", "content": "Hi"}], "the role `usr`"),
+        ([{"role": "user", "content": [{"type": "image", "url": "a.png"}]}], "messages of text"),
+        ("[{'role': 'assistant', 'content': '4'}]", "ends with the assistant's reply"),
+    ],
+)
+def test_a_chat_that_a_template_would_misread_is_refused(tmp_path, prompt, message):
+    with pytest.raises(UserError, match=f"a.jsonl:1: .*{message}"):
+        load(tmp_path, "a.jsonl", json.dumps({"prompt": prompt, "answer": 0}))
+
+
+def test_a_key_reaches_into_a_column(tmp_path):
+    row = json.dumps({"prompt": "?", "reward_model": {"ground_truth": "4"}})
+    assert pairs(load(tmp_path, "a.jsonl", row, answer_key="reward_model.ground_truth")) == [("?", "4")]
+
+
+def test_a_path_without_its_suffix_is_not_taken_for_a_hub_name(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/train.csv").write_text(CSV)
+    with pytest.raises(UserError, match=r"Did you mean `train.csv`"):
+        load_problems(source("data/train"), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_data_set_in_the_hubs_layout(tmp_path, monkeypatch):
+    """`datasets` reads a folder of the working directory as it does a repository."""
+    import datasets
+
+    (tmp_path / "org/sums").mkdir(parents=True)
+    (tmp_path / "org/sums/test.jsonl").write_text(JSONL)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    assert pairs(load_problems(source("org/sums", split="test"), tmp_path / "project")) == EXPECTED
+    with pytest.raises(UserError, match=r"org/sums could not be loaded .*Unknown split"):
+        load_problems(source("org/sums"), tmp_path / "project")

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollcall.spec import UserError
+from rollcall.spec.user_modules import check_reward
 from rollcall_runner.rl.advantages import group_advantages
 from rollcall_runner.rl.dataset import Problem
-from rollcall_runner.rl.rewards import check_reward, exact_reward, load_reward, math_reward, score
+from rollcall_runner.rl.rewards import exact_reward, load_reward, math_reward, score
 
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k/test.jsonl"
 PROBLEM = Problem("data.jsonl:7", [], "4")

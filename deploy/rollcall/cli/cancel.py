@@ -18,6 +18,7 @@ def run(args: argparse.Namespace) -> int:
     ending = sum(state.active for state in states)
     if states:
         print(f"Cancelled {plural(len(states), 'job')}{f'; {ending:,} still ending' if ending else ''}.")
+        print("`rollcall retry` resumes from the last checkpoint.")
     else:
         print("Nothing to cancel: none of these jobs is pending or running.")
     return 0

@@ -125,6 +125,8 @@ def step_text(row: Mapping[str, Any], steps: int | None) -> str:
         ("grad norm", "train/grad_norm", "{:6.3f}"),
         ("log-prob gap", "train/rollout_logprob_abs_diff", "{:.4f}"),
         ("took", "perf/step_s", "{:.1f} s"),
+        ("held-out before", "eval_initial/reward_mean", "{:.3f}"),
+        ("held-out", "eval/reward_mean", "{:.3f}"),
     ):
         if isinstance(row.get(key), int | float):
             parts.append(f"{name} {form.format(row[key])}")
@@ -135,9 +137,16 @@ def result_text(store: Store, state: JobState) -> str:
     folder = store.run(state.job.id)
     summary = dict(JobResult.read(folder.result).summary)
     rows = {}
-    if "reward_first" in summary and "reward_last" in summary:
-        rows["reward"] = f"{summary.pop('reward_first'):.3f} at first, {summary.pop('reward_last'):.3f} at last"
-    names = {"logp_backend": "log-prob back end", "logprob_gap_max": "largest log-prob gap"}
+    for key, name in (("reward", "reward"), ("eval", "held-out reward")):
+        if f"{key}_first" in summary and f"{key}_last" in summary:
+            rows[name] = f"{summary.pop(f'{key}_first'):.3f} at first, {summary.pop(f'{key}_last'):.3f} at last"
+    if summary.get("updates") == 0:
+        summary["updates"] = "none, so the model is unchanged: each prompt's rewards all tied. Check the reward."
+    names = {
+        "seconds": "seconds, last attempt",
+        "logp_backend": "log-prob back end",
+        "logprob_gap_max": "largest log-prob gap",
+    }
     for key, value in sorted(summary.items(), key=lambda item: item[0] == "checkpoint"):
         rows[names.get(key, key.replace("_", " "))] = f"{value:.6g}" if isinstance(value, float) else str(value)
     rows["run folder"] = str(folder.root)

@@ -6,12 +6,14 @@ import argparse
 import os
 import pwd
 import sys
+from pathlib import Path
 
 from rollcall.checks.submission import prepare_submission
 from rollcall.cli import queueing
 from rollcall.cli.findings import print_findings
 from rollcall.cli.selection import add_selection_options, selection_from
 from rollcall.cluster.batching import batches_of, job_info, refusals
+from rollcall.cluster.container import cache_folder, passed_variables
 from rollcall.cluster.control import RETRIED
 from rollcall.cluster.executors import sbatch_script
 from rollcall.cluster.gating import Gates
@@ -50,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     if not checked.jobs:
         print("No jobs are selected.")
         return 0
-    if problems := refusals(checked.jobs):
+    if problems := refusals(checked.jobs, args.dry_run):
         raise UserError("\nrollcall: ".join([*problems, "Nothing was queued."]))
 
     store = Store.of_project(args.root)
@@ -58,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     skipped_by = _user() if args.skip_gate else None
     gates = Gates(checked.project, selection, checked.context.resolved, checked.jobs, skipped_by)
     batches, snapshot = batches_of(store, args.root, checked.jobs, site, gates)
-    ledger = Ledger(store, read=site.is_asked)
+    ledger = Ledger(store, read=site.is_asked or all(batch.runner.executor == "local" for batch in batches))
     wanted = RETRIED if args.rerun_failed else WITHOUT_RESULT
     submission = Submission(ledger, [job_info(job) for job in checked.jobs], batches, wanted, site)
     _settle_code_changes(submission, args)
@@ -83,6 +85,7 @@ def _settle_code_changes(submission: Submission, args: argparse.Namespace) -> No
     if not twins:
         return
     fact = f"{plural(len(twins), 'job')} would repeat finished or queued work, for a change of code alone."
+    fact += " Rollcall's code, the overlay or a reward's file has changed."
     if args.keep_finished:
         submission.substitute(twins)
     elif args.dry_run:
@@ -99,4 +102,10 @@ def _print_scripts(ledger: Ledger, submission: Submission) -> None:
         print(f"# {queueing.batch_text(batch)}")
         for reference in batch.images.values():
             print(f"# image: docker://{reference}, by the launcher {batch.runner.launcher}")
+        if batch.images:
+            runner = batch.runner
+            print(f"# image cache: {cache_folder(ledger.store, Path(batch.project), runner)}")
+            print(f"# import partition: {runner.import_partition or 'none; the first job imports'}")
+            print(f"# further mounts: {' '.join(runner.mounts) or 'none'}")
+            print(f"# variables passed in: {' '.join(passed_variables(runner)) or 'none'}")
         print()

@@ -34,13 +34,19 @@ def job_info(job: Job) -> JobInfo:
     return JobInfo(job.id, job.spec.key, label, job.spec.settings.get("steps"), job.inputs_id)
 
 
-def refusals(jobs: list[Job]) -> list[str]:
-    """What the runner would refuse. It is asked in a process of its own, since no import may cross to it."""
+def refusals(jobs: list[Job], dry_run: bool) -> list[str]:
+    """What the runner would refuse. It is asked in a process of its own, since no import may cross to it.
+
+    A dry run may be made on a laptop, so what is installed here is not held against it.
+    """
+    specs = [
+        vars(job.spec) | {"provenance": {"runner": {"executor": job.runner and job.runner.executor}}} for job in jobs
+    ]
     paths = [str(folder.parent) for folder in kit.packages().values()]
     python_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *paths]))
     done = subprocess.run(
-        [sys.executable, "-m", "rollcall_runner.preflight"],
-        input=json.dumps([vars(job.spec) for job in jobs]),
+        [sys.executable, "-m", "rollcall_runner.preflight", *([] if dry_run else ["--installed"])],
+        input=json.dumps(specs),
         env={**os.environ, "PYTHONPATH": python_path, "PYTHONSAFEPATH": "1"},
         capture_output=True,
         text=True,

@@ -37,7 +37,11 @@ class Command(NamedTuple):
 
 
 def cache_folder(store: Store, project: Path, runner: Runner) -> Path:
-    return (project / Path(runner.cache_dir).expanduser()).resolve() if runner.cache_dir else store.cache
+    if not runner.cache_dir:
+        return store.cache
+    if "$" in (folder := os.path.expandvars(runner.cache_dir)):
+        raise UserError(f"runner {runner.name}: `cache-dir: {folder}` names a variable that is not set. Export it.")
+    return (project / Path(folder).expanduser()).resolve()
 
 
 @dataclass(frozen=True)

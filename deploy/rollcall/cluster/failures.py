@@ -10,13 +10,15 @@ _SHOWN_LINES = 12
 
 _ADVICE = {
     "gpu-memory": "Lower max-tokens-per-gpu, max-response-len or rollout.gpu-memory-utilization, or use a larger GPU.",
-    "host-memory": "Ask for more host memory (the runner's `sbatch: {mem: ...}`), or use `optimizer: adam`.",
+    "host-memory": "If someone killed it, `rollcall retry` resumes it. Otherwise it needs more host memory: in Slurm, "
+    "set the runner's `sbatch: {mem: ...}`. `optimizer: cpu-adam` takes the most.",
     "disk": "Free space or quota in the runs folder, or move it with ROLLCALL_RUNS; then `rollcall retry`.",
     "import": "Point ENROOT_TEMP_PATH at a node-local disk with room for the unpacked image (50 GB for vLLM), and see "
     "that the node reaches the registry. `rollcall images import` imports ahead, on a machine that does.",
     "overlay": "See that the node reaches a package index, and that the image's Python fits "
     "images/overlay-requirements.txt. `rollcall images import` builds the overlay ahead, on a machine that does.",
-    "launch": "Run `rollcall doctor` on a compute node; with `launcher: none`, install Rollcall's `train` extra.",
+    "launch": "Run `rollcall doctor` on a compute node. With `launcher: none`, install any missing module there; in a "
+    "container, add it to images/overlay-requirements.txt.",
     "time-out": "Raise the time limit, so that the job can start, finish a step and save within it.",
     "node": "The node was at fault, not the job: `rollcall retry` resumes it.",
     "nccl": "Set NCCL_DEBUG=INFO and `rollcall retry`; if one node keeps failing, add `sbatch: {exclude: NODE}`.",

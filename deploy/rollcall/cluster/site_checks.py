@@ -41,7 +41,7 @@ def observe(project: Path, runners: Sequence[Runner]) -> Iterator[Observation]:
         yield from _shared([store.root, project, Path(sys.prefix), *sorted(caches - {store.cache})])
     if any(runner.launcher in ("enroot", "pyxis") for runner in runners) or shutil.which("enroot"):
         yield from _enroot()
-    if any(runner.launcher == "pyxis" for runner in runners) and not _has_pyxis():
+    if any(runner.launcher == "pyxis" for runner in runners) and shutil.which("srun") and not _has_pyxis():
         yield Observation("problem", "pyxis", "srun has no --container-image. Use `launcher: enroot`.")
     yield from _driver(sorted(file for cache in caches for file in (cache / "images").glob("[!.]*.sqsh")))
 

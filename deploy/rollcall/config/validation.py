@@ -10,6 +10,7 @@ from typing import Any
 import jsonschema_rs
 
 from rollcall.config.document import Document
+from rollcall.config.other_names import our_name
 from rollcall.config.problem import Place, Problem, listing
 from rollcall.config.scalars import coerce
 from rollcall.config.schema import Schema, file_schema
@@ -108,7 +109,8 @@ class _Failure:
 
     def near_keys(self) -> dict[str, str]:
         unused = [key for key in self.schema.get("properties", ()) if self.unknown_keys() and key not in self.value]
-        return {key: near for key in self.unknown_keys() if (near := nearest(key.split(":")[0], unused))}
+        guesses = {key: our_name(key, unused) or nearest(key.split(":")[0], unused) for key in self.unknown_keys()}
+        return {key: near for key, near in guesses.items() if near}
 
     def follows_from(self, meant_keys: set[str]) -> bool:
         """Whether spelling those keys rightly would mend this failure too."""
@@ -126,6 +128,8 @@ class _Failure:
             if ":" in key and self.value[key] is None:
                 spaced = key.replace(":", ": ", 1)
                 problem = Problem(place, f"`{key}` has no space after its colon.", f"Write `{spaced}`.", spaced)
+            elif self.value[key] is None and not key[:1].isalpha():
+                problem = Problem(place, f"`{key}` stands where a key belongs.", "Put several values in `[…]`.")
             elif near:
                 problem = Problem(place, f"unknown key `{key}`.", f"Did you mean `{near}`?", near)
             else:
@@ -142,7 +146,8 @@ class _Failure:
             return Problem(self.place, f"{message}.", fix)
         if keyword == "required":
             key = self.error.kind.property
-            return Problem(self.place, f"{self.name} lacks the key `{key}`.", f"Add `{key}`.")
+            meaning = self.schema.get("properties", {}).get(key, {}).get("description", "")
+            return Problem(self.place, f"{self.name} lacks the key `{key}`.", f"Add `{key}`. {meaning}".strip())
         if self.value is None:
             return Problem(
                 self.place, f"{self.name} has no value.", "Give it one, indent what belongs to it, or remove it."
@@ -173,4 +178,6 @@ class _Failure:
             return Problem(self.place, message, f"Write `{listed}`.", listed)
         if "string" in self.types and isinstance(self.value, dict):
             return Problem(self.place, message, "Put quotes around text that holds `: `.")
+        if "path" in self.schema.get("properties", ()) and isinstance(self.value, str):
+            return Problem(self.place, message, f"Write `{{path: {self.value}}}`.")
         return Problem(self.place, message, f"Write {wanted}.")

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import importlib.util
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rollcall.spec import UserError
-from rollcall.spec.data_files import names_a_file
+from rollcall.spec.data_files import meant_file, names_a_file
 from rollcall.spec.slips import did_you_mean
+from rollcall_runner.rl.messages import as_messages
 from rollcall_runner.rl.tables import READERS, Row, column_name, read_rows
 from rollcall_runner.settings import pick
 
@@ -61,12 +61,11 @@ def check_dataset(source: DataSource, project: Path) -> None:
 
 def _local_file(source: DataSource, project: Path) -> Path | None:
     path = project / Path(source.path).expanduser()
-    suffix = path.suffix.lower()
-    if suffix in READERS:
-        if path.is_file():
-            return path
-        beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
-        raise UserError(f"data file {path} does not exist.{did_you_mean(path.name, beside)}")
+    if path.suffix.lower() in READERS and path.is_file():
+        return path
+    near = None if path.exists() else meant_file(path)
+    if near or path.suffix.lower() in READERS:
+        raise UserError(f"data file {path} does not exist.{f' Did you mean `{near}`?' if near else ''}")
     if path.exists() or names_a_file(source.path):
         raise UserError(f"data path {path} is not a file that Rollcall reads. Give one of {', '.join(READERS)}.")
     return None
@@ -86,7 +85,7 @@ def _hub_rows(source: DataSource) -> Iterator[Row]:
 
 
 def _problem(row: Row, source: DataSource) -> Problem:
-    messages = _messages(_cell(row, source.prompt_key, "prompt-key"), row.place)
+    messages = as_messages(_cell(row, source.prompt_key, "prompt-key"), row.place)
     if source.system_prompt is not None and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": source.system_prompt}, *messages]
     return Problem(row.place, messages, _cell(row, source.answer_key, "answer-key"))
@@ -94,6 +93,9 @@ def _problem(row: Row, source: DataSource) -> Problem:
 
 def _cell(row: Row, key: str, setting: str) -> Any:
     name = key if key in row.values else next((n for n in row.values if column_name(n) == column_name(key)), None)
+    outer, _, inner = key.partition(".")
+    if name is None and inner and isinstance(row.values.get(outer), dict):
+        return _cell(Row(row.place, row.values[outer]), inner, setting)
     if name is None:
         raise UserError(
             f"{row.place}: there is no `{key}`, only {', '.join(map(repr, row.values)) or 'an empty row'}."
@@ -103,29 +105,3 @@ def _cell(row: Row, key: str, setting: str) -> Any:
     if value is None or value != value or value == [] or (isinstance(value, str) and not value.strip()):
         raise UserError(f"{row.place}: `{name}` is empty. Fill it in, or remove the row.")
     return value
-
-
-def _messages(prompt: Any, place: str) -> list[dict[str, Any]]:
-    if isinstance(prompt, str):
-        return _embedded_chat(prompt) or [{"role": "user", "content": prompt}]
-    if not _is_chat(prompt):
-        raise UserError(f'{place}: a prompt is text, or a list of {{"role": ..., "content": ...}} messages of text.')
-    if prompt[-1]["role"] == "assistant":
-        raise UserError(f"{place}: the prompt ends with the assistant's reply, which the model should write. Drop it.")
-    return list(prompt)
-
-
-def _embedded_chat(text: str) -> list[dict[str, Any]] | None:
-    """A CSV cell can hold messages only as JSON text."""
-    try:
-        value = json.loads(text) if text.startswith("[") else None
-    except ValueError:
-        return None
-    return value if value and _is_chat(value) else None
-
-
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(message, dict) and isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
-        for message in value
-    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import asyncio
 import copy
 import threading
@@ -12,14 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rollcall.spec import UserError
-from rollcall.spec.slips import did_you_mean
+from rollcall.spec.user_modules import check_environment
 from rollcall_runner.rl import user_code
 from rollcall_runner.rl.dataset import Problem
 from rollcall_runner.rl.user_code import UserCodeFailed
 
 Messages = list[dict[str, Any]]
-_METHODS = {"__init__": "self, messages, answer", "step": "self, reply", "reward": "self", "close": "self"}
 
 
 @dataclass(frozen=True)
@@ -37,23 +34,6 @@ def load_environment(options: Mapping[str, Any], project: Path) -> Environment:
     make = user_code.import_named("environment", "class", options["class"], project)
     limits = options["max-turns"], options.get("max-turn-len"), options["timeout"], options["concurrency"]
     return Environment(make, project, *limits)
-
-
-def check_environment(name: str, project: Path) -> None:
-    path, tree = user_code.read_source("environment", name, project)
-    wanted = name.split(":")[1]
-    classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
-    if not (found := classes.get(wanted)):
-        if user_code.may_bind(tree, wanted):
-            return
-        near = did_you_mean(wanted, classes)
-        raise UserError(f"{path}: there is no class `{wanted}` in it.{near} Correct `environment.class`.")
-    methods = user_code.functions_in(found)
-    for method, parameters in _METHODS.items():
-        if method in methods and not user_code.may_take(methods[method], parameters.count(",") + 1):
-            raise UserError(f"{path}:{methods[method].lineno}: write it as `def {method}({parameters})`.")
-        if method in ("__init__", "step") and not (method in methods or found.bases or found.decorator_list):
-            raise UserError(f"{path}:{found.lineno}: `{wanted}` needs `def {method}({parameters})`.")
 
 
 class Instance:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import statistics
 import time
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from rollcall_runner.rl.prompts import Prompt
 from rollcall_runner.rl.sampler import Sampler
 from rollcall_runner.rl.samples import write_samples
 from rollcall_runner.rollout.engine import Sampling
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,10 @@ class Evaluation:
         if sampler.team.is_first:
             write_samples(self.folder / f"eval-{steps_done:06}.jsonl", steps_done, draw.groups)
         samples = draw.samples
+        reward = statistics.fmean(sample.reward for sample in samples)
+        log.info("Reward on %d held-out prompts after %d steps: %.3f", len(self.prompts), steps_done, reward)
         return {
-            f"{prefix}/reward_mean": statistics.fmean(sample.reward for sample in samples),
+            f"{prefix}/reward_mean": reward,
             f"{prefix}/response_len_mean": statistics.fmean(len(sample.own) for sample in samples),
             f"{prefix}/failures": sum(bool(sample.failure) for sample in samples),
             f"{prefix}/seconds": time.perf_counter() - started,

@@ -77,7 +77,7 @@ def run_rl(
             resumed_at = checkpoints.restore(trainer)
             if settings.get("fixed-samples") and resumed_at == 0:
                 try_both_paths(trainer, prompts, tokenizer, settings, folder)
-            log.info("Training from step %d; log-probs by %s", resumed_at, trainer.logp_backend)
+            log.info("Training from step %d; log-probs by %s", resumed_at + 1, trainer.logp_backend)
         first_step = team.on_first(lambda: resumed_at)
         logprob_samples = None if settings["importance-cap"] else settings["rollout"]["logprob-samples"]
         sampler = Sampler(team, engine, task, settings["algorithm"] != "dr-grpo", logprob_samples)
@@ -147,6 +147,7 @@ def _summary(rows: list[dict[str, Any]]) -> dict[str, Any]:
     evaluations = {"eval_first": rows[0].get("eval_initial/reward_mean"), "eval_last": rows[-1].get("eval/reward_mean")}
     return {
         "steps": len(rows),
+        "updates": sum(row["train/updates"] for row in rows),
         "reward_first": statistics.fmean(rewards[:window]),
         "reward_last": statistics.fmean(rewards[-window:]),
         "fallbacks": rows[-1]["train/rl_kernel_fallback_count"],

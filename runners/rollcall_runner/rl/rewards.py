@@ -7,8 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rollcall.spec import UserError
-from rollcall.spec.slips import did_you_mean
+from rollcall.spec.user_modules import check_reward
 from rollcall_runner.rl import user_code
 from rollcall_runner.rl.dataset import Problem
 from rollcall_runner.rl.user_code import TimeIsUp, UserCodeFailed
@@ -61,16 +60,3 @@ def score(reward: Reward, completion: str, problem: Problem, timeout: float = 60
         message = f"{where}the reward returned {value!r} for the prompt at {problem.place}. Return a finite number."
         raise UserCodeFailed("reward", message)
     return number
-
-
-def check_reward(name: str, project: Path) -> None:
-    if name in _BUILT_IN:
-        return
-    path, tree = user_code.read_source("reward", name, project)
-    wanted, functions = name.split(":")[1], user_code.functions_in(tree)
-    if function := functions.get(wanted):
-        if not user_code.may_take(function, 2):
-            raise UserError(f"{path}:{function.lineno}: write the reward as `def {wanted}(completion, answer)`.")
-    elif not user_code.may_bind(tree, wanted):
-        near = did_you_mean(wanted, functions)
-        raise UserError(f"{path}: there is no function `{wanted}` in it.{near} Correct `reward: {name}`.")

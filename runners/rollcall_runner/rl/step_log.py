@@ -27,7 +27,7 @@ class StepLog:
         self._monitor.record(step, metrics)
         log.info(
             "step %d: reward %.3f, gradient norm %.3g, log-prob gap %.4f, %.1f s",
-            step,
+            step + 1,
             metrics["rollout/reward_mean"],
             metrics["train/grad_norm"],
             metrics["train/rollout_logprob_abs_diff"],

@@ -1,8 +1,7 @@
-"""The user's `module:name`: judged from its source, imported, and called within a time limit."""
+"""The user's `module:name`: imported, and called within a time limit."""
 
 from __future__ import annotations
 
-import ast
 import importlib
 import math
 import numbers
@@ -71,44 +70,6 @@ def import_named(part: str, kind: str, name: str, project: Path) -> Any:
     if not callable(found):
         raise UserError(f"{module.__file__}: there is no {kind} `{attribute}` in it. Correct `{part}: {name}`.")
     return found
-
-
-def read_source(part: str, name: str, project: Path) -> tuple[Path, ast.Module]:
-    """Without running it: its imports may exist only inside the image."""
-    stem = project.joinpath(*name.split(":")[0].split("."))
-    path = next((file for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.is_file()), None)
-    if path is None:
-        raise UserError(f"{part} {name}: there is no file {stem}.py. The module's path starts at the project's root.")
-    try:
-        return path, ast.parse(path.read_bytes(), str(path))
-    except (SyntaxError, ValueError) as error:
-        raise UserError(f"{path}:{getattr(error, 'lineno', 1)}: the {part}'s file is not Python: {error}") from error
-
-
-def functions_in(block: ast.Module | ast.ClassDef) -> dict[str, ast.FunctionDef | ast.AsyncFunctionDef]:
-    return {node.name: node for node in block.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
-
-
-def may_take(function: ast.FunctionDef | ast.AsyncFunctionDef, count: int) -> bool:
-    """Whether a plain call with so many arguments could work."""
-    arguments = function.args
-    positional = len(arguments.posonlyargs) + len(arguments.args)
-    return bool(function.decorator_list) or (
-        isinstance(function, ast.FunctionDef)
-        and positional - len(arguments.defaults) <= count
-        and (positional >= count or arguments.vararg is not None)
-        and None not in arguments.kw_defaults
-    )
-
-
-def may_bind(tree: ast.Module, name: str) -> bool:
-    """Whether an import, an assignment or a conditional definition could give the module this name."""
-    return any(
-        (isinstance(node, ast.alias) and (node.asname or node.name) in (name, "*"))
-        or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id == name)
-        or (isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name)
-        for node in ast.walk(tree)
-    )
 
 
 def where(error: BaseException, folder: Path) -> str:

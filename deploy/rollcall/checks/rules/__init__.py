@@ -27,7 +27,7 @@ CONFIG_RULES = (
     "secret",
 )
 # These judge the repository's other files, in `check` alone.
-REVIEW_RULES = ("enroot-import", "expert-parallel", "server-args", "mtp-chat-template", "line-count")
+REVIEW_RULES = ("project-files", "enroot-import", "expert-parallel", "server-args", "mtp-chat-template", "line-count")
 RULES = CONFIG_RULES + REVIEW_RULES
 
 

@@ -9,6 +9,7 @@ from rollcall.checks.context import Context
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
 from rollcall.registry.answer import FOUND, MISSING, PRIVATE
 from rollcall.registry.resolved import HubRepo
+from rollcall.spec.slips import did_you_mean
 from rollcall.sweep.sources import data_sources, hub_dataset, hub_model
 
 SEVERITY = BLOCKING
@@ -34,7 +35,9 @@ def check(context: Context) -> Iterator[Problem]:
             context.resolved.revisions[str(repo)] = revision
         elif status == MISSING:
             message = f"the {noun} `{repo.name}` does not exist: it is neither a {local} of the project nor on the Hub."
-            yield Problem(place, message, "Correct the name. If it is private, set a valid HF_TOKEN.")
+            yield Problem(
+                place, message + _cached_twin(repo), "Correct the name. If it is private, set a valid HF_TOKEN."
+            )
         elif status == PRIVATE:
             fix = "Check the name. If it is gated, accept its terms on the Hub and set HF_TOKEN for that account."
             yield Problem(place, f"the Hub refuses you the {noun} `{repo.name}` ({answers[repo].detail}).", fix)
@@ -43,8 +46,17 @@ def check(context: Context) -> Iterator[Problem]:
             kind = "" if repo.kind == "model" else " --repo-type dataset"
             fix = f"If the nodes have no internet, run `hf download {repo.name}{kind}` into an HF_HOME that they see."
             yield Problem(
-                place, f"the {noun} `{repo.name}` is not in the local cache, and {cause}.", fix, severity=WARNING
+                place,
+                f"the {noun} `{repo.name}` is not in the local cache, and {cause}.{_cached_twin(repo)}",
+                fix,
+                severity=WARNING,
             )
+
+
+def _cached_twin(repo: HubRepo) -> str:
+    folders = repo.cache_folder.parent.glob(f"{repo.kind}s--*")
+    names = ["/".join(folder.name.split("--")[1:]) for folder in folders if folder != repo.cache_folder]
+    return did_you_mean(repo.name, names)
 
 
 def _repositories(context: Context) -> dict[HubRepo, Place]:

@@ -20,10 +20,11 @@ _KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]*")
 
 def check(context: Context) -> Iterator[Problem]:
     selected = {entry.key for entry in context.entries}
+    taken = {entry.key for entry in context.project.entries}
     for entry in context.project.entries:  # as written: `--set precision=fp32` does not rename an entry
         if entry.key in selected and entry.model_prefix:
             problem = _prefix(entry, context.project.policy.model_prefixes)
-            if problem or (entry.precision and entry.framework and (problem := _key(entry))):
+            if problem or (entry.precision and entry.framework and (problem := _key(entry, taken))):
                 yield problem
 
 
@@ -38,12 +39,13 @@ def _prefix(entry: Entry, known: Sequence[str]) -> Problem | None:
     return None
 
 
-def _key(entry: Entry) -> Problem | None:
+def _key(entry: Entry, taken: set[str]) -> Problem | None:
     key, start = entry.key, f"{entry.model_prefix}-{entry.precision}-"
     family = f"{entry.model_prefix.partition('.')[0]}-{entry.precision}-"  # glm5 for glm5.1
     of_runner = _HARDWARE.findall(entry.runner.lower())
 
     def problem(message: str, better: str, severity: str | None = None) -> Problem:
+        better += f"-{re.sub('[^A-Za-z0-9_.+-]', '-', key)}" if better in taken else ""
         return Problem(entry.place, message, f"Rename it `{better}`, or correct the entry.", better, severity)
 
     hardware, _, rest = key.removeprefix(start if key.startswith(start) else family).partition("-")

@@ -40,7 +40,8 @@ def _node(point: Point, per_node: int | None) -> Iterator[Problem]:
     if not point.entry.multinode or not per_node:
         message = f"the job needs {point.gpus} GPU{'s' * (point.gpus > 1)}, but a node of `{runner}` has {per_node}."
         other = "set `multinode: true`" if per_node and spans_nodes else "correct the runner's `gpus-per-node`"
-        yield Problem(point.place_of(setting), message, f"Use at most {per_node}, or {other}.")
+        fewer = f"Use at most {per_node}" if per_node else f"Remove `{setting}`, use a runner with GPUs"
+        yield Problem(point.place_of(setting), message, f"{fewer}, or {other}.")
     elif point.gpus % per_node:
         message = f"{point.gpus} GPUs are no whole number of nodes of `{runner}`, which have {per_node} each."
         yield Problem(

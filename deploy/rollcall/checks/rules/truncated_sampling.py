@@ -21,3 +21,6 @@ def check(context: Context) -> Iterator[Problem]:
                 fix = f"Use `{name}: {whole}`, and a lower `temperature` if the samples are too wild."
                 replacement = None if place == point.row_place else str(whole)
                 yield Problem(place, f"`{name}: {value}` truncates the sampling.", fix, replacement)
+        if point.settings.get("bad-words"):
+            fix = "Remove it, and have the reward punish those words."
+            yield Problem(point.place_of("bad-words"), "`bad-words` truncates the sampling.", fix)
