@@ -51,6 +51,8 @@ def run(args: argparse.Namespace) -> int:
     for scenario, report, is_gate in content.judgements:
         if is_gate:
             print(printable(f"{report.verdict.upper()} {scenario}: {report.reason}"))
+    for each in content.learning:
+        print(printable(f"{each.arm}: {each.text}"))
     print(f"Report: {(output / PAGE).absolute()}")
     return 0
 

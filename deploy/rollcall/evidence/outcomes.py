@@ -15,14 +15,17 @@ from rollcall.evidence.run import Run
 from rollcall.spec import UserError
 from rollcall.spec.serving import RequestRecord, ServingSummary
 
+Outcomes = dict[tuple[str, int], RequestRecord]  # by prompt and repeat
 
-def read_outcomes(run: Run) -> dict[tuple[str, int], RequestRecord]:
-    """By prompt and repeat."""
+
+def read_outcomes(run: Run) -> Outcomes:
     path = outcomes_file(run)
-    found: dict[tuple[str, int], RequestRecord] = {}
-    if path is None:
-        return found
-    for line, row in read_rows(path) if path == run.folder.requests else _evaluated(path):
+    return outcomes_in(path) if path else {}
+
+
+def outcomes_in(path: Path) -> Outcomes:
+    found: Outcomes = {}
+    for line, row in _evaluated(path) if path.name.startswith("eval-") else read_rows(path):
         record = typed(row, RequestRecord, f"{path}:{line}")
         if found.setdefault((record.prompt, record.repeat), record) is not record:
             raise UserError(f"{path}:{line}: {record.prompt!r} comes twice in repeat {record.repeat}. Keep one.")
@@ -35,7 +38,11 @@ def read_outcomes(run: Run) -> dict[tuple[str, int], RequestRecord]:
 def outcomes_file(run: Run) -> Path | None:
     if run.folder.requests.exists():
         return run.folder.requests
-    return max(run.folder.samples.glob("eval-*.jsonl"), default=None)
+    return max(evaluation_files(run), default=None)
+
+
+def evaluation_files(run: Run) -> list[Path]:
+    return sorted(run.folder.samples.glob(f"eval-{'[0-9]' * 6}.jsonl"))
 
 
 def read_serving(run: Run) -> list[ServingSummary]:

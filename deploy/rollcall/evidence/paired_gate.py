@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from rollcall.evidence.arms import Pair
 from rollcall.evidence.figures import amount, change
 from rollcall.evidence.intervals import ALPHA, correlated_mean, independent_mean
-from rollcall.evidence.outcomes import read_outcomes
+from rollcall.evidence.outcomes import Outcomes, read_outcomes
 from rollcall.evidence.paired import fewest_pairs_for, percentile_changes, percentile_of, sign_flip_p
 from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, NOTE, PASS, Condition
 from rollcall.spec.serving import RequestRecord
@@ -36,9 +36,12 @@ class PairedOutcomes:
 
     @classmethod
     def of(cls, pairs: Sequence[Pair]) -> PairedOutcomes:
+        return cls.matching((read_outcomes(pair.baseline), read_outcomes(pair.candidate)) for pair in pairs)
+
+    @classmethod
+    def matching(cls, sides: Iterable[tuple[Outcomes, Outcomes]]) -> PairedOutcomes:
         records, alone = [], np.zeros(2, dtype=int)
-        for pair in pairs:
-            ours, theirs = map(read_outcomes, pair)
+        for ours, theirs in sides:
             records += [(record, theirs[key]) for key, record in ours.items() if key in theirs]
             alone += len(ours.keys() - theirs.keys()), len(theirs.keys() - ours.keys())
         return cls(records, (int(alone[0]), int(alone[1])))
@@ -103,11 +106,17 @@ def _pairing(outcomes: PairedOutcomes) -> Condition:
     return Condition("outcomes", PASS if enough else INCONCLUSIVE, figures, rule, values)
 
 
+def score_change(outcomes: PairedOutcomes, tests: int) -> Condition | None:
+    scores = outcomes.values(_score)
+    is_accuracy = np.isin([scores.baseline, scores.candidate], (0, 1)).all()
+    name = "accuracy" if is_accuracy else "mean score"
+    return _mean(name, scores, tests, better_sign=1) if scores.prompts.size else None
+
+
 def _measures(outcomes: PairedOutcomes, tests: int, min_gain: float) -> Iterator[Condition]:
-    scores, failures = outcomes.values(_score), outcomes.values(_failed)
-    if scores.prompts.size:
-        is_accuracy = np.isin([scores.baseline, scores.candidate], (0, 1)).all()
-        yield _mean("accuracy" if is_accuracy else "mean score", scores, tests, better_sign=1)
+    if score := score_change(outcomes, tests):
+        yield score
+    failures = outcomes.values(_failed)
     if failures.baseline.any() or failures.candidate.any():
         yield _mean("failed requests", failures, tests, better_sign=-1)
     yield from _latencies(outcomes.values(_latency), tests, min_gain)
@@ -130,7 +139,7 @@ def _mean(name: str, values: _Values, tests: int, better_sign: int) -> Condition
     if len(totals) > 1 and differences.any():
         found["difference"] = interval = independent_mean(_pulls(values), ALPHA / tests)
         figures += f", {change(interval, False)}"
-    figures += f"; {ups:,} up, {downs:,} down; corrected p = {corrected:.2g}: {finding}"
+    figures += f"; {ups:,} up, {downs:,} down; {'corrected ' * (tests > 1)}p = {corrected:.2g}: {finding}"
     return Condition(name, NOTE, figures, "a sign-flip test over prompts, exact for yes-or-no outcomes", found)
 
 

@@ -18,6 +18,7 @@ from rollcall.sweep.axes import flatten
 from rollcall.sweep.select import shown
 
 REWARD = "rollout/reward_mean"
+EVAL_BEFORE, EVAL = "eval_initial/reward_mean", "eval/reward_mean"
 LOSS = "train/loss"
 GRAD_NORM = "train/grad_norm"
 LOGPROB = "train/logprob_mean"
@@ -32,7 +33,7 @@ PEAK_VRAM = "perf/peak_vram_bytes"
 PHASES = ("perf/rollout_s", "perf/reward_s", "perf/train_s", "perf/weight_sync_s")
 _READ_TOGETHER = (
     *(REWARD, LOSS, GRAD_NORM, LOGPROB, GAP, FALLBACKS, FUSED_CALLS, FUSED_TOKENS),
-    *(TOKENS_PER_S, STEP_S, LOGPROB_S, PEAK_VRAM, *PHASES),
+    *(EVAL_BEFORE, EVAL, TOKENS_PER_S, STEP_S, LOGPROB_S, PEAK_VRAM, *PHASES),
 )
 
 

@@ -56,7 +56,7 @@ class Steps:
                 if missing.size and not name.startswith("eval"):
                     figures = f"the {role} lacks {name} at step {missing[0]}"
                     return Condition("finite metrics", INCONCLUSIVE, figures, rule)
-        return Condition("finite metrics", PASS, "at every step of both runs", rule, {"metrics": names})
+        return Condition("finite metrics", PASS, "throughout both runs", rule, {"metrics": names})
 
     def judged(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
         """The baseline's and the candidate's values, step by step."""

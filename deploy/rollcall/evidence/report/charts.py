@@ -61,6 +61,7 @@ def draw_charts(content: Content) -> list[Chart]:
     arms = content.arms
     drawings: dict[str, Callable[[Axes], Legend]] = {
         "Reward": lambda axes: _curves(axes, arms, metric.REWARD),
+        "Held-out reward": lambda axes: _evaluations(axes, arms),
         "Loss": lambda axes: _curves(axes, arms, metric.LOSS),
         "Log-prob gap between trainer and engine": lambda axes: _curves(axes, arms, metric.GAP),
         "Where a step's time goes": lambda axes: _phases(axes, arms),
@@ -120,6 +121,23 @@ def _curves(axes: Axes, arms: Arms, name: str, is_time: bool = False) -> Legend:
             0, 1.5 * np.nanmax([np.nanpercentile(np.asarray(line.get_ydata()), 90) for line in axes.lines] + [1e-6])
         )
     axes.set_xlabel("step" if width == 1 else f"step (means of {width})")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return legend
+
+
+def _evaluations(axes: Axes, arms: Arms) -> Legend:
+    legend = []
+    for colour, arm, jobs in _coloured(arms):
+        by_steps: dict[int, list[float]] = {}
+        for run in (job.run for job in jobs if job.run):
+            for name, later in ((metric.EVAL_BEFORE, 0), (metric.EVAL, 1)):
+                for step in np.flatnonzero(np.isfinite(run.column(name).filled(np.nan))):
+                    by_steps.setdefault(int(step) + later, []).append(run.column(name)[step])
+        if steps := sorted(by_steps):
+            means = [np.mean(by_steps[each]) for each in steps]
+            axes.plot(steps, means, color=colour, linewidth=1.5, marker="." if len(steps) < 40 else "")
+            legend.append((colour, arm))
+    axes.set_xlabel("steps done")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return legend
 

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 from rollcall.checks.secrets import hide_secrets
 from rollcall.evidence.gates import judge_runs
+from rollcall.evidence.learning import before_and_after
 from rollcall.evidence.objects import read_rows
 from rollcall.evidence.outcomes import outcomes_file
 from rollcall.evidence.report.jobs import Job, by_scenario, load
 from rollcall.evidence.run import Run
-from rollcall.evidence.verdict import GateReport
+from rollcall.evidence.verdict import Condition, GateReport
 from rollcall.spec import UserError
 from rollcall.sweep.axes import flatten
+from rollcall.wording import plural
 
 Gates = Mapping[tuple[str, str], Mapping[str, Any]]  # by entry key and scenario name
 MOST_ARMS = 10  # as many as have a colour that can be told from the others
@@ -26,6 +28,21 @@ class Judgement(NamedTuple):
     scenario: str
     report: GateReport
     is_gate: bool  # or only a comparison of the evaluations of a gate's arms
+
+
+class Learning(NamedTuple):
+    """Of a job's held-out prompts."""
+
+    job: str
+    arm: str
+    prompts: int
+    steps: int
+    change: Condition
+
+    @property
+    def text(self) -> str:
+        scope = f"{plural(self.prompts, 'held-out prompt')}, before and after {plural(self.steps, 'step')}"
+        return f"{scope}: {self.change.name} {self.change.figures}"
 
 
 class Completion(NamedTuple):
@@ -45,6 +62,7 @@ class Content:
     judgements: list[Judgement]
     arms: dict[str, list[Job]]  # those with steps or requests; the first MOST_ARMS are drawn one by one
     completions: list[Completion]
+    learning: list[Learning]  # of the first job of each arm that is drawn
 
     @property
     def tally(self) -> str:
@@ -62,7 +80,8 @@ def gather(title: str, jobs: Sequence[Job], gates: Gates) -> Content:
     arms = _arms(jobs)
     shown = [members[0] for members in list(arms.values())[:MOST_ARMS]]
     completions = [each for job in shown for each in _completions(job)]
-    return Content(title, jobs, list(_judgements(jobs, gates)), arms, completions)
+    learning = [each for job in shown for each in _learning(job)]
+    return Content(title, jobs, list(_judgements(jobs, gates)), arms, completions, learning)
 
 
 def _judgements(jobs: Sequence[Job], gates: Gates) -> Iterator[Judgement]:
@@ -101,6 +120,14 @@ def _arms(jobs: Sequence[Job]) -> dict[str, list[Job]]:
         return sum(rewards) / len(rewards) if rewards else -float("inf")
 
     return dict(sorted(arms.items(), key=lambda item: -final_reward(item[1])))
+
+
+def _learning(job: Job) -> Iterator[Learning]:
+    try:
+        if job.run and (found := before_and_after(job.run)):
+            yield Learning(job.id, job.arm, *found)
+    except (UserError, OSError) as error:
+        job.note = job.note or f"Its evaluations cannot be read: {error}"
 
 
 def _completions(job: Job) -> Iterator[Completion]:

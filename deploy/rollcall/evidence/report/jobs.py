@@ -76,6 +76,7 @@ def _figures(run: Run) -> dict[str, float | None]:
         "steps": run.steps_done if run.spec.scenario == "rl" else None,
         "reward_first": _of(np.mean, rewards[:window]),
         "reward_last": _of(np.mean, rewards[-window:]),
+        "eval_reward_first": summary.get("eval_first"),
         "eval_reward": summary.get("eval_last"),
         "step_s": _of(np.mean, steady(run, metric.STEP_S)),
         "logprob_s": _of(np.mean, steady(run, metric.LOGPROB_S)),

@@ -21,7 +21,7 @@ def as_markdown(content: Content) -> str:
     blocks = [f"## Rollcall: {text(content.title)}", f"{plural(len(content.jobs), 'job')}: {text(content.tally)}"]
     for judgement in content.judgements:
         blocks += _judgement(judgement)
-    blocks += [*_jobs(content), *_completions(content)]
+    blocks += [*_learning(content), *_jobs(content), *_completions(content)]
     kept, size = [], 0
     for block in blocks:
         if (size := size + len(block) + 2) > _MOST_CHARACTERS:
@@ -54,6 +54,13 @@ def _judgement(judgement: Judgement) -> Iterator[str]:
         yield _table(["", "condition", "figures", "rule"], rows)
     if len(comparisons) > _MOST_COMPARISONS:
         yield f"And {plural(len(comparisons) - _MOST_COMPARISONS, 'more comparison')} in report.html."
+
+
+def _learning(content: Content) -> Iterator[str]:
+    if content.learning:
+        yield "### Did training help?"
+        rows = (map(text, [each.job, each.arm, each.text]) for each in content.learning)
+        yield _table(["job", "arm", "paired by prompt, with the 95% interval"], rows)
 
 
 def _jobs(content: Content) -> Iterator[str]:

@@ -57,8 +57,9 @@ def as_json(content: Content) -> dict[str, Any]:
         row(job) | {"settings": job.run.spec.settings if job.run else None, "serving": [*map(vars, job.serving)]}
         for job in content.jobs
     ]
+    learning = [each._asdict() | {"change": each.change.values} for each in content.learning]
     head = {"version": REPORT_VERSION, "title": content.title, "gates": judged(True), "evaluations": judged(False)}
-    return dict(json_safe(head | {"jobs": jobs}))
+    return dict(json_safe(head | {"learning": learning, "jobs": jobs}))
 
 
 def _summary_of_manifest(job: Job) -> dict[str, Any] | None:

@@ -1,0 +1,35 @@
+import json
+
+import pytest
+from scipy.stats import binomtest
+from tests.support.runs import step_rows, write_run
+
+from rollcall.cli.main import main
+
+pytestmark = pytest.mark.slow
+
+
+def evaluation(right):
+    return [{"prompt_index": n, "messages": ["?"], "answer": n, "reward": float(n in right)} for n in range(100)]
+
+
+def test_a_report_pairs_the_held_out_prompts_before_and_after(tmp_path, capsys):
+    rows = step_rows(8)
+    rows[0]["eval_initial/reward_mean"], rows[7]["eval/reward_mean"] = 0.2, 0.35
+    last = {"samples/eval-000008.jsonl": evaluation(range(5, 40))}
+    earlier = {"samples/eval-000004.jsonl": evaluation(())}
+    write_run(
+        tmp_path / "runs/a", {"lr": 1}, rows, {"samples/eval-000000.jsonl": evaluation(range(20))} | earlier | last
+    )
+    write_run(tmp_path / "runs/b", {"lr": 2}, rows, earlier | last)  # its starting model was not scored
+    assert main(["report", str(tmp_path / "runs"), "-o", str(tmp_path / "report")]) == 0
+
+    (found,) = json.loads((tmp_path / "report/report.json").read_text())["learning"]
+    change = found["change"]
+    assert (found["job"], found["prompts"], found["steps"], change["up"], change["down"]) == ("a", 100, 8, 20, 5)
+    assert change["p"] == pytest.approx(binomtest(5, 25).pvalue)
+    assert change["difference"] == pytest.approx({"estimate": 0.15, "low": 0.0549, "high": 0.2451}, abs=1e-3)
+    page = (tmp_path / "report/report.html").read_text()
+    for shown in (capsys.readouterr().out, page, (tmp_path / "report/report.md").read_text()):
+        assert "100 held-out prompts, before and after 8 steps: accuracy 0.200 → 0.350" in shown
+    assert "Held-out reward" in page
