@@ -25,7 +25,7 @@ COMMANDS = {
     "status": "show the state of a sweep or job",
     "logs": "print a job's log",
     "cancel": "stop a sweep or job",
-    "retry": "queue failed jobs again",
+    "retry": "resume failed, lost and cancelled jobs",
     "compare": "judge candidate runs against a baseline",
     "report": "draw a sweep as HTML, Markdown, CSV and JSON",
     "verify": "check a run or report against its SHA-256 inventory",
@@ -33,11 +33,16 @@ COMMANDS = {
     "changelog": "add an entry to perf-changelog.yaml",
     "doctor": "check this site's Slurm, enroot and filesystems",
     "schema": "print the JSON Schemas, or write them for editors",
+    "completion": "print the shell's completion script",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(200_000)  # configs make many objects and no garbage, which the collector would keep walking
+    if "_ARGCOMPLETE" in os.environ:  # the shell is asking
+        from rollcall.cli import completion
+
+        completion.answer(_parser([word for word in completion.typed_words() if word in COMMANDS]))
     args = _parse(sys.argv[1:] if argv is None else argv)
     from rollcall.spec import UserError
 
@@ -59,23 +64,32 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 1
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
+def _common_options() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(prog="rollcall", add_help=False, allow_abbrev=False)
     common.add_argument("-C", dest="project", metavar="DIR", help="the project root (default: here, or above)")
-    options, rest = common.parse_known_args(argv)  # first, so that -C may stand anywhere
+    return common
 
+
+def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
+    """It knows the options of the command that `words` begin with."""
     description = "Check, plan and run RL post-training sweeps on Slurm or on this machine."
-    parser = argparse.ArgumentParser(prog="rollcall", description=description, parents=[common])
-    parser.add_argument("--version", action="version", version=_version() if "--version" in rest else "")
+    parser = argparse.ArgumentParser(prog="rollcall", description=description, parents=[_common_options()])
+    parser.add_argument("--version", action="version", version=_version() if "--version" in words else "")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
-        if rest[:1] != [name]:
+        if name not in words[:1]:
             commands.add_parser(name, help=summary)
             continue
         module = importlib.import_module(f"rollcall.cli.{name}")
-        command = commands.add_parser(name, help=summary, description=module.__doc__, parents=[common])
+        command = commands.add_parser(name, help=summary, description=module.__doc__, parents=[_common_options()])
         module.configure(command)
         command.set_defaults(run_command=module.run)
+    return parser
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    options, rest = _common_options().parse_known_args(argv)  # first, so that -C may stand anywhere
+    parser = _parser(rest)
     args = parser.parse_args(rest or ["--help"])
 
     args.project = options.project
