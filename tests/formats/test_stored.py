@@ -1,0 +1,83 @@
+"""Each folder here is a project as a release left it, without its code snapshots. It must open for ever.
+
+Never edit one. When a format changes, add a folder that the new release has written.
+"""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from tests.support.jobs import start_runner
+
+from rollcall.cluster.ledger import Ledger
+from rollcall.cluster.store import Store
+from rollcall.registry.lock import read_lock
+from rollcall.spec import JobSpec, RunFolder
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/configs"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def stored(request, project, tmp_path):
+    return project.at(shutil.copytree(request.param, tmp_path / "stored"))
+
+
+def test_configs_and_the_lock(stored):
+    assert stored.check() == []
+    assert [job["scenario"] for job in stored.plan("tiny-fp32-cpu-vllm")] == ["rl", "replay", "fixed-seq-len"]
+    (pin,) = read_lock(stored.root).values()
+    assert pin.digest in stored.read("images/lock.json") and pin.architectures == ("x86_64",)
+
+
+def test_the_ledger_and_its_batches(stored):
+    jobs = json.loads(stored.run("status", "--json").out)
+    assert [(job["state"], job["step"]) for job in jobs] == [("succeeded", 3), ("succeeded", 0), ("succeeded", 0)]
+    claim, _ = Ledger(Store.of_project(stored.root)).claims[jobs[0]["id"]]
+    assert [spec.id for spec in claim.folder.read().specs] == [job["id"] for job in jobs]
+
+
+@pytest.mark.slow
+def test_run_folders_and_reports(stored, tmp_path):
+    bundles = [str(path.parent) for path in stored.root.glob("runs/**/manifest.json")]
+    assert (len(bundles), stored.run("verify", *bundles).status) == (4, 0)
+    report = json.loads(stored.run("report", "--json").out)
+    trained, replayed, served = report["jobs"]
+    assert (trained["steps"], trained["note"], report["learning"][0]["prompts"]) == (3, "", 2)
+    assert replayed["latency_p50_s"] > 0 and served["serving"][0]["output_tokens_per_s"] == 80
+
+    assert (
+        stored.run("verify", str(stored.root / "runs" / trained["id"]), "--unpack", str(tmp_path / "again")).status == 0
+    )
+    assert stored.at(tmp_path / "again").plan()[0]["settings"].items() >= {"lr": 0.01, "steps": 3}.items()
+
+
+@pytest.mark.slow
+def test_fixed_samples_are_judged(stored):
+    (fused,) = [path.parent for path in stored.root.glob("runs/*/fixed-samples.json")]
+    native = RunFolder(shutil.copytree(fused, fused.with_name("native")))
+    spec = JobSpec.read(native.spec)
+    dataclasses.replace(spec, settings=spec.settings | {"logp": "native"}).write(native.spec)
+    verdict = json.loads(stored.run("compare", str(native.root), str(fused), "--json").out)
+    conditions = {each["name"]: each["verdict"] for each in verdict["comparisons"][0]["conditions"]}
+    assert (conditions["log-prob error"], conditions["gradient error"]) == ("pass", "pass")
+
+
+@pytest.mark.slow
+def test_a_checkpoint_resumes_to_the_weights_that_it_led_to(stored):
+    import torch
+    from safetensors.torch import load_file
+
+    (folder,) = [RunFolder(path.parent) for path in stored.root.glob("runs/*/checkpoints")]
+    expected, earlier = load_file(folder.export / "model.safetensors"), folder.read_metrics()[:2]
+    spec = JobSpec.read(folder.spec)
+    dataclasses.replace(spec, project_dir=str(stored.root), model="./model").write(folder.spec)
+    folder.result.unlink()
+    shutil.rmtree(folder.export)
+
+    runner = start_runner(folder)
+    output, _ = runner.communicate()
+    assert runner.returncode == 0 and "Resumed from" in output, output
+    assert folder.read_metrics()[:2] == earlier
+    torch.testing.assert_close(load_file(folder.export / "model.safetensors"), expected, atol=1e-4, rtol=0)
