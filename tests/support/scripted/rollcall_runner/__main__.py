@@ -15,7 +15,8 @@ warnings = []
 signal.signal(signal.SIGUSR2, lambda *_: warnings.append(True))
 folder = RunFolder(Path(sys.argv[1]))
 spec = JobSpec.read(folder.spec)
-script = dict(word.partition("=")[::2] for word in spec.settings["rollout"]["extra-args"])
+script = dict(word.partition("=")[::2] for word in spec.settings.get("rollout", {}).get("extra-args", ()))
+steps = spec.settings.get("steps", 0)
 options = dict(word.removeprefix("--").split("=") for word in sys.argv[2:])
 node, meeting = int(options.get("node", 0)), Meeting(folder, options["meeting"])
 
@@ -38,7 +39,7 @@ def hold():
 
 
 def reward():
-    if ":" not in spec.settings["reward"]:
+    if ":" not in spec.settings.get("reward", ""):
         return 0.5
     sys.path.insert(0, spec.project_dir)
     module, function = spec.settings["reward"].split(":")
@@ -47,7 +48,8 @@ def reward():
 
 start = {"time": time.time(), "pid": os.getpid(), "environment": dict(os.environ), "code": __file__}
 start |= {"node": node, "address": options.get("address")}
-start["data"] = (Path(spec.project_dir) / spec.settings["data"]["path"]).read_text()
+if "data" in spec.settings and (data := Path(spec.project_dir) / spec.settings["data"]["path"]).exists():
+    start["data"] = data.read_text()
 if "leave-child" in script:
     stubborn = ["sh", "-c", "trap '' TERM; exec sleep 900"]
     start["child"] = subprocess.Popen(stubborn, start_new_session=True).pid
@@ -67,7 +69,7 @@ if "fail" in script and not (folder.root / "go").exists():
     JobResult("failed", script["fail"]).write(folder.result)
     sys.exit(1)
 first = len(folder.read_metrics())
-for step in range(first, spec.settings["steps"]):
+for step in range(first, steps):
     if script.get("hold") == str(step) and (first < step or step == 0 or "hold-again" in script):
         hold()
     if warnings:
@@ -75,6 +77,6 @@ for step in range(first, spec.settings["steps"]):
         print(f"warnings: {len(warnings)}")
         sys.exit(EXIT_INTERRUPTED)
     append(folder.metrics, {"step": step, "rollout/reward_mean": reward(), "perf/step_s": 0.01})
-summary = {"steps": spec.settings["steps"], "reward_first": reward(), "reward_last": reward(), "ended": time.time()}
+summary = {"steps": steps, "reward_first": reward(), "reward_last": reward(), "ended": time.time()}
 JobResult("succeeded", summary=summary).write(folder.result)
 write_run_manifest(spec, folder, sys.argv, 0, {})

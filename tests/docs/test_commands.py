@@ -1,0 +1,80 @@
+"""Each page's `rollcall` commands, run by Bash in their order.
+
+In the project that `init` writes, all runners are made local and the scripted runner does the jobs, so that they end in
+seconds. The first project has the real trainer, on a tiny model.
+"""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tests.support.manual import PAGES, REPO, blocks
+from tests.support.models import tiny_model
+from tests.support.sweeps import SweepProject
+
+pytestmark = pytest.mark.slow
+FIRST_PROJECT, INFERENCEX = REPO / "docs/first-project.md", REPO / "docs/inferencex.md"
+LOCAL = {"executor": "local", "launcher": "none", "gpus-per-node": 8}
+AUTHORSHIP = [f"GIT_{who}_{field}" for who in ("AUTHOR", "COMMITTER") for field in ("NAME", "EMAIL")]
+NO_VERDICT = re.compile(r"^(INCONCLUSIVE: |The gate of \S+ says inconclusive)", re.MULTILINE)
+
+
+def commands(page):
+    lines = [line for block in blocks("sh", "console", pages=[page]) for line in block.text.splitlines()]
+    return [line.removeprefix("$ ") for line in lines if line.removeprefix("$ ").startswith("rollcall ")]
+
+
+def bash(script, project, folder):
+    """The scripted runner's metrics are too few for any gate, so a command may end with that verdict."""
+    path = f"{Path(sys.executable).parent}:{project.environment['PATH']}"
+    own = {"PATH": path, "PRE_COMMIT_HOME": str(project.root.parent / "hooks"), "GIT_CONFIG_GLOBAL": "/dev/null"}
+    environment = project.environment | own | dict.fromkeys(AUTHORSHIP, "test@example.invalid")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    done = subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, text=True, timeout=400, **pipes)
+    assert done.returncode == 0 or NO_VERDICT.search(done.stdout), f"{script}:\n{done.stdout}"
+    assert not re.search(r"Traceback|^rollcall: | failed \(", done.stdout, re.MULTILINE), f"{script}:\n{done.stdout}"
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) and page not in (FIRST_PROJECT, INFERENCEX)], ids=lambda p: p.name
+)
+def test_a_pages_commands(tmp_path, page):
+    project = SweepProject(tmp_path / "project")
+    project.rollcall("init")
+    project.write("configs/runners.yaml", {"runners": dict.fromkeys(("cpu", "gpu", "h100", "mi300x"), LOCAL)})
+    bash("git init -q; git add .; git commit -qm init", project, project.root)
+    try:
+        for command in commands(page):
+            bash(command, project, project.root)
+    finally:
+        project.clean_up()
+
+
+def test_in_a_checkout_of_inferencex(tmp_path):
+    if not (theirs := REPO.parent / "shared/data/inferencex").is_dir():
+        pytest.skip("InferenceX's files are not beside the repository")
+    project = SweepProject(tmp_path / "project")
+    shutil.copytree(theirs, project.root, dirs_exist_ok=True)
+    for command in commands(INFERENCEX):
+        bash(command, project, project.root)
+
+
+def test_the_first_project(tmp_path):
+    shell, folder = SweepProject(tmp_path / "shell", scripted=False), tmp_path / "capitals"
+    start, rest = (block.text for block in blocks("sh", pages=[FIRST_PROJECT]))
+    bash(start, shell, tmp_path)
+    model = tiny_model(tmp_path / "model")
+    for block in blocks("csv", "python", "yaml", pages=[FIRST_PROJECT]):
+        name, _, content = block.text.removeprefix("# ").partition("\n")
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(content.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)))
+    output = bash(rest, shell, folder)
+    assert re.search(r"rollcall check\.+Passed", output) and "Cancelled 2 jobs" in output
+    assert output.count("2 held-out prompts, before and after 4 steps") == 2
+    assert [json.loads(path.read_text())["status"] for path in folder.glob("runs/*/result.json")] == ["succeeded"] * 2
+    assert len(list(folder.glob("runs/*/checkpoints/hf/model.safetensors"))) == 2
