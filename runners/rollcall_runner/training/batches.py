@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 
@@ -55,31 +56,31 @@ class MicroBatch:
     def of(cls, trajectories: list[Trajectory], device: torch.device, multiple: int = 1) -> MicroBatch:
         """One more sequence pads the tokens to a `multiple`, for sequence parallelism to split."""
 
-        def joined(parts: Iterable[Iterable[float]], dtype: torch.dtype) -> torch.Tensor:
-            return torch.tensor(list(itertools.chain.from_iterable(parts)), dtype=dtype, device=device)
+        # NumPy, since the card waits for this, and PyTorch reads a list several times more slowly.
+        def joined(parts: Iterable[np.ndarray]) -> torch.Tensor:
+            return torch.from_numpy(np.concatenate(list(parts))).to(device)
 
-        def repeated(values: Iterable[float], dtype: torch.dtype) -> torch.Tensor:
-            return joined(([value] * len(each.trained) for value, each in zip(values, members, strict=True)), dtype)
+        def repeated(values: Iterable[float], dtype: type) -> torch.Tensor:
+            return joined(np.full(len(its), value, dtype) for value, its in zip(values, rows, strict=True))
 
         members = trajectories or [_FILLER]
         lengths = [len(each) for each in members]
         padding = -sum(lengths) % multiple
-        ends = zip(itertools.accumulate(lengths), members, strict=True)
-        rows = ([end - len(each.response_ids) + place for place in each.trained] for end, each in ends)
+        ids = [np.array(each.prompt_ids + each.response_ids, np.int64) for each in members]
+        rows = [np.fromiter(each.trained, np.int64) + len(each.prompt_ids) - 1 for each in members]
+        logprobs = (each.rollout_logprobs or np.full(len(each.trained), np.nan) for each in members)
         routes = [each.routes for each in members if each.routes is not None]
         return cls(
-            tokens=joined([*(each.prompt_ids + each.response_ids[:-1] for each in members), [0] * padding], torch.long),
+            tokens=joined([*(its[:-1] for its in ids), np.zeros(padding, np.int64)]),
             lengths=lengths + [padding] * (padding > 0),
             routes=torch.cat([*routes, routes[0][:1].expand(padding, -1, -1)]).to(device) if routes else None,
             is_filler=not trajectories,
-            rows=joined(rows, torch.long),
-            sequences=repeated(range(len(members)), torch.long),
-            targets=joined(([each.response_ids[place] for place in each.trained] for each in members), torch.long),
-            advantages=repeated((each.advantage for each in members), torch.float32),
-            weights=repeated((each.weight for each in members), torch.float32),
-            rollout_logprobs=joined(
-                (each.rollout_logprobs or [math.nan] * len(each.trained) for each in members), torch.float32
-            ),
+            rows=joined(its + start for its, start in zip(rows, itertools.accumulate([0, *lengths]), strict=False)),
+            sequences=repeated(range(len(members)), np.int64),
+            targets=joined(own[its + 1] for own, its in zip(ids, rows, strict=True)),
+            advantages=repeated((each.advantage for each in members), np.float32),
+            weights=repeated((each.weight for each in members), np.float32),
+            rollout_logprobs=joined(np.asarray(its, np.float32) for its in logprobs),
         )
 
 
