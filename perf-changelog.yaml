@@ -56,3 +56,9 @@
   description:
     - "Add the three routing arms, for H100s and for one local GPU, and a small concurrency sweep"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - smollm2-bf16-gpu-vllm-learning
+  description:
+    - "Add a longer GSM8K run of SmolLM2-360M that is scored before and after"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

@@ -73,6 +73,33 @@ smollm2-bf16-gpu-vllm-gsm8k:
       - { gpus: 1, logp: [fused, native] }
       gate: { kind: kernel, baseline: { logp: native }, candidate: { logp: fused } }
 
+smollm2-bf16-gpu-vllm-learning:
+  image: vllm/vllm-openai:v0.26.0
+  model: HuggingFaceTB/SmolLM2-360M-Instruct
+  model-prefix: smollm2
+  runner: gpu
+  precision: bf16
+  framework: vllm
+  multinode: false
+  scenarios:
+    rl:
+    - name: learning
+      data: { path: openai/gsm8k, subset: main, prompt-key: question, answer-key: answer }
+      eval: { data: { path: openai/gsm8k, subset: main }, interval: 20 }
+      reward: math
+      steps: 80
+      prompts-per-step: 64
+      samples-per-prompt: 8
+      global-batch-size: 256
+      max-prompt-len: 320
+      max-response-len: 320
+      max-tokens-per-gpu: 16384
+      temperature: 0.8
+      lr: 5e-6
+      rollout: { gpu-memory-utilization: 0.2, extra-args: [--kv-cache-memory-bytes, 12G] }
+      search-space:
+      - { gpus: 1 }
+
 smollm2-bf16-gpu-vllm-serving:
   image: vllm/vllm-openai:v0.26.0
   model: HuggingFaceTB/SmolLM2-135M-Instruct

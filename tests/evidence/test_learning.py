@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from benchmarks.gsm8k_learning import table
 from scipy.stats import binomtest
 from tests.support.runs import step_rows, write_run
 
@@ -33,3 +34,21 @@ def test_a_report_pairs_the_held_out_prompts_before_and_after(tmp_path, capsys):
     for shown in (capsys.readouterr().out, page, (tmp_path / "report/report.md").read_text()):
         assert "100 held-out prompts, before and after 8 steps: accuracy 0.200 → 0.350" in shown
     assert "Held-out reward" in page
+
+
+def test_a_gain_in_form_is_told_from_one_in_working():
+    def sample(completion, reward=0, truncated=False):
+        own = {"completion": completion, "completion_ids": [0], "reward": reward, "truncated": truncated}
+        return own | {"answer": "3 * 400 = 1200\n#### 1,200"}
+
+    right = sample("So 1200.", 1)
+    pairs = [
+        (sample("It is 1,200.0 from 3"), right),
+        (sample("3 and", truncated=True), right),
+        (right, sample("12, 00")),
+    ]
+    rows = {line.split("|")[1].strip(): line.split("|")[2:5] for line in table(pairs)[2:-2]}
+    assert [float(cell) for cell in rows["right"]] == [3, 0.333, 0.667]
+    assert [float(cell) for cell in rows["working: has the right number anywhere"]] == [3, 0.667, 0.667]
+    assert [float(cell) for cell in rows["working: right, where both finished"]] == [2, 0.5, 0.5]
+    assert table(pairs)[-1].startswith("2 became right, of which 1 already had the number. 1 became wrong, of which 0")
