@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import pyarrow
 import torch
 from benchmarks.whole_step.task import LEARNING_RATE, LONGEST_PROMPT, SAMPLES_PER_PROMPT, Step, Task, reward
 from datasets import Dataset
@@ -50,7 +51,8 @@ def train(task: Task, overrides: dict[str, Any]) -> tuple[list[Step], dict[str, 
         disable_tqdm=True,
         **settings,
     )
-    prompts = Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in task.questions()])
+    rows = [{"prompt": [{"role": "user", "content": text}]} for text in task.questions()]
+    prompts = Dataset(pyarrow.Table.from_pylist(rows), fingerprint="prompts")
     trainer = GRPOTrainer(str(task.model), _rewards, args=config, train_dataset=prompts)
     clock = _Clock(trainer)
     trainer.train()

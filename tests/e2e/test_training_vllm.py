@@ -105,6 +105,7 @@ def test_the_engine_follows_the_trainer_and_its_death_ends_the_job(tmp_path):
     # Prompts longer than a block of the prefix cache, and seen again under new weights.
     data = {"path": "prompts.jsonl", "system-prompt": "Take your time. " * 20}
     routed = ROLLOUT | {"router": "cache_aware", "logprob-samples": 8}
+    routed["extra-args"] = [*ROLLOUT.get("extra-args", ()), "--seed=7", "--max_model_len", "500"]
     folder, runner = start(
         tmp_path, routed, steps=STEPS + 1, samples_per_prompt=8, temperature=0.6, data=data, max_prompt_len=400
     )
@@ -131,6 +132,8 @@ def test_the_engine_follows_the_trainer_and_its_death_ends_the_job(tmp_path):
     assert abs(rows[-1]["train/logprob_mean"] - rows[0]["train/logprob_mean"]) > 0.3  # the weights moved far
     assert max(row["train/rollout_logprob_abs_diff"] for row in rows) < 0.05
 
+    started = (folder.logs / "vllm.log").read_text()
+    assert "seed=7," in started and "max_seq_len=500," in started  # the user's flags won over ours
     assert not list(folder.targets.iterdir())
     assert "vllm_router_" in (folder.logs / "prometheus-router-0.txt").read_text()
     assert runner.returncode == 1
