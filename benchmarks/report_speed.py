@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="make the runs here, or use those that are")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as temporary:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:  # Chromium writes as it ends
         folder = (args.keep or Path(temporary)).resolve()
         runs, page = folder / "runs", folder / "report/report.html"
         if not runs.exists():

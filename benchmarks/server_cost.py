@@ -1,0 +1,57 @@
+"""The CPU time that vLLM's HTTP server spends on a token, with the log-probs of all samples and of an eighth of them.
+
+    python -m benchmarks.server_cost [VLLM_FLAG...]
+
+That server is one Python process, so this bounds an engine's speed however fast its GPU is. The model is tiny, and
+vLLM's CPU build will do: name its Python in ROLLCALL_VLLM_PYTHON.
+"""
+
+import asyncio
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import torch
+from tests.support.models import tiny_model
+
+from rollcall_runner.rollout.client import Client
+from rollcall_runner.rollout.engine import Request, Sampling
+from rollcall_runner.rollout.vllm_dialect import VllmDialect
+from rollcall_runner.rollout.vllm_server import VllmServer
+
+SAMPLES, TOKENS, ROUNDS = 256, 128, 3
+FLAGS = f"--max-model-len 256 --max-num-seqs {SAMPLES} --gpu-memory-utilization 0.1 --enforce-eager --dtype float32"
+
+
+async def cost(server: VllmServer, length: int, every: int) -> tuple[float, int]:
+    """The server's CPU seconds, and the tokens."""
+    (process,), sampling = psutil.Process().children(), Sampling(1, length, 1.0, 1.0, 0, [])
+    before = sum(process.cpu_times()[:2])
+    async with Client(server.url, VllmDialect(), socket=server.socket) as client:
+        requests = [Request([5] * 20, sampling, 0, str(n), logprobs=n % every == 0) for n in range(SAMPLES)]
+        completions = await asyncio.gather(*map(client.generate, requests))
+    return sum(process.cpu_times()[:2]) - before, sum(len(each.ids) for each in completions)
+
+
+def microseconds_a_token(server: VllmServer, every: int) -> float:
+    """Beyond what requests for one token cost."""
+    (short_s, few), (long_s, many) = (asyncio.run(cost(server, length, every)) for length in (1, TOKENS))
+    return 1e6 * (long_s - short_s) / (many - few)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, gpus = Path(scratch), range(torch.cuda.is_available())
+        model = tiny_model(folder / "model", num_hidden_layers=1, vocab_size=2048)
+        flags = [*FLAGS.split(), "--disable-uvicorn-access-log", *sys.argv[1:]]
+        with VllmServer(model, flags, gpus, folder, folder / "log", socket_path=folder / "socket") as server:
+            asyncio.run(cost(server, 4, 1))
+            rounds = [[microseconds_a_token(server, every) for every in (1, 8)] for _ in range(ROUNDS)]
+    for name, figures in zip(("all samples", "an eighth"), zip(*rounds, strict=True), strict=True):
+        print(f"log-probs of {name}: {statistics.median(figures):.0f} µs a token")
+
+
+if __name__ == "__main__":
+    main()
