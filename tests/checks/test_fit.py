@@ -5,8 +5,10 @@ import pytest
 import yaml
 from tests.support.project import MASTER, QWEN3_30B, REVISION
 
+from rollcall.cluster import slurm
 from rollcall.cluster.resources import Site, sbatch_options
 from rollcall.config.paths import kit_dir
+from rollcall.spec import UserError
 from rollcall.spec.model_shape import ModelShape
 
 CONFIG = f"../hf/hub/models--org--tiny/snapshots/{REVISION}/config.json"
@@ -85,6 +87,14 @@ def test_plan_shows_each_phase_and_slurm_is_asked_for_the_hosts_memory(project):
     asked = sbatch_options(job.runner, job.spec, 60, Site(ask=False), job.fit.host_bytes)["mem"]
     assert int(asked[:-1]) / 1024 == pytest.approx(planned["memory"]["host_gib"], abs=0.1)
     assert planned["memory"]["host_gib"] > 2000 / 4  # its two GPUs' share of the node
+
+
+def test_a_job_that_no_node_has_the_memory_for_is_refused(project, monkeypatch):
+    with_row(project, FRUGAL)
+    (job,) = project.submission(offline=True).jobs
+    monkeypatch.setattr(slurm, "node_kinds", lambda: [slurm.NodeKind("gpu", True, 64, 400 * 1024, "gpu", 8, None)])
+    with pytest.raises(UserError, match=r"GiB of host memory, but a node of runner \w+ has 380"):
+        sbatch_options(job.runner, job.spec, 60, Site(ask=True), job.fit.host_bytes)
 
 
 def test_the_shipped_reference_workload_fits(project):
