@@ -29,9 +29,9 @@ def problems(spec: JobSpec) -> Iterator[str]:
     if spec.scenario != "rl":
         yield from (f"{place}: {problem}" for problem in _benchmark_complaints(spec, project) if problem)
         return
-    environment = spec.settings.get("environment")
+    environment, longest = spec.settings.get("environment"), spec.settings["max-prompt-len"]
     found = (
-        *(_complaint(check_dataset, source, project) for source in data_sources(spec.settings)),
+        *(_complaint(check_dataset, source, project, longest) for source in data_sources(spec.settings)),
         _complaint(check_reward, spec.settings["reward"], project),
         environment and _complaint(check_environment, environment["class"], project),
         _model_complaint(spec),

@@ -31,6 +31,7 @@ def test_a_sound_job_passes_and_a_fault_is_told_once_without_any_library(tmp_pat
         ({"routing_replay": True}, "only vLLM reports its routing"),
         ({"eval": {"data": {"path": "test.csv"}}}, "test.csv does not exist"),
         ({"max_tokens_per_gpu": 71}, r"64 \+ max-response-len 8 = 72 tokens do not fit max-tokens-per-gpu 71"),
+        ({"max_prompt_len": 2}, r"max-prompt-len 2; the shortest \(.*prompts.jsonl:1\) has 3 words"),
         ({"reward": "my_reward:leters"}, "Did you mean `letters`"),
         ({"rollout": {"router": "cache_aware"}}, "does nothing for the embedded engine"),
         ({"rollout": {"router-program": "smg"}}, "do nothing without a router"),
@@ -44,6 +45,14 @@ def test_a_sound_job_passes_and_a_fault_is_told_once_without_any_library(tmp_pat
 def test_a_doomed_job_is_refused(tmp_path, changes, message):
     (problem,) = problems(small_job(tmp_path, **{"model": "some/model"} | changes))
     assert re.match(f"configs/test-master.yaml:9: .*{message}", problem)
+
+
+def test_one_prompt_that_may_fit_is_enough(tmp_path):
+    spec = small_job(tmp_path, "some/model", max_prompt_len=3)
+    chat = [{"role": role, "content": text} for role, text in [("user", "a b"), ("assistant", "c d e"), ("user", "f")]]
+    rows = [{"prompt": prompt, "answer": 1} for prompt in ("a b c d", chat)]
+    (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert not list(problems(spec))
 
 
 @pytest.mark.parametrize(

@@ -52,11 +52,22 @@ def load_problems(source: DataSource, project: Path) -> list[Problem]:
     return problems
 
 
-def check_dataset(source: DataSource, project: Path) -> None:
+def check_dataset(source: DataSource, project: Path, max_prompt_len: int | None = None) -> None:
     """Read what can be read without a download or a library that the login node lacks."""
     file = _local_file(source, project)
-    if file and (file.suffix.lower() != ".parquet" or importlib.util.find_spec("pyarrow")):
-        load_problems(source, project)
+    if not file or (file.suffix.lower() == ".parquet" and not importlib.util.find_spec("pyarrow")):
+        return
+    shortest = min(load_problems(source, project), key=_fewest_tokens)
+    if max_prompt_len is not None and (words := _fewest_tokens(shortest)) > max_prompt_len:
+        raise UserError(
+            f"every prompt is longer than max-prompt-len {max_prompt_len}; the shortest ({shortest.place}) has "
+            f"{words} words, and a word is at least one token. Raise max-prompt-len."
+        )
+
+
+def _fewest_tokens(problem: Problem) -> int:
+    """Words, since a login node may lack the tokenizer. Chat templates drop parts of the other roles' messages."""
+    return sum(len(each["content"].split()) for each in problem.messages if each["role"] in ("system", "user"))
 
 
 def _local_file(source: DataSource, project: Path) -> Path | None:
