@@ -36,6 +36,15 @@ def test_a_report_pairs_the_held_out_prompts_before_and_after(tmp_path, capsys):
     assert "Held-out reward" in page
 
 
+def test_prompts_that_all_move_alike_get_no_interval(tmp_path, capsys):
+    rows = step_rows(8)
+    rows[0]["eval_initial/reward_mean"], rows[7]["eval/reward_mean"] = 0, 1
+    files = {"samples/eval-000000.jsonl": evaluation(())[:2], "samples/eval-000008.jsonl": evaluation((0, 1))[:2]}
+    write_run(tmp_path / "runs/a", {"lr": 1}, rows, files)
+    assert main(["report", str(tmp_path / "runs"), "-o", str(tmp_path / "report")]) == 0
+    assert "accuracy 0.000 → 1.000; 2 up, 0 down; p = 0.5" in capsys.readouterr().out
+
+
 def test_a_gain_in_form_is_told_from_one_in_working():
     def sample(completion, reward=0, truncated=False):
         own = {"completion": completion, "completion_ids": [0], "reward": reward, "truncated": truncated}

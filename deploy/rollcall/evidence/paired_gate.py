@@ -136,8 +136,9 @@ def _mean(name: str, values: _Values, tests: int, better_sign: int) -> Condition
     found = {"finding": finding, "p": p, "p_corrected": corrected, "up": ups, "down": downs}
     found |= {"baseline": values.baseline.mean(), "candidate": values.candidate.mean()}
     figures = f"{values.baseline.mean():.3f} → {values.candidate.mean():.3f}"
-    if len(totals) > 1 and differences.any():
-        found["difference"] = interval = independent_mean(_pulls(values), ALPHA / tests)
+    pulls = _pulls(values)
+    if np.ptp(pulls) > 1e-9 * np.abs(pulls).max():  # without a spread, an interval would claim certainty
+        found["difference"] = interval = independent_mean(pulls, ALPHA / tests)
         figures += f", {change(interval, False)}"
     figures += f"; {ups:,} up, {downs:,} down; {'corrected ' * (tests > 1)}p = {corrected:.2g}: {finding}"
     return Condition(name, NOTE, figures, "a sign-flip test over prompts, exact for yes-or-no outcomes", found)
