@@ -23,4 +23,5 @@ def new_site(cleanup: ExitStack, jobs: int) -> tuple[AnySlurm, SweepProject]:
     else:
         slurm = FakeSlurm(folder / "slurm")
     project = SweepProject(folder / "project", slurm.prefix, slurm.environment, scripted=False)
-    return slurm, project.configure(SLURM, jobs=jobs, model="HuggingFaceTB/SmolLM2-135M-Instruct")
+    rollout = {"engine": "embedded"}  # or `submit` would want vLLM installed
+    return slurm, project.configure(SLURM, jobs=jobs, model="HuggingFaceTB/SmolLM2-135M-Instruct", rollout=rollout)
