@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rollcall_kernels import backends
-from rollcall_kernels.backward import HeadGrads, backpropagate, rows_with_gradient, slopes_of
+from rollcall_kernels.backward import HeadGrads, backpropagate, rows_with_gradient
 from rollcall_kernels.forward import device_of, score
 from rollcall_kernels.inputs import Inputs, Options
 from rollcall_kernels.state import Kept, Scores
@@ -80,8 +80,8 @@ def _backward(
 
     with device_of(hidden):
         backend = backends.choose(hidden, weight, hidden.dtype)
-        slopes = slopes_of(scores, head, *upstream)
-        live = rows_with_gradient(slopes, head)
+        slopes = backend.slopes(scores, head, *upstream)
+        live = rows_with_gradient(backend, slopes, head)
         backpropagate(backend, hidden, head, slopes, kept, live, on_hidden_grad if wanted.hidden else None, head_grads)
     for reduction in reductions:
         reduction.wait()

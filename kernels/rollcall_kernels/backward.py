@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rollcall_kernels.state import HUGE, NARROWEST_TILE, Backend, Head, Kept, Scores, Slopes, ceil_div
+from rollcall_kernels.state import NARROWEST_TILE, Backend, Head, Kept, Slopes, ceil_div
 
 # Lean mode recomputes this much at a time, but no fewer columns: each slab reads and writes the fp32 hidden gradient.
 SLAB_BYTES = 192 * 2**20
@@ -31,34 +31,13 @@ class HeadGrads(NamedTuple):
     add_to_weight: bool
 
 
-def slopes_of(scores: Scores, head: Head, odds_grad: Tensor, entropy_grad: Tensor | None) -> Slopes:
-    certain = scores.log_odds == torch.inf  # ignored tokens among them, whatever gradient arrives for those
-    target = (odds_grad * head.inverse_temperature).masked_fill_(certain, 0.0)
-    constant, linear = -target, None
-    if entropy_grad is not None and scores.others_entropy is not None:
-        linear = (entropy_grad * -head.inverse_temperature).masked_fill_(certain, 0.0)
-        constant.addcmul_(linear, scores.others_entropy)
-    lse = scores.others_lse.masked_fill(certain, HUGE)
-    return Slopes(target, constant, linear, scores.log_odds, lse, scores.columns)
-
-
-def rows_with_gradient(slopes: Slopes, head: Head) -> LiveRows | None:
-    """None where all tokens are to be worked on.
-
-    Tokens from the end fill the gaps, so the fewest rows of kept exponentials move and none lands on one still needed.
-    """
+def rows_with_gradient(backend: Backend, slopes: Slopes, head: Head) -> LiveRows | None:
+    """None where all tokens are to be worked on."""
     tokens = slopes.target.shape[0]
     if tokens == 0 or (slopes.target.is_cuda and not _worth_a_sync(tokens * head.weight.numel())):
         return None
-    live = slopes.target != 0
-    if slopes.linear is not None:
-        live |= slopes.linear != 0
-    live_so_far = live.cumsum(0)
-    total = live_so_far[-1]
-    count = _read_later(total)
-    positions = torch.arange(tokens, device=live.device)
-    from_the_end = torch.searchsorted(live_so_far, live_so_far - positions + total)
-    return LiveRows(torch.where(live, positions, from_the_end).masked_fill_(positions >= total, -1), count)
+    rows, count = backend.live_rows(slopes)
+    return LiveRows(rows, _read_later(count))
 
 
 def _read_later(number: Tensor) -> Callable[[], int]:
@@ -73,10 +52,6 @@ def _read_later(number: Tensor) -> Callable[[], int]:
         return int(copy)
 
     return read
-
-
-def _of_rows(slopes: Slopes, rows: Tensor | slice) -> Slopes:
-    return Slopes(*(None if field is None else field[rows] for field in slopes))  # type: ignore[arg-type]
 
 
 def _worth_a_sync(multiply_adds: int) -> bool:
@@ -98,17 +73,14 @@ def backpropagate(
     The callbacks let the caller reduce the hidden gradient while the head's is computed, and allocate the head's
     only once the fp32 hidden gradient is gone.
     """
-    vocab, tokens, unmoved = head.weight.shape[0], hidden.shape[0], slopes
-    rows, count = None, tokens
-    if live is not None:
-        rows, slopes = live.rows, _of_rows(slopes, live.rows)
+    vocab, tokens = head.weight.shape[0], hidden.shape[0]
+    rows, count = None if live is None else live.rows, tokens
     if kept is not None and vocab and tokens:
         scale, scaled_hidden = backend.kept_to_grads(hidden, kept, vocab, slopes, rows)
     if live is not None:
         count = live.await_count()
-        rows, slopes = live.rows[:count], _of_rows(slopes, slice(count))
-        if kept is None and count > tokens - ceil_div(tokens, 32):  # too few to be worth a copy of the rest
-            rows, slopes = None, unmoved
+        least_skipped = ceil_div(tokens, 32) if kept is None else 1  # lean mode has to copy the rest
+        rows = live.rows[:count] if tokens - count >= least_skipped else None
     if vocab == 0 or count == 0:
         if on_hidden_grad is not None:
             on_hidden_grad(torch.zeros_like(hidden))
@@ -124,7 +96,9 @@ def backpropagate(
 
     if kept is None:
         grads = head_grads()
-        others = _walk_slabs(backend, hidden if rows is None else hidden[rows], head, slopes, grads, on_hidden_grad)
+        inputs = hidden if rows is None else hidden[rows]
+        others = _walk_slabs(backend, inputs, head, slopes.of(rows), grads, on_hidden_grad)
+        del inputs
         if on_hidden_grad is not None and others is not None:
             on_hidden_grad(finish_hidden_grad(others, None))
     else:
@@ -137,9 +111,9 @@ def backpropagate(
         grads = head_grads()
         _add_others_to_head(logit_grads, scaled_hidden, scale, grads, slice(0, vocab))
     if grads.weight is not None:
-        backend.add_target_grads(hidden, slopes, rows, grads.weight)
+        backend.add_target_grads(hidden, slopes, grads.weight)
     if grads.bias is not None:
-        backend.add_target_grads(hidden.new_ones(hidden.shape[0], 1), slopes, rows, grads.bias[:, None])
+        backend.add_target_grads(hidden.new_ones(hidden.shape[0], 1), slopes, grads.bias[:, None])
 
 
 def _walk_slabs(

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from rollcall_kernels.inputs import Options
-from rollcall_kernels.state import HUGE, IGNORED_TARGET, Backend, Head, Kept, Scores
+from rollcall_kernels.inputs import Options, check_targets
+from rollcall_kernels.state import HUGE, Backend, Head, Kept, Scores
 from rollcall_kernels.torch_backend import merge_parts
 
 
@@ -23,27 +23,19 @@ def score(
     if hidden.shape[0] == 0:
         nothing = hidden.new_empty(0, dtype=torch.float32)
         return Scores(nothing, nothing.clone() if entropy else None, nothing.clone(), nothing.int())
-    target_logits, columns = backend.target_logits(hidden, head, targets, options.vocab_start_index)
     if options.tp_group is not None:
-        return _score_shard(backend, hidden, head, targets, options, entropy, kept, target_logits, columns)
+        return _score_shard(backend, hidden, head, targets, options, entropy, kept)
+    target_logits, columns = backend.target_logits(hidden, head, targets, None)
     lse, others_entropy = backend.reduce_others(hidden, head, target_logits, columns, entropy, kept)
-    _check_targets(targets, columns >= 0)
     return Scores(target_logits - lse, others_entropy, lse, columns)
 
 
 def _score_shard(
-    backend: Backend,
-    hidden: Tensor,
-    head: Head,
-    targets: Tensor,
-    options: Options,
-    entropy: bool,
-    kept: Kept | None,
-    target_logits: Tensor,
-    columns: Tensor,
+    backend: Backend, hidden: Tensor, head: Head, targets: Tensor, options: Options, entropy: bool, kept: Kept | None
 ) -> Scores:
     group, size, rows = options.tp_group, options.global_vocab_size, head.weight.shape[0]
     assert group is not None
+    target_logits, columns = backend.target_logits(hidden, head, targets, options.vocab_start_index)
     start = options.vocab_start_index if size is None else min(options.vocab_start_index, size)
     # Each shard's bounds ride along, as float32 bits, so that checking them needs no exchange of its own.
     bounds = torch.cat([columns.new_full((1,), start), columns.new_full((1,), start + rows)])
@@ -57,7 +49,7 @@ def _score_shard(
     parts = _all_gather(lse[None] if others_entropy is None else torch.stack([lse, others_entropy]), group)
     lse, others_entropy = merge_parts(parts[:, 0], parts[:, 1] if entropy else None)
     vocab = _check_shards(gathered[:, -2:].view(torch.int32), size)
-    _check_targets(targets, (targets >= 0) & (targets < vocab))
+    check_targets(targets, (targets >= 0) & (targets < vocab))
     return Scores(target_logits - lse, others_entropy, lse, columns)
 
 
@@ -79,12 +71,3 @@ def _check_shards(bounds: Tensor, size: int | None) -> Tensor:
     elif not tiled:
         raise ValueError(f"{message} The shards are {bounds.tolist()} and global_vocab_size is {size}.")
     return stops[-1]
-
-
-def _check_targets(targets: Tensor, in_vocabulary: Tensor) -> None:
-    valid = in_vocabulary | (targets == IGNORED_TARGET)
-    message = f"target_ids must be in the vocabulary, or {IGNORED_TARGET} to be ignored."
-    if targets.is_cuda:
-        torch._assert_async(valid.all(), message)
-    elif not valid.all():
-        raise ValueError(f"{message} One is {int(targets[~valid][0])}.")

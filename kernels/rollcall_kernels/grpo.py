@@ -14,7 +14,7 @@ from torch.nn.functional import logsigmoid
 
 from rollcall_kernels import backends
 from rollcall_kernels.autograd import added_to_main_grad, log_odds
-from rollcall_kernels.backward import HeadGrads, backpropagate, slopes_of
+from rollcall_kernels.backward import HeadGrads, backpropagate
 from rollcall_kernels.forward import device_of, score
 from rollcall_kernels.inputs import Inputs, Options, check_budget, check_tensor, prepare, unless_alone
 from rollcall_kernels.state import IGNORED_TARGET, Kept, ceil_div
@@ -159,7 +159,7 @@ class _ChunkedLoss(torch.autograd.Function):
             logp[rows] = part_logp = logsigmoid(scores.log_odds)
             if head_grads is not None:
                 odds_grad = objective.of(rows).losses_and_slopes(part_logp)[1] * torch.sigmoid(-scores.log_odds)
-                slopes = slopes_of(scores, head, odds_grad / unit, None)
+                slopes = backend.slopes(scores, head, odds_grad / unit, None)
                 store = None if hidden_grad is None else lambda grad: hidden_grad.index_copy_(0, rows, grad)
                 backpropagate(backend, part, head, slopes, kept, None, store, lambda: head_grads)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from rollcall_kernels.state import Head
+from rollcall_kernels.state import BAD_TARGET, IGNORED_TARGET, Head
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -100,6 +100,14 @@ def check_tensor(name: str, tensor: Tensor, shape: torch.Size, device: torch.dev
         raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}.")
     if tensor.device != device:
         raise ValueError(f"hidden is on {device} but {name} is on {tensor.device}.")
+
+
+def check_targets(targets: Tensor, in_vocabulary: Tensor) -> None:
+    valid = in_vocabulary | (targets == IGNORED_TARGET)
+    if targets.is_cuda:
+        torch._assert_async(valid.all(), BAD_TARGET)
+    elif not valid.all():
+        raise ValueError(f"{BAD_TARGET} One is {int(targets[~valid][0])}.")
 
 
 def check_budget(memory_budget: int | None) -> None:

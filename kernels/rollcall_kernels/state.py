@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 IGNORED_TARGET = -100
+BAD_TARGET = f"target_ids must be in the vocabulary, or {IGNORED_TARGET} to be ignored."
 # Stands in for infinity where a difference of two must not be NaN. As a target logit it marks an ignored token.
 HUGE = 1e30
 # No back end's tiles are narrower. Rows of exponentials are padded to it, which also aligns them.
@@ -56,7 +57,10 @@ class Scores(NamedTuple):
 
 
 class Slopes(NamedTuple):
-    """The gradient of the raw logits: `target` at the target and q · (constant + linear · log q) elsewhere."""
+    """The gradient of the raw logits: `target` at the target and q · (constant + linear · log q) elsewhere.
+
+    A token without any gradient has HUGE for `others_lse`, so its q is 0, and −1 for its column.
+    """
 
     target: Tensor
     constant: Tensor
@@ -65,6 +69,11 @@ class Slopes(NamedTuple):
     others_lse: Tensor
     columns: Tensor
 
+    def of(self, rows: Tensor | None) -> "Slopes":
+        if rows is None:
+            return self
+        return Slopes(*(None if field is None else field[rows] for field in self))  # type: ignore[arg-type]
+
 
 class Backend(Protocol):
     """The steps that touch a whole row. `rows`, where given, is the token that each row of the work stands for."""
@@ -72,13 +81,25 @@ class Backend(Protocol):
     @property
     def name(self) -> str: ...
 
-    def target_logits(self, hidden: Tensor, head: Head, targets: Tensor, start: int) -> tuple[Tensor, Tensor]:
-        """Each target's z (0 if another rank has it, HUGE if ignored) and its column."""
+    def target_logits(self, hidden: Tensor, head: Head, targets: Tensor, start: int | None) -> tuple[Tensor, Tensor]:
+        """Each target's z (0 if another rank has it, HUGE if ignored) and its column.
+
+        `start` is the id of a shard's first row. None means the whole head, where a missing target is an error.
+        """
 
     def reduce_others(
         self, hidden: Tensor, head: Head, target_logits: Tensor, columns: Tensor, entropy: bool, kept: Kept | None
     ) -> tuple[Tensor, Tensor | None]:
         """others_lse and others_entropy over this rank's head. Fills `kept`."""
+
+    def slopes(self, scores: Scores, head: Head, odds_grad: Tensor, entropy_grad: Tensor | None) -> Slopes:
+        """A token whose log-odds are infinite has none, whatever gradient arrives for it."""
+
+    def live_rows(self, slopes: Slopes) -> tuple[Tensor, Tensor]:
+        """A row for each token: first the tokens that have a gradient, then −1. And how many those are.
+
+        Later tokens fill the gaps, so the fewest rows of kept exponentials move and none lands on one still needed.
+        """
 
     def kept_to_grads(
         self, hidden: Tensor, kept: Kept, vocab: int, slopes: Slopes, rows: Tensor | None
@@ -97,5 +118,5 @@ class Backend(Protocol):
     ) -> None:
         """out[rows] = others · scale + the targets' part."""
 
-    def add_target_grads(self, inputs: Tensor, slopes: Slopes, rows: Tensor | None, out: Tensor) -> None:
-        """out[column] += Σ slopes.target · inputs[rows] over the column's tokens, in fp32 and in a fixed order."""
+    def add_target_grads(self, inputs: Tensor, slopes: Slopes, out: Tensor) -> None:
+        """out[column] += Σ slopes.target · inputs over the column's tokens, in fp32 and in a fixed order."""

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from rollcall_kernels.state import HUGE, IGNORED_TARGET, Head, Kept, Slopes
+from rollcall_kernels.inputs import check_targets
+from rollcall_kernels.state import HUGE, IGNORED_TARGET, Head, Kept, Scores, Slopes
 
 SLAB = 1024
 # exp() of anything lower is a denormal number, which a CPU multiplies a hundred times slower.
@@ -16,9 +17,11 @@ LOWEST_EXPONENT = -60.0
 class TorchBackend:
     name = "torch"
 
-    def target_logits(self, hidden: Tensor, head: Head, targets: Tensor, start: int) -> tuple[Tensor, Tensor]:
-        columns = targets - start
+    def target_logits(self, hidden: Tensor, head: Head, targets: Tensor, start: int | None) -> tuple[Tensor, Tensor]:
+        columns = targets - (start or 0)
         here = (columns >= 0) & (columns < len(head.weight))
+        if start is None:
+            check_targets(targets, here)
         logits = hidden.new_zeros(len(hidden), dtype=torch.float32)
         if len(head.weight):
             picked = columns * here
@@ -45,10 +48,28 @@ class TorchBackend:
         lse, others_entropy = merge_parts(torch.stack(lses), torch.stack(entropies) if entropy else None)
         return lse.masked_fill_(target_logits >= HUGE, -torch.inf), others_entropy
 
+    def slopes(self, scores: Scores, head: Head, odds_grad: Tensor, entropy_grad: Tensor | None) -> Slopes:
+        certain = scores.log_odds == torch.inf
+        target = (odds_grad * head.inverse_temperature).masked_fill_(certain, 0.0)
+        constant, linear, idle = -target, None, target == 0
+        if entropy_grad is not None and scores.others_entropy is not None:
+            linear = (entropy_grad * -head.inverse_temperature).masked_fill_(certain, 0.0)
+            constant.addcmul_(linear, scores.others_entropy)
+            idle &= linear == 0
+        lse, columns = scores.others_lse.masked_fill(idle, HUGE), scores.columns.masked_fill(idle, -1)
+        return Slopes(target, constant, linear, scores.log_odds, lse, columns)
+
+    def live_rows(self, slopes: Slopes) -> tuple[Tensor, Tensor]:
+        live = slopes.others_lse != HUGE
+        live_so_far, positions = live.cumsum(0), torch.arange(len(live), device=live.device)
+        total = live_so_far[-1]
+        from_the_end = torch.searchsorted(live_so_far, live_so_far - positions + total)
+        return torch.where(live, positions, from_the_end).masked_fill_(positions >= total, -1), total
+
     def kept_to_grads(
         self, hidden: Tensor, kept: Kept, vocab: int, slopes: Slopes, rows: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        tokens = slice(None) if rows is None else rows
+        tokens, slopes = slice(None) if rows is None else rows, slopes.of(rows)
         for index, first in enumerate(range(0, vocab, SLAB)):
             span = slice(first, min(first + SLAB, vocab))
             factor = _exp(kept.shifts[index, tokens] - slopes.others_lse)
@@ -63,13 +84,14 @@ class TorchBackend:
     def finish_hidden_grad(
         self, others: Tensor, scale: Tensor | None, weight: Tensor, slopes: Slopes, rows: Tensor | None, out: Tensor
     ) -> None:
+        slopes = slopes.of(rows)
         grad = weight[slopes.columns.clamp(min=0)] * (slopes.target * (slopes.columns >= 0))[:, None]
         grad += others if scale is None else others * scale[:, None]
         out[slice(None) if rows is None else rows] = grad.to(out.dtype)
 
-    def add_target_grads(self, inputs: Tensor, slopes: Slopes, rows: Tensor | None, out: Tensor) -> None:
+    def add_target_grads(self, inputs: Tensor, slopes: Slopes, out: Tensor) -> None:
         here = slopes.columns >= 0
-        terms = (inputs if rows is None else inputs[rows])[here] * slopes.target[here, None]
+        terms = inputs[here] * slopes.target[here, None]
         columns, groups = slopes.columns[here].unique(return_inverse=True)
         sums = out[columns].float()
         # Of PyTorch's two ways to add by index, each device has one with a fixed order.

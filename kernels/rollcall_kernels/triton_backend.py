@@ -9,11 +9,13 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from rollcall_kernels import triton_gemm, triton_rows
-from rollcall_kernels.state import Head, Kept, Slopes, ceil_div
+from rollcall_kernels import triton_gemm, triton_rows, triton_slopes
+from rollcall_kernels.inputs import check_targets
+from rollcall_kernels.state import Head, Kept, Scores, Slopes, ceil_div
 
 # Without kept exponentials, tokens are taken in chunks whose per-tile sums fit this.
 SUMS_BYTES = 56 * 2**20
+LIVE_BLOCK = 4096
 
 
 @dataclass(frozen=True)
@@ -43,14 +45,16 @@ class TritonBackend:
     def name(self) -> str:
         return "triton-tma" if self.tma else "triton"
 
-    def target_logits(self, hidden: Tensor, head: Head, targets: Tensor, start: int) -> tuple[Tensor, Tensor]:
+    def target_logits(self, hidden: Tensor, head: Head, targets: Tensor, start: int | None) -> tuple[Tensor, Tensor]:
         tokens, width = hidden.shape
         logits = hidden.new_empty(tokens, dtype=torch.float32)
         columns = hidden.new_empty(tokens, dtype=torch.int32)
         triton_rows.target_logits[(tokens,)](
-            hidden, head.weight, head.bias, targets, logits, columns, start, head.weight.shape[0],
-            head.inverse_temperature, width, _row_block(width),
+            hidden, head.weight, head.bias, targets, logits, columns, start or 0, head.weight.shape[0],
+            head.inverse_temperature, width, _row_block(width), start is None and hidden.is_cuda,
         )  # fmt: skip
+        if start is None and not hidden.is_cuda:
+            check_targets(targets, columns >= 0)
         return logits, columns
 
     def reduce_others(
@@ -76,12 +80,29 @@ class TritonBackend:
         )
         return lse, others_entropy
 
+    def slopes(self, scores: Scores, head: Head, odds_grad: Tensor, entropy_grad: Tensor | None) -> Slopes:
+        odds, entropy, lse, columns = scores
+        entropy_grad = None if entropy is None or entropy_grad is None else entropy_grad.contiguous()
+        new, tokens = torch.empty_like, odds.shape[0]
+        out = Slopes(new(odds), new(odds), None if entropy_grad is None else new(odds), odds, new(lse), new(columns))
+        triton_slopes.slopes[(ceil_div(tokens, 1024),)](
+            odds, None if entropy_grad is None else entropy, lse, columns, odds_grad.contiguous(), entropy_grad,
+            out.target, out.constant, out.linear, out.others_lse, out.columns, tokens, head.inverse_temperature, 1024,
+        )  # fmt: skip
+        return out
+
+    def live_rows(self, slopes: Slopes) -> tuple[Tensor, Tensor]:
+        rows, movers = torch.empty_like(slopes.columns), torch.empty_like(slopes.columns)
+        count = rows.new_empty(())
+        triton_slopes.live_rows[(1,)](slopes.others_lse, movers, rows, count, len(rows), LIVE_BLOCK, num_warps=8)
+        return rows, count
+
     def kept_to_grads(
         self, hidden: Tensor, kept: Kept, vocab: int, slopes: Slopes, rows: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        count, (tokens, width), tile_width = slopes.target.shape[0], hidden.shape, self.tile[1]
-        scale, scaled_hidden = torch.empty_like(slopes.target), hidden.new_empty(count, width)
-        triton_rows.kept_to_grads[(count,)](
+        (tokens, width), tile_width = hidden.shape, self.tile[1]
+        scale, scaled_hidden = torch.empty_like(slopes.target), torch.empty_like(hidden)
+        triton_rows.kept_to_grads[(tokens,)](
             kept.exps, kept.shifts, hidden, rows, slopes.log_odds, slopes.others_lse, slopes.constant, slopes.linear,
             scale, scaled_hidden, tokens, ceil_div(vocab, tile_width), kept.exps.stride(0),
             width, _row_block(width), tile_width, 4096 // tile_width, hidden.dtype == torch.float16,
@@ -101,12 +122,12 @@ class TritonBackend:
             others, scale, weight, slopes.target, slopes.columns, rows, out, width, block
         )
 
-    def add_target_grads(self, inputs: Tensor, slopes: Slopes, rows: Tensor | None, out: Tensor) -> None:
-        count, width = slopes.target.shape[0], inputs.shape[1]
+    def add_target_grads(self, inputs: Tensor, slopes: Slopes, out: Tensor) -> None:
+        count, width = inputs.shape
         block = min(_row_block(width), 1024)
         sorted_columns, order = slopes.columns.sort(stable=True)
         triton_rows.add_target_grads[(count, ceil_div(width, block))](
-            inputs, slopes.target, sorted_columns, order, rows, out, count, width, block, BR=4
+            inputs, slopes.target, sorted_columns, order, out, count, width, block, BR=4
         )
 
     def _logit_tiles(

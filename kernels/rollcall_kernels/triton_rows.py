@@ -8,6 +8,7 @@ from rollcall_kernels import state
 from rollcall_kernels.triton_tile import FLOOR, HEADROOM, HUGE, LN_2, LOG2_E
 
 IGNORED_TARGET = tl.constexpr(state.IGNORED_TARGET)
+BAD_TARGET = tl.constexpr(state.BAD_TARGET)
 
 
 @triton.jit
@@ -18,15 +19,18 @@ def _token_of(rows, row):
     return token.to(tl.int64)
 
 
-@triton.jit(do_not_specialize=["start", "vocab"], do_not_specialize_on_alignment=["targets"])
+@triton.jit(do_not_specialize=["start", "vocab"], do_not_specialize_on_alignment=["targets"], debug=True)
 def target_logits(
     hidden, weight, bias, targets, logits, columns, start, vocab, inverse_temperature,
-    D: tl.constexpr, BLOCK: tl.constexpr,
+    D: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
 ):  # fmt: skip
+    """Without `debug`, Triton would drop the assertion."""
     token = tl.program_id(0).to(tl.int64)
     target = tl.load(targets + token)
     column = target - start
     here = (column >= 0) & (column < vocab)
+    if WHOLE:
+        tl.device_assert(here | (target == IGNORED_TARGET), BAD_TARGET)
     products = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, D, BLOCK):
         depth = first + tl.arange(0, BLOCK)
@@ -80,11 +84,11 @@ def kept_to_grads(
     token = _token_of(rows, row)
     if token < 0:
         return
-    odds, factor = tl.load(log_odds + row), tl.load(constant + row)
+    odds, factor = tl.load(log_odds + token), tl.load(constant + token)
     scale = factor * tl.exp(tl.minimum(odds, 87.0))  # further up exp() overflows, and the factor is zero anyway
     if (token != row) | (odds < (1 - HEADROOM) * LN_2) | (NARROW or linear is not None):
         scale = 1.0
-        lse = tl.load(others_lse + row) * LOG2_E
+        lse = tl.load(others_lse + token) * LOG2_E
         for first in range(0, tiles, BT):
             tile = first + tl.arange(0, BT)
             offsets = tile[:, None] * BN + tl.arange(0, BN)[None, :]
@@ -93,7 +97,7 @@ def kept_to_grads(
             q *= tl.exp2(tl.minimum(shift - lse, 126.0))[:, None]
             grads = q * factor
             if linear is not None:
-                grads += q * tl.maximum(tl.log2(q), FLOOR) * (tl.load(linear + row) * LN_2)
+                grads += q * tl.maximum(tl.log2(q), FLOOR) * (tl.load(linear + token) * LN_2)
             tl.store(exps + row * pitch + offsets, grads.to(exps.dtype.element_ty), offsets < pitch)
     tl.store(scales + row, scale)
     for first in range(0, D, BLOCK):
@@ -105,19 +109,19 @@ def kept_to_grads(
 @triton.jit
 def finish_hidden_grad(others, scales, weight, slopes, columns, rows, out, D: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
-    depth = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token, depth = _token_of(rows, row), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     grad = tl.load(others + row * D + depth, depth < D)
     if scales is not None:
         grad *= tl.load(scales + row)
-    column = tl.load(columns + row).to(tl.int64)
+    column = tl.load(columns + token).to(tl.int64)
     target_row = tl.load(weight + column * D + depth, (depth < D) & (column >= 0), 0.0).to(tl.float32)
-    grad += tl.load(slopes + row) * target_row
-    tl.store(out + _token_of(rows, row) * D + depth, grad.to(out.dtype.element_ty), depth < D)
+    grad += tl.load(slopes + token) * target_row
+    tl.store(out + token * D + depth, grad.to(out.dtype.element_ty), depth < D)
 
 
 @triton.jit(do_not_specialize=["count"])
 def add_target_grads(
-    inputs, slopes, sorted_columns, order, rows, out, count, D: tl.constexpr, BLOCK: tl.constexpr, BR: tl.constexpr
+    inputs, slopes, sorted_columns, order, out, count, D: tl.constexpr, BLOCK: tl.constexpr, BR: tl.constexpr
 ):  # fmt: skip
     """The first of each run of equal columns adds up the whole run."""
     first = tl.program_id(0)
@@ -128,10 +132,10 @@ def add_target_grads(
         while tl.load(sorted_columns + first, first < count, -1) == column:
             places = first + tl.arange(0, BR)
             in_run = tl.load(sorted_columns + places, places < count, -1) == column
-            row = tl.load(order + places, in_run, 0)
-            pointers = inputs + _token_of(rows, row)[:, None] * D + depth[None, :]
+            token = tl.load(order + places, in_run, 0)
+            pointers = inputs + token[:, None] * D + depth[None, :]
             values = tl.load(pointers, in_run[:, None] & (depth < D)[None, :], 0.0).to(tl.float32)
-            terms += values * tl.load(slopes + row, in_run, 0.0)[:, None]
+            terms += values * tl.load(slopes + token, in_run, 0.0)[:, None]
             first += BR
         destination = out + column.to(tl.int64) * D + depth
         total = tl.load(destination, depth < D).to(tl.float32) + tl.sum(terms, 0)

@@ -32,6 +32,7 @@ def small_thresholds(request, monkeypatch):
     monkeypatch.setattr("rollcall_kernels.grpo.CHUNK_STEP", 8)
     monkeypatch.setattr("rollcall_kernels.torch_backend.SLAB", 256)
     monkeypatch.setattr("rollcall_kernels.triton_backend.SUMS_BYTES", 0)
+    monkeypatch.setattr("rollcall_kernels.triton_backend.LIVE_BLOCK", 16)
 
 
 @pytest.fixture(autouse=True)

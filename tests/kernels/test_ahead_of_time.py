@@ -3,7 +3,6 @@
 from types import SimpleNamespace
 
 import pytest
-import torch
 import triton
 from tests.kernels.reference import BF16, FP32, make_case, run
 from triton.backends.compiler import GPUTarget
@@ -12,6 +11,7 @@ from rollcall_kernels.backward import LiveRows
 from rollcall_kernels.triton_backend import TritonBackend
 
 KERNELS = {"target_logits", "logit_tiles", "merge_tiles", "kept_to_grads", "finish_hidden_grad", "add_target_grads"}
+KERNELS |= {"slopes", "live_rows"}
 # Target, shared memory a block (sm80's tiles also serve sm86, sm89 and sm120, which have less), matrix instruction.
 CARDS = {
     "sm80": (GPUTarget("cuda", 80, 32), 99 * 1024, "mma.sync"),
@@ -35,11 +35,8 @@ def compile_instead_of_launching(monkeypatch, arch, backend):
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     monkeypatch.setattr("rollcall_kernels.backends.choose", lambda *_: backend)
     # Nothing runs, so whatever would read a result is left out.
-    monkeypatch.setattr("rollcall_kernels.forward._check_targets", lambda *_: None)
-    monkeypatch.setattr(
-        "rollcall_kernels.autograd.rows_with_gradient",
-        lambda slopes, _: LiveRows(torch.arange(len(slopes.target)), lambda: 2),
-    )
+    monkeypatch.setattr("rollcall_kernels.triton_backend.check_targets", lambda *_: None)
+    monkeypatch.setattr("rollcall_kernels.backward.LiveRows", lambda rows, _: LiveRows(rows.zero_(), lambda: 2))
     return compiled
 
 

@@ -146,6 +146,13 @@ def test_ignored_targets_and_zero_gradients_are_skipped(device, mode, entropy):
     assert not results["hidden"][[0, 5, 18] if entropy else [0, 1, 2, 5, 7, 12, 16, 18]].any()
 
 
+@pytest.mark.parametrize("idle", [slice(0, 30), slice(20, None), slice(1, None, 2), slice(1, None)], ids=str)
+def test_any_pattern_of_zero_gradients(device, idle):
+    case = make_case(device, tokens=50, vocab=300)
+    case.logp_grad[idle] = 0
+    assert_exact(case, run(case, mode="fast"))
+
+
 @modes
 def test_one_ignored_target_among_many(device, mode):
     case = make_case(device, tokens=40, vocab=300, entropy=True)
