@@ -14,6 +14,8 @@ SLAB_COLUMNS = 4096
 # Waiting for the number of tokens with a gradient costs the host its lead over the card. Below this many multiply-adds
 # a product (about 1.5 ms on an H200), the card would then run dry before the next pass is queued.
 WORTH_A_SYNC = 2**39
+# While the host wakes up and queues the rest, the card does this many (0.5 ms) of the hidden gradient, for all tokens.
+HEAD_START = 3 * 2**36
 
 
 class LiveRows(NamedTuple):
@@ -77,6 +79,11 @@ def backpropagate(
     rows, count = None if live is None else live.rows, tokens
     if kept is not None and vocab and tokens:
         scale, scaled_hidden = backend.kept_to_grads(hidden, kept, vocab, slopes, rows)
+        if on_hidden_grad is not None:
+            others = torch.empty_like(hidden, dtype=torch.float32)
+            early = 0 if live is None else _early_columns(hidden, vocab)
+            if early:
+                _product(kept.exps[:, :early], head.weight[:early], others, add=False)
     if live is not None:
         count = live.await_count()
         least_skipped = ceil_div(tokens, 32) if kept is None else 1  # lean mode has to copy the rest
@@ -97,23 +104,26 @@ def backpropagate(
     if kept is None:
         grads = head_grads()
         inputs = hidden if rows is None else hidden[rows]
-        others = _walk_slabs(backend, inputs, head, slopes.of(rows), grads, on_hidden_grad)
+        recomputed = _walk_slabs(backend, inputs, head, slopes.of(rows), grads, on_hidden_grad)
         del inputs
-        if on_hidden_grad is not None and others is not None:
-            on_hidden_grad(finish_hidden_grad(others, None))
+        if on_hidden_grad is not None and recomputed is not None:
+            on_hidden_grad(finish_hidden_grad(recomputed, None))
     else:
-        logit_grads, scale, scaled_hidden = kept.exps[:count, :vocab], scale[:count], scaled_hidden[:count]
         if on_hidden_grad is not None:
-            others = torch.empty_like(scaled_hidden, dtype=torch.float32)
-            _product(logit_grads, head.weight, others, add=False)
-            on_hidden_grad(finish_hidden_grad(others, scale))
+            others = others[:count]
+            _product(kept.exps[:count, early:vocab], head.weight[early:], others, add=early > 0)
+            on_hidden_grad(finish_hidden_grad(others, scale[:count]))
             del others
         grads = head_grads()
-        _add_others_to_head(logit_grads, scaled_hidden, scale, grads, slice(0, vocab))
+        _add_others_to_head(kept.exps[:count, :vocab], scaled_hidden[:count], scale[:count], grads, slice(0, vocab))
     if grads.weight is not None:
         backend.add_target_grads(hidden, slopes, grads.weight)
     if grads.bias is not None:
         backend.add_target_grads(hidden.new_ones(hidden.shape[0], 1), slopes, grads.bias[:, None])
+
+
+def _early_columns(hidden: Tensor, vocab: int) -> int:
+    return min(HEAD_START // hidden.numel(), vocab // 4) // NARROWEST_TILE * NARROWEST_TILE
 
 
 def _walk_slabs(
