@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -83,6 +84,7 @@ class _Clock(TrainerCallback):
         ended = _now()
         training_s = ended - self._began - self._counts.pop("sampling_s")
         self.steps.append(Step(**{"weight_sync_s": 0, **self._counts}, ended_at=ended, training_s=training_s))
+        print(f"TRL: {self.steps[-1]}", file=sys.stderr, flush=True)
 
     def _count_tokens(self, generate: Callable[..., Any], **options: Any) -> Any:
         outputs = generate(**options)

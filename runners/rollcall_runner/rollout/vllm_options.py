@@ -29,6 +29,7 @@ def rollout_arguments(options: ServerOptions, dtype: torch.dtype, number: int) -
         *("--max-model-len", str(options.max_prompt_len + options.max_response_len)),
         *("--gpu-memory-utilization", str(options.gpu_memory_utilization)),
         *("--tensor-parallel-size", str(options.rollout_tp)),
+        *("--distributed-executor-backend", "mp"),  # on one GPU too: the scheduler and the worker then each have a core
         *("--seed", str(options.seed * 1000 + number)),
         *("--logprobs-mode", "processed_logprobs"),  # after temperature, as the trainer computes them
         *("--generation-config", "vllm"),
