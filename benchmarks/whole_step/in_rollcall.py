@@ -21,7 +21,8 @@ def train(task: Task, overrides: list[str]) -> list[Step]:
     _write_project(task, project)
     command = [sys.executable, "-m", "rollcall", "-C", str(project), "run", "--yes", "--offline"]
     command += [f"--set={each}" for each in overrides]
-    subprocess.run(command, env=os.environ | {"ROLLCALL_RUNS": str(project / "runs")}, stdout=sys.stderr, check=True)
+    if subprocess.call(command, env=os.environ | {"ROLLCALL_RUNS": str(project / "runs")}, stdout=sys.stderr):
+        sys.exit("Rollcall's side failed: see above.")
     folder = RunFolder(max(project.glob("runs/*/result.json"), key=os.path.getmtime).parent)
     tokenizer = AutoTokenizer.from_pretrained(task.model)
     return [_step(row, folder.samples / f"step-{row['step']:06}.jsonl", tokenizer) for row in folder.read_metrics()]
