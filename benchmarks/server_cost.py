@@ -6,6 +6,7 @@ That server is one Python process, so this bounds an engine's speed however fast
 vLLM's CPU build will do: name its Python in ROLLCALL_VLLM_PYTHON.
 """
 
+import argparse
 import asyncio
 import statistics
 import sys
@@ -16,6 +17,8 @@ import psutil
 import torch
 from tests.support.models import tiny_model
 
+from rollcall.spec import UserError
+from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.rollout.client import Client
 from rollcall_runner.rollout.engine import Request, Sampling
 from rollcall_runner.rollout.vllm_dialect import VllmDialect
@@ -42,10 +45,12 @@ def microseconds_a_token(server: VllmServer, every: int) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    own_flags = parser.parse_known_args()[1]
     with tempfile.TemporaryDirectory() as scratch:
         folder, gpus = Path(scratch), range(torch.cuda.is_available())
         model = tiny_model(folder / "model", num_hidden_layers=1, vocab_size=2048)
-        flags = [*FLAGS.split(), "--disable-uvicorn-access-log", *sys.argv[1:]]
+        flags = [*FLAGS.split(), "--disable-uvicorn-access-log", *own_flags]
         with VllmServer(model, flags, gpus, folder, folder / "log", socket_path=folder / "socket") as server:
             asyncio.run(cost(server, 4, 1))
             rounds = [[microseconds_a_token(server, every) for every in (1, 8)] for _ in range(ROUNDS)]
@@ -54,4 +59,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (ChildDied, JobError, UserError) as error:
+        sys.exit(str(error))
