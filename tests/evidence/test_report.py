@@ -11,6 +11,7 @@ from tests.support.runs import KERNEL_GATE, PROVENANCE, kernel_pair, requests, s
 from tests.support.sweeps import SweepProject
 
 from rollcall.cli.main import main
+from rollcall.evidence.report.jobs import Job, load
 from rollcall.evidence.report.markdown import text
 from rollcall.spec import JobResult
 from rollcall.spec.serving import ServingSummary
@@ -48,6 +49,8 @@ def report(tmp_path_factory):
         write_run(
             runs / f"tp{tp}-{conc}", {"tp": tp, "conc": conc}, (), files, scenario="fixed-seq-len", name="", gpus=tp
         )
+    summary = {"output_tokens_per_s_per_gpu": 1543.0, "ttft_p50_s": 0.228, "tpot_p50_s": 0.038, "latency_p99_s": 2.7}
+    JobResult("succeeded", summary=summary).write(runs / "tp1-64/result.json")
     folder = tmp_path_factory.mktemp("report")
     assert main(["report", str(runs), "-o", str(folder)]) == 0
     return folder
@@ -68,6 +71,18 @@ def test_the_json_has_the_verdict_and_every_job(report):
     assert jobs["fused"]["step_s"] == pytest.approx(np.mean([row["perf/step_s"] for row in step_rows(24)[5:]]))
     assert jobs["tp2-4"]["serving"][0]["concurrency"] == 4
     assert jobs["hash"]["latency_p50_s"] == pytest.approx(0.75 * jobs["direct"]["latency_p50_s"], rel=0.1)
+
+
+@pytest.mark.slow
+def test_the_table_has_a_serving_jobs_throughput_and_latencies(report):
+    (line,) = [line for line in (report / "report.md").read_text().splitlines() if line.startswith("| tp1-64 ")]
+    assert "| 2.7 s | 228 ms | 38 ms | 1,543 |" in line
+
+
+def test_jobs_that_were_submitted_apart_under_one_label_are_told_apart(tmp_path):
+    jobs = [Job("", write_run(tmp_path / name, {"lr": lr}), label="first") for name, lr in (("a", 0.1), ("b", 0.2))]
+    load(jobs)
+    assert [job.label for job in jobs] == ["first lr=0.1", "first lr=0.2"]
 
 
 @pytest.mark.slow

@@ -98,6 +98,11 @@ def test_a_job_written_twice_is_submitted_once(project):
     assert [job.label for job in project.submission().jobs] == ["seed=1", "seed=2"]
 
 
+def test_a_job_picked_by_where_keeps_what_tells_it_from_those_left_out(project):
+    project.edit("tp: 2", "tp: 2, seed: [1, 2]")
+    assert [job.label for job in project.submission(where=[("seed", "2"), ("tp", "2")]).jobs] == ["seed=2"]
+
+
 def test_evaluation_data_counts_like_training_data(project):
     project.edit("steps: 24", "eval: { data: { path: held-out.jsonl } }")
     ids = set()

@@ -46,6 +46,7 @@ class Point:
     gpus: int
     nodes: int
     time_limit_minutes: int
+    picked_by: tuple[str, ...] = ()  # the settings by which `--where` left out others of its scenario
 
     def place_of(self, *path: str) -> Place:
         """Where the value of a setting is written; the row, if it is a default or comes from `--set`."""

@@ -30,10 +30,13 @@ _canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 class Siblings(list[Settings]):
     """The settings of the selected jobs of one scenario."""
 
+    picked_by: tuple[str, ...] = ()
+
     @functools.cached_property
     def varying(self) -> set[str]:
         flat = [flatten(settings) for settings in self]
         differing = {key for settings in flat for key in settings if settings[key] != flat[0].get(key)}
+        differing.update(self.picked_by)
         return {key for key in differing if not key.endswith("additional-settings")}  # too long to show
 
 
@@ -146,6 +149,7 @@ class _Builder:
         )
         gate, siblings = scenario.mapping.get("gate"), self.siblings[scenario]
         siblings.append(point.settings)
+        siblings.picked_by = point.picked_by
         fit = Fit.of(self.config(entry.model), runner, settings, entry.precision) if scenario.kind == "rl" else None
         limit = point.time_limit_minutes
         return Job(spec, inputs_id, runner, image, limit, scenario.after, gate, files, siblings, fit)

@@ -72,6 +72,9 @@ def _where(points: list[Point], name: str, wanted: str) -> list[Point]:
     if not kept:
         values = dict.fromkeys(shown(known[name]) for known in facts if name in known)
         raise UserError(f"--where {name}={wanted} matches no job. The values of `{name}` are {listing(values)}.")
+    narrowed = {point.scenario for point in set(points).difference(kept)}
+    for point in kept:
+        point.picked_by += (name,) * (point.scenario in narrowed)
     return kept
 
 

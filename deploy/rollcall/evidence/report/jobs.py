@@ -20,6 +20,7 @@ from rollcall.spec import UserError
 from rollcall.spec.serving import ServingSummary
 
 _LONGEST_NOTE = 1000
+_SERVING_FIGURES = ("output_tokens_per_s_per_gpu", "ttft_p50_s", "tpot_p50_s", "latency_p50_s", "latency_p99_s")
 
 
 @dataclass
@@ -61,9 +62,9 @@ def _read(job: Job) -> None:
         answered = (record for record in read_outcomes(run).values() if not record.error)
         job.latencies = np.array([record.latency_s for record in answered if record.latency_s])
     job.serving = read_serving(run)
-    job.figures = _figures(run) | {
-        f"latency_p{each}_s": percentile_of(job.latencies, each) if job.latencies.size else None for each in (50, 99)
-    }
+    job.figures = _figures(run)
+    if job.latencies.size:
+        job.figures |= {f"latency_p{each}_s": percentile_of(job.latencies, each) for each in (50, 99)}
 
 
 def _figures(run: Run) -> dict[str, float | None]:
@@ -85,7 +86,7 @@ def _figures(run: Run) -> dict[str, float | None]:
         "estimated_vram_bytes": summary.get("peak_vram_estimate_bytes"),
         "logprob_gap_max": _of(np.max, run.column(metric.GAP).compressed()),
         "fallbacks": _of(np.max, run.column(metric.FALLBACKS).compressed()),
-    }
+    } | {name: summary.get(name) for name in _SERVING_FIGURES}
 
 
 def steady(run: Run, name: str) -> np.ndarray:
@@ -114,9 +115,10 @@ def _name(jobs: Sequence[Job]) -> None:
         first = runs[0].settings
         varying = dict.fromkeys(n for run in runs for n in run.settings | first if run.settings.get(n) != first.get(n))
         prefix = [key] * several_keys + [name] * (len(scenarios) > 1)
+        are_told_apart = len({owners[run].label for run in runs}) == len(runs)  # several submissions' may not be
         for run in runs:
             job, own = owners[run], {each: run.settings.get(each) for each in varying}
-            job.label = job.label or _words([name], own, ())
+            job.label = job.label if job.label and are_told_apart else _words([name], own, ())
             job.arm = _words(prefix, own, REPEAT_SETTINGS) or name or kind
             job.series = _words(prefix, own, (*REPEAT_SETTINGS, "conc")) or name or kind
 

@@ -23,8 +23,11 @@ HEADINGS = {
     "estimated_vram_bytes": "estimate",
     "logprob_gap_max": "largest gap",
     "fallbacks": "fallbacks",
-    "latency_p50_s": "p50",
-    "latency_p99_s": "p99",
+    "latency_p50_s": "latency p50",
+    "latency_p99_s": "latency p99",
+    "ttft_p50_s": "first token p50",
+    "tpot_p50_s": "next token p50",
+    "output_tokens_per_s_per_gpu": "tokens/s a GPU",
 }
 
 
