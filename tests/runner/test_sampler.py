@@ -22,6 +22,7 @@ from rollcall_runner.rl.chat import Chat
 from rollcall_runner.rl.dataset import Problem
 from rollcall_runner.rl.environments import Environment, load_environment
 from rollcall_runner.rl.episodes import Task
+from rollcall_runner.rl.evaluation import Evaluation
 from rollcall_runner.rl.prompts import Prompt, PromptOrder
 from rollcall_runner.rl.rollouts import Rollouts
 from rollcall_runner.rl.sampler import Sampler
@@ -102,6 +103,13 @@ def test_only_some_of_each_group_bring_logprobs_and_the_gap_is_theirs(model_fold
     trainer = trainer_for(model_folder)
     gap = (trainer.logprobs([each for each in batch if each.rollout_logprobs]) + 1).abs().mean()
     assert trainer.update(batch)["train/rollout_logprob_abs_diff"] == pytest.approx(float(gap), abs=1e-5)
+
+
+def test_an_evaluation_asks_for_no_logprobs(tmp_path):
+    with MockVllm(lambda body: reply(ids("ab"), [])) as server:
+        metrics = Evaluation(prompts(3), sampler_for(server), SAMPLING, 0, True, 1, tmp_path).before(0)
+    assert [body["sampling_params"]["logprobs"] for _, body in server.asked] == [None] * 6
+    assert metrics["eval_initial/response_len_mean"] == 2
 
 
 def test_a_reply_that_is_cut_is_closed_and_both_sides_share_the_length():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollcall_runner.rl.prompts import Prompt
@@ -37,7 +37,7 @@ class Evaluation:
         if not self.prompts:
             return {}
         started = time.perf_counter()
-        sampler = self.sampler
+        sampler = replace(self.sampler, logprob_samples=0)
         own = [sampler.draw(self.prompts, self.sampling, steps_done, str(steps_done))] if sampler.engine else []
         (draw,) = sampler.to_all(own)
         if sampler.team.is_first:

@@ -34,7 +34,7 @@ class Sampler:
         drivers = [rank for rank, drives in enumerate(hosts.gather(self.engine.drives)) if drives]
         share = prompts[drivers.index(hosts.rank) :: len(drivers)] if self.engine.drives else []
         count = sampling.samples_per_prompt
-        with_logprobs = math.ceil(self.logprob_samples / len(prompts)) if self.logprob_samples else count
+        with_logprobs = count if self.logprob_samples is None else math.ceil(self.logprob_samples / len(prompts))
         samples = [Sample(prompt, wants_logprobs=n < with_logprobs) for prompt in share for n in range(count)]
         try:
             shares = hosts.gather(asyncio.run(self._play(samples, sampling, version, name)) if share else Draw([]))
