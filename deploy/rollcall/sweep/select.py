@@ -74,7 +74,8 @@ def _where(points: list[Point], name: str, wanted: str) -> list[Point]:
         raise UserError(f"--where {name}={wanted} matches no job. The values of `{name}` are {listing(values)}.")
     narrowed = {point.scenario for point in set(points).difference(kept)}
     for point in kept:
-        point.picked_by += (name,) * (point.scenario in narrowed)
+        if point.scenario in narrowed:
+            point.picked_by += (name,)
     return kept
 
 
