@@ -62,3 +62,9 @@
   description:
     - "Add a longer GSM8K run of SmolLM2-360M that is scored before and after"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - smollm2-bf16-gpu-vllm-learning
+  description:
+    - "Train the GSM8K learning run for 150 steps, at three learning rates"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

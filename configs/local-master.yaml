@@ -85,9 +85,9 @@ smollm2-bf16-gpu-vllm-learning:
     rl:
     - name: learning
       data: { path: openai/gsm8k, subset: main, prompt-key: question, answer-key: answer }
-      eval: { data: { path: openai/gsm8k, subset: main }, interval: 20 }
+      eval: { data: { path: openai/gsm8k, subset: main }, interval: 25 }
       reward: math
-      steps: 80
+      steps: 150
       prompts-per-step: 64
       samples-per-prompt: 8
       global-batch-size: 256
@@ -95,10 +95,9 @@ smollm2-bf16-gpu-vllm-learning:
       max-response-len: 320
       max-tokens-per-gpu: 16384
       temperature: 0.8
-      lr: 5e-6
       rollout: { gpu-memory-utilization: 0.2, extra-args: [--kv-cache-memory-bytes, 12G] }
       search-space:
-      - { gpus: 1 }
+      - { gpus: 1, lr: [5e-6, 2e-5, 5e-5] }
 
 smollm2-bf16-gpu-vllm-serving:
   image: vllm/vllm-openai:v0.26.0
