@@ -36,6 +36,11 @@ def is_finished(sample: Sample) -> bool:
     return not sample["truncated"]
 
 
+def is_marked(sample: Sample) -> bool:
+    """A model that was tuned on worked problems has a style of its own for them, which such a mark gives away."""
+    return bool(re.search(r"####\s*-?\$?\d|The answer is|\\boxed", sample["completion"]))
+
+
 def has_the_number(sample: Sample) -> bool:
     """Anywhere, whatever the form. Chance counts too, and more so in a longer completion."""
     return is_right(sample) or numbers_in(sample["answer"].rpartition("####")[2]) <= numbers_in(sample["completion"])
@@ -52,6 +57,7 @@ def row(name: str, pairs: Pairs, measure: Callable[[Sample], float]) -> str:
 
 def table(pairs: Pairs) -> list[str]:
     finished = [pair for pair in pairs if all(map(is_finished, pair))]
+    marked = [pair for pair in pairs if all(map(is_marked, pair))]
     gained = [before for before, after in pairs if is_right(after) and not is_right(before)]
     lost = [after for before, after in pairs if is_right(before) and not is_right(after)]
     return [
@@ -59,10 +65,12 @@ def table(pairs: Pairs) -> list[str]:
         "|---|---|---|---|---|---|",
         row("right", pairs, is_right),
         row("form: finished in time", pairs, is_finished),
+        row("form: marks its answer", pairs, is_marked),
         row("form: tokens", pairs, lambda sample: len(sample["completion_ids"])),
         row("form: has the right number, but not as its answer", pairs, lambda s: has_the_number(s) > is_right(s)),
         row("working: has the right number anywhere", pairs, has_the_number),
         row("working: right, where both finished", finished, is_right),
+        row("working: right, where both marked it", marked, is_right),
         "",
         f"{len(gained)} became right, of which {sum(map(has_the_number, gained))} already had the number. "
         f"{len(lost)} became wrong, of which {sum(map(has_the_number, lost))} still have it.",

@@ -50,14 +50,16 @@ def test_a_gain_in_form_is_told_from_one_in_working():
         own = {"completion": completion, "completion_ids": [0], "reward": reward, "truncated": truncated}
         return own | {"answer": "3 * 400 = 1200\n#### 1,200"}
 
-    right = sample("So 1200.", 1)
+    right = sample("So\n#### 1200", 1)
     pairs = [
         (sample("It is 1,200.0 from 3"), right),
-        (sample("3 and", truncated=True), right),
-        (right, sample("12, 00")),
+        (sample("#### Step 3 and", truncated=True), right),
+        (right, sample("The answer is: 12, 00")),
     ]
     rows = {line.split("|")[1].strip(): line.split("|")[2:5] for line in table(pairs)[2:-2]}
     assert [float(cell) for cell in rows["right"]] == [3, 0.333, 0.667]
     assert [float(cell) for cell in rows["working: has the right number anywhere"]] == [3, 0.667, 0.667]
     assert [float(cell) for cell in rows["working: right, where both finished"]] == [2, 0.5, 0.5]
+    assert [float(cell) for cell in rows["form: marks its answer"]] == [3, 0.333, 1]
+    assert rows["working: right, where both marked it"][0] == " 1 "
     assert table(pairs)[-1].startswith("2 became right, of which 1 already had the number. 1 became wrong, of which 0")
