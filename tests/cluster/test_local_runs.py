@@ -20,6 +20,7 @@ def test_run_prints_each_step_and_a_summary_and_repeats_nothing(project):
     output = project.configure(script=["leave-child"]).rollcall("run")
     assert [line.split()[1] for line in output.splitlines() if line.startswith("step ")] == ["1/3", "2/3", "3/3"]
     assert "0.500 at first, 0.500 at last" in output
+    assert "estimated peak VRAM  1.5 GiB" in output
     assert "\x1b" not in output
     assert not is_running(project.starts()[0]["child"])
     assert "the scripted runner has started" in project.rollcall("logs")

@@ -78,5 +78,5 @@ for step in range(first, steps):
         sys.exit(EXIT_INTERRUPTED)
     append(folder.metrics, {"step": step, "rollout/reward_mean": reward(), "perf/step_s": 0.01})
 summary = {"steps": steps, "reward_first": reward(), "reward_last": reward(), "ended": time.time()}
-JobResult("succeeded", summary=summary).write(folder.result)
+JobResult("succeeded", summary=summary | {"peak_vram_estimate_bytes": 3 * 2**29}).write(folder.result)
 write_run_manifest(spec, folder, sys.argv, 0, {})
