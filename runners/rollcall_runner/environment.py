@@ -13,6 +13,8 @@ from pathlib import Path
 
 log = logging.getLogger("rollcall_runner")
 _LONGEST_TEMP_FOLDER = 40  # a socket's path has at most 107 bytes, and vLLM's own have long names
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # the first one wins
+_EXPANDABLE = "expandable_segments:True"
 
 
 def log_to_stdout() -> None:
@@ -34,12 +36,17 @@ def prepare_environment(gpus: int, ranks: int, nodes: int) -> None:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's sequence parallelism counts on it
     if gpus == 0:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+    for name in _ALLOCATOR_VARIABLES:  # the trainer turns it on later; vLLM and the shared bucket cannot have it
         options = os.environ.get(name, "").split(",")
-        kept = [option for option in options if not option.strip().startswith("expandable_segments")]
+        kept = [option for option in options if option.replace(" ", "") != _EXPANDABLE]
         if kept != options:
-            log.warning("%s: expandable_segments is ignored, since its memory cannot be shared with vLLM.", name)
             os.environ[name] = ",".join(kept)
+
+
+def trainers_allocator_options() -> str:
+    """The user's own come last, and so win. They are repeated because PyTorch resets those that it is not given."""
+    own = next((os.environ[name] for name in _ALLOCATOR_VARIABLES if os.environ.get(name)), "")
+    return f"{_EXPANDABLE},{own}" if own else _EXPANDABLE
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import logging
 import torch
 
 from rollcall.spec import UserError
+from rollcall_runner.environment import trainers_allocator_options
 
 log = logging.getLogger(__name__)
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -26,6 +27,15 @@ def claim_device(gpus: int, rank: int) -> torch.device:
             "GPUs."
         )
     return torch.device("cuda", rank)
+
+
+def avoid_fragmentation(device: torch.device) -> None:
+    """Micro-batches differ in size, and leave gaps in fixed segments that can end a job which fits.
+
+    What is allocated from now on cannot be shared with vLLM, so the weight bucket must exist already.
+    """
+    if device.type == "cuda":
+        torch._C._accelerator_setAllocatorSettings(trainers_allocator_options())
 
 
 def usable_precision(precision: str, device: torch.device) -> str:

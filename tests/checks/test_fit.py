@@ -9,12 +9,17 @@ from rollcall.cluster import slurm
 from rollcall.cluster.resources import Site, sbatch_options
 from rollcall.config.paths import kit_dir
 from rollcall.spec import UserError
+from rollcall.spec.memory import GIB, Memory
 from rollcall.spec.model_shape import ModelShape
 
 CONFIG = f"../hf/hub/models--org--tiny/snapshots/{REVISION}/config.json"
 QWEN3_1_7B = {
     **{"model_type": "qwen3", "vocab_size": 151_936, "num_hidden_layers": 28, "hidden_size": 2048, "head_dim": 128},
     **{"num_attention_heads": 16, "num_key_value_heads": 8, "intermediate_size": 6144, "tie_word_embeddings": True},
+}
+SMOLLM2_360M = {
+    **{"model_type": "llama", "vocab_size": 49_152, "num_hidden_layers": 32, "hidden_size": 960},
+    **{"num_attention_heads": 15, "num_key_value_heads": 5, "intermediate_size": 2560, "tie_word_embeddings": True},
 }
 PREGATE = "gpus: 2, tp: 2, ep: 2, rollout-tp: 2, max-tokens-per-gpu: 4096, rollout: { gpu-memory-utilization: 0.5 }"
 FRUGAL = f"{PREGATE}, optimizer: cpu-adam, grad-dtype: bf16"
@@ -39,6 +44,16 @@ def follow(project, fix):
 @pytest.mark.parametrize(("config", "billions"), [(QWEN3_30B, 30.53), (QWEN3_1_7B, 1.72)])
 def test_parameters_are_counted_as_published(config, billions):
     assert round(ModelShape.of(config).parameters / 1e9, 2) == billions
+
+
+def test_the_overhead_covers_what_a_trainer_held_beyond_its_tensors(project):
+    """SmolLM2-360M on an H200: 21.36 GiB of tensors at the peak, in a process of 23.74."""
+    project.write(CONFIG, json.dumps(SMOLLM2_360M))
+    with_row(project, "gpus: 1, max-tokens-per-gpu: 16384, rollout: { gpu-memory-utilization: 0.2 }")
+    (job,) = project.submission(offline=True).jobs
+    memory = Memory(ModelShape.of(SMOLLM2_360M), job.spec.settings, "bf16", 140 * GIB)
+    assert sum(memory.trainer().values()) / GIB == pytest.approx(21.36, rel=0.05)
+    assert memory.phases()["training"]["overhead"] / GIB > 23.74 - 21.36
 
 
 def test_fp32_gradients_do_not_fit_the_pregate_and_the_sum_says_why(project):

@@ -16,8 +16,9 @@ GIB = 2**30
 BUCKET_BYTES = 512 * 2**20
 Terms = dict[str, float]
 
-# Outside PyTorch's count: a process's CUDA context, NCCL's buffers, and blocks that the allocator cannot reuse.
-_CONTEXT, _NCCL, _FRAGMENTATION = 1.0 * GIB, 1.0 * GIB, 0.05
+# Outside PyTorch's count: what CUDA and its libraries hold in each process, NCCL's buffers between GPUs, and blocks
+# that the allocator cannot reuse.
+_ENGINE_CONTEXT, _TRAINER_CONTEXT, _NCCL, _FRAGMENTATION = 1.0 * GIB, 2.0 * GIB, 1.0 * GIB, 0.05
 _SLEEPING_ENGINE = 1.5 * GIB
 _ENGINE_WORKSPACE = 2 * GIB
 _HOST_PER_PROCESS = 5 * GIB
@@ -64,13 +65,13 @@ class Memory:
 
     def phases(self) -> dict[str, Terms]:
         overhead, bucket = self._process_overhead, self._bucket
-        generation = {"vLLM": self.engine_share + _CONTEXT, "bucket": bucket, "overhead": overhead}
+        generation = {"vLLM": self.engine_share + _ENGINE_CONTEXT, "bucket": bucket, "overhead": overhead}
         if not self._is_colocated:
             generation["bucket"] *= 2  # one to receive in, and one that vLLM reads
             engines = {"generation": generation} if self.settings["rollout"]["engine"] == "vllm" else {}
             return {"training": self._training(0)} | engines
         if not self.takes_turns:
-            return {"training": self._training(self.engine_share + _CONTEXT)}
+            return {"training": self._training(self.engine_share + _ENGINE_CONTEXT)}
         sync = {"weights": self._parameters * self._width, "vLLM": self._engine_weights + _SLEEPING_ENGINE}
         sync |= {"bucket": bucket + self._gathered, "overhead": overhead}
         return {"training": self._training(_SLEEPING_ENGINE), "weight sync": sync, "generation": generation}
@@ -100,7 +101,7 @@ class Memory:
 
     @property
     def _process_overhead(self) -> float:
-        return _CONTEXT + (_NCCL if self.gpus > 1 else 0)
+        return _TRAINER_CONTEXT + (_NCCL if self.gpus > 1 else 0)
 
     @property
     def _engine_weights(self) -> float:

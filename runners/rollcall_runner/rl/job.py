@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.spec.dynamo_limits import DYNAMO
-from rollcall_runner.hardware import DTYPES, usable_precision
+from rollcall_runner.hardware import DTYPES, avoid_fragmentation, usable_precision
 from rollcall_runner.interrupts import TimeWarning
 from rollcall_runner.model_files import fetch_model
 from rollcall_runner.rl.chat import Chat
@@ -73,6 +73,7 @@ def run_rl(
         checkpoints = Checkpoints(folder.checkpoints, settings["save-interval"], precision)
         trainer, resumed_at = None, 0
         if team.trains:
+            avoid_fragmentation(team.device)
             trainer = Trainer(team.side, model, dtype, settings)
             resumed_at = checkpoints.restore(trainer)
             if settings.get("fixed-samples") and resumed_at == 0:
