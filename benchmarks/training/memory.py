@@ -13,7 +13,6 @@ from benchmarks.training import workload
 
 from rollcall.spec.memory import GIB, Memory
 from rollcall.spec.model_shape import ModelShape
-from rollcall_runner.hardware import avoid_fragmentation
 from rollcall_runner.training.trainer import Trainer
 
 CASES: list[tuple[str, int, dict[str, Any]]] = [
@@ -32,7 +31,6 @@ def measure(name: str, tokens: int, changes: dict[str, Any]) -> dict[str, Any]:
     batch, folder = workload.mixed_lengths(tokens), workload.checkpoint(name)
     settings = workload.settings_for(batch, changes | {"gpus": 1, "rollout": {"engine": "embedded"}})
     workload.release_memory()
-    avoid_fragmentation(workload.team().device)
     torch.cuda.reset_peak_memory_stats()
     before, host_before = torch.cuda.memory_allocated(), psutil.Process().memory_info().rss
     trainer = Trainer(workload.team(), folder, torch.bfloat16, settings)

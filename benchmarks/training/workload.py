@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rollcall_runner.hardware import avoid_fragmentation
 from rollcall_runner.team import Team
 from rollcall_runner.training.batches import Trajectory
 
@@ -39,7 +40,9 @@ _scratch = tempfile.TemporaryDirectory()
 def team() -> Team:
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs an NVIDIA GPU.")
-    return Team(torch.device("cuda", 0))
+    device = torch.device("cuda", 0)
+    avoid_fragmentation(device)
+    return Team(device)
 
 
 def config_of(name: str) -> dict[str, Any]:
