@@ -93,4 +93,5 @@ def rank_main(rank, store, device):
 
 @pytest.mark.slow
 def test_shards_equal_the_whole(device, tmp_path):
-    torch.multiprocessing.spawn(rank_main, (tmp_path / "store", device), RANKS)
+    # Forked ranks skip the interpreter's teardown, in which a gloo thread that still holds a tensor aborts the process.
+    torch.multiprocessing.start_processes(rank_main, (tmp_path / "store", device), RANKS, start_method="forkserver")
