@@ -34,6 +34,9 @@ class Installed:
         assert json.loads(self.rollcall("plan", DEMO, "--json"))[0]["settings"]["steps"] == 16
         assert "--gres=gpu:1" in self.rollcall("submit", "qwen3-bf16-h100-vllm", "--dry-run", "--offline")
 
+    def trains_the_demo(self):
+        assert "succeeded" in self.rollcall("run", DEMO, "--set", "steps=2")
+
     def _uv(self, *arguments):
         subprocess.run([sys.executable, "-m", "uv", "--quiet", *arguments], env=self.environment, check=True)
 
@@ -48,7 +51,7 @@ def test_from_a_wheel_to_a_trained_model_and_its_report(tmp_path):
     assert "lacks torch. Install Rollcall's `train` extra" in user.rollcall("run", DEMO, "--offline", status=1)
 
     user.install(f"{wheel}[train]")
-    assert "succeeded" in user.rollcall("run", DEMO, "--set", "steps=2")
+    user.trains_the_demo()
     assert Path(user.rollcall("report").rpartition("Report: ")[2].strip()).is_file()
     (manifest,) = user.project.glob("runs/*/manifest.json")
     assert json.loads(manifest.read_text())["command"][0].startswith(str(tmp_path))
@@ -57,5 +60,6 @@ def test_from_a_wheel_to_a_trained_model_and_its_report(tmp_path):
 @pytest.mark.skipif(not (REPO / ".git").exists(), reason="this is no clone")
 def test_from_a_git_url(tmp_path):
     user = Installed(tmp_path)
-    user.install(f"git+{REPO.as_uri()}")
+    user.install(f"rollcall[train] @ git+{REPO.as_uri()}")
     user.starts_a_project()
+    user.trains_the_demo()
