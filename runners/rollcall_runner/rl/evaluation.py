@@ -7,10 +7,13 @@ import statistics
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from rollcall.spec import RunFolder
 from rollcall_runner.rl.prompts import Prompt
 from rollcall_runner.rl.sampler import Sampler
 from rollcall_runner.rl.samples import write_samples
+from rollcall_runner.rl.workload import Workload
 from rollcall_runner.rollout.engine import Sampling
 
 log = logging.getLogger(__name__)
@@ -51,3 +54,11 @@ class Evaluation:
             f"{prefix}/failures": sum(bool(sample.failure) for sample in samples),
             f"{prefix}/seconds": time.perf_counter() - started,
         }
+
+
+def evaluation_of(work: Workload, settings: dict[str, Any], sampler: Sampler, folder: RunFolder) -> Evaluation:
+    options = settings["eval"]
+    own = replace(work.sampling, temperature=options["temperature"], samples_per_prompt=options["samples-per-prompt"])
+    interval, before = options["interval"], options["before-training"]
+    prompts = work.held_out[: options.get("max-prompts")]
+    return Evaluation(prompts, sampler, own, interval, before, settings["steps"], folder.samples)

@@ -6,11 +6,10 @@ import collections
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from rollcall.spec import write_json
 from rollcall_runner.team import Team
@@ -19,9 +18,7 @@ from rollcall_runner.training.atomic_folder import atomic_folder
 _Weights = Iterable[tuple[str, torch.Tensor]]
 
 
-def export_model(
-    team: Team, weights: _Weights, source: Path, tokenizer: Any, target: Path, shard_bytes: int = 4 * 10**9
-) -> None:
+def export_model(team: Team, weights: _Weights, source: Path, target: Path, shard_bytes: int = 4 * 10**9) -> None:
     """The first rank writes, and holds one shard at a time. The others only hand it their parts."""
     with atomic_folder(target, team) as folder:
         if not team.is_first:
@@ -40,7 +37,7 @@ def export_model(
         else:
             write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})
         AutoConfig.from_pretrained(source, dtype=dtype).save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+        AutoTokenizer.from_pretrained(source).save_pretrained(folder)
         if (source / "generation_config.json").exists():
             shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
 

@@ -1,0 +1,22 @@
+"""The figures of a finished `rl` job that `status` and the report show."""
+
+from __future__ import annotations
+
+import statistics
+from typing import Any
+
+from rollcall_runner.rl.workload import Workload
+
+
+def summarize(rows: list[dict[str, Any]], work: Workload) -> dict[str, Any]:
+    rewards = [row["rollout/reward_mean"] for row in rows]
+    window = max(1, len(rows) // 5)  # one step's reward is too noisy to compare
+    evaluations = {"eval_first": rows[0].get("eval_initial/reward_mean"), "eval_last": rows[-1].get("eval/reward_mean")}
+    return {
+        "steps": len(rows),
+        "updates": sum(row["train/updates"] for row in rows),
+        "reward_first": statistics.fmean(rewards[:window]),
+        "reward_last": statistics.fmean(rewards[-window:]),
+        "fallbacks": rows[-1]["train/rl_kernel_fallback_count"],
+        "logprob_gap_max": max(row["train/rollout_logprob_abs_diff"] for row in rows),
+    } | {name: value for name, value in evaluations.items() if value is not None}
