@@ -8,6 +8,7 @@ from pathlib import Path
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.limits import unsupported_model
 from rollcall.spec.serving_limits import unservable_model
+from rollcall_runner.hub import download_model
 
 _DOWNLOADED = ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt", "*.py"]
 
@@ -26,8 +27,8 @@ def fetch_model(spec: JobSpec) -> Path:
     folder = local_model(spec)
     if folder is None:
         # The config first, so that a model that cannot be trained is refused before its weights are fetched.
-        _check_config(spec, _download(spec, ["config.json"]))
-        folder = _download(spec, _DOWNLOADED)
+        _check_config(spec, download_model(spec, ["config.json"]))
+        folder = download_model(spec, _DOWNLOADED)
     check_model(spec, folder)
     return folder
 
@@ -51,17 +52,3 @@ def _check_config(spec: JobSpec, folder: Path) -> None:
     judge = unsupported_model if spec.scenario == "rl" else unservable_model
     if problems := list(map(str, judge(config, spec.settings))):
         raise UserError(f"model {spec.model}: {' Also, '.join(problems)}")
-
-
-def _download(spec: JobSpec, patterns: list[str]) -> Path:
-    import httpx
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(spec.model, revision=spec.model_revision, allow_patterns=patterns))
-    except (OSError, ValueError, httpx.HTTPError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise UserError(
-            f"model {spec.model}: it is no folder, and the Hub did not give it ({cause}). Check the name; set HF_TOKEN "
-            "for a gated model; on nodes without internet, run `hf download` first and share HF_HOME."
-        ) from error

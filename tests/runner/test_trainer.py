@@ -230,9 +230,7 @@ def test_transformers_loads_the_export(tmp_path, shard_size):
     folder = tiny_model(tmp_path / "model", "qwen3_moe", **MOE)
     trainer = trainer_for(folder)
     trainer.update(trajectories())
-    export_model(
-        trainer.team, trainer.weights(), folder, AutoTokenizer.from_pretrained(folder), tmp_path / "hf", shard_size
-    )
+    export_model(trainer.team, trainer.weights(), folder, tmp_path / "hf", shard_size)
 
     batch = trajectories()[2:3]
     ours = trainer.logprobs(batch)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from rollcall.spec import UserError
 from rollcall.spec.data_files import meant_file, names_a_file
 from rollcall.spec.slips import did_you_mean
+from rollcall_runner.hub import HubData, hub_rows
 from rollcall_runner.rl.messages import as_messages
 from rollcall_runner.rl.tables import READERS, Row, column_name, read_rows
 from rollcall_runner.settings import pick
@@ -45,7 +46,14 @@ def data_sources(settings: Mapping[str, Any]) -> list[DataSource]:
 
 def load_problems(source: DataSource, project: Path) -> list[Problem]:
     file = _local_file(source, project)
-    rows = read_rows(file, source.prompt_key) if file else _hub_rows(source)
+    rows = (
+        read_rows(file, source.prompt_key)
+        if file
+        else (
+            Row(f"{source.path}, row {n}", row)
+            for n, row in enumerate(hub_rows(HubData(source.path, source.split, source.subset, source.revision)), 1)
+        )
+    )
     problems = [_problem(row, source) for row in rows]
     if not problems:
         raise UserError(f"{file or source.path}: there is no prompt in it. Add a row for each.")
@@ -80,19 +88,6 @@ def _local_file(source: DataSource, project: Path) -> Path | None:
     if path.exists() or names_a_file(source.path):
         raise UserError(f"data path {path} is not a file that Rollcall reads. Give one of {', '.join(READERS)}.")
     return None
-
-
-def _hub_rows(source: DataSource) -> Iterator[Row]:
-    import datasets
-
-    try:
-        rows = datasets.load_dataset(source.path, source.subset, split=source.split, revision=source.revision)
-    except Exception as error:  # datasets has no common base for a wrong name, subset or split, or a failed download
-        raise UserError(
-            f"data set {source.path} could not be loaded ({' '.join(str(error).split())}). Check `path`, `subset` "
-            "and `split`; on nodes without internet, load it once on the login node and share HF_HOME."
-        ) from error
-    return (Row(f"{source.path}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def _problem(row: Row, source: DataSource) -> Problem:
