@@ -39,3 +39,16 @@ def test_snapshots_share_a_data_file(tmp_path):
         copies.append(snapshot.folder.project / "prompts.jsonl")
     assert copies[0] != copies[1]
     assert copies[0].samefile(copies[1])
+
+
+@pytest.mark.parametrize("written", ["mine.jinja", "../mine.jinja"])
+def test_a_chat_template_is_read_from_the_snapshot(tmp_path, written):
+    project = tmp_path / "project"
+    spec = small_job(project, "org/name")
+    spec = dataclasses.replace(spec, settings=spec.settings | {"chat-template": written})
+    (project / written).write_text("submitted")
+    snapshot = Snapshot(Store(project / "runs"), project, [], [project / written])
+    snapshot.take()
+    (project / written).write_text("edited")
+    spec = snapshot.rebase(spec)
+    assert Path(spec.project_dir, spec.settings["chat-template"]).read_text() == "submitted"

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     if not checked.jobs:
         print("No jobs are selected.")
         return 0
-    if problems := refusals(checked.jobs, args.dry_run):
+    if problems := refusals(checked.jobs, args.dry_run, args.offline):
         raise UserError("\nrollcall: ".join([*problems, "Nothing was queued."]))
 
     store = Store.of_project(args.root)

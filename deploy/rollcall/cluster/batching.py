@@ -25,7 +25,7 @@ from rollcall.registry.reference import ImageRef
 from rollcall.registry.resolved import hf_home
 from rollcall.spec import JobSpec, UserError
 from rollcall.sweep.job import Job
-from rollcall.sweep.sources import data_sources, local_path
+from rollcall.sweep.sources import data_sources, local_path, template_file
 from rollcall.wording import one_line
 
 
@@ -34,7 +34,7 @@ def job_info(job: Job) -> JobInfo:
     return JobInfo(job.id, job.spec.key, label, job.spec.settings.get("steps"), job.inputs_id)
 
 
-def refusals(jobs: list[Job], dry_run: bool) -> list[str]:
+def refusals(jobs: list[Job], dry_run: bool, offline: bool) -> list[str]:
     """What the runner would refuse. It is asked in a process of its own, since no import may cross to it.
 
     A dry run may be made on a laptop, so what is installed here is not held against it.
@@ -47,7 +47,8 @@ def refusals(jobs: list[Job], dry_run: bool) -> list[str]:
     done = subprocess.run(
         [sys.executable, "-m", "rollcall_runner.preflight", *([] if dry_run else ["--installed"])],
         input=json.dumps(specs),
-        env={**os.environ, "PYTHONPATH": python_path, "PYTHONSAFEPATH": "1"},
+        env={**os.environ, "PYTHONPATH": python_path, "PYTHONSAFEPATH": "1"}
+        | ({"HF_HUB_OFFLINE": "1"} if offline else {}),
         capture_output=True,
         text=True,
     )
@@ -84,6 +85,7 @@ def enroot_reference(image: ImageRef, digest: str | None) -> str:
 def _inputs(project: Path, jobs: list[Job]) -> set[Path]:
     names = {name for job in jobs for name in job.files}
     names |= {path for job in jobs for path in data_sources(job.spec.settings).values()}
+    names |= {path for job in jobs if (path := template_file(job.spec.settings))}
     return {file for name in names if (file := local_path(project, name)).is_file()}
 
 

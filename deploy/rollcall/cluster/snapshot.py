@@ -18,6 +18,7 @@ from rollcall.cluster.store import Store
 from rollcall.config.runner import Runner
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.manifest import file_entry
+from rollcall.sweep.sources import template_file
 
 
 class SnapshotFolder:
@@ -62,6 +63,8 @@ class Snapshot:
         settings = self._with_copied_data(spec.settings)
         if "eval" in settings:
             settings = settings | {"eval": self._with_copied_data(settings["eval"])}
+        if template := template_file(settings):
+            settings = settings | {"chat-template": self._copy_of(template)}
         if spec.model not in self._models:
             self._models[spec.model] = model_folder(spec)
         model = str(self._models[spec.model] or spec.model)
@@ -89,11 +92,13 @@ class Snapshot:
     def _with_copied_data(self, settings: dict[str, Any]) -> dict[str, Any]:
         if "data" not in settings:
             return settings
-        path = settings["data"]["path"]
+        return settings | {"data": settings["data"] | {"path": self._copy_of(settings["data"]["path"])}}
+
+    def _copy_of(self, path: str) -> str:
         if path not in self._data_paths:
             place = self._places.get(_normal(self._project / Path(path).expanduser()))
             self._data_paths[path] = str(self.folder.root / place) if place and place != Path("project", path) else path
-        return settings | {"data": settings["data"] | {"path": self._data_paths[path]}}
+        return self._data_paths[path]
 
     def _stored(self, source: Path, digest: str) -> Path:
         """Snapshots share equal files, so a large data file is kept once."""

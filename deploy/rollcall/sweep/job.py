@@ -20,7 +20,15 @@ from rollcall.sweep.axes import Settings, flatten, merge
 from rollcall.sweep.expand import Point
 from rollcall.sweep.fit import Fit, model_config
 from rollcall.sweep.select import shown
-from rollcall.sweep.sources import data_sources, hub_dataset, hub_model, local_path
+from rollcall.sweep.sources import (
+    data_sources,
+    held_out_scorer,
+    hub_dataset,
+    hub_model,
+    local_path,
+    template_file,
+    user_code,
+)
 
 PROVISIONAL = "-provisional"
 
@@ -96,6 +104,7 @@ class _Builder:
         self.data = functools.cache(self._data)
         self.file = functools.cache(self._file)
         self.reward = functools.cache(self._reward)
+        self.scorer = functools.cache(lambda names: _hash(_canonical_json([names, self.reward(names)[0]])))
 
     def job(self, point: Point) -> Job:
         entry, scenario, settings = point.entry, point.scenario, point.settings
@@ -105,9 +114,12 @@ class _Builder:
         revision, weights = self.model(entry.model)
         revision = revision if weights else settings.get("model-revision", revision)
         contents = {"model": revision or weights} | ({"image": digest} if contained else {})
-        reward_hash, files = self.reward(settings.get("reward", ""), settings.get("environment", {}).get("class", ""))
+        reward_hash, files = self.reward(user_code(settings))
         if script := settings.get("script"):
             contents["script"], files = self.file(script)
+        if template := template_file(settings):
+            contents["chat-template"], template_files = self.file(template)
+            files += template_files
         for place, path in data_sources(settings).items():
             data_revision, data_hash, data_files = self.data(path)
             contents[".".join(place)] = data_revision or data_hash
@@ -138,6 +150,7 @@ class _Builder:
             provenance={
                 "kit": self.kit,
                 "reward": reward_hash,
+                "eval_reward": self.scorer(held_out_scorer(settings)),
                 "lock": self.overlay,
                 "contents": contents,
                 "files": list(files),
@@ -181,8 +194,8 @@ class _Builder:
         inside = not Path(path).is_absolute() and not path.startswith("~") and ".." not in Path(path).parts
         return code.hash_files({"": file}), (Path(path).as_posix(),) if inside else ()
 
-    def _reward(self, reward: str, environment: str) -> tuple[str, tuple[str, ...]]:
-        files = code.reward_files(self.root, reward) | code.reward_files(self.root, environment)
+    def _reward(self, names: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+        files = {place: file for name in names for place, file in code.reward_files(self.root, name).items()}
         return code.hash_files(files), tuple(sorted(files))
 
 

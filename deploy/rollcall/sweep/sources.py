@@ -17,6 +17,25 @@ def data_sources(settings: Settings) -> dict[tuple[str, ...], str]:
     return {place: path for place, path in found.items() if path}
 
 
+def template_file(settings: Settings) -> str | None:
+    name = settings.get("chat-template")
+    return None if name == "none" else name
+
+
+def user_code(settings: Settings) -> tuple[str, ...]:
+    """The names of all that scores or answers a job's samples: built-in ones, and `module:name`."""
+    return tuple(dict.fromkeys((*_training_scorer(settings), *held_out_scorer(settings))))
+
+
+def held_out_scorer(settings: Settings) -> tuple[str, ...]:
+    own = settings.get("eval", {}).get("reward")
+    return (own,) if own else _training_scorer(settings)
+
+
+def _training_scorer(settings: Settings) -> tuple[str, ...]:
+    return tuple(filter(None, (settings.get("reward"), settings.get("environment", {}).get("class"))))
+
+
 def local_path(root: Path, name: str) -> Path:
     return root / os.path.expanduser(name)  # noqa: PTH111 (Path's own raises for an unknown user)
 
