@@ -1,0 +1,112 @@
+"""Overwrites the values of secret variables in whatever a job or a command writes.
+
+Standard library only, because this file is imported inside the image too.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+NAMED_VARIABLE = "ROLLCALL_ENV"  # tells a job the names of its runner's `env`, with spaces between them
+TOKEN_FORMS = re.compile(
+    r"(?<![A-Za-z0-9_-])(hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
+    r"|nvapi-[\w-]{30,}|sk-(?=[\w-]*[A-Z])[\w-]{30,}|wandb_v1_\w{30,}|dckr_pat_[\w-]{20,}|xox[abprs]-[\w-]{20,}"
+    r"|A[KS]IA[A-Z0-9]{16}\b|-----BEGIN [A-Z ]*PRIVATE KEY-----)"
+)
+_SHORTEST = 8  # a shorter value, such as EMPTY, is a word that any text may hold
+_SECRET_NAME = re.compile(
+    r"(?:^|_)(?:(?:API|AUTH|ACCESS)?TOKEN|SECRETS?|[A-Z]*PASSW(?:OR)?D|PASS(?:PHRASE)?|PAT|CREDENTIALS?"
+    r"|(?:API|ACCESS|SECRET|PRIVATE)_?KEYS?|(?<=_)KEY)(?:_|\d*$)",
+    re.IGNORECASE,
+)
+_SETTING_NAME = re.compile(
+    r"(?:NCCL|GLOO|CUDA|(?:PY)?TORCH|TRITON|OMP|MKL|UCX|FI|LC|PYTHON)_?\w*|LANG|TZ|\w*(?:EOS|BOS|PAD|STOP)_TOKEN"
+    r"|(?:\w*_)?(?:DIR|PATH|HOME|FILE|CACHE|HOST|PORT|REGION|USER|(?:USER)?NAME|MODEL|PROJECT|ENTITY|GROUP|TAGS|MODE"
+    r"|LEVEL|DEBUG|BACKEND|METHOD|VERSION|TIMEOUT|NO_PROXY)",
+    re.IGNORECASE,
+)
+_URL = re.compile(r"[a-z][a-z0-9+.-]*://(?:(?P<user>[^\s/:@]*)(?::(?P<password>[^\s/]*))?@)?[^\s/?]*(?P<rest>\S*)")
+_OPAQUE = re.compile(r"(?=[\w%+~-]*\d)[\w%+~-]{20,}")
+_ESCAPES = {"\n": "n", "\r": "r", "\t": "t"}
+
+
+class Masker:
+    """`named` are the variables of a runner's `env`. What it returns has as many bytes as what it was given."""
+
+    def __init__(self, variables: Mapping[str, str], named: Iterable[str] = ()) -> None:
+        names = {*named, *variables.get(NAMED_VARIABLE, "").split()}
+        found = {secret for name, value in variables.items() for secret in _secrets(name, value, name in names)}
+        secrets = sorted((secret for secret in found if len(secret) >= _SHORTEST), key=lambda s: (-len(s), s))
+        # Every spelling keeps the letters and digits, and looking for those is many times faster than the pattern.
+        self._patterns = [(max(re.split("[^A-Za-z0-9]", each), key=len), _spellings(each)) for each in secrets]
+
+    def __bool__(self) -> bool:
+        return bool(self._patterns)
+
+    def text(self, text: str) -> str:
+        for hint, pattern in self._patterns:
+            if hint in text:
+                text = pattern.sub(lambda found: "*" * len(found[0].encode(errors="replace")), text)
+        return text
+
+    def data(self, data: bytes) -> bytes:
+        return self.text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+    def json(self, value: Any) -> Any:
+        """A copy with every text masked, keys too. Masking the dumped text instead could spoil a number."""
+        if isinstance(value, str):
+            return self.text(value)
+        if self and isinstance(value, dict):
+            return {self.json(key): self.json(item) for key, item in value.items()}
+        if self and isinstance(value, list | tuple):
+            return [item if isinstance(item, int | float) else self.json(item) for item in value]
+        return value
+
+
+@functools.cache
+def own_masker() -> Masker:
+    """For a job's processes: their variables as they were at the first call."""
+    return Masker(os.environ)
+
+
+def _secrets(name: str, value: str, is_named: bool) -> Iterator[str]:
+    value = value.strip()
+    is_suspect = (is_named or _SECRET_NAME.search(name)) and not _SETTING_NAME.fullmatch(name)
+    yield from TOKEN_FORMS.findall(value)
+    if url := _URL.match(value):
+        parts = [url["password"] or ""]
+        if is_suspect:  # a webhook has its key in the path, and a database's address in the user's name
+            parts += _OPAQUE.findall(f"{url['user'] or ''} {url['rest']}")
+            query = re.findall(r"[?&]([\w-]+)=([^&#]*)", url["rest"])
+            parts += [item for key, item in query if _SECRET_NAME.search(f"_{key}".replace("-", "_"))]
+        yield from map(unquote, parts)
+    elif is_suspect and not _is_path(value):
+        yield value
+        # Logs are masked a line at a time, and a program may quote one key of several, or one without its "Bearer".
+        yield from (part for part in re.split(r"""[\s,;:"']+""", value) if len(part) >= 2 * _SHORTEST)
+
+
+def _is_path(value: str) -> bool:
+    """Base64 may begin with a slash too."""
+    return value.startswith("/") and os.path.isdir(Path(*Path(value).parts[:2]))  # noqa: PTH112 (this one never raises)
+
+
+def _spellings(secret: str) -> re.Pattern[str]:
+    """Each character as it is, or as JSON, Python or a URL escapes it: libraries differ in which ones they escape."""
+
+    def spelled(character: str) -> str:
+        if character.isascii() and character.isalnum():
+            return character
+        in_url = "".join(f"%(?:25)?{byte:02x}" for byte in character.encode(errors="surrogateescape"))
+        units = character.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
+        in_json = "".join(rf"\\{{1,2}}u{unit}" for unit in units)
+        other = r"\+" if character == " " else rf"\\{{1,3}}{re.escape(_ESCAPES.get(character, character))}"
+        return f"(?:(?i:{in_url}|{in_json})|{other}|{re.escape(character)})"
+
+    return re.compile("".join(map(spelled, secret)))
