@@ -1,0 +1,47 @@
+"""Who may write to a run folder: each attempt takes the next number there, and only the newest counts.
+
+Standard library only, because this file is imported inside the image too.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+from rollcall.spec import RunFolder
+
+CLAIM_VARIABLE = "ROLLCALL_CLAIM"  # the name of the attempt's claim, which the supervisor gives to the runner
+EXIT_SUPERSEDED = 76
+
+
+class Superseded(SystemExit):
+    """Not an Exception, so that nothing takes it for a failure of the job and writes that down."""
+
+
+def claims_folder(folder: RunFolder) -> Path:
+    return folder.logs / "attempts" / "claims"
+
+
+def claim_numbers(folder: RunFolder) -> list[int]:
+    """Oldest first. By listing the folder, since NFS remembers for up to a minute that a name was missing."""
+    try:
+        return sorted(int(name) for name in os.listdir(claims_folder(folder)) if name.isdecimal())  # noqa: PTH208
+    except FileNotFoundError:
+        return []
+
+
+def holds_claim(folder: RunFolder, name: str) -> bool:
+    """`name` is NUMBER.TOKEN. The token tells a folder that was removed and made again from the one that was claimed.
+
+    Only names are compared, so damage to a claim's content stops no job.
+    """
+    number = int(name.partition(".")[0])
+    return claim_numbers(folder)[-1:] == [number] and (claims_folder(folder) / name).exists()
+
+
+def require_claim(folder: RunFolder) -> None:
+    """The runner calls it before it writes. One that was started by hand has no claim to lose."""
+    if (name := os.environ.get(CLAIM_VARIABLE)) and not holds_claim(folder, name):
+        print(f"{folder.root} has moved, or a newer attempt has claimed it. This one stops.", file=sys.stderr)
+        raise Superseded(EXIT_SUPERSEDED)
