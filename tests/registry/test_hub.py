@@ -1,7 +1,9 @@
 import pytest
 from tests.support.project import MASTER, REVISION
 
+from rollcall.checks.submission import prepare_submission
 from rollcall.registry import http
+from rollcall.sweep.select import Selection
 
 NEWER = "2" * 40
 
@@ -27,7 +29,13 @@ def test_revisions_reach_the_spec_and_plan_shows_the_same_id(project, hub):
     assert [job["id"] for job in project.plan()] == [job.id for job in submission.jobs]
 
     hub.repos["datasets/org/set"] = NEWER
-    assert project.submission().jobs[0].id != spec.id
+    kept = project.submission()
+    assert (kept.jobs[0].id, kept.context.resolved.moved) == (spec.id, ["org/set"])
+    updated = prepare_submission(project.root, Selection(), offline=False, update_revisions=True)
+    assert updated.jobs[0].spec.settings["data"]["revision"] == NEWER
+    updated.record()
+    kept.record()  # as another shell might, a moment later
+    assert project.plan()[0]["id"] == updated.jobs[0].id != spec.id
 
 
 def test_the_hubs_revision_wins_over_the_caches(project, hub):

@@ -35,29 +35,30 @@ def test_the_files_covered_are_listed(job):
 
 
 @pytest.mark.parametrize(
-    ("path", "old", "new", "inputs_change"),
+    ("path", "old", "new", "part"),
     [
-        (MASTER, "tp: 2", "tp: 1", True),
-        (MASTER, "runner: node", "runner: cpu", True),
-        ("prompts.jsonl", '"2"', '"3"', True),
-        ("../hf/hub/models--org--tiny/refs/main", "1", "2", True),
-        ("rewards/main.py", "return 1", "return 0", False),
-        ("rewards/helper.py", "1", "2", False),
+        (MASTER, "tp: 2", "tp: 1", "request"),
+        (MASTER, "runner: node", "runner: cpu", "names"),
+        ("prompts.jsonl", '"2"', '"3"', "inputs"),
+        ("../hf/hub/models--org--tiny/refs/main", "1", "2", "inputs"),
+        ("rewards/main.py", "return 1", "return 0", "files"),
+        ("rewards/helper.py", "1", "2", "files"),
     ],
 )
-def test_what_changes_the_id(project, job, path, old, new, inputs_change):
+def test_what_changes_the_id(project, job, path, old, new, part):
     project.edit("launcher: none }", "launcher: none, gpus-per-node: 2 }", "configs/runners.yaml")
     before = job()
     project.edit(old, new, path)
     assert job().id != before.id
-    assert (job().inputs_id != before.inputs_id) == inputs_change
+    then, now = (each.spec.provenance["identity"] for each in (before, job()))
+    assert [name for name in then if then[name] != now[name]] == [part]
 
 
 def test_the_kits_code_changes_the_id_alone(project, job, monkeypatch):
     files, before = code.kit_files(), job()
     assert {name.partition("/")[0] for name in files} == {"rollcall", "rollcall_runner", "rollcall_kernels"}
     monkeypatch.setattr(code, "kit_files", lambda: files | {"rollcall_kernels/new.py": project.root / MASTER})
-    assert (job().id != before.id, job().inputs_id) == (True, before.inputs_id)
+    assert (job().id != before.id, job().identity.work) == (True, before.identity.work)
 
 
 def test_what_does_not_change_the_id(project, job, tmp_path):
@@ -109,7 +110,7 @@ def test_evaluation_data_counts_like_training_data(project):
     for answer in "ab":
         project.write("held-out.jsonl", answer)
         (job,) = project.submission().jobs
-        ids.add(job.inputs_id)
+        ids.add(job.id)
     assert (len(ids), job.files) == (2, ("prompts.jsonl", "held-out.jsonl"))
     project.edit("path: held-out.jsonl", "split: test")
     assert [finding["message"] for finding in project.check()] == ["the scenario lacks `eval.data` with a `path`."]

@@ -30,6 +30,7 @@ class Context:
     offline: bool = True
     selected: list[Point] | None = None  # the jobs being submitted; None in `check`, which judges every entry
     dry_run: bool = False
+    update_revisions: bool = False  # follow the Hub and tags, in place of what earlier submissions used
     only_files: Sequence[str] = ()  # the files named on the command line
     answers: dict[str, Answer] = field(default_factory=dict)  # what registries said, by reference
     _lines: dict[str, list[str]] = field(default_factory=dict)

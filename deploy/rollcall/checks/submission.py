@@ -36,9 +36,13 @@ class Submission:
         self.context.resolved.record(base.default_branch_head if base else None)
 
 
-def prepare_submission(root: Path, selection: Selection, *, offline: bool, dry_run: bool = False) -> Submission:
+def prepare_submission(
+    root: Path, selection: Selection, *, offline: bool, dry_run: bool = False, update_revisions: bool = False
+) -> Submission:
     """Select jobs, resolve their images and revisions, and run every rule on them. Nothing is written."""
-    context = Context(load_project(root, selection.configs), offline=offline, dry_run=dry_run)
+    context = Context(
+        load_project(root, selection.configs), offline=offline, dry_run=dry_run, update_revisions=update_revisions
+    )
     find_base(context)
     findings = _select(context, selection) or run_rules(context, CONFIG_RULES)
     jobs = [] if blocks(findings) else build_jobs(context.project, context.points, context.resolved)
@@ -53,9 +57,8 @@ def plan_jobs(root: Path, selection: Selection) -> Submission:
     findings = as_findings(context, "schema", context.project.problems) or _select(context, selection)
     if selection.changed and not findings:
         findings = run_rules(context, ["schema"])
-    return Submission(
-        context, findings, [] if findings else build_jobs(context.project, context.points, context.resolved)
-    )
+    jobs = [] if findings else build_jobs(context.project, context.points, context.resolved, quick=True)
+    return Submission(context, findings, jobs)
 
 
 def find_base(context: Context) -> None:

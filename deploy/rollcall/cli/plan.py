@@ -66,7 +66,7 @@ def _table(jobs: list[Job]) -> Iterator[str]:
     if any(job.fit and job.fit.shortfall() for job in jobs):
         yield "A job marked ! cannot fit. `rollcall check` gives the sum, and settings that would."
     if any(job.provisional for job in jobs):
-        yield "A provisional id lacks its image's digest, or its model's or data's version. `submit` resolves them."
+        yield "A provisional id lacks a digest, a revision or a large model's hash. `submit` resolves them."
 
 
 def _heading(job: Job) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 from rollcall.checks.submission import prepare_submission
 from rollcall.cli import queueing
 from rollcall.cli.findings import print_findings
+from rollcall.cli.repeats import Repeats, add_repeat_options
 from rollcall.cli.selection import add_selection_options, selection_from
 from rollcall.cluster.batching import batches_of, job_info, refusals
 from rollcall.cluster.container import cache_folder, passed_variables
@@ -22,7 +23,7 @@ from rollcall.cluster.resources import Site
 from rollcall.cluster.store import Store
 from rollcall.cluster.submission import WITHOUT_RESULT, Submission, new_folder
 from rollcall.spec import UserError
-from rollcall.wording import plural
+from rollcall.sweep.changes import Comparer
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,15 +39,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def add_shared_options(parser: argparse.ArgumentParser) -> None:
     add_selection_options(parser)
     parser.add_argument("--offline", action="store_true", help="contact no registry or Hub; a dry run, no Slurm either")
-    parser.add_argument("--keep-finished", action="store_true", help="do not rerun work for a change of code alone")
+    add_repeat_options(parser)
     parser.add_argument("--skip-gate", action="store_true", help="do not wait for `after`; this is put on record")
     queueing.add_yes_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     selection = selection_from(args)
-    checked = prepare_submission(args.root, selection, offline=args.offline, dry_run=args.dry_run)
+    checked = prepare_submission(
+        args.root, selection, offline=args.offline, dry_run=args.dry_run, update_revisions=args.update_revisions
+    )
     print_findings(checked.findings)
+    for name in checked.context.resolved.moved:
+        print(
+            f"{name} stays at the revision first used. --update-revisions takes the Hub's newer one.", file=sys.stderr
+        )
     if checked.blocked:
         return 1
     if not checked.jobs:
@@ -63,13 +70,15 @@ def run(args: argparse.Namespace) -> int:
     ledger = Ledger(store, read=site.is_asked or all(batch.runner.executor == "local" for batch in batches))
     wanted = RETRIED if args.rerun_failed else WITHOUT_RESULT
     submission = Submission(ledger, [job_info(job) for job in checked.jobs], batches, wanted, site)
-    _settle_code_changes(submission, args)
+    repeats = Repeats(args, ledger, submission, checked.jobs, gates, Comparer(checked.project, args.update_revisions))
+    repeats.settle()
     if args.dry_run:
         _print_scripts(ledger, submission)
         return 0
     queueing.agree(submission, args.yes)
     snapshot.take()
     checked.record()
+    repeats.cancel_superseded()
     return queueing.queue(ledger, submission, wait=args.wait, with_steps=args.with_steps, gates=gates.of_selected)
 
 
@@ -78,20 +87,6 @@ def _user() -> str:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         return f"user {os.getuid()}"
-
-
-def _settle_code_changes(submission: Submission, args: argparse.Namespace) -> None:
-    twins = submission.twins()
-    if not twins:
-        return
-    fact = f"{plural(len(twins), 'job')} would repeat finished or queued work, for a change of code alone."
-    fact += " Rollcall's code, the overlay or a reward's file has changed."
-    if args.keep_finished:
-        submission.substitute(twins)
-    elif args.dry_run:
-        print(fact, file=sys.stderr)
-    elif not args.yes and not queueing.ask(f"{fact} Run again?", "Pass --yes to run again, or --keep-finished."):
-        submission.substitute(twins)
 
 
 def _print_scripts(ledger: Ledger, submission: Submission) -> None:

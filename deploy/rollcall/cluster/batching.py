@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -24,14 +25,16 @@ from rollcall.evidence.origin import with_origin
 from rollcall.registry.reference import ImageRef
 from rollcall.registry.resolved import hf_home
 from rollcall.spec import JobSpec, UserError
+from rollcall.spec.fingerprints import files_of
 from rollcall.sweep.job import Job
+from rollcall.sweep.readers import Readers, narrowest, readers_of
 from rollcall.sweep.sources import data_sources, local_path, template_file
 from rollcall.wording import one_line
 
 
 def job_info(job: Job) -> JobInfo:
     label = one_line(f"{job.spec.name} {job.label}")
-    return JobInfo(job.id, job.spec.key, label, job.spec.settings.get("steps"), job.inputs_id)
+    return JobInfo(job.id, job.spec.key, label, job.spec.settings.get("steps"), job.identity.work)
 
 
 def refusals(jobs: list[Job], dry_run: bool, offline: bool) -> list[str]:
@@ -65,7 +68,7 @@ def batches_of(store: Store, project: Path, jobs: list[Job], site: Site, gates: 
             "misread. Set ROLLCALL_RUNS to a folder without it."
         )
     groups: dict[tuple[Runner, int, int, int, object], list[Job]] = {}
-    for job in jobs:
+    for job in _with_readers(store, project, jobs):
         assert job.runner, "the checks stop a job without a runner"
         size = (job.runner, job.spec.gpus, job.spec.nodes, job.time_limit_minutes, gates.scenario_of(job))
         groups.setdefault(size, []).append(job)
@@ -83,10 +86,33 @@ def enroot_reference(image: ImageRef, digest: str | None) -> str:
 
 
 def _inputs(project: Path, jobs: list[Job]) -> set[Path]:
-    names = {name for job in jobs for name in job.files}
-    names |= {path for job in jobs for path in data_sources(job.spec.settings).values()}
-    names |= {path for job in jobs if (path := template_file(job.spec.settings))}
-    return {file for name in names if (file := local_path(project, name)).is_file()}
+    return {
+        file
+        for name in {name for job in jobs for name in _copied(job)}
+        if (file := local_path(project, name)).is_file()
+    }
+
+
+def _copied(job: Job) -> tuple[str, ...]:
+    settings = job.spec.settings
+    return (*job.files, *data_sources(settings).values(), *filter(None, [template_file(settings)]))
+
+
+def _with_readers(store: Store, project: Path, jobs: list[Job]) -> list[Job]:
+    """A job's files quote its config, its data and its reward, and its checkpoints are its model."""
+
+    @functools.cache
+    def readers(name: str) -> Readers:
+        path = local_path(project, name)
+        return readers_of([path, *files_of(path)], beside=store.root)
+
+    def of(job: Job) -> Job:
+        spec = job.spec
+        names = (spec.origin.rpartition(":")[0], spec.model, *_copied(job), *job.identity.files)
+        known = spec.provenance | {"readers": narrowest(map(readers, names))}
+        return dataclasses.replace(job, spec=dataclasses.replace(spec, provenance=known))
+
+    return [of(job) for job in jobs]
 
 
 def _batch(store: Store, project: Path, runner: Runner, group: list[Job], snapshot: Snapshot, site: Site) -> Batch:

@@ -17,7 +17,9 @@ from rollcall.cluster.once import remove
 from rollcall.cluster.store import Store
 from rollcall.config.runner import Runner
 from rollcall.spec import JobSpec, UserError
+from rollcall.spec.fingerprints import file_hash
 from rollcall.spec.manifest import file_entry
+from rollcall.sweep.readers import EVERYONE, OWNER, Readers, make_folder, narrowest, readers_of, restrict
 from rollcall.sweep.sources import template_file
 
 
@@ -33,7 +35,10 @@ class SnapshotFolder:
 
 
 class Snapshot:
-    """`inputs` are the data and reward files. The rest of the project is linked, for a reward that reads from it."""
+    """`inputs` are the data and reward files. The rest of the project is linked, for a reward that reads from it.
+
+    Only those who can read every input can enter it.
+    """
 
     def __init__(self, store: Store, project: Path, runners: Iterable[Runner], inputs: Iterable[Path]) -> None:
         self._store = store
@@ -53,10 +58,13 @@ class Snapshot:
                 self._sources[layout.overlay_lock] = kit.kit_file(project, kit.OVERLAY_LOCK)
         self._places = {file: self._place(file) for file in map(_normal, inputs)}
         self._sources.update((place, file) for file, place in self._places.items())
-        self._digests = {place: file_entry(source.resolve())["sha256"] for place, source in self._sources.items()}
+        self._digests = {place: file_hash(source) for place, source in self._sources.items()}
         self._links = self._rest_of_project(layout.project)
         content = [sorted((str(k), str(v)) for k, v in part.items()) for part in (self._digests, self._links)]
-        self.folder = SnapshotFolder(store.snapshots / _sha256_of_text(json.dumps(content))[:16])
+        self._readers = {source: readers_of([source], beside=store.root) for source in self._places}
+        self._admitted = narrowest(self._readers.values())
+        name = _sha256_of_text(json.dumps([content, _circle(self._admitted)]))[:16]
+        self.folder = SnapshotFolder(store.snapshots / name)
 
     def rebase(self, spec: JobSpec) -> JobSpec:
         """The spec with its paths pointing into the snapshot. A model is too large to copy, and stays where it is."""
@@ -76,7 +84,8 @@ class Snapshot:
             return
         partial = root.with_name(f".{root.name}.{os.urandom(4).hex()}.partial")
         try:
-            SnapshotFolder(partial).project.mkdir(parents=True)
+            make_folder(partial, self._admitted)
+            SnapshotFolder(partial).project.mkdir()
             for place, source in self._sources.items():
                 (partial / place).parent.mkdir(parents=True, exist_ok=True)
                 _link_or_copy(self._stored(source, self._digests[place]), partial / place)
@@ -102,15 +111,17 @@ class Snapshot:
 
     def _stored(self, source: Path, digest: str) -> Path:
         """Snapshots share equal files, so a large data file is kept once."""
-        stored = self._store.files / digest
+        readers = self._readers.get(source, EVERYONE)
+        stored = self._store.files / _circle(readers) / digest
         if not stored.exists():
-            stored.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(stored.parent, readers)
             partial = stored.with_name(f".{digest}.{os.urandom(4).hex()}.partial")
             try:
                 shutil.copyfile(source, partial)
                 if file_entry(partial)["sha256"] != digest:
                     raise UserError(f"{source} changed while it was being submitted. Submit again.")
                 partial.chmod(partial.stat().st_mode & 0o444)
+                restrict(partial, readers)
                 partial.rename(stored)
             finally:
                 partial.unlink(missing_ok=True)
@@ -132,6 +143,11 @@ class Snapshot:
             and not entry.name.startswith((".", "__pycache__"))
             and not self._store.root.is_relative_to(entry.resolve())
         }
+
+
+def _circle(readers: Readers) -> str:
+    """Keeps apart the copies that different people may read."""
+    return {EVERYONE: "", OWNER: f"user-{os.getuid()}"}.get(str(readers), f"group-{readers}")
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

@@ -11,8 +11,9 @@ ATTEMPT_FILE = "attempt.json"
 
 
 class Store:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, project: Path | None = None) -> None:
         self.root = root
+        self.project = project  # unknown on a compute node
         state = root / ".state"
         self.ledger = state / "ledger"
         self.batches = state / "batches"
@@ -22,7 +23,7 @@ class Store:
 
     @classmethod
     def of_project(cls, project: Path) -> Store:
-        return cls(runs_dir(project).resolve())
+        return cls(runs_dir(project).resolve(), project)
 
     def run(self, job_id: str) -> RunFolder:
         return RunFolder(self.root / job_id)

@@ -7,12 +7,11 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from rollcall.registry import http
 from rollcall.registry.answer import FOUND, MISSING, PRIVATE, UNREACHABLE
-from rollcall.registry.resolved import REVISION, HubRepo, hf_home
+from rollcall.registry.resolved import REVISION, HubRepo, expanded, hf_home
 
 
 @dataclass(frozen=True)
@@ -58,15 +57,22 @@ def _look_up(repo: HubRepo) -> HubAnswer:
 
 def _get(path: str) -> http.Reply:
     endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-    headers = {"Authorization": f"Bearer {token}"} if (token := _token()) else {}
     own_host = urlsplit(endpoint).hostname
-    return http.request("GET", f"{endpoint}/{path}", headers, lambda host: urlsplit(f"//{host}").hostname == own_host)
+
+    def ask(headers: dict[str, str]) -> http.Reply:
+        return http.request("GET", f"{endpoint}/{path}", headers, lambda to: urlsplit(f"//{to}").hostname == own_host)
+
+    if (token := _token()) and (reply := ask({"Authorization": f"Bearer {token}"})).status != 401:
+        return reply
+    return ask({})  # the Hub refuses an expired token even what is public
 
 
 def _token() -> str:
+    if os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").lower() in ("1", "true", "yes", "on"):
+        return ""
     if token := os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN"):
         return token.strip()
     try:  # as `hf auth login` leaves it
-        return Path(os.environ.get("HF_TOKEN_PATH") or hf_home() / "token").read_text().strip()
+        return expanded(os.environ.get("HF_TOKEN_PATH") or f"{hf_home()}/token").read_text().strip()
     except OSError:
         return ""

@@ -19,7 +19,12 @@ REVISION = re.compile(r"[0-9a-f]{40}")
 
 def hf_home() -> Path:
     default = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    return Path(os.environ.get("HF_HOME") or default).expanduser()
+    return expanded(os.environ.get("HF_HOME") or default)
+
+
+def expanded(path: str) -> Path:
+    """As huggingface_hub reads the paths in its variables."""
+    return Path(os.path.expandvars(path)).expanduser()
 
 
 @dataclass(frozen=True)
@@ -33,30 +38,40 @@ class HubRepo:
     @property
     def cache_folder(self) -> Path:
         moved = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
-        return (Path(moved).expanduser() if moved else hf_home() / "hub") / str(self).replace("/", "--")
+        return (expanded(moved) if moved else hf_home() / "hub") / str(self).replace("/", "--")
 
     def cached_revision(self) -> str | None:
-        """The revision that the local Hugging Face cache holds."""
-        folder = self.cache_folder
+        """Of those in the local Hugging Face cache, the last one fetched. A model's weights count for more."""
+        folder, ref = self.cache_folder, self.cache_folder / "refs/main"
         try:
-            if (folder / "refs/main").exists():
-                revisions = [(folder / "refs/main").read_text().strip()]
-            else:  # a download by revision, as jobs make, writes no ref
-                revisions = [path.name for path in sorted((folder / "snapshots").iterdir(), key=os.path.getmtime)]
+            # A download by revision, as jobs make, writes no ref.
+            times = {path.name: path.stat().st_mtime for path in folder.glob("snapshots/*")}
+            if ref.exists():
+                main = ref.read_text().strip()
+                times[main] = max(times.get(main, 0), ref.stat().st_mtime)
         except (OSError, ValueError):
             return None
-        return revisions[-1] if revisions and REVISION.fullmatch(revisions[-1]) else None
+        revisions = filter(REVISION.fullmatch, times)
+        return max(revisions, key=lambda each: (self._has_weights(each), times[each]), default=None)
+
+    def holds(self, revision: str) -> bool:
+        return (self.cache_folder / "snapshots" / revision).is_dir()
+
+    def _has_weights(self, revision: str) -> bool:
+        return any((self.cache_folder / "snapshots" / revision).glob("*.safetensors"))
 
 
 class Resolved:
-    """Starts as the last submission left it. It is only a cache: a missing or damaged record reads as empty."""
+    """Starts as the last submission left it. A missing or damaged record reads as empty."""
 
     def __init__(self, root: Path, lock: dict[str, Pin]) -> None:
         self.root = root
         self.lock = lock
-        self.revisions: dict[str, str] = _read_record(root).get("revisions", {})
-        self.digests: dict[str, str] = _read_record(root).get("digests", {})  # of images that are not locked
-        self.configs: dict[str, str] = _read_record(root).get("configs", {})  # each fetched config.json
+        self._recorded = _read_record(root)
+        self.revisions = dict(self._recorded.get("revisions", {}))
+        self.digests = dict(self._recorded.get("digests", {}))  # of images that are not locked
+        self.configs = dict(self._recorded.get("configs", {}))  # each fetched config.json
+        self.moved: list[str] = []  # the Hub's repositories that have a newer revision than the one kept
 
     def digest(self, image: ImageRef) -> str | None:
         pin = self.lock.get(str(image))
@@ -69,7 +84,7 @@ class Resolved:
         """`commit` is the one submitted from, where that is on the default branch."""
         record = _read_record(self.root)  # again: another shell may have submitted meanwhile
         for name, values in {"revisions": self.revisions, "digests": self.digests, "configs": self.configs}.items():
-            record[name] = record.get(name, {}) | values
+            record[name] = record.get(name, {}) | dict(values.items() - self._recorded.get(name, {}).items())
         if commit:
             record["commits"] = record.get("commits", {}) | {str(self.root): commit}
         _record_path(self.root).parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Fingerprints of what a job reads from disk: the kit's code, the reward's, the data and a model's folder."""
+"""The code that a job runs: the kit's, the overlay's lock and the reward's."""
 
 from __future__ import annotations
 
@@ -8,9 +8,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rollcall.config.paths import kit_dir
-
-_BLOCK = 2**16
-_BLOCKS_SAMPLED = 32
 
 
 def kit_files() -> dict[str, Path]:
@@ -52,19 +49,6 @@ def hash_files(files: Mapping[str, Path]) -> str:
         with path.open("rb") as file:
             while block := file.read(2**20):
                 digest.update(block)
-    return digest.hexdigest()
-
-
-def hash_checkpoint(folder: Path) -> str:
-    """Weights are too large to read at each `plan`, and training changes them throughout: large files are sampled."""
-    digest = hashlib.sha256()
-    for path in sorted(path for path in folder.iterdir() if path.is_file()):
-        size = path.stat().st_size
-        digest.update(f"{path.name}\0{size}\0".encode())
-        with path.open("rb") as file:
-            for offset in range(0, size, max(_BLOCK, size // _BLOCKS_SAMPLED)):
-                file.seek(offset)
-                digest.update(file.read(_BLOCK))
     return digest.hexdigest()
 
 

@@ -1,38 +1,31 @@
-"""Gives points their ids and specs. A job's id is a hash of all that can change its result."""
+"""Gives points their identities and specs."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import hashlib
-import json
 from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from rollcall.config.paths import runs_dir
 from rollcall.config.project import Project
 from rollcall.config.runner import Runner
-from rollcall.registry.reference import ImageRef, InvalidImageError, parse_image
+from rollcall.registry.reference import ImageRef
 from rollcall.registry.resolved import Resolved
-from rollcall.spec import JobSpec, UserError
+from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall.spec.reads import content_of, noted_reads
 from rollcall.sweep import code
 from rollcall.sweep.axes import Settings, flatten, merge
 from rollcall.sweep.expand import Point
+from rollcall.sweep.faults import FAULTS
 from rollcall.sweep.fit import Fit, model_config
+from rollcall.sweep.identity import Identity, request_of
+from rollcall.sweep.inputs import Input, Inputs
 from rollcall.sweep.select import shown
-from rollcall.sweep.sources import (
-    data_sources,
-    held_out_scorer,
-    hub_dataset,
-    hub_model,
-    local_path,
-    template_file,
-    user_code,
-)
+from rollcall.sweep.sources import data_sources, held_out_scorer, template_file, user_code
 
 PROVISIONAL = "-provisional"
-
-_canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 class Siblings(list[Settings]):
@@ -51,7 +44,7 @@ class Siblings(list[Settings]):
 @dataclass(frozen=True)
 class Job:
     spec: JobSpec
-    inputs_id: str  # as `id`, without any code: two jobs that share it differ by code alone
+    identity: Identity
     runner: Runner | None  # None where runners.yaml lacks it, which stops a submission
     image: ImageRef | None  # None where no container is used
     time_limit_minutes: int
@@ -80,8 +73,9 @@ class Job:
         return self.spec.gpus * self.time_limit_minutes / 60
 
 
-def build_jobs(project: Project, points: list[Point], resolved: Resolved) -> list[Job]:
-    builder = _Builder(project, resolved)
+def build_jobs(project: Project, points: list[Point], resolved: Resolved, quick: bool = False) -> list[Job]:
+    """With `quick`, the id of a job whose large model has not been read yet is provisional."""
+    builder = _Builder(project, resolved, quick)
     try:
         return [builder.job(point) for point in points]
     except OSError as error:
@@ -89,49 +83,41 @@ def build_jobs(project: Project, points: list[Point], resolved: Resolved) -> lis
 
 
 class _Builder:
-    """Each file is read once, however many jobs use it."""
-
-    def __init__(self, project: Project, resolved: Resolved) -> None:
+    def __init__(self, project: Project, resolved: Resolved, quick: bool) -> None:
         self.project = project
-        self.root = project.root
-        self.resolved = resolved
+        self.root, self.real_root = project.root, str(project.root.resolve())
+        self.inputs = Inputs(self.root, resolved, quick)
         self.kit = code.hash_files(code.kit_files())
         self.overlay = code.hash_files(code.overlay_files(self.root))
         self.siblings: dict[object, Siblings] = defaultdict(Siblings)
-        self.image = functools.cache(self._image)
-        self.model = functools.cache(self._model)
         self.config = functools.cache(lambda model: model_config(self.root, model, resolved))
-        self.data = functools.cache(self._data)
-        self.file = functools.cache(self._file)
-        self.reward = functools.cache(self._reward)
-        self.scorer = functools.cache(lambda names: _hash(_canonical_json([names, self.reward(names)[0]])))
+        self.content_of = functools.cache(lambda name: content_of(self.root, name))
 
     def job(self, point: Point) -> Job:
         entry, scenario, settings = point.entry, point.scenario, point.settings
         runner = self.project.runners.get(entry.runner)
         contained = self.project.uses_container(entry)
-        image, digest = self.image(entry.image) if contained else (None, None)
-        revision, weights = self.model(entry.model)
-        revision = revision if weights else settings.get("model-revision", revision)
-        contents = {"model": revision or weights} | ({"image": digest} if contained else {})
-        reward_hash, files = self.reward(user_code(settings))
-        if script := settings.get("script"):
-            contents["script"], files = self.file(script)
-        if template := template_file(settings):
-            contents["chat-template"], template_files = self.file(template)
-            files += template_files
-        for place, path in data_sources(settings).items():
-            data_revision, data_hash, data_files = self.data(path)
-            contents[".".join(place)] = data_revision or data_hash
-            files += tuple(name for name in data_files if name not in files)
-            if data_revision:
-                settings = merge(settings, _nested((*place, "revision"), data_revision))
-        names = [entry.key, scenario.kind, scenario.name, entry.model, entry.precision, entry.framework, entry.runner]
-        unpinned = str(image or entry.image) if contained and not digest else None
-        inputs_id = _hash(_canonical_json([names, settings, contents, unpinned]))
-        job_id = _hash(f"{inputs_id} {self.kit} {self.overlay if contained else ''} {reward_hash}")
+        image, digest = self.inputs.image(entry.image) if contained else (None, None)
+        named = self._named_inputs(point) | ({"image": (str(image or entry.image), Input(digest))} if contained else {})
+        contents = {place: each.content for place, (_, each) in named.items()}
+        names = {"key": entry.key, "name": scenario.name, "runner": entry.runner}
+        names |= {place: name for place, (name, _) in named.items()}
+        own_code = self.inputs.user_code(user_code(settings))
+        request = request_of(scenario.kind, entry.precision, entry.framework, settings)
+        ours = {"kit": self.kit} | ({"overlay": self.overlay} if contained else {})
+        identity = Identity(request, names, contents, own_code.files, ours)
+        suffix = "" if all(contents.values()) else PROVISIONAL
+        read = own_code
+        if own_code.files:
+            identity = self._with_changed_reads(identity, suffix)
+            read = self.inputs.read_files(frozenset(name for name in identity.files if not name.endswith("/")))
+        used = [read, *(each for _, each in named.values())]
+        files = tuple(dict.fromkeys(name for each in used for name in each.copied))
+        for place in data_sources(settings):
+            if (data := named[".".join(place)][1]).on_hub and data.content:
+                settings = merge(settings, _nested((*place, "revision"), data.content))
         spec = JobSpec(
-            id=job_id if all(contents.values()) else job_id + PROVISIONAL,
+            id=identity.id + suffix,
             key=entry.key,
             scenario=scenario.kind,
             model=entry.model,
@@ -144,16 +130,20 @@ class _Builder:
             runner=entry.runner,
             image=entry.image if contained else "",
             image_digest=digest,
-            model_revision=revision,
+            model_revision=contents["model"] if named["model"][1].on_hub else None,
             project_dir=str(self.root),
             origin=str(scenario.place),
             provenance={
+                "identity": identity.fields(),
+                "corrections": len(FAULTS),
                 "kit": self.kit,
-                "reward": reward_hash,
-                "eval_reward": self.scorer(held_out_scorer(settings)),
+                "reward": own_code.content,
+                "eval_reward": self.inputs.scorer(held_out_scorer(settings)),
                 "lock": self.overlay,
                 "contents": contents,
                 "files": list(files),
+                "uncopied": [item for each in used for item in each.uncopied],
+                "project": self.real_root,
                 "model_prefix": entry.mapping.get("model-prefix"),
                 "image": entry.image,
                 "time_limit_minutes": point.time_limit_minutes,
@@ -165,42 +155,28 @@ class _Builder:
         siblings.picked_by = point.picked_by
         fit = Fit.of(self.config(entry.model), runner, settings, entry.precision) if scenario.kind == "rl" else None
         limit = point.time_limit_minutes
-        return Job(spec, inputs_id, runner, image, limit, scenario.after, gate, files, siblings, fit)
+        return Job(spec, identity, runner, image, limit, scenario.after, gate, files, siblings, fit)
 
-    def _image(self, text: str) -> tuple[ImageRef | None, str | None]:
-        try:
-            image = parse_image(text)
-        except InvalidImageError:  # the image-public rule reports it
-            return None, None
-        return image, self.resolved.digest(image)
+    def _named_inputs(self, point: Point) -> dict[str, tuple[str, Input]]:
+        settings, model = point.settings, self.inputs.model(point.entry.model)
+        if model.on_hub and "model-revision" in settings:
+            model = Input(settings["model-revision"], on_hub=True)
+        named = {"model": (point.entry.model, model)}
+        for place, path in data_sources(settings).items():
+            named[".".join(place)] = path, self.inputs.data(path)
+        for setting, name in (("script", settings.get("script")), ("chat-template", template_file(settings))):
+            if name:
+                named[setting] = name, self.inputs.file(name)
+        return named
 
-    def _model(self, model: str) -> tuple[str | None, str | None]:
-        """A Hub model's revision, or a folder's fingerprint."""
-        if repo := hub_model(self.root, model):
-            return self.resolved.revision(repo), None
-        folder = local_path(self.root, model)
-        return None, code.hash_checkpoint(folder) if folder.is_dir() else None
-
-    def _data(self, path: str) -> tuple[str | None, str | None, tuple[str, ...]]:
-        """A Hub data set's revision, or a file's hash and, if it is in the project, its path."""
-        if repo := hub_dataset(self.root, path):
-            return self.resolved.revision(repo), None, ()
-        return None, *self.file(path)
-
-    def _file(self, path: str) -> tuple[str | None, tuple[str, ...]]:
-        file = local_path(self.root, path)
-        if not file.is_file():
-            return None, ()
-        inside = not Path(path).is_absolute() and not path.startswith("~") and ".." not in Path(path).parts
-        return code.hash_files({"": file}), (Path(path).as_posix(),) if inside else ()
-
-    def _reward(self, names: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
-        files = {place: file for name in names for place, file in code.reward_files(self.root, name).items()}
-        return code.hash_files(files), tuple(sorted(files))
-
-
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
+    def _with_changed_reads(self, identity: Identity, suffix: str) -> Identity:
+        """Where the job has run, and a file that its reward opened has changed since, that file joins the identity."""
+        while True:
+            reads = noted_reads(RunFolder(runs_dir(self.root) / (identity.id + suffix)))
+            changed = {name: now for name, then in reads if (now := self.content_of(name)) and now != then}
+            if changed.items() <= identity.files.items():
+                return identity
+            identity = dataclasses.replace(identity, files=identity.files | changed)
 
 
 def _nested(keys: tuple[str, ...], value: str) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from rollcall.checks.context import Context
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
@@ -11,6 +12,9 @@ from rollcall.registry.answer import FOUND, MISSING, PRIVATE
 from rollcall.registry.resolved import HubRepo
 from rollcall.spec.slips import did_you_mean
 from rollcall.sweep.sources import data_sources, hub_dataset, hub_model
+
+if TYPE_CHECKING:
+    from rollcall.registry.hub import HubAnswer
 
 SEVERITY = BLOCKING
 WHY = "A job that cannot fetch its model or data fails only after its wait in the queue."
@@ -30,9 +34,15 @@ def check(context: Context) -> Iterator[Problem]:
     for repo, place in places.items():
         answer, (noun, local) = answers.get(repo), _NOUNS[repo.kind]
         status = answer.status if answer else None if repo in named else MISSING
+        newest = answer.detail if answer and status == FOUND else None
+        kept = context.resolved.revisions.get(str(repo))
         # Without the Hub's word, what is in the cache is what a job can load.
-        if revision := answer.detail if answer and status == FOUND else repo.cached_revision():
-            context.resolved.revisions[str(repo)] = revision
+        if revision := newest or repo.cached_revision():
+            used = context.resolved.revisions[str(repo)] = kept if kept and not context.update_revisions else revision
+            if newest and used != newest:
+                context.resolved.moved.append(repo.name)
+            elif used != revision and not repo.holds(used):
+                yield _not_cached(repo, place, answer, used)
         elif status == MISSING:
             message = f"the {noun} `{repo.name}` does not exist: it is neither a {local} of the project nor on the Hub."
             yield Problem(
@@ -42,15 +52,15 @@ def check(context: Context) -> Iterator[Problem]:
             fix = "Check the name. If it is gated, accept its terms on the Hub and set HF_TOKEN for that account."
             yield Problem(place, f"the Hub refuses you the {noun} `{repo.name}` ({answers[repo].detail}).", fix)
         else:
-            cause = f"the Hub is unreachable ({answer.detail})" if answer else "the Hub was not asked"
-            kind = "" if repo.kind == "model" else " --repo-type dataset"
-            fix = f"If the nodes have no internet, run `hf download {repo.name}{kind}` into an HF_HOME that they see."
-            yield Problem(
-                place,
-                f"the {noun} `{repo.name}` is not in the local cache, and {cause}.{_cached_twin(repo)}",
-                fix,
-                severity=WARNING,
-            )
+            yield _not_cached(repo, place, answer, kept)
+
+
+def _not_cached(repo: HubRepo, place: Place, answer: HubAnswer | None, revision: str | None) -> Problem:
+    cause = f"the Hub is unreachable ({answer.detail})" if answer else "the Hub was not asked"
+    at = f" at revision {revision[:12]}" if revision else ""
+    message = f"the {_NOUNS[repo.kind][0]} `{repo.name}` is not in the local cache{at}, and {cause}."
+    fix = "If the nodes have no internet, run `rollcall images import --with-inputs` with an HF_HOME that they see."
+    return Problem(place, message + _cached_twin(repo), fix, severity=WARNING)
 
 
 def _cached_twin(repo: HubRepo) -> str:

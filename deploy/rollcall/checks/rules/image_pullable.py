@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 from rollcall.checks.context import Context
 from rollcall.config.entry import Entry
 from rollcall.config.problem import BLOCKING, WARNING, Problem, listing
+from rollcall.registry.answer import MISSING
 from rollcall.registry.images import container_images
 from rollcall.registry.lock import Pin
 from rollcall.registry.reference import ImageRef, allowed_registries
@@ -26,7 +28,11 @@ def check(context: Context) -> Iterator[Problem]:
     if wanted and not context.offline:
         from rollcall.registry.oci import look_up_all
 
-        context.answers.update(look_up_all(wanted, allowed, context.lock))
+        asked = {
+            str(image): dataclasses.replace(image, digest=image.digest or _kept(context, image)) for image in wanted
+        }
+        answers = look_up_all(asked.values(), allowed, context.lock)
+        context.answers.update({name: answers[str(image)] for name, image in asked.items()})
     for image, entries in users.items():
         if image.registry in allowed:
             yield from _judge(context, image, entries)
@@ -34,10 +40,19 @@ def check(context: Context) -> Iterator[Problem]:
             yield _unknown(context, entries[0], f"{image} is not locked, and the policy allows no look-up.", _LOCK_IT)
 
 
+def _kept(context: Context, image: ImageRef) -> str | None:
+    """The digest that an unlocked tag had when it was first submitted."""
+    follows_tag = not context.submitting or context.update_revisions or str(image) in context.lock
+    return None if follows_tag else context.resolved.digests.get(str(image))
+
+
 def _judge(context: Context, image: ImageRef, entries: list[Entry]) -> Iterator[Problem]:
     answer = context.answers.get(str(image))
     pin = context.lock.get(str(image)) or (answer.pin if answer else None)
-    if answer and answer.refused:
+    if answer and answer.status == MISSING and (kept := _kept(context, image)):
+        message = f"{image} was first submitted as {kept[:19]}, which {image.registry} no longer has."
+        yield Problem(entries[0].place_of("image"), message, "Pass --update-revisions, to follow the tag.")
+    elif answer and answer.refused:
         yield from (Problem(entry.place_of("image"), *answer.explain(image)) for entry in entries)
     elif pin:
         context.resolved.digests[str(image)] = pin.digest

@@ -1,0 +1,138 @@
+"""Before a submission repeats earlier work: says what has changed, asks, and offers to cancel what is superseded."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections import Counter
+
+from rollcall.cli import job_text, queueing
+from rollcall.cluster.batching import job_info
+from rollcall.cluster.control import cancel
+from rollcall.cluster.earlier import Earlier, earlier_work
+from rollcall.cluster.gating import Gates
+from rollcall.cluster.ledger import Ledger
+from rollcall.cluster.states import job_states
+from rollcall.cluster.submission import Submission
+from rollcall.spec import UserError
+from rollcall.sweep.changes import Comparer
+from rollcall.sweep.job import Job
+from rollcall.wording import plural, printable
+
+_MOST_REASONS = 5
+
+
+def add_repeat_options(parser: argparse.ArgumentParser) -> None:
+    for flag, summary in {
+        "--keep-finished": "repeat no finished, queued or checkpointed work, whatever has changed",
+        "--rerun-outdated": "repeat work that a changed input or a corrected fault touched, and keep the rest",
+        "--cancel-superseded": "cancel the queued and running jobs that these replace",
+        "--update-revisions": "follow the Hub and unlocked image tags, in place of the revisions first used",
+    }.items():
+        parser.add_argument(flag, action="store_true", help=summary)
+
+
+class Repeats:
+    def __init__(
+        self,
+        args: argparse.Namespace,
+        ledger: Ledger,
+        submission: Submission,
+        jobs: list[Job],
+        gates: Gates,
+        comparer: Comparer,
+    ) -> None:
+        self._args, self._ledger, self._submission = args, ledger, submission
+        self._missing = {spec.id for batch in submission.batches for spec in batch.specs}
+        selected = {job.id for job in jobs}
+        # A gate covers its whole scenario, so earlier work may have to stand in for jobs that are not selected.
+        others = [job for job in getattr(gates, "jobs", []) if job.id not in selected]
+        states = job_states(ledger, [job_info(job) for job in others]) if others else []
+        self._in_gates = {each.job.id for each in states if not each.active and each.state != "succeeded"}
+        wanted = (selected if args.cancel_superseded else self._missing) | self._in_gates
+        everything = [*jobs, *others]
+        current = {job.id for job in everything}
+        self._earlier = earlier_work(ledger, [job for job in everything if job.id in wanted], comparer, current)
+        self._kept: dict[str, Earlier] = {}
+
+    def settle(self) -> None:
+        """Earlier jobs take the place of those that are not to run."""
+        best = self._stand_ins()
+        self._kept = {
+            job_id: each for job_id, each in best.items() if job_id in self._in_gates or not each.changes.text
+        }
+        undecided = {job_id: each for job_id, each in best.items() if job_id not in self._kept}
+        for outdated in (True, False):
+            group = {job_id: each for job_id, each in undecided.items() if each.changes.outdating == outdated}
+            if group and not self._may_repeat(list(group.values()), outdated):
+                self._kept |= group
+        if self._kept:
+            self._submission.substitute({job_id: each.state.job for job_id, each in self._kept.items()})
+        self._refuse_outdated_gates()
+        self._tell_of_kept()
+
+    def cancel_superseded(self) -> None:
+        kept = {each.state.job.id for each in self._kept.values()}
+        earlier = [each.state for job_id, its in self._earlier.items() if job_id not in self._in_gates for each in its]
+        jobs = list({each.job.id: each.job for each in earlier if each.active and each.job.id not in kept}.values())
+        if not jobs:
+            return
+        fact = f"This supersedes {plural(len(jobs), 'job')} still queued or running"
+        may_ask = not self._args.yes and sys.stdin and sys.stdin.isatty()
+        if self._args.cancel_superseded or (may_ask and queueing.ask(f"{fact}. Cancel?", "")):
+            print(f"Cancelled {plural(len(cancel(self._ledger, jobs)), 'superseded job')}.")
+        else:
+            print(f"{fact}, left to go on. To stop that, submit again with --cancel-superseded.", file=sys.stderr)
+
+    def _stand_ins(self) -> dict[str, Earlier]:
+        """No earlier job stands in for two."""
+        best: dict[str, Earlier] = {}
+        taken = set()
+        for job_id, its in self._earlier.items():
+            each = next((each for each in its if each.state.job.id not in taken), None)
+            if each and job_id in self._missing | self._in_gates and not self._was_agreed(job_id, each):
+                best[job_id] = each
+                taken.add(each.state.job.id)
+        return best
+
+    def _was_agreed(self, job_id: str, earlier: Earlier) -> bool:
+        """A job that was queued before, and has failed or was cancelled since, needs no second answer."""
+        is_open = self._args.keep_finished or earlier.state.active or job_id in self._in_gates
+        return job_id in self._ledger.claims and not is_open
+
+    def _may_repeat(self, group: list[Earlier], outdated: bool) -> bool:
+        args = self._args
+        if args.rerun_outdated or args.keep_finished:
+            return outdated and args.rerun_outdated
+        counts = job_text.counts_text(Counter(each.state.state for each in group))
+        why = "which is outdated" if outdated else "for a change of code alone"
+        fact = f"{plural(len(group), 'job')} would repeat earlier work ({counts}), {why}:\n{_reasons(group)}"
+        if args.dry_run or args.yes:
+            print(fact, file=sys.stderr)
+            return True
+        flag = "--rerun-outdated" if outdated else "--yes"
+        return queueing.ask(f"{fact}\nRun again, from the start?", f"Pass {flag} to run again, or --keep-finished.")
+
+    def _refuse_outdated_gates(self) -> None:
+        outdated = {each.state.job.id: each for each in self._kept.values() if each.changes.outdating}
+        for gate in (batch.after for batch in self._submission.batches if batch.after and not batch.after.skipped_by):
+            if group := [outdated[job_id] for job_id in gate.jobs if job_id in outdated]:
+                raise UserError(
+                    f"The gate of {gate.name} would be judged on outdated work, so nothing was queued:\n"
+                    f"{_reasons(group)}\nSubmit {gate.name} too, with --rerun-outdated, or pass --skip-gate."
+                )
+
+    def _tell_of_kept(self) -> None:
+        kept = [each for job_id, each in self._kept.items() if job_id not in self._in_gates]
+        if same := [each for each in kept if not each.changes.text]:
+            print(f"Kept {plural(len(same), 'earlier job')}: the same work, as far as is known, under another id.")
+        if outdated := [each for each in kept if each.changes.outdating]:
+            print(f"Kept {plural(len(outdated), 'outdated job')}:\n{_reasons(outdated)}")
+        if stopped := [each for each in kept if each.is_stopped]:
+            print(f"`rollcall retry` resumes {plural(len(stopped), 'earlier job')} from a checkpoint, as submitted.")
+
+
+def _reasons(group: list[Earlier]) -> str:
+    counts = Counter(each.changes.text for each in group).most_common()
+    lines = [f"  {printable(str(text))} ({plural(count, 'job')})" for text, count in counts[:_MOST_REASONS]]
+    return "\n".join([*lines, *([f"  and {len(counts) - len(lines)} more"] if len(counts) > len(lines) else [])])

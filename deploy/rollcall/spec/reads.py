@@ -1,0 +1,55 @@
+"""The record of the project's files that a job's reward or environment has opened: logs/reads-RANK.jsonl.
+
+A name is relative to the project. One that ends in `/` is a folder that was listed.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from pathlib import Path
+
+from rollcall.spec import RunFolder
+from rollcall.spec.fingerprints import file_hash, hash_of_json
+
+READS_VERSION = 1
+_CREDENTIAL = re.compile(r"(^|[\W_])(token|secrets?|credentials?|passw(or)?d|api.?keys?)(\W|$)|\.(pem|key|env)$", re.I)
+
+
+def may_be_input(name: str) -> bool:
+    """A credential decides no result, and must not be copied."""
+    path = Path(name)
+    hidden = any(part.startswith((".", "__pycache__")) and part != ".." for part in path.parts)
+    return not hidden and (path.suffix == ".py" or not _CREDENTIAL.search(path.name))
+
+
+def content_of(project: Path, name: str) -> str | None:
+    """None where it is gone or closed to us, which says nothing against a result."""
+    path = project / os.path.expanduser(name)  # noqa: PTH111 (Path's own raises for an unknown user)
+    try:
+        if name.endswith("/"):
+            return hash_of_json(sorted(each.name for each in path.iterdir() if may_be_input(each.name)))
+        return file_hash(path) if path.is_file() else None
+    except OSError:
+        return None
+
+
+def note(folder: RunFolder, rank: int, name: str, content: str | None) -> None:
+    """Without `content`, the job writes there, so it is no input."""
+    with (folder.logs / f"reads-{rank}.jsonl").open("a", encoding="utf-8") as file:
+        file.write(json.dumps({"version": READS_VERSION, "name": name, "sha256": content}) + "\n")
+
+
+def noted_reads(folder: RunFolder) -> set[tuple[str, str]]:
+    """Each name with its content's hash."""
+    rows = set()
+    for path in folder.logs.glob("reads-*.jsonl"):
+        for line in path.read_bytes().splitlines():
+            try:
+                row = json.loads(line)
+                rows.add((str(row["name"]), row["sha256"]))
+            except (ValueError, KeyError, TypeError):  # a killed job leaves half a line
+                continue
+    outputs = {each for name, content in rows if not content for each in (name, f"{Path(name).parent}/")}
+    return {(name, content) for name, content in rows if name not in outputs}

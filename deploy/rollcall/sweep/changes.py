@@ -1,0 +1,93 @@
+"""How a job differs from an earlier one that was asked to do the same work."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from rollcall.config.project import Project
+from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec.reads import noted_reads
+from rollcall.sweep.faults import faults_of
+from rollcall.sweep.identity import Identity, request_of
+from rollcall.sweep.outdated import Present, reason_text
+
+_CODE = {"kit": "Rollcall's code", "overlay": "the overlay's lock"}
+_GSPO_CLIPS = {"clip-low": (0.2, 3e-4), "clip-high": (0.28, 4e-4)}  # the defaults of 0.1, and those that followed
+
+
+@dataclass
+class Changes:
+    """Without any, the two differ by names at most."""
+
+    code: list[str] = field(default_factory=list)  # these leave a result standing
+    inputs: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+
+    @property
+    def outdating(self) -> bool:
+        return bool(self.inputs or self.faults)
+
+    @property
+    def text(self) -> str | None:
+        return reason_text(self.inputs, self.faults) or reason_text(self.code, [])
+
+
+def works_of(spec: JobSpec) -> Iterator[str]:
+    """What the config that gave this job may ask for today. In 0.1, GSPO had the default clips of GRPO."""
+    identity, settings = Identity.of(spec), spec.settings
+    yield identity.work
+    if not identity.version and settings.get("algorithm") == "gspo":
+        defaults = [name for name, (former, _) in _GSPO_CLIPS.items() if settings.get(name) == former]
+        for names in (names for size in (1, 2) for names in itertools.combinations(defaults, size)):
+            today = settings | {name: _GSPO_CLIPS[name][1] for name in names}
+            yield Identity(request_of(spec.scenario, spec.precision, spec.framework, today), {}, {}, {}, {}).work
+
+
+class Comparer:
+    """With `updating`, a revision that the earlier job did not know counts as another."""
+
+    def __init__(self, project: Project, updating: bool) -> None:
+        self._present, self._runners, self._updating = Present(project.root), project.runners, updating
+        self._keys = {entry.key for entry in project.entries}
+        self._scenarios = {(entry.key, each.kind, each.name) for entry in project.entries for each in entry.scenarios}
+
+    def changes(self, spec: JobSpec, folder: RunFolder, new: Identity) -> Changes | None:
+        """None where the earlier job, of `spec`, is other work: that of another entry, model or data set."""
+        old = Identity.of(spec)
+        if not self._is_same_place(old, new) or old.inputs.keys() - {"image"} != new.inputs.keys() - {"image"}:
+            return None
+        found = Changes([text for part, text in _CODE.items() if old.code.get(part) != new.code.get(part)])
+        found.code += ["the runner's name"] if old.names["runner"] != new.names["runner"] else []
+        for place in old.inputs.keys() & new.inputs.keys():
+            name, differs = new.names[place], self._differs(place, old, new)
+            if old.names.get(place) != name and differs is not False:
+                return None
+            if differs or (differs is None and self._updating):
+                what = f"the digest of {name}" if place == "image" else name
+                what = f"the revision of {name}" if len(new.inputs[place] or "") == 40 else what
+                (found.code if place == "image" else found.inputs).append(what)
+        read = {*old.files, *(name for name, _ in noted_reads(folder))} if old.files else new.files
+        found.inputs += [*self._present.changed_files(spec, old, folder), *(new.files.keys() - read)]
+        found.inputs += ["the default of `clip-low` or `clip-high`"] if old.work != new.work else []
+        return Changes(sorted(found.code), sorted(set(found.inputs)), faults_of(spec, folder))
+
+    def _is_same_place(self, old: Identity, new: Identity) -> bool:
+        """A name that the project no longer has was renamed. One that it still has is another's."""
+        key, name, runner = (old.names[part] for part in ("key", "name", "runner"))
+        scenario = (new.names["key"], new.request["scenario"], name)
+        return (
+            (key == new.names["key"] or key not in self._keys)
+            and (name == new.names["name"] or scenario not in self._scenarios)
+            and (runner == new.names["runner"] or runner not in self._runners)
+        )
+
+    def _differs(self, place: str, old: Identity, new: Identity) -> bool | None:
+        """None where one of the two is unknown, as a revision is after an offline submission."""
+        then, now = old.inputs[place], new.inputs[place]
+        if not old.version and now and len(now) == 64:
+            with contextlib.suppress(OSError):
+                now = self._present.fingerprint(new.names[place], old.version)
+        return then != now if then and now else None

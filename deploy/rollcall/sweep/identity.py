@@ -1,0 +1,101 @@
+"""A job's identity: all that can change its result, as fields that can be compared. Its id is their hash."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from rollcall.config.schema import Schema
+from rollcall.registry.reference import parse_image
+from rollcall.spec import JobSpec
+from rollcall.spec.fingerprints import hash_of_json
+from rollcall.sweep.axes import Settings, merge
+from rollcall.sweep.expand import declared_settings
+
+IDENTITY_VERSION = 1
+WORK_PREFIX = f"v{IDENTITY_VERSION}-"
+
+# A setting counts as absent at its default, or at the value given here: that which means what jobs did before it
+# existed. Whoever changes a default adds the former one here.
+_OLD_BEHAVIOUR: dict[str, Settings] = {
+    "rl": {
+        "chat-template-kwargs": {},
+        "data": {"long-prompts": "drop"},
+        "eval": {"top-p": 1.0, "top-k": 0, "bad-words": [], "trained-problems": "allow"},
+    }
+}
+_NAMING_AN_INPUT = frozenset(("path", "revision", "script", "chat-template"))  # see `names` and `inputs`
+
+
+@dataclass(frozen=True)
+class Identity:
+    request: dict[str, Any]  # the scenario's kind, the precision, the framework and the settings
+    names: dict[str, str]  # of the entry, the scenario, the runner and each of `inputs`
+    inputs: dict[str, str | None]  # the hash, revision or digest of the model, the data, ...; None while unknown
+    files: dict[str, str]  # the hash of each file of the reward and the environment
+    code: dict[str, str]  # Rollcall's own, and the overlay's lock
+    version: int = IDENTITY_VERSION
+
+    @classmethod
+    def of(cls, spec: JobSpec) -> Identity:
+        """A job of 0.1 gets version 0. Its `inputs` are former fingerprints, and its `files` are not listed."""
+        known = spec.provenance
+        if "identity" in known:
+            return cls(**known["identity"])
+        names = {"key": spec.key, "name": spec.name, "runner": spec.runner, **known.get("paths", {})}
+        names |= {"script": spec.settings["script"]} if "script" in spec.settings else {}
+        names |= {"image": str(parse_image(spec.image))} if spec.image else {}
+        code = {"kit": known.get("kit", "")} | ({"overlay": known.get("lock", "")} if spec.image else {})
+        request = request_of(spec.scenario, spec.precision, spec.framework, spec.settings)
+        return cls(request, names, known.get("contents", {}), {}, code, version=0)
+
+    @functools.cached_property
+    def work(self) -> str:
+        """Shared by jobs that were asked to do the same, whatever their inputs are called or hold."""
+        return WORK_PREFIX + hash_of_json(self.request)[:20]
+
+    @property
+    def id(self) -> str:
+        names = self.names | {"image": ""} if self.inputs.get("image") else self.names  # however it is spelt
+        return hash_of_json([self.work, names, self.inputs, self.files, self.code])[:12]
+
+    def fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+
+def request_of(kind: str, precision: str, framework: str, settings: Settings) -> dict[str, Any]:
+    stated = _without(settings, _absent_values(kind, "prefill" in settings))
+    if settings.get("chat-template") == "none":
+        stated["chat-template"] = "none"
+    return {"scenario": kind, "precision": precision, "framework": framework, "settings": stated}
+
+
+_ANY = object()
+_OPTIONAL = "(optional)"  # marks a mapping that means something by being there
+
+
+def _without(settings: Settings, absent: Settings) -> Settings:
+    kept = {}
+    for key, value in settings.items():
+        usual = absent.get(key)
+        if usual and isinstance(usual, dict):
+            if (rest := _without(value, usual)) or _OPTIONAL in usual:
+                kept[key] = rest
+        elif value != usual and usual is not _ANY:
+            kept[key] = value
+    return kept
+
+
+@functools.cache
+def _absent_values(kind: str, multinode: bool) -> Settings:
+    def defaults(properties: dict[str, Schema]) -> Settings:
+        values = dict.fromkeys(_NAMING_AN_INPUT, _ANY)
+        for key, schema in properties.items():
+            if "properties" in schema:
+                values[key] = defaults(schema["properties"]) | ({} if "default" in schema else {_OPTIONAL: True})
+            elif "default" in schema:
+                values[key] = schema["default"]
+        return values
+
+    return dict(merge(defaults(declared_settings(kind, multinode)), _OLD_BEHAVIOUR.get(kind, {})))

@@ -1,0 +1,90 @@
+"""What jobs read: each input's hash, revision or digest. Each is looked at once, however many jobs use it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollcall.registry.reference import ImageRef, InvalidImageError, parse_image
+from rollcall.registry.resolved import Resolved
+from rollcall.spec.fingerprints import file_hash, hash_of_json, unread_bytes
+from rollcall.spec.uncopied import uncopied_input
+from rollcall.sweep import code
+from rollcall.sweep.sources import hub_dataset, hub_model, local_path
+
+QUICK_BYTES = 2**30  # the most that a command which only looks will read of a model
+_LARGEST_COPY = 2**28  # of a file that a reward reads
+
+
+@dataclass(frozen=True)
+class Input:
+    content: str | None = None  # None while it is unknown
+    on_hub: bool = False
+    copied: tuple[str, ...] = ()  # the project's files that a bundle holds
+    uncopied: tuple[dict[str, Any], ...] = ()
+    files: dict[str, str] = dataclasses.field(default_factory=dict)  # of the user's code, with their hashes
+
+
+class Inputs:
+    """With `quick`, a large model that has not been read before stays unknown."""
+
+    def __init__(self, root: Path, resolved: Resolved, quick: bool) -> None:
+        self._root, self._resolved, self._quick = root, resolved, quick
+        self.image = functools.cache(self._image)
+        self.model = functools.cache(self._model)
+        self.data = functools.cache(self._data)
+        self.file = functools.cache(self._file)
+        self.user_code = functools.cache(self._user_code)
+        self.read_files = functools.cache(self._read_files)
+        self.scorer = functools.cache(lambda names: hash_of_json([names, self.user_code(names).files])[:12])
+
+    def _image(self, text: str) -> tuple[ImageRef | None, str | None]:
+        try:
+            image = parse_image(text)
+        except InvalidImageError:  # the image-public rule reports it
+            return None, None
+        return image, self._resolved.digest(image)
+
+    def _model(self, model: str) -> Input:
+        if repo := hub_model(self._root, model):
+            return Input(self._resolved.revision(repo), on_hub=True)
+        folder = local_path(self._root, model)
+        if not folder.is_dir() or (self._quick and unread_bytes(folder) > QUICK_BYTES):
+            return Input()
+        item = uncopied_input(folder)
+        return Input(item["sha256"], uncopied=(item,))
+
+    def _data(self, path: str) -> Input:
+        if repo := hub_dataset(self._root, path):
+            return Input(self._resolved.revision(repo), on_hub=True)
+        return self.file(path)
+
+    def _file(self, path: str) -> Input:
+        file = local_path(self._root, path)
+        if not file.is_file():
+            return Input()
+        return Input(file_hash(file), copied=(Path(path).as_posix(),) if _is_inside(path) else ())
+
+    def _user_code(self, names: tuple[str, ...]) -> Input:
+        """Its `content` is of the modules alone."""
+        modules = {place: file for name in names for place, file in code.reward_files(self._root, name).items()}
+        named: set[str] = set()
+        if modules:
+            from rollcall.sweep.named_files import named_files
+
+            named = named_files(self._root, modules)
+        return dataclasses.replace(self.read_files(frozenset({*modules, *named})), content=code.hash_files(modules))
+
+    def _read_files(self, names: frozenset[str]) -> Input:
+        paths = {name: local_path(self._root, name) for name in sorted(names)}
+        copied = tuple(name for name, path in paths.items() if _is_inside(name) and path.stat().st_size < _LARGEST_COPY)
+        uncopied = tuple(uncopied_input(path) for name, path in paths.items() if name not in copied)
+        return Input(copied=copied, uncopied=uncopied, files={name: file_hash(path) for name, path in paths.items()})
+
+
+def _is_inside(path: str) -> bool:
+    return not os.path.isabs(path) and not path.startswith("~") and ".." not in Path(path).parts  # noqa: PTH117

@@ -1,0 +1,84 @@
+"""Whether a job's result still stands: its inputs are as it read them, and no corrected fault touched it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+from rollcall.registry.resolved import HubRepo, Resolved
+from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec.fingerprints import fingerprint, former_fingerprint, stamp_of, unread_bytes
+from rollcall.spec.reads import content_of, noted_reads
+from rollcall.sweep import code
+from rollcall.sweep.faults import faults_of
+from rollcall.sweep.identity import Identity
+from rollcall.sweep.inputs import QUICK_BYTES
+from rollcall.sweep.sources import local_path
+
+_COMMIT_LENGTH = 40
+
+
+class Present:
+    """A project's inputs as they are now. One that is gone says nothing against a result."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._revisions = Resolved(root, {}).revisions
+        self._content = functools.cache(lambda name: content_of(root, name))
+        self._stamp = functools.cache(lambda name: stamp_of(local_path(root, name)))
+        self._modules = functools.cache(lambda names: code.hash_files({name: root / name for name in names}))
+        self.fingerprint = functools.cache(self._fingerprint)
+
+    def changes(self, spec: JobSpec, folder: RunFolder) -> list[str]:
+        identity = Identity.of(spec)
+        return [*self._changed_inputs(spec, identity), *self.changed_files(spec, identity, folder)]
+
+    def changed_files(self, spec: JobSpec, identity: Identity, folder: RunFolder) -> list[str]:
+        """Of the reward and the environment, and those that they read."""
+        if not identity.version:
+            modules = tuple(name for name in spec.provenance.get("files", ()) if name.endswith(".py"))
+            with contextlib.suppress(OSError):
+                if (
+                    spec.scenario in ("rl", "replay")
+                    and modules
+                    and self._modules(modules) != spec.provenance["reward"]
+                ):
+                    return [" or ".join(modules)]
+        known = {*identity.files.items(), *noted_reads(folder)} if identity.files else ()
+        return sorted({name for name, then in known if self._content(name) not in (None, then)})
+
+    def _changed_inputs(self, spec: JobSpec, identity: Identity) -> Iterator[str]:
+        stamps = {item["stamp"] for item in spec.provenance.get("uncopied", ())} - {None}
+        for place, then in identity.inputs.items():
+            if not (then and (name := identity.names.get(place))) or place == "image":
+                continue
+            if len(then) == _COMMIT_LENGTH:
+                now = self._revisions.get(str(HubRepo("model" if place == "model" else "dataset", name)), then)
+                if now != then and not (place == "model" and "model-revision" in spec.settings):
+                    yield f"the revision of {name}"
+                continue
+            with contextlib.suppress(OSError):
+                if place == "model" and self._stamp(name) in stamps:
+                    continue
+                if (found := self.fingerprint(name, identity.version)) != then:
+                    yield name if found else f"{name} (its files' dates at least; `submit` reads them)"
+
+    def _fingerprint(self, name: str, version: int) -> str | None:
+        """None where it would take too long."""
+        path = local_path(self.root, name)
+        if not version:
+            return former_fingerprint(path)
+        return None if path.is_dir() and unread_bytes(path) > QUICK_BYTES else fingerprint(path)
+
+
+def why_outdated(spec: JobSpec, folder: RunFolder, project: Path | Present | None) -> str | None:
+    """Without a project, only corrected faults are known."""
+    present = Present(project) if isinstance(project, Path) else project
+    return reason_text(present.changes(spec, folder) if present else [], faults_of(spec, folder))
+
+
+def reason_text(changed: list[str], faults: list[str]) -> str | None:
+    reasons = [f"{', '.join(changed)} {'have' if len(changed) > 1 else 'has'} changed"] if changed else []
+    return "; ".join([*reasons, *(f"{fault} (since corrected)" for fault in faults)]) or None

@@ -1,0 +1,87 @@
+"""Notes which of the project's files the user's code opens, so that a later edit to one outdates the result.
+
+`submit` finds the files that the code names outright. This finds those whose names it computes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import sys
+import threading
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec.reads import content_of, may_be_input, note
+
+_LISTINGS = ("os.listdir", "os.scandir")
+_EVENTS = frozenset(("open", "os.rename", "sqlite3.connect", "subprocess.Popen", *_LISTINGS))
+
+
+def note_reads(spec: JobSpec, folder: RunFolder, rank: int) -> None:
+    """For the rest of this process's life."""
+    if spec.provenance.get("identity", {}).get("files"):
+        sys.addaudithook(_Watcher(spec, folder, rank).hook())
+
+
+class _Watcher:
+    def __init__(self, spec: JobSpec, folder: RunFolder, rank: int) -> None:
+        self._folder, self._rank, self._view = folder, rank, Path(spec.project_dir).absolute()
+        self._project = os.path.join(spec.provenance.get("project", self._view), "")  # noqa: PTH118 (adds the slash)
+        others = (folder.root.parent, self._view / spec.model, sys.prefix, os.environ.get("HF_HOME", sys.prefix))
+        # A project may lie inside one of these, and is still watched then.
+        self._others = tuple(f"{each}/" for each in others if not self._project.startswith(f"{each}/"))
+        self._seen = {(name, False) for name in spec.provenance["files"]}
+        self._busy = threading.local()
+
+    def hook(self) -> Any:
+        def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in _EVENTS and not getattr(self._busy, "now", False):
+                self._busy.now = True
+                try:
+                    with contextlib.suppress(OSError, ValueError):  # the user's own call reports a bad path
+                        self._look(event, arguments, sys._getframe(1))
+                finally:
+                    self._busy.now = False
+
+        return on_event
+
+    def _look(self, event: str, arguments: tuple[Any, ...], caller: FrameType) -> None:
+        paths, writes = arguments[:1], event == "open" and arguments[2] & os.O_ACCMODE != os.O_RDONLY
+        if event == "os.rename":
+            paths, writes = arguments[1:2], True
+        elif event == "subprocess.Popen":
+            paths = tuple(arguments[1])
+        elif event in _LISTINGS and "importlib" in caller.f_code.co_filename:
+            return
+        for path in paths:
+            if isinstance(path, str | bytes | os.PathLike) and (name := self._name(os.fsdecode(path), event)):
+                self._note(name, writes, caller)
+
+    def _note(self, name: str, writes: bool, caller: FrameType) -> None:
+        if (name, writes) in self._seen or not may_be_input(name) or not self._is_users(caller):
+            return
+        content = None if writes else content_of(self._view, name)
+        if writes or content:
+            self._seen.add((name, writes))
+            note(self._folder, self._rank, name, content)
+
+    def _name(self, path: str, event: str = "") -> str | None:
+        """Within the project, by way of the snapshot or directly."""
+        if event == "sqlite3.connect":
+            path = path.removeprefix("file:").partition("?")[0]
+        if path.endswith(".pyc"):
+            path = importlib.util.source_from_cache(path)
+        path = os.path.abspath(path) + "/" * (event in _LISTINGS)  # noqa: PTH100 (keeps links)
+        if path.startswith(f"{self._view}/"):
+            return path.removeprefix(f"{self._view}/")
+        inside = path.startswith(self._project) and not path.startswith(self._others)
+        return path.removeprefix(self._project) if inside else None
+
+    def _is_users(self, frame: FrameType | None) -> bool:
+        while frame and not (frame.f_code.co_filename.startswith("/") and self._name(frame.f_code.co_filename)):
+            frame = frame.f_back
+        return frame is not None
