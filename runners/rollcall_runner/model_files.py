@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
+from typing import Any
 
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.limits import unsupported_model
 from rollcall.spec.serving_limits import unservable_model
 from rollcall_runner.hub import download_model
+from rollcall_runner.weight_files import check_weights
 
-_DOWNLOADED = ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt", "*.py"]
+SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "*.py"]
+_JSON_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
 def local_model(spec: JobSpec) -> Path | None:
@@ -28,27 +31,37 @@ def fetch_model(spec: JobSpec) -> Path:
     if folder is None:
         # The config first, so that a model that cannot be trained is refused before its weights are fetched.
         _check_config(spec, download_model(spec, ["config.json"]))
-        folder = download_model(spec, _DOWNLOADED)
+        folder = download_model(spec, [*SMALL_FILES, "*.safetensors"])
     check_model(spec, folder)
     return folder
 
 
-def check_model(spec: JobSpec, folder: Path) -> None:
+def check_model(spec: JobSpec, folder: Path, with_weights: bool = True) -> None:
     _check_config(spec, folder)
     if "model-revision" in spec.settings and local_model(spec):
         raise UserError(f"model {spec.model}: a folder has no revisions. Remove `model-revision`.")
-    if not any(folder.glob("*.safetensors")):
-        raise UserError(f"model {spec.model}: {folder} has no .safetensors file. Save it with save_pretrained().")
+    if with_weights:
+        check_weights(folder, read_config(folder / "config.json"), is_trained=spec.scenario == "rl")
     if not any(folder.glob("tokenizer*")):
         raise UserError(f"model {spec.model}: {folder} has no tokenizer. Save the tokenizer into the same folder.")
+    for name in _JSON_FILES:
+        if (folder / name).exists():
+            read_config(folder / name)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """As strictly as transformers and vLLM read it."""
+    try:
+        text = path.read_text(encoding="utf-8")
+        if text.startswith("\ufeff"):
+            raise UserError(f"{path}: it begins with a byte-order mark, which transformers refuses. Save it without.")
+        return dict(json.loads(text))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"cannot read {path} ({error}). Give a Hugging Face checkpoint, with JSON as UTF-8.") from error
 
 
 def _check_config(spec: JobSpec, folder: Path) -> None:
-    path = folder / "config.json"
-    try:
-        config = dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"model {spec.model}: cannot read {path} ({error}). Give a Hugging Face checkpoint.") from error
+    config = read_config(folder / "config.json")
     judge = unsupported_model if spec.scenario == "rl" else unservable_model
     if problems := list(map(str, judge(config, spec.settings))):
         raise UserError(f"model {spec.model}: {' Also, '.join(problems)}")

@@ -18,6 +18,14 @@ def tiny_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>", chat_template=CHAT_TEMPLATE)
 
 
+def tiny_chat(template=CHAT_TEMPLATE, tokenizer=None, **variables):
+    from rollcall_runner.rl.chat import Chat
+    from rollcall_runner.rl.chat_template import ChatTemplate
+
+    tokenizer = tokenizer or tiny_tokenizer()
+    return Chat(tokenizer, template and ChatTemplate(tokenizer, template, variables), len(tokenizer), [0])
+
+
 def tiny_model(folder, model_type="llama", **changes):
     """Save a two-layer model and its tokenizer in `folder`, and return the folder."""
     import torch

@@ -9,12 +9,16 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoTokenizer
 
 from rollcall.spec import write_json
+from rollcall_runner.model_files import read_config
 from rollcall_runner.team import Team
 from rollcall_runner.training.atomic_folder import atomic_folder
 
+_DESCRIPTIONS = (
+    *("config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "*.model", "*.tiktoken", "*.py", "chat_template.*", "additional_chat_templates/*"),
+)
 _Weights = Iterable[tuple[str, torch.Tensor]]
 
 
@@ -36,10 +40,18 @@ def export_model(team: Team, weights: _Weights, source: Path, target: Path, shar
             (folder / file).rename(folder / "model.safetensors")
         else:
             write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})
-        AutoConfig.from_pretrained(source, dtype=dtype).save_pretrained(folder)
-        AutoTokenizer.from_pretrained(source).save_pretrained(folder)
-        if (source / "generation_config.json").exists():
-            shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
+        _copy_description(source, folder, dtype)
+
+
+def _copy_description(source: Path, folder: Path, dtype: torch.dtype) -> None:
+    """The source's own files, since what transformers 5 would write in their place is misread by transformers 4."""
+    for name in {path.relative_to(source) for each in _DESCRIPTIONS for path in source.glob(each) if path.is_file()}:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / name, folder / name)
+    config = read_config(source / "config.json")
+    keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"]
+    config.pop("transformers_weights", None)
+    write_json(folder / "config.json", config | dict.fromkeys(keys, str(dtype).removeprefix("torch.")))
 
 
 def _shards(weights: _Weights, shard_bytes: int) -> Iterator[dict[str, torch.Tensor]]:

@@ -1,0 +1,85 @@
+"""Which safetensors files of a checkpoint count, and what they hold. Only their headers are read, without torch."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rollcall.spec import UserError
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_AGAIN = "Download or save the model again."
+
+
+class StoredTensor(NamedTuple):
+    file: Path
+    shape: list[int]
+
+
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """As in transformers, a single file wins over an index, which saving twice to one folder leaves behind."""
+    named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
+    entry = folder / (named or (SINGLE_FILE if (folder / SINGLE_FILE).is_file() else INDEX))
+    if not entry.exists():
+        raise UserError(f"{folder} has no {named or f'{SINGLE_FILE} or {INDEX}'}. Save it with save_pretrained().")
+    promised = _read_index(entry) if entry.suffix == ".json" else {}
+    tensors: dict[str, StoredTensor] = {}
+    for file in [folder / name for name in sorted(set(promised.values()))] if promised else [entry]:
+        for name, shape in _shapes(file).items():
+            if tensors.setdefault(name, StoredTensor(file, shape)).file != file:
+                raise UserError(f"{file}: {name} is in {tensors[name].file.name} too. {_AGAIN}")
+    if lacking := sorted(promised.keys() - tensors.keys() - {EMBEDDING, HEAD}):
+        raise UserError(f"{folder / promised[lacking[0]]}: it lacks {lacking[0]}, which the index lists. {_AGAIN}")
+    return tensors
+
+
+def has_standard_names(folder: Path) -> bool:
+    """vLLM also serves files that transformers would not find, such as Mistral's consolidated ones."""
+    return (folder / SINGLE_FILE).exists() or (folder / INDEX).exists()
+
+
+def check_weights(folder: Path, config: Mapping[str, Any], is_trained: bool) -> None:
+    if not (is_trained or has_standard_names(folder)) and (files := sorted(folder.glob("*.safetensors"))):
+        for file in files:
+            _shapes(file)
+        return
+    tensors = stored_tensors(folder)
+    if not is_trained:  # a server takes families whose tensors have other names
+        return
+    ends = [name for name in (EMBEDDING, HEAD) if name in tensors]
+    needed = [f"model.layers.{n}.input_layernorm.weight" for n in range(config.get("num_hidden_layers") or 0)]
+    needed += [] if ends and config.get("tie_word_embeddings") else [EMBEDDING, HEAD]
+    if lacking := [name for name in needed if name not in tensors]:
+        raise UserError(f"{folder}: its weights lack {lacking[0]}, which config.json calls for. {_AGAIN}")
+    for name in ends:
+        if (rows := tensors[name].shape[0]) != config.get("vocab_size", rows):
+            raise UserError(f"{folder}: {name} has {rows} rows, but vocab_size is {config['vocab_size']}. {_AGAIN}")
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    try:
+        return {name: str(file) for name, file in json.loads(path.read_text(encoding="utf-8"))["weight_map"].items()}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{path}: this is no index of weights ({error!r}). {_AGAIN}") from error
+
+
+def _shapes(file: Path) -> dict[str, list[int]]:
+    from safetensors import SafetensorError, safe_open
+
+    if not file.exists():
+        raise UserError(f"{file}: the index lists this file, but it is missing. {_AGAIN}")
+    try:
+        refuse_pointer(file)
+        with safe_open(file, "numpy") as opened:
+            return {name: opened.get_slice(name).get_shape() for name in opened.keys()}  # noqa: SIM118 (no mapping)
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{file}: no whole safetensors file ({error}). {_AGAIN}") from error
+
+
+def refuse_pointer(file: Path) -> None:
+    with file.open("rb") as opened:
+        if opened.read(24) == b"version https://git-lfs.":
+            raise UserError(f"{file}: this is git-lfs's pointer, not the file itself. Run `git lfs pull` beside it.")
