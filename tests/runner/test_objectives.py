@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from tests.support.models import tiny_model
 from tests.support.trainers import trainer_for
 from tests.support.trajectories import (
     copied,
@@ -90,6 +91,18 @@ def test_objective(model_folder, name, logp):
         assert (gradient - expected).norm() <= 5e-3 * expected.norm(), key
     for key, weight in copied(trainer.weights()).items():
         assert (weight - model.get_parameter(key)).abs().mean() < 1e-5, key
+
+
+def test_weight_decay_spares_norms_and_biases(tmp_path):
+    folder, updated = tiny_model(tmp_path, "qwen2"), []
+    for decay in (0.0, 0.5):
+        trainer = trainer_for(folder, lr=0.01, weight_decay=decay)
+        start = copied(trainer.weights())
+        trainer.update(trajectories())
+        updated.append(copied(trainer.weights()))
+    for name, weight in start.items():
+        shrunk = 0.01 * 0.5 * weight * (weight.dim() > 1)
+        torch.testing.assert_close(updated[0][name] - updated[1][name], shrunk, atol=1e-6, rtol=0, msg=name)
 
 
 def test_dr_grpo_only_centres_its_advantages():

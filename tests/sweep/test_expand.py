@@ -143,3 +143,14 @@ def test_a_wrong_selection_is_explained(project, arguments, words):
     outcome = project.run("plan", *arguments)
     assert (outcome.status, outcome.out) == (1, "")
     assert words in outcome.err
+
+
+def test_gspo_has_clips_of_its_own_unless_they_are_set(project):
+    project.edit("tp: 2 }", "algorithm: [grpo, gspo] }\n      - { algorithm: gspo, clip-high: 0.1 }")
+    assert values(project, "clip-low", "clip-high") == [(0.2, 0.28), (3e-4, 4e-4), (3e-4, 0.1)]
+
+
+def test_a_templates_variables_keep_their_types_and_may_be_axes(project):
+    project.edit("steps: 24", "chat-template-kwargs: { enable_thinking: [true, false], effort: low, budget: 512 }")
+    expected = [({"enable_thinking": on, "effort": "low", "budget": 512},) for on in (True, False)]
+    assert values(project, "chat-template-kwargs") == expected

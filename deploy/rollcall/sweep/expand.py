@@ -23,6 +23,8 @@ MAX_JOBS = 100_000
 
 _ASSUMED_GPUS_PER_NODE = 8  # where runners.yaml does not say
 _NOT_SETTINGS = ("name", "after", "gate", "search-space", "conc-list", "conc-start", "conc-end")
+# GSPO's ratio is a mean over the sequence, and never strays as far as GRPO's clips.
+_ALGORITHM_DEFAULTS = {"gspo": {"clip-low": 3e-4, "clip-high": 4e-4}}
 _GROUPS = {
     "rl": ("rl",),
     "replay": ("replay", "server"),
@@ -126,6 +128,7 @@ def _points(
     per_node = project.gpus_per_node.get(entry.runner, _ASSUMED_GPUS_PER_NODE)
     loads = _loads(scenario.kind, given)
     for choice in axes.combinations(given):
+        choice = _ALGORITHM_DEFAULTS.get(choice.get("algorithm"), {}) | choice
         settings = axes.with_defaults(choice, declared_settings(scenario.kind, "prefill" in choice))
         if scenario.kind == "rl":
             settings.setdefault("gpus", min(1, per_node))

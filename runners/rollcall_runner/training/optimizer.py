@@ -25,6 +25,7 @@ class Optimizer:
         config, groups = module.config, module.pg_collection
         self._on_host = settings.optimizer == "cpu-adam" and next(module.parameters()).is_cuda  # else it is anyway
         self._has_master_copy = config.bf16
+        self._settings = settings
         buffers = DistributedDataParallelConfig(
             use_distributed_optimizer=True, grad_reduce_in_fp32=settings.grad_dtype == "fp32"
         )
@@ -45,6 +46,7 @@ class Optimizer:
         self._adam = get_megatron_optimizer(adam, [self.wrapped], use_gloo_process_groups=False, pg_collection=groups)
         for group in self._adam.param_groups:
             group["fused"] = True  # without Transformer Engine, Megatron takes PyTorch's Adam at its slow default
+        self._set_hyperparameters()
         self._complete_state()
 
     def zero_gradients(self) -> None:
@@ -74,6 +76,7 @@ class Optimizer:
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._adam.load_state_dict(state)
+        self._set_hyperparameters()
         self._complete_state()
 
     def offload_all_but_weights(self) -> None:
@@ -95,6 +98,11 @@ class Optimizer:
             buffer.offload_to_cpu(move_params=move_params)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
+
+    def _set_hyperparameters(self) -> None:
+        """Megatron exempts norms and biases from decay by `wd_mult`, which only its scheduler would apply."""
+        for group in self._adam.param_groups:
+            group["lr"], group["weight_decay"] = self._settings.lr, self._settings.weight_decay * group["wd_mult"]
 
     def _complete_state(self) -> None:
         """Two gaps between Megatron and PyTorch's Adam.

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rollcall.checks.context import Context
-from rollcall.config.problem import WARNING, Problem
+from rollcall.config.problem import BLOCKING, Problem
 
-SEVERITY = WARNING
-WHY = "The engine renormalises what it keeps and the trainer does not, which biases the importance ratio."
+SEVERITY = BLOCKING
+WHY = "The engine renormalises what it keeps and the trainer does not, which biases the gradient."
 
 _UNTRUNCATED = {"top-p": 1.0, "top-k": 0}
 
@@ -18,9 +18,9 @@ def check(context: Context) -> Iterator[Problem]:
         for name, whole in _UNTRUNCATED.items():
             if (value := point.settings.get(name, whole)) != whole:
                 place = point.place_of(name)
-                fix = f"Use `{name}: {whole}`, and a lower `temperature` if the samples are too wild."
+                fix = f"Use `{name}: {whole}`, with a lower `temperature` if need be. Evaluation has `eval.{name}`."
                 replacement = None if place == point.row_place else str(whole)
                 yield Problem(place, f"`{name}: {value}` truncates the sampling.", fix, replacement)
         if point.settings.get("bad-words"):
-            fix = "Remove it, and have the reward punish those words."
+            fix = "Remove it, and have the reward punish those words. Evaluation has `eval.bad-words`."
             yield Problem(point.place_of("bad-words"), "`bad-words` truncates the sampling.", fix)
