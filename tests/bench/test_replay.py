@@ -5,14 +5,16 @@ from pathlib import Path
 
 import psutil
 import pytest
+from safetensors.numpy import save_file
 from tests.support import replay_engine
 from tests.support.benchmarks import refusals, run_here, specs, write_scenario
 from tests.support.models import tiny_tokenizer
 
 from rollcall.evidence.gates import judge_gate
 from rollcall_runner.bench.servers import gpus_of_servers
-from rollcall_runner.bench.sessions import SessionSource, load_sessions
+from rollcall_runner.bench.sessions import SessionSource, as_sessions
 from rollcall_runner.errors import ChildDied, JobError
+from rollcall_runner.rl.dataset import load_problems
 
 ARMS = ["direct", "cache_aware", "consistent_hash"]
 GATE = {"kind": "paired", "baseline": {"router": "direct"}, "candidate": {"router": ARMS[1:]}}
@@ -28,7 +30,7 @@ def write_replay(project, row, rows=(), gate=None, **entry):
 def served(project, monkeypatch, tmp_path):
     tiny_tokenizer().save_pretrained(project.root / "model")
     project.write("model/config.json", '{"model_type": "llama"}')
-    project.write("model/model.safetensors", "")
+    save_file({}, project.root / "model/model.safetensors")
     monkeypatch.setenv("ROLLCALL_VLLM_PYTHON", replay_engine.install(tmp_path))
     for name, value in {"RUST_LOG": "warn", "OMP_NUM_THREADS": "1"}.items():  # a job sets these for its children
         monkeypatch.setenv(name, value)
@@ -76,6 +78,10 @@ def test_a_failed_request_is_an_outcome_and_a_dead_engine_ends_the_job(served):
     assert outcomes == ["HTTP 400: refused", "the reply broke off (without a reason)", 1]
     assert summary["failed_requests"] == 2
 
+    write_replay(served, {"engines": 1}, [{"prompt": "mute", "answer": "2"}], model="./model")
+    with pytest.raises(JobError, match="no token was written"):
+        run_here(*specs(served))
+
     write_replay(served, {"engines": 1}, [{"prompt": "crash", "answer": "2"}], model="./model")
     with pytest.raises((ChildDied, JobError), match=r"exit status 3|did not give its metrics"):
         run_here(*specs(served))
@@ -85,7 +91,8 @@ def test_each_recorded_reply_is_a_turn_and_only_answers_are_scored(project):
     chat = [{"role": role, "content": role[0]} for role in ("system", "user", "assistant", "user")]
     write_replay(project, {"rows-per-session": 2}, [{"prompt": chat, "answer": "A"}, {"prompt": chat, "answer": "B"}])
     (spec,) = specs(project)
-    (session,) = load_sessions(SessionSource.of(spec.settings), Path(spec.project_dir))
+    source = SessionSource.of(spec.settings)
+    (session,) = as_sessions(load_problems(source.data, Path(spec.project_dir)), source)
     turns = [("".join(message["content"] for message in turn.messages), turn.answer) for turn in session]
     assert turns == [("su", None), ("suau", "A"), ("suauAu", None), ("suauAuau", "B")]
 

@@ -1,6 +1,6 @@
 """Stands in for `python -m vllm.entrypoints.cli.main serve` in a replay: it adds, streams, and remembers prefixes.
 
-A question that holds `refuse`, `cut` or `crash` gets an HTTP 400, half a reply, or the end of the process.
+A question that holds `refuse`, `cut`, `mute` or `crash` gets an HTTP 400, half a reply, an empty one, or the end of the process.
 """
 
 import argparse
@@ -36,7 +36,7 @@ class Engine:
         cached = max((len(earlier) for earlier in self.seen[salt] if prompt.startswith(earlier)), default=0)
         self.seen[salt].append(prompt)
         self.counters.update(hits=cached, queries=len(prompt))
-        usage = {"prompt_tokens": len(prompt), "completion_tokens": 2}
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": 0 if "mute" in question else 2}
         usage["prompt_tokens_details"] = {"cached_tokens": cached}
         events = [
             {"choices": [{"text": str(sum(map(int, re.findall(r"\d+", question)))), "finish_reason": None}]},

@@ -18,6 +18,7 @@ from rollcall_runner.bench.program import run_program
 from rollcall_runner.bench.script import SPARE_POSITIONS
 from rollcall_runner.bench.servers import SERVED_NAME, start_servers
 from rollcall_runner.model_files import fetch_model
+from rollcall_runner.model_view import model_view
 from rollcall_runner.rollout.vllm_server import vllm_command
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ _CHAT = ("openai-chat", "/v1/chat/completions")
 
 
 def run_fixed_lengths(spec: JobSpec, folder: RunFolder, private: Path) -> dict[str, Any]:
-    settings, model, results = spec.settings, fetch_model(spec), result_folder(folder)
+    settings, model, results = spec.settings, model_view(fetch_model(spec), private), result_folder(folder)
     longest = settings["isl"] + settings["osl"] + SPARE_POSITIONS
     longest = min(longest, fixed_positions(json.loads((model / "config.json").read_bytes())) or longest)
     with ExitStack() as cleanup:

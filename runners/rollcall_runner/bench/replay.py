@@ -14,16 +14,19 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from rollcall.spec import JobSpec, RunFolder, UserError, write_atomically
+from rollcall.spec import JobSpec, RunFolder, write_atomically
 from rollcall.spec.serving import RequestRecord
-from rollcall.spec.serving_limits import fixed_positions
 from rollcall_runner.bench.cache_counters import hit_rates, read_counters
 from rollcall_runner.bench.replay_client import Reply, Request, completion_body, send_sessions
 from rollcall_runner.bench.servers import ROUTER_LOG, SERVED_NAME, start_router, start_servers
-from rollcall_runner.bench.sessions import Session, SessionSource, load_sessions
+from rollcall_runner.bench.sessions import SessionSource, as_sessions, session_prompts
 from rollcall_runner.errors import JobError
 from rollcall_runner.model_files import fetch_model
-from rollcall_runner.rl.dataset import Problem
+from rollcall_runner.model_view import model_view
+from rollcall_runner.rl import final_answer
+from rollcall_runner.rl.chat_files import load_chat
+from rollcall_runner.rl.dataset import load_problems
+from rollcall_runner.rl.prompts import Prompt
 from rollcall_runner.rl.rewards import Reward, load_reward, score
 
 log = logging.getLogger(__name__)
@@ -34,9 +37,14 @@ def run_replay(spec: JobSpec, folder: RunFolder, private: Path) -> dict[str, Any
     settings, project = spec.settings, Path(spec.project_dir)
     for stale in (folder.requests, folder.logs / ROUTER_LOG):
         stale.unlink(missing_ok=True)
-    sessions = load_sessions(SessionSource.of(settings), project)
-    reward, model = load_reward(settings["reward"], project), fetch_model(spec)
-    bodies, longest = _bodies(sessions, model, settings["max-response-len"])
+    source, max_tokens = SessionSource.of(settings), settings["max-response-len"]
+    recorded = as_sessions(load_problems(source.data, project), source)
+    reward, model = load_reward(settings["reward"], project), model_view(fetch_model(spec), private)
+    chat = load_chat(model, settings, project)
+    sessions = session_prompts(recorded, model, chat, max_tokens)
+    stops = chat.added_stop_ids, chat.stop_text
+    bodies = [[completion_body(SERVED_NAME, turn.text, max_tokens, *stops) for turn in turns] for turns in sessions]
+    longest = max(len(turn.ids) for turns in sessions for turn in turns) + max_tokens
     order = random.Random(settings["repeat"]).sample(range(len(sessions)), len(sessions))
 
     with ExitStack() as cleanup:
@@ -63,36 +71,10 @@ def run_replay(spec: JobSpec, folder: RunFolder, private: Path) -> dict[str, Any
         for turn, exchange in enumerate(zip(sessions[number], sent, answered, strict=True))
     ]
     write_atomically(folder.requests, "".join(json.dumps(dataclasses.asdict(record)) + "\n" for record in records))
-    speed = sum(reply.output_tokens for answered in replies for reply in answered) / seconds
-    return _summary(records) | hit_rates(counted, folder.logs / ROUTER_LOG) | {"output_tokens_per_s": speed}
-
-
-def _bodies(sessions: list[Session], model: Path, max_tokens: int) -> tuple[list[list[Body]], int]:
-    """Each turn's request, and the most positions that any can take."""
-    from jinja2 import TemplateError
-    from transformers import AutoTokenizer
-
-    tokenizer, longest = AutoTokenizer.from_pretrained(model), 0
-    if not tokenizer.chat_template:
-        raise UserError(f"the model in {model} has no chat template to write sessions with. Choose an instruct model.")
-    positions = fixed_positions(json.loads((model / "config.json").read_bytes()))
-
-    def body(turn: Problem) -> Body:
-        nonlocal longest
-        try:
-            prompt = tokenizer.apply_chat_template(turn.messages, add_generation_prompt=True, tokenize=False)
-        except TemplateError as error:
-            raise UserError(f"{turn.place}: the chat template refuses it ({error}). Correct the row.") from error
-        length = len(tokenizer.encode(prompt, add_special_tokens=False))
-        if positions and length + max_tokens > positions:
-            raise UserError(
-                f"{turn.place}: {length} tokens of history + max-response-len {max_tokens} do not fit the model's "
-                f"{positions} positions. Lower `rows-per-session` or `max-response-len`."
-            )
-        longest = max(longest, length + max_tokens)
-        return completion_body(SERVED_NAME, prompt, max_tokens)
-
-    return [[body(turn) for turn in session] for session in sessions], longest
+    summary, speed = _summary(records), sum(reply.output_tokens for answered in replies for reply in answered) / seconds
+    if not any(reply.output_tokens and reply.text for answered in replies for reply in answered):
+        raise JobError("Every reply was empty: no token was written, so nothing was measured. See the engines' logs.")
+    return summary | hit_rates(counted, folder.logs / ROUTER_LOG) | {"output_tokens_per_s": speed}
 
 
 def _engine_arguments(number: int, tp: int, longest: int) -> list[str]:
@@ -112,14 +94,15 @@ def _warm_up(urls: Sequence[str], bodies: list[Body]) -> None:
             raise JobError(f"An engine failed a request before the replay began: {reply.error}")
 
 
-def _record(name: str, repeat: int, reward: Reward, turn: Problem, request: Request, reply: Reply) -> RequestRecord:
+def _record(name: str, repeat: int, reward: Reward, turn: Prompt, request: Request, reply: Reply) -> RequestRecord:
     if reply.error:
         return RequestRecord(name, repeat, request.sha256, error=reply.error)
+    scored = final_answer.Reply(reply.text, reply.truncated, turn.text.rstrip().endswith("<think>"))
     return RequestRecord(
         name,
         repeat,
         request.sha256,
-        score=None if turn.answer is None else score(reward, reply.text, turn),
+        score=None if turn.problem.answer is None else score(reward, scored, turn.problem),
         latency_s=reply.latency_s,
         first_token_s=reply.first_token_s,
         prompt_tokens=reply.prompt_tokens,

@@ -38,14 +38,19 @@ class Reply:
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int = 0
+    truncated: bool = False
 
 
-def completion_body(model: str, prompt: str, max_tokens: int) -> dict[str, Any]:
+def completion_body(model: str, prompt: str, max_tokens: int, stop_ids: list[int], stop: str | None) -> dict[str, Any]:
     """The prompt goes as text, since that is what `cache_aware` matches prefixes in."""
     return {
         "model": model,
         "prompt": prompt,
         "add_special_tokens": False,  # the chat template has written them
+        "skip_special_tokens": False,  # the reward needs tags such as </think>; vLLM still drops the stop token
+        "spaces_between_special_tokens": False,
+        **({"stop_token_ids": stop_ids} if stop_ids else {}),
+        **({"stop": [stop]} if stop else {}),
         "max_tokens": max_tokens,
         "temperature": 0.0,
         "stream": True,
@@ -103,4 +108,5 @@ def _reply(events: list[tuple[float, dict[str, Any]]]) -> Reply:
         prompt_tokens=usage["prompt_tokens"],
         cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
         output_tokens=usage["completion_tokens"],
+        truncated=ending == "length",
     )

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from rollcall.spec import UserError
-from rollcall_runner.rl.dataset import DataSource, Problem, check_dataset, load_problems
-from rollcall_runner.rl.tables import READERS
+from rollcall.spec.serving_limits import fixed_positions
+from rollcall_runner.model_files import read_config
+from rollcall_runner.rl.chat import Chat
+from rollcall_runner.rl.chat_files import auto_tokenizer
+from rollcall_runner.rl.dataset import DataSource, Problem
+from rollcall_runner.rl.prompts import Prompt, tokenize
 from rollcall_runner.settings import pick
 
 
@@ -28,8 +31,8 @@ class SessionSource:
 Session = list[Problem]  # its turns; one that is not scored has no answer
 
 
-def load_sessions(source: SessionSource, project: Path) -> list[Session]:
-    rows, size = load_problems(source.data, project), source.rows_per_session
+def as_sessions(rows: list[Problem], source: SessionSource) -> list[Session]:
+    size = source.rows_per_session
     count = source.sessions or max(1, len(rows) // size)
     if count * size > len(rows):
         raise UserError(
@@ -39,13 +42,26 @@ def load_sessions(source: SessionSource, project: Path) -> list[Session]:
     return [_session(rows[start : start + size]) for start in range(0, count * size, size)]
 
 
-def check_sessions(source: SessionSource, project: Path) -> None:
-    """Read what can be read without a download or a library that the login node lacks."""
-    suffix = Path(source.data.path).suffix.lower()
-    if suffix in READERS and (suffix != ".parquet" or importlib.util.find_spec("pyarrow")):
-        load_sessions(source, project)
-    else:
-        check_dataset(source.data, project)
+def session_prompts(sessions: list[Session], model: Path, chat: Chat, max_tokens: int) -> list[list[Prompt]]:
+    """Each turn as the engine will read it."""
+    if not chat.template:
+        raise UserError(f"the model in {model} has no chat template to write sessions with. Choose an instruct model.")
+    positions = fixed_positions(read_config(model / "config.json"))
+    prompts = [tokenize(session, chat) for session in sessions]
+    served = auto_tokenizer(model)  # prompts go as text, and vLLM loads the class that the config names
+    for prompt in (prompt for session in prompts for prompt in session):
+        place, length = prompt.problem.place, len(prompt.ids)
+        if positions and length + max_tokens > positions:
+            raise UserError(
+                f"{place}: {length} tokens of history + max-response-len {max_tokens} do not fit the model's "
+                f"{positions} positions. Lower `rows-per-session` or `max-response-len`."
+            )
+        if served.encode(prompt.text, add_special_tokens=False) != prompt.ids:
+            raise UserError(
+                f"{place}: {type(served).__name__}, which vLLM would load, splits it otherwise than {model}'s "
+                "tokenizer.json. Set `tokenizer_class` to PreTrainedTokenizerFast in a copy's tokenizer_config.json."
+            )
+    return prompts
 
 
 def _session(rows: list[Problem]) -> Session:
@@ -57,6 +73,6 @@ def _session(rows: list[Problem]) -> Session:
             if message["role"] == "assistant" and history:
                 turns.append(Problem(row.place, list(history), None))
             history.append(message)
-        turns.append(Problem(row.place, list(history), row.answer))
-        history.append({"role": "assistant", "content": str(row.answer)})
+        turns.append(replace(row, messages=list(history)))
+        history.append({"role": "assistant", "content": row.spellings[0] if row.spellings else str(row.answer)})
     return turns
