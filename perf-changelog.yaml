@@ -68,3 +68,12 @@
   description:
     - "Train the GSM8K learning run for 150 steps, at three learning rates"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - qwen3-bf16-h100-vllm
+    - qwen3-bf16-h100-vllm-0.6b
+    - qwen3moe-bf16-h100-vllm
+    - qwen3-bf16-mi300x-vllm
+  description:
+    - "Turn Qwen3's thinking off where responses are too short for it, since thinking that never ends earns nothing"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

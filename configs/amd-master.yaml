@@ -14,6 +14,7 @@ qwen3-bf16-mi300x-vllm:
     rl:
     - name: gsm8k
       data: { path: openai/gsm8k, subset: main, split: train, prompt-key: question, answer-key: answer }
+      chat-template-kwargs: { enable_thinking: false }
       reward: math
       steps: 100
       prompts-per-step: 16

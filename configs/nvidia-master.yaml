@@ -13,6 +13,7 @@ qwen3-bf16-h100-vllm:
     rl:
     - name: gsm8k
       data: &gsm8k { path: openai/gsm8k, subset: main, split: train, prompt-key: question, answer-key: answer }
+      chat-template-kwargs: { enable_thinking: false }
       reward: math
       steps: 100
       prompts-per-step: 16
@@ -34,6 +35,7 @@ qwen3-bf16-h100-vllm-0.6b:
     rl:
     - name: logp
       data: *gsm8k
+      chat-template-kwargs: { enable_thinking: false }
       reward: math
       steps: 24
       time-limit: 30m
@@ -52,6 +54,7 @@ qwen3moe-bf16-h100-vllm:
     rl:
     - name: pregate
       data: *gsm8k
+      chat-template-kwargs: { enable_thinking: false }
       reward: math
       steps: 24
       prompts-per-step: 2
@@ -71,6 +74,7 @@ qwen3moe-bf16-h100-vllm:
     - name: promotion
       after: pregate  # waits in the queue, and runs only if that gate passes
       data: *gsm8k
+      chat-template-kwargs: { enable_thinking: true }  # 8,192 tokens give it room
       reward: math
       steps: 24
       prompts-per-step: 32
