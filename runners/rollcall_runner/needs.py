@@ -43,7 +43,8 @@ def _missing_here(spec: JobSpec) -> Iterator[str]:
             yield f"{lacks} Dynamo. Install `ai-dynamo`."
     if (router := _router(spec)) and not _is_installed(router.replace("-", "_")):
         yield f"{lacks} the router. Install `{router}`."
-    for name in (settings.get("reward", ""), settings.get("environment", {}).get("class", "")):
+    rewards = settings.get("reward", ""), settings.get("eval", {}).get("reward", "")
+    for name in (*rewards, settings.get("environment", {}).get("class", "")):
         for place, module in _imports_from_outside(name, Path(spec.project_dir)) if ":" in name else ():
             if not _is_installed(module):
                 yield f"{place} imports `{module}`, but {lacks} it. Install it."

@@ -6,49 +6,55 @@ The same code judges a job when it starts, so the two cannot disagree. Nothing h
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.limits import unsupported_job
 from rollcall.spec.user_modules import check_environment, check_reward
 from rollcall_runner.bench.script_check import check_script
-from rollcall_runner.bench.sessions import SessionSource, check_sessions
-from rollcall_runner.model_files import check_model, local_model
+from rollcall_runner.bench.sessions import SessionSource, as_sessions, session_prompts
+from rollcall_runner.hub import download_model
+from rollcall_runner.model_files import SMALL_FILES, check_model, local_model
 from rollcall_runner.needs import unmet_needs
-from rollcall_runner.rl.dataset import check_dataset, data_sources
+from rollcall_runner.rl.chat_files import load_chat, own_template
+from rollcall_runner.rl.dataset import DataSource, Problem, data_sources, load_problems, local_file
+from rollcall_runner.rl.prompt_sets import check_answers, check_held_out, check_problems, prompt_sets
+
+# A sweep's jobs mostly differ in other settings than these, and then share one reading of their data and model.
+_TASK_SETTINGS = (
+    *("data", "eval", "reward", "environment", "chat-template", "chat-template-kwargs", "max-prompt-len"),
+    *("stop-token-ids", "rows-per-session", "sessions", "max-response-len"),
+)
+_task_complaints: dict[str, str | None] = {}
 
 
 def problems(spec: JobSpec) -> Iterator[str]:
-    place = spec.origin or spec.key
-    yield from (f"{place}: {problem}" for problem in unsupported_job(spec))
-    project = Path(spec.project_dir)
-    if spec.scenario != "rl":
-        yield from (f"{place}: {problem}" for problem in _benchmark_complaints(spec, project) if problem)
-        return
-    environment, longest = spec.settings.get("environment"), spec.settings["max-prompt-len"]
-    found = (
-        *(_complaint(check_dataset, source, project, longest) for source in data_sources(spec.settings)),
-        _complaint(check_reward, spec.settings["reward"], project),
-        environment and _complaint(check_environment, environment["class"], project),
-        _model_complaint(spec),
-    )
-    yield from (f"{place}: {problem}" for problem in found if problem)
+    settings, project = spec.settings, Path(spec.project_dir)
+    found: list[str | None] = [*unsupported_job(spec)]
+    rewards = dict.fromkeys(filter(None, (settings.get("reward"), settings.get("eval", {}).get("reward"))))
+    modules = [_complaint(check_reward, name, project) for name in rewards]
+    if environment := settings.get("environment"):
+        modules.append(_complaint(check_environment, environment["class"], project))
+    if script := settings.get("script"):
+        found.append(_complaint(check_script, script, project))
+    else:
+        found.append(_complaint(_model, spec))
+    if "data" in settings and not any(modules):
+        task = [spec.scenario, spec.model, spec.model_revision, spec.project_dir, *map(settings.get, _TASK_SETTINGS)]
+        if (key := json.dumps(task)) not in _task_complaints:
+            _task_complaints[key] = _complaint(_check_task, spec)
+        found.append(_task_complaints[key])
+    yield from (f"{spec.origin or spec.key}: {problem}" for problem in dict.fromkeys(found + modules) if problem)
 
 
-def _benchmark_complaints(spec: JobSpec, project: Path) -> Iterator[str | None]:
-    script = spec.settings.get("script")
-    yield _complaint(check_script, script, project) if script else _model_complaint(spec)
-    if spec.scenario == "replay":
-        yield _complaint(check_sessions, SessionSource.of(spec.settings), project)
-        yield _complaint(check_reward, spec.settings["reward"], project)
-
-
-@functools.cache  # a sweep's jobs mostly share their data and reward
-def _complaint(check: Callable[..., None], *arguments: object) -> str | None:
+def _complaint(check: Callable[..., Any], *arguments: object) -> str | None:
     try:
         check(*arguments)
     except UserError as error:
@@ -56,21 +62,78 @@ def _complaint(check: Callable[..., None], *arguments: object) -> str | None:
     return None
 
 
-def _model_complaint(spec: JobSpec) -> str | None:
+def _check_task(spec: JobSpec) -> None:
+    settings, project = spec.settings, Path(spec.project_dir)
+    own_template(settings, project)
+    loaded = [_problems(source, project) for source in data_sources(settings)]
+    if not (sets := [each for each in loaded if each]) or not loaded[0]:
+        return
+    if spec.scenario == "replay":
+        sessions = as_sessions(sets[0], SessionSource.of(settings))
+        check_answers([turn for session in sessions for turn in session if turn.answer is not None], settings["reward"])
+        if model := _model(spec):
+            session_prompts(sessions, model, load_chat(model, settings, project), settings["max-response-len"])
+        return
+    check_problems(sets, settings, project)
+    check_held_out(sets, settings)
+    if model := _model(spec):
+        prompt_sets(sets, load_chat(model, settings, project), settings)
+
+
+@functools.lru_cache(maxsize=2)
+def _problems(source: DataSource, project: Path) -> list[Problem] | None:
+    """None where a Hub data set cannot be had from here. Its job may be able to, and judges it as it starts."""
     try:
-        if folder := local_model(spec):
-            check_model(spec, folder)
+        return load_problems(source, project)
     except UserError as error:
-        return str(error)
+        if local_file(source, project) or not _is_unreachable(error.__cause__):
+            raise
+    return None
+
+
+def _is_unreachable(cause: BaseException | None) -> bool:
+    """`datasets` tells of a wrong subset or split by a ValueError."""
+    return cause is not None and not isinstance(cause, ValueError)
+
+
+_checked_models: dict[str, Path | None] = {}
+
+
+def _model(spec: JobSpec) -> Path | None:
+    """The folder of a model that is sound. Of one on the Hub, the config and the tokenizer are fetched."""
+    shaping = ("tp", "pp", "ep", "rollout-tp", "routing-replay", "max-prompt-len", "max-response-len", "isl", "osl")
+    key = json.dumps(
+        [spec.scenario, spec.model, spec.model_revision, spec.project_dir, *map(spec.settings.get, shaping)]
+    )
+    if key not in _checked_models:
+        folder = local_model(spec)
+        if folder:
+            check_model(spec, folder)
+        elif folder := _small_files(spec):
+            check_model(spec, folder, with_weights=False)
+        _checked_models[key] = folder
+    return _checked_models[key]
+
+
+def _small_files(spec: JobSpec) -> Path | None:
+    with contextlib.suppress(UserError):  # the `hub` rule speaks of a model that cannot be had
+        folder = download_model(spec, SMALL_FILES)
+        return folder if (folder / "tokenizer.json").exists() and (folder / "config.json").exists() else None
     return None
 
 
 def main() -> None:
     specs = [JobSpec(**fields) for fields in json.load(sys.stdin)]
+    needs = [f"{spec.origin or spec.key}: {need}" for spec in specs for need in _needs(spec)]
+    # transformers would import torch wherever it finds it, which takes many times as long as all that is done here.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     found = [problem for spec in specs for problem in problems(spec)]
-    if "--installed" in sys.argv:
-        found += [f"{spec.origin or spec.key}: {need}" for spec in specs for need in unmet_needs(spec)]
-    print(json.dumps(list(dict.fromkeys(found))))
+    print(json.dumps(list(dict.fromkeys(found + needs))))
+
+
+def _needs(spec: JobSpec) -> Iterator[str]:
+    return unmet_needs(spec) if "--installed" in sys.argv else iter(())
 
 
 if __name__ == "__main__":

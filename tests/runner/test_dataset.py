@@ -36,7 +36,17 @@ def pairs(problems):
         ("a.jsonl", JSONL.replace('"prompt"', '"Prompt "').rstrip()),
         ("a.json", JSONL),
         ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.jsonl", JSONL.replace("\n", "\n\ufeff")),
+        ("a.json", json.dumps({"version": 1, "data": ROWS})),
+        ("a.json", json.dumps({key: {str(n): row[key] for n, row in enumerate(ROWS)} for key in ROWS[0]})),
+        ("a.json", json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]})),
+        ("a.json", json.dumps(dict(enumerate(ROWS)))),
+        ("a.json", json.dumps({"columns": ["prompt", "answer"], "index": [0, 1], "data": EXPECTED})),
         ("a.csv", CSV),
+        ("a.csv", CSV.replace(",4\n", ",4,\n").replace(",hi\n", ",hi,\n")),
+        ("a.csv", "Prompt\n" + CSV),
+        ("a.csv", 'prompt,answer\n"Café, 2 + 2?",4\n\ufeff"Answer",prompt\nhi,"Say ""hi"";\nthen stop"\n'),
+        ("a.csv", 'answer, prompt\n4, "Café, 2 + 2?"\nhi, "Say ""hi"";\nthen stop"\n'),
         ("a.csv", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.csv", "My sums\n\n" + CSV.replace("prompt,answer", "PROMPT, Answer") + ",\n\n"),
         ("a.csv", 'prompt;answer\nCafé, 2 + 2?;4\n"Say ""hi"";\nthen stop";hi\n'),
@@ -45,6 +55,58 @@ def pairs(problems):
 )
 def test_each_spelling_gives_the_same_problems(tmp_path, name, content):
     assert pairs(load(tmp_path, name, content)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompt"),
+    [
+        ("a.tsv", 'prompt\tanswer\n"Hamlet" is by whom?\tx\n', '"Hamlet" is by whom?'),
+        ("a.tsv", 'prompt\tanswer\n"def f():\n\treturn 1"\tx\n', "def f():\n\treturn 1"),
+        ("a.csv", 'prompt,answer\n"    x = 1\n    y = 2",x\n', "    x = 1\n    y = 2"),
+        ("a.csv", "id,prompt,answer\n1,    x = ,x\n", "    x = "),
+        ("a.jsonl", json.dumps({"prompt": '[{"value": 1}] Sum it.', "answer": "x"}), '[{"value": 1}] Sum it.'),
+        (
+            "a.jsonl",
+            json.dumps({"prompt": "x = 1\nu = 2\n\ttop()\\frac", "answer": "x"}),
+            "x = 1\nu = 2\n\ttop()\\frac",
+        ),
+    ],
+)
+def test_a_prompt_keeps_its_quotes_and_spaces(tmp_path, name, content, prompt):
+    assert pairs(load(tmp_path, name, content)) == [(prompt, "x")]
+
+
+@pytest.mark.parametrize(
+    ("splits", "asked", "outcome"),
+    [
+        (["train", "Test", "train"], "train", [0, 2]),
+        (["train", "Test", "train"], "test", [1]),
+        (["dev", "dev"], "test", [0, 1]),
+        ([None, None], "test", [0, 1]),
+        (["train", "dev"], "test", "no row has the split `test`, only `train`, `dev`"),
+        ([None, None], "train[:1]", "it has no `split` column"),
+        (["train", None], "train", "a.jsonl:2: the row has no `split`"),
+    ],
+)
+def test_split_selects_a_files_rows(tmp_path, splits, asked, outcome):
+    rows = [{"prompt": "?", "answer": n} | ({"split": split} if split else {}) for n, split in enumerate(splits)]
+    text = "\n".join(map(json.dumps, rows))
+    if isinstance(outcome, list):
+        assert [problem.answer for problem in load(tmp_path, "a.jsonl", text, split=asked)] == outcome
+    else:
+        with pytest.raises(UserError, match=outcome):
+            load(tmp_path, "a.jsonl", text, split=asked)
+
+
+def test_a_float32_is_the_number_that_was_written(tmp_path):
+    import pyarrow
+    import pyarrow.parquet
+
+    nested = pyarrow.array([{"all": [0.1]}], pyarrow.struct({"all": pyarrow.list_(pyarrow.float32())}))
+    table = pyarrow.table({"prompt": ["?"], "answer": pyarrow.array([1234.56], pyarrow.float32()), "more": nested})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    answers = [load_problems(source("a.parquet", answer_key=key), tmp_path)[0].answer for key in ("answer", "more.all")]
+    assert answers == [1234.56, [0.1]]
 
 
 def test_parquet(tmp_path):
@@ -66,6 +128,18 @@ def test_parquet(tmp_path):
         ("a.jsonl", '{"prompt": "a", "answer": NaN}', r"a.jsonl:1: `answer` is empty"),
         ("a.jsonl", '{"prompt": 7, "answer": 1}', r"a.jsonl:1: a prompt is text"),
         ("a.jsonl", '{"prompt": [{"role": "assistant", "content": "4"}], "answer": 4}', r":1: .* assistant's reply"),
+        ("a.jsonl", r'{"prompt": "\frac{1}{2}?", "answer": 1}', r":1: `\\frac` has become a control character"),
+        ("a.jsonl", r'{"prompt": "?", "answer": "2 \times 3"}', r":1: `\\times` has become"),
+        ("a.jsonl", r'{"prompt": "\sqrt{2}", "answer": 1}', r":1: this is not JSON .* Double each backslash"),
+        ("a.jsonl", r'{"prompt": "\ud83d?", "answer": 1}', r":1: .* is half of a character"),
+        ("a.jsonl", '{"prompt": "a", "answer": 1, "answer": 2}', r":1: an object has two values for `answer`"),
+        pytest.param("a.jsonl", '{"prompt": "a", "answer": ' + "7" * 5000 + "}", ":1: .*1,000 digits", id="digits"),
+        pytest.param("a.jsonl", '{"prompt": "a", "answer": ' + "[" * 70 + "]" * 70 + "}", ":1: .*64 deep", id="deep"),
+        pytest.param("a.jsonl", '{"prompt": ' + "[" * 10**6, ":1: .*64 deep", id="deeper"),
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several tables, 'train', 'test'"),
+        ("a.tsv", 'prompt\tanswer\n"Who said it?\tx\nHow long is a 12"\ty\n', r"a.tsv:2: a double quote opens"),
+        ("a.csv", "prompt,answer,,\nCost?,1,200,\n", r"a.csv:2: 4 cells under 2 columns"),
+        ("a.csv", "prompt,answer,note\na,1,\nOne, two,3,\nb,2,\n", r"a.csv:3: 4 cells under 3 columns"),
         ("a.jsonl", "\n\n", r"a.jsonl: there is no prompt in it"),
         ("a.csv", CSV.encode("cp1252"), r"a.csv:2: this is not UTF-8"),
         ("a.csv", CSV + "One, two,3\n", r"a.csv:5: 3 cells under 2 columns"),
@@ -102,6 +176,8 @@ CHAT = [{"role": "system", "content": "It's own."}, {"role": "user", "content": 
     "prompt",
     [
         repr(CHAT),  # as pandas writes a list into a CSV cell
+        repr(CHAT).replace("}, {", "}\n {"),  # and one that it has read from Parquet
+        [message | {"tool_calls": None} for message in CHAT],
         [{"role": " System", "content": "It's own."}, {"role": "ＵＳＥＲ", "content": "Hi"}],
         [{"from": "system", "value": "It's own."}, {"from": "human", "value": "Hi"}],
         [CHAT[0], {"role": "user", "content": [{"type": "text", "text": "Hi"}]}],
@@ -114,7 +190,7 @@ def test_each_spelling_of_a_chat_gives_the_same_messages(tmp_path, prompt):
 @pytest.mark.parametrize(
     ("prompt", "message"),
     [
-        (repr(CHAT).replace("}, {", "}\n {"), "looks like a list of messages"),  # as NumPy prints one
+        (repr(CHAT).replace("}, {", "} ... {"), "looks like a list of messages"),
         ([{"role": "usr", "content": "Hi"}], "the role `usr`"),
         ([{"role": "user", "content": [{"type": "image", "url": "a.png"}]}], "messages of text"),
         ("[{'role': 'assistant', 'content': '4'}]", "ends with the assistant's reply"),

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.rollout.embedded import EmbeddedEngine
-from rollcall_runner.rollout.engine import Request, Sampling, stop_token_ids
+from rollcall_runner.rollout.engine import Request, Sampling
 from rollcall_runner.rollout.vllm_server import VllmServer
 from rollcall_runner.rollout.weight_bucket import WeightBucket
 
@@ -68,12 +68,6 @@ def test_a_short_sync_names_the_tensor(model_folder):
     del weights["model.layers.1.self_attn.k_proj.weight"]
     with pytest.raises(JobError, match=r"left out 1 tensor.*model.layers.1.self_attn.k_proj.weight"):
         embedded(model_folder).load_weights(weights.items())
-
-
-def test_every_stop_id_of_the_model_counts(tmp_path):
-    (tmp_path / "config.json").write_text('{"eos_token_id": 7}')
-    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
-    assert stop_token_ids(tmp_path, tokenizer_eos=0) == [0, 7, 9]
 
 
 def test_transfers_follow_bytes_not_tensors(tmp_path):

@@ -3,24 +3,31 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from tests.support.jobs import small_job
+from tests.support.models import tiny_model
 
 from rollcall_runner.preflight import problems
 
-ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.slow
 
 
-def test_a_sound_job_passes_and_a_fault_is_told_once_without_any_library(tmp_path):
-    sound = small_job(tmp_path, "some/model")
+@pytest.fixture(autouse=True)
+def no_hub(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+def test_a_sound_job_passes_and_a_fault_is_told_once_without_torch(tmp_path):
+    sound = small_job(tmp_path, tiny_model(tmp_path / "model"))
     doomed = small_job(tmp_path, "some/model", data={"path": "absent.csv"})
     specs = json.dumps([dataclasses.asdict(spec) for spec in (sound, doomed, doomed)])
-    argv = [sys.executable, "-S", "-m", "rollcall_runner.preflight"]
-    path = {"PYTHONPATH": f"{ROOT / 'deploy'}:{ROOT / 'runners'}"}
-    reply = subprocess.run(argv, input=specs, env=path, capture_output=True, text=True, check=True)
+    argv = [sys.executable, "-X", "importtime", "-m", "rollcall_runner.preflight"]
+    reply = subprocess.run(argv, input=specs, capture_output=True, text=True, check=True)
     assert json.loads(reply.stdout) == [f"configs/test-master.yaml:9: data file {tmp_path}/absent.csv does not exist."]
+    assert " tokenizers" in reply.stderr
+    assert " torch." not in reply.stderr
 
 
 @pytest.mark.parametrize(
@@ -31,7 +38,9 @@ def test_a_sound_job_passes_and_a_fault_is_told_once_without_any_library(tmp_pat
         ({"routing_replay": True}, "only vLLM reports its routing"),
         ({"eval": {"data": {"path": "test.csv"}}}, "test.csv does not exist"),
         ({"max_tokens_per_gpu": 71}, r"64 \+ max-response-len 8 = 72 tokens do not fit max-tokens-per-gpu 71"),
-        ({"max_prompt_len": 2}, r"max-prompt-len 2; the shortest \(.*prompts.jsonl:1\) has 3 words"),
+        ({"chat_template": "absent.jinja"}, "absent.jinja: cannot be read"),
+        ({"eval": {"reward": "my_reward:leters"}}, "Did you mean `letters`"),
+        ({"eval": {"data": {"path": "prompts.jsonl"}}}, "8 of 8 held-out problems are trained on"),
         ({"reward": "my_reward:leters"}, "Did you mean `letters`"),
         ({"rollout": {"router": "cache_aware"}}, "does nothing for the embedded engine"),
         ({"rollout": {"router-program": "smg"}}, "do nothing without a router"),
@@ -45,14 +54,6 @@ def test_a_sound_job_passes_and_a_fault_is_told_once_without_any_library(tmp_pat
 def test_a_doomed_job_is_refused(tmp_path, changes, message):
     (problem,) = problems(small_job(tmp_path, **{"model": "some/model"} | changes))
     assert re.match(f"configs/test-master.yaml:9: .*{message}", problem)
-
-
-def test_one_prompt_that_may_fit_is_enough(tmp_path):
-    spec = small_job(tmp_path, "some/model", max_prompt_len=3)
-    chat = [{"role": role, "content": text} for role, text in [("user", "a b"), ("assistant", "c d e"), ("user", "f")]]
-    rows = [{"prompt": prompt, "answer": 1} for prompt in ("a b c d", chat)]
-    (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert not list(problems(spec))
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,7 @@ def test_an_environment_is_judged_without_running_it(tmp_path, source, message):
         ({"model_type": "qwen3", "quantization_config": {"bits": 4}}, "sets `quantization_config`"),
         ({"model_type": "llama", "rope_scaling": {"type": "dynamic"}}, "RoPE type is `dynamic`"),
         ({"model_type": "llama", "max_position_embeddings": 70}, "70 positions"),
-        ({"model_type": "llama"}, "no .safetensors file"),
+        ({"model_type": "llama"}, "no model.safetensors or"),
     ],
 )
 def test_a_model_that_cannot_be_trained_is_refused(tmp_path, config, message):

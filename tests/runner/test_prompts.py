@@ -1,27 +1,4 @@
-import pytest
-from tests.support.models import tiny_tokenizer
-
-from rollcall.spec import UserError
-from rollcall_runner.rl.dataset import Problem
-from rollcall_runner.rl.prompts import PromptOrder, tokenize
-
-PROBLEMS = [Problem(f"a:{n}", [{"role": "user", "content": text}], "") for n, text in enumerate(["x" * 50, "Hi"], 1)]
-
-
-@pytest.mark.slow
-def test_the_chat_template_is_applied_and_long_prompts_are_left_out():
-    tokenizer = tiny_tokenizer()
-    (prompt,) = tokenize(PROBLEMS, tokenizer, max_prompt_len=5)
-    assert (prompt.index, tokenizer.decode(prompt.ids)) == (1, "<user>Hi<eos><assistant>")
-    with pytest.raises(UserError, match="the shortest has 5 tokens"):
-        tokenize(PROBLEMS, tokenizer, max_prompt_len=4)
-
-
-@pytest.mark.slow
-def test_a_model_without_a_template_gets_plain_text():
-    tokenizer = tiny_tokenizer()
-    tokenizer.chat_template = None
-    assert tokenizer.decode(tokenize(PROBLEMS, tokenizer, 5)[0].ids) == "Hi"
+from rollcall_runner.rl.prompts import PromptOrder
 
 
 def test_each_epoch_visits_each_prompt_once_whichever_step_it_starts_from():

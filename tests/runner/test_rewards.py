@@ -1,7 +1,5 @@
-import json
 import math
 import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -11,41 +9,10 @@ from rollcall.spec import UserError
 from rollcall.spec.user_modules import check_reward
 from rollcall_runner.rl.advantages import group_advantages
 from rollcall_runner.rl.dataset import Problem
-from rollcall_runner.rl.rewards import exact_reward, load_reward, math_reward, score
+from rollcall_runner.rl.final_answer import Reply
+from rollcall_runner.rl.rewards import load_reward, score
 
-GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k/test.jsonl"
 PROBLEM = Problem("data.jsonl:7", [], "4")
-# math-verify keeps its own time limit with SIGALRM, which pytest-timeout would use too.
-pytestmark = pytest.mark.timeout(600, method="thread")
-
-
-@pytest.mark.parametrize(
-    ("completion", "answer", "reward"),
-    [
-        ("48 + 24 = 72, so she sold 72 clips.", "48/2 = <<48/2=24>>24 in May.\n#### 72", 1),
-        ("She sold 24 clips.", "48/2 = <<48/2=24>>24 in May.\n#### 72", 0),
-        ("It costs 1200 dollars.", "#### 1,200", 1),
-        (r"So \boxed{0.5}.", r"\frac{1}{2}", 1),
-        ("The answer is 7", 7, 1),
-        ("The answer is 3", "-3", 0),
-        ("", "4", 0),
-    ],
-)
-def test_math(completion, answer, reward):
-    assert math_reward(completion, answer) == reward
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not GSM8K.exists(), reason="GSM8K is not beside the repository")
-def test_math_reads_each_gsm8k_answer():
-    for line in GSM8K.read_text().splitlines()[:200]:
-        answer = json.loads(line)["answer"]
-        number = int(answer.rpartition("####")[2].replace(",", ""))
-        assert [math_reward(f"The answer is {number + error}.", answer) for error in (0, 1)] == [1, 0]
-
-
-def test_exact():
-    assert [exact_reward(text, 42) for text in (" 42\n", "42.", "")] == [1, 0, 0]
 
 
 @pytest.fixture
@@ -70,7 +37,7 @@ def user_reward(tmp_path, monkeypatch):
 )
 def test_the_users_reward(user_reward, source):
     reward = user_reward(source)
-    assert [score(reward, text, PROBLEM) for text in ("4", "5")] == [1, 0]
+    assert [score(reward, Reply(text), PROBLEM) for text in ("4", "5")] == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -88,7 +55,13 @@ def test_the_users_reward(user_reward, source):
 )
 def test_a_bad_reward_is_named_with_its_line(user_reward, source, message):
     with pytest.raises(UserError, match=message):
-        score(user_reward(source), "five", PROBLEM)
+        score(user_reward(source), Reply("five"), PROBLEM)
+
+
+def test_a_reward_cannot_change_what_the_next_sample_is_judged_against(user_reward):
+    reward = user_reward("def reward(completion, answer):\n    return completion == answer['tests'].pop()\n")
+    problem = Problem("", [], {"tests": ["a", "b"]})
+    assert [score(reward, Reply("b"), problem) for _ in range(3)] == [1, 1, 1]
 
 
 def test_a_missing_module_is_named(tmp_path):

@@ -13,12 +13,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from tests.support.mock_vllm import MockVllm, reply
-from tests.support.models import tiny_tokenizer
+from tests.support.models import tiny_chat, tiny_tokenizer
 from tests.support.trainers import team, trainer_for
 from tests.support.trajectories import as_in_a_checkpoint, copied, reference_logprobs, reference_model
 
 from rollcall.spec import UserError
-from rollcall_runner.rl.chat import Chat
 from rollcall_runner.rl.dataset import Problem
 from rollcall_runner.rl.environments import Environment, load_environment
 from rollcall_runner.rl.episodes import Task
@@ -53,7 +52,7 @@ def environment(make, **changes):
 def sampler_for(engine, reward=lambda text, answer: len(text), **changes):
     if isinstance(engine, MockVllm):
         engine = SimpleNamespace(drives=True, connect=lambda *_, url=engine.url: Client(url, VllmDialect()))
-    return Sampler(team(), engine, dataclasses.replace(Task(Chat(TOKENIZER), reward, 60, "stop"), **changes), True)
+    return Sampler(team(), engine, dataclasses.replace(Task(tiny_chat(), reward, 60, "stop"), **changes), True)
 
 
 def first_rollout(sampler, sampling=SAMPLING, count=1, per_step=1, resample_tied=0):
@@ -110,6 +109,13 @@ def test_an_evaluation_asks_for_no_logprobs(tmp_path):
         metrics = Evaluation(prompts(3), sampler_for(server), SAMPLING, 0, True, 1, tmp_path).before(0)
     assert [body["sampling_params"]["logprobs"] for _, body in server.asked] == [None] * 6
     assert metrics["eval_initial/response_len_mean"] == 2
+
+
+def test_a_reply_ends_where_its_turn_does_in_plain_text():
+    chat = tiny_chat("{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}assistant:")
+    with MockVllm(lambda body: reply(ids("4\nuser: And 5?"))) as server:
+        sample = first_rollout(sampler_for(server, chat=chat)).groups[0][0]
+    assert (sample.text, sample.ids, len(sample.logprobs)) == ("4", ids("4\nuser:"), 7)
 
 
 def test_a_reply_that_is_cut_is_closed_and_both_sides_share_the_length():
@@ -208,7 +214,7 @@ def test_a_failure_stops_the_job_or_is_counted_and_moves_no_advantage(part, faul
             first_rollout(sampler_for(server, **changes), three)
     advantages = {sample.text: sample.advantage for sample in rollout.groups[0]}
     assert advantages == pytest.approx({"aaaaa": -(0.5**0.5), "bad": 0, "aaaaaaa": 0.5**0.5}, abs=1e-5)
-    assert rollout.metrics()[f"rollout/{part}_failures"] == 1
+    assert (rollout.metrics()[f"rollout/{part}_failures"], rollout.metrics()["rollout/reward_mean"]) == (1, 6)
 
 
 def test_no_reward_is_called_after_one_has_stopped_the_job_and_a_rollout_of_only_failures_stops_it():

@@ -67,6 +67,13 @@ def check_environment(name: str, project: Path, read: Read = _from_disk) -> None
             raise Mistake(f"{path}:{found.lineno}: `{wanted}` needs {form}.", "Add it.")
 
 
+def environment_may_score(name: str, project: Path) -> bool:
+    """False only where the class surely has no `reward()`, so that the job's `reward` judges its samples."""
+    _, tree = parse_module("environment", name, project)
+    found = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == name.split(":")[1]]
+    return not found or bool(found[-1].bases) or _may_bind(ast.Module([*found[-1].body], []), "reward")
+
+
 def parse_module(part: str, name: str, project: Path, read: Read = _from_disk) -> tuple[Path, ast.Module]:
     """`name` is the `module:name` of the setting `part`."""
     module, _, attribute = name.partition(":")

@@ -14,9 +14,8 @@ from typing import Any
 from rollcall.spec.user_modules import check_environment
 from rollcall_runner.rl import user_code
 from rollcall_runner.rl.dataset import Problem
+from rollcall_runner.rl.messages import Messages
 from rollcall_runner.rl.user_code import UserCodeFailed
-
-Messages = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -53,8 +52,10 @@ class Instance:
             return [{"role": "user", "content": said}]
         messages = [] if said is None else said if isinstance(said, list) else [said]
         if not all(map(_is_message, messages)):
-            raise self.failure(f"step returned {said!r:.200}", "Return text, `{role, content}` messages, or None.")
-        return messages
+            raise self.failure(
+                f"step returned {user_code.excerpt(said)}", "Return text, `{role, content}` messages, or None."
+            )
+        return copy.deepcopy(messages)  # the environment may go on to change its own
 
     async def reward(self) -> float | None:
         """None where the class leaves that to the job's `reward`."""
@@ -62,7 +63,7 @@ class Instance:
             return None
         value = await self._call("reward", self._made.reward)
         if (number := user_code.finite_number(value)) is None:
-            raise self.failure(f"reward returned {value!r:.200}", "Return a finite number.")
+            raise self.failure(f"reward returned {user_code.excerpt(value)}", "Return a finite number.")
         return number
 
     async def close(self) -> None:

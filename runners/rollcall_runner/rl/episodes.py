@@ -7,15 +7,15 @@ import dataclasses
 import time
 from dataclasses import dataclass
 
-import jinja2
-
 from rollcall.spec import UserError
-from rollcall_runner.rl.chat import Chat
-from rollcall_runner.rl.environments import Environment, Instance, Messages
+from rollcall_runner.rl.chat import Chat, TemplateRefuses
+from rollcall_runner.rl.environments import Environment, Instance
+from rollcall_runner.rl.final_answer import Reply
+from rollcall_runner.rl.messages import Messages
 from rollcall_runner.rl.rewards import Reward, score
 from rollcall_runner.rl.samples import Sample
 from rollcall_runner.rl.user_code import UserCodeFailed
-from rollcall_runner.rollout.engine import Connection, Request, Sampling
+from rollcall_runner.rollout.engine import Completion, Connection, Request, Sampling
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Task:
     reward_timeout: float
     on_failure: str
     environment: Environment | None = None
+    environment_scores: bool = True  # whether its `reward()`, if it has one, stands in for `reward`
 
 
 class Exiting(Exception):
@@ -51,38 +52,42 @@ class Episodes:
             raise
 
     async def _play(self, sample: Sample, session: str) -> None:
-        reward = None
+        reply, reward = Reply(""), None
         try:
             if self._task.environment:
-                reward = await self._converse(sample, session, self._task.environment)
+                reply, reward = await self._converse(sample, session, self._task.environment)
             else:
-                await self._reply(sample, session, self._sampling.max_response_len)
+                reply = await self._reply(sample, session, self._sampling.max_response_len)
         except UserCodeFailed as error:
             self._note(sample, error)
         self._connection.end_session()
         await asyncio.sleep(0)  # replies that came with this one are clocked before a reward holds the loop
         try:
             if reward is None and not (sample.failure or self._broken):
-                reward = score(self._task.reward, sample.text, sample.prompt.problem, self._task.reward_timeout)
+                reward = score(self._task.reward, reply, sample.prompt.problem, self._task.reward_timeout)
         except UserCodeFailed as error:
             self._note(sample, error)
         sample.reward = reward or 0.0
 
-    async def _reply(self, sample: Sample, session: str, max_len: int) -> None:
+    async def _reply(self, sample: Sample, session: str, max_len: int) -> Reply:
         sampling = dataclasses.replace(self._sampling, max_response_len=max_len)
         history = sample.prompt.ids + sample.ids
         request = Request(history, sampling, self._version, session, logprobs=sample.wants_logprobs)
         completion = await self._connection.generate(request)
         self.last_reply_at = time.perf_counter()
-        sample.add_reply(completion, self._task.chat.text(completion.ids))
+        chat = self._task.chat
+        if length := chat.length_of_turn(completion.ids):
+            completion = _ended_at(completion, length)
+        sample.add_reply(completion, chat.reply_text(completion.ids, completion.truncated))
+        return Reply(sample.text, completion.truncated, chat.opens_thinking(history))
 
-    async def _converse(self, sample: Sample, session: str, environment: Environment) -> float | None:
+    async def _converse(self, sample: Sample, session: str, environment: Environment) -> tuple[Reply, float | None]:
         """`max-response-len` bounds both sides' ids together. The environment hears each reply, the last one too."""
         instance = Instance(environment, sample.prompt.problem, self._slots)
         try:
             for turns_left in reversed(range(environment.max_turns)):
                 room = self._sampling.max_response_len - len(sample.ids)
-                await self._reply(sample, session, min(room, environment.max_turn_len or room))
+                reply = await self._reply(sample, session, min(room, environment.max_turn_len or room))
                 if not (messages := await instance.step(sample.text)) or not turns_left:
                     break
                 added = self._ids_of(messages, sample, instance)
@@ -90,17 +95,17 @@ class Episodes:
                     sample.truncated = True
                     break
                 sample.add_answer(added, messages)
-            reward = await instance.reward()
+            reward = await instance.reward() if self._task.environment_scores else None
         except UserCodeFailed:
             await asyncio.gather(instance.close(), return_exceptions=True)  # the first failure is the one to tell
             raise
         await instance.close()
-        return reward
+        return reply, reward
 
     def _ids_of(self, messages: Messages, sample: Sample, instance: Instance) -> list[int]:
         try:
-            return self._task.chat.between_replies(sample.ids[-1], messages)
-        except (jinja2.TemplateError, ValueError, TypeError) as error:
+            return self._task.chat.between_replies(sample.ids, messages)
+        except TemplateRefuses as error:
             cause = f"messages do not fit the model's chat template ({error})"
             raise instance.failure(cause, "Use the roles that it knows.") from error
 
@@ -108,3 +113,10 @@ class Episodes:
         if self._task.on_failure == "stop":
             raise UserError(f"{error} To go on without such samples, set `on-failure: skip`.") from error
         sample.failed_part, sample.failure = error.part, str(error)
+
+
+def _ended_at(completion: Completion, length: int) -> Completion:
+    surplus = len(completion.ids) - length
+    routes = None if completion.routes is None else completion.routes[: len(completion.routes) - surplus]
+    ids, logprobs = completion.ids[:length], completion.logprobs[:length]
+    return dataclasses.replace(completion, ids=ids, logprobs=logprobs, truncated=False, routes=routes)

@@ -12,7 +12,7 @@ from typing import Any
 from rollcall.spec import RunFolder
 from rollcall_runner.rl.prompts import Prompt
 from rollcall_runner.rl.sampler import Sampler
-from rollcall_runner.rl.samples import write_samples
+from rollcall_runner.rl.samples import mean_reward, write_samples
 from rollcall_runner.rl.workload import Workload
 from rollcall_runner.rollout.engine import Sampling
 
@@ -46,19 +46,18 @@ class Evaluation:
         if sampler.team.is_first:
             write_samples(self.folder / f"eval-{steps_done:06}.jsonl", steps_done, draw.groups)
         samples = draw.samples
-        reward = statistics.fmean(sample.reward for sample in samples)
+        reward = mean_reward(samples)
         log.info("Reward on %d held-out prompts after %d steps: %.3f", len(self.prompts), steps_done, reward)
         return {
             f"{prefix}/reward_mean": reward,
             f"{prefix}/response_len_mean": statistics.fmean(len(sample.own) for sample in samples),
+            f"{prefix}/truncated_share": statistics.fmean(sample.truncated for sample in samples),
             f"{prefix}/failures": sum(bool(sample.failure) for sample in samples),
             f"{prefix}/seconds": time.perf_counter() - started,
         }
 
 
 def evaluation_of(work: Workload, settings: dict[str, Any], sampler: Sampler, folder: RunFolder) -> Evaluation:
-    options = settings["eval"]
-    own = replace(work.sampling, temperature=options["temperature"], samples_per_prompt=options["samples-per-prompt"])
-    interval, before = options["interval"], options["before-training"]
-    prompts = work.held_out[: options.get("max-prompts")]
-    return Evaluation(prompts, sampler, own, interval, before, settings["steps"], folder.samples)
+    interval, before = settings["eval"]["interval"], settings["eval"]["before-training"]
+    sampler = replace(sampler, task=work.eval_task)
+    return Evaluation(work.held_out, sampler, work.eval_sampling, interval, before, settings["steps"], folder.samples)

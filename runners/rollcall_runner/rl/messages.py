@@ -10,10 +10,16 @@ from typing import Any
 
 from rollcall.spec import UserError
 
+Messages = list[dict[str, Any]]
+
 # Many chat templates skip a message of any other role without a word.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-_LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_LOOKS_LIKE_MESSAGES = re.compile(
+    r"""\s*\[\s*\{\s*(?=["'])(?=.*?["'](?:role|from)["']\s*:)(?=.*?["'](?:content|value)["']\s*:)(?=.*\}\s*\]\s*$)""",
+    re.DOTALL,
+)
+_TEXT_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}\s+\{""")
 _FORM = 'a prompt is text, or a list of {"role": ..., "content": ...} messages of text.'
 
 
@@ -31,13 +37,17 @@ def as_messages(prompt: Any, place: str) -> list[dict[str, Any]]:
 
 
 def _parsed(cell: str, place: str) -> Any:
-    """A CSV cell holds messages as JSON or, where pandas wrote it, as Python."""
-    for parse in (json.loads, ast.literal_eval):
+    """A CSV cell holds messages as JSON or, where pandas wrote it, as Python or as NumPy prints an array."""
+    for parse in (json.loads, _python_literal):
         try:
             return parse(cell.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError):
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     raise UserError(f"{place}: the prompt looks like a list of messages, but is no JSON. Write it with json.dumps.")
+
+
+def _python_literal(cell: str) -> Any:
+    return ast.literal_eval(_TEXT_OR_GAP.sub(lambda found: found[1] or "}, {", cell))
 
 
 def _message(given: dict[str, Any], place: str) -> dict[str, Any]:
@@ -49,7 +59,6 @@ def _message(given: dict[str, Any], place: str) -> dict[str, Any]:
     plain = unicodedata.normalize("NFKC", role).strip().lower()
     if (plain := _SHAREGPT_ROLES.get(plain, plain)) not in _ROLES:
         raise UserError(f"{place}: a message has the role `{role}`. Use `system`, `user`, `assistant` or `tool`.")
-    return {key: value for key, value in given.items() if key not in ("from", "value")} | {
-        "role": plain,
-        "content": content,
-    }
+    # Parquet gives each message the keys of all the others, and a template may only ask whether a key is there.
+    rest = {key: value for key, value in given.items() if key not in ("from", "value") and value is not None}
+    return rest | {"role": plain, "content": content}

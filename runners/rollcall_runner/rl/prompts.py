@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import logging
+import json
 import random
 from dataclasses import dataclass
-from typing import Any
-
-import jinja2
 
 from rollcall.spec import UserError
+from rollcall_runner.rl.chat import Chat, TemplateRefuses
 from rollcall_runner.rl.dataset import Problem
 
-log = logging.getLogger(__name__)
+_BATCH = 1024
 
 
 @dataclass(frozen=True)
@@ -20,40 +18,26 @@ class Prompt:
     index: int  # the row of the data set, from 0
     ids: list[int]
     problem: Problem
+    text: str = ""  # as the chat template has rendered it
 
 
-def tokenize(problems: list[Problem], tokenizer: Any, max_prompt_len: int) -> list[Prompt]:
-    templated = tokenizer.chat_template is not None
-    if not templated:
-        log.info("The model has no chat template: prompts go in as plain text.")
-    texts = [_render(problem, tokenizer) if templated else _plain(problem) for problem in problems]
-    all_ids = tokenizer(texts, add_special_tokens=not templated)["input_ids"]
-    prompts = [
-        Prompt(index, ids, problem)
-        for index, (ids, problem) in enumerate(zip(all_ids, problems, strict=True))
-        if len(ids) <= max_prompt_len
-    ]
-    if not prompts:
-        raise UserError(
-            f"every prompt is longer than max-prompt-len {max_prompt_len}; the shortest has "
-            f"{min(map(len, all_ids))} tokens. Raise max-prompt-len."
-        )
-    if left_out := len(problems) - len(prompts):
-        log.warning(
-            "%d of %d prompts pass max-prompt-len %d and are left out.", left_out, len(problems), max_prompt_len
-        )
-    return prompts
-
-
-def _render(problem: Problem, tokenizer: Any) -> str:
-    try:
-        return tokenizer.apply_chat_template(problem.messages, add_generation_prompt=True, tokenize=False)
-    except jinja2.TemplateError as error:
-        raise UserError(f"{problem.place}: the model's chat template refuses these messages: {error}") from error
-
-
-def _plain(problem: Problem) -> str:
-    return "\n\n".join(message["content"] for message in problem.messages)
+def tokenize(problems: list[Problem], chat: Chat) -> list[Prompt]:
+    """Rows with the same messages share one text and one list of ids."""
+    rendered: dict[int, str] = {}
+    first_rows: dict[str, int] = {}
+    rows = [first_rows.setdefault(json.dumps(each.messages, default=str), n) for n, each in enumerate(problems)]
+    for row in first_rows.values():
+        try:
+            rendered[row] = chat.prompt_text(problems[row].messages)
+        except TemplateRefuses as error:
+            raise UserError(f"{problems[row].place}: {error}") from error
+    texts = list(rendered.values())
+    batches = (chat.encode(texts[start : start + _BATCH]) for start in range(0, len(texts), _BATCH))
+    ids = dict(zip(rendered, (each for batch in batches for each in batch), strict=True))
+    for row, its_ids in ids.items():
+        if fault := chat.fault_of(its_ids):
+            raise UserError(f"{problems[row].place}: {fault}")
+    return [Prompt(index, ids[row], problems[index], rendered[row]) for index, row in enumerate(rows)]
 
 
 class PromptOrder:

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from rollcall.spec import write_atomically
-from rollcall_runner.rl.environments import Messages
+from rollcall.spec.masking import own_masker
+from rollcall_runner.rl.messages import Messages
 from rollcall_runner.rl.prompts import Prompt
 from rollcall_runner.rollout.engine import Completion
 from rollcall_runner.training.batches import Trajectory
@@ -28,7 +29,7 @@ class Sample:
     routes: torch.Tensor | None = None
     truncated: bool = False
     turns: Messages = field(default_factory=list)
-    reward: float = 0.0
+    reward: float = 0.0  # it means nothing where the sample has a failure
     advantage: float = 0.0
     failed_part: str | None = None
     failure: str | None = None
@@ -56,6 +57,11 @@ class Sample:
 
 
 Group = list[Sample]
+
+
+def mean_reward(samples: list[Sample]) -> float:
+    """A sample that failed has no score: as 0 it would read as a bad reply, or beat every negative reward."""
+    return statistics.fmean(sample.reward for sample in samples if not sample.failure)
 
 
 def is_tied(group: Group) -> bool:
@@ -96,7 +102,7 @@ class Rollout:
         seconds = sum(draw.generating_s for draw in self.draws)
         replies = [sum(turn["role"] == "assistant" for turn in sample.turns) for sample in first]
         return {
-            "rollout/reward_mean": statistics.fmean(sample.reward for sample in first),
+            "rollout/reward_mean": mean_reward(first if any(not s.failure for s in first) else everything),
             "rollout/response_len_mean": statistics.fmean(len(sample.own) for sample in first),
             "rollout/truncated_share": statistics.fmean(sample.truncated for sample in first),
             "rollout/turns_mean": statistics.fmean(replies),
@@ -117,11 +123,12 @@ def write_samples(file: Path, step: int, groups: list[Group]) -> None:
             "step": step,
             "prompt_index": sample.prompt.index,
             "messages": sample.prompt.problem.messages,
+            "prompt": sample.prompt.text,
             "answer": sample.prompt.problem.answer,
             "completion": sample.text,
             "completion_ids": sample.ids,
             "truncated": sample.truncated,
-            "reward": sample.reward,
+            "reward": None if sample.failure else sample.reward,
             "advantage": sample.advantage,
             **({"turns": sample.turns, "own": sample.own} if len(sample.turns) > 1 else {}),
             **({"failure": sample.failure} if sample.failure else {}),
@@ -130,4 +137,4 @@ def write_samples(file: Path, step: int, groups: list[Group]) -> None:
         for sample in group
     )
     file.parent.mkdir(exist_ok=True)
-    write_atomically(file, "".join(json.dumps(row, default=str) + "\n" for row in rows))
+    write_atomically(file, "".join(json.dumps(own_masker().json(row), default=str) + "\n" for row in rows))

@@ -12,11 +12,21 @@ def summarize(rows: list[dict[str, Any]], work: Workload) -> dict[str, Any]:
     rewards = [row["rollout/reward_mean"] for row in rows]
     window = max(1, len(rows) // 5)  # one step's reward is too noisy to compare
     evaluations = {"eval_first": rows[0].get("eval_initial/reward_mean"), "eval_last": rows[-1].get("eval/reward_mean")}
-    return {
-        "steps": len(rows),
-        "updates": sum(row["train/updates"] for row in rows),
-        "reward_first": statistics.fmean(rewards[:window]),
-        "reward_last": statistics.fmean(rewards[-window:]),
-        "fallbacks": rows[-1]["train/rl_kernel_fallback_count"],
-        "logprob_gap_max": max(row["train/rollout_logprob_abs_diff"] for row in rows),
-    } | {name: value for name, value in evaluations.items() if value is not None}
+    counts = {
+        "failed_samples": sum(row["rollout/reward_failures"] + row["rollout/environment_failures"] for row in rows),
+        "eval_failed_samples": rows[-1].get("eval/failures"),
+        "dropped_prompts": work.dropped_prompts,
+        "eval_trained_problems": work.trained_problems,
+    }
+    return (
+        {
+            "steps": len(rows),
+            "updates": sum(row["train/updates"] for row in rows),
+            "reward_first": statistics.fmean(rewards[:window]),
+            "reward_last": statistics.fmean(rewards[-window:]),
+            "fallbacks": rows[-1]["train/rl_kernel_fallback_count"],
+            "logprob_gap_max": max(row["train/rollout_logprob_abs_diff"] for row in rows),
+        }
+        | {name: value for name, value in evaluations.items() if value is not None}
+        | {name: n for name, n in counts.items() if n}
+    )

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import UserError
+from rollcall.spec.masking import own_masker
 
 _TIME_IS_UP = signal.SIGVTALRM  # math-verify, and many a reward, take SIGALRM for themselves
 
@@ -77,6 +78,11 @@ def where(error: BaseException, folder: Path) -> str:
     frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).is_relative_to(folder)]
     own = [f for f in frames if "site-packages" not in f.filename and Path(f.filename).parent != Path(__file__).parent]
     return f"{own[-1].filename}:{own[-1].lineno}: " if own else ""
+
+
+def excerpt(value: Any) -> str:
+    """Masked first, since a secret that is cut in two is no longer found."""
+    return own_masker().text(repr(value))[:200]
 
 
 def describe(error: BaseException) -> str:

@@ -2,61 +2,90 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import logging
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
-from rollcall.spec import JobSpec, UserError
+from rollcall.spec import JobSpec
 from rollcall_runner.model_files import fetch_model
+from rollcall_runner.model_view import model_view
 from rollcall_runner.rl.chat import Chat
-from rollcall_runner.rl.dataset import data_sources, load_problems
+from rollcall_runner.rl.chat_files import load_chat, own_template
+from rollcall_runner.rl.dataset import Problem, data_sources, load_problems, local_file
 from rollcall_runner.rl.environments import load_environment
 from rollcall_runner.rl.episodes import Task
-from rollcall_runner.rl.prompts import Prompt, tokenize
+from rollcall_runner.rl.prompt_sets import check_held_out, check_problems, prompt_sets
+from rollcall_runner.rl.prompts import Prompt
 from rollcall_runner.rl.rewards import load_reward
-from rollcall_runner.rollout.engine import Sampling, stop_token_ids
-from rollcall_runner.settings import pick
+from rollcall_runner.rollout.engine import Sampling
 from rollcall_runner.team import Team
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Workload:
     model: Path
     prompts: list[Prompt]
-    held_out: list[Prompt]
     task: Task
     sampling: Sampling
+    held_out: list[Prompt]
+    eval_task: Task
+    eval_sampling: Sampling
+    dropped_prompts: int
+    trained_problems: int
 
 
-def prepare_workload(spec: JobSpec, team: Team) -> Workload:
+def prepare_workload(spec: JobSpec, team: Team, private: Path | None = None) -> Workload:
     settings, project = spec.settings, Path(spec.project_dir)
     reward = load_reward(settings["reward"], project)
+    eval_reward = load_reward(name, project) if (name := settings["eval"].get("reward")) else None
     environment = load_environment(settings["environment"], project) if "environment" in settings else None
-    problems = team.on_first(lambda: [load_problems(source, project) for source in data_sources(settings)])
-    model = team.on_first(lambda: fetch_model(spec))
-    tokenizer = _tokenizer(model)
-    prompts, *held_out = team.on_first(lambda: [tokenize(p, tokenizer, settings["max-prompt-len"]) for p in problems])
-    task = Task(Chat(tokenizer), reward, settings["reward-timeout"], settings["on-failure"], environment)
-    return Workload(model, prompts, held_out[0] if held_out else [], task, _sampling(spec, model, task.chat))
+    problems = _checked_problems(settings, project) if team.is_first else []
+    source = team.on_first(lambda: fetch_model(spec))
+    chat = load_chat(source, settings, project)
+    sets = team.on_first(lambda: prompt_sets(problems, chat, settings))
+    if not chat.template:
+        log.info("There is no chat template: prompts go in as plain text.")
+    if sets.dropped:
+        log.warning("%d training prompts are longer than max-prompt-len, and are dropped.", sets.dropped)
+    task = Task(chat, reward, settings["reward-timeout"], settings["on-failure"], environment)
+    return Workload(
+        model_view(source, private or Path(tempfile.mkdtemp()), own_template(settings, project), chat.added_stop_ids),
+        sets.training,
+        task,
+        _sampling(spec, settings, chat),
+        sets.held_out,
+        replace(task, reward=eval_reward, environment_scores=False) if eval_reward else task,
+        _sampling(spec, settings["eval"], chat),
+        sets.dropped,
+        sets.trained_problems,
+    )
 
 
-def _tokenizer(model: Path) -> Any:
-    try:
-        return AutoTokenizer.from_pretrained(model)
-    except Exception as error:  # the tokenizers library raises the bare class
-        raise UserError(f"{model}: the tokenizer does not load ({error}). Save or download it again.") from error
+def _checked_problems(settings: Mapping[str, Any], project: Path) -> list[list[Problem]]:
+    sources = data_sources(settings)
+    problems = [load_problems(source, project) for source in sources]
+    check_problems(problems, settings, project)
+    if not all(local_file(source, project) for source in sources):  # `submit` has seen files, but maybe not the Hub
+        check_held_out(problems, settings)
+    return problems
 
 
-def _sampling(spec: JobSpec, model: Path, chat: Chat) -> Sampling:
-    settings = spec.settings
-    if unknown := [token for token in settings["stop-token-ids"] if token >= len(chat.tokenizer)]:
-        cause = f"the model's {len(chat.tokenizer)} tokens have no id {unknown[0]}."
-        raise UserError(f"{spec.origin}: {cause} Correct `stop-token-ids`.")
-    resolved = {
-        "stop-token-ids": sorted({*stop_token_ids(model, chat.tokenizer.eos_token_id), *settings["stop-token-ids"]}),
-        "bad-words-token-ids": chat.bad_word_ids(settings["bad-words"]),
-        "cache-salt": settings["rollout"].get("cache-salt", spec.id),
-    }
-    return pick(Sampling, settings | resolved)
+def _sampling(spec: JobSpec, own: Mapping[str, Any], chat: Chat) -> Sampling:
+    """`own` holds the settings in which training and evaluation differ."""
+    settings, bad_words = spec.settings, own.get("bad-words", [])
+    return Sampling(
+        own["samples-per-prompt"],
+        settings["max-response-len"],
+        own["temperature"],
+        own.get("top-p", 1.0),
+        own.get("top-k", 0),
+        sorted({*chat.stop_ids, *settings["stop-token-ids"]}),
+        bad_words,
+        chat.bad_word_ids(bad_words),
+        settings["rollout"].get("cache-salt", spec.id),
+    )

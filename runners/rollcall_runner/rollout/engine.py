@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
@@ -72,12 +71,3 @@ class Engine(Protocol):
 
     def load_weights(self, weights: NamedTensors) -> None:
         """Take all weights, under their Hugging Face names. Every rank calls it."""
-
-
-def stop_token_ids(model: Path, tokenizer_eos: int | None) -> list[int]:
-    """Every id that ends a reply. This is all that rollouts take from generation_config.json."""
-    found = [tokenizer_eos]
-    for path in (model / "config.json", model / "generation_config.json"):
-        ids = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
-        found += ids if isinstance(ids, list) else [ids]
-    return sorted({token for token in found if token is not None})
