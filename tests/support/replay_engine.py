@@ -1,6 +1,7 @@
 """Stands in for `python -m vllm.entrypoints.cli.main serve` in a replay: it adds, streams, and remembers prefixes.
 
-A question that holds `refuse`, `cut`, `mute` or `crash` gets an HTTP 400, half a reply, an empty one, or the end of the process.
+A question that holds `refuse`, `cut`, `mute` or `crash` gets an HTTP 400, half a reply, an empty one, or the end of
+the process.
 """
 
 import argparse
