@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,27 +19,61 @@ class HubData:
     revision: str | None
 
 
+class NotAtHand(UserError):
+    """Neither the Hub nor the cache gives it here. Another machine may have it."""
+
+
+_PREFETCH = "on nodes without internet, run `rollcall images import --with-inputs` first and share HF_HOME."
+
+
 def download_model(spec: JobSpec, patterns: list[str]) -> Path:
     import httpx
     from huggingface_hub import snapshot_download
 
+    download = functools.partial(snapshot_download, spec.model, revision=spec.model_revision, allow_patterns=patterns)
     try:
-        return Path(snapshot_download(spec.model, revision=spec.model_revision, allow_patterns=patterns))
+        return Path(download())
     except (OSError, ValueError, httpx.HTTPError) as error:
+        # Unless it is told not to, the library asks the Hub for a commit's files even where it has them all.
+        with contextlib.suppress(OSError, ValueError):
+            return Path(download(local_files_only=True))
         cause = str(error).strip().splitlines()[0]
-        raise UserError(
-            f"model {spec.model}: it is no folder, and the Hub did not give it ({cause}). Check the name; set HF_TOKEN "
-            "for a gated model; on nodes without internet, run `hf download` first and share HF_HOME."
+        raise NotAtHand(
+            f"model {spec.model}{_at(spec.model_revision)}: it is no folder, and the Hub did not give it ({cause}). "
+            f"Check the name; set HF_TOKEN for a gated model; {_PREFETCH}"
         ) from error
 
 
-def hub_rows(source: HubData) -> Iterable[dict[str, Any]]:
+def hub_rows(source: HubData) -> Any:
+    """A `datasets.Dataset`."""
     import datasets
+    from datasets.exceptions import DataFilesNotFoundError, DatasetGenerationError
 
+    # Without the Hub, `datasets` takes the newest rows in its cache, of any revision: so each has a cache of its own.
+    cache = str(Path(datasets.config.HF_DATASETS_CACHE, "revisions", source.revision)) if source.revision else None
+    load = functools.partial(datasets.load_dataset, name=source.subset, split=source.split, cache_dir=cache)
     try:
-        return datasets.load_dataset(source.path, source.subset, split=source.split, revision=source.revision)
+        return load(source.path, revision=source.revision)
     except Exception as error:  # datasets has no common base for a wrong name, subset or split, or a failed download
-        raise UserError(
-            f"data set {source.path} could not be loaded ({' '.join(str(error).split())}). Check `path`, `subset` "
-            "and `split`; on nodes without internet, load it once on the login node and share HF_HOME."
+        with contextlib.suppress(Exception):
+            return load(_downloaded_files(source))
+        is_wrong = isinstance(error, ValueError | DataFilesNotFoundError | DatasetGenerationError)
+        kind = UserError if is_wrong and not str(error).startswith("Couldn't find cache") else NotAtHand
+        raise kind(
+            f"data set {source.path}{_at(source.revision)} could not be loaded ({' '.join(str(error).split())}). "
+            f"Check `path`, `subset` and `split`; {_PREFETCH}"
         ) from error
+
+
+def _downloaded_files(source: HubData) -> str:
+    """The folder that `hf download` fills."""
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download(source.path, repo_type="dataset", revision=source.revision, local_files_only=True)
+    if any(Path(folder).parents[1].glob("blobs/*.incomplete")):
+        raise FileNotFoundError(f"{folder} may lack some of its files")
+    return folder
+
+
+def _at(revision: str | None) -> str:
+    return f" at revision {revision[:12]}" if revision else ""
