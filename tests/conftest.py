@@ -6,6 +6,8 @@ import submitit  # noqa: F401  Its import closes all log handlers; under capsys,
 
 pytest_plugins = ["tests.support.guest_tests"]
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and the guest needs a core
+os.environ["HF_HUB_OFFLINE"] = "1"  # a test that wants a Hub starts its own, and names it in HF_ENDPOINT
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # `datasets` sends these to a fixed host, whatever the endpoint
 
 
 def pytest_runtest_setup(item):

@@ -12,6 +12,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,11 @@ from rollcall.spec.limits import unsupported_job
 from rollcall.spec.user_modules import check_environment, check_reward
 from rollcall_runner.bench.script_check import check_script
 from rollcall_runner.bench.sessions import SessionSource, as_sessions, session_prompts
-from rollcall_runner.hub import download_model
+from rollcall_runner.hub import NotAtHand, download_model
 from rollcall_runner.model_files import SMALL_FILES, check_model, local_model
 from rollcall_runner.needs import unmet_needs
 from rollcall_runner.rl.chat_files import load_chat, own_template
-from rollcall_runner.rl.dataset import DataSource, Problem, data_sources, load_problems, local_file
+from rollcall_runner.rl.dataset import DataSource, Problem, data_sources, load_problems
 from rollcall_runner.rl.prompt_sets import check_answers, check_held_out, check_problems, prompt_sets
 
 # A sweep's jobs mostly differ in other settings than these, and then share one reading of their data and model.
@@ -85,15 +86,8 @@ def _problems(source: DataSource, project: Path) -> list[Problem] | None:
     """None where a Hub data set cannot be had from here. Its job may be able to, and judges it as it starts."""
     try:
         return load_problems(source, project)
-    except UserError as error:
-        if local_file(source, project) or not _is_unreachable(error.__cause__):
-            raise
-    return None
-
-
-def _is_unreachable(cause: BaseException | None) -> bool:
-    """`datasets` tells of a wrong subset or split by a ValueError."""
-    return cause is not None and not isinstance(cause, ValueError)
+    except NotAtHand:
+        return None
 
 
 _checked_models: dict[str, Path | None] = {}
@@ -116,19 +110,30 @@ def _model(spec: JobSpec) -> Path | None:
 
 
 def _small_files(spec: JobSpec) -> Path | None:
-    with contextlib.suppress(UserError):  # the `hub` rule speaks of a model that cannot be had
+    with contextlib.suppress(NotAtHand):  # the `hub` rule speaks of a model that cannot be had
         folder = download_model(spec, SMALL_FILES)
         return folder if (folder / "tokenizer.json").exists() and (folder / "config.json").exists() else None
     return None
 
 
+class _WithoutTorch(PathFinder):
+    """transformers imports torch wherever it finds it, which takes many times as long as all that is done here.
+
+    A None in `sys.modules` would not do: `datasets` takes it for a torch that is imported.
+    """
+
+    @classmethod
+    def find_spec(cls, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return None if fullname == "torch" else super().find_spec(fullname, path, target)
+
+
 def main() -> None:
     specs = [JobSpec(**fields) for fields in json.load(sys.stdin)]
     needs = [f"{spec.origin or spec.key}: {need}" for spec in specs for need in _needs(spec)]
-    # transformers would import torch wherever it finds it, which takes many times as long as all that is done here.
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    sys.meta_path[sys.meta_path.index(PathFinder)] = _WithoutTorch
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-    found = [problem for spec in specs for problem in problems(spec)]
+    with contextlib.redirect_stdout(sys.stderr):  # a library's chatter must not spoil the answer
+        found = [problem for spec in specs for problem in problems(spec)]
     print(json.dumps(list(dict.fromkeys(found + needs))))
 
 

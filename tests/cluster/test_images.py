@@ -14,7 +14,7 @@ import pytest
 from tests.support.hub import scripted_server
 from tests.support.images import overlay_wheel
 from tests.support.jobs import run_folder, small_job
-from tests.support.project import QWEN3_30B
+from tests.support.models import tiny_model
 from tests.support.sweeps import LOCAL, SweepProject, wait_for
 
 pytestmark = pytest.mark.slow
@@ -117,7 +117,7 @@ def test_images_are_imported_ahead_listed_and_pruned(project):
 
 def test_a_model_is_downloaded_ahead_for_a_node_without_internet(tmp_path, registry):
     revision = "1" * 40
-    files = {"config.json": json.dumps(QWEN3_30B).encode(), "model.safetensors": b"weights", "tokenizer.json": b"{}"}
+    files = {file.name: file.read_bytes() for file in tiny_model(tmp_path / "tiny").iterdir()}
 
     def respond(request):
         if "/tree/" in request.path:
@@ -128,13 +128,13 @@ def test_a_model_is_downloaded_ahead_for_a_node_without_internet(tmp_path, regis
             return 404, {}, b""
         return 200, {"X-Repo-Commit": revision, "ETag": hashlib.sha256(content).hexdigest()}, content
 
-    project = ImageProject(tmp_path, registry, scripted=False).configure(model="org/tiny")
+    project = ImageProject(tmp_path, registry, scripted=False).configure(model="org/tiny", max_response_len=8)
     with scripted_server(respond) as hub:
         project.environment |= {"HF_ENDPOINT": f"http://{hub.host}", "HF_HUB_OFFLINE": "0"}
-        tokenizer = files.pop("tokenizer.json")
+        tokenizer = {name: files.pop(name) for name in ("tokenizer.json", "tokenizer_config.json")}
         assert "has no tokenizer" in project.rollcall("images", "import", "--with-inputs", status=1)
         shutil.rmtree(tmp_path / "hf")
-        files["tokenizer.json"] = tokenizer
+        files.update(tokenizer)
         project.rollcall("images", "import", "--with-inputs")
         master = json.loads((project.root / "configs/test-master.yaml").read_text())
         serving = {"isl": 8, "osl": 8, "search-space": [{"tp": 1, "conc-list": [1]}]}  # it has no data

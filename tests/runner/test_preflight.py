@@ -1,22 +1,20 @@
 import dataclasses
+import hashlib
 import json
 import re
 import subprocess
 import sys
 
 import pytest
+from tests.support.hub import scripted_server
 from tests.support.jobs import small_job
 from tests.support.models import tiny_model
+from tests.support.sweeps import SLURM, SweepProject
 
 from rollcall_runner.preflight import problems
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def no_hub(monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+FIRST, SECOND = "1" * 40, "2" * 40
 
 
 def test_a_sound_job_passes_and_a_fault_is_told_once_without_torch(tmp_path):
@@ -102,3 +100,53 @@ def test_a_layout_must_divide_the_model(tmp_path, layout, message):
     (tmp_path / "config.json").write_text(json.dumps(config))
     (problem,) = problems(small_job(tmp_path, tmp_path, gpus=8, **layout))
     assert message in problem
+
+
+def test_submit_judges_the_revisions_that_the_job_will_get_and_offline_asks_nothing(tmp_path):
+    model, newest = tiny_model(tmp_path / "model"), [FIRST]
+    rows = {FIRST: {"prompt": "1 + 1?", "answer": "2"}, SECOND: {"question": "renamed", "answer": "2"}}
+
+    def respond(request):
+        path = request.path.partition("?")[0]
+        revision = (re.findall("[0-9a-f]{40}", path) or newest)[0]
+        files = {"train.jsonl": json.dumps(rows[revision]).encode()}
+        if "org/tiny" in path:
+            files = {file.name: file.read_bytes() for file in model.iterdir()}
+            files |= {"tokenizer_config.json": b"{"} if revision == SECOND else {}
+        if path.endswith(f"/tree/{revision}"):
+            return 200, {}, [{"type": "file", "path": name, "size": len(files[name]), "oid": name} for name in files]
+        if path.startswith("/api/") and "/tree/" not in path:
+            return 200, {}, {"id": "org/x", "sha": revision, "siblings": [{"rfilename": name} for name in files]}
+        if (content := files.get(path.rpartition("/")[2])) is None:
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": revision}, b""
+        return 200, {"X-Repo-Commit": revision, "ETag": hashlib.sha256(content).hexdigest()}, content
+
+    project = SweepProject(tmp_path / "project", scripted=False)
+    small = {"max_prompt_len": 64, "max_response_len": 8}
+    project.configure(SLURM, model="org/tiny", data={"path": "org/set"}, **small)
+
+    def submit(*options, status=0):
+        return project.rollcall("submit", "--dry-run", *options, status=status)
+
+    with scripted_server(respond) as hub:
+        project.environment |= {"HF_ENDPOINT": f"http://{hub.host}", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        project.environment |= {"HF_HUB_OFFLINE": "0", "HF_DATASETS_OFFLINE": "0"}
+        submit("--offline")
+        assert hub.requests == []
+
+        revisions = dict.fromkeys(("models/org/tiny", "datasets/org/set"), FIRST)
+        project.write("runs/.resolved.json", {"version": 1, "revisions": revisions})
+        newest[0] = SECOND
+        assert "longer than max-prompt-len 4" in submit("--set", "max-prompt-len=4", status=1)
+        assert not [each.path for each in hub.requests if SECOND in each.path or each.path.endswith("safetensors")]
+        refused = submit("--update-revisions", status=1)
+        assert "tokenizer_config.json" in refused and "there is no `prompt`" in refused
+
+        hub.requests.clear()
+        hub.respond = lambda _: (403, {"Content-Type": "text/html"}, b"A firewall's page")
+        assert "longer than max-prompt-len 4" in submit("--set", "max-prompt-len=4", status=1)
+        assert len(hub.requests) == 2
+
+        # Only another revision's rows are at hand, so the job judges its own.
+        project.write("runs/.resolved.json", {"version": 1, "revisions": revisions | {"datasets/org/set": "3" * 40}})
+        submit("--offline", "--set", "max-prompt-len=4")

@@ -59,7 +59,9 @@ def run(args: argparse.Namespace) -> int:
     if not checked.jobs:
         print("No jobs are selected.")
         return 0
-    if problems := refusals(checked.jobs, args.dry_run, args.offline):
+    # The Hub's libraries would try a silent Hub again and again, for minutes.
+    offline = not checked.context.may_ask_hub or checked.context.resolved.hub_is_silent
+    if problems := refusals(checked.jobs, args.dry_run, offline):
         raise UserError("\nrollcall: ".join([*problems, "Nothing was queued."]))
 
     store = Store.of_project(args.root)

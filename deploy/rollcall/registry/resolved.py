@@ -72,6 +72,7 @@ class Resolved:
         self.digests = dict(self._recorded.get("digests", {}))  # of images that are not locked
         self.configs = dict(self._recorded.get("configs", {}))  # each fetched config.json
         self.moved: list[str] = []  # the Hub's repositories that have a newer revision than the one kept
+        self.hub_is_silent = False  # it was asked, and no answer came
 
     def digest(self, image: ImageRef) -> str | None:
         pin = self.lock.get(str(image))

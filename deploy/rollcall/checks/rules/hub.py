@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rollcall.checks.context import Context
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
-from rollcall.registry.answer import FOUND, MISSING, PRIVATE
+from rollcall.registry.answer import FOUND, MISSING, PRIVATE, UNREACHABLE
 from rollcall.registry.resolved import HubRepo
 from rollcall.spec.slips import did_you_mean
 from rollcall.sweep.sources import data_sources, hub_dataset, hub_model
@@ -31,6 +31,7 @@ def check(context: Context) -> Iterator[Problem]:
         from rollcall.registry.hub import look_up_all
 
         answers = look_up_all(named)
+        context.resolved.hub_is_silent = all(answer.status == UNREACHABLE for answer in answers.values())
     for repo, place in places.items():
         answer, (noun, local) = answers.get(repo), _NOUNS[repo.kind]
         status = answer.status if answer else None if repo in named else MISSING
