@@ -10,6 +10,7 @@ import importlib.util
 import os
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -37,7 +38,7 @@ class _Watcher:
         self._seen = {(name, False) for name in spec.provenance["files"]}
         self._busy = threading.local()
 
-    def hook(self) -> Any:
+    def hook(self) -> Callable[[str, tuple[Any, ...]], None]:
         def on_event(event: str, arguments: tuple[Any, ...]) -> None:
             if event in _EVENTS and not getattr(self._busy, "now", False):
                 self._busy.now = True
@@ -73,7 +74,7 @@ class _Watcher:
         """Within the project, by way of the snapshot or directly."""
         if event == "sqlite3.connect":
             path = path.removeprefix("file:").partition("?")[0]
-        if path.endswith(".pyc"):
+        if event == "open" and path.endswith(".pyc"):  # an import may never open the source
             path = importlib.util.source_from_cache(path)
         path = os.path.abspath(path) + "/" * (event in _LISTINGS)  # noqa: PTH100 (keeps links)
         if path.startswith(f"{self._view}/"):

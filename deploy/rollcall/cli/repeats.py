@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 
 from rollcall.cli import job_text, queueing
-from rollcall.cluster.batching import job_info
+from rollcall.cluster.batching import job_infos
 from rollcall.cluster.control import cancel
 from rollcall.cluster.earlier import Earlier, earlier_work
 from rollcall.cluster.gating import Gates
@@ -47,7 +47,7 @@ class Repeats:
         selected = {job.id for job in jobs}
         # A gate covers its whole scenario, so earlier work may have to stand in for jobs that are not selected.
         others = [job for job in getattr(gates, "jobs", []) if job.id not in selected]
-        states = job_states(ledger, [job_info(job) for job in others]) if others else []
+        states = job_states(ledger, job_infos(ledger.store, args.root, others)) if others else []
         self._in_gates = {each.job.id for each in states if not each.active and each.state != "succeeded"}
         wanted = (selected if args.cancel_superseded else self._missing) | self._in_gates
         everything = [*jobs, *others]

@@ -13,7 +13,7 @@ from rollcall.cli import queueing
 from rollcall.cli.findings import print_findings
 from rollcall.cli.repeats import Repeats, add_repeat_options
 from rollcall.cli.selection import add_selection_options, selection_from
-from rollcall.cluster.batching import batches_of, job_info, refusals
+from rollcall.cluster.batching import batches_of, job_infos, refusals
 from rollcall.cluster.container import cache_folder, passed_variables
 from rollcall.cluster.control import RETRIED
 from rollcall.cluster.executors import sbatch_script
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     batches, snapshot = batches_of(store, args.root, checked.jobs, site, gates)
     ledger = Ledger(store, read=site.is_asked or all(batch.runner.executor == "local" for batch in batches))
     wanted = RETRIED if args.rerun_failed else WITHOUT_RESULT
-    submission = Submission(ledger, [job_info(job) for job in checked.jobs], batches, wanted, site)
+    submission = Submission(ledger, job_infos(store, args.root, checked.jobs), batches, wanted, site)
     repeats = Repeats(args, ledger, submission, checked.jobs, gates, Comparer(checked.project, args.update_revisions))
     repeats.settle()
     if args.dry_run:

@@ -25,16 +25,33 @@ from rollcall.evidence.origin import with_origin
 from rollcall.registry.reference import ImageRef
 from rollcall.registry.resolved import hf_home
 from rollcall.spec import JobSpec, UserError
-from rollcall.spec.fingerprints import files_of
+from rollcall.spec.fingerprints import files_of, hash_of_json
 from rollcall.sweep.job import Job
-from rollcall.sweep.readers import Readers, narrowest, readers_of
+from rollcall.sweep.readers import Readers, is_narrower_than_usual, narrowest, readers_of
 from rollcall.sweep.sources import data_sources, local_path, template_file
 from rollcall.wording import one_line
 
 
-def job_info(job: Job) -> JobInfo:
-    label = one_line(f"{job.spec.name} {job.label}")
-    return JobInfo(job.id, job.spec.key, label, job.spec.settings.get("steps"), job.identity.work)
+def job_infos(store: Store, project: Path, jobs: list[Job]) -> list[JobInfo]:
+    """All who share the runs folder read the ledger, so of a private config's sentences it gets only a hash."""
+    is_private = functools.cache(lambda config: is_narrower_than_usual(readers_of([project / config], store.root)))
+
+    def label(job: Job) -> str:
+        if not is_private(_config_of(job)):
+            return job.label
+        texts = job.distinction.items()
+        return " ".join(f"{key}={f'#{hash_of_json(text)[:6]}' if ' ' in text else text}" for key, text in texts)
+
+    return [
+        JobInfo(
+            job.id,
+            job.spec.key,
+            one_line(f"{job.spec.name} {label(job)}"),
+            job.spec.settings.get("steps"),
+            job.identity.work,
+        )
+        for job in jobs
+    ]
 
 
 def refusals(jobs: list[Job], dry_run: bool, offline: bool) -> list[str]:
@@ -51,7 +68,7 @@ def refusals(jobs: list[Job], dry_run: bool, offline: bool) -> list[str]:
         [sys.executable, "-m", "rollcall_runner.preflight", *([] if dry_run else ["--installed"])],
         input=json.dumps(specs),
         env={**os.environ, "PYTHONPATH": python_path, "PYTHONSAFEPATH": "1"}
-        | ({"HF_HUB_OFFLINE": "1"} if offline else {}),
+        | dict.fromkeys(("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE") if offline else (), "1"),
         capture_output=True,
         text=True,
     )
@@ -93,6 +110,10 @@ def _inputs(project: Path, jobs: list[Job]) -> set[Path]:
     }
 
 
+def _config_of(job: Job) -> str:
+    return job.spec.origin.rpartition(":")[0]
+
+
 def _copied(job: Job) -> tuple[str, ...]:
     settings = job.spec.settings
     return (*job.files, *data_sources(settings).values(), *filter(None, [template_file(settings)]))
@@ -108,7 +129,7 @@ def _with_readers(store: Store, project: Path, jobs: list[Job]) -> list[Job]:
 
     def of(job: Job) -> Job:
         spec = job.spec
-        names = (spec.origin.rpartition(":")[0], spec.model, *_copied(job), *job.identity.files)
+        names = (_config_of(job), spec.model, *_copied(job), *job.identity.files)
         known = spec.provenance | {"readers": narrowest(map(readers, names))}
         return dataclasses.replace(job, spec=dataclasses.replace(spec, provenance=known))
 

@@ -61,8 +61,11 @@ class Job:
     @property
     def label(self) -> str:
         """The settings that tell it from the other jobs of its scenario."""
-        settings = flatten(self.spec.settings).items()
-        return " ".join(f"{key}={shown(value)}" for key, value in settings if key in self.siblings.varying)
+        return " ".join(f"{key}={text}" for key, text in self.distinction.items())
+
+    @property
+    def distinction(self) -> dict[str, str]:
+        return {key: shown(value) for key, value in flatten(self.spec.settings).items() if key in self.siblings.varying}
 
     @property
     def provisional(self) -> bool:

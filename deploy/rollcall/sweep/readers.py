@@ -29,6 +29,13 @@ def narrowest(several: Iterable[Readers | None]) -> Readers:
     return next((readers for readers in limits if readers is not None), EVERYONE)
 
 
+def is_narrower_than_usual(readers: Readers) -> bool:
+    """Whether a file that we write, under the user's umask, would have more readers."""
+    umask = os.umask(0o077)
+    os.umask(umask)
+    return readers != EVERYONE and bool(~umask & (0o044 if readers == OWNER else 0o004))
+
+
 def make_folder(path: Path, readers: Readers | None) -> None:
     """One that exists is narrowed, and never widened."""
     path.parent.mkdir(parents=True, exist_ok=True)
