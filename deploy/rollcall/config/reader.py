@@ -12,8 +12,10 @@ from typing import Any
 import yaml
 
 from rollcall.config.document import Document, Marks
+from rollcall.config.misreadings import misreadings
 from rollcall.config.problem import Place, Problem
 from rollcall.config.scalars import plain_value
+from rollcall.config.surrogates import events_of
 from rollcall.config.syntax import MAX_DEPTH, TOO_DEEP, conflict_markers, explain_syntax_error, undecodable
 from rollcall.config.tree import MAX_FILE_BYTES
 from rollcall.spec.slips import did_you_mean
@@ -21,7 +23,6 @@ from rollcall.spec.text import decode
 
 MAX_ALIASED_VALUES = 250_000  # a long text counts once more for each 100 characters
 
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|map|seq)")
 
 
@@ -39,6 +40,7 @@ def read_document(path: str, content: bytes) -> Document:
     try:
         if not faults:
             document.value = _Reader(document).read()
+            document.problems += misreadings(document)
     except yaml.YAMLError as error:
         faults = explain_syntax_error(document, error)
     except _RefusedError as error:
@@ -51,7 +53,7 @@ def read_document(path: str, content: bytes) -> Document:
 class _Reader:
     def __init__(self, document: Document) -> None:
         self.document = document
-        self.next_event = _Loader(document.text).get_event
+        self.next_event = events_of(document.text)
         self.scalars: dict[str, Any] = {}
         self.anchors: dict[str, tuple[Any, Any, int, int]] = {}  # value, first event, values and depth expanded
         self.aliased_values = 0

@@ -24,6 +24,8 @@ _FIXES = {
     "cannot start any token": "Quote a value that starts with `@`, `%` or a backquote.",
     "alphabetic or numeric character": "Quote a value that starts with `*` or `&`.",
     "unknown escape character": "Use single quotes around a value with backslashes.",
+    "expected hexdecimal number": "Use single quotes around a value with backslashes.",
+    "invalid Unicode character escape": "Write the character itself, or both halves of its surrogate pair.",
 }
 
 

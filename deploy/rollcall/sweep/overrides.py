@@ -24,6 +24,9 @@ def read_overrides(
     settings: dict[str, Settings] = {kind: {} for kind in kinds}
     for name, text in assignments if kinds else ():
         if name in TEXT_FIELDS:
+            if text.lstrip().startswith(("[", "{")):
+                fix = "Run the command once for each, or give each an entry of its own."
+                raise UserError(f"--set {name}={text}: an entry has one `{name}`, which cannot be an axis. {fix}")
             fields[name] = text
             continue
         head = name.split(".")[0]
