@@ -10,5 +10,5 @@ registries: []
 # Files whose growth each review reports.
 watched-files: []
 
-# Another severity for a rule: blocking, warning, info or off. For example {truncated-sampling: blocking}.
+# Another severity for a rule: blocking, warning, info or off. For example {server-args: blocking}.
 severities: {}

@@ -119,14 +119,26 @@ def test_a_configs_text_cannot_steer_the_output(project):
     ],
 )
 def test_a_comment_with_a_reason_waives_a_warning_on_its_line(project, setting, remaining):
+    project.write("configs/policy.yaml", "severities: {truncated-sampling: warning}")
     project.edit("steps: 24", setting)
     assert [severity for _, severity, _ in project.found()] == remaining
 
 
+def test_truncated_sampling_is_waived_only_where_the_policy_makes_it_a_warning(project):
+    project.edit("steps: 24", "top-p: 0.9  # rollcall: allow truncated-sampling -- as in the paper")
+    (finding,) = project.check()
+    assert finding["fix"].endswith("A comment cannot waive a blocking finding.")
+    assert project.submission(offline=True, dry_run=True).blocked
+    project.write("configs/policy.yaml", "severities: {truncated-sampling: warning}")
+    assert project.check() == []
+    assert not project.submission(offline=True, dry_run=True).blocked
+
+
 def test_strict_and_the_policy_change_severities(project):
     project.edit("steps: 24", "top-p: 0.9")
+    project.write("configs/policy.yaml", "severities: {truncated-sampling: warning}")
     assert project.found("--strict") == [("truncated-sampling", "blocking", 13)]
-    for severity, expected in {"blocking": ["blocking"], "info": ["info"], "off": []}.items():
+    for severity, expected in {"blocking": ["blocking"], "warning": ["warning"], "info": ["info"], "off": []}.items():
         project.write("configs/policy.yaml", f"severities: {{truncated-sampling: {severity}}}")
         assert [finding["severity"] for finding in project.check()] == expected
 
@@ -169,3 +181,17 @@ def test_line_count_gives_both_sizes(project):
     assert [f["message"] for f in project.check("--base", "HEAD")] == [
         "tools/big.py has 5 lines, and had 2 at HEAD (+3)."
     ]
+
+
+@pytest.mark.parametrize("path", ["benchmarks/tiny_bf16_h100.sh", "runners/launch_site.sh"])
+def test_a_script_past_the_size_limit_is_refused_until_it_is_mended(project, path):
+    command = "vllm serve m --port 1 --seed 2\n"
+    project.write(path, (("#" * 1023 + "\n") * 8192 + command).encode())
+    outcome = project.run("check", "--offline")
+    assert (outcome.status, outcome.out) == (1, "")
+    assert f"{path} is larger than 8 MiB" in outcome.err
+
+    project.commit()
+    project.write(path, "true\n")
+    project.write("benchmarks/tiny_bf16_h100.sh", command.replace("2", "3"))
+    assert project.found("--base", "HEAD") == [("server-args", "warning", 1)]

@@ -167,3 +167,14 @@ def test_submit_fetches_the_config_once_and_check_then_has_it(project, hub):
         submission.record()
     assert sum(request.path.endswith("/config.json") for request in hub.requests) == 1
     assert project.check() == []
+
+
+@pytest.mark.parametrize(("encoding", "words"), [("utf-8-sig", "byte-order mark"), ("utf-16", "is UTF-16")])
+def test_a_config_that_transformers_cannot_decode_is_refused(project, encoding, words):
+    project.edit("org/tiny", "./tiny")
+    project.write("tiny/config.json", json.dumps(QWEN3_30B).encode(encoding))
+    (finding,) = project.check()
+    assert (finding["rule"], finding["severity"], finding["line"]) == ("fit", "blocking", 3)
+    assert words in finding["message"]
+    project.write("tiny/config.json", json.dumps(QWEN3_30B))
+    assert project.check() == []

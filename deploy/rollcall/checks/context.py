@@ -12,8 +12,10 @@ from rollcall.config.changelog import ChangelogEntry, new_entries
 from rollcall.config.entry import Entry
 from rollcall.config.problem import Problem
 from rollcall.config.project import Project
+from rollcall.config.tree import MAX_FILE_BYTES
 from rollcall.registry.lock import Pin, read_lock
 from rollcall.registry.resolved import Resolved
+from rollcall.spec import UserError
 from rollcall.spec.text import decode
 from rollcall.sweep.expand import Point, TooManyJobsError, expand
 
@@ -32,6 +34,7 @@ class Context:
     dry_run: bool = False
     update_revisions: bool = False  # follow the Hub and tags, in place of what earlier submissions used
     only_files: Sequence[str] = ()  # the files named on the command line
+    is_base: bool = False  # the project as it was, whose faults only tell which of today's are old
     answers: dict[str, Answer] = field(default_factory=dict)  # what registries said, by reference
     _lines: dict[str, list[str]] = field(default_factory=dict)
     _scripts: dict[str, Script] = field(default_factory=dict)
@@ -83,13 +86,21 @@ class Context:
             self._lines[path] = decode(self.project.tree.read(path) or b"").split("\n")
         return self._lines[path]
 
+    def whole_file(self, path: str) -> bytes | None:
+        """For a rule that judges a file's content, and would find nothing wrong in a part that was cut off."""
+        content = self.project.tree.read(path)
+        if content and len(content) > MAX_FILE_BYTES and not self.is_base:
+            limit = f"{MAX_FILE_BYTES // 2**20} MiB"
+            raise UserError(f"{path} is larger than {limit}, the most that is checked. Move its data to another file.")
+        return content
+
     def scripts(self, folder: str, wanted: Callable[[str, str], object], named_only: bool = True) -> list[Script]:
         """The shell scripts below `folder` whose path and text are `wanted`; the others are never parsed."""
         paths = [path for path in self.project.tree.files(folder) if path.endswith(".sh")]
         if named_only and self.only_files:
             paths = [path for path in paths if path in self.only_files]
         self.project.tree.prefetch(paths)
-        texts = {path: text for path in paths if wanted(path, text := "\n".join(self.lines(path)))}
+        texts = {path: text for path in paths if wanted(path, text := decode(self.whole_file(path) or b""))}
         for path in texts.keys() - self._scripts.keys():
             from rollcall.checks.shell import Script
 

@@ -43,7 +43,7 @@ def new_since_base(context: Context, findings: list[Finding]) -> list[Finding]:
     then = context.base.project
     if context.project is not context.project.whole:
         then = Project(then.root, then.tree, context.project.master_paths)
-    before = Context(then, answers=context.answers)  # offline: old images are not looked up
+    before = Context(then, is_base=True, answers=context.answers)  # offline: old images are not looked up
     names = {finding.rule for finding in findings if finding.rule not in _COMPARING_RULES}
     found_before = run_rules(before, names)
     old = Counter(map(_fingerprint, found_before))

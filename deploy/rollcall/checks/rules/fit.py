@@ -8,13 +8,15 @@ from typing import Any
 
 from rollcall.checks.context import Context
 from rollcall.checks.rules import topology
+from rollcall.config.entry import Entry
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
 from rollcall.spec.limits import Refusal, unsupported_model, unsupported_training
 from rollcall.spec.serving_limits import unservable_model
+from rollcall.spec.text import encoding_of
 from rollcall.sweep.expand import Point
 from rollcall.sweep.fit import Fit, model_config
 from rollcall.sweep.select import shown
-from rollcall.sweep.sources import hub_model
+from rollcall.sweep.sources import hub_model, local_path
 
 SEVERITY = BLOCKING
 WHY = "Such a job is refused, or runs out of memory, only after its wait in the queue."
@@ -24,6 +26,8 @@ def check(context: Context) -> Iterator[Problem]:
     may_fetch = context.submitting and context.may_ask_hub
     config_of = functools.cache(lambda model: model_config(context.project.root, model, context.resolved, may_fetch))
     reported: set[object] = set()
+    for entry in dict.fromkeys(point.entry for point in context.points):
+        yield from _wrong_encoding(context, entry)
     for point in context.points:
         entry = point.entry
         if context.submitting and point.scenario.kind != "rl" and point.row_place not in reported:
@@ -44,6 +48,21 @@ def check(context: Context) -> Iterator[Problem]:
         for problem in _judge(context, point, config):
             reported.add(point.row_place)  # one wrong value is in every job of its row
             yield problem
+
+
+def _wrong_encoding(context: Context, entry: Entry) -> Iterator[Problem]:
+    """Python's `json` reads such a file from its bytes, but transformers and vLLM open it as plain UTF-8."""
+    if not entry.model or hub_model(context.project.root, entry.model):
+        return
+    try:
+        with (local_path(context.project.root, entry.model) / "config.json").open("rb") as file:
+            encoding = encoding_of(file.read(4))
+    except (OSError, ValueError):
+        return
+    if encoding != "utf-8":
+        cause = "begins with a byte-order mark" if encoding == "utf-8-sig" else f"is {encoding[:6].upper()}"
+        message = f"model {entry.model}: its config.json {cause}, which transformers refuses."
+        yield Problem(entry.place_of("model"), message, "Save it as UTF-8, without a byte-order mark.")
 
 
 def _judge_served(point: Point, config_of: Callable[[str], Mapping[str, Any] | None]) -> Iterator[Problem]:

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 
 from rollcall.checks.context import Context
 from rollcall.config.problem import INFO, Place, Problem
+from rollcall.config.tree import MAX_FILE_BYTES
 
 SEVERITY = INFO
 WHY = "The policy watches this file, so that it does not grow unnoticed."
@@ -22,8 +23,12 @@ def check(context: Context) -> Iterator[Problem]:
         folder = fixed.rpartition("/")[0]
         found = {*tree.files(folder), *base.project.tree.files(folder)} if wild else {pattern}
         for path in sorted(path for path in found if fnmatchcase(path, pattern)):
-            now, before = ((files.read(path) or b"").splitlines() for files in (tree, base.project.tree))
-            if now != before:
+            contents = [files.read(path) or b"" for files in (tree, base.project.tree)]
+            now, before = (content.splitlines() for content in contents)
+            if max(map(len, contents)) > MAX_FILE_BYTES:
+                message = f"{path} is or was larger than {MAX_FILE_BYTES // 2**20} MiB, so its lines are not counted."
+                yield Problem(Place(path), message, "Split it, or take it off `watched-files`.")
+            elif now != before:
                 message = (
                     f"{path} has {len(now)} lines, and had {len(before)} at {base.name} ({len(now) - len(before):+})."
                 )

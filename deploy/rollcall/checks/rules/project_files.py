@@ -49,7 +49,7 @@ def _module(context: Context, part: str, name: str, place: Place) -> Iterator[Pr
 
     judge = check_reward if part == "reward" else check_environment
     try:
-        judge(name, Path(), lambda path: context.project.tree.read(path.as_posix()))
+        judge(name, Path(), lambda path: context.whole_file(path.as_posix()))
     except NoModule as error:
         yield Problem(place, error.cause, f"{error.fix} If it is new, `git add` it.", severity=WARNING)
     except Mistake as error:
