@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from rollcall.evidence.evaluations import evaluation_files
 from rollcall.evidence.intervals import independent_mean
 from rollcall.evidence.objects import read_rows
-from rollcall.evidence.outcomes import evaluation_files
 from rollcall.evidence.paired import sign_flip_p
 from rollcall.evidence.run import Run
 
@@ -80,7 +80,7 @@ def table(pairs: Pairs) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path)
-    files = evaluation_files(Run(parser.parse_args().run))
+    files = list(evaluation_files(Run(parser.parse_args().run)).values())
     if len(files) < 2:
         parser.error("the run has fewer than two evaluations")
     before, after = ([sample for _, sample in read_rows(file)] for file in (files[0], files[-1]))

@@ -125,7 +125,8 @@ def test_an_undefined_runner_warns_and_stops_a_submission_whatever_the_policy(pr
     ],
 )
 def test_gate_arms(project, arms, words):
-    project.edit("steps: 24", f"seed: [0, 1]\n      gate: {{ kind: kernel, {arms} }}")
+    faster = "{ metric: perf/step_s, is: lower }"
+    project.edit("steps: 24", f"seed: [0, 1]\n      gate: {{ kind: metrics, {arms}, require: [{faster}] }}")
     assert [words in finding["message"] for finding in project.check()] == ([True] if words else [])
 
 

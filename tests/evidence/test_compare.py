@@ -52,7 +52,7 @@ def test_a_kernel_pair_is_recognised_and_printed_with_its_rules(project, tmp_pat
         ("perf/logprob_s not-lower 5%", "fail"),
         ("perf/step_s not-lower 10%", "pass"),
         ("perf/step_s lower", "inconclusive"),
-        ("train/logprob_mean not-lower 20%", "pass"),
+        ("train/logprob_mean not-lower 20%", "inconclusive"),
         ("train/updates lower", "fail"),
         ("train/updates not-lower", "pass"),
         ("train/rl_kernel_fallback_count lower 5%", "inconclusive"),
@@ -78,7 +78,7 @@ def test_three_seeds_are_judged_by_how_their_runs_differ(tmp_path):
             rows = [{"step": step, "rollout/reward_mean": reward} for step in range(24)]
             folders.append(write_run(tmp_path / f"{logp}{seed}", {"logp": logp, "seed": seed}, rows))
     gate = {"kind": "metrics", **ARMS, "require": [{"metric": "rollout/reward_mean", "is": "higher"}]}
-    assert judge_gate(gate, folders[:2]).verdict == "pass"
+    assert judge_gate(gate, folders[:2]).verdict == "inconclusive"
     assert judge_gate(gate, folders).verdict == "inconclusive"
 
 
@@ -132,7 +132,7 @@ def test_a_faster_arm_wins_only_if_it_loses_nothing(compare, tmp_path, changes, 
     assert words in report["reason"]
 
 
-def test_evaluations_pair_by_prompt_and_repeats_of_one_answer_are_no_new_evidence(compare, tmp_path):
+def test_evaluations_pair_by_problem_and_repeats_of_one_answer_are_no_new_evidence(compare, tmp_path):
     def evaluated(lr, right, repeats):
         samples = [
             {
@@ -167,7 +167,7 @@ def test_a_faulty_request_record_is_named_with_its_line(project, tmp_path, field
     faulty = replay(tmp_path, "hash", 1, edit=lambda records: without(records, 1, **fields), prompts=3)
     outcome = project.run("compare", str(replay(tmp_path, "direct", 0, prompts=3)), str(faulty))
     assert outcome.status == 1
-    assert words in outcome.err
+    assert words in outcome.out
 
 
 def test_the_jobs_own_gate_is_the_default(compare, tmp_path):
@@ -201,8 +201,11 @@ def test_a_wrong_command_line(project, tmp_path, arguments, status, words):
 @pytest.mark.parametrize(
     ("gate", "words"),
     [
-        ("kind: metrics, require: [{metric: a, is: lower, by: 5%}, {metric: b, is: at-most, limit: 70e9}]", None),
-        ("kind: paired, min-gain: 5%", None),
+        (
+            "kind: metrics, require: [{metric: perf/step_s, is: lower, by: 5%}, {metric: b, is: at-most, limit: 70e9}]",
+            None,
+        ),
+        ("kind: kernel, min-gain: 5%", None),
         ("kind: metrics", "require"),
         ("kind: kernel, require: [{metric: a, is: lower}]", "only a gate of `kind: metrics` takes `require`"),
         ("kind: kernel, min-steps: 3", "takes `min-steps` and `warm-up`"),

@@ -6,10 +6,20 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from tests.support.runs import KERNEL_GATE, PROVENANCE, fixed_samples, kernel_pair, requests, write_lines
+from tests.support.runs import (
+    KERNEL_GATE,
+    PROVENANCE,
+    fixed_samples,
+    kernel_pair,
+    requests,
+    step_rows,
+    write_lines,
+    write_run,
+)
 
 from rollcall.evidence.gates import judge_gate
 from rollcall.evidence.report import page
+from rollcall.evidence.report.jobs import Job, load
 
 VALUES = [None, True, -1, 0, 1e308, 10**400, float("nan"), "text", "", [], [1], {}, {"a": 1}]
 SAMPLE = {"step": 0, "prompt_index": 0, "messages": [{"content": "q"}], "answer": "a", "completion": "c", "reward": 1}
@@ -28,12 +38,33 @@ def replaced(value, path, new):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     files = {"fixed-samples.json": fixed_samples(), "samples/step-000000.jsonl": [SAMPLE]}
+    files |= {f"samples/eval-{done:06}.jsonl": [SAMPLE] for done in (0, 24)}
     files |= {"serving.jsonl": [{"concurrency": 1, "output_tokens_per_s": 9.0, "user_tokens_per_s": 9.0}]}
     provenance = PROVENANCE | {"gate": KERNEL_GATE}
     folders = kernel_pair(tmp_path_factory.mktemp("runs"), files=files, provenance=provenance)
     for folder in folders:
         write_lines(folder / "requests.jsonl", requests(np.random.default_rng(0), prompts=3, repeats=1))
     return folders
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda rows: rows[1:], "metrics.jsonl:1: step 2 stands where step 1 belongs"),
+        (lambda rows: rows[:5] + rows[3:], "metrics.jsonl:6: step 4 stands where step 6 belongs"),
+        (lambda rows: [*rows[:3], rows[4], rows[3], *rows[5:]], "metrics.jsonl:4: step 5 stands where step 4 belongs"),
+        (lambda rows: rows[:-2], "it has 6 steps, and the job ran 8"),
+        (lambda rows: [], "it has 0 steps, and the job ran 8"),
+    ],
+)
+def test_steps_that_were_astray_when_the_job_ended_give_no_figures(tmp_path, damage, words):
+    jobs = [
+        Job("", write_run(tmp_path / name, {"steps": 8}, rows))
+        for name, rows in (("a", damage(step_rows(8))), ("b", step_rows(8)))
+    ]
+    load(jobs)
+    assert [(job.state, job.figures.get("steps")) for job in jobs] == [("unreadable", None), ("succeeded", 8)]
+    assert words in jobs[0].note
 
 
 def first_record(path):

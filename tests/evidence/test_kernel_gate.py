@@ -55,13 +55,13 @@ def test_one_hiccup_does_not_hide_a_gain_and_the_margin_can_be_raised(tmp_path):
         (1, [2], FALLBACKS, 1, "fail", "no fallback: 1 in training"),
         (1, [9], "train/rl_kernel_linear_logp_call_count_delta", 0, "fail", "at least 0 calls"),
         (1, [9], "train/rl_kernel_linear_logp_token_count_delta", 0, "fail", "0 tokens"),
-        (1, [1], "train/loss", math.nan, "fail", "train/loss is nan at step 1"),
-        (1, [23], "train/logprob_mean", -math.inf, "fail", "-inf at step 23"),
+        (1, [1], "train/loss", math.nan, "fail", "train/loss is nan at step 2"),
+        (1, [23], "train/logprob_mean", -math.inf, "fail", "-inf at step 24"),
         (1, [7], "perf/logprob_s", math.nan, "fail", "perf/logprob_s is nan"),
         (0, [7], "rollout/reward_mean", math.nan, "inconclusive", "the baseline's rollout/reward_mean is nan"),
-        (1, [7], FALLBACKS, None, "inconclusive", f"lacks {FALLBACKS} at step 7"),
+        (1, [7], FALLBACKS, None, "inconclusive", f"lacks {FALLBACKS} at step 8"),
         (1, range(24), "perf/peak_vram_bytes", None, "inconclusive", "has no perf/peak_vram_bytes"),
-        (1, [7], "step", 6, "inconclusive", "line 8 of fused is not step 7"),
+        (1, [7], "step", 6, "inconclusive", "metrics.jsonl:8: step 7 stands where step 8 belongs"),
         (1, [7], "train/loss", "high", "inconclusive", "metrics.jsonl:8: `train/loss` is 'high', not a number"),
         (1, range(24), "rollout/reward_mean", 0.05, "fail", "reward: "),
         (1, range(24), GAP, 0.2, "fail", "log-prob gap to the engine"),
@@ -162,7 +162,7 @@ def test_each_pair_of_a_larger_sweep_must_pass(tmp_path):
     assert judged([])[0] == "inconclusive"
 
 
-def test_metrics_that_were_edited_afterwards_are_pointed_out(tmp_path):
+def test_metrics_that_were_edited_afterwards_are_not_judged(tmp_path):
     folders = kernel_pair(tmp_path)
     (folders[1] / "metrics.jsonl").write_text((folders[1] / "metrics.jsonl").read_text().replace(": 0.0,", ": 0,"))
-    assert "metrics.jsonl of fused has changed" in json.dumps(judge_gate(KERNEL_GATE, folders).to_json())
+    assert "fused/metrics.jsonl: it has changed since the job ended" in judge_gate(KERNEL_GATE, folders).reason

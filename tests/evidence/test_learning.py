@@ -27,7 +27,7 @@ def test_a_report_pairs_the_held_out_prompts_before_and_after(tmp_path, capsys):
 
     (found,) = json.loads((tmp_path / "report/report.json").read_text())["learning"]
     change = found["change"]
-    assert (found["job"], found["prompts"], found["steps"], change["up"], change["down"]) == ("a", 100, 8, 20, 5)
+    assert (found["jobs"], found["prompts"], found["steps"], change["up"], change["down"]) == (["a"], 100, 8, 20, 5)
     assert change["p"] == pytest.approx(binomtest(5, 25).pvalue)
     assert change["difference"] == pytest.approx({"estimate": 0.15, "low": 0.0549, "high": 0.2451}, abs=1e-3)
     page = (tmp_path / "report/report.html").read_text()

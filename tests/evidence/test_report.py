@@ -29,9 +29,9 @@ def sample(reward, completion):
 def report(tmp_path_factory):
     """Of every kind of job that there is."""
     runs = tmp_path_factory.mktemp("runs")
-    _, fused = kernel_pair(runs, provenance=PROVENANCE | {"gate": KERNEL_GATE})
+    summary = {"peak_vram_estimate_bytes": 20 * 2**30}
+    _, fused = kernel_pair(runs, provenance=PROVENANCE | {"gate": KERNEL_GATE}, summary=summary)
     write_lines(fused / "samples/step-000023.jsonl", [sample(0.5, "middling"), sample(1, HOSTILE), sample(0, "worst")])
-    JobResult("succeeded", summary={"peak_vram_estimate_bytes": 20 * 2**30}).write(fused / "result.json")
     diverged = step_rows(9)
     diverged[8] |= {"train/loss": math.nan, "rollout/reward_mean": math.inf}
     write_run(runs / "failed", {"note": HOSTILE}, diverged, status="failed", name="other")
@@ -43,14 +43,12 @@ def report(tmp_path_factory):
     for seed, router in enumerate(("direct", "hash")):
         files = {"requests.jsonl": requests(np.random.default_rng(seed), time_ratio=1 - seed / 4)}
         write_run(runs / router, {"router": router}, files=files, scenario="replay", name="routers")
+    summary = {"output_tokens_per_s_per_gpu": 1543.0, "ttft_p50_s": 0.228, "tpot_p50_s": 0.038, "latency_p99_s": 2.7}
     for tp, conc in ((1, 4), (1, 16), (1, 64), (2, 4), (2, 16), (2, 64)):
         speed = 120 * tp**0.6 / (1 + conc / 24)
         files = {"serving.jsonl": [ServingSummary(conc, conc * speed, speed)]}
-        write_run(
-            runs / f"tp{tp}-{conc}", {"tp": tp, "conc": conc}, (), files, scenario="fixed-seq-len", name="", gpus=tp
-        )
-    summary = {"output_tokens_per_s_per_gpu": 1543.0, "ttft_p50_s": 0.228, "tpot_p50_s": 0.038, "latency_p99_s": 2.7}
-    JobResult("succeeded", summary=summary).write(runs / "tp1-64/result.json")
+        spec = {"scenario": "fixed-seq-len", "name": "", "gpus": tp}
+        write_run(runs / f"tp{tp}-{conc}", {"tp": tp, "conc": conc}, (), files, summary=summary, **spec)
     folder = tmp_path_factory.mktemp("report")
     assert main(["report", str(runs), "-o", str(folder)]) == 0
     return folder

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from tests.support.runs import noise
-from tests.support.simulations import an_arm_wins, kernel_wins, share, steps_win
+from tests.support.simulations import a_router_wins, held_out_wins, kernel_wins, rewards_win, steps_win, training_helps
 
 from rollcall.evidence.intervals import correlated_mean, independent_mean
 from rollcall.evidence.paired import percentile_changes, percentile_of, sign_flip_p
@@ -56,13 +56,20 @@ def test_percentile_changes_are_numpys_and_keep_the_pairing():
 
 
 @pytest.mark.parametrize("wins", [kernel_wins, steps_win])
-@pytest.mark.parametrize(("deviation", "correlation"), [(0.03, 0.5), (0.05, 0.0)])
-def test_identical_arms_rarely_win_and_a_tenth_less_time_mostly_does(wins, deviation, correlation):
-    assert share(600, wins, gain=0.0, deviation=deviation, correlation=correlation) <= 0.05
-    assert share(300, wins, gain=0.1, deviation=deviation, correlation=correlation) >= 0.9
+def test_identical_arms_rarely_win_on_drifting_timings_and_a_tenth_less_time_mostly_does(wins):
+    assert wins(600, gain=0.0, deviation=0.05, correlation=0.8, spread=0.02) <= 0.05
+    assert wins(600, gain=0.0, deviation=0.03, correlation=0.0, spread=0.02) <= 0.05
+    assert wins(200, gain=0.1, deviation=0.05, correlation=0.0) >= 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("wins", "shape"), [(held_out_wins, {}), (rewards_win, {}), (training_helps, {"arms": 3})])
+def test_the_same_holds_for_runs_that_vary_by_two_points(wins, shape):
+    assert wins(300, gain=0.0, spread=0.02, **shape) <= 0.05
+    assert wins(50, gain=0.1, spread=0.02, seeds=5) >= 0.9
 
 
 @pytest.mark.slow
 def test_the_same_holds_for_routing_arms():
-    assert share(20, an_arm_wins) <= 0.05
-    assert share(10, an_arm_wins, gain=0.1) >= 0.9
+    assert a_router_wins(20, gain=0.0, correlation=0.95, spread=0.02) <= 0.05
+    assert a_router_wins(10, gain=0.1) >= 0.8

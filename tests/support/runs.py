@@ -18,10 +18,11 @@ TIMINGS = 24  # of each path on the fixed samples
 _COUNTERS = "train/rl_kernel_linear_logp"
 
 
-def noise(rng, count, deviation, correlation=0.0):
-    """A stationary AR(1) series."""
-    shocks = rng.normal(0, deviation * np.sqrt(1 - correlation**2), count + 50)
-    return lfilter([1], [1, -correlation], shocks)[50:]
+def noise(rng, shape, deviation, correlation=0.0):
+    """Stationary AR(1) series, along the last axis."""
+    shocks = rng.normal(0, deviation, shape)
+    shocks[..., 1:] *= np.sqrt(1 - correlation**2)
+    return lfilter([1], [1, -correlation], shocks)
 
 
 def step_rows(steps, fused=True, seed=0):
@@ -80,12 +81,16 @@ def fixed_samples(time_ratio=0.6, memory_ratio=0.7, deviation=0.02, seed=0):
     }
 
 
-def requests(rng, prompts=256, repeats=2, accuracy_gain=0.0, time_ratio=1.0):
+def requests(rng, prompts=256, repeats=2, accuracy_gain=0.0, time_ratio=1.0, correlation=0.5, spread=0.0):
     """Prompts keep their difficulty and length in every arm; queues make neighbouring requests slow together."""
     skill, lengths = np.random.default_rng(0).beta(2, 2, prompts), np.random.default_rng(1).lognormal(0, 0.5, prompts)
     records = []
     for repeat in range(repeats):
-        latencies = time_ratio * lengths * np.exp(noise(rng, prompts, 0.1, 0.5) + rng.normal(0, 0.1, prompts))
+        latencies = (
+            time_ratio
+            * lengths
+            * np.exp(noise(rng, prompts, 0.1, correlation) + rng.normal(rng.normal(0, spread), 0.1, prompts))
+        )
         right = rng.random(prompts) < skill + accuracy_gain
         records += [
             RequestRecord(f"p{index}", repeat, f"hash {index}", None, float(right[index]), float(latencies[index]))
@@ -94,12 +99,31 @@ def requests(rng, prompts=256, repeats=2, accuracy_gain=0.0, time_ratio=1.0):
     return records
 
 
+def evaluation(right, problems=200, failed=(), reward=1.0, failed_reward=None):
+    """The rows of an evaluation in which the problems numbered in `right` get `reward`, and the others one less."""
+    return [
+        {"prompt_index": n, "messages": [{"role": "user", "content": f"q{n}"}], "answer": "a"}
+        | ({"reward": failed_reward, "failure": "timeout"} if n in failed else {"reward": reward - (n not in right)})
+        for n in range(problems)
+    ]
+
+
 def write_lines(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(vars(row) if dataclasses.is_dataclass(row) else row) + "\n" for row in rows))
 
 
-def write_run(root, settings, rows=(), files=None, status="succeeded", environment=ENVIRONMENT, **spec_fields):
+def write_run(
+    root,
+    settings,
+    rows=(),
+    files=None,
+    status="succeeded",
+    environment=ENVIRONMENT,
+    summary=None,
+    error="It broke.",
+    **spec_fields,
+):
     """`files` maps a path in the folder to an object or to a list of lines. Without a `status` it is unfinished."""
     fields = {"id": root.name, "key": "tiny-bf16-h100-vllm", "scenario": "rl", "model": "org/tiny", "name": "first"}
     fields |= {"precision": "bf16", "framework": "vllm", "gpus": 1, "nodes": 1, "provenance": copy.deepcopy(PROVENANCE)}
@@ -110,7 +134,9 @@ def write_run(root, settings, rows=(), files=None, status="succeeded", environme
     for name, content in (files or {}).items():
         (write_json if isinstance(content, dict) else write_lines)(root / name, content)
     if status:
-        folder.result.write_text(json.dumps(vars(JobResult(status, None if status == "succeeded" else "It broke."))))
+        folder.result.write_text(
+            json.dumps(vars(JobResult(status, None if status == "succeeded" else error, summary or {})))
+        )
         write_run_manifest(spec, folder, ["python"], int(status != "succeeded"), environment)
     return root
 

@@ -5,12 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from rollcall.spec.masking import TOKEN_FORMS
+
 _SECRET_NAME = r"(?:(?<![a-z])token|secret|passw(?:or)?d|(?:api|access|secret|private)[-_]?key)"
-_TOKENS = re.compile(
-    r"(?<![A-Za-z0-9_-])(hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
-    r"|nvapi-[\w-]{30,}|sk-(?=[\w-]*[A-Z])[\w-]{30,}|wandb_v1_\w{30,}|dckr_pat_[\w-]{20,}|xox[abprs]-[\w-]{20,}"
-    r"|A[KS]IA[A-Z0-9]{16}\b|-----BEGIN [A-Z ]*PRIVATE KEY-----)"
-)
 _ASSIGNED = re.compile(
     # NAME=value, name: value and `--name, value`. A value that starts with $ or < only stands for the secret.
     rf"""(?:{_SECRET_NAME}["']?(?:=|:\s+)|--[a-z-]*{_SECRET_NAME}["']?[,\s]\s*(?:-\s+)?)["']?"""
@@ -28,7 +25,7 @@ _HINTS = (
 
 def secret_spans(text: str, prose: bool = False) -> Iterator[tuple[int, int]]:
     """Where each secret starts and ends, in order. In `prose`, "token: 128000ms" is no assignment."""
-    patterns = (_TOKENS, _IN_URL) if prose else (_TOKENS, _ASSIGNED, _EXPORTED, _IN_URL)
+    patterns = (TOKEN_FORMS, _IN_URL) if prose else (TOKEN_FORMS, _ASSIGNED, _EXPORTED, _IN_URL)
     lowered, starts = text.encode("ascii", "replace").lower().decode(), set()
     for hint in _HINTS:
         position = lowered.find(hint)

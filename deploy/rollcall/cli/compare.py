@@ -52,6 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from rollcall.evidence.comparison import compare
+    from rollcall.evidence.currency import mark_outdated
 
     if args.require and (args.gate not in (None, "metrics") or args.min_gain):
         args.refuse("--require makes a gate on metrics, which takes no other --gate and no --min-gain")
@@ -59,7 +60,9 @@ def run(args: argparse.Namespace) -> int:
     named = [name for word in words for name in _settings(word)]
     options = {"kind": "metrics" if args.require else args.gate, "require": args.require, "min-gain": args.min_gain}
     gate = {name: value for name, value in options.items() if value}
-    report = compare([_runs(word, args) for word in words], gate, [*args.arm, *named])
+    arms = [_runs(word, args) for word in words]
+    mark_outdated((each for runs in arms for each in runs), args.root, Store.of_project(args.root).root)
+    report = compare(arms, gate, [*args.arm, *named])
     print(json.dumps(report.to_json(), indent=2) if args.json else gate_text(report, with_rules=True))
     return 0 if report.verdict == "pass" else 1
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from rollcall.cluster.states import job_states
 from rollcall.cluster.store import Store
 from rollcall.config.project import load_project
 from rollcall.spec import UserError
-from rollcall.wording import printable
+from rollcall.wording import plural, printable
 
 if TYPE_CHECKING:
     from rollcall.evidence.report.jobs import Job
@@ -28,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from rollcall.evidence.report.content import gather
+    from rollcall.evidence.report.jobs import Surroundings
     from rollcall.evidence.report.writing import PAGE, as_json, check_destination, write_report
 
     store = Store.of_project(args.root)
@@ -43,7 +45,8 @@ def run(args: argparse.Namespace) -> int:
 
     title = ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
     distinct = list({job.folder.resolve(): job for job in jobs}.values())
-    content = gather(title, distinct, _configured_gates(args.root) if is_submitted else {})
+    gates, passed_on = _configured(args.root)
+    content = gather(title, distinct, gates if is_submitted else {}, Surroundings(args.root, store.root, passed_on))
     write_report(content, output, args.root)
     if args.json:
         print(json.dumps(as_json(content)))
@@ -53,8 +56,19 @@ def run(args: argparse.Namespace) -> int:
             print(printable(f"{report.verdict.upper()} {scenario}: {report.reason}"))
     for each in content.learning:
         print(printable(f"{each.arm}: {each.text}"))
+    for line in _left_out(content.jobs):
+        print(line)
     print(f"Report: {(output / PAGE).absolute()}")
     return 0
+
+
+def _left_out(jobs: Sequence[Job]) -> Iterator[str]:
+    if dropped := [int(count) for job in jobs if (count := job.figures.get("dropped_prompts"))]:
+        most = f"{'up to ' * (min(dropped) < max(dropped))}{plural(max(dropped), 'training prompt')}"
+        yield f"{plural(len(dropped), 'job')} dropped {most} for being longer than `max-prompt-len`."
+    for figure, where in {"failed_samples": "in training", "eval_failed_samples": "in the last evaluation"}.items():
+        if counts := [int(count) for job in jobs if (count := job.figures.get(figure))]:
+            yield f"{plural(sum(counts), 'sample')} of {plural(len(counts), 'job')} failed {where}, without a score."
 
 
 def _jobs_in(folder: Path) -> list[Job]:
@@ -84,14 +98,16 @@ def _submitted_jobs(ledger: Ledger, targets: list[str]) -> list[Job]:
     return jobs
 
 
-def _configured_gates(root: Path) -> dict[tuple[str, str], dict[str, Any]]:
-    """None of a config that is gone or faulty: the jobs know the gate that they were submitted with."""
+def _configured(root: Path) -> tuple[dict[tuple[str, str], dict[str, Any]], list[str]]:
+    """The gates, and the variables that runners pass on. Without a sound config, the jobs know their own."""
     try:
-        entries = load_project(root).entries
+        project = load_project(root)
+        entries, runners = project.entries, project.runners
     except UserError:
-        return {}
+        return {}, []
     scenarios = {(entry.key, each.name): each for entry in entries for each in entry.scenarios if each.complete}
-    return {place: gate for place, each in scenarios.items() if (gate := each.sound(each.mapping).get("gate"))}
+    gates = {place: gate for place, each in scenarios.items() if (gate := each.sound(each.mapping).get("gate"))}
+    return gates, [name for runner in runners.values() for name in runner.env]
 
 
 def _folder_name(names: list[str]) -> str:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rollcall.evidence.comparable import differences, settings_outside
+from rollcall.checks.gate_needs import REPEAT_SETTINGS, one_reward_fix
+from rollcall.evidence.comparable import differences, different_rewards, settings_outside
 from rollcall.evidence.run import Run, described
-from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, NOTE, Condition
-from rollcall.spec.manifest import file_entry
+from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, Condition
+from rollcall.spec import UserError
 
-REPEAT_SETTINGS = ("seed", "repeat")  # runs that differ in these alone repeat one experiment
 _MOST_NAMED = 6
 
 
@@ -27,14 +27,16 @@ class Experiment:
     title: str
     pairs: list[Pair]
     obstacles: list[Condition]  # why it cannot be judged
-    notes: list[Condition]
 
     @property
     def jobs(self) -> list[str]:
         return [run.id for pair in self.pairs for run in pair]
 
 
-def experiments(baselines: Sequence[Run], candidates: Sequence[Run], arm: Collection[str]) -> list[Experiment]:
+def experiments(
+    baselines: Sequence[Run], candidates: Sequence[Run], arm: Collection[str], scores: Sequence[str]
+) -> list[Experiment]:
+    """`scores` are those that the gate compares, and that one reward must therefore have given."""
     if not baselines or not candidates:
         return [_unpaired(f"no job of the {'candidate' if baselines else 'baseline'} has started")]
     others = {run: settings_outside(run, arm) for run in (*baselines, *candidates)}
@@ -58,23 +60,29 @@ def experiments(baselines: Sequence[Run], candidates: Sequence[Run], arm: Collec
         else:
             where = f"with {name}, " if name else ""
             unpaired.append(_unpaired(f"{where}the baseline has {len(ours)} jobs and the candidate {len(theirs)}"))
-    return [_experiment(title, pairs, arm) for title, pairs in groups.items()] + unpaired
+    return [_experiment(title, pairs, arm, scores) for title, pairs in groups.items()] + unpaired
 
 
 def _unpaired(figures: str) -> Experiment:
     rule = "each candidate's job has one baseline's job with the same other settings"
-    return Experiment("", [], [Condition("paired jobs", INCONCLUSIVE, figures, rule)], [])
+    return Experiment("", [], [Condition("paired jobs", INCONCLUSIVE, figures, rule)])
 
 
-def _experiment(title: str, pairs: list[Pair], arm: Collection[str]) -> Experiment:
-    obstacles = [obstacle for pair in pairs for obstacle in _obstacles(pair, arm)]
-    notes = [] if obstacles else [note for pair in pairs for run in pair for note in _alterations(run)]
-    return Experiment(title, pairs, obstacles, notes)
+def unreadable(cause: object) -> Condition:
+    return Condition("readable runs", INCONCLUSIVE, str(cause))
 
 
-def _obstacles(pair: Pair, arm: Collection[str]) -> Iterator[Condition]:
+def _experiment(title: str, pairs: list[Pair], arm: Collection[str], scores: Sequence[str]) -> Experiment:
+    try:
+        return Experiment(title, pairs, [obstacle for pair in pairs for obstacle in _obstacles(pair, arm, scores)])
+    except (UserError, OSError) as error:
+        return Experiment(title, pairs, [unreadable(error)])
+
+
+def _obstacles(pair: Pair, arm: Collection[str], scores: Sequence[str]) -> Iterator[Condition]:
     unfinished = False
     for role, run in pair._asdict().items():
+        steps = run.steps_done  # which also finds metrics that are damaged
         if run.result and not run.result.succeeded:
             cause = str(run.result.error or "no reason given").strip().partition("\n")[0]
             yield Condition(
@@ -82,9 +90,7 @@ def _obstacles(pair: Pair, arm: Collection[str]) -> Iterator[Condition]:
             )
         elif not run.result or run.manifest is None:
             lacks = "manifest" if run.result else "result"
-            yield Condition(
-                "complete runs", INCONCLUSIVE, f"{role} {run.id} has no {lacks} after {run.steps_done} steps"
-            )
+            yield Condition("complete runs", INCONCLUSIVE, f"{role} {run.id} has no {lacks} after {steps} steps")
         else:
             continue
         unfinished = True
@@ -93,10 +99,7 @@ def _obstacles(pair: Pair, arm: Collection[str]) -> Iterator[Condition]:
         figures = f"the runs differ outside the arm, in {'; '.join(found[:_MOST_NAMED])}{more}"
         rule = "code, lock, packages, workload and topology agree outside the arm, which `compare --arm` can widen"
         yield Condition("refused", INCONCLUSIVE, figures, rule, {"differences": found})
-
-
-def _alterations(run: Run) -> Iterator[Condition]:
-    recorded: Any = (run.manifest or {}).get("files")
-    for path in (run.folder.metrics, run.folder.fixed_samples, run.folder.requests):
-        if isinstance(recorded, dict) and path.name in recorded and recorded[path.name] != file_entry(path):
-            yield Condition("altered", NOTE, f"{path.name} of {run.id} has changed since the job ended")
+    for kind in scores:
+        if rewards := different_rewards(*pair, kind):
+            figures = f"the arms' {kind} scores are of different rewards, {rewards}. {one_reward_fix(kind)}"
+            yield Condition("refused", INCONCLUSIVE, figures, "only scores of one reward are compared")

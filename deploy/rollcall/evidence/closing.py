@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import mmap
 import os
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -14,19 +12,20 @@ from pathlib import Path
 from rollcall.evidence.objects import read_object
 from rollcall.spec import JobResult, JobSpec, RunFolder, UserError
 from rollcall.spec.manifest import MANIFEST_VERSION, file_entry, listed, seal, write_run_manifest
+from rollcall.spec.masking import Masker
 
 LARGEST_COPY = 2**20
-_SECRET_VARIABLE = re.compile(r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|PASSWD|(?:API|ACCESS|SECRET|PRIVATE)_?KEY)$", re.I)
-_SHORTEST_SECRET = 8
+_BLOCK_BYTES = 2**22
 
 
 def close_bundle(spec: JobSpec, folder: RunFolder, return_code: int | None, overlay_lock: Path) -> None:
     """The job's outcome stands even if this fails; `verify` then names what is amiss."""
+    masker = Masker(os.environ, spec.provenance.get("runner", {}).get("env", ()))
     try:
         _keep_inputs(spec, folder, overlay_lock)
         for path in folder.logs.rglob("*"):
-            _mask_log(path)
-        touched = [folder.result.name] if _mask_result(folder) else []
+            _mask_log(path, masker)
+        touched = [folder.result.name] if _mask_result(folder, masker) else []
         manifest = read_object(folder.manifest, MANIFEST_VERSION) or {}
         if "files" not in manifest:  # the runner was killed, or never started
             write_run_manifest(spec, folder, ["python3", "-m", "rollcall_runner", str(folder.root)], return_code, {})
@@ -58,6 +57,7 @@ def _keep_inputs(spec: JobSpec, folder: RunFolder, overlay_lock: Path) -> None:
         if source.is_file() and not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             if source.stat().st_size <= LARGEST_COPY:
+                target.touch(mode=source.stat().st_mode & 0o044 | 0o600)  # no more readable than it was
                 shutil.copyfile(source, target)
             else:
                 with contextlib.suppress(OSError):
@@ -66,29 +66,22 @@ def _keep_inputs(spec: JobSpec, folder: RunFolder, overlay_lock: Path) -> None:
 
 def masked(text: str) -> str:
     """Without the values of this process's secret variables, which the job had too."""
-    for secret in _secrets():
-        text = text.replace(secret, "*" * len(secret))
-    return text
+    return Masker(os.environ).text(text)
 
 
-def _secrets() -> list[str]:
-    values = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
-    return sorted((value for value in values if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
-
-
-def _mask_result(folder: RunFolder) -> bool:
+def _mask_result(folder: RunFolder, masker: Masker) -> bool:
     result = JobResult.read(folder.result)
-    if not result.error or masked(result.error) == result.error:
+    if not result.error or masker.text(result.error) == result.error:
         return False
-    dataclasses.replace(result, error=masked(result.error)).write(folder.result)
+    dataclasses.replace(result, error=masker.text(result.error)).write(folder.result)
     return True
 
 
-def _mask_log(path: Path) -> None:
+def _mask_log(path: Path, masker: Masker) -> None:
     """In place, since it may be large, and `logs -f` may be reading it."""
-    if not _secrets() or path.is_symlink() or not path.is_file() or not path.stat().st_size:
+    if not masker or path.is_symlink() or not path.is_file():
         return
-    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        spans = [found.span() for each in _secrets() for found in re.finditer(re.escape(os.fsencode(each)), content)]
-        for start, end in spans:
-            os.pwrite(file.fileno(), b"*" * (end - start), start)
+    with path.open("r+b") as file:
+        while block := file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES):
+            if (hidden := masker.data(block)) != block:
+                os.pwrite(file.fileno(), hidden, file.tell() - len(block))

@@ -6,20 +6,11 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from rollcall.checks import gate_needs
+from rollcall.checks.gate_needs import FOLLOWS, HELD_OUT, scorer, without
 from rollcall.evidence.run import Run
 from rollcall.sweep.axes import flatten
 from rollcall.sweep.select import shown
-
-_WITHOUT_EFFECT = ("fixed-samples",)
-# What changes with a setting, and so belongs to an arm that sets it.
-_FOLLOWS = {
-    "reward": ("reward code",),
-    "logp": ("logp-strict",),
-    "data.path": ("data content", "data.revision"),
-    "eval.data.path": ("eval.data content", "eval.data.revision"),
-    "model": ("model content",),
-    "image": ("image content", "python", "package"),
-}
 
 
 def differences(one: Run, other: Run, arm: Collection[str]) -> list[str]:
@@ -32,24 +23,37 @@ def differences(one: Run, other: Run, arm: Collection[str]) -> list[str]:
     ]
 
 
+def reward_of(run: Run, scores: str) -> tuple[str, Any]:
+    """The name of what gave the run's `scores`, and a hash of its code."""
+    known = run.spec.provenance
+    return scorer(run.settings, scores), (scores == HELD_OUT and known.get("eval_reward")) or known.get("reward")
+
+
+def different_rewards(one: Run, other: Run, scores: str) -> str:
+    """Nothing where one reward gave both runs' `scores`."""
+    (ours, our_code), (theirs, their_code) = reward_of(one, scores), reward_of(other, scores)
+    if ours != theirs:
+        return f"{ours} against {theirs}"
+    # Only the held-out scorer has a hash of its own. That of all a job's code is compared in `differences`.
+    has_own_hash = scores == HELD_OUT and all("eval_reward" in run.spec.provenance for run in (one, other))
+    return f"two versions of {ours}" if has_own_hash and our_code != their_code else ""
+
+
 def differing_settings(one: Run, other: Run) -> list[str]:
-    ours, theirs = _without(one.settings, ()), _without(other.settings, ())
+    ours, theirs = without(_own_paths(one), ()), without(_own_paths(other), ())
     for name, content in _contents(one).items():
         if content and content == _contents(other).get(name):
             ours[f"{name}.path"] = theirs[f"{name}.path"] = content
     names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-    return [name for name in names if not any(name in _FOLLOWS.get(leader, ()) for leader in names)]
+    return [name for name in names if not any(name in FOLLOWS.get(leader, ()) for leader in names)]
 
 
 def settings_outside(run: Run, arm: Collection[str]) -> dict[str, Any]:
     """A path counts by its content where that is known, since it may point into a snapshot."""
     hashed = {f"{name}.path" for name, content in _contents(run).items() if content}
-    settings = {name: value for name, value in run.settings.items() if name not in hashed}
-    samples = settings.get("prompts-per-step", 0) * settings.get("samples-per-prompt", 0)
-    if {"prompts-per-step", "samples-per-prompt"} & set(arm) and settings.get("global-batch-size") == samples:
-        settings.pop("global-batch-size")
+    settings = {name: value for name, value in _own_paths(run).items() if name not in hashed}
     contents = {f"{name} content": content for name, content in _contents(run).items() if name.endswith("data")}
-    return _without(settings | contents, arm)
+    return gate_needs.settings_outside(settings | contents, arm)
 
 
 def _identity(run: Run, arm: Collection[str]) -> dict[str, Any]:
@@ -72,13 +76,13 @@ def _identity(run: Run, arm: Collection[str]) -> dict[str, Any]:
     }
     packages = _mapping(manifest.get("packages")).items()
     identity |= {f"package {re.sub(r'[-_.]+', '-', name).lower()}": version for name, version in packages}
-    return settings_outside(run, arm) | _without(identity, arm)
+    return settings_outside(run, arm) | without(identity, arm)
 
 
-def _without(values: dict[str, Any], arm: Collection[str]) -> dict[str, Any]:
-    dropped = {*arm, *_WITHOUT_EFFECT, *(follower for name in arm for follower in _FOLLOWS.get(name, ()))}
-    below = tuple(name + separator for name in dropped for separator in "." + " " * (name == "package"))
-    return {name: value for name, value in values.items() if name not in dropped and not name.startswith(below)}
+def _own_paths(run: Run) -> dict[str, Any]:
+    """Its settings, with a chat template known by its content, since the path may point into a snapshot."""
+    template = _contents(run).get("chat-template")
+    return run.settings | ({"chat-template": _text(template)} if template else {})
 
 
 def _contents(run: Run) -> dict[str, Any]:

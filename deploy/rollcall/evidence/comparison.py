@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rollcall.evidence.arms import REPEAT_SETTINGS
+from rollcall.checks.gate_needs import REPEAT_SETTINGS
 from rollcall.evidence.comparable import differing_settings
 from rollcall.evidence.gates import judge_arms
 from rollcall.evidence.run import Run, described

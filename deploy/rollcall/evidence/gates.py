@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollcall.evidence.arms import REPEAT_SETTINGS, Experiment, Pair, experiments
+from rollcall.checks.gate_needs import FEWEST_SEEDS, REPEAT_SETTINGS, compared_scores
+from rollcall.evidence.arms import Experiment, Pair, experiments, unreadable
+from rollcall.evidence.evaluations import last_evaluation
+from rollcall.evidence.failed_samples import failed_samples
+from rollcall.evidence.held_out_gate import held_out_conditions
+from rollcall.evidence.hiding import Hider
 from rollcall.evidence.kernel_gate import MIN_GAIN, kernel_conditions
-from rollcall.evidence.metrics_gate import FEWEST_SEEDS, fraction, metrics_conditions
+from rollcall.evidence.metrics_gate import fraction, metrics_conditions
 from rollcall.evidence.paired_gate import PairedOutcomes, paired_conditions
 from rollcall.evidence.run import Run, described
-from rollcall.evidence.verdict import INCONCLUSIVE, Comparison, Condition, GateReport
+from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, PASS, Comparison, Condition, GateReport
 from rollcall.spec import UserError
 from rollcall.sweep.axes import combinations, flatten
 
 Arm = tuple[str, Sequence[Run]]  # its name, and its runs
+Judge = Callable[[list[Pair]], Iterable[Condition]]
 
 
 def judge_gate(gate: Mapping[str, Any], folders: Sequence[Path]) -> GateReport:
@@ -33,10 +42,7 @@ def judge_runs(gate: Mapping[str, Any], runs: Sequence[Run], absent: Sequence[st
         return _not_judged(gate, f"job {absent[0]} has not started, or its folder is damaged")
     picks = [flatten(pick) for pick in (gate["baseline"], *combinations(gate["candidate"]))]
     baseline, *candidates = ((described(pick), [run for run in runs if run.has(pick)]) for pick in picks)
-    try:
-        return judge_arms(gate, baseline, candidates, {name for pick in picks for name in pick})
-    except (UserError, OSError) as error:
-        return _not_judged(gate, error)
+    return judge_arms(gate, baseline, candidates, {name for pick in picks for name in pick})
 
 
 def judge_arms(gate: Mapping[str, Any], baseline: Arm, candidates: Sequence[Arm], arm: Collection[str]) -> GateReport:
@@ -45,40 +51,78 @@ def judge_arms(gate: Mapping[str, Any], baseline: Arm, candidates: Sequence[Arm]
     titled = [
         (_joined(name if len(candidates) > 1 else "", experiment.title), experiment)
         for name, runs in candidates
-        for experiment in experiments(baseline[1], runs, arm)
+        for experiment in experiments(baseline[1], runs, arm, compared_scores(gate))
     ]
-    sound = [(title, experiment) for title, experiment in titled if not experiment.obstacles]
-    comparisons = list((_by_prompt if gate["kind"] == "paired" else _by_step)(gate, sound))
-    comparisons += [Comparison(title, each.jobs, each.obstacles) for title, each in titled if each.obstacles]
-    return GateReport(gate["kind"], baseline[0], ", ".join(name for name, _ in candidates), comparisons)
+    judge = _judge(gate, [experiment for _, experiment in titled])
+    comparisons = [each for title, experiment in titled for each in _comparisons(gate, title, experiment, judge)]
+    hide = Hider(run for _, runs in (baseline, *candidates) for run in runs)
+    return hide(GateReport(gate["kind"], baseline[0], ", ".join(name for name, _ in candidates), comparisons))
 
 
-def _by_prompt(gate: Mapping[str, Any], titled: list[tuple[str, Experiment]]) -> Iterator[Comparison]:
-    outcomes = [PairedOutcomes.of(experiment.pairs) for _, experiment in titled]
-    tests = sum(each.tests for each in outcomes)
-    for (title, experiment), its in zip(titled, outcomes, strict=True):
-        yield Comparison(title, experiment.jobs, experiment.notes + paired_conditions(its, tests, gate["min-gain"]))
+def _judge(gate: Mapping[str, Any], every: list[Experiment]) -> Judge:
+    """Those that cannot be judged keep their share of the risk, so that a damaged job changes no other's verdict."""
+    if gate["kind"] == "metrics":
+        return lambda pairs: metrics_conditions(pairs, gate)
+    if gate["kind"] == "kernel":
+        total = sum(len(experiment.pairs) for experiment in every)
+        return lambda pairs: kernel_conditions(pairs[0], gate["min-gain"], total)
+    outcomes, tests = functools.cache(PairedOutcomes.of), []
+    for experiment in every:
+        with contextlib.suppress(UserError, OSError):  # its own comparison tells of it
+            tests.append(outcomes(tuple(experiment.pairs)).tests)
+    total = sum(tests) + max(tests, default=1) * (len(every) - len(tests))
+
+    def paired(pairs: list[Pair]) -> Iterable[Condition]:
+        if pairs[0].baseline.spec.scenario == "rl":
+            return _held_out(pairs, len(every))
+        return paired_conditions(outcomes(tuple(pairs)), total, gate["min-gain"])
+
+    return paired
 
 
-def _by_step(gate: Mapping[str, Any], titled: list[tuple[str, Experiment]]) -> Iterator[Comparison]:
-    total = sum(len(experiment.pairs) for _, experiment in titled)
-    judge: Callable[[list[Pair]], Iterable[Condition]] = {
-        "kernel": lambda pairs: kernel_conditions(pairs[0], gate["min-gain"], total),
-        "metrics": lambda pairs: metrics_conditions(pairs, gate),
-    }[gate["kind"]]
-    for title, experiment in titled:
-        together = gate["kind"] == "metrics" and len(experiment.pairs) >= FEWEST_SEEDS
-        for pairs in [experiment.pairs] if together else [[pair] for pair in experiment.pairs]:
-            settings = pairs[0].candidate.settings if len(pairs) < len(experiment.pairs) else {}
-            repeat = described({name: settings[name] for name in REPEAT_SETTINGS if name in settings})
-            conditions = [*experiment.notes, *judge(pairs)]
-            yield Comparison(_joined(title, repeat), [run.id for pair in pairs for run in pair], conditions)
+def _held_out(pairs: list[Pair], tests: int) -> Iterable[Condition]:
+    last = [(last_evaluation(pair.baseline), last_evaluation(pair.candidate)) for pair in pairs]
+    seeds = [(ours, theirs) for ours, theirs in last if ours and theirs]
+    if len(seeds) < len(pairs):
+        return [Condition("outcomes", INCONCLUSIVE, "a run has no evaluation; add `eval`, or use a gate on metrics")]
+    return held_out_conditions(seeds, tests)
+
+
+def _comparisons(gate: Mapping[str, Any], title: str, experiment: Experiment, judge: Judge) -> Iterator[Comparison]:
+    if experiment.obstacles:
+        yield Comparison(title, experiment.jobs, experiment.obstacles)
+        return
+    together = gate["kind"] == "paired" or (gate["kind"] == "metrics" and len(experiment.pairs) >= FEWEST_SEEDS)
+    for pairs in [experiment.pairs] if together else [[pair] for pair in experiment.pairs]:
+        settings = pairs[0].candidate.settings if len(pairs) < len(experiment.pairs) else {}
+        repeat = described({name: settings[name] for name in REPEAT_SETTINGS if name in settings})
+        try:
+            conditions = list(failed_samples(pairs, gate))
+            if all(condition.verdict == PASS for condition in conditions):
+                conditions += judge(pairs)
+        except (UserError, OSError) as error:
+            conditions = [unreadable(error)]
+        yield Comparison(
+            _joined(title, repeat), [run.id for pair in pairs for run in pair], _if_current(pairs, conditions)
+        )
+
+
+def _if_current(pairs: list[Pair], conditions: list[Condition]) -> list[Condition]:
+    """The figures of an outdated run are still shown, but they neither pass nor fail."""
+    outdated = [
+        Condition("current runs", INCONCLUSIVE, f"{role} {run.id} is outdated: {run.outdated}", "`submit` runs it anew")
+        for pair in pairs
+        for role, run in pair._asdict().items()
+        if run.outdated
+    ]
+    if not outdated:
+        return conditions
+    return outdated + [replace(each, verdict=INCONCLUSIVE) if each.verdict == FAIL else each for each in conditions]
 
 
 def _not_judged(gate: Mapping[str, Any], cause: object) -> GateReport:
     baseline, candidate = (described(flatten(gate[arm])) for arm in ("baseline", "candidate"))
-    obstacle = Condition("readable runs", INCONCLUSIVE, str(cause))
-    return GateReport(gate["kind"], baseline, candidate, [Comparison("", [], [obstacle])])
+    return GateReport(gate["kind"], baseline, candidate, [Comparison("", [], [unreadable(cause)])])
 
 
 def _joined(*words: str) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from rollcall.evidence import run as metric
 from rollcall.evidence.arms import Pair
 from rollcall.evidence.figures import amount, change, number
-from rollcall.evidence.intervals import ALPHA, Interval, correlated_mean
+from rollcall.evidence.intervals import ALPHA, Interval, correlated_mean, drifting_mean
 from rollcall.evidence.objects import read_object, typed
 from rollcall.evidence.steps import Steps, means
 from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, NOTE, PASS, Condition, any_of, below, holds
@@ -95,8 +95,10 @@ def kernel_conditions(pair: Pair, min_gain: float, pairs: int) -> Iterator[Condi
 
 
 def _read_fixed_samples(run: metric.Run) -> _FixedSamples | None:
-    fields = read_object(run.folder.fixed_samples)
-    return None if fields is None else typed(fields, _FixedSamples, str(run.folder.fixed_samples))
+    fields = read_object(path := run.folder.fixed_samples)
+    fixed = None if fields is None else typed(fields, _FixedSamples, str(path))
+    run.check_intact(path)
+    return fixed
 
 
 def _liveness(steps: Steps, fixed: _FixedSamples | None) -> Iterator[Condition]:
@@ -179,7 +181,7 @@ def _training(steps: Steps, fixed: _FixedSamples, alpha: float) -> Iterator[Cond
 
 def time_change(native: Sequence[float], fused: Sequence[float]) -> Interval:
     """Relative, from timings that were taken in turns."""
-    return Interval(*np.expm1(correlated_mean(np.log(fused) - np.log(native), trim=TRIMMED_TIMINGS)).tolist())
+    return Interval(*np.expm1(drifting_mean(np.log(fused) - np.log(native), trim=TRIMMED_TIMINGS)).tolist())
 
 
 def _gain(fixed: _FixedSamples, min_gain: float) -> Condition:

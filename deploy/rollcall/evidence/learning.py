@@ -1,19 +1,60 @@
-"""Whether training changed a job's score on its held-out prompts."""
+"""Whether training changed an arm's score on its held-out problems."""
 
 from __future__ import annotations
 
-from rollcall.evidence.outcomes import evaluation_files, outcomes_in
-from rollcall.evidence.paired_gate import PairedOutcomes, score_change
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rollcall.evidence.evaluations import Evaluation, evaluation_files, read_evaluation
+from rollcall.evidence.failed_samples import MOST_FAILED
+from rollcall.evidence.held_out import HeldOut, Seeds
+from rollcall.evidence.held_out_gate import survives_failures
 from rollcall.evidence.run import Run
-from rollcall.evidence.verdict import Condition
+from rollcall.evidence.verdict import BETTER, WORSE, Condition
+from rollcall.wording import plural
 
 
-def before_and_after(run: Run) -> tuple[int, int, Condition] | None:
-    """The prompts, the steps, and its last evaluation against that of the starting model. None if it lacks either."""
+class Learning(NamedTuple):
+    arm: str
+    jobs: list[str]
+    left_out: list[str]  # the arm's jobs that have no two evaluations to read
+    prompts: int
+    steps: int
+    failed_samples: int
+    change: Condition
+
+    @property
+    def text(self) -> str:
+        seeds = plural(len(self.jobs) + len(self.left_out), "seed")
+        scope = f"{len(self.jobs):,} of {seeds}" if self.left_out else seeds
+        scope += f", {plural(self.prompts, 'held-out prompt')}, before and after {plural(self.steps, 'step')}"
+        failed = f"; {plural(self.failed_samples, 'failed sample')}" if self.failed_samples else ""
+        return f"{scope}: {self.change.name} {self.change.figures}{failed}"
+
+
+def is_evaluated_twice(run: Run) -> bool:
     files = evaluation_files(run)
-    steps = [int(file.stem.removeprefix("eval-")) for file in files]
-    if len(files) < 2 or steps[0]:
+    return len(files) > 1 and 0 in files
+
+
+def common_steps(runs: Sequence[Run]) -> int:
+    """Those of the last evaluation that all have, so that a seed which ended early still counts."""
+    return max(set.intersection(*(set(evaluation_files(run)) for run in runs)))
+
+
+def before_and_after(run: Run, steps: int) -> tuple[Evaluation, Evaluation]:
+    files = evaluation_files(run)
+    return read_evaluation(run, files[0]), read_evaluation(run, files[steps])
+
+
+def learned(seeds: Seeds, arms: int, outdated: str = "") -> tuple[int, int, Condition] | None:
+    """The problems, the failed samples and the change. The `arms` share the risk, since the best one gets picked."""
+    scores, every = HeldOut.of(seeds), [evaluation for both in seeds for evaluation in both]
+    if not scores.paired.any():
         return None
-    outcomes = PairedOutcomes.matching([(outcomes_in(files[0]), outcomes_in(files[-1]))])
-    change = score_change(outcomes, tests=1)
-    return (len({before.prompt for before, _ in outcomes.records}), steps[-1], change) if change else None
+    change = scores.change(arms, f"it is outdated: {outdated}" if outdated else "")
+    if any(each.failed > MOST_FAILED * len(each.scores) for each in every):
+        change = scores.change(arms, f"over {MOST_FAILED:.0%} of an evaluation's samples failed")
+    elif (finding := change.values["finding"]) in (BETTER, WORSE) and not survives_failures(seeds, arms, finding):
+        change = scores.change(arms, "the samples that failed could undo it")
+    return int(scores.paired.any(0).sum()), sum(each.failed for each in every), change

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from rollcall.checks.gate_needs import LIMITS, MIN_STEPS, WARM_UP, is_learned, is_timing
 from rollcall.evidence.arms import Pair
+from rollcall.evidence.evaluations import evaluation_files, read_evaluation, together
 from rollcall.evidence.figures import amount, change
-from rollcall.evidence.intervals import FEWEST_VALUES, correlated_mean, independent_mean
-from rollcall.evidence.steps import MIN_STEPS, WARM_UP, Steps, means, too_few
+from rollcall.evidence.held_out import HeldOut
+from rollcall.evidence.held_out_gate import ADD_SEEDS
+from rollcall.evidence.intervals import FEWEST_VALUES, RUN_TO_RUN, Interval, drifting_mean, independent_mean
+from rollcall.evidence.run import EVAL
+from rollcall.evidence.steps import Steps, means, too_few
 from rollcall.evidence.verdict import INCONCLUSIVE, PASS, Condition, below, holds, mirrored
 
-FEWEST_SEEDS = 3
-LIMITS = ("at-most", "at-least")
+Series = list[tuple[np.ndarray, np.ndarray]]  # for each seed, the baseline's and the candidate's values
 
 
 def metrics_conditions(pairs: Sequence[Pair], gate: Mapping[str, Any]) -> Iterator[Condition]:
@@ -27,7 +32,10 @@ def metrics_conditions(pairs: Sequence[Pair], gate: Mapping[str, Any]) -> Iterat
     if all(check.verdict == PASS for check in shown):
         for requirement in gate["require"]:
             series = [steps.judged(requirement["metric"]) for steps in every]
-            yield (_limit if requirement["is"] in LIMITS else compared)(requirement, series)
+            if requirement["is"] in LIMITS:
+                yield _limit(requirement, series)
+            else:
+                yield compared(requirement, series, _by_problem(every) if requirement["metric"] == EVAL else None)
 
 
 def fraction(value: float | str) -> float:
@@ -35,7 +43,7 @@ def fraction(value: float | str) -> float:
     return float(value[:-1]) / 100 if isinstance(value, str) else value
 
 
-def _limit(requirement: Mapping[str, Any], series: list[tuple[np.ndarray, np.ndarray]]) -> Condition:
+def _limit(requirement: Mapping[str, Any], series: Series) -> Condition:
     metric, limit, is_ceiling = requirement["metric"], requirement["limit"], requirement["is"] == "at-most"
     name = f"{metric} {requirement['is'].replace('-', ' ')} {limit:g}"
     rule = "in the candidate, at every step after the warm-up"
@@ -47,15 +55,37 @@ def _limit(requirement: Mapping[str, Any], series: list[tuple[np.ndarray, np.nda
     return Condition(name, holds(worst <= limit if is_ceiling else worst >= limit), figures, rule, {"worst": worst})
 
 
-def compared(requirement: Mapping[str, Any], series: list[tuple[np.ndarray, np.ndarray]]) -> Condition:
+def _by_problem(every: list[Steps]) -> HeldOut | None:
+    """The evaluations after the warm-up that both runs of a pair have. None if the arms share no problem."""
+    seeds = []
+    for steps in every:
+        files = {run: evaluation_files(run) for run in steps.pair}
+        if not (done := [each for each in set.intersection(*map(set, files.values())) if each > steps.warm_up]):
+            return None
+        ours, theirs = (together([read_evaluation(run, files[run][each]) for each in done]) for run in steps.pair)
+        seeds.append((ours, theirs))
+    scores = HeldOut.of(seeds)
+    return scores if scores.paired.any(1).all() else None
+
+
+def compared(requirement: Mapping[str, Any], series: Series, held_out: HeldOut | None = None) -> Condition:
     metric, wanted, by = requirement["metric"], requirement["is"], requirement.get("by", 0)
     name = f"{metric} {wanted.replace('-', ' ')}" + (f" by more than {by}" if by else "")
     relative, over_seeds = isinstance(by, str), len(series) > 1
     rule = f"the whole 95% interval of the difference, over {f'{len(series)} seeds' if over_seeds else 'steps'}"
-    if (fewest := min(len(baseline) for baseline, _ in series)) < (1 if over_seeds else FEWEST_VALUES):
+    fewest = min(len(baseline) for baseline, _ in series)
+    if fewest and is_learned(metric) and not over_seeds:
+        return Condition(name, INCONCLUSIVE, f"{means(metric, *series[0])}; {ADD_SEEDS}", "it is judged over seeds")
+    if fewest < (1 if over_seeds else FEWEST_VALUES):
         return Condition(name, INCONCLUSIVE, too_few(fewest), rule)
     baseline, candidate = np.array([[side.mean() for side in both] for both in series]).T if over_seeds else series[0]
-    interval = (independent_mean if over_seeds else correlated_mean)(candidate - baseline)
+    interval = (independent_mean if over_seeds else drifting_mean)(candidate - baseline)
+    if held_out:
+        baseline, candidate = held_out.by_problem(held_out.baseline), held_out.by_problem(held_out.candidate)
+        interval, rule = held_out.interval(), f"{rule} and over problems"
+    elif is_timing(metric) and not over_seeds:
+        interval = Interval.around(interval.estimate, math.hypot(interval.reach, RUN_TO_RUN * baseline.mean()))
+        rule += ", which allows for drift and for runs that differ by 2%"
     if relative:
         if not baseline.mean():
             return Condition(name, INCONCLUSIVE, "the baseline's mean is 0; give `by` as a number", rule)

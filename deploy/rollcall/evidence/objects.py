@@ -11,7 +11,7 @@ from rollcall.spec import UserError
 
 T = TypeVar("T")
 NEWEST_VERSION = 1
-MEND = "Restore the file, or run the job again."
+MEND = "Restore the file, or move the job's folder away, which keeps its trained model, and `rollcall retry` the job."
 
 
 def read_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -13,17 +13,20 @@ _FEWEST_RESAMPLES = 2000
 _RESAMPLES_IN_A_TAIL = 20
 _NUMBERS_AT_ONCE = 2**21
 _VALUES_BEYOND_A_PERCENTILE = 5
+_LARGEST_EXACT_TOTAL = 50_000  # the time grows with its square
+_DENOMINATORS = np.arange(1, 129)
 
 
 def sign_flip_p(differences: np.ndarray) -> float:
     """Two-sided: how often the sum is as far from 0 if each prompt's difference could as well have had the other sign.
 
-    It is exact for whole numbers, and for one yes-or-no outcome a prompt it is McNemar's exact test.
+    It is exact for whole numbers and simple fractions, and for one yes-or-no outcome a prompt it is McNemar's.
     """
+    differences = _as_whole_numbers(differences)
     differences = differences[differences != 0]
     if len(differences) < 2:
         return 1.0
-    if np.any(differences % 1) or np.abs(differences).max() > 1000:
+    if np.any(differences % 1) or np.abs(differences).sum() > _LARGEST_EXACT_TOTAL:
         options = {"permutation_type": "samples", "batch": max(1, _NUMBERS_AT_ONCE // len(differences)), "rng": 0}
         return float(scipy.stats.permutation_test((differences,), np.sum, vectorized=True, **options).pvalue)
     chances: np.ndarray = np.ones(1)  # of each total of the positive differences
@@ -33,6 +36,13 @@ def sign_flip_p(differences: np.ndarray) -> float:
         chances = np.convolve(chances, multiples)
     lesser = int(min(differences[differences > 0].sum(), -differences[differences < 0].sum()))
     return min(1.0, 2 * float(chances[: lesser + 1].sum()))
+
+
+def _as_whole_numbers(values: np.ndarray) -> np.ndarray:
+    """Means of yes-or-no outcomes times their common denominator. Other values stay as they are."""
+    multiples = np.unique(values)[:, None] * _DENOMINATORS
+    whole = np.isclose(multiples, multiples.round(), rtol=0, atol=1e-12).all(0)
+    return np.asarray((values * _DENOMINATORS[whole.argmax()]).round()) if whole.any() else values
 
 
 def fewest_pairs_for(percentile: int) -> int:

@@ -8,17 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import jsonschema_rs
+import numpy as np
 
 from rollcall.config.schema import source
+from rollcall.evidence import rescoring
 from rollcall.evidence.columns import Column, read_columns
 from rollcall.evidence.objects import MEND, read_object, typed
-from rollcall.spec import JobResult, JobSpec, RunFolder, UserError
-from rollcall.spec.manifest import MANIFEST_VERSION
+from rollcall.spec import RESULT_VERSION, JobResult, JobSpec, RunFolder, UserError
+from rollcall.spec.manifest import MANIFEST_VERSION, file_entry
 from rollcall.sweep.axes import flatten
 from rollcall.sweep.select import shown
 
 REWARD = "rollout/reward_mean"
 EVAL_BEFORE, EVAL = "eval_initial/reward_mean", "eval/reward_mean"
+FAILURES = ("rollout/reward_failures", "rollout/environment_failures")
+FAILURES_BEFORE, EVAL_FAILURES = "eval_initial/failures", "eval/failures"
+TRUNCATED_BEFORE, EVAL_TRUNCATED = "eval_initial/truncated_share", "eval/truncated_share"
 LOSS = "train/loss"
 GRAD_NORM = "train/grad_norm"
 LOGPROB = "train/logprob_mean"
@@ -34,10 +39,13 @@ PHASES = ("perf/rollout_s", "perf/reward_s", "perf/train_s", "perf/weight_sync_s
 _READ_TOGETHER = (
     *(REWARD, LOSS, GRAD_NORM, LOGPROB, GAP, FALLBACKS, FUSED_CALLS, FUSED_TOKENS),
     *(EVAL_BEFORE, EVAL, TOKENS_PER_S, STEP_S, LOGPROB_S, PEAK_VRAM, *PHASES),
+    *(*FAILURES, FAILURES_BEFORE, EVAL_FAILURES, TRUNCATED_BEFORE, EVAL_TRUNCATED),
 )
 
 
 class Run:
+    """What is damaged raises a UserError when it is read, so that no figure rests on it."""
+
     def __init__(self, root: Path) -> None:
         self.folder = RunFolder(root)
         if not self.folder.spec.is_file():
@@ -48,11 +56,14 @@ class Run:
             raise UserError(f"{self.folder.spec}: its `gate` is none that this Rollcall knows. {MEND}")
         self.id = self.spec.id
         self.settings = flatten(self.spec.settings)
+        self.outdated = ""  # why its results are no longer current, which `mark_outdated` fills in
         self._columns: dict[str, Column] = {}
 
     def column(self, name: str) -> Column:
-        if name not in self._columns:
-            self._columns |= read_columns(self.folder.metrics, (name,) if self._columns else (*_READ_TOGETHER, name))
+        if not self._columns:
+            self._columns = self._without_failed_samples(self._read_metrics(name))
+        elif name not in self._columns:
+            self._columns[name] = read_columns(self.folder.metrics, (name,))[name][: self.steps_done]
         return self._columns[name]
 
     @property
@@ -61,14 +72,62 @@ class Run:
 
     @functools.cached_property
     def result(self) -> JobResult | None:
-        return JobResult.read(self.folder.result) if self.folder.result.exists() else None
+        path = self.folder.result
+        fields = read_object(path, RESULT_VERSION)
+        result = None if fields is None else typed(fields, JobResult, str(path))
+        if result and result.status not in ("succeeded", "failed"):
+            raise UserError(f"{path}: its `status` is neither `succeeded` nor `failed`. {MEND}")
+        if result and result.succeeded:  # a failure may be the host's, written after the manifest
+            self.check_intact(path)
+        return result
 
     @functools.cached_property
     def manifest(self) -> dict[str, Any] | None:
         return read_object(self.folder.manifest, MANIFEST_VERSION)
 
+    @functools.cached_property
+    def inventory(self) -> dict[str, Any]:
+        """The files that the job left, by their path in its folder. It is empty until the job has ended."""
+        files = (self.manifest or {}).get("files")
+        return files if isinstance(files, dict) else {}
+
+    def check_intact(self, path: Path) -> None:
+        """Call it after reading the file: a fault that has a line is the better one to tell."""
+        recorded = self.inventory.get(path.relative_to(self.folder.root).as_posix())
+        if recorded and not path.exists():
+            raise UserError(f"{path}: the job left this file, and it is gone. {MEND}")
+        if recorded and recorded != file_entry(path.resolve()):
+            raise UserError(f"{path}: it has changed since the job ended. {MEND}")
+
     def has(self, settings: Mapping[str, Any]) -> bool:
         return all(self.settings.get(name) == value for name, value in settings.items())
+
+    def _read_metrics(self, name: str) -> dict[str, Column]:
+        # Both are read before the metrics, since the job may end meanwhile.
+        has_ended, succeeded = bool(self.inventory), self.result and self.result.succeeded
+        path, planned = self.folder.metrics, self.settings.get("steps")
+        columns = read_columns(path, (*_READ_TOGETHER, name))
+        steps = columns["step"].data
+        if (astray := np.flatnonzero(steps != np.arange(len(steps)))).size:
+            cause = f"step {steps[astray[0]] + 1:g} stands where step {astray[0] + 1} belongs"
+            raise UserError(f"{path}:{astray[0] + 1}: {cause}. {MEND}")
+        if succeeded and self.spec.scenario == "rl" and planned is not None and len(steps) != planned:
+            raise UserError(f"{path}: it has {len(steps):,} steps, and the job ran {planned}. {MEND}")
+        if has_ended:
+            self.check_intact(path)
+        return columns
+
+    def _without_failed_samples(self, columns: dict[str, Column]) -> dict[str, Column]:
+        failed = columns[FAILURES[0]].filled(0) + columns[FAILURES[1]].filled(0)
+        steps = np.flatnonzero(failed > 0)
+        if steps.size and rescoring.counted_as_zero(self.folder.samples / f"step-{steps[0]:06}.jsonl"):
+            columns[REWARD] = rescoring.training_means(columns[REWARD], failed, self.settings)
+        for mean, count, later in ((EVAL_BEFORE, FAILURES_BEFORE, 0), (EVAL, EVAL_FAILURES, 1)):
+            for step in np.flatnonzero(columns[count].filled(0) > 0):
+                if not rescoring.counted_as_zero(samples := self.folder.samples / f"eval-{step + later:06}.jsonl"):
+                    break
+                columns[mean][step] = rescoring.held_out_mean(columns[mean][step], columns[count][step], samples)
+        return columns
 
 
 def described(settings: Mapping[str, Any]) -> str:

@@ -7,15 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rollcall.checks.gate_needs import MIN_STEPS, WARM_UP
 from rollcall.evidence.arms import Pair
 from rollcall.evidence.figures import amount
 from rollcall.evidence.intervals import FEWEST_VALUES
 from rollcall.evidence.objects import read_rows
 from rollcall.evidence.run import Run
 from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, PASS, Condition
-
-MIN_STEPS = 24
-WARM_UP = 5
 
 
 @dataclass(frozen=True)
@@ -27,11 +25,6 @@ class Steps:
     def enough(self) -> Condition:
         rule = f"at least {self.min_steps} steps a run, the first {self.warm_up} dropped"
         done = [run.steps_done for run in self.pair]
-        for run in self.pair:
-            if (astray := np.flatnonzero(run.column("step").data != np.arange(run.steps_done))).size:
-                return Condition(
-                    "steps", INCONCLUSIVE, f"line {astray[0] + 1} of {run.id} is not step {astray[0]}", rule
-                )
         verdict = PASS if min(done) >= max(self.min_steps, self.warm_up + 1) else INCONCLUSIVE
         figures = f"{done[0]} and {done[1]}, of {self.min_steps} needed"
         return Condition("steps", verdict, figures, rule, dict(zip(Pair._fields, done, strict=True)))
@@ -44,7 +37,7 @@ class Steps:
             for name in names:
                 column = run.column(name)
                 if (broken := np.flatnonzero(~np.isfinite(column.filled(0)))).size:
-                    figures = f"the {role}'s {name} is {column[broken[0]]} at step {broken[0]}"
+                    figures = f"the {role}'s {name} is {column[broken[0]]} at step {broken[0] + 1}"
                     return Condition("finite metrics", FAIL if role == "candidate" else INCONCLUSIVE, figures, rule)
         for role, run in self.pair._asdict().items():
             for name in names:
@@ -54,7 +47,7 @@ class Steps:
                         "finite metrics", INCONCLUSIVE, f"the {role} has no {name}{_hint(run, name)}", rule
                     )
                 if missing.size and not name.startswith("eval"):
-                    figures = f"the {role} lacks {name} at step {missing[0]}"
+                    figures = f"the {role} lacks {name} at step {missing[0] + 1}"
                     return Condition("finite metrics", INCONCLUSIVE, figures, rule)
         return Condition("finite metrics", PASS, "throughout both runs", rule, {"metrics": names})
 

@@ -11,6 +11,7 @@ import yaml
 
 from rollcall.config.entry import DATA_SOURCES, mappings_at
 from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall.sweep.readers import make_folder, readers_of
 
 
 def unpack(root: Path, project: Path) -> list[str]:
@@ -27,7 +28,7 @@ def unpack(root: Path, project: Path) -> list[str]:
     if project.resolve().is_relative_to(root.resolve()):
         raise UserError(f"{project} is inside the bundle, which would then no longer verify. Name another folder.")
 
-    project.mkdir(parents=True, exist_ok=True)
+    make_folder(project, readers_of([folder.spec, *folder.inputs.rglob("*")], beside=project))
     if folder.inputs.is_dir():
         shutil.copytree(folder.inputs, project, symlinks=True, copy_function=shutil.copyfile, dirs_exist_ok=True)
     (project / "configs").mkdir(exist_ok=True)
@@ -44,6 +45,8 @@ def _entry(spec: JobSpec) -> dict[str, Any]:
         for source in mappings_at(settings, place):
             source["path"] = known["paths"][".".join(place)]  # the spec's may point into a snapshot
             source.pop("revision", None)
+    if template := known.get("identity", {}).get("names", {}).get("chat-template"):
+        settings["chat-template"] = template
     image = known["image"]
     if spec.image_digest and "@" not in image:
         image += f"@{spec.image_digest}"

@@ -13,6 +13,7 @@ from rollcall.wording import one_line
 GATE_REPORT_VERSION = 1
 PASS, FAIL, INCONCLUSIVE = "pass", "fail", "inconclusive"
 NOTE = "note"  # shown, but it decides nothing
+BETTER, WORSE, ALIKE = "significantly better", "significantly worse", "no significant difference"
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,19 @@
-"""Both arms of a gate pick jobs of its scenario, and no job is in both."""
+"""Both arms of a gate pick jobs of its scenario, no job is in both, and those jobs can pass it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from rollcall.checks.context import Context
+from rollcall.checks.hopeless_gates import causes, paired
 from rollcall.config.entry import Entry, Scenario
-from rollcall.config.problem import BLOCKING, Problem, listing
+from rollcall.config.problem import BLOCKING, WARNING, Problem, listing
 from rollcall.sweep.axes import Settings, combinations, flatten
-from rollcall.sweep.expand import expand
+from rollcall.sweep.expand import Point, expand
 from rollcall.sweep.select import shown
 
 SEVERITY = BLOCKING
-WHY = "A gate with nothing to compare cannot pass, and would say so only after its jobs have run."
+WHY = "A gate that cannot pass would say so only after its jobs have run."
 
 
 def check(context: Context) -> Iterator[Problem]:
@@ -20,7 +21,8 @@ def check(context: Context) -> Iterator[Problem]:
         points = expand(context.project, [entry])  # all of them: a submission may select one arm at a time
         for scenario in entry.scenarios:
             if scenario.complete and "gate" in scenario.mapping:
-                yield from _arms(entry, scenario, [flatten(p.settings) for p in points if p.scenario is scenario])
+                jobs = [flatten(point.settings) for point in points if point.scenario is scenario]
+                yield from list(_arms(entry, scenario, jobs)) or _hopeless(entry, scenario, jobs, context.points)
 
 
 def _arms(entry: Entry, scenario: Scenario, jobs: list[Settings]) -> Iterator[Problem]:
@@ -28,7 +30,7 @@ def _arms(entry: Entry, scenario: Scenario, jobs: list[Settings]) -> Iterator[Pr
     for arm, wanted in [("baseline", flatten(gate["baseline"]))] + [
         ("candidate", flatten(each)) for each in combinations(gate["candidate"])
     ]:
-        picked.append({index for index, job in enumerate(jobs) if all(job.get(k) == v for k, v in wanted.items())})
+        picked.append({index for index, job in enumerate(jobs) if _has(job, wanted)})
         if not picked[-1]:
             present = dict.fromkeys(_described({key: job.get(key) for key in wanted}) for job in jobs)
             message = f"no job of this scenario has {_described(wanted)}, which the gate's {arm} needs."
@@ -37,6 +39,35 @@ def _arms(entry: Entry, scenario: Scenario, jobs: list[Settings]) -> Iterator[Pr
     if any(picked[0] & candidate for candidate in picked[1:]):
         fix = "Give the two arms different values of one setting."
         yield Problem(entry.document.key_place(gate, "candidate"), "a job is in both arms of the gate.", fix)
+
+
+def _hopeless(entry: Entry, scenario: Scenario, jobs: list[Settings], points: list[Point]) -> Iterator[Problem]:
+    """Too few steps or seeds are only a warning, unless another scenario would wait for the gate in vain."""
+    selected = [point for point in points if point.scenario is scenario]
+    if not selected:
+        return
+    submitted, is_whole = [flatten(point.settings) for point in selected], True
+    if not selected[0].picked_by:  # `--set` may have changed them
+        jobs = submitted
+    elif set(map(repr, submitted)) - set(map(repr, jobs)):  # it has, and `--where` leaves the others unknown
+        jobs, is_whole = submitted, False
+    gate = scenario.mapping["gate"]
+    picks = [flatten(pick) for pick in (gate["baseline"], *combinations(gate["candidate"]))]
+    arm = [name for pick in picks for name in pick]
+    baselines, *others = ([job for job in jobs if _has(job, pick)] for pick in picks)
+    is_awaited = any(each.entry is entry and each.scenario.after == scenario.name != "" for each in points)
+    for candidates in filter(None, others if baselines else ()):
+        pairs, unpaired = paired(baselines, candidates, arm)
+        found = [unpaired] if unpaired and is_whole else []
+        for cause in [*found, *(causes(gate, pairs, arm, scenario.kind == "rl") if pairs else ())]:
+            if is_whole or not cause.is_scale:
+                place = entry.document.key_place(scenario.mapping, "gate")
+                severity = WARNING if cause.is_scale and not is_awaited else None
+                yield Problem(place, f"this gate can never pass: {cause.message}", cause.fix, severity=severity)
+
+
+def _has(job: Settings, wanted: Settings) -> bool:
+    return all(job.get(name) == value for name, value in wanted.items())
 
 
 def _described(settings: Settings) -> str:

@@ -7,17 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rollcall.checks.secrets import hide_secrets
+from rollcall.checks.gate_needs import without
+from rollcall.evidence.evaluations import evaluation_files
 from rollcall.evidence.gates import judge_runs
-from rollcall.evidence.learning import before_and_after
+from rollcall.evidence.hiding import Hider
+from rollcall.evidence.learning import Learning
 from rollcall.evidence.objects import read_rows
-from rollcall.evidence.outcomes import outcomes_file
-from rollcall.evidence.report.jobs import Job, by_scenario, load
+from rollcall.evidence.report.held_out_lines import held_out_lines
+from rollcall.evidence.report.jobs import Job, Surroundings, by_scenario, load
 from rollcall.evidence.run import Run
-from rollcall.evidence.verdict import Condition, GateReport
+from rollcall.evidence.verdict import GateReport
 from rollcall.spec import UserError
 from rollcall.sweep.axes import flatten
-from rollcall.wording import plural
 
 Gates = Mapping[tuple[str, str], Mapping[str, Any]]  # by entry key and scenario name
 MOST_ARMS = 10  # as many as have a colour that can be told from the others
@@ -30,25 +31,10 @@ class Judgement(NamedTuple):
     is_gate: bool  # or only a comparison of the evaluations of a gate's arms
 
 
-class Learning(NamedTuple):
-    """Of a job's held-out prompts."""
-
-    job: str
-    arm: str
-    prompts: int
-    steps: int
-    change: Condition
-
-    @property
-    def text(self) -> str:
-        scope = f"{plural(self.prompts, 'held-out prompt')}, before and after {plural(self.steps, 'step')}"
-        return f"{scope}: {self.change.name} {self.change.figures}"
-
-
 class Completion(NamedTuple):
     job: str
     arm: str
-    step: Any
+    step: int
     reward: float
     prompt: str
     text: str
@@ -62,7 +48,8 @@ class Content:
     judgements: list[Judgement]
     arms: dict[str, list[Job]]  # those with steps or requests; the first MOST_ARMS are drawn one by one
     completions: list[Completion]
-    learning: list[Learning]  # of the first job of each arm that is drawn
+    learning: list[Learning]  # of each arm that is drawn
+    hide: Hider
 
     @property
     def tally(self) -> str:
@@ -74,18 +61,22 @@ class Content:
         return [job for job in self.jobs if job.state != "succeeded"]
 
 
-def gather(title: str, jobs: Sequence[Job], gates: Gates) -> Content:
+def gather(title: str, jobs: Sequence[Job], gates: Gates, project: Surroundings) -> Content:
     """`gates` are those of the config as it is now. Changing a gate changes no job, so they win where they fit."""
-    load(jobs)
+    hide = load(jobs, project)
     arms = _arms(jobs)
-    shown = [members[0] for members in list(arms.values())[:MOST_ARMS]]
-    completions = [each for job in shown for each in _completions(job)]
-    learning = [each for job in shown for each in _learning(job)]
-    return Content(title, jobs, list(_judgements(jobs, gates)), arms, completions, learning)
+    completions = [each for members in list(arms.values())[:MOST_ARMS] for each in _completions(members[0], hide)]
+    members: dict[str, list[Job]] = {arm: [] for arm in arms}
+    for job in jobs:  # also those that are damaged or have no step yet, which a line names as left out
+        members.get(job.arm, []).append(job)
+    learning = list(held_out_lines(members, MOST_ARMS))
+    return Content(title, jobs, list(_judgements(jobs, gates)), arms, completions, learning, hide)
 
 
 def _judgements(jobs: Sequence[Job], gates: Gates) -> Iterator[Judgement]:
-    for (key, _, name), runs in by_scenario(job.run for job in jobs if job.run).items():
+    owners = {job.run: job for job in jobs if job.run}
+    for (key, _, name), its in by_scenario(owners).items():
+        runs = _without_replaced(its)
         gate = gates.get((key, name))
         if not gate or not all(any(run.has(flatten(gate[arm])) for run in runs) for arm in ("baseline", "candidate")):
             gate = next(filter(None, (run.gate for run in runs)), None)
@@ -94,23 +85,37 @@ def _judgements(jobs: Sequence[Job], gates: Gates) -> Iterator[Judgement]:
         # A job that has not started may be this scenario's, and a gate must not pass without it.
         absent = [job.id for job in jobs if not job.run and (not job.key or _is_of(job, key, name))]
         yield Judgement(f"{key} {name}".strip(), judge_runs(gate, runs, absent), is_gate=True)
-        if gate["kind"] != "paired" and not absent and all(map(_is_evaluated, runs)):
+        if gate["kind"] != "paired" and not absent and all(_is_evaluated(owners[run]) for run in runs):
             arms = {"kind": "paired", "baseline": gate["baseline"], "candidate": gate["candidate"]}
             yield Judgement(f"{key} {name}".strip(), judge_runs(arms, runs), is_gate=False)
+
+
+def _without_replaced(runs: list[Run]) -> list[Run]:
+    """An outdated run stays in its gate, which it makes inconclusive, until a current one has taken its place."""
+
+    def asked_for(run: Run) -> str:
+        settings = without(run.settings, ["data.path", "eval.data.path", "chat-template"])  # they are a snapshot's
+        return repr([sorted(settings.items()), run.spec.provenance.get("paths")])
+
+    current = {asked_for(run) for run in runs if not run.outdated}
+    return [run for run in runs if not run.outdated or asked_for(run) not in current]
 
 
 def _is_of(job: Job, key: str, name: str) -> bool:
     return job.key == key and (not name or not job.label or job.label.split()[0] == name)
 
 
-def _is_evaluated(run: Run) -> bool:
-    return bool(run.result and run.result.succeeded and outcomes_file(run))
+def _is_evaluated(job: Job) -> bool:
+    """A damaged job may have been, and its own comparison then tells of the damage."""
+    if job.is_damaged or not job.run:
+        return job.is_damaged and any(job.folder.glob("samples/eval-*.jsonl"))
+    return bool(job.run.result and job.run.result.succeeded and evaluation_files(job.run))
 
 
 def _arms(jobs: Sequence[Job]) -> dict[str, list[Job]]:
     arms: dict[str, list[Job]] = {}
     for job in jobs:
-        if job.run and (job.run.steps_done or job.latencies.size):
+        if job.run and not job.is_damaged and (job.run.steps_done or job.latencies.size):
             arms.setdefault(job.arm, []).append(job)
     if len(arms) <= MOST_ARMS:
         return arms
@@ -122,28 +127,26 @@ def _arms(jobs: Sequence[Job]) -> dict[str, list[Job]]:
     return dict(sorted(arms.items(), key=lambda item: -final_reward(item[1])))
 
 
-def _learning(job: Job) -> Iterator[Learning]:
-    try:
-        if job.run and (found := before_and_after(job.run)):
-            yield Learning(job.id, job.arm, *found)
-    except (UserError, OSError) as error:
-        job.note = job.note or f"Its evaluations cannot be read: {error}"
-
-
-def _completions(job: Job) -> Iterator[Completion]:
-    """The best and the worst of the job's last step."""
+def _completions(job: Job, hide: Hider) -> Iterator[Completion]:
+    """The best and the worst of the job's last step. A sample that failed is neither."""
     try:
         last = max((job.folder / "samples").glob("step-*.jsonl"), default=None)
-        rows = sorted((row for _, row in read_rows(last)), key=lambda row: -row["reward"]) if last else []
+        scored = [row for _, row in read_rows(last) if not row.get("failure")] if last else []
+        if last and job.run:
+            job.run.check_intact(last)
+        rows = sorted(scored, key=lambda row: -row["reward"])
         for row in rows[:1] + rows[1:][-1:]:
-            texts = map(_shortened, (row["messages"][-1]["content"], row["completion"], row["answer"]))
-            yield Completion(job.id, job.arm, row["step"], float(row["reward"]), *texts)
+            texts = (
+                _shortened(hide(str(each)))
+                for each in (row["messages"][-1]["content"], row["completion"], row["answer"])
+            )
+            yield Completion(job.id, job.arm, row["step"] + 1, float(row["reward"]), *texts)
     except (UserError, OSError, LookupError, TypeError, ArithmeticError, ValueError) as error:
-        job.note = job.note or f"Its samples cannot be read: {error}"
+        job.note = job.note or hide(f"Its samples cannot be read: {error}")
 
 
-def _shortened(value: Any) -> str:
-    text, half = hide_secrets(str(value)), _LONGEST_TEXT // 2
+def _shortened(text: str) -> str:
+    half = _LONGEST_TEXT // 2
     return (
         text
         if len(text) <= _LONGEST_TEXT

@@ -5,22 +5,31 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollcall.checks.secrets import hide_secrets
+from rollcall.checks.gate_needs import REPEAT_SETTINGS, WARM_UP
 from rollcall.evidence import run as metric
-from rollcall.evidence.arms import REPEAT_SETTINGS
+from rollcall.evidence.currency import mark_outdated
+from rollcall.evidence.failed_samples import failed_in_evaluations, failed_in_training
+from rollcall.evidence.hiding import Hider
 from rollcall.evidence.outcomes import read_outcomes, read_serving
 from rollcall.evidence.paired import percentile_of
 from rollcall.evidence.run import Run, described
-from rollcall.evidence.steps import WARM_UP
 from rollcall.spec import UserError
 from rollcall.spec.serving import ServingSummary
 
 _LONGEST_NOTE = 1000
 _SERVING_FIGURES = ("output_tokens_per_s_per_gpu", "ttft_p50_s", "tpot_p50_s", "latency_p50_s", "latency_p99_s")
+
+
+class Surroundings(NamedTuple):
+    """The project that a report is written in."""
+
+    root: Path
+    runs: Path
+    passed_on: Sequence[str]  # the variables that its runners name in `env`
 
 
 @dataclass
@@ -33,20 +42,39 @@ class Job:
     label: str = ""  # its scenario's name, and the settings that tell it from the scenario's other jobs
     arm: str = ""  # as `label`, without those that only repeat an experiment, and with the key where there are several
     series: str = ""  # as `arm`, without the concurrency
-    run: Run | None = None
+    run: Run | None = None  # None without a spec that can be read
+    settings: dict[str, Any] | None = None  # the spec's, without secrets
     figures: dict[str, float | None] = field(default_factory=dict)
     latencies: np.ndarray = field(default_factory=lambda: np.empty(0))
     serving: list[ServingSummary] = field(default_factory=list)
 
+    @property
+    def is_damaged(self) -> bool:
+        return self.state == "unreadable"
 
-def load(jobs: Sequence[Job]) -> None:
+
+def load(jobs: Sequence[Job], project: Surroundings | None = None) -> Hider:
     for job in jobs:
         try:
             _read(job)
         except (UserError, OSError) as error:
-            job.state, job.note, job.run, job.figures, job.serving = "unreadable", str(error), None, {}, []
-        job.note = hide_secrets(job.note[: 2 * _LONGEST_NOTE])[:_LONGEST_NOTE]
+            job.state, job.note, job.figures, job.serving = "unreadable", str(error), {}, []
+    if project:
+        _mark_outdated([job for job in jobs if job.state in ("succeeded", "outdated")], project)
     _name(jobs)
+    hide = Hider((job.run for job in jobs if job.run), project.passed_on if project else ())
+    for job in jobs:
+        job.note = hide(job.note[: 10 * _LONGEST_NOTE])[:_LONGEST_NOTE]
+        job.label, job.arm, job.series = hide([job.label, job.arm, job.series])
+        job.settings = hide(job.run.spec.settings) if job.run else None
+    return hide
+
+
+def _mark_outdated(jobs: Sequence[Job], project: Surroundings) -> None:
+    mark_outdated((job.run for job in jobs if job.run), project.root, project.runs)
+    for job in jobs:
+        if job.run and job.run.outdated:
+            job.state, job.note = "outdated", f"{job.run.outdated}\n{job.note}".strip()
 
 
 def _read(job: Job) -> None:
@@ -58,11 +86,12 @@ def _read(job: Job) -> None:
     job.state = job.state or (str(run.result.status) if run.result else "unfinished")
     if not job.note and run.result and run.result.error:
         job.note = str(run.result.error)
-    if run.folder.requests.exists():
-        answered = (record for record in read_outcomes(run).values() if not record.error)
-        job.latencies = np.array([record.latency_s for record in answered if record.latency_s])
+    requests = read_outcomes(run).values()
+    job.latencies = np.array([record.latency_s for record in requests if record.latency_s and not record.error])
     job.serving = read_serving(run)
-    job.figures = _figures(run)
+    job.figures = _figures(run) | (_of_samples(job, run) if run.spec.scenario == "rl" else {})
+    if requests:
+        job.figures["failed_requests"] = sum(bool(record.error) for record in requests)
     if job.latencies.size:
         job.figures |= {f"latency_p{each}_s": percentile_of(job.latencies, each) for each in (50, 99)}
 
@@ -70,15 +99,16 @@ def _read(job: Job) -> None:
 def _figures(run: Run) -> dict[str, float | None]:
     rewards = run.column(metric.REWARD).compressed()
     window = max(1, len(rewards) // 5)  # one step's reward is too noisy to compare
-    summary = run.result.summary if run.result and isinstance(run.result.summary, dict) else {}
-    summary = {name: value for name, value in summary.items() if isinstance(value, int | float)}
+    summary = _summary(run)
     peak = _of(np.max, run.column(metric.PEAK_VRAM).compressed())
     return {
         "steps": run.steps_done if run.spec.scenario == "rl" else None,
         "reward_first": _of(np.mean, rewards[:window]),
         "reward_last": _of(np.mean, rewards[-window:]),
-        "eval_reward_first": summary.get("eval_first"),
-        "eval_reward": summary.get("eval_last"),
+        "eval_reward_first": _latest(run, metric.EVAL_BEFORE),
+        "eval_reward": _latest(run, metric.EVAL),
+        "eval_truncated_share_first": _latest(run, metric.TRUNCATED_BEFORE),
+        "eval_truncated_share": _latest(run, metric.EVAL_TRUNCATED),
         "step_s": _of(np.mean, steady(run, metric.STEP_S)),
         "logprob_s": _of(np.mean, steady(run, metric.LOGPROB_S)),
         "tokens_per_s": _of(np.mean, steady(run, metric.TOKENS_PER_S)),
@@ -87,6 +117,26 @@ def _figures(run: Run) -> dict[str, float | None]:
         "logprob_gap_max": _of(np.max, run.column(metric.GAP).compressed()),
         "fallbacks": _of(np.max, run.column(metric.FALLBACKS).compressed()),
     } | {name: summary.get(name) for name in _SERVING_FIGURES}
+
+
+def _of_samples(job: Job, run: Run) -> dict[str, float | None]:
+    """How many samples and problems have no part, or a doubtful one, in the job's scores."""
+    counts: dict[str, float | None] = {"failed_samples": failed_in_training(run).failed}
+    try:
+        counts["eval_failed_samples"] = failed_in_evaluations(run).failed
+    except (UserError, OSError) as error:
+        job.note = job.note or f"Its evaluations cannot be read: {error}"
+    return counts | {name: _summary(run).get(name) for name in ("dropped_prompts", "eval_trained_problems")}
+
+
+def _summary(run: Run) -> dict[str, float]:
+    summary = run.result.summary if run.result else {}
+    return {name: value for name, value in summary.items() if isinstance(value, int | float)}
+
+
+def _latest(run: Run, name: str) -> float | None:
+    values = run.column(name).compressed()
+    return float(values[-1]) if values.size else None
 
 
 def steady(run: Run, name: str) -> np.ndarray:
@@ -121,8 +171,10 @@ def _name(jobs: Sequence[Job]) -> None:
             job.label = job.label if job.label and are_told_apart else _words([name], own, ())
             job.arm = _words(prefix, own, REPEAT_SETTINGS) or name or kind
             job.series = _words(prefix, own, (*REPEAT_SETTINGS, "conc")) or name or kind
+            if run.outdated:  # so that no curve or mean mixes it with the job that replaced it
+                job.arm, job.series = f"{job.arm} (outdated)", f"{job.series} (outdated)"
 
 
 def _words(prefix: list[str], settings: dict[str, Any], leave_out: Sequence[str]) -> str:
     kept = {name: value for name, value in settings.items() if name not in leave_out}
-    return hide_secrets(" ".join(filter(None, [*prefix, described(kept)])))
+    return " ".join(filter(None, [*prefix, described(kept)]))

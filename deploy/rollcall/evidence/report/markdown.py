@@ -59,8 +59,8 @@ def _judgement(judgement: Judgement) -> Iterator[str]:
 def _learning(content: Content) -> Iterator[str]:
     if content.learning:
         yield "### Did training help?"
-        rows = (map(text, [each.job, each.arm, each.text]) for each in content.learning)
-        yield _table(["job", "arm", "paired by prompt, with the 95% interval"], rows)
+        rows = (map(text, [", ".join(each.jobs), each.arm, each.text]) for each in content.learning)
+        yield _table(["jobs", "arm", "paired by problem and seed, at a risk of 5% over all arms"], rows)
 
 
 def _jobs(content: Content) -> Iterator[str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from rollcall.evidence.figures import amount
 from rollcall.evidence.report.jobs import Job
+from rollcall.sweep.axes import flatten
 
 HEADINGS = {
     "steps": "steps",
@@ -16,6 +17,13 @@ HEADINGS = {
     "reward_last": "last reward",
     "eval_reward_first": "first eval",
     "eval_reward": "last eval",
+    "eval_truncated_share_first": "first eval, truncated",
+    "eval_truncated_share": "last eval, truncated",
+    "failed_samples": "failed samples",
+    "eval_failed_samples": "failed in last eval",
+    "failed_requests": "failed requests",
+    "dropped_prompts": "dropped prompts",
+    "eval_trained_problems": "eval problems trained on",
     "step_s": "step",
     "logprob_s": "log-probs",
     "tokens_per_s": "tokens/s",
@@ -29,15 +37,21 @@ HEADINGS = {
     "tpot_p50_s": "next token p50",
     "output_tokens_per_s_per_gpu": "tokens/s a GPU",
 }
+_MISHAPS = ("failed_samples", "eval_failed_samples", "failed_requests")  # no column shows that there were none
 
 
 def used_figures(jobs: Sequence[Job]) -> dict[str, str]:
-    return {name: text for name, text in HEADINGS.items() if any(job.figures.get(name) is not None for job in jobs)}
+    def is_used(name: str) -> bool:
+        return any(job.figures.get(name) not in (None, 0 if name in _MISHAPS else None) for job in jobs)
+
+    return {name: text for name, text in HEADINGS.items() if is_used(name)}
 
 
 def cell(job: Job, figure: str) -> str:
     if (value := job.figures.get(figure)) is None:
         return ""
+    if "_share" in figure:
+        return f"{value:.1%}"
     planned = job.run.settings.get("steps") if job.run and figure == "steps" else None
     return f"{value:,}/{planned:,}" if isinstance(planned, int) else amount(figure, value)
 
@@ -50,7 +64,7 @@ def row(job: Job) -> dict[str, Any]:
 
 def as_csv(jobs: Sequence[Job]) -> str:
     """With a column for each setting."""
-    rows = [row(job) | {f"settings.{k}": v for k, v in (job.run.settings if job.run else {}).items()} for job in jobs]
+    rows = [row(job) | {f"settings.{k}": v for k, v in flatten(job.settings or {}).items()} for job in jobs]
     writer = csv.DictWriter(text := io.StringIO(), list({name: None for each in rows for name in each}))
     writer.writeheader()
     writer.writerows({name: _inert(value) for name, value in each.items()} for each in rows)

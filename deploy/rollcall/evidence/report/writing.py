@@ -16,8 +16,9 @@ from rollcall.evidence.report.jobs import Job
 from rollcall.evidence.report.markdown import as_markdown
 from rollcall.evidence.report.page import as_html
 from rollcall.evidence.report.table import as_csv, row
-from rollcall.spec import UserError, write_atomically
+from rollcall.spec import RunFolder, UserError, write_atomically
 from rollcall.spec.manifest import MANIFEST_FILE, MANIFEST_VERSION, file_entry, listed, write_manifest
+from rollcall.sweep.readers import make_folder, readers_of
 
 REPORT_VERSION = 1
 PAGE = "report.html"
@@ -34,7 +35,7 @@ def check_destination(folder: Path) -> None:
 
 def write_report(content: Content, folder: Path, project: Path) -> None:
     texts = as_html(content), as_markdown(content), as_csv(content.jobs), json.dumps(as_json(content), indent=1) + "\n"
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder, readers_of([path for job in content.jobs for path in _quoted(job)], beside=folder))
     for name, text in zip(_FILES, texts, strict=True):
         write_atomically(folder / name, text.encode(errors="replace").decode())  # a model may write half a character
     description = {
@@ -46,20 +47,24 @@ def write_report(content: Content, folder: Path, project: Path) -> None:
         "packages": {name: version for name in _LIBRARIES if (version := _version(name))},
         "runs": {job.id: _summary_of_manifest(job) for job in content.jobs},
     }
-    write_manifest(folder, description)
+    write_manifest(folder, content.hide(description))
 
 
 def as_json(content: Content) -> dict[str, Any]:
     def judged(gates: bool) -> list[dict[str, Any]]:
         return [{"scenario": j.scenario} | j.report.to_json() for j in content.judgements if j.is_gate == gates]
 
-    jobs = [
-        row(job) | {"settings": job.run.spec.settings if job.run else None, "serving": [*map(vars, job.serving)]}
-        for job in content.jobs
-    ]
+    jobs = [row(job) | {"settings": job.settings, "serving": [*map(vars, job.serving)]} for job in content.jobs]
     learning = [each._asdict() | {"change": each.change.values} for each in content.learning]
     head = {"version": REPORT_VERSION, "title": content.title, "gates": judged(True), "evaluations": judged(False)}
     return dict(json_safe(head | {"learning": learning, "jobs": jobs}))
+
+
+def _quoted(job: Job) -> list[Path]:
+    """The job's files that a report draws on. Each may have been closed to others by hand."""
+    folder = RunFolder(job.folder)
+    samples = sorted(folder.samples.glob("step-*.jsonl"))[-1:]
+    return [folder.spec, folder.result, folder.metrics, folder.requests, folder.logs / "job.log", *samples]
 
 
 def _summary_of_manifest(job: Job) -> dict[str, Any] | None:

@@ -1,0 +1,72 @@
+"""Finds, from its jobs' settings alone, why a gate could not pass whatever they measure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rollcall.checks import gate_needs as needs
+from rollcall.sweep.axes import Settings
+from rollcall.sweep.select import shown
+from rollcall.wording import plural
+
+Pairs = Sequence[tuple[Settings, Settings]]  # the baseline's flat settings and the candidate's
+
+
+class Cause(NamedTuple):
+    message: str
+    fix: str
+    is_scale: bool = False  # more steps or seeds would mend it, so a trial run may be meant
+
+
+def paired(
+    baselines: Sequence[Settings], candidates: Sequence[Settings], arm: Sequence[str]
+) -> tuple[Pairs, Cause | None]:
+    """The jobs that have the same other settings, and why some have no partner."""
+    sides = [{_outside(job, arm): job for job in jobs} for jobs in (baselines, candidates)]
+    pairs = [(job, sides[1][others]) for others, job in sides[0].items() if others in sides[1]]
+    for role, ours, theirs in (("baseline", *sides), ("candidate", *sides[::-1])):
+        if alone := next((others for others in ours if others not in theirs), None):
+            nearest = min(theirs, key=lambda others: len(set(alone) ^ set(others)))
+            own = [each for each in alone if each not in nearest] or [f"no {next(iter(set(nearest) - set(alone)))}"]
+            message = f"the {role}'s job with {' '.join(own)} has no partner with the same other settings."
+            return pairs, Cause(message, "Run both arms with each value, or name that setting in both arms too.")
+    return pairs, None
+
+
+def causes(gate: Mapping[str, Any], pairs: Pairs, arm: Sequence[str], is_training: bool) -> Iterator[Cause]:
+    jobs = [job for pair in pairs for job in pair]
+    if gate["kind"] == "kernel" and any(
+        (ours["logp"], theirs["logp"]) != ("native", "fused") for ours, theirs in pairs
+    ):
+        fix = "Make those its arms, or use a gate of `kind: metrics`."
+        yield Cause("it judges a candidate with logp=fused against a baseline with logp=native.", fix)
+    for scores in needs.compared_scores(gate):
+        for names in ([needs.scorer(job, scores) for job in pair] for pair in pairs):
+            if names[0] != names[1]:
+                message = f"its arms' {scores} scores are of different rewards, {names[0]} against {names[1]}."
+                yield Cause(message, needs.one_reward_fix(scores) if is_training else "Give both arms one `reward`.")
+    if not is_training:
+        return
+    metrics = [each["metric"] for each in gate.get("require", ())]
+    is_on_evaluations = gate["kind"] == "paired" or any(name.startswith(("eval/", "eval_initial/")) for name in metrics)
+    if is_on_evaluations and not all("eval.data.path" in job for job in jobs):
+        yield Cause("it judges held-out scores, and a job has no `eval.data`.", "Add `eval: { data: { path: … } }`.")
+    warm_up = gate.get("warm-up", needs.WARM_UP)
+    if warm_up and (early := next((name for name in metrics if name.startswith("eval_initial/")), None)):
+        yield Cause(f"`{early}` is logged only at the first step, which is warm-up.", "Set `warm-up: 0` in the gate.")
+    least, fewest = max(gate.get("min-steps", needs.MIN_STEPS), warm_up + 1), min(job["steps"] for job in jobs)
+    if gate["kind"] != "paired" and fewest < least:
+        yield Cause(f"it needs {least} steps a job, and one has {fewest}.", f"Set `steps: {least}` or more.", True)
+    if gate["kind"] != "kernel" and any(map(needs.is_learned, needs.compared_metrics(gate))):
+        seeds: dict[tuple[str, ...], int] = {}
+        for baseline, _ in pairs:
+            others = _outside(baseline, [*arm, *needs.REPEAT_SETTINGS])
+            seeds[others] = seeds.get(others, 0) + 1
+        if (count := min(seeds.values())) < needs.FEWEST_SEEDS:
+            message = f"it has {plural(count, 'seed')}, and comparing what arms learn takes {needs.FEWEST_SEEDS}."
+            yield Cause(message, "Add `seed: [0, 1, 2]` to `search-space`.", True)
+
+
+def _outside(job: Settings, arm: Sequence[str]) -> tuple[str, ...]:
+    return tuple(f"{name}={shown(value)}" for name, value in sorted(needs.settings_outside(job, arm).items()))

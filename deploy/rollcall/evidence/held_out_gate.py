@@ -1,0 +1,58 @@
+"""The paired gate on trained models: whether one arm learns better than another, by their last evaluations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rollcall.checks.gate_needs import FEWEST_SEEDS
+from rollcall.evidence.held_out import HeldOut, Seeds
+from rollcall.evidence.paired_gate import MOST_UNPAIRED
+from rollcall.evidence.verdict import ALIKE, BETTER, FAIL, INCONCLUSIVE, PASS, WORSE, Condition
+from rollcall.wording import plural
+
+ADD_SEEDS = f"it takes {FEWEST_SEEDS} seeds to tell an arm from a lucky run, such as `seed: [0, 1, 2]`"
+
+
+def held_out_conditions(seeds: Seeds, tests: int) -> Iterator[Condition]:
+    """`tests` counts the gate's comparisons, which share the 5% risk equally (Bonferroni)."""
+    scores = HeldOut.of(seeds)
+    yield (pairing := _pairing(scores))
+    if not scores.paired.any():
+        return
+    yield (measure := scores.change(tests))
+    finding, count = measure.values["finding"], measure.values["seeds"]
+    verdict = {BETTER: PASS, WORSE: FAIL, ALIKE: INCONCLUSIVE}[finding]
+    figures = finding if finding == ALIKE else f"{finding} in {measure.name}, over {plural(count, 'seed')}"
+    if count < FEWEST_SEEDS:
+        verdict, figures = INCONCLUSIVE, f"{plural(count, 'seed')}; {ADD_SEEDS}"
+    elif pairing.verdict != PASS:
+        verdict, figures = INCONCLUSIVE, "too few of the problems are paired"
+    elif finding != ALIKE and not survives_failures(seeds, tests, finding):
+        verdict, figures = INCONCLUSIVE, f"{finding} among the scored samples, but those that failed could undo that"
+    rule = f"significantly better over at least {FEWEST_SEEDS} seeds, at a risk of 5% over {plural(tests, 'test')}"
+    yield Condition("result", verdict, figures, rule, {"tests": tests})
+
+
+def _pairing(scores: HeldOut) -> Condition:
+    paired, alone = int(scores.paired.sum()), scores.unpaired
+    problems = int(scores.paired.any(0).sum())
+    figures = f"{plural(problems, 'problem')} in {plural(len(scores.paired), 'seed')}; "
+    figures += f"unpaired: {alone.baseline:,} of the baseline, {alone.candidate:,} of the candidate"
+    rule = f"paired by problem and seed, with at most {MOST_UNPAIRED:.0%} left over; copies of a problem count once"
+    values = {"pairs": paired, "problems": problems}
+    values |= {"unpaired_baseline": alone.baseline, "unpaired_candidate": alone.candidate}
+    enough = paired and sum(alone) <= MOST_UNPAIRED * paired
+    return Condition("outcomes", PASS if enough else INCONCLUSIVE, figures, rule, values)
+
+
+def survives_failures(seeds: Seeds, tests: int, finding: str) -> bool:
+    """Samples may fail just where they are wrong, so a finding must hold whatever those would have scored."""
+    scores = np.concatenate([evaluation.scores for both in seeds for evaluation in both])
+    if not np.isnan(scores).any():
+        return True
+    lowest, highest = np.nanmin(scores), np.nanmax(scores)
+    ours, theirs = (highest, lowest) if finding == BETTER else (lowest, highest)
+    adverse = [(baseline.with_failed_as(ours), candidate.with_failed_as(theirs)) for baseline, candidate in seeds]
+    return bool(HeldOut.of(adverse).change(tests).values["finding"] == finding)
