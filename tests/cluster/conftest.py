@@ -6,9 +6,10 @@ import sys
 import pytest
 from tests.support.fake_slurm import FakeSlurm
 from tests.support.registry import registry  # noqa: F401
-from tests.support.sweeps import SweepProject
+from tests.support.sweeps import SCRIPTED_RUNNER, SweepProject
 
 from rollcall.cli.main import main
+from rollcall.cluster import kit
 
 
 @pytest.fixture
@@ -30,6 +31,8 @@ class FakeSite:
         self.project.environment |= FakeSlurm(self.slurm).environment
         for name, value in self.project.environment.items():
             monkeypatch.setenv(name, value)
+        packages = kit.packages() | {"rollcall_runner": SCRIPTED_RUNNER / "rollcall_runner"}
+        monkeypatch.setattr(kit, "packages", lambda: packages)
 
     def rollcall(self, *arguments, status=0):
         ended = main(["-C", str(self.project.root), *arguments])

@@ -38,7 +38,7 @@ from rollcall.spec import RunFolder
 
 folder = RunFolder(pathlib.Path(sys.argv[1]))
 os.environ["SLURM_JOB_END_TIME"] = str(time.time() + 1000)
-supervisor = Supervisor(small_job(folder.root, "org/name"), folder, folder.root / "log", 240, lambda: False)
+supervisor = Supervisor(small_job(folder.root, "org/name"), folder, folder.root / "log", 240, lambda: None)
 slow_step = '''echo '{"step": 0, "perf/step_s": 700}' > metrics.jsonl'''
 runner = Command(["sh", "-c", f"trap 'exit 75' USR2; {slow_step}; sleep 100 & wait"], os.environ)
 print(supervisor.execute(runner, can_save=True)[0])

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tests.support.sweeps import SLURM
 
-from rollcall.cluster.batch import BatchFolder
+from rollcall.cluster.batch_folder import BatchFolder
 from rollcall.cluster.records import create_record, read_record
 from rollcall.cluster.tails import Follower, last_metrics
 from rollcall.cluster.task import run_slurm_job

@@ -2,9 +2,15 @@
 # Stands in for sbatch, squeue, sinfo, scontrol, scancel, srun and sacct, by the name that it is linked under, to
 # inject what a real Slurm does not do on request. It starts nothing: a job is a line of $FAKE_SLURM/queue.
 name=${0##*/}
+set -f
+[ ! -e "$FAKE_SLURM/hang-$name" ] || exec sleep 600
 exec 9>>"$FAKE_SLURM/calls" && flock 9
 echo "$name $*" >>"$FAKE_SLURM/calls"
 count=$(grep -c "^$name " "$FAKE_SLURM/calls")
+# With SLURM_CLUSTERS, or on another cluster, squeue knows none of these jobs.
+if [ "$name" = squeue ] && { [ -e "$FAKE_SLURM/empty-squeue-$count" ] || [ -n "$SLURM_CLUSTERS$FAKE_CLUSTER" ]; }; then
+    exit
+fi
 if [ -e "$FAKE_SLURM/refuse-$name" ] || [ -e "$FAKE_SLURM/refuse-$name-$count" ]; then
     echo "$name: error: refused for the test" >&2
     exit 1
@@ -20,7 +26,13 @@ sbatch)
     ;;
 squeue) case $* in *--jobs=*) echo RUNNING ;; *) cat "$FAKE_SLURM/queue" ;; esac ;;
 sinfo) printf '%s\n' 'gpu*|64|512000|1-00:00:00|gpu:h100:8(S:0-1)' 'cpu|16|64000|infinite|(null)' ;;
-scontrol) printf '%s\n' 'MaxArraySize            = 1001' 'SLURM_VERSION           = 24.11.5' ;;
-scancel) for word; do sed -i "/^${word#--name=}|/d; /|${word}[_|][0-9]*|*PENDING/d" "$FAKE_SLURM/queue"; done ;;
+scontrol) printf '%s\n' "ClusterName             = ${FAKE_CLUSTER:-test}" 'MaxArraySize            = 1001' 'SLURM_VERSION           = 24.11.5' ;;
+scancel)
+    job='[^|]*' ids=
+    for word; do
+        case $word in --signal=*) exit ;; --name=*) job=${word#--name=} ;; [0-9]*) ids="$ids $word" ;; esac
+    done
+    for id in ${ids:-'[^|]*'}; do sed -i "/^$job|[^|]*|$id[_|]/d" "$FAKE_SLURM/queue"; done
+    ;;
 sacct) exit 1 ;;
 esac

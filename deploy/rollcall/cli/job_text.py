@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,11 +11,17 @@ from typing import Any
 from rollcall.cluster.failures import Failure
 from rollcall.cluster.states import STATES, JobState
 from rollcall.cluster.store import Store
-from rollcall.spec import JobResult
 from rollcall.wording import plural
 
 _HEADINGS = ("JOB", "KEY", "SETTINGS", "STATE", "STEP", "REWARD", "LEFT", "SLURM", "NOTE")
 _MOST_EXPLAINED = 5
+# What a reward's mean leaves out, or should.
+_COUNTS = {
+    "failed_samples": "failed samples",
+    "eval_failed_samples": "failed held-out samples",
+    "dropped_prompts": "long prompts dropped",
+    "eval_trained_problems": "held-out problems trained on",
+}
 
 
 def counts_text(counts: Mapping[str, int]) -> str:
@@ -45,7 +52,7 @@ def table(states: Sequence[JobState], most: int | None = None) -> str:
 _URGENCY = {
     state: rank
     for rank, state in enumerate(
-        ("failed", "lost", "blocked", "running", "unsubmitted", "pending", "cancelled", "succeeded")
+        ("failed", "lost", "blocked", "running", "unsubmitted", "pending", "cancelled", "private", "succeeded")
     )
 }
 
@@ -65,8 +72,15 @@ def _cells(state: JobState) -> tuple[str, ...]:
     )
 
 
+def _counts(state: JobState) -> dict[str, int]:
+    summary = state.summary or {}
+    return {text: summary[key] for key, text in _COUNTS.items() if summary.get(key) and isinstance(summary[key], int)}
+
+
 def _note(state: JobState) -> str:
     note = state.failure.kind if state.failure else state.reason or ""
+    counts = (f"{text} {count:,}" for text, count in _counts(state).items())
+    note = ", ".join(filter(None, [note, *counts]))
     return f"{note} (gate skipped by {state.gate_skipped_by})".lstrip() if state.gate_skipped_by else note
 
 
@@ -84,6 +98,7 @@ def as_json(store: Store, state: JobState) -> dict[str, Any]:
         "reason": state.reason,
         "slurm_id": state.slurm_id,
         "failure": state.failure._asdict() if state.failure else None,
+        "summary": state.summary,
         "gate_skipped_by": state.gate_skipped_by,
         "folder": f"{store.root}/{job.id}",
     }
@@ -135,16 +150,20 @@ def step_text(row: Mapping[str, Any], steps: int | None) -> str:
 
 def result_text(store: Store, state: JobState) -> str:
     folder = store.run(state.job.id)
-    summary = dict(JobResult.read(folder.result).summary)
+    summary = dict(state.summary or {})
+    if "checkpoint" in summary:  # the run folder may have moved since
+        summary["checkpoint"] = re.sub(
+            rf"^.*/{state.job.id}(?=/)", lambda _: str(folder.root), str(summary["checkpoint"])
+        )
     rows = {}
     for key, name in (("reward", "reward"), ("eval", "held-out reward")):
-        if f"{key}_first" in summary and f"{key}_last" in summary:
+        if all(isinstance(summary.get(f"{key}_{end}"), int | float) for end in ("first", "last")):
             rows[name] = f"{summary.pop(f'{key}_first'):.3f} at first, {summary.pop(f'{key}_last'):.3f} at last"
     if summary.get("updates") == 0:
         summary["updates"] = "none, so the model is unchanged: each prompt's rewards all tied. Check the reward."
     if isinstance(estimate := summary.get("peak_vram_estimate_bytes"), int | float):
         summary["peak_vram_estimate_bytes"] = f"{estimate / 2**30:.1f} GiB"
-    names = {
+    names = _COUNTS | {
         "peak_vram_estimate_bytes": "estimated peak VRAM",
         "seconds": "seconds, last attempt",
         "logp_backend": "log-prob back end",

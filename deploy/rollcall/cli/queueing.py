@@ -12,7 +12,7 @@ from rollcall.cli import job_text
 from rollcall.cli.gate_text import gate_text
 from rollcall.cli.watching import MOST_FOLLOWED, Progress
 from rollcall.cluster.batch import Batch, Gate
-from rollcall.cluster.control import cancel
+from rollcall.cluster.cancelling import cancel
 from rollcall.cluster.gating import judge
 from rollcall.cluster.ledger import JobInfo, Ledger
 from rollcall.cluster.states import JobState
@@ -95,7 +95,12 @@ def queue(ledger: Ledger, submission: Submission, wait: bool, with_steps: bool, 
 def _let_go(ledger: Ledger, jobs: list[JobInfo], queued: list[Batch], sweep: str) -> None:
     """Ctrl-C stops what this command started here. A place in Slurm's queue is too dear to lose to a key press."""
     local = {spec.id for batch in queued if batch.runner.executor == "local" for spec in batch.specs}
-    if stopped := cancel(ledger, [job for job in jobs if job.id in local]):
+    own = [job for job in jobs if job.id in local]
+    try:
+        stopped = cancel(ledger, own, on_saving=lambda _: print("\nSaving. Ctrl-C again stops now.", file=sys.stderr))
+    except KeyboardInterrupt:
+        stopped = cancel(ledger, own, now=True)
+    if stopped:
         print(f"\nCancelled {plural(len(stopped), 'local job')}.", file=sys.stderr)
     if len(local) < len(jobs):
         print(f"\nJobs still queued go on: rollcall status {sweep}, or rollcall cancel {sweep}", file=sys.stderr)

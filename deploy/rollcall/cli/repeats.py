@@ -8,7 +8,7 @@ from collections import Counter
 
 from rollcall.cli import job_text, queueing
 from rollcall.cluster.batching import job_infos
-from rollcall.cluster.control import cancel
+from rollcall.cluster.cancelling import cancel
 from rollcall.cluster.earlier import Earlier, earlier_work
 from rollcall.cluster.gating import Gates
 from rollcall.cluster.ledger import Ledger

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 
 from rollcall.cli import queueing
 from rollcall.cli.targets import add_targets, targeted
@@ -17,6 +18,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     ledger, jobs = targeted(args)
-    submission = retry(ledger, jobs)
+    submission, problems = retry(ledger, jobs, args.root)
+    for problem in problems:
+        print(f"rollcall: cannot retry {problem}", file=sys.stderr)
     queueing.agree(submission, args.yes)
-    return queueing.queue(ledger, submission, wait=args.wait, with_steps=False)
+    return max(queueing.queue(ledger, submission, wait=args.wait, with_steps=False), int(bool(problems)))

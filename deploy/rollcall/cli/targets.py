@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 
 from rollcall.cluster.ledger import JobInfo, Ledger
 from rollcall.cluster.store import Store
@@ -15,4 +16,7 @@ def add_targets(parser: argparse.ArgumentParser) -> None:
 
 def targeted(args: argparse.Namespace) -> tuple[Ledger, list[JobInfo]]:
     ledger = Ledger(Store.of_project(args.root))
+    for number in ledger.damaged:
+        notice = "cannot be read, so its jobs are taken from their batches, without labels. Restore it, or remove it."
+        print(f"rollcall: {ledger.entry_path(number)} {notice}", file=sys.stderr)
     return ledger, [ledger.jobs[job_id] for job_id in ledger.select(args.targets)]

@@ -7,12 +7,16 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from rollcall.cluster.container import Command
+from rollcall.cluster.masked_log import masked_log
 from rollcall.cluster.processes import descendants
+from rollcall.cluster.tails import tail
+from rollcall.spec.masking import Masker
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -21,21 +25,24 @@ _LEFTOVER_GRACE_S = 2.0
 
 
 def run_to_the_end(
-    command: Sequence[str],
-    environment: Mapping[str, str],
-    folder: Path,
-    output: IO[bytes],
-    watch: Callable[[subprocess.Popen[bytes]], None],
-) -> int:
-    """The exit status. `watch` is called twice a second, and stops the command by raising.
+    command: Command, folder: Path, log: Path, watch: Callable[[subprocess.Popen[bytes]], None]
+) -> tuple[int, str]:
+    """The exit status and the end of the output. `watch` is called twice a second, and stops the command by raising.
 
     Every process below this one is ended afterwards, so the caller must have no other children.
     """
+    with masked_log(log, Masker(command.environment)) as output:
+        start = log.stat().st_size
+        status = _run(command, folder, output, watch)
+    return status, tail(log, start=start)
+
+
+def _run(command: Command, folder: Path, output: IO[bytes], watch: Callable[[subprocess.Popen[bytes]], None]) -> int:
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become ours, even those that left the session
     process = subprocess.Popen(
-        command,
-        env=environment,
+        command.arguments,
+        env=command.environment,
         cwd=folder,
         stdin=subprocess.DEVNULL,
         stdout=output,

@@ -15,6 +15,8 @@ from rollcall.cluster.store import Store
 from rollcall.config.runner import Runner
 from rollcall.registry.resolved import hf_home
 from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall.spec.claims import CLAIM_VARIABLE
+from rollcall.spec.masking import NAMED_VARIABLE
 
 _PASSED = re.compile(
     r"(HF|NCCL|VLLM|TORCH|PYTORCH|GLOO|PIP)_\w+|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS|(?i:(https?|no|all)_proxy)"
@@ -97,6 +99,7 @@ class Container:
             RunFolder(run).targets.mkdir(exist_ok=True)
             mounts.append(_same_path(RunFolder(run).targets, "rw"))
         variables = hub_folders | {"HOME": self.home, **RUNNER_VARIABLES}
+        variables |= {NAMED_VARIABLE: " ".join(self.runner.env), CLAIM_VARIABLE: os.environ.get(CLAIM_VARIABLE, "")}
         command = ["sh", "-c", _ENTER, "sh", spec.project_dir, f"{code}:{self.overlay / _PACKAGES}"]
         command += [f"{name}={value}" for name, value in variables.items()]
         return self._start([*command, "python3", *arguments], mounts, gpus=spec.gpus > 0)
@@ -118,6 +121,7 @@ class Container:
     def _environment(self) -> dict[str, str]:
         return {
             **os.environ,
+            NAMED_VARIABLE: " ".join(self.runner.env),
             "IMAGE": self.reference,
             "IMAGE_ARCH": self.runner.arch,
             "SQUASH_FILE": str(self.squash_file),

@@ -13,15 +13,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollcall.cluster import slurm
-from rollcall.cluster.batch import Batch, BatchFolder
+from rollcall.cluster.batch import Batch
+from rollcall.cluster.batch_folder import BatchFolder
 from rollcall.cluster.deadline import base_warning_s
-from rollcall.cluster.snapshot import SnapshotFolder
+from rollcall.cluster.host_code import copy_host_code, host_code
 from rollcall.cluster.task import run_slurm_job
 
 if TYPE_CHECKING:
     import submitit
 
 _TASK_PICKLE = "task.pkl"
+_TIMED_OUT = (124, -9)  # how `timeout` ends
 _SCHEDULER_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SUBMITIT_")
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _USER_DEFAULTS = ("account", "partition", "qos", "reservation", "wckey")
@@ -29,10 +31,14 @@ _USER_DEFAULTS = ("account", "partition", "qos", "reservation", "wckey")
 
 def start_local_queue(folder: BatchFolder, batch: Batch) -> None:
     """Detached, so that closing the shell does not end it."""
+    copy_host_code(folder.store)
     with folder.queue_log.open("ab") as log:
         subprocess.Popen(
             [sys.executable, "-m", "rollcall.cluster.local_queue", str(folder.path)],
-            env={**os.environ, "PYTHONPATH": _python_path(batch)},
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join([str(host_code(folder.store)), *_inherited_python_path()]),
+            },
             cwd=folder.path,
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -49,25 +55,29 @@ def queue_jobs(folder: BatchFolder, batch: Batch, importer: str | None, judge: s
         options["dependency"] = ",".join(filter(None, conditions))
     if judge:  # by default, Slurm keeps a job whose dependency has failed pending for ever
         options["kill-on-invalid-dep"] = "yes"
-    return queue_call(folder.path, batch, options, run_slurm_job, str(folder.path))
+    return queue_call(folder, folder.path, options, run_slurm_job)
 
 
-def queue_call(folder: Path, batch: Batch, options: dict[str, Any], function: Callable[..., None], *words: str) -> str:
+def queue_call(batch: BatchFolder, folder: Path, options: dict[str, Any], function: Callable[[str], None]) -> str:
+    """Has Slurm call `function` with the batch's path. Its script and logs go to `folder`."""
     import submitit
     from submitit.core.utils import FailedJobError, FailedSubmissionError
 
+    copy_host_code(batch.store)
     folder.mkdir(exist_ok=True)
-    submitit.helpers.DelayedSubmission(function, *words).dump(folder / _TASK_PICKLE)
+    submitit.helpers.DelayedSubmission(function, str(batch.path)).dump(folder / _TASK_PICKLE)
     # submitit prints sbatch's refusal as well as raising it.
     with _submitting_environment(options), contextlib.redirect_stderr(io.StringIO()):
         try:
-            return _executor(folder, batch, options).submit(function, *words).job_id
+            return _executor(batch, folder, options).submit(function, str(batch.path)).job_id
         except (FailedJobError, FailedSubmissionError) as error:
+            if getattr(error.__cause__, "returncode", None) in _TIMED_OUT:
+                raise slurm.no_answer("sbatch") from error
             raise slurm.SlurmError(" ".join(str(error).split())) from error
 
 
 def sbatch_script(folder: BatchFolder, batch: Batch) -> str:
-    executor = _executor(folder.path, batch, _job_options(folder, batch))
+    executor = _executor(folder, folder.path, _job_options(folder, batch))
     return executor._make_submission_file_text(executor._submitit_command_str, "")
 
 
@@ -80,13 +90,17 @@ def _job_options(folder: BatchFolder, batch: Batch) -> dict[str, Any]:
     return options
 
 
-def _executor(folder: Path, batch: Batch, options: dict[str, Any]) -> submitit.SlurmExecutor:
+def _executor(batch: BatchFolder, folder: Path, options: dict[str, Any]) -> submitit.SlurmExecutor:
     import submitit
 
     class Executor(submitit.SlurmExecutor):
         @classmethod
         def affinity(cls) -> int:
             return 2  # a dry run writes scripts where there is no Slurm
+
+        def _make_submission_command(self, submission_file_path: Path) -> list[str]:
+            # submitit would wait for ever. This limit also holds for an sbatch that outlives its submitter.
+            return ["timeout", "--kill-after=5", str(slurm.TIMEOUT_S), "sbatch", str(submission_file_path)]
 
     in_array = "array" in options
     slurm_id = "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}" if in_array else "${SLURM_JOB_ID}"
@@ -104,7 +118,7 @@ def _executor(folder: Path, batch: Batch, options: dict[str, Any]) -> submitit.S
         stderr_to_stdout=True,
         additional_parameters={name.replace("-", "_"): value for name, value in options.items()},
         setup=[
-            f"export PYTHONPATH={shlex.quote(_code(batch))}${{PYTHONPATH:+:$PYTHONPATH}}",
+            f"export PYTHONPATH={shlex.quote(str(host_code(batch.store)))}${{PYTHONPATH:+:$PYTHONPATH}}",
             # submitit writes a pickle for each task, and names it only after sbatch has answered. One pickle that
             # each job links for itself is quicker, and is there even if the submitter was killed in between.
             f'ln -sf {_TASK_PICKLE} "{slurm_id}_submitted.pkl"',
@@ -128,14 +142,6 @@ def _submitting_environment(options: dict[str, Any]) -> Iterator[None]:
         yield
     finally:
         os.environ.update(before)
-
-
-def _code(batch: Batch) -> str:
-    return str(SnapshotFolder(Path(batch.snapshot)).code)
-
-
-def _python_path(batch: Batch) -> str:
-    return os.pathsep.join([_code(batch), *_inherited_python_path()])
 
 
 def _inherited_python_path() -> list[str]:

@@ -26,6 +26,7 @@ _ADVICE = {
     "runner's stall-minutes and `submit --rerun-failed`.",
     "gate": "Submit again once the gate's jobs are mended or complete, or override it with `submit --skip-gate`.",
     "user-code": "Mend the file and submit again.",
+    "damaged": "Restore the file, or `rollcall retry` writes it anew from the last checkpoint. The model is kept.",
     "stopped": "`rollcall retry` resumes it.",
     "other": "",
 }

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from rollcall.cluster.batch import BatchFolder
+from rollcall.cluster.batch_folder import BatchFolder
 from rollcall.cluster.failures import Failure, classify
-from rollcall.cluster.launching import explain_exit, runner_command
+from rollcall.cluster.launching import enter, explain_exit, runner_command
 from rollcall.cluster.processes import host_name
 from rollcall.cluster.supervisor import OutOfTime, Stopped, Supervisor
 from rollcall.spec import EXIT_INTERRUPTED, UserError
@@ -17,10 +17,12 @@ class Follower:
     def __init__(self, batch_folder: BatchFolder, index: int, node: int, attempt: str) -> None:
         self._store, self._batch, self._node = batch_folder.store, batch_folder.read(), node
         self._spec = spec = self._batch.specs[index]
+        enter(self._batch)
         self._folder = self._store.run(spec.id)
         self._meeting = Meeting(self._folder, attempt)
         log, minutes = self._store.log(spec.id, node), self._batch.minutes
-        self._supervisor = Supervisor(spec, self._folder, log, minutes, lambda: spec.id in batch_folder.cancelled())
+        self._supervisor = Supervisor(spec, self._folder, log, minutes, self._cancellation)
+        self._batch_folder = batch_folder
         self._supervisor.lookout = self._leave_when_over
         self.pause, self.execute = self._supervisor.pause, self._supervisor.execute
         self.announce = self._supervisor.note
@@ -36,7 +38,13 @@ class Follower:
                 with suppress(OSError):
                     self._meeting.post("cause", error="\n".join((problem.message, *problem.lines)), failure=problem)
         with suppress(OSError):
-            self._meeting.post(f"left-{self._node}")
+            if self._batch_folder.path.exists():
+                self._meeting.post(f"left-{self._node}")
+
+    def _cancellation(self) -> bool | None:
+        """Whether there is anything to save is for the first node to decide."""
+        is_stopped = self._batch_folder.cancelled().get(self._spec.id) is False or not self._batch_folder.path.exists()
+        return False if is_stopped else None
 
     def _work(self) -> Failure | None:
         try:

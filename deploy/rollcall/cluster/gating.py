@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollcall.cluster import slurm
-from rollcall.cluster.batch import Batch, BatchFolder, Gate
+from rollcall.cluster.batch import Batch, Gate
+from rollcall.cluster.batch_folder import BatchFolder
 from rollcall.cluster.ledger import Ledger
+from rollcall.cluster.outcomes import read_attempt, read_result
 from rollcall.cluster.records import Record
 from rollcall.cluster.states import JobState, job_states
 from rollcall.cluster.store import Store
 from rollcall.config.project import Project
 from rollcall.registry.resolved import Resolved
-from rollcall.spec import JobResult
+from rollcall.spec import UserError
 from rollcall.sweep.job import Job, build_jobs
 from rollcall.sweep.select import Selection, select
 
@@ -40,10 +42,10 @@ class Gates:
         if keys and (selection.where or selection.changed):
             entries = dataclasses.replace(selection, keys=[*map(glob.escape, keys)], where=(), changed=False)
             whole = build_jobs(project, select(project, entries), resolved)
+        self.jobs = [job for job in whole if job.spec.key in keys]
         scenarios: dict[tuple[str, str], list[Job]] = {}
-        for job in whole:
-            if job.spec.key in keys:
-                scenarios.setdefault(_scenario(job), []).append(job)
+        for job in self.jobs:
+            scenarios.setdefault(_scenario(job), []).append(job)
         self._gates = {
             place: Gate(place[1], its[0].gate, list(dict.fromkeys(job.id for job in its)), skipped_by)
             for place, its in scenarios.items()
@@ -71,11 +73,15 @@ def judge(store: Store, gate: Gate, show: Callable[[GateReport], None] = lambda 
     if missing := [folder.root.name for folder in folders if not folder.result.exists()]:
         reason = f"no result from {len(missing)} of its {len(folders)} jobs, such as {missing[0]}"
         return {"verdict": "inconclusive", "reason": reason}
-    if gate.rule:
-        report = judge_gate(gate.rule, [folder.root for folder in folders])
+    try:
+        results = {folder.root.name: read_result(folder.root, read_attempt(folder.root)) for folder in folders}
+        report = judge_gate(gate.rule, [folder.root for folder in folders]) if gate.rule else None
+    except UserError as error:  # a damaged file holds back only the jobs that wait for this gate
+        return {"verdict": "inconclusive", "reason": str(error)}
+    if report:
         show(report)
         return {"verdict": report.verdict, "reason": report.reason, "report": report.to_json()}
-    if failed := [folder.root.name for folder in folders if not JobResult.read(folder.result).succeeded]:
+    if failed := [name for name, result in results.items() if not (result and result.succeeded)]:
         return {"verdict": "fail", "reason": f"{len(failed)} of its {len(folders)} jobs failed, such as {failed[0]}"}
     return {"verdict": "pass", "reason": "all of its jobs succeeded"}
 

@@ -15,7 +15,15 @@ from rollcall.cluster.preparation import Worker, prepare
 from rollcall.cluster.snapshot import SnapshotFolder
 from rollcall.cluster.store import Store
 from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec.claims import CLAIM_VARIABLE
+from rollcall.spec.masking import NAMED_VARIABLE
 from rollcall.spec.meeting import Meeting
+
+
+def enter(batch: Batch) -> None:
+    """Sets up this process for the batch's work. The runner inherits it."""
+    os.environ[NAMED_VARIABLE] = " ".join(batch.runner.env)
+    os.environ.pop(CLAIM_VARIABLE, None)  # of a job that submitted this one
 
 
 def container_of(store: Store, batch: Batch, image: str) -> Container:
@@ -28,13 +36,14 @@ def runner_command(
     store: Store, batch: Batch, spec: JobSpec, meeting: Meeting, node: int, worker: Worker
 ) -> Command | Failure:
     """`worker` first prepares the image, if that is still to be done."""
-    run = store.run(spec.id).root
+    run, snapshot = store.run(spec.id).root, SnapshotFolder(Path(batch.snapshot))
     arguments = ["-m", "rollcall_runner", str(run), f"--meeting={meeting.name}"]
     if spec.nodes > 1:
         arguments += [f"--node={node}", f"--address={slurm.own_address()}"]
     if not batch.runner.uses_container:
-        return Command([sys.executable, *arguments], {**os.environ, **RUNNER_VARIABLES})
-    container, snapshot = container_of(store, batch, spec.image), SnapshotFolder(Path(batch.snapshot))
+        python_path = os.pathsep.join(filter(None, [str(snapshot.code), os.environ.get("PYTHONPATH")]))
+        return Command([sys.executable, *arguments], {**os.environ, **RUNNER_VARIABLES, "PYTHONPATH": python_path})
+    container = container_of(store, batch, spec.image)
     if problem := prepare(container, worker):
         return problem
     read_only = [path for path in (Path(batch.project), snapshot.root) if path.exists()]

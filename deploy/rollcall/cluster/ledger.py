@@ -6,56 +6,43 @@ first, it reads on and decides again. So two shells never claim the same job, an
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import os
 import time
-from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
 
-from rollcall.cluster.batch import Batch, BatchFolder
-from rollcall.cluster.processes import Process, this_process
-from rollcall.cluster.records import Record, create_record, names_in, read_record
+from rollcall.cluster import entries
+from rollcall.cluster.batch import Batch
+from rollcall.cluster.batch_folder import BatchFolder
+from rollcall.cluster.entries import Claim, JobInfo
+from rollcall.cluster.processes import this_process, user_name
+from rollcall.cluster.records import Damaged, Record, create_record, names_in, read_record
+from rollcall.cluster.resources import Site
 from rollcall.cluster.store import Store
 from rollcall.spec import UserError
-
-
-class JobInfo(NamedTuple):
-    id: str
-    key: str
-    label: str  # what tells it from the entry's other jobs
-    steps: int | None
-    work: str  # shared by jobs that differ only in Rollcall's code
-
-
-@dataclass(frozen=True, eq=False)
-class Claim:
-    """A batch, as the ledger knows it."""
-
-    folder: BatchFolder
-    executor: str
-    jobs: list[str]
-    uid: int
-    submitter: Process
-    created: float
-    after: str | None  # the scenario whose gate it waits for
-    gate_skipped_by: str | None
 
 
 class Ledger:
     def __init__(self, store: Store, read: bool = True) -> None:
         self.store = store
+        self.site = Site(ask=True)
         self.sweeps: dict[str, list[str]] = {}
         self.jobs: dict[str, JobInfo] = {}
         self.claims: dict[str, tuple[Claim, int]] = {}  # a job's newest batch, and its index there
+        self.damaged: list[int] = []  # the numbers of the entries that cannot be read
+        self._batches: set[str] = set()
         self._count = 0
         if read:
             self.read_on()
 
     def read_on(self) -> None:
-        for name in sorted(names_in(self.store.ledger)):
-            stem = name.removesuffix(".json")
-            if stem.isdigit() and int(stem) > self._count and (entry := read_record(self.store.ledger / name)):
-                self._apply(int(stem), entry)
+        self._read_entries()
+        # A batch gets its receipt only after its entry, so one that no entry names even now has lost that.
+        unnamed = [BatchFolder(self.store.batches / name) for name in set(names_in(self.store.batches)) - self._batches]
+        if unnamed := [folder for folder in unnamed if folder.receipt()]:
+            self._read_entries()
+        self._recover([folder for folder in unnamed if folder.name not in self._batches])
 
     @property
     def last_sweep(self) -> str:
@@ -63,11 +50,19 @@ class Ledger:
             raise UserError(f"Nothing has been submitted to {self.store.root}. Start with `rollcall submit`.")
         return next(reversed(self.sweeps))
 
-    def append(self, jobs: list[JobInfo], batches: list[tuple[BatchFolder, Batch]]) -> bool:
-        """False if the ledger has grown since it was read; nothing is then claimed."""
+    def entry_path(self, number: int) -> Path:
+        return self.store.ledger / f"{number:08}.json"
+
+    def append(self, jobs: list[JobInfo], batches: list[tuple[BatchFolder, Batch]], cluster: str | None) -> bool:
+        """False if the ledger has grown since it was read; nothing is then claimed.
+
+        Pending jobs of release 0.1 read the entry too, so only keys at its top may be added.
+        """
         entry = {
             "created": time.time(),
             "uid": os.getuid(),
+            "user": user_name(),
+            "cluster": cluster,
             "submitter": this_process(),
             "sweep": [job.id for job in jobs],
             "jobs": [job for job in jobs if job.id not in self.jobs],
@@ -78,7 +73,7 @@ class Ledger:
             ],
         }
         self.store.ledger.mkdir(parents=True, exist_ok=True)
-        if not create_record(self.store.ledger / f"{self._count + 1:08}.json", entry):
+        if not create_record(self.entry_path(self._count + 1), entry):
             return False
         self._apply(self._count + 1, entry)
         return True
@@ -103,13 +98,42 @@ class Ledger:
             )
         return found
 
+    def _read_entries(self) -> None:
+        stems = (name.removesuffix(".json") for name in names_in(self.store.ledger) if name.endswith(".json"))
+        for number in sorted(int(stem) for stem in stems if stem.isdecimal() and int(stem) > self._count):
+            try:
+                if entry := read_record(self.entry_path(number), entries.ENTRY_SHAPE):
+                    self._apply(number, entry)
+            except Damaged:
+                self._count = number
+                self.damaged.append(number)
+                self.sweeps[f"sweep-{number}"] = []
+
     def _apply(self, number: int, entry: Record) -> None:
+        jobs, claims = entries.contents(self.store, entry)
         self._count = number
-        self.jobs.update((job[0], JobInfo(*job)) for job in entry["jobs"])
-        self.sweeps[f"sweep-{number}"] = [job_id for job_id in entry["sweep"] if job_id in self.jobs]
-        for batch in entry["batches"]:
-            folder = BatchFolder(self.store.batches / batch["name"])
-            origin = (entry["uid"], entry["submitter"], entry["created"])
-            gate = (batch.get("after"), batch.get("gate_skipped_by"))
-            claim = Claim(folder, batch["executor"], batch["jobs"], *origin, *gate)
+        self.jobs.update((job.id, job) for job in jobs)
+        self.sweeps[f"sweep-{number}"] = entry["sweep"]
+        for claim in claims:
+            self._batches.add(claim.folder.name)
             self.claims.update((job_id, (claim, index)) for index, job_id in enumerate(claim.jobs))
+
+    def _recover(self, folders: list[BatchFolder]) -> None:
+        """From the batches that have lost their entry, so that their jobs are not taken for new ones."""
+        found = []
+        for folder in sorted(folders, key=lambda folder: folder.name):
+            self._batches.add(folder.name)
+            with contextlib.suppress(Damaged, PermissionError):
+                jobs, claim = entries.recovered(folder)
+                for index, job in enumerate(jobs):
+                    self.jobs.setdefault(job.id, job)
+                    if job.id not in self.claims or entries.newest(job.id, self.claims[job.id][0], claim) is claim:
+                        self.claims[job.id] = (claim, index)
+                found += claim.jobs
+        # A job is described only in the first entry that has it.
+        for claim in {self.claims[job_id][0] for job_id in self.claims.keys() - self.jobs.keys()}:
+            with contextlib.suppress(Damaged):
+                self.jobs = {job.id: job for job in entries.recovered(claim.folder)[0]} | self.jobs
+        found = list(dict.fromkeys(found))
+        sweeps = {name: [job for job in its if job in self.jobs] or found for name, its in self.sweeps.items()}
+        self.sweeps = {name: its for name, its in ({"recovered": found} | sweeps).items() if its}

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from rollcall.cluster import gating
-from rollcall.cluster.batch import Batch, BatchFolder, Gate
+from rollcall.cluster.batch import Batch, Gate
+from rollcall.cluster.batch_folder import BatchFolder
 from rollcall.cluster.ledger import Ledger
 from rollcall.cluster.task import run_local_job
 from rollcall.config.runner import Runner
@@ -41,7 +42,7 @@ def serve(folder: BatchFolder) -> None:
         return
     waiting = list(range(len(batch.specs)))
     running: list[tuple[submitit.Job[None], Slots]] = []
-    while waiting or running:
+    while (waiting or running) and folder.path.exists():  # submitit would make a folder that has moved anew
         for job, slots in [each for each in running if each[0].done()]:
             running.remove((job, slots))
             _release(slots)
@@ -54,7 +55,7 @@ def serve(folder: BatchFolder) -> None:
 
 def _passes(folder: BatchFolder, batch: Batch, gate: Gate) -> bool:
     ledger = Ledger(folder.store)
-    while not folder.verdict() and folder.cancelled() != {spec.id for spec in batch.specs}:
+    while folder.path.exists() and not folder.verdict() and len(folder.cancelled()) < len(batch.specs):
         ledger.read_on()
         if gating.unfinished(ledger, gate):
             time.sleep(1)

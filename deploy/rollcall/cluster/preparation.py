@@ -13,7 +13,6 @@ from rollcall.cluster.container import Command, Container
 from rollcall.cluster.failures import Failure, failure
 from rollcall.cluster.once import BuildFailed, build_once
 from rollcall.cluster.records import replace_record
-from rollcall.cluster.tails import tail
 
 _CONTAINER_ERROR = re.compile(r"^\[ERROR\]|^enroot-\w+: |pyxis: |^srun: unrecognized|: not found$", re.MULTILINE)
 
@@ -40,10 +39,7 @@ class LogWorker:
         time.sleep(0.5)
 
     def execute(self, command: Command) -> tuple[int, str]:
-        with self._log.open("ab") as output:
-            start = output.tell()
-            status = run_to_the_end(command.arguments, command.environment, self._log.parent, output, lambda _: None)
-        return status, tail(self._log, start=start)
+        return run_to_the_end(command, self._log.parent, self._log, lambda _: None)
 
 
 def prepare(container: Container, worker: Worker, with_overlay: bool = True) -> Failure | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pwd
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypedDict
@@ -16,6 +17,13 @@ class Process(TypedDict):
 
 def host_name() -> str:
     return os.uname().nodename
+
+
+def user_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return f"user {os.getuid()}"
 
 
 def this_process() -> Process:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,29 @@ VERSION = 1
 Record = dict[str, Any]
 
 
-def read_record(path: Path | str) -> Record | None:
+class Damaged(UserError):
+    """A file that is not what Rollcall wrote. Whoever reads it knows what it means for which job."""
+
+
+def read_record(path: Path | str, shape: Mapping[str, Any] | None = None) -> Record | None:
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - making a Path costs more than this read
             record = json.loads(file.read())
         newer = record.pop("version") > VERSION
     except FileNotFoundError:
         return None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path}: cannot be read ({error!r}). Restore the file, or move it away.") from error
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise Damaged(f"{path}: cannot be read ({type(error).__name__}: {error}).") from error
     if newer:
         raise UserError(f"{path}: it was written by a newer Rollcall. Upgrade this one.")
+    if shape and not has_shape(record, shape):
+        raise Damaged(f"{path}: cannot be read (a field is missing, or of another type).")
     return record
+
+
+def has_shape(record: Record, shape: Mapping[str, Any]) -> bool:
+    """`shape` gives the type of each field that must be there."""
+    return all(name in record and isinstance(record[name], kind) for name, kind in shape.items())
 
 
 def replace_record(path: Path, record: Record) -> None:

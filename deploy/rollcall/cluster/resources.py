@@ -42,10 +42,22 @@ class Site:
         return shutil.which("sbatch") is not None
 
     @functools.cached_property
+    def _settings(self) -> dict[str, str]:
+        return slurm.settings() if self.is_asked else {}
+
+    @property
+    def cluster(self) -> str | None:
+        return self._settings.get("ClusterName")
+
+    @property
+    def hides_jobs(self) -> bool:
+        """Whether squeue leaves out other users' jobs."""
+        return "jobs" in self._settings.get("PrivateData", "")
+
+    @functools.cached_property
     def array_size(self) -> int:
-        settings = slurm.settings() if self.is_asked else {}
-        size = int(settings.get("MaxArraySize", _DEFAULT_ARRAY_SIZE))
-        tasks = re.search(r"max_array_tasks=(\d+)", settings.get("SchedulerParameters", ""))
+        size = int(self._settings.get("MaxArraySize", _DEFAULT_ARRAY_SIZE))
+        tasks = re.search(r"max_array_tasks=(\d+)", self._settings.get("SchedulerParameters", ""))
         return max(1, min(size, int(tasks[1])) if tasks else size)
 
     @functools.cached_property

@@ -11,7 +11,10 @@ from typing import NamedTuple
 
 from rollcall.spec import UserError
 
-_TIMEOUT_S = 120
+TIMEOUT_S = 120
+# A user's default filters and formats would hide jobs from us, and SLURM_CLUSTERS would ask where sbatch did not go.
+_HIDDEN = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS")
+_IDS_PER_CALL = 500
 _ENDED = frozenset(
     ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT")
 )
@@ -43,27 +46,42 @@ class NodeKind(NamedTuple):
 
 
 def ask(*command: str) -> str:
-    # A user's default filters and formats would hide jobs from us.
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))}
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(_HIDDEN)}
     try:
         done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", env=environment, timeout=_TIMEOUT_S
+            command, capture_output=True, text=True, errors="replace", env=environment, timeout=TIMEOUT_S
         )
     except FileNotFoundError:
         raise SlurmError(f"{command[0]} is not on PATH. Use a Slurm login node, or a local runner.") from None
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"{command[0]} gave no answer in {_TIMEOUT_S} s. Try again when Slurm answers.") from None
+        raise no_answer(command[0]) from None
     if done.returncode:
         raise SlurmError(f"{command[0]} failed: {' '.join(done.stderr.split()) or f'exit status {done.returncode}'}")
     return done.stdout
 
 
+def no_answer(command: str) -> SlurmError:
+    return SlurmError(f"{command} gave no answer in {TIMEOUT_S} s. Try again when Slurm answers.")
+
+
 def queue(user_ids: Iterable[int]) -> dict[tuple[str, int], Queued]:
     """These users' jobs by name and array index, in one query. Ended jobs stay in it for some minutes."""
-    users = ",".join(map(str, sorted(set(user_ids))))
-    listing = ask(
-        "squeue", "--noheader", "--all", "--array", "--states=all", f"--user={users}", "--format=%j|%K|%i|%T|%L|%r"
-    )
+    return _listing(f"--user={','.join(map(str, sorted(set(user_ids))))}")
+
+
+def find(batch_name: str, slurm_id: str) -> Queued | None:
+    return next((row for row in _listing(f"--name={job_name(batch_name)}").values() if row.slurm_id == slurm_id), None)
+
+
+def cancel(batch_name: str, slurm_ids: list[str] | None, *options: str) -> None:
+    """None means the whole batch. Its name is always given, since an old id may be another job's by now."""
+    parts = [slurm_ids[at : at + _IDS_PER_CALL] for at in range(0, len(slurm_ids), _IDS_PER_CALL)] if slurm_ids else []
+    for part in [[]] if slurm_ids is None else parts:
+        ask("scancel", "--quiet", f"--name={job_name(batch_name)}", *options, *part)
+
+
+def _listing(which: str) -> dict[tuple[str, int], Queued]:
+    listing = ask("squeue", "--noheader", "--all", "--array", "--states=all", which, "--format=%j|%K|%i|%T|%L|%r")
     rows = (line.split("|", 5) for line in listing.splitlines() if line.startswith("rollcall-"))
     return {(row[0], int(row[1]) if row[1].isdigit() else 0): Queued(*row[2:]) for row in rows if len(row) == 6}
 

@@ -11,7 +11,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from rollcall.cluster import executors, gating, slurm
-from rollcall.cluster.batch import Batch, BatchFolder, Gate
+from rollcall.cluster.batch import Batch, Gate
+from rollcall.cluster.batch_folder import BatchFolder
+from rollcall.cluster.cancelling import displace
 from rollcall.cluster.launching import container_of
 from rollcall.cluster.ledger import JobInfo, Ledger
 from rollcall.cluster.resources import Site, import_options
@@ -50,14 +52,7 @@ class Submission:
 
     @property
     def left_alone(self) -> Counter[str]:
-        return Counter(state.state for state in self._states if state.state not in self._wanted)
-
-    def twins(self) -> dict[str, JobInfo]:
-        """Missing jobs that differ only in Rollcall's code from one that is done or queued, and that one."""
-        missing = {state.job.work: state.job.id for state in self._missing}
-        others = [job for job in self._ledger.jobs.values() if missing.get(job.work, job.id) != job.id]
-        states = job_states(self._ledger, others) if others else []
-        return {missing[each.job.work]: each.job for each in states if each.active or each.state == "succeeded"}
+        return Counter(state.state for state in self._states if not self._wants(state))
 
     def substitute(self, twins: dict[str, JobInfo]) -> None:
         self.jobs = [twins.get(job.id, job) for job in self.jobs]
@@ -84,7 +79,10 @@ class Submission:
 
     def _look(self) -> None:
         self._states: list[JobState] = job_states(self._ledger, self.jobs)
-        self._missing = [state for state in self._states if state.state in self._wanted]
+        self._missing = [state for state in self._states if self._wants(state)]
+
+    def _wants(self, state: JobState) -> bool:
+        return ("cancelled" if state.stopping else state.state) in self._wanted
 
     def _split(self, batch: Batch) -> Iterator[Batch]:
         size = self._site.array_size if batch.specs and batch.runner.executor == "slurm" else len(batch.specs) or 1
@@ -101,11 +99,15 @@ class Submission:
         claimed = [(new_folder(ledger), batch) for batch in self.batches]
         if not claimed and ledger.sweeps and ledger.sweeps[ledger.last_sweep] == [job.id for job in self.jobs]:
             return []
+        cluster = self._site.cluster if any(batch.runner.executor == "slurm" for _, batch in claimed) else None
+        queued = {spec.id for _, batch in claimed for spec in batch.specs}
         appended = False
         try:
             for folder, batch in claimed:
-                folder.write(batch)
-            appended = ledger.append(self.jobs, claimed)
+                folder.write(batch, cluster)
+            # Before the entry: whoever comes after it knows only the new batch, and would leave the old one be.
+            displace(ledger, [state for state in self._missing if state.job.id in queued])
+            appended = ledger.append(self.jobs, claimed, cluster)
         finally:
             for folder, _ in [] if appended else claimed:
                 shutil.rmtree(folder.path, ignore_errors=True)
@@ -147,14 +149,13 @@ class Submission:
         options = gating.judge_options(batch) | {"job-name": slurm.judge_name(folder.name)}
         if arrays := sorted({state.slurm_id.partition("_")[0] for state in awaited if state.slurm_id}):
             options["dependency"] = ":".join(["afterany", *arrays])
-        call = (gating.run_judge_job, str(folder.path))
         try:
-            return executors.queue_call(folder.judge, batch, options, *call)
+            return executors.queue_call(folder, folder.judge, options, gating.run_judge_job)
         except slurm.SlurmError:
             if batch.runner.import_partition or not batch.gpus:
                 raise
             options["gres"] = f"{batch.runner.gres}:1"  # many sites refuse a job without a GPU
-            return executors.queue_call(folder.judge, batch, options, *call)
+            return executors.queue_call(folder, folder.judge, options, gating.run_judge_job)
 
     def _import_job(self, folder: BatchFolder, batch: Batch) -> str | None:
         """The id of a job without GPUs that prepares the batch's images, where the site has a place for one."""
@@ -164,8 +165,7 @@ class Submission:
         missing = tuple(sorted(str(container.overlay) for container in containers if not container.is_ready))
         if missing and missing not in self._imports:
             options = import_options(batch.runner, self._site) | {"job-name": f"import-{slurm.job_name(folder.name)}"}
-            call = (run_import_job, str(folder.path))
-            self._imports[missing] = executors.queue_call(folder.path / "import", batch, options, *call)
+            self._imports[missing] = executors.queue_call(folder, folder.path / "import", options, run_import_job)
         return self._imports.get(missing)
 
 
@@ -189,5 +189,5 @@ def _withdraw(folder: BatchFolder, executor: str) -> bool:
         return False
     if executor == "slurm":
         with contextlib.suppress(slurm.SlurmError):  # a job that stays behind ends as soon as it starts
-            slurm.ask("scancel", f"--name={slurm.job_name(folder.name)}")
+            slurm.cancel(folder.name, None)
     return True

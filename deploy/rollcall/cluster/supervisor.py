@@ -17,10 +17,11 @@ from rollcall.cluster.children import run_to_the_end
 from rollcall.cluster.container import Command
 from rollcall.cluster.deadline import REQUEUE_S, base_warning_s, warning_s
 from rollcall.cluster.model_files import weight_bytes
-from rollcall.cluster.tails import last_metrics, tail
+from rollcall.cluster.tails import last_metrics
 from rollcall.spec import JobSpec, RunFolder
 
 _ESTIMATE_EVERY_S = 10
+_ORDERS_EVERY_S = 2  # in Slurm, where a thousand jobs may ask one file server
 _ASK_AGAIN_S = 5  # a container that is still starting ignores the request
 
 
@@ -33,18 +34,21 @@ class OutOfTime(Exception):
 
 
 class Supervisor:
-    """`minutes` is the Slurm time limit, and None for a local job, which has none."""
+    """`minutes` is the Slurm time limit, and None for a local job, which has none.
+
+    `cancellation` gives None, or for a cancelled job whether it may save first. It may also end the work by raising.
+    """
 
     def __init__(
-        self, spec: JobSpec, folder: RunFolder, log: Path, minutes: int | None, is_cancelled: Callable[[], bool]
+        self, spec: JobSpec, folder: RunFolder, log: Path, minutes: int | None, cancellation: Callable[[], bool | None]
     ) -> None:
         self.warned = False
         self.lookout: Callable[[], None] | None = None  # called twice a second; it ends the work by raising
         self._spec, self._folder, self._log, self._minutes = spec, folder, log, minutes
-        self._is_cancelled = is_cancelled
-        self._terminated = False
+        self._cancellation = cancellation
+        self._terminated = self._is_saving = False
         self._end = math.inf
-        self._warning_s = self._slowest_step_s = self._next_estimate = self._next_request = 0.0
+        self._warning_s = self._slowest_step_s = self._next_estimate = self._next_request = self._next_orders = 0.0
         if minutes:
             self._end = float(os.environ.get("SLURM_JOB_END_TIME") or time.time() + minutes * 60)
             self._warning_s = base_warning_s(minutes)
@@ -63,29 +67,30 @@ class Supervisor:
         self._look_out()
 
     def execute(self, command: Command, can_save: bool = False) -> tuple[int, str]:
+        def has_stepped() -> bool:
+            return last_metrics(self._folder.metrics) != first_row
+
         def watch(process: subprocess.Popen[bytes]) -> None:
-            self._check(can_save)
+            self._check(can_save, has_stepped)
             self._look_out()
             if self.warned and time.monotonic() >= self._next_request:
                 if not self._next_request:
                     self.note("asking the runner to save and stop")
                 # A runner that has made a step hears it. One more could kill pyxis as it removes the container.
-                has_stepped = last_metrics(self._folder.metrics) != first_row
-                self._next_request = math.inf if has_stepped else time.monotonic() + _ASK_AGAIN_S
+                self._next_request = math.inf if has_stepped() else time.monotonic() + _ASK_AGAIN_S
                 process.send_signal(signal.SIGUSR2)
 
         self._check(can_save=False)
         first_row = last_metrics(self._folder.metrics)
-        with self._log.open("ab") as output:
-            start = output.tell()
-            status = run_to_the_end(command.arguments, command.environment, Path(self._spec.project_dir), output, watch)
+        status, output = run_to_the_end(command, Path(self._spec.project_dir), self._log, watch)
         if status:
-            self._check(can_save)  # a signal may have reached the command before we noticed it
-        return status, tail(self._log, start=start)
+            self._next_orders = 0.0
+            self._check(can_save, has_stepped)  # a signal may have reached the command before we noticed it
+        return status, output
 
     def may_go_on(self) -> bool:
         """Requeueing a job that is being cancelled would bring it back to life."""
-        if self._is_cancelled():
+        if self._cancellation() is not None:
             return False
         return self._minutes is None or slurm.own_state() == "RUNNING"
 
@@ -99,14 +104,19 @@ class Supervisor:
         else:
             self._terminated = True
 
-    def _check(self, can_save: bool) -> None:
+    def _check(self, can_save: bool, has_stepped: Callable[[], bool] = lambda: False) -> None:
         if self._terminated:
             self._terminated = False
             if self._minutes is None or not self.may_go_on():
                 raise Stopped
             self.warned = True  # still running after a SIGTERM: this is the grace time before a preemption
-        if self._minutes is None and self._is_cancelled():
-            raise Stopped
+        if time.monotonic() >= self._next_orders:
+            self._next_orders = time.monotonic() + (_ORDERS_EVERY_S if self._minutes else 0)
+            if (may_save := self._cancellation()) is not None and not self._is_saving:
+                self._is_saving = can_save and self._spec.settings.get("save-interval") != 0 and has_stepped()
+            if may_save is not None and not (may_save and self._is_saving):
+                raise Stopped
+            self.warned = self.warned or self._is_saving
         left = self._end - time.time()
         self.warned = self.warned or left <= self._warning()
         if left <= REQUEUE_S or (self.warned and not can_save):

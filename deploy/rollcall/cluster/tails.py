@@ -27,9 +27,11 @@ def parse_metrics(line: str) -> dict[str, Any]:
     """Empty for a line that a crash or a full disk has torn."""
     try:
         row = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
-    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else {}
+    if not (isinstance(row, dict) and isinstance(row.get("step"), int)):
+        return {}
+    return {name: value for name, value in row.items() if isinstance(value, int | float)}
 
 
 class Follower:

@@ -1,34 +1,18 @@
-"""What submitit calls on the node: one attempt at one job, from the snapshot's copy of this code."""
+"""What submitit calls on the node, from a copy of the code that queued the job."""
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 from rollcall.cluster import slurm
-from rollcall.cluster.batch import BatchFolder
-from rollcall.cluster.failures import Failure, classify, failure
+from rollcall.cluster.attempt import Attempt
+from rollcall.cluster.batch_folder import BatchFolder
 from rollcall.cluster.follower import Follower
-from rollcall.cluster.launching import container_of, explain_exit, runner_command
+from rollcall.cluster.launching import container_of
 from rollcall.cluster.preparation import LogWorker, prepare
-from rollcall.cluster.processes import host_name, this_process
-from rollcall.cluster.records import read_record, replace_record
-from rollcall.cluster.snapshot import SnapshotFolder
-from rollcall.cluster.stalls import StallWatch, explain_stall
-from rollcall.cluster.store import ATTEMPT_FILE
-from rollcall.cluster.supervisor import OutOfTime, Stopped, Supervisor
-from rollcall.cluster.tails import last_metrics
-from rollcall.evidence.closing import close_bundle, masked, withdraw_targets
-from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, UserError
-from rollcall.spec.meeting import Meeting
-
-MOST_STALLS = 3  # attempts in a row that may end without a new step
-LEAVING_S = 60  # for the other nodes to end their ranks and say so
-_LOCAL_REQUEUE_STATUS = 144  # submitit's local controller starts such a task again
 
 
 def run_slurm_job(batch_path: str) -> None:
@@ -37,12 +21,12 @@ def run_slurm_job(batch_path: str) -> None:
         return
     index, node = (int(os.environ.get(name, "0")) for name in ("SLURM_ARRAY_TASK_ID", "SLURM_NODEID"))
     attempt = f"{folder.name}-{os.environ.get('SLURM_RESTART_COUNT', '0')}"
-    (Follower(folder, index, node, attempt) if node else _Attempt(folder, index, slurm.own_id(), attempt)).run()
+    (Follower(folder, index, node, attempt) if node else Attempt(folder, index, slurm.own_id(), attempt)).run()
 
 
 def run_local_job(batch_path: str, index: int, devices: str) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = devices  # submitit knows GPUs only by number, not by UUID
-    _Attempt(BatchFolder(Path(batch_path)), index, None, os.urandom(6).hex()).run()
+    Attempt(BatchFolder(Path(batch_path)), index, None, os.urandom(6).hex()).run()
 
 
 def run_import_job(batch_path: str) -> None:
@@ -52,182 +36,3 @@ def run_import_job(batch_path: str) -> None:
     for image in batch.images:
         if problem := prepare(container_of(folder.store, batch, image), LogWorker(folder.path / "import" / "0.log")):
             sys.exit(problem.message)
-
-
-class _Stalled(Exception):
-    """Holds the failure."""
-
-
-class _Attempt:
-    """On the job's first node, or its only one."""
-
-    def __init__(self, batch_folder: BatchFolder, index: int, slurm_id: str | None, name: str) -> None:
-        self._batch_folder, self._store, self._slurm_id = batch_folder, batch_folder.store, slurm_id
-        self._batch = batch_folder.read()
-        self._spec = self._batch.specs[index]
-        self._folder = self._store.run(self._spec.id)
-        self._log = self._store.log(self._spec.id)
-        self._meeting = Meeting(self._folder, name)
-        self._status: int | None = None
-        minutes = self._batch.minutes if slurm_id else None
-        self._supervisor = Supervisor(self._spec, self._folder, self._log, minutes, self._is_cancelled)
-        self.pause, self.execute = self._supervisor.pause, self._supervisor.execute
-        self._record = read_record(self._folder.root / ATTEMPT_FILE) or {}
-        if self._record.get("batch") != batch_folder.name:
-            self._record = {"batch": batch_folder.name, "stalls": 0, "furthest_step": self._progress()[0]}
-
-    def run(self) -> None:
-        try:
-            if self._batch.after and not self._batch_folder.may_start():
-                sys.exit(f"The gate of {self._batch.after.name} has not passed, though Slurm has started this job.")
-            if not self._is_cancelled() and self._record.get("state") not in ("succeeded", "failed"):
-                self._attempt()
-        finally:
-            withdraw_targets(self._spec, self._folder)
-            if self._spec.nodes > 1:
-                self._meeting.post("over")
-
-    def _attempt(self) -> None:
-        self._begin()
-        try:
-            problem = self._work()
-            absent = self._dismiss_followers()
-        except Stopped:
-            return self._stop()
-        except OutOfTime:
-            return self._requeue("time-out", "")
-        if problem and absent:
-            silence = f"Node {', '.join(map(str, absent))} of the job stopped answering."
-            self._supervisor.note(silence)
-            return self._requeue("node", f" {silence}")
-        return self._finish(problem)
-
-    def announce(self, stage: str) -> None:
-        self._supervisor.note(stage)
-        self._save(stage=stage)
-
-    def _begin(self) -> None:
-        self._folder.logs.mkdir(parents=True, exist_ok=True)
-        if not self._has_succeeded():
-            self._folder.manifest.unlink(missing_ok=True)
-            self._folder.result.unlink(missing_ok=True)
-            self._spec_with_verdict().write(self._folder.spec)
-        self._log.touch()
-        start = self._log.stat().st_size
-        self._save(state="running", stage=None, process=this_process(), slurm_id=self._slurm_id, log_start=start)
-        self._supervisor.note(f"starting on {host_name()}{f' as Slurm job {self._slurm_id}' if self._slurm_id else ''}")
-
-    def _spec_with_verdict(self) -> JobSpec:
-        if not (self._batch.after and (verdict := self._batch_folder.verdict())):
-            return self._spec
-        after = {"scenario": self._batch.after.name, "jobs": self._batch.after.jobs}
-        after |= {name: verdict[name] for name in ("verdict", "reason")}
-        return dataclasses.replace(self._spec, provenance=self._spec.provenance | {"after": after})
-
-    def _work(self) -> Failure | None:
-        if self._has_succeeded() and self._folder.manifest.exists():
-            return None
-        try:
-            if not self._has_succeeded():
-                self._meeting.post("begun")
-            command = runner_command(self._store, self._batch, self._spec, self._meeting, 0, self)
-            if isinstance(command, Failure):
-                return command
-            self._save(stage=None)
-            watch = StallWatch(self._folder, self._batch.runner.stall_minutes)
-            self._supervisor.lookout = lambda: self._watch_for_stall(watch)
-            status, output = self.execute(command, can_save=True)
-            self._status = status
-        except _Stalled as stall:
-            if self._has_succeeded():
-                return None
-            self._folder.result.unlink(missing_ok=True)  # it could only tell of being ended
-            return stall.args[0]
-        except (UserError, OSError) as error:
-            return classify(str(error), "", "launch")
-        finally:
-            self._supervisor.lookout = None
-        if self._has_succeeded():
-            return None
-        # Some sites signal every process of a job, so a failure after the warning may be the warning's doing.
-        if status == EXIT_INTERRUPTED or self._supervisor.warned:
-            raise OutOfTime
-        return self._explain(status, output)
-
-    def _watch_for_stall(self, watch: StallWatch) -> None:
-        if idle_s := watch.stalled_s():
-            raise _Stalled(explain_stall(self._spec, self._meeting, idle_s))
-
-    def _dismiss_followers(self) -> list[int]:
-        """The nodes that do not answer. Slurm takes minutes to notice a dead node; its peers fail long before."""
-        absent, deadline = list(range(1, self._spec.nodes)), time.monotonic() + LEAVING_S
-        if absent:
-            self._meeting.post("over")
-        while absent and time.monotonic() < deadline:
-            self.pause()
-            subjects = self._meeting.subjects()
-            absent = [node for node in absent if f"left-{node}" not in subjects]
-        return absent
-
-    def _explain(self, status: int, output: str) -> Failure:
-        project = self._spec.project_dir
-        if (cause := self._meeting.read("cause")) and "failure" in cause and status > 0:
-            return Failure(*cause["failure"])
-        if self._folder.result.exists():
-            message = JobResult.read(self._folder.result).error or "The runner gave no reason."
-            kind = "user-code" if f"{project}/" in message or f"{self._spec.origin}: " in message else "other"
-            if "ModuleNotFoundError" in message and kind == "other":
-                kind = "launch"
-            return classify(message.replace(project, self._batch.project), "", kind)
-        return explain_exit(self._folder, status, output)
-
-    def _finish(self, problem: Failure | None) -> None:
-        if problem:
-            problem = problem._replace(message=masked(problem.message), lines=[*map(masked, problem.lines)])
-        if problem and not self._folder.result.exists():
-            JobResult("failed", "\n".join((problem.message, *problem.lines))).write(self._folder.result)
-        step, reward = self._progress()
-        self._supervisor.note(f"failed ({problem.kind})" if problem else "succeeded")
-        close_bundle(self._spec, self._folder, self._status, SnapshotFolder(Path(self._batch.snapshot)).overlay_lock)
-        self._save(state="failed" if problem else "succeeded", failure=problem, step=step, reward=reward)
-        if problem:
-            sys.exit(1)  # submitit would report any returned value as a success
-
-    def _stop(self) -> None:
-        self._supervisor.note("cancelled" if self._is_cancelled() else "stopped by a signal")
-        self._save(state="stopped")
-        sys.exit(128 + signal.SIGTERM)
-
-    def _requeue(self, kind: str, why: str) -> None:
-        if self._has_succeeded():
-            return self._finish(None)
-        self._folder.result.unlink(missing_ok=True)
-        step, furthest = self._progress()[0], self._record["furthest_step"]
-        stalls = 0 if step > furthest else self._record["stalls"] + 1
-        if stalls >= MOST_STALLS:
-            return self._finish(failure(kind, f"{stalls} attempts in a row ended without a new step.{why}"))
-        if not self._supervisor.may_go_on():
-            return self._stop()
-        self._supervisor.note(f"requeueing after {step} steps")
-        self._save(state="requeued", stalls=stalls, furthest_step=max(step, furthest))
-        if not self._slurm_id:
-            sys.exit(_LOCAL_REQUEUE_STATUS)
-        try:
-            slurm.ask("scontrol", "requeue", self._slurm_id)
-        except slurm.SlurmError as error:
-            self._finish(failure("stopped", f"The job could not be requeued: {error}"))
-        return None
-
-    def _is_cancelled(self) -> bool:
-        return self._spec.id in self._batch_folder.cancelled()
-
-    def _has_succeeded(self) -> bool:
-        return self._folder.result.exists() and JobResult.read(self._folder.result).succeeded
-
-    def _progress(self) -> tuple[int, float | None]:
-        row = last_metrics(self._folder.metrics)
-        return row.get("step", -1) + 1, row.get("rollout/reward_mean")
-
-    def _save(self, **fields: object) -> None:
-        self._record.update(fields)
-        replace_record(self._folder.root / ATTEMPT_FILE, self._record)

@@ -5,6 +5,7 @@ Standard library only, because this package is imported inside the image too.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -18,6 +19,11 @@ RESULT_VERSION = 1
 # The runner's exit status after SIGUSR2 made it save and stop: the job wants to be requeued.
 EXIT_INTERRUPTED = 75
 
+MEND_RUN = (
+    "Restore the file, or remove the job's result.json and `rollcall retry` it: it resumes from its last checkpoint, "
+    "and its trained model stays."
+)
+
 
 class UserError(Exception):
     """A mistake that the user can mend. Its message holds the place, the cause and the fix; no traceback is shown."""
@@ -25,7 +31,7 @@ class UserError(Exception):
 
 @dataclass(frozen=True)
 class JobSpec:
-    """All that the runner knows about a job."""
+    """All that the runner knows about a job. A stored job's runner refuses a new field: add to `provenance`."""
 
     id: str
     key: str
@@ -64,6 +70,11 @@ class JobResult:
     summary: dict[str, Any] = field(default_factory=dict)
     version: int = RESULT_VERSION
 
+    def __post_init__(self) -> None:
+        is_typed = isinstance(self.summary, dict) and isinstance(self.error, str | None)
+        if self.status not in ("succeeded", "failed") or not is_typed:
+            raise ValueError("its status, error or summary is none that a job writes")
+
     @property
     def succeeded(self) -> bool:
         return self.status == "succeeded"
@@ -99,10 +110,17 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, Any]]:
         """The complete lines of metrics.jsonl; a line still being written is left out."""
         try:
-            text = self.metrics.read_text(encoding="utf-8")
+            lines = self.metrics.read_bytes().split(b"\n")[:-1]
         except FileNotFoundError:
             return []
-        return [json.loads(line) for line in text.split("\n")[:-1]]
+        return [_metrics_row(line, f"{self.metrics}:{number}") for number, line in enumerate(lines, 1)]
+
+
+def _metrics_row(line: bytes, place: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
+            return row
+    raise UserError(f"{place}: this line is no step's metrics. {MEND_RUN}")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -143,4 +161,4 @@ def _from_file(kind: Any, path: Path, newest: int) -> Any:
             raise UserError(f"{path}: format version {fields['version']} is newer than this Rollcall. Upgrade it.")
         return kind(**fields)
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path}: cannot be read ({error}). Submit the job again to rewrite it.") from error
+        raise UserError(f"{path}: cannot be read ({error}). {MEND_RUN}") from error

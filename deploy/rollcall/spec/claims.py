@@ -5,9 +5,11 @@ Standard library only, because this file is imported inside the image too.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from rollcall.spec import RunFolder
 
@@ -43,5 +45,10 @@ def holds_claim(folder: RunFolder, name: str) -> bool:
 def require_claim(folder: RunFolder) -> None:
     """The runner calls it before it writes. One that was started by hand has no claim to lose."""
     if (name := os.environ.get(CLAIM_VARIABLE)) and not holds_claim(folder, name):
+        give_way(folder)
+
+
+def give_way(folder: RunFolder) -> NoReturn:
+    with contextlib.suppress(OSError):  # whoever read the output may be dead
         print(f"{folder.root} has moved, or a newer attempt has claimed it. This one stops.", file=sys.stderr)
-        raise Superseded(EXIT_SUPERSEDED)
+    raise Superseded(EXIT_SUPERSEDED)

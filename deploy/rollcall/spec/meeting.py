@@ -5,7 +5,8 @@
 | `begun`, `over` | the first node's supervisor | that spec.json is written; that the other nodes are to leave |
 | `left-NODE` | each other supervisor | that its node has nothing of the job left |
 | `address-NODE` | each runner | how its node is reached |
-| `rendezvous` | the first runner | where torch's store listens |
+| `rendezvous` | the first runner | the first node's address, once all nodes have arrived |
+| `store/` | the ranks | torch's store |
 | `cause` | whoever fails first | why the job ends |
 | `stalled` | the first node's supervisor | that the job makes no progress |
 | `place-RANK` | each rank, in answer | what it is doing |
