@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from rollcall.checks.submission import plan_jobs
 from rollcall.cli.findings import print_findings
 from rollcall.cli.selection import add_selection_options, selection_from
+from rollcall.cluster.exclusion import why_exclusive
 from rollcall.spec.memory import GIB
 from rollcall.sweep.job import Job
 from rollcall.wording import plural, printable
@@ -37,11 +38,17 @@ def run(args: argparse.Namespace) -> int:
 
 def _record(job: Job) -> dict[str, object]:
     record = {name: getattr(job.spec, name) for name in ("id", "key", "scenario", "gpus", "nodes", "settings")}
+    if reason := _why_exclusive(job):
+        record["exclusive"] = reason
     if job.fit:
         phases = {name: round(sum(terms.values()) / GIB, 1) for name, terms in job.fit.memory.phases().items()}
         host = round(job.fit.host_bytes / GIB, 1)
         record["memory"] = {"gpu_gib": phases, "host_gib": host, "fits": job.fit.shortfall() is None}
     return record
+
+
+def _why_exclusive(job: Job) -> str | None:
+    return why_exclusive(job.spec, job.runner) if job.runner else None
 
 
 def _memory(job: Job) -> str:
@@ -59,12 +66,15 @@ def _table(jobs: list[Job]) -> Iterator[str]:
             yield printable(_heading(job))
         limit = "{}:{:02}".format(*divmod(job.time_limit_minutes, 60)) + "h"
         sizes = f"{job.spec.gpus:>4}  {job.spec.nodes:>5}  {limit:>6}  {job.gpu_hours:>9,.1f}"
-        yield f"  {job.id:<{width}}  {sizes}  {_memory(job) * estimated}{printable(job.label)}".rstrip()
+        label = f"{printable(job.label)} {'(exclusive)' * bool(_why_exclusive(job))}".strip()
+        yield f"  {job.id:<{width}}  {sizes}  {_memory(job) * estimated}{label}".rstrip()
     entries = plural(len({job.spec.key for job in jobs}), "entry", "entries")
     hours = sum(job.gpu_hours for job in jobs)
     yield f"\n{plural(len(jobs), 'job')} of {entries}: at most {hours:,.1f} GPU-hours, at their time limits."
     if any(job.fit and job.fit.shortfall() for job in jobs):
         yield "A job marked ! cannot fit. `rollcall check` gives the sum, and settings that would."
+    for reason in dict.fromkeys(filter(None, map(_why_exclusive, jobs))):
+        yield f"Slurm keeps other users off the nodes of a job marked exclusive: {reason}."
     if any(job.provisional for job in jobs):
         yield "A provisional id lacks a digest, a revision or a large model's hash. `submit` resolves them."
 

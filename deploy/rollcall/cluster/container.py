@@ -16,6 +16,7 @@ from rollcall.config.runner import Runner
 from rollcall.registry.resolved import hf_home
 from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.spec.claims import CLAIM_VARIABLE
+from rollcall.spec.exposure import SHARED_NETWORK_VARIABLE
 from rollcall.spec.masking import NAMED_VARIABLE
 
 _PASSED = re.compile(
@@ -99,7 +100,7 @@ class Container:
             RunFolder(run).targets.mkdir(exist_ok=True)
             mounts.append(_same_path(RunFolder(run).targets, "rw"))
         variables = hub_folders | {"HOME": self.home, **RUNNER_VARIABLES}
-        variables |= {NAMED_VARIABLE: " ".join(self.runner.env), CLAIM_VARIABLE: os.environ.get(CLAIM_VARIABLE, "")}
+        variables |= {name: os.environ.get(name, "") for name in _OF_ATTEMPT}
         command = ["sh", "-c", _ENTER, "sh", spec.project_dir, f"{code}:{self.overlay / _PACKAGES}"]
         command += [f"{name}={value}" for name, value in variables.items()]
         return self._start([*command, "python3", *arguments], mounts, gpus=spec.gpus > 0)
@@ -128,6 +129,7 @@ class Container:
         }
 
 
+_OF_ATTEMPT = (NAMED_VARIABLE, CLAIM_VARIABLE, SHARED_NETWORK_VARIABLE)
 _HUB_CACHES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE")
 # The safe path keeps a project's own files, such as a random.py, from hiding the libraries.
 RUNNER_VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1"}

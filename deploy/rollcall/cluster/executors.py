@@ -16,6 +16,7 @@ from rollcall.cluster import slurm
 from rollcall.cluster.batch import Batch
 from rollcall.cluster.batch_folder import BatchFolder
 from rollcall.cluster.deadline import base_warning_s
+from rollcall.cluster.exclusion import why_exclusive
 from rollcall.cluster.host_code import copy_host_code, host_code
 from rollcall.cluster.task import run_slurm_job
 
@@ -84,6 +85,8 @@ def sbatch_script(folder: BatchFolder, batch: Batch) -> str:
 def _job_options(folder: BatchFolder, batch: Batch) -> dict[str, Any]:
     options = {"job-name": slurm.job_name(folder.name), "time": batch.minutes, "requeue": True, **batch.sbatch}
     options["nodes"] = batch.specs[0].nodes
+    if why_exclusive(batch.specs[0], batch.runner):
+        options["exclusive"] = "user"
     if len(batch.specs) > 1:
         throttle = f"%{batch.runner.max_parallel}" if batch.runner.max_parallel else ""
         options["array"] = f"0-{len(batch.specs) - 1}{throttle}"

@@ -16,6 +16,7 @@ from rollcall.cluster.snapshot import SnapshotFolder
 from rollcall.cluster.store import Store
 from rollcall.spec import JobSpec, RunFolder
 from rollcall.spec.claims import CLAIM_VARIABLE
+from rollcall.spec.exposure import SHARED_NETWORK_VARIABLE
 from rollcall.spec.masking import NAMED_VARIABLE
 from rollcall.spec.meeting import Meeting
 
@@ -23,6 +24,7 @@ from rollcall.spec.meeting import Meeting
 def enter(batch: Batch) -> None:
     """Sets up this process for the batch's work. The runner inherits it."""
     os.environ[NAMED_VARIABLE] = " ".join(batch.runner.env)
+    os.environ[SHARED_NETWORK_VARIABLE] = "" if batch.runner.private_network else "1"
     os.environ.pop(CLAIM_VARIABLE, None)  # of a job that submitted this one
 
 

@@ -14,12 +14,13 @@ from rollcall.cluster import executors, gating, slurm
 from rollcall.cluster.batch import Batch, Gate
 from rollcall.cluster.batch_folder import BatchFolder
 from rollcall.cluster.cancelling import displace
+from rollcall.cluster.exclusion import why_exclusive
 from rollcall.cluster.launching import container_of
 from rollcall.cluster.ledger import JobInfo, Ledger
 from rollcall.cluster.resources import Site, import_options
 from rollcall.cluster.states import JobState, job_states
 from rollcall.cluster.task import run_import_job
-from rollcall.spec import UserError
+from rollcall.spec import JobSpec, UserError
 
 WITHOUT_RESULT = frozenset(("unsubmitted", "lost", "cancelled", "blocked"))
 
@@ -86,8 +87,12 @@ class Submission:
 
     def _split(self, batch: Batch) -> Iterator[Batch]:
         size = self._site.array_size if batch.specs and batch.runner.executor == "slurm" else len(batch.specs) or 1
-        for start in range(0, len(batch.specs), size):
-            yield dataclasses.replace(batch, specs=batch.specs[start : start + size])
+        alike: dict[bool, list[JobSpec]] = {}
+        for spec in batch.specs:  # an array has one set of options
+            alike.setdefault(bool(why_exclusive(spec, batch.runner)), []).append(spec)
+        for specs in alike.values():
+            for start in range(0, len(specs), size):
+                yield dataclasses.replace(batch, specs=specs[start : start + size])
 
     def _claim(self) -> list[tuple[BatchFolder, Batch]] | None:
         """None if things have changed since we looked."""

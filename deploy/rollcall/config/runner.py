@@ -30,6 +30,7 @@ class Runner:
     import_partition: str | None = None
     mounts: tuple[str, ...] = ()
     env: tuple[str, ...] = ()
+    private_network: bool = True
     sbatch: Mapping[str, str | int | bool] = field(default_factory=dict, hash=False)
     monitoring: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
