@@ -55,7 +55,9 @@ def row(name: str, pairs: Pairs, measure: Callable[[Sample], float]) -> str:
     return f"| {name} | {len(pairs)} | {means} | {change} | {p:.2g} |"
 
 
-def table(pairs: Pairs) -> list[str]:
+def table(every: Pairs) -> list[str]:
+    pairs = [pair for pair in every if not any(sample.get("failure") for sample in pair)]
+    left_out = len(every) - len(pairs)
     finished = [pair for pair in pairs if all(map(is_finished, pair))]
     marked = [pair for pair in pairs if all(map(is_marked, pair))]
     gained = [before for before, after in pairs if is_right(after) and not is_right(before)]
@@ -74,6 +76,7 @@ def table(pairs: Pairs) -> list[str]:
         "",
         f"{len(gained)} became right, of which {sum(map(has_the_number, gained))} already had the number. "
         f"{len(lost)} became wrong, of which {sum(map(has_the_number, lost))} still have it.",
+        *[f"Left out, since a sample failed and has no score: {left_out}."] * bool(left_out),
     ]
 
 

@@ -16,6 +16,7 @@ from tests.support.runs import (
     write_lines,
     write_run,
 )
+from tests.support.sweeps import SweepProject
 
 from rollcall.evidence.gates import judge_gate
 from rollcall.evidence.report import page
@@ -93,3 +94,23 @@ def test_no_damage_ends_in_a_traceback(project, runs, monkeypatch, data):
     path = data.draw(st.sampled_from(sorted(runs[1].rglob("*.json*"))))
     place = data.draw(st.sampled_from(list(places(first_record(path)))))
     survives(project, runs, path, place, data.draw(st.sampled_from(VALUES)))
+
+
+@pytest.mark.slow
+def test_the_advice_on_a_damaged_file_runs_only_its_job_again(tmp_path):
+    def reported():
+        return {job["id"]: job for job in json.loads(project.rollcall("report", "--json", "*"))["jobs"]}
+
+    project = SweepProject(tmp_path / "project").configure(jobs=2)
+    project.rollcall("run")
+    damaged, sound = (whole := reported())
+    for name in ("metrics.jsonl", "result.json"):
+        path = project.runs / damaged / name
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+        jobs = reported()
+        assert (jobs[damaged]["state"], jobs[damaged]["steps"], jobs[sound]) == ("unreadable", None, whole[sound])
+        assert "move the job's folder away" in jobs[damaged]["note"]
+        path.parent.rename(tmp_path / name)
+        project.rollcall("retry", "--wait", damaged)
+        assert [(job["state"], job["steps"]) for job in reported().values()] == [("succeeded", 3)] * 2
+    assert len(project.starts(sound)) == 1

@@ -63,3 +63,5 @@ def test_a_gain_in_form_is_told_from_one_in_working():
     assert [float(cell) for cell in rows["form: marks its answer"]] == [3, 0.333, 1]
     assert rows["working: right, where both marked it"][0] == " 1 "
     assert table(pairs)[-1].startswith("2 became right, of which 1 already had the number. 1 became wrong, of which 0")
+    failed = (right, sample("So", None) | {"failure": "the reward raised"})
+    assert table([*pairs, failed]) == [*table(pairs), "Left out, since a sample failed and has no score: 1."]

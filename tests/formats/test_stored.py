@@ -44,7 +44,8 @@ def test_run_folders_and_reports(stored, tmp_path):
     assert (len(bundles), stored.run("verify", *bundles).status) == (4, 0)
     report = json.loads(stored.run("report", "--json").out)
     trained, replayed, served = report["jobs"]
-    assert (trained["steps"], trained["note"], report["learning"][0]["prompts"]) == (3, "", 2)
+    assert (trained["steps"], trained["state"], report["learning"][0]["prompts"]) == (3, "outdated", 2)
+    assert trained["note"] == "the evaluation scored the training file (since corrected)"
     assert replayed["latency_p50_s"] > 0 and served["serving"][0]["output_tokens_per_s"] == 80
 
     assert (

@@ -20,7 +20,7 @@ from rollcall.spec import RunFolder, UserError, write_atomically
 from rollcall.spec.manifest import MANIFEST_FILE, MANIFEST_VERSION, file_entry, listed, write_manifest
 from rollcall.sweep.readers import make_folder, readers_of
 
-REPORT_VERSION = 1
+REPORT_VERSION = 2
 PAGE = "report.html"
 _FILES = (PAGE, "report.md", "jobs.csv", "report.json")
 _LIBRARIES = ("rollcall", "numpy", "scipy", "matplotlib", "jinja2", "msgspec")
