@@ -52,7 +52,18 @@ def table(states: Sequence[JobState], most: int | None = None) -> str:
 _URGENCY = {
     state: rank
     for rank, state in enumerate(
-        ("failed", "lost", "blocked", "running", "unsubmitted", "pending", "cancelled", "private", "succeeded")
+        (
+            "failed",
+            "lost",
+            "blocked",
+            "running",
+            "unsubmitted",
+            "pending",
+            "cancelled",
+            "private",
+            "outdated",
+            "succeeded",
+        )
     )
 }
 
@@ -79,6 +90,7 @@ def _counts(state: JobState) -> dict[str, int]:
 
 def _note(state: JobState) -> str:
     note = state.failure.kind if state.failure else state.reason or ""
+    note = "" if state.state == "outdated" else note  # `outdated_text` has room for it
     counts = (f"{text} {count:,}" for text, count in _counts(state).items())
     note = ", ".join(filter(None, [note, *counts]))
     return f"{note} (gate skipped by {state.gate_skipped_by})".lstrip() if state.gate_skipped_by else note
@@ -102,6 +114,12 @@ def as_json(store: Store, state: JobState) -> dict[str, Any]:
         "gate_skipped_by": state.gate_skipped_by,
         "folder": f"{store.root}/{job.id}",
     }
+
+
+def outdated_text(states: Sequence[JobState]) -> str:
+    reasons = Counter(state.reason for state in states if state.state == "outdated")
+    lines = [f"  {reason} ({plural(count, 'job')})" for reason, count in reasons.most_common(_MOST_EXPLAINED)]
+    return "\n".join(["Outdated:", *lines, "`rollcall submit --rerun-outdated` runs these anew."]) if lines else ""
 
 
 def failures_text(states: Sequence[JobState]) -> str:
@@ -173,4 +191,5 @@ def result_text(store: Store, state: JobState) -> str:
         rows[names.get(key, key.replace("_", " "))] = f"{value:.6g}" if isinstance(value, float) else str(value)
     rows["run folder"] = str(folder.root)
     width = max(map(len, rows))
-    return "\n".join([f"{title(state)} succeeded:", *(f"  {name:{width}}  {text}" for name, text in rows.items())])
+    heading = f"{title(state)} {'succeeded' if state.state == 'succeeded' else 'is outdated'}:"
+    return "\n".join([heading, *(f"  {name:{width}}  {text}" for name, text in rows.items())])

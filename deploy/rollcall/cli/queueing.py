@@ -15,6 +15,7 @@ from rollcall.cluster.batch import Batch, Gate
 from rollcall.cluster.cancelling import cancel
 from rollcall.cluster.gating import judge
 from rollcall.cluster.ledger import JobInfo, Ledger
+from rollcall.cluster.outdated import with_outdated
 from rollcall.cluster.states import JobState
 from rollcall.cluster.submission import Submission
 from rollcall.spec import UserError
@@ -82,7 +83,7 @@ def queue(ledger: Ledger, submission: Submission, wait: bool, with_steps: bool, 
                 print(f"rollcall: not queued: {batch_text(batch)}. The gate says {verdict}. {advice}", file=sys.stderr)
             print(f"Follow with: rollcall status {outcome.sweep}")
             return 1 if outcome.refused or outcome.blocked else 0
-        status = _sum_up(ledger, progress.follow())
+        status = _sum_up(ledger, with_outdated(ledger, progress.follow()))
         return max([status, *(_judge(ledger, gate.with_jobs(submission.replaced)) for gate in gates)])
     except KeyboardInterrupt:
         if wait:
@@ -120,6 +121,6 @@ def _sum_up(ledger: Ledger, states: list[JobState]) -> int:
     if len(states) > 1 or states[0].state not in ("succeeded", "failed"):
         print(f"\n{job_text.tally(states)}")
     sys.stdout.flush()
-    if causes := job_text.failures_text(states):
+    for causes in filter(None, (job_text.outdated_text(states), job_text.failures_text(states))):
         print(f"\n{causes}", file=sys.stderr)
     return 0 if len(succeeded) == len(states) else 1

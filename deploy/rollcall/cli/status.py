@@ -8,6 +8,7 @@ import json
 from rollcall.cli import job_text
 from rollcall.cli.targets import add_targets, targeted
 from rollcall.cli.watching import Progress
+from rollcall.cluster.outdated import with_outdated
 from rollcall.cluster.states import job_states
 
 _MOST_ROWS = 50
@@ -26,13 +27,14 @@ def run(args: argparse.Namespace) -> int:
         states = Progress(ledger, jobs, with_steps=False, quiet=args.json).follow()
     else:
         states = job_states(ledger, jobs)
+    states = with_outdated(ledger, states)
     if args.json:
         print(json.dumps([job_text.as_json(ledger.store, state) for state in states]))
     else:
         print(job_text.table(states, None if args.all else _MOST_ROWS))
         print(f"\n{'' if args.targets else f'{ledger.last_sweep}, '}{job_text.tally(states)}")
-        if len(states) == 1 and states[0].state == "succeeded":
+        if len(states) == 1 and states[0].state in ("succeeded", "outdated"):
             print(f"\n{job_text.result_text(ledger.store, states[0])}")
-        if causes := job_text.failures_text(states):
+        for causes in filter(None, (job_text.outdated_text(states), job_text.failures_text(states))):
             print(f"\n{causes}")
     return 1 if any(state.failure for state in states) else 0

@@ -28,6 +28,7 @@ from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, UserError
 from rollcall.spec.claims import CLAIM_VARIABLE, give_way
 from rollcall.spec.masking import Masker
 from rollcall.spec.meeting import Meeting
+from rollcall.sweep.readers import make_folder
 
 MOST_STALLS = 3  # attempts in a row that may end without a new step
 LEAVING_S = 60  # for the other nodes to end their ranks and say so
@@ -46,6 +47,7 @@ class Attempt:
         self._batch = batch_folder.read()
         self._spec = self._batch.specs[index]
         self._folder = self._store.run(self._spec.id)
+        make_folder(self._folder.root, self._spec.provenance.get("readers"))
         self._log = self._store.log(self._spec.id)
         self._meeting = Meeting(self._folder, name)
         self._status: int | None = None

@@ -15,6 +15,7 @@ from rollcall.cluster.records import Damaged, Record, create_record, names_in, r
 from rollcall.cluster.store import Store
 from rollcall.config.runner import Runner
 from rollcall.spec import JobSpec
+from rollcall.sweep.readers import make_folder, narrowest
 
 _RESUBMIT = "`rollcall submit --rerun-failed` queues its jobs from the configs, and they resume."
 
@@ -35,7 +36,7 @@ class BatchFolder:
         self.store = Store(path.parents[2])
 
     def write(self, batch: Batch, cluster: str | None = None) -> None:
-        self.path.mkdir(parents=True)
+        make_folder(self.path, narrowest(spec.provenance.get("readers") for spec in batch.specs))
         fields = vars(batch) | {"runner": vars(batch.runner), "specs": [vars(spec) for spec in batch.specs]}
         replace_record(self.record, fields | {"after": batch.after and vars(batch.after), "cluster": cluster})
 

@@ -11,6 +11,8 @@ from rollcall.cluster.records import Damaged
 from rollcall.cluster.relocation import relocated
 from rollcall.cluster.states import job_states
 from rollcall.cluster.submission import WITHOUT_RESULT, Submission
+from rollcall.spec import UserError
+from rollcall.spec.uncopied import check_unchanged
 
 RETRIED = WITHOUT_RESULT | {"failed"}
 
@@ -26,8 +28,28 @@ def retry(ledger: Ledger, jobs: list[JobInfo], project: Path) -> tuple[Submissio
             candidates.append(relocated(_stored(claim, its), ledger.store, project))
         except Damaged as error:
             if stuck := [state.job.id for state in job_states(ledger, its) if state.state in RETRIED]:
-                problems.append(f"{stuck[0]}{f' and {len(stuck) - 1:,} more' if stuck[1:] else ''}: {error}")
-    return Submission(ledger, jobs, candidates, RETRIED, ledger.site), problems
+                problems.append(f"{_named(stuck)}: {error}")
+    submission = Submission(ledger, jobs, candidates, RETRIED, ledger.site)
+    if doomed := _with_changed_inputs(ledger, submission.batches):
+        problems += [f"{_named(ids)}: {cause}" for cause, ids in doomed.items()]
+        sound = {job.id for job in jobs}.difference(*doomed.values())
+        submission = Submission(ledger, jobs, [batch.only(sound) for batch in candidates], RETRIED, ledger.site)
+    return submission, problems
+
+
+def _with_changed_inputs(ledger: Ledger, batches: list[Batch]) -> dict[str, list[str]]:
+    """The jobs that would stop as they start, by the cause."""
+    found: dict[str, list[str]] = {}
+    for spec in (spec for batch in batches for spec in batch.specs):
+        try:
+            check_unchanged(spec, ledger.store.run(spec.id))
+        except UserError as error:
+            found.setdefault(str(error), []).append(spec.id)
+    return found
+
+
+def _named(ids: list[str]) -> str:
+    return f"{ids[0]}{f' and {len(ids) - 1:,} more' if ids[1:] else ''}"
 
 
 def _stored(claim: Claim | None, jobs: list[JobInfo]) -> Batch:

@@ -11,6 +11,7 @@ from rollcall.cluster.processes import host_name
 from rollcall.cluster.supervisor import OutOfTime, Stopped, Supervisor
 from rollcall.spec import EXIT_INTERRUPTED, UserError
 from rollcall.spec.meeting import Meeting
+from rollcall.sweep.readers import make_folder
 
 
 class Follower:
@@ -19,6 +20,7 @@ class Follower:
         self._spec = spec = self._batch.specs[index]
         enter(self._batch)
         self._folder = self._store.run(spec.id)
+        make_folder(self._folder.root, spec.provenance.get("readers"))
         self._meeting = Meeting(self._folder, attempt)
         log, minutes = self._store.log(spec.id, node), self._batch.minutes
         self._supervisor = Supervisor(spec, self._folder, log, minutes, self._cancellation)

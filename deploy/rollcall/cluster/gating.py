@@ -19,8 +19,9 @@ from rollcall.cluster.states import JobState, job_states
 from rollcall.cluster.store import Store
 from rollcall.config.project import Project
 from rollcall.registry.resolved import Resolved
-from rollcall.spec import UserError
+from rollcall.spec import JobSpec, UserError
 from rollcall.sweep.job import Job, build_jobs
+from rollcall.sweep.outdated import Present, why_outdated
 from rollcall.sweep.select import Selection, select
 
 if TYPE_CHECKING:
@@ -75,6 +76,10 @@ def judge(store: Store, gate: Gate, show: Callable[[GateReport], None] = lambda 
         return {"verdict": "inconclusive", "reason": reason}
     try:
         results = {folder.root.name: read_result(folder.root, read_attempt(folder.root)) for folder in folders}
+        present = Present(store.project) if store.project else None
+        for folder in folders:
+            if why := why_outdated(JobSpec.read(folder.spec), folder, present):
+                return {"verdict": "inconclusive", "reason": f"{folder.root.name} is outdated: {why}"}
         report = judge_gate(gate.rule, [folder.root for folder in folders]) if gate.rule else None
     except UserError as error:  # a damaged file holds back only the jobs that wait for this gate
         return {"verdict": "inconclusive", "reason": str(error)}

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import dataclasses
 
 from rollcall.cluster.ledger import Ledger
+from rollcall.cluster.states import JobState
 from rollcall.cluster.stored_specs import StoredSpecs
 from rollcall.sweep.outdated import Present, why_outdated
+from rollcall.wording import printable
 
 
-def outdated_jobs(ledger: Ledger, job_ids: Iterable[str]) -> dict[str, str]:
-    """Each with the reason. Inputs are held against the project that the command was given in."""
+def with_outdated(ledger: Ledger, states: list[JobState]) -> list[JobState]:
+    """Successes that no longer stand become `outdated`. Inputs are held against the project of the command."""
     specs, store = StoredSpecs(ledger), ledger.store
     present = Present(store.project) if store.project else None
-    found = {
-        job_id: why_outdated(spec, store.run(job_id), present) for job_id in job_ids if (spec := specs.get(job_id))
-    }
-    return {job_id: reason for job_id, reason in found.items() if reason}
+
+    def judged(state: JobState) -> JobState:
+        spec = specs.get(state.job.id) if state.state == "succeeded" else None
+        reason = spec and why_outdated(spec, store.run(state.job.id), present)
+        return dataclasses.replace(state, state="outdated", reason=printable(reason)) if reason else state
+
+    return [*map(judged, states)]

@@ -22,7 +22,18 @@ from rollcall.cluster.records import Damaged, Record, names_in
 from rollcall.cluster.store import Store
 from rollcall.cluster.tails import last_metrics, tail
 
-STATES = ("running", "pending", "failed", "lost", "blocked", "unsubmitted", "cancelled", "private", "succeeded")
+STATES = (
+    "running",
+    "pending",
+    "failed",
+    "lost",
+    "blocked",
+    "unsubmitted",
+    "cancelled",
+    "private",
+    "outdated",
+    "succeeded",
+)
 _FULL_BYTES = 2**20
 
 

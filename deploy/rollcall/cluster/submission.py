@@ -17,6 +17,7 @@ from rollcall.cluster.cancelling import displace
 from rollcall.cluster.exclusion import why_exclusive
 from rollcall.cluster.launching import container_of
 from rollcall.cluster.ledger import JobInfo, Ledger
+from rollcall.cluster.outdated import with_outdated
 from rollcall.cluster.resources import Site, import_options
 from rollcall.cluster.states import JobState, job_states
 from rollcall.cluster.task import run_import_job
@@ -53,7 +54,7 @@ class Submission:
 
     @property
     def left_alone(self) -> Counter[str]:
-        return Counter(state.state for state in self._states if not self._wants(state))
+        return Counter(state.state for state in with_outdated(self._ledger, self._states) if not self._wants(state))
 
     def substitute(self, twins: dict[str, JobInfo]) -> None:
         self.jobs = [twins.get(job.id, job) for job in self.jobs]

@@ -14,7 +14,4 @@ def mark_outdated(runs: Iterable[Run], project: Path, runs_folder: Path) -> None
     present, own = Present(project), runs_folder.resolve()
     for run in runs:
         is_own = run.folder.root.parent.resolve() == own
-        try:
-            run.outdated = why_outdated(run.spec, run.folder, present if is_own else None) or ""
-        except (TypeError, LookupError, AttributeError, ValueError) as error:
-            run.outdated = f"its spec.json is damaged, and does not tell what it ran on ({error!r})"
+        run.outdated = why_outdated(run.spec, run.folder, present if is_own else None) or ""

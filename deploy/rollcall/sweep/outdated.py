@@ -76,7 +76,10 @@ class Present:
 def why_outdated(spec: JobSpec, folder: RunFolder, project: Path | Present | None) -> str | None:
     """Without a project, only corrected faults are known."""
     present = Present(project) if isinstance(project, Path) else project
-    return reason_text(present.changes(spec, folder) if present else [], faults_of(spec, folder))
+    try:
+        return reason_text(present.changes(spec, folder) if present else [], faults_of(spec, folder))
+    except (TypeError, LookupError, AttributeError, ValueError) as error:
+        return f"its spec.json is damaged, and does not tell what it ran on ({error!r})"
 
 
 def reason_text(changed: list[str], faults: list[str]) -> str | None:
