@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import functools
 import importlib
 import logging
@@ -10,14 +11,19 @@ import socket
 from pathlib import Path
 
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, RunFolder, UserError
+from rollcall.spec.claims import require_claim
 from rollcall.spec.limits import rank_count, unsupported_job
+from rollcall.spec.masking import own_masker
 from rollcall.spec.meeting import Meeting
+from rollcall.spec.uncopied import check_unchanged
 from rollcall_runner.environment import log_to_stdout, prepare_environment, private_folder
 from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.interrupts import TimeWarning, exit_on_termination, exit_soon
+from rollcall_runner.masked_output import mask_own_output
 from rollcall_runner.node import Node, NotMet, Rendezvous
 from rollcall_runner.ranks import Outcome, run_ranks
 from rollcall_runner.telemetry.manifest import write_manifest
+from rollcall_runner.user_reads import note_reads
 from rollcall_runner.whereabouts import answer_when_stalled
 
 log = logging.getLogger("rollcall_runner")
@@ -28,6 +34,7 @@ def main() -> int:
     exit_on_termination()
     args = _arguments()
     folder = RunFolder(args.folder.resolve())
+    mask_own_output()
     log_to_stdout()
     try:
         spec = JobSpec.read(folder.spec)
@@ -41,12 +48,15 @@ def main() -> int:
         result = _run_job(spec, folder, args, time_warning)
         return EXIT_INTERRUPTED if result is None else _exit_status(result)
     if not (result and result.succeeded):
+        require_claim(folder)
         folder.result.unlink(missing_ok=True)
         result = _run_job(spec, folder, args, time_warning)
         if result is None:
-            log.info("Saved, and stopped for the time limit.")
+            log.info("Saved, and stopped on request.")
             return EXIT_INTERRUPTED
-        result.write(folder.result)
+        require_claim(folder)
+        JobResult(**own_masker().json(dataclasses.asdict(result))).write(folder.result)
+    require_claim(folder)
     write_manifest(spec, folder)
     return _exit_status(result)
 
@@ -73,9 +83,13 @@ def _run_job(spec: JobSpec, folder: RunFolder, args: argparse.Namespace, time_wa
     node = Node(spec, args.node, Meeting(folder, args.meeting) if args.meeting else None)
     prepare_environment(spec.gpus, rank_count(spec), spec.nodes)
     try:
-        rendezvous = node.meet(args.address, warned=lambda: time_warning.received)
+        if not args.node:
+            check_unchanged(spec, folder)
+        rendezvous = node.meet(args.address, folder, warned=lambda: time_warning.received)
     except NotMet:
         return node.failure_elsewhere()
+    except UserError as error:
+        return node.blame(_users_mistake(spec, str(error)))
     except JobError as error:
         return node.blame(JobResult("failed", str(error)))
     with private_folder() as private:
@@ -100,6 +114,7 @@ def _run_rank(
         log.setLevel(logging.ERROR)
     if node.meeting:
         answer_when_stalled(node.meeting, rank)
+    note_reads(spec, folder, rank)
     try:
         if spec.scenario != "rl":
             from rollcall_runner.bench.job import run_benchmark

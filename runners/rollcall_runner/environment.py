@@ -31,6 +31,7 @@ def log_to_stdout() -> None:
 
 def prepare_environment(gpus: int, ranks: int, nodes: int) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # its port would describe the job to anyone on the node
     if ranks > 1:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) * nodes // ranks)))
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's sequence parallelism counts on it

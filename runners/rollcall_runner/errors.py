@@ -5,5 +5,9 @@ class JobError(Exception):
     """The job cannot go on, for a cause that the message gives in full; no traceback is shown."""
 
 
+class NotFinite(JobError):
+    """Every trainer rank raises it at the same point."""
+
+
 class ChildDied(BaseException):
     """A server of the job ended. It is raised wherever the main thread is, so no `except Exception` may catch it."""

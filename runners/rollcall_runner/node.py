@@ -7,20 +7,19 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
-from rollcall.spec import JobResult, JobSpec
+from rollcall.spec import JobResult, JobSpec, RunFolder
 from rollcall.spec.limits import rank_count
+from rollcall.spec.masking import own_masker
 from rollcall.spec.meeting import Meeting, Note
 from rollcall_runner.errors import JobError
 
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Where torch's store listens. The first node holds its socket from the start, so no other job takes the port."""
-
-    host: str
-    port: int
-    listener: socket.socket | None
+    host: str  # the first node's address
+    store: Path  # a folder that all nodes see
 
 
 class NotMet(Exception):
@@ -33,31 +32,34 @@ class Node:
         share = rank_count(spec) // spec.nodes
         self.ranks = range(number * share, (number + 1) * share)
 
-    def meet(self, address: str, warned: Callable[[], bool]) -> Rendezvous | None:
+    def meet(self, address: str, folder: RunFolder, warned: Callable[[], bool]) -> Rendezvous | None:
         """Waits for the other nodes, if there are any. `address` is the name or number by which they reach this one."""
         if self._count == 1 or not self.meeting:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             return None
         self.meeting.post(f"address-{self.number}", address=address)
         peer = self._await(f"address-{0 if self.number else 1}", warned)["address"]
-        family, own = _own_address(peer)
+        own = _own_address(peer)
         if interface := _interface_of(own):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        # NCCL's monitor would ask the store every second, from a thread that must not wait for the interpreter.
+        os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
+        store = folder.logs / "attempts" / self.meeting.name / "store"
         if self.number:
-            note = self._await("rendezvous", warned)
-            return Rendezvous(note["host"], note["port"], None)
+            return Rendezvous(self._await("rendezvous", warned)["host"], store)
         for other in range(2, self._count):
             self._await(f"address-{other}", warned)
-        listener = socket.create_server((own, 0), family=family, backlog=socket.SOMAXCONN)
-        self.meeting.post("rendezvous", host=own, port=listener.getsockname()[1])
-        return Rendezvous(own, listener.getsockname()[1], listener)
+        self.meeting.post("rendezvous", host=own)
+        return Rendezvous(own, store)
 
     def blame(self, failure: JobResult) -> JobResult:
         """Tells the other nodes of a failure here, and gives the job's first."""
         if self._count == 1 or not self.meeting:
             return failure
         try:
-            note = self.meeting.post("cause", error=f"node {self.number} ({socket.gethostname()}): {failure.error}")
+            error = own_masker().text(f"node {self.number} ({socket.gethostname()}): {failure.error}")
+            note = self.meeting.post("cause", error=error)
         except OSError:  # a full disk, which is then the likely cause too
             return failure
         return JobResult("failed", note["error"])
@@ -75,13 +77,13 @@ class Node:
         return note
 
 
-def _own_address(peer: str) -> tuple[socket.AddressFamily, str]:
+def _own_address(peer: str) -> str:
     """The one that leads to `peer`. A node's own name will not do: many systems resolve it to loopback."""
     try:
         family, kind, _, _, target = min(socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM))  # IPv4 first
         with socket.socket(family, kind) as probe:
             probe.connect(target)  # this only looks the route up: nothing is sent
-            return family, probe.getsockname()[0]
+            return probe.getsockname()[0]
     except OSError as error:
         raise JobError(
             f"cannot reach the job's other node {peer} ({error.strerror}). Its NodeAddr in Slurm must resolve on "

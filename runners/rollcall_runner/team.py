@@ -1,4 +1,4 @@
-"""The processes of one job, one for each GPU, and the small objects that they pass among themselves."""
+"""The processes of one job, one for each GPU, and the values that they pass among themselves, as JSON."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from rollcall_runner.folder_store import FolderStore
+from rollcall_runner.no_pickles import send_objects_as_json
 from rollcall_runner.node import Rendezvous
+from rollcall_runner.setbacks import Halted, Setbacks
 
 T = TypeVar("T")
 # Ranks wait here while an engine starts or generates. Their parent notices a death, and the supervisor a stall.
@@ -32,17 +35,20 @@ class Team:
         The last `engine_hosts` ranks do not train. Megatron takes the default process group for the whole trainer, so
         the two sides then each have their own, as `side`.
         """
+        send_objects_as_json()
+        self.setbacks = Setbacks()
         self.device = device
         self.rank = rank
         self.size = size
         self.trainers = size - engine_hosts
         self.trains = rank < self.trainers
         self.generates = not (engine_hosts and self.trains)
-        self.store = _store(place, rank, size)
+        self.store = _store(place, size)
         self.side = self
         if engine_hosts:
             side = (rank, self.trainers) if self.trains else (rank - self.trainers, engine_hosts)
             self.side = Team(device, *side, dist.PrefixStore(f"side-{self.trains}", self.store))
+            self.side.setbacks = self.setbacks
             self._group = self.own_group("everyone", range(size), on_device=False)
             return
         if device.type == "cuda":
@@ -79,22 +85,33 @@ class Team:
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Do it once, while the others wait for the outcome."""
-        outcome: list[Any] = [action() if self.is_first else None]
+        return self.from_rank(0, action() if self.is_first else None)
+
+    def from_rank(self, rank: int, value: Any) -> Any:
+        """That rank's value, on every rank."""
+        values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(outcome, group=self._group, group_src=0)
-        return outcome[0]
+            dist.broadcast_object_list(values, group=self._group, group_src=rank)
+        return values[0]
+
+    def halt_on_setback(self) -> None:
+        """Raises `Halted` on every rank if any holds a setback, which all then hold."""
+        if setback := next(filter(None, self.gather(self.setbacks.first)), None):
+            self.setbacks.first = setback
+            raise Halted(setback)
 
     def barrier(self) -> None:
         if self.size > 1:
             dist.barrier(self._group)
 
 
-def _store(place: Path | Rendezvous | dist.Store | None, rank: int, size: int) -> dist.Store:
+def _store(place: Path | Rendezvous | dist.Store | None, size: int) -> dist.Store:
     if place is None or size == 1:  # a lone rank's process group lives until exit, long after its private folder
         return dist.HashStore()
     if isinstance(place, dist.Store):
         return place
-    if isinstance(place, Path):
-        return dist.FileStore(str(place / "rendezvous"), size)
-    listener = place.listener.detach() if place.listener and rank == 0 else None
-    return dist.TCPStore(place.host, place.port, size, rank == 0, _PATIENCE, master_listen_fd=listener)
+    if isinstance(place, Rendezvous):
+        return FolderStore(place.store, _PATIENCE)
+    store = dist.FileStore(str(place / "rendezvous"), size)
+    store.set_timeout(_PATIENCE)
+    return store

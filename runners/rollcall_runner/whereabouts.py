@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 
+from rollcall.spec.masking import own_masker
 from rollcall.spec.meeting import Meeting
 
 _LOOK_EVERY_S = 3
@@ -28,7 +29,8 @@ def _answer(meeting: Meeting, rank: int, thread: int) -> None:
     own = [frame for frame in stack if not any(part in frame.filename for part in _UNTELLING)]
     frame = (own or stack)[-1]
     place = f"{frame.filename}:{frame.lineno}, in {frame.name}"
-    meeting.post(f"place-{rank}", host=socket.gethostname(), place=place, waits=waits, stack=stack.format())
+    lines = own_masker().json(stack.format())
+    meeting.post(f"place-{rank}", host=socket.gethostname(), place=place, waits=waits, stack=lines)
 
 
 def _is_asked(meeting: Meeting) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import signal
 import time
 
@@ -17,8 +18,9 @@ from rollcall.spec import EXIT_INTERRUPTED, JobResult
 pytestmark = pytest.mark.slow
 SETTINGS = {"steps": 16, "samples_per_prompt": 8, "save_interval": 3}
 # Eight prompts at two a step: the first signal comes at the end of an epoch, the second two steps past a checkpoint.
+# For the signal 0, the reward raises.
 SIGNALLING = f"""
-import os, pathlib, torch
+import os, pathlib, torch, urllib.parse
 {REWARD.replace("letters", "plain")}
 calls = 0
 def letters(completion, answer):
@@ -26,16 +28,34 @@ def letters(completion, answer):
     calls += torch.distributed.get_rank() == 0
     plan = pathlib.Path(__file__).with_name("signal")
     if plan.exists() and calls == int(plan.read_text().split()[0]):
-        os.kill(os.getpid(), int(plan.read_text().split()[1]))
+        if number := int(plan.read_text().split()[1]):
+            os.kill(os.getpid(), number)
+        else:
+            os.system("echo a child says $JUDGE_API_KEY >&2")
+            raise ConnectionError("503 for ?key=" + urllib.parse.quote_plus(os.environ.get("JUDGE_API_KEY", "")))
     return plain(completion, answer)
+"""
+# The reward raises in the evaluation after the eighth step.
+FAILING_LAST = f"""
+import pathlib
+{REWARD.replace("letters", "plain")}
+calls = 0
+def letters(completion, answer):
+    global calls
+    calls += pathlib.Path(__file__).with_name("run").joinpath("samples/step-000006.jsonl").exists()
+    return plain(completion, answer) / (calls <= SAMPLES_A_RANK)
 """
 
 
-def finish(folder):
+def finish(folder, says=()):
     runner = start_runner(folder)
     output, _ = runner.communicate()
-    assert "Traceback" not in output, output
+    assert "Traceback" not in output and all(words in output for words in says), output
     return runner.returncode
+
+
+def saved(folder):
+    return [int(path.name.removeprefix("step-")) for path in sorted(folder.checkpoints.glob("step-*"))]
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +95,24 @@ def test_the_run_folder(unbroken):
         assert files[name]["sha256"] == hashlib.sha256((unbroken.root / name).read_bytes()).hexdigest()
 
 
+# The loss is NaN from the third step on.
+DIVERGING = f"""
+import pathlib
+from rollcall_runner.training.optimizer import Optimizer
+{REWARD}
+third, finite = pathlib.Path(__file__).with_name("run") / "samples/step-000001.jsonl", Optimizer.gradient_sum
+Optimizer.gradient_sum = lambda self: float("nan") if third.exists() else finite(self)
+"""
+
+
+def test_an_update_that_fails_before_it_changes_the_weights_loses_no_step(tmp_path, model):
+    job = small_job(tmp_path, model, cpu_ranks=3, rollout_gpus=1, overlap=True, importance_cap=2)
+    folder = run_folder(tmp_path / "run", job)
+    (tmp_path / "my_reward.py").write_text(DIVERGING)
+    assert finish(folder, ["is not finite", "saved at step 2,"]) == 1
+    assert saved(folder) == [2] and len(folder.read_metrics()) == 2
+
+
 def test_a_finished_job_is_not_run_again(unbroken):
     before = unbroken.metrics.read_bytes()
     (unbroken.root / "later.txt").touch()
@@ -83,7 +121,9 @@ def test_a_finished_job_is_not_run_again(unbroken):
     assert "later.txt" not in unbroken.manifest.read_text()
 
 
-def test_a_run_that_is_warned_then_killed_ends_equal_to_an_unbroken_one(tmp_path, model, unbroken):
+def test_a_run_that_is_warned_killed_damaged_and_fails_ends_equal_to_an_unbroken_one(
+    tmp_path, model, unbroken, monkeypatch
+):
     folder = run_folder(tmp_path / "run", small_job(tmp_path, model, **SETTINGS))
     (tmp_path / "my_reward.py").write_text(SIGNALLING)
 
@@ -95,11 +135,32 @@ def test_a_run_that_is_warned_then_killed_ends_equal_to_an_unbroken_one(tmp_path
     (tmp_path / "signal").write_text(f"{5 * 16} {signal.SIGKILL}")
     assert finish(folder) == -signal.SIGKILL
     assert len(folder.read_metrics()) == 8
-    with folder.metrics.open("a") as file:
-        file.write('{"step": 8, "rollout/rew')
+    assert saved(folder) == [4, 6]
+
+    folder.metrics.write_bytes(bytes(512) + folder.metrics.read_bytes()[512:-9])
+    with (folder.checkpoints / "step-000006/__0_0.distcp").open("r+b") as file:
+        file.seek(20_000)
+        file.write(b"\1" * 512)
+    monkeypatch.setenv("JUDGE_API_KEY", "made-up/0123456789")
+    (tmp_path / "signal").write_text(f"{6 * 16 + 1} 0")
+    masked = [f"a child says {'*' * 18}\n", f"?key={'*' * 20}"]
+    assert finish(folder, ["step-000006 is damaged", "Training from step 5;", "saved at step 10", *masked]) == 1
+    assert saved(folder) == [9, 10]
+    assert not [path for path in folder.root.rglob("*") if path.is_file() and b"made-up" in path.read_bytes()]
 
     (tmp_path / "signal").unlink()
     assert finish(folder) == 0
+    assert saved(folder) == [15, 16]
+
+    shutil.rmtree(folder.export)  # as if it were killed in its export
+    for path in (folder.result, folder.manifest, folder.metrics):
+        path.unlink()
+    (tmp_path / "signal").write_text("1 0")  # no reward is needed any more
+    assert finish(folder) == 0
+    ours, theirs = (
+        JobResult.read(each.result).summary | {"seconds": 0, "checkpoint": ""} for each in (folder, unbroken)
+    )
+    assert ours == theirs
     for key in ("step", "train/loss", "train/rl_kernel_linear_logp_token_count_total"):
         assert [row[key] for row in folder.read_metrics()] == [row[key] for row in unbroken.read_metrics()]
     assert (folder.export / "model.safetensors").read_bytes() == (unbroken.export / "model.safetensors").read_bytes()
@@ -123,7 +184,7 @@ def pregate_layout():
     return layout | kept | {"samples-per-prompt": 8, "steps": 8, "lr": 5e-3}
 
 
-def test_the_pregate_layout_learns_through_a_warning_and_a_ranks_death(tmp_path):
+def test_the_pregate_layout_learns_through_a_ranks_death_a_warning_and_a_failed_evaluation(tmp_path):
     model = tiny_model(tmp_path / "model", "qwen3_moe", **MOE, tie_word_embeddings=False)
     held_out = {"data": {"path": "prompts.jsonl"}, "interval": 3, "max-prompts": 5, "temperature": 1.0}
     folder = run_folder(tmp_path / "run", small_job(tmp_path, model, "bf16", eval=held_out, **pregate_layout()))
@@ -142,6 +203,11 @@ def test_the_pregate_layout_learns_through_a_warning_and_a_ranks_death(tmp_path)
     runner.communicate()
     assert runner.returncode == EXIT_INTERRUPTED
 
+    (tmp_path / "my_reward.py").write_text(f"{FAILING_LAST}SAMPLES_A_RANK = {4 * pregate_layout()['prompts-per-step']}")
+    assert finish(folder, ["ZeroDivisionError", "saved at step 8"]) == 1
+    assert "eval/reward_mean" not in folder.read_metrics()[7]
+
+    (tmp_path / "my_reward.py").write_text(REWARD)
     assert finish(folder) == 0
     rows, summary = folder.read_metrics(), JobResult.read(folder.result).summary
     assert [row["step"] for row in rows] == list(range(8))

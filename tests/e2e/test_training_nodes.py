@@ -32,6 +32,7 @@ def letters(completion, answer):
         if (here / "other-done").exists():
             (here / "held").touch()
         time.sleep(0.05)
+    assert not (is_first and (here / "fail").exists()), "the judge is down"
     return plain(completion, answer)
 """
 
@@ -68,7 +69,8 @@ class Job:
         assert self.runners[0].poll() is None, self.runners[0].communicate()[0]
 
     def ranks(self):
-        nodes = [psutil.Process(runner.pid).children() for runner in self.runners]
+        runners = [psutil.Process(runner.pid) for runner in self.runners]
+        nodes = [[child for child in runner.children() if child.cmdline() == runner.cmdline()] for runner in runners]
         return [rank for node in nodes for rank in sorted(node, key=lambda rank: (rank.create_time(), rank.pid))]
 
     def statuses(self):
@@ -113,16 +115,19 @@ def test_a_stall_names_the_rank_that_is_waited_for_and_a_death_ends_both_nodes(j
     assert not any(rank.is_running() for rank in ranks)
 
 
-def test_engines_on_a_node_of_their_own_follow_the_trainer_through_a_resume(job, tmp_path):
+def test_engines_on_a_node_of_their_own_follow_the_trainer_through_a_rewards_failure(job, tmp_path):
     model = tiny_model(tmp_path / "moe", "qwen3_moe", **MOE)
     apart = LAYOUT | {"rollout_gpus": 2, "ep": 2, "fixed_samples": True}
     job.spec = dataclasses.replace(job.spec, model=str(model), settings=small_settings(**apart))
     job.spec.write(job.folder.spec)
     job.hold_in_the_second_step()
-    os.kill(job.ranks()[0].pid, signal.SIGUSR2)
+    (tmp_path / "fail").touch()
     (tmp_path / "hold").unlink()
-    assert job.statuses() == [EXIT_INTERRUPTED] * 2
+    assert job.statuses() == [1, 1]
+    error = JobResult.read(job.folder.result).error
+    assert "the judge is down" in error and "saved at step 1," in error
 
+    (tmp_path / "fail").unlink()
     job.start("second")
     assert job.statuses() == [0, 0]
     rows = job.folder.read_metrics()

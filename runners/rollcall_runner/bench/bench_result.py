@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import JobSpec, RunFolder, write_atomically
+from rollcall.spec.claims import require_claim
 from rollcall.spec.serving import ServingSummary
 from rollcall_runner.errors import JobError
 
@@ -24,6 +25,7 @@ def result_folder(folder: RunFolder, node: int = 0) -> Path:
     """Empty, so that nothing of an earlier attempt is taken for this one's. Other nodes' are no part of the result."""
     results = folder.logs / "attempts" / f"script-{node}" if node else _results(folder)
     if not node:
+        require_claim(folder)
         folder.serving.unlink(missing_ok=True)
     shutil.rmtree(results, ignore_errors=True)
     results.mkdir(parents=True)
@@ -38,6 +40,7 @@ def record_result(spec: JobSpec, folder: RunFolder) -> dict[str, Any]:
     lines = [
         ServingSummary(each, its["output_throughput"], 1000 / its["median_tpot_ms"]) for each, its in results.items()
     ]
+    require_claim(folder)
     write_atomically(folder.serving, "".join(json.dumps(dataclasses.asdict(line)) + "\n" for line in lines))
     result, throughput, user_speed = results[max(results)], lines[-1].output_tokens_per_s, lines[-1].user_tokens_per_s
     summary = {"requests": result["completed"], "output_tokens_per_s": throughput, "user_tokens_per_s": user_speed}

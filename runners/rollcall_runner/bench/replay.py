@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import JobSpec, RunFolder, write_atomically
+from rollcall.spec.claims import require_claim
+from rollcall.spec.masking import own_masker
 from rollcall.spec.serving import RequestRecord
 from rollcall_runner.bench.cache_counters import hit_rates, read_counters
 from rollcall_runner.bench.replay_client import Reply, Request, completion_body, send_sessions
@@ -70,7 +72,9 @@ def run_replay(spec: JobSpec, folder: RunFolder, private: Path) -> dict[str, Any
         for number, sent, answered in zip(order, requests, replies, strict=True)
         for turn, exchange in enumerate(zip(sessions[number], sent, answered, strict=True))
     ]
-    write_atomically(folder.requests, "".join(json.dumps(dataclasses.asdict(record)) + "\n" for record in records))
+    rows = own_masker().json([dataclasses.asdict(record) for record in records])
+    require_claim(folder)
+    write_atomically(folder.requests, "".join(json.dumps(row) + "\n" for row in rows))
     summary, speed = _summary(records), sum(reply.output_tokens for answered in replies for reply in answered) / seconds
     if not any(reply.output_tokens and reply.text for answered in replies for reply in answered):
         raise JobError("Every reply was empty: no token was written, so nothing was measured. See the engines' logs.")

@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from rollcall.spec import JobSpec, RunFolder
 from rollcall.spec.dynamo_limits import DYNAMO
 from rollcall_runner.hardware import DTYPES, avoid_fragmentation, usable_precision
@@ -20,13 +22,15 @@ from rollcall_runner.rl.rollouts import Rollouts
 from rollcall_runner.rl.sampler import Sampler
 from rollcall_runner.rl.step_log import StepLog
 from rollcall_runner.rl.summary import summarize
-from rollcall_runner.rl.workload import prepare_workload
+from rollcall_runner.rl.workload import Workload, prepare_workload
 from rollcall_runner.rollout.dynamo_engine import start_dynamo
+from rollcall_runner.rollout.engine import Engine
 from rollcall_runner.rollout.routed_engine import RoutedEngine
 from rollcall_runner.rollout.start import Folders, estimate_memory, place, start_engine
 from rollcall_runner.team import Team
 from rollcall_runner.telemetry.monitor import Monitor
-from rollcall_runner.training.checkpoints import Checkpoints, saved_precision
+from rollcall_runner.training.checkpoint_files import newest_whole
+from rollcall_runner.training.checkpoints import Checkpoints
 from rollcall_runner.training.export import export_model
 from rollcall_runner.training.trainer import Trainer
 
@@ -36,55 +40,50 @@ log = logging.getLogger(__name__)
 def run_rl(
     spec: JobSpec, folder: RunFolder, team: Team, private: Path, time_warning: TimeWarning
 ) -> dict[str, Any] | None:
-    """The job's summary, or None where it saved and stopped for the time limit."""
+    """The job's summary, or None where it saved and stopped on request."""
     started, settings = time.monotonic(), spec.settings
-    precision = team.on_first(
-        lambda: saved_precision(folder.checkpoints) or usable_precision(spec.precision, team.device)
-    )
-    dtype = DTYPES[precision]
-    work = prepare_workload(spec, team)
-    model, prompts, sampling = work.model, work.prompts, work.sampling
+    start = newest_whole(folder.checkpoints, team)
+    precision = start.precision if start else team.on_first(lambda: usable_precision(spec.precision, team.device))
+    dtype, steps_done = DTYPES[precision], start.steps_done if start else 0
+    work = prepare_workload(spec, team, private)
+    model, prompts = work.model, work.prompts
     log.info("%d prompts; model %s on %d × %s", len(prompts), spec.model, team.size, team.device.type)
+    only_exports = bool(start and start.evaluated and steps_done == settings["steps"])
 
     with ExitStack() as cleanup:
         monitor = Monitor(spec, folder, team.is_first, cleanup)
-        start = start_dynamo if spec.framework == DYNAMO else start_engine
-        engine = start(team, settings, dtype, Folders(model, folder.logs, private), cleanup)
-        if engine:
-            monitor.show_engine(engine.address, team.side.rank // engine.ranks)
-        if isinstance(engine, RoutedEngine) and engine.router:
-            monitor.show_router(engine.router.metrics_url)
-        checkpoints = Checkpoints(folder.checkpoints, settings["save-interval"], precision)
-        trainer, resumed_at = None, 0
+        step_log = StepLog(team, folder, start, monitor)
+        folders = Folders(model, folder.logs, private)
+        engine = None if only_exports else _start_engine(spec, team, dtype, folders, monitor, cleanup)
+        checkpoints = Checkpoints(
+            folder.checkpoints, settings["save-interval"], precision, settings.get("save-minutes")
+        )
+        trainer = None
         if team.trains:
             avoid_fragmentation(team.device)
             trainer = Trainer(team.side, model, dtype, settings)
-            resumed_at = checkpoints.restore(trainer)
-            if settings.get("fixed-samples") and resumed_at == 0:
+            if start:
+                checkpoints.restore(trainer, start)
+            elif settings.get("fixed-samples"):
                 try_both_paths(trainer, prompts, work.task.chat.tokenizer, settings, folder)
-            log.info("Training from step %d; log-probs by %s", resumed_at + 1, trainer.logp_backend)
-        first_step = team.on_first(lambda: resumed_at)
-        logprob_samples = None if settings["importance-cap"] else settings["rollout"]["logprob-samples"]
-        sampler = Sampler(team, engine, work.task, settings["algorithm"] != "dr-grpo", logprob_samples)
-        order = PromptOrder(prompts, settings["prompts-per-step"], settings["seed"], settings["data"]["shuffle"])
-        loop = Loop(
-            team,
-            Rollouts(sampler, order, sampling, settings["steps"], settings["resample-tied"], settings["overlap"]),
-            trainer,
-            place(team, engine, trainer, model, dtype),
-            evaluation_of(work, settings, sampler, folder),
-            checkpoints,
-            StepLog(team, folder, first_step, monitor),
-        )
-        if not loop.run(range(first_step, settings["steps"]), time_warning):
-            return None
-        if trainer:
-            export_model(team.side, trainer.weights(), model, folder.export)
-        team.barrier()
+        if not only_exports:
+            if trainer:
+                log.info("Training from step %d; log-probs by %s", steps_done + 1, trainer.logp_backend)
+            rollouts = _rollouts(team, engine, work, settings)
+            placement = place(team, engine, trainer, model, dtype)
+            evaluation = evaluation_of(work, settings, rollouts.sampler, folder)
+            evaluated = start.evaluated if start else True
+            loop = Loop(team, rollouts, trainer, placement, evaluation, checkpoints, step_log, steps_done, evaluated)
+            if not loop.run(settings["steps"], time_warning):
+                return None
+    if trainer:
+        export_model(team.side, trainer.weights(), model, folder.export)
+    team.barrier()
     if not (trainer and team.is_first):
         return {}
-    memory = estimate_memory(team, settings, dtype, model)
-    return summarize(folder.read_metrics(), work) | {
+    memory, rows = estimate_memory(team, settings, dtype, model), step_log.close()
+    lost = settings["steps"] - len(rows)  # only after a checkpoint of version 1, which has no rows of its own
+    return ({"steps": settings["steps"], "steps_without_metrics": lost} if lost else summarize(rows, work)) | {
         **({"peak_vram_estimate_bytes": round(sum(memory.trainer().values()))} if memory else {}),
         "engine": settings["rollout"]["engine"],
         "precision": precision,
@@ -92,3 +91,21 @@ def run_rl(
         "seconds": round(time.monotonic() - started, 1),
         "checkpoint": str(folder.export),
     }
+
+
+def _start_engine(
+    spec: JobSpec, team: Team, dtype: torch.dtype, folders: Folders, monitor: Monitor, cleanup: ExitStack
+) -> Engine | None:
+    engine = (start_dynamo if spec.framework == DYNAMO else start_engine)(team, spec.settings, dtype, folders, cleanup)
+    if engine:
+        monitor.show_engine(engine.address, team.side.rank // engine.ranks)
+    if isinstance(engine, RoutedEngine) and engine.router:
+        monitor.show_router(engine.router.metrics_url)
+    return engine
+
+
+def _rollouts(team: Team, engine: Engine | None, work: Workload, settings: dict[str, Any]) -> Rollouts:
+    logprob_samples = None if settings["importance-cap"] else settings["rollout"]["logprob-samples"]
+    sampler = Sampler(team, engine, work.task, settings["algorithm"] != "dr-grpo", logprob_samples)
+    order = PromptOrder(work.prompts, settings["prompts-per-step"], settings["seed"], settings["data"]["shuffle"])
+    return Rollouts(sampler, order, work.sampling, settings["steps"], settings["resample-tied"], settings["overlap"])

@@ -37,7 +37,8 @@ class Rollouts:
         prompts = self.prompts.for_step(step)
         draws = [self.sampler.draw(prompts, self.sampling, version, str(step))]
         for extra in range(self.resample_tied):
-            if sum(not is_tied(group) for draw in draws for group in draw.groups) >= len(prompts):
+            untied = sum(not is_tied(group) for draw in draws for group in draw.groups)
+            if untied >= len(prompts) or not draws[-1].groups:  # a draw that failed has none
                 break
             draws.append(self.sampler.draw(self.prompts.spares(step, extra), self.sampling, version, f"{step}+{extra}"))
         return draws

@@ -7,13 +7,15 @@ import logging
 import math
 import time
 from dataclasses import dataclass
+from typing import cast
 
-from rollcall.spec import UserError
 from rollcall_runner.rl.advantages import group_advantages
 from rollcall_runner.rl.episodes import Episodes, Exiting, Task
 from rollcall_runner.rl.prompts import Prompt
 from rollcall_runner.rl.samples import Draw, Group, Sample
+from rollcall_runner.rollout.child_process import deaths_interrupt
 from rollcall_runner.rollout.engine import Engine, Sampling
+from rollcall_runner.setbacks import Setback
 from rollcall_runner.team import Team
 
 log = logging.getLogger(__name__)
@@ -36,11 +38,18 @@ class Sampler:
         count = sampling.samples_per_prompt
         with_logprobs = count if self.logprob_samples is None else math.ceil(self.logprob_samples / len(prompts))
         samples = [Sample(prompt, wants_logprobs=n < with_logprobs) for prompt in share for n in range(count)]
-        try:
-            shares = hosts.gather(asyncio.run(self._play(samples, sampling, version, name)) if share else Draw([]))
-        except Exiting as exiting:
-            raise SystemExit(*exiting.args) from None
-        parts = [shares[rank] for rank in drivers]
+
+        def play() -> Draw:
+            try:
+                with deaths_interrupt(True):
+                    return asyncio.run(self._play(samples, sampling, version, name))
+            except Exiting as exiting:
+                raise SystemExit(*exiting.args) from None
+
+        shares = hosts.gather(None if hosts.setbacks.first else hosts.setbacks.attempt(play) if share else Draw([]))
+        if not all(shares):
+            return Draw([])  # `to_all` tells every rank why
+        parts = [cast(Draw, shares[rank]) for rank in drivers]
         generating = max(part.generating_s for part in parts)
         return Draw(
             [parts[index % len(parts)].groups[index // len(parts)] for index in range(len(prompts))],
@@ -52,12 +61,15 @@ class Sampler:
     def to_all(self, draws: list[Draw]) -> list[Draw]:
         """The hosts' draws, on the ranks that only train too."""
         team = self.team
+        team.halt_on_setback()
         if team.side is not team:
-            draws = team.gather(draws if team.rank == team.trainers else [])[team.trainers]
+            draws = team.from_rank(team.trainers, draws)
         samples = [sample for draw in draws for sample in draw.samples]
         if failures := [sample.failure for sample in samples if sample.failure]:
             if len(failures) == len(samples):
-                raise UserError(f"all {len(samples)} samples of a rollout failed. The first: {failures[0]}")
+                cause = f"all {len(samples)} samples of a rollout failed. The first: {failures[0]}"
+                team.setbacks.report(Setback(cause, is_users=True))
+                team.halt_on_setback()
             log.warning(
                 "%d of %d samples failed and are skipped. The first: %s", len(failures), len(samples), failures[0]
             )

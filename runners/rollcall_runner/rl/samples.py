@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from rollcall.spec import write_atomically
+from rollcall.spec import RunFolder, write_atomically
+from rollcall.spec.claims import require_claim
 from rollcall.spec.masking import own_masker
 from rollcall_runner.rl.messages import Messages
 from rollcall_runner.rl.prompts import Prompt
@@ -136,5 +137,6 @@ def write_samples(file: Path, step: int, groups: list[Group]) -> None:
         for group in groups
         for sample in group
     )
+    require_claim(RunFolder(file.parents[1]))
     file.parent.mkdir(exist_ok=True)
     write_atomically(file, "".join(json.dumps(own_masker().json(row), default=str) + "\n" for row in rows))

@@ -3,27 +3,56 @@
 from __future__ import annotations
 
 import logging
+from typing import Any
 
 from rollcall.spec import RunFolder
 from rollcall_runner.rl.samples import Group, write_samples
 from rollcall_runner.team import Team
 from rollcall_runner.telemetry.metrics import MetricsFile
 from rollcall_runner.telemetry.monitor import Monitor
+from rollcall_runner.training.checkpoint_files import METRICS_FILE, Checkpoint
 
 log = logging.getLogger(__name__)
 
 
 class StepLog:
-    def __init__(self, team: Team, folder: RunFolder, first_step: int, monitor: Monitor) -> None:
-        self._monitor = monitor
-        self._samples = folder.samples
-        self._metrics = MetricsFile(folder, first_step) if team.is_first else None
+    """Only the first rank's does anything."""
+
+    def __init__(self, team: Team, folder: RunFolder, start: Checkpoint | None, monitor: Monitor) -> None:
+        self._team, self._folder, self._monitor = team, folder, monitor
+        self._metrics = None
+        if team.is_first:
+            has_rows = start and (start.path / METRICS_FILE).exists()  # version 1 has none
+            source = start.path / METRICS_FILE if start and has_rows else folder.metrics
+            self._metrics = MetricsFile(folder, source, start.steps_done if start else 0)
+
+    @property
+    def text(self) -> str:
+        return self._metrics.text if self._metrics else ""
 
     def write(self, step: int, metrics: dict[str, float], groups: list[Group]) -> None:
-        if not self._metrics:
-            return
-        write_samples(self._samples / f"step-{step:06}.jsonl", step, groups)
-        self._metrics.append(step, metrics)
+        if self._metrics:
+            self._metrics.add(step, metrics)
+            self._team.setbacks.attempt(lambda: self._write(step, metrics, groups))
+
+    def amend(self, metrics: dict[str, float]) -> None:
+        """Adds to the newest step's row."""
+        if self._metrics:
+            row = self._metrics.rows[-1]
+            row |= metrics
+            self._metrics.rewrite()
+            self._monitor.record(row["step"], {name: value for name, value in row.items() if "/" in name})
+
+    def close(self) -> list[dict[str, Any]]:
+        """All rows. The file is made whole again, whatever has happened to it."""
+        assert self._metrics
+        self._metrics.rewrite()
+        return self._metrics.rows
+
+    def _write(self, step: int, metrics: dict[str, float], groups: list[Group]) -> None:
+        assert self._metrics
+        write_samples(self._folder.samples / f"step-{step:06}.jsonl", step, groups)
+        self._metrics.append_newest()
         self._monitor.record(step, metrics)
         log.info(
             "step %d: reward %.3f, gradient norm %.3g, log-prob gap %.4f, %.1f s",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,7 +38,7 @@ class Workload:
     trained_problems: int
 
 
-def prepare_workload(spec: JobSpec, team: Team, private: Path | None = None) -> Workload:
+def prepare_workload(spec: JobSpec, team: Team, private: Path) -> Workload:
     settings, project = spec.settings, Path(spec.project_dir)
     reward = load_reward(settings["reward"], project)
     eval_reward = load_reward(name, project) if (name := settings["eval"].get("reward")) else None
@@ -54,7 +53,7 @@ def prepare_workload(spec: JobSpec, team: Team, private: Path | None = None) -> 
         log.warning("%d training prompts are longer than max-prompt-len, and are dropped.", sets.dropped)
     task = Task(chat, reward, settings["reward-timeout"], settings["on-failure"], environment)
     return Workload(
-        model_view(source, private or Path(tempfile.mkdtemp()), own_template(settings, project), chat.added_stop_ids),
+        model_view(source, private, own_template(settings, project), chat.added_stop_ids),
         sets.training,
         task,
         _sampling(spec, settings, chat),

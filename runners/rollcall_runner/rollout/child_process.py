@@ -8,20 +8,33 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import FrameType
 
 from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.interrupts import die_with_parent, exit_ending
+from rollcall_runner.masked_output import DRAIN_S, start_filter
 
 _GRACE_S = 10
 _RAISED = re.compile(r"\b\w*(Error|Exception|Exit)\b: \S|\berror: |: No module named |died unexpectedly")
 _watched: list[ChildProcess] = []
+_interrupts = True
 
 
-def _on_child_signal(number: int, frame: FrameType | None) -> None:
-    for child in list(_watched):
+@contextlib.contextmanager
+def deaths_interrupt(interrupts: bool) -> Iterator[None]:
+    """Whether a watched child's death raises in the main thread meanwhile. One that went unheard raises at once."""
+    global _interrupts
+    earlier, _interrupts = _interrupts, interrupts
+    try:
+        _check_watched()
+        yield
+    finally:
+        _interrupts = earlier
+
+
+def _check_watched(*_: object) -> None:
+    for child in list(_watched) if _interrupts else ():
         child.check()
 
 
@@ -30,8 +43,10 @@ class ChildProcess:
         self._name = name
         self._log = log
         self._stopped = False
-        with log.open("ab") as output:
-            self._log_start = output.tell()  # a resumed job appends
+        with log.open("ab") as file, contextlib.ExitStack() as opened:
+            self._log_start = file.tell()  # a resumed job appends
+            self._filter = start_filter(file)
+            output = opened.enter_context(self._filter.stdin) if self._filter and self._filter.stdin else file
             self._process = subprocess.Popen(
                 argv,
                 env=environment,
@@ -60,7 +75,7 @@ class ChildProcess:
     def interrupt_on_death(self) -> None:
         """From now on its death raises in the main thread, so that a long training step does not hide it."""
         _watched.append(self)
-        signal.signal(signal.SIGCHLD, _on_child_signal)
+        signal.signal(signal.SIGCHLD, _check_watched)
         self.check()
 
     def stop_watching(self) -> None:
@@ -83,6 +98,7 @@ class ChildProcess:
 
     def log_excerpt(self) -> str:
         """The first errors, which name the cause where later ones only echo it; else the log's end."""
+        self._drain()
         with self._log.open("rb") as file:
             file.seek(self._log_start)
             lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
@@ -103,3 +119,23 @@ class ChildProcess:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)  # its own children, which a crash leaves behind
             self._process.wait()
+            self._drain()
+
+    def wait_until_gone(self) -> None:
+        """After `stop`, its children take a moment to give their GPU memory back."""
+        import psutil  # not on top: a job without the `train` extra is to fail with a result
+
+        def is_its(process: psutil.Process) -> bool:
+            with contextlib.suppress(OSError, psutil.Error):
+                has_ended = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+                return os.getpgid(process.pid) == self._process.pid and not has_ended
+            return False
+
+        deadline = time.monotonic() + 3 * _GRACE_S
+        while any(map(is_its, psutil.process_iter())) and time.monotonic() < deadline:
+            time.sleep(0.2)
+
+    def _drain(self) -> None:
+        if self._filter and not self.is_running:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._filter.wait(DRAIN_S)

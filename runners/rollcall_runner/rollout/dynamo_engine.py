@@ -49,6 +49,7 @@ class DynamoEngine:
         model, logs, private = folders.model, folders.logs, folders.private
         self.ranks, self.drives = options.rollout_tp, hosts.is_first
         self._hosts, self._frontend, self._worker = hosts, None, None
+        self._has_failed = False
         if hosts.is_first:
             log.warning("Dynamo's control routes have no authentication: any user of this node can call them.")
             self._frontend = Frontend(private, logs / "dynamo-frontend.log", cleanup)
@@ -95,6 +96,6 @@ class DynamoEngine:
     def _control(self, route: str, **body: object) -> None:
         """It touches the memory of every rank's GPU, so all are ready before, and wait until it is done."""
         self._hosts.barrier()
-        if self._worker:
-            self._worker.control(route, body)
+        if (worker := self._worker) and not self._has_failed:
+            self._has_failed = not self._hosts.setbacks.succeeds(lambda: worker.control(route, body))
         self._hosts.barrier()

@@ -12,6 +12,7 @@ from rollcall_runner.rollout.engine import Connection, NamedTensors
 from rollcall_runner.rollout.router import Router
 from rollcall_runner.rollout.vllm_dialect import SmgDialect, VllmDialect
 from rollcall_runner.rollout.vllm_engine import VllmEngine
+from rollcall_runner.setbacks import Setback
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,8 @@ class RoutedEngine(VllmEngine):
         super().load_weights(weights)
         deaths = self._team.gather(self._death)[:: self.ranks]
         if all(deaths):
-            raise JobError(f"no engine is left. {deaths[0]}")
+            self._team.setbacks.report(Setback(f"no engine is left. {deaths[0]}"))
+            return
         for death in deaths:
             if death and death not in self._told and self.router:
                 # As an error, since with `rollout-gpus` this is not the first rank, and the others log nothing milder.
@@ -63,3 +65,4 @@ class RoutedEngine(VllmEngine):
                 raise
             self._death = f"At {self._server.url}, {death}"
             self._server.process.stop()  # its workers may still hold their GPUs
+            self._server.process.wait_until_gone()

@@ -39,7 +39,7 @@ class VllmEngine:
         self.drives = server is not None
         self.address: Path | str | None = (server.socket or server.url) if server else None
         self._team = team
-        self._server = server
+        self._server, self._has_failed = server, False
         self._shapes = HfWeights(model).shapes
         size = bucket_bytes(self._shapes.values(), dtype)
         self._bucket = WeightBucket.create(size, team.device, private_folder / f"weights-{team.rank}")
@@ -70,8 +70,11 @@ class VllmEngine:
     def _control(self, route: str, body: dict[str, object]) -> None:
         """It touches the memory of every rank's GPU, so all are ready before, and wait until it is done."""
         self._team.barrier()
-        if self._server:
-            self._send(route, body)
+        if self._server and not self._has_failed:
+            self._has_failed = not self._team.setbacks.succeeds(lambda: self._send(route, body))
+            if self._has_failed:  # the trainer needs the GPUs to itself, to end its step and save
+                self._server.process.stop()
+                self._server.process.wait_until_gone()
         self._team.barrier()
 
     def _send(self, route: str, body: dict[str, object]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import json
 import os
@@ -14,6 +15,7 @@ from typing import Any
 
 from rollcall.spec import JobResult, JobSpec, RunFolder
 from rollcall.spec.manifest import write_run_manifest
+from rollcall.spec.masking import own_masker
 
 
 def write_manifest(spec: JobSpec, folder: RunFolder) -> None:
@@ -28,7 +30,13 @@ def write_manifest(spec: JobSpec, folder: RunFolder) -> None:
         "hardware": _hardware(spec.gpus),
     }
     command = [sys.executable, "-m", "rollcall_runner", str(folder.root)]
-    write_run_manifest(spec, folder, command, 0 if succeeded else 1, environment)
+    write_run_manifest(masked_spec(spec), folder, command, 0 if succeeded else 1, environment)
+
+
+def masked_spec(spec: JobSpec) -> JobSpec:
+    """A key may have been put among a server's flags, or typed in the submitting command."""
+    masker = own_masker()
+    return dataclasses.replace(spec, settings=masker.json(spec.settings), provenance=masker.json(spec.provenance))
 
 
 def _is_sealed(folder: RunFolder) -> bool:

@@ -1,24 +1,51 @@
-"""metrics.jsonl: one flat object a step."""
+"""metrics.jsonl: one flat object a step. The job's memory and its checkpoints have the rows, so the file may suffer."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+from pathlib import Path
+from typing import Any
 
 from rollcall.spec import RunFolder, write_atomically
+from rollcall.spec.claims import require_claim
 
 METRICS_VERSION = 1
+Row = dict[str, Any]
 
 
 class MetricsFile:
-    def __init__(self, folder: RunFolder, first_step: int) -> None:
-        """Steps from `first_step` on will be run again, so their lines go: the file has each step once."""
-        self._path = folder.metrics
-        kept = [row for row in folder.read_metrics() if row["step"] < first_step]
-        write_atomically(self._path, "".join(json.dumps(row) + "\n" for row in kept))
+    def __init__(self, folder: RunFolder, source: Path, first_step: int) -> None:
+        """It begins with the rows of `source` before `first_step`. Later steps run again, and each is to show once."""
+        self._folder = folder
+        self.rows = _intact_rows(source, first_step)
+        self.rewrite()
 
-    def append(self, step: int, values: dict[str, float]) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"version": METRICS_VERSION, "step": step} | values) + "\n")
+    @property
+    def text(self) -> str:
+        return "".join(json.dumps(row) + "\n" for row in self.rows)
+
+    def add(self, step: int, values: dict[str, float]) -> None:
+        self.rows.append({"version": METRICS_VERSION, "step": step} | values)
+
+    def append_newest(self) -> None:
+        require_claim(self._folder)
+        with self._folder.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(self.rows[-1]) + "\n")
             file.flush()
-            os.fsync(file.fileno())  # a checkpoint that follows must not outlive this line
+            os.fsync(file.fileno())
+
+    def rewrite(self) -> None:
+        require_claim(self._folder)
+        write_atomically(self._folder.metrics, self.text)
+
+
+def _intact_rows(source: Path, first_step: int) -> list[Row]:
+    rows: dict[int, Row] = {}
+    for line in source.read_bytes().splitlines() if source.exists() else ():
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            row = json.loads(line)
+            if row["step"] in range(first_step) and all(isinstance(each, int | float | None) for each in row.values()):
+                rows[row["step"]] = row
+    return [rows[step] for step in sorted(rows)]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 
 from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec.masking import own_masker
 
 Write = Callable[[int, Mapping[str, float]], None]
 Opener = Callable[[JobSpec, RunFolder, int], AbstractContextManager[Write]]  # given the first step
@@ -70,7 +71,7 @@ def _wandb(spec: JobSpec, folder: RunFolder, first_step: int) -> Iterator[Write]
             id=spec.id,
             group=f"{spec.key} {spec.name}".strip(),
             resume="allow",
-            config=spec.settings,
+            config=own_masker().json(spec.settings),
             dir=folder.sinks,
             settings=wandb.Settings(console="off", silent=True, disable_git=True),
         )

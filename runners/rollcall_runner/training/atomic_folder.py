@@ -1,4 +1,4 @@
-"""A folder that appears whole or not at all."""
+"""A folder in a run's `checkpoints` that appears whole or not at all."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from rollcall.spec import RunFolder
+from rollcall.spec.claims import require_claim
 from rollcall_runner.team import Team
 
 
 @contextmanager
 def atomic_folder(target: Path, team: Team) -> Iterator[Path]:
     """All ranks may write into it."""
-    partial = team.on_first(lambda: _scratch(target))
+    partial = team.on_first(lambda: _begin(target))
     partial.mkdir(parents=True, exist_ok=True)
     try:
         yield partial
@@ -26,23 +28,40 @@ def atomic_folder(target: Path, team: Team) -> Iterator[Path]:
 
 
 def remove_folder(target: Path) -> None:
-    shutil.rmtree(target.rename(_scratch(target)))
+    """On NFS a file that someone has open cannot go. The next folder's writer tries again."""
+    _require_claim(target)
+    shutil.rmtree(target.rename(_scratch(target)), ignore_errors=True)
+
+
+def _begin(target: Path) -> Path:
+    _require_claim(target)
+    for left in target.parent.glob("*.partial"):  # by a killed job
+        shutil.rmtree(left, ignore_errors=True)
+    return _scratch(target)
 
 
 def _publish(partial: Path, target: Path) -> None:
     for path in partial.rglob("*"):  # a node that loses power must not keep the name without the bytes
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        _sync(path)
     if target.exists():
-        shutil.rmtree(target)
+        remove_folder(target)
+    _require_claim(target)
     partial.rename(target)
+    _sync(target.parent)  # nor the removal of an older folder without this one's name
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _scratch(target: Path) -> Path:
-    """One name for all, so that whatever a killed job left there is cleared by the next use."""
-    scratch = target.with_name(".partial")
-    shutil.rmtree(scratch, ignore_errors=True)
-    return scratch
+    """A name of its own, so that an attempt that has lost its claim touches nothing of the newer one's."""
+    return target.with_name(f".{os.urandom(4).hex()}.partial")
+
+
+def _require_claim(target: Path) -> None:
+    require_claim(RunFolder(target.parent.parent))

@@ -1,70 +1,92 @@
-"""Checkpoints to resume from, in Megatron's distributed format."""
+"""Checkpoints to resume from, in Megatron's distributed format: when one is due, and how it is saved and loaded."""
 
 from __future__ import annotations
 
-import json
 import logging
+import time
 from pathlib import Path
-from typing import Any
 
 from megatron.core import dist_checkpointing
+from torch.distributed.checkpoint import CheckpointException
 
 from rollcall.spec import UserError, write_json
+from rollcall.spec.manifest import checksum
+from rollcall_runner.errors import JobError
+from rollcall_runner.no_pickles import restricted_unpickling
 from rollcall_runner.training.atomic_folder import atomic_folder, remove_folder
+from rollcall_runner.training.checkpoint_files import (
+    CHECKPOINT_VERSION,
+    METRICS_FILE,
+    PROGRESS_FILE,
+    Checkpoint,
+    inventory,
+    newest_whole,
+    saved_folders,
+    steps_of,
+)
 from rollcall_runner.training.trainer import Trainer
 
-CHECKPOINT_VERSION = 1
-_KEPT = 2
+_MINUTES = 30  # between saves, unless `save-minutes` is set
+_WORK_PER_SAVE = 20  # or this many times as long as the last save took, so that a large model spends 5% on them
 log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, interval: int, precision: str) -> None:
-        self._folder = folder
-        self._interval = interval
-        self._precision = precision
+    def __init__(self, folder: Path, interval: int, precision: str, minutes: float | None = None) -> None:
+        self.are_wanted = interval > 0
+        self._folder, self._interval, self._precision, self._minutes = folder, interval, precision, minutes
+        self._last: Path | None = None  # the newest that is known to be whole
+        self._saved_at, self._saving_s = time.monotonic(), 0.0
 
     def is_due(self, steps_done: int) -> bool:
-        return self._interval > 0 and steps_done % self._interval == 0
+        """Ask one rank only, since it reads the clock."""
+        longest_s = 60 * self._minutes if self._minutes else max(60 * _MINUTES, _WORK_PER_SAVE * self._saving_s)
+        return self.are_wanted and (steps_done % self._interval == 0 or time.monotonic() - self._saved_at >= longest_s)
 
-    def save(self, trainer: Trainer, steps_done: int) -> None:
-        target = self._folder / f"step-{steps_done:06}"
-        counters = trainer.from_last_stage(trainer.counters.totals())
-        progress = {"steps_done": steps_done, "precision": self._precision, "counters": counters}
-        with atomic_folder(target, trainer.team) as folder:
-            dist_checkpointing.save(trainer.sharded_state(), str(folder))
-            if trainer.team.is_first:
-                write_json(folder / "progress.json", {"version": CHECKPOINT_VERSION} | progress)
+    def save(self, trainer: Trainer, steps_done: int, metrics: str = "", evaluated: bool = True) -> None:
+        """`metrics` is the text of metrics.jsonl, which only the first rank need give."""
+        team, target, started = trainer.team, self._folder / f"step-{steps_done:06}", time.monotonic()
+        progress = {"version": CHECKPOINT_VERSION, "steps_done": steps_done, "precision": self._precision}
+        progress |= {"counters": trainer.from_last_stage(trainer.counters.totals()), "evaluated": evaluated}
+        with atomic_folder(target, team) as folder:
+            try:
+                dist_checkpointing.save(trainer.sharded_state(), str(folder))
+            except CheckpointException as error:
+                raise JobError(f"{target} could not be saved ({_cause(error)}). Check its disk's space.") from error
+            team.on_first(lambda: (folder / METRICS_FILE).write_text(metrics, encoding="utf-8"))
+            files = inventory(folder, team.on_first(lambda: sorted(path.name for path in folder.iterdir())), team)
+            if unread := [f"{name}: {entry['error']}" for name, entry in files.items() if "error" in entry]:
+                raise JobError(f"{target} could not be read back ({unread[0]}). Check its disk.")
+            progress["files"] = files
+            if team.is_first:
+                write_json(folder / PROGRESS_FILE, progress | {"checksum": checksum(progress)})
         log.info("Saved %s", target)
-        for old in _saved(self._folder)[:-_KEPT] if trainer.team.is_first else ():
-            remove_folder(old)
+        for old in saved_folders(self._folder) if team.is_first else ():
+            if steps_of(old) < steps_done and old != self._last:
+                remove_folder(old)
+        self._last, self._saved_at, self._saving_s = target, time.monotonic(), time.monotonic() - started
 
-    def restore(self, trainer: Trainer) -> int:
-        """Load the newest checkpoint, if there is one, and return the next step."""
-        if not (saved := _saved(self._folder)):
+    def restore(self, trainer: Trainer, checkpoint: Checkpoint | None = None) -> int:
+        """Loads one that was found whole, by default the newest. Returns the number of steps that are done."""
+        if not (checkpoint := checkpoint or newest_whole(self._folder, trainer.team)):
             return 0
-        progress = _progress(saved[-1])
-        trainer.load_state(dist_checkpointing.load(trainer.sharded_state(loading=True), str(saved[-1])))
-        trainer.counters.resume(progress["counters"])
-        log.info("Resumed from %s", saved[-1])
-        return progress["steps_done"]
+        try:
+            with restricted_unpickling():
+                state = dist_checkpointing.load(trainer.sharded_state(loading=True), str(checkpoint.path))
+        except CheckpointException as error:
+            raise UserError(
+                f"{checkpoint.path} cannot be loaded ({_cause(error)}). Move it out of {self._folder} and retry the "
+                "job, which then goes on from the checkpoint before, or from the start."
+            ) from error
+        trainer.load_state(state)
+        trainer.counters.resume(checkpoint.counters)
+        self._last = checkpoint.path
+        log.info("Resumed from %s", checkpoint.path)
+        return checkpoint.steps_done
 
 
-def saved_precision(folder: Path) -> str | None:
-    """A job keeps the precision that it began in, even if it resumes on another kind of processor."""
-    saved = _saved(folder)
-    return _progress(saved[-1])["precision"] if saved else None
-
-
-def _saved(folder: Path) -> list[Path]:
-    return sorted(folder.glob("step-" + "[0-9]" * 6))
-
-
-def _progress(checkpoint: Path) -> dict[str, Any]:
-    try:
-        progress = json.loads((checkpoint / "progress.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"{checkpoint} is damaged ({error}). Remove it to resume from the one before.") from error
-    if progress["version"] > CHECKPOINT_VERSION:
-        raise UserError(f"{checkpoint}: format version {progress['version']} is newer than this Rollcall. Upgrade it.")
-    return progress
+def _cause(error: CheckpointException) -> str:
+    cause, _ = next(iter(error.failures.values()))
+    if "Weights only load failed" in str(cause):  # torch's own text advises turning the restriction off
+        return "it holds a pickle of more than tensors and plain values"
+    return str(cause)

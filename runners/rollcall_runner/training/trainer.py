@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rollcall_runner.errors import JobError
+from rollcall_runner.errors import NotFinite
 from rollcall_runner.settings import pick
 from rollcall_runner.team import Team
 from rollcall_runner.training.batches import MicroBatch, Trajectory, balance
@@ -35,6 +35,7 @@ class Batching:
 class Trainer:
     def __init__(self, team: Team, folder: Path, dtype: torch.dtype, settings: Mapping[str, Any]) -> None:
         self.team = team
+        self.updates_begun = 0  # while it stays the same, so do the weights and the optimizer's state
         self._batching = pick(Batching, settings)
         self._objective = pick(Objective, settings)
         self._groups = groups = process_groups(team, pick(Layout, settings))
@@ -134,7 +135,8 @@ class Trainer:
         losses = self._policy.run(batches, self._head.loss, trained=self._optimizer.wrapped)
         loss, gradient = self._summed([float(sum(losses)) if self._reports else 0.0, self._optimizer.gradient_sum()])
         if not math.isfinite(loss + gradient):
-            raise JobError(f"the loss ({loss}) or its gradient is not finite, so no update was made. {_ADVICE}")
+            raise NotFinite(f"the loss ({loss}) or its gradient is not finite, so no update was made. {_ADVICE}")
+        self.updates_begun += 1
         return loss, self._optimizer.step()
 
     def _logprob_metrics(self, batches: list[MicroBatch]) -> dict[str, float]:
@@ -147,7 +149,7 @@ class Trainer:
                 sums += torch.stack([torch.ones_like(ours), ours, kl_estimate(ours, reference), known, gaps]).sum(1)
         tokens, logprob, kl, compared, gap = self._summed(sums.tolist())
         if not math.isfinite(logprob):
-            raise JobError(f"the trainer's log-probs are not finite. {_ADVICE}")
+            raise NotFinite(f"the trainer's log-probs are not finite. {_ADVICE}")
         metrics = {"train/logprob_mean": logprob / tokens, "train/rollout_logprob_abs_diff": gap / compared}
         return metrics | ({"train/kl": kl / tokens} if self._reference else {})
 

@@ -1,0 +1,173 @@
+import io
+import json
+import os
+import pickle
+import re
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from tests.support.trainers import team, trainer_for
+
+from rollcall.spec import RunFolder, UserError
+from rollcall.spec.claims import CLAIM_VARIABLE, Superseded
+from rollcall.spec.manifest import checksum, file_entry
+from rollcall_runner.telemetry.metrics import MetricsFile
+from rollcall_runner.training.checkpoint_files import newest_whole
+from rollcall_runner.training.checkpoints import Checkpoints
+
+pytestmark = pytest.mark.slow
+(RELEASED,) = (Path(__file__).parents[1] / "formats/0.1/runs").glob("*/checkpoints/step-000002")
+
+
+@pytest.fixture(scope="module")
+def trainer(model_folder):
+    return trainer_for(model_folder)
+
+
+@pytest.fixture(scope="module")
+def two_saved(trainer, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    checkpoints = Checkpoints(folder, 1, "fp32")
+    for done in (1, 2):
+        checkpoints.save(trainer, done, '{"step": 0}\n')
+    return folder
+
+
+@pytest.fixture
+def folder(two_saved, tmp_path):
+    return shutil.copytree(two_saved, tmp_path / "it's checkpoints")
+
+
+def zero_the_middle(path):
+    size = path.stat().st_size
+    with path.open("r+b") as file:
+        file.seek(size // 2)
+        file.write(bytes(min(512, size // 4)))
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.mark.parametrize("harm", [zero_the_middle, Path.unlink, lambda path: path.write_text("[]")])
+def test_harm_to_any_file_leads_to_the_checkpoint_before(folder, harm):
+    files = list((folder / "step-000002").iterdir())
+    assert len(files) >= 5
+    for path in files:
+        whole = path.read_bytes()
+        assert newest_whole(folder, team()).steps_done == 2
+        harm(path)
+        assert newest_whole(folder, team()).steps_done == 1, path
+        path.write_bytes(whole)
+
+
+def test_a_changed_number_in_the_progress_is_damage_too(folder):
+    path = folder / "step-000002/progress.json"
+    whole = json.loads(path.read_text())
+    for change in ({"version": 1}, {"version": 3}, {"precision": "bf16"}):
+        path.write_text(json.dumps(whole | change))
+        assert newest_whole(folder, team()).steps_done == 1
+    path.write_text(json.dumps(whole | {"version": 3, "checksum": checksum(whole | {"version": 3})}))
+    with pytest.raises(UserError, match="newer than this Rollcall"):
+        newest_whole(folder, team())
+
+
+def test_the_only_good_checkpoint_outlives_damaged_ones(folder, trainer):
+    zero_the_middle(folder / "step-000002/.metadata")
+    shutil.copytree(folder / "step-000002", folder / "step-000009")
+    (folder / "hf-earlier-1").mkdir()
+    checkpoints = Checkpoints(folder, 1, "fp32")
+    assert checkpoints.restore(trainer) == 1
+    checkpoints.save(trainer, 3)
+    assert names(folder) == ["hf-earlier-1", "step-000001", "step-000003", "step-000009"]
+    checkpoints.save(trainer, 9)
+    assert names(folder) == ["hf-earlier-1", "step-000003", "step-000009"]
+    assert newest_whole(folder, team()).steps_done == 9
+
+
+def test_with_none_whole_the_job_stops_and_its_advice_keeps_the_files(folder):
+    for path in folder.glob("*/__0_0.distcp"):
+        zero_the_middle(path)
+    with pytest.raises(UserError, match=r"step-000001 is damaged \(__0_0.distcp: its checksum differs") as raised:
+        newest_whole(folder, team())
+    subprocess.run(re.search("`(.*)`", str(raised.value))[1], shell=True, check=True)
+    assert newest_whole(folder, team()) is None
+    assert names(Path(f"{folder}-damaged")) == ["step-000001", "step-000002"]
+
+
+def test_damage_shows_in_a_checkpoint_of_the_first_release_too(tmp_path):
+    shutil.copytree(RELEASED, tmp_path / RELEASED.name)
+    assert newest_whole(tmp_path, team()).steps_done == 2
+    zero_the_middle(tmp_path / RELEASED.name / "__0_0.distcp")
+    with pytest.raises(UserError, match=r"is damaged \(__0_0.distcp"):
+        newest_whole(tmp_path, team())
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def reseal(checkpoint):
+    progress = json.loads((checkpoint / "progress.json").read_text())
+    progress["files"] = {name: file_entry(checkpoint / name) for name in progress["files"]}
+    (checkpoint / "progress.json").write_text(json.dumps(progress | {"checksum": checksum(progress)}))
+
+
+@pytest.mark.parametrize("piece", ["common_state", "_extra_state"])
+def test_a_pickle_in_a_checkpoint_runs_no_code(folder, trainer, tmp_path, monkeypatch, piece):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    newest, trap, saved = folder / "step-000002", MakesAFolder(tmp_path / "ran"), io.BytesIO()
+    torch.save([trap], saved)
+    (newest / "trap.distcp").write_bytes(saved.getvalue())
+    metadata = pickle.loads((newest / ".metadata").read_bytes())
+    place = next(place for index, place in metadata.storage_data.items() if piece in index.fqn)
+    place.relative_path, place.offset, place.length = "trap.distcp", 0, len(saved.getvalue())
+    (newest / ".metadata").write_bytes(pickle.dumps(metadata))
+    reseal(newest)
+    found = newest_whole(folder, team())
+    with pytest.raises(UserError, match="a pickle of more than tensors and plain values"):
+        Checkpoints(folder, 1, "fp32").restore(trainer, found)
+
+    (newest / ".metadata").write_bytes(pickle.dumps(trap))
+    reseal(newest)
+    assert newest_whole(folder, team()).steps_done == 1
+    with pytest.raises(UserError, match="cannot be loaded"):  # as if it were swapped after the check
+        Checkpoints(folder, 1, "fp32").restore(trainer, found)
+    assert not trap.path.exists()
+
+
+def test_a_save_is_due_by_steps_or_by_the_clock_unless_none_is_wanted(tmp_path, monkeypatch):
+    default, hourly, never = (Checkpoints(tmp_path, n, "fp32", m) for n, m in ((50, None), (50, 60), (0, 1)))
+    now = time.monotonic()
+
+    def due(minutes, steps_done):
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "monotonic", lambda: now + 60 * minutes)
+            return [each.is_due(steps_done) for each in (default, hourly, never)]
+
+    assert [due(29, 7), due(31, 7), due(61, 7)] == [[False] * 3, [True, False, False], [True, True, False]]
+    assert due(0, 100) == [True, True, False]
+
+
+def test_an_attempt_that_has_lost_its_claim_changes_nothing(folder, trainer, monkeypatch):
+    run = RunFolder(folder.parent)
+    monkeypatch.setenv(CLAIM_VARIABLE, "1.older")
+    for write in (lambda: Checkpoints(folder, 1, "fp32").save(trainer, 3), lambda: MetricsFile(run, run.metrics, 0)):
+        with pytest.raises(Superseded):
+            write()
+    assert names(folder) == ["step-000001", "step-000002"] and not run.metrics.exists()
+
+
+def test_only_intact_rows_of_earlier_steps_are_kept(tmp_path):
+    run = RunFolder(tmp_path)
+    lines = [b'{"step": 1}', b'{"step": 0}', b"\0\xff", b"[]", b'{"step": 2, "a": "x"}', b'{"step": 1}', b'{"step": 3}']
+    run.metrics.write_bytes(b"\n".join(lines))
+    assert MetricsFile(run, run.metrics, 3).rows == run.read_metrics() == [{"step": 0}, {"step": 1}]
