@@ -37,7 +37,7 @@ class FakeSite:
     def rollcall(self, *arguments, status=0):
         ended = main(["-C", str(self.project.root), *arguments])
         output = "".join(self._capsys.readouterr())
-        assert ended == status, output
+        assert status in (None, ended), output
         return output
 
     def calls(self, name):

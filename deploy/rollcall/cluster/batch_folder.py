@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 from pathlib import Path
@@ -14,7 +15,8 @@ from rollcall.cluster.processes import host_name
 from rollcall.cluster.records import Damaged, Record, create_record, names_in, read_record, replace_record
 from rollcall.cluster.store import Store
 from rollcall.config.runner import Runner
-from rollcall.spec import JobSpec
+from rollcall.spec import JobSpec, UserError
+from rollcall.spec.masking import Masker
 from rollcall.sweep.readers import make_folder, narrowest
 
 _RESUBMIT = "`rollcall submit --rerun-failed` queues its jobs from the configs, and they resume."
@@ -55,6 +57,14 @@ class BatchFolder:
             raise Damaged(f"{error} {_RESUBMIT}") from error
         except (KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"{self.record}: cannot be read ({error!r}). {_RESUBMIT}") from error
+
+    @functools.cached_property
+    def masker(self) -> Masker:
+        """For what no supervisor has masked: Slurm's own logs, and those of release 0.1."""
+        try:
+            return Masker(os.environ, self.read().runner.env)
+        except UserError:
+            return Masker(os.environ)
 
     def receipt(self) -> Record | None:
         """A damaged one counts: a job that has been queued anew since is stopped by the ledger."""

@@ -12,9 +12,7 @@ from rollcall.cluster.entries import Claim
 from rollcall.cluster.failures import Failure, failure
 from rollcall.cluster.ledger import Ledger
 from rollcall.cluster.processes import host_name, is_alive, running_arguments
-from rollcall.cluster.records import Damaged
 from rollcall.cluster.tails import tail
-from rollcall.spec.masking import Masker
 
 _SUBMITTING_S = 300  # how long a submitter on another host is taken to be alive
 # An sbatch or a local queue lives on when its submitter is killed. The runs folder may have been renamed since.
@@ -44,16 +42,8 @@ class BatchView:
             return None
         if verdict := folder.verdict():
             return failure("gate", f"The gate of {name} did not pass ({verdict['verdict']}): {verdict['reason']}")
-        log = self.masker.text(tail(folder.judge / "0.log"))
+        log = folder.masker.text(tail(folder.judge / "0.log"))
         return failure("gate", f"The job that judges the gate of {name} ended without a verdict.", log) if log else None
-
-    @functools.cached_property
-    def masker(self) -> Masker:
-        """For logs that no supervisor has masked."""
-        try:
-            return Masker(os.environ, self.claim.folder.read().runner.env)
-        except Damaged:
-            return Masker(os.environ)
 
     def holds_local_jobs(self) -> bool:
         if self.claim.executor != "local" or self.receipt is None:

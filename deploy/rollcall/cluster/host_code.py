@@ -10,14 +10,15 @@ import hashlib
 import os
 from pathlib import Path
 
+import rollcall
 from rollcall.cluster.once import remove
 from rollcall.cluster.store import Store
 
-_PACKAGE = Path(__file__).resolve().parents[1]
+_PACKAGE = Path(rollcall.__file__).resolve().parent
 
 
 def host_code(store: Store) -> Path:
-    """The folder for PYTHONPATH. It is named by its content."""
+    """The folder for PYTHONPATH. It is named by its content and its user, since another may not be able to read it."""
     return store.batches.with_name("hosts") / _package()[0]
 
 
@@ -45,4 +46,5 @@ def _package() -> tuple[str, dict[Path, bytes]]:
         for file in sorted(_PACKAGE.rglob("*"))
         if "__pycache__" not in file.parts and not file.name.startswith(".") and file.is_file()
     }
-    return hashlib.sha256(repr([(str(name), text) for name, text in files.items()]).encode()).hexdigest()[:16], files
+    content = repr([os.getuid(), *((str(name), text) for name, text in files.items())])
+    return hashlib.sha256(content.encode()).hexdigest()[:16], files

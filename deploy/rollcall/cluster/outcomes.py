@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rollcall.cluster.records import Damaged, Record, has_shape, read_record
 from rollcall.cluster.store import ATTEMPT_FILE
-from rollcall.spec import JobResult, RunFolder
+from rollcall.spec import RESULT_VERSION, JobResult, RunFolder, UserError
 
 _ENDED = {"step": int, "reward": int | float | None, "slurm_id": str | None, "failure": list | None}
 _BEGUN = {"log_start": int, "stage": str | None, "stalls": int, "furthest_step": int, "process": dict}
@@ -19,7 +19,7 @@ def read_attempt(run: Path | str) -> Record:
     """Empty if it is missing or damaged: the queue and the result then tell what has become of the job."""
     try:
         attempt = read_record(f"{run}/{ATTEMPT_FILE}", {"batch": str, "state": str})
-    except Damaged:
+    except UserError:
         return {}
     return attempt if attempt and _is_whole(attempt) else {}
 
@@ -32,7 +32,10 @@ def read_result(run: Path | str, attempt: Record) -> JobResult | None:
             content = file.read()
         if "result" in attempt and attempt["result"] != result_hash(content):
             raise Damaged(f"{path} has changed since the job wrote it.")
-        return JobResult(**json.loads(content))
+        result = JobResult(**json.loads(content))
+        if result.version > RESULT_VERSION:
+            raise Damaged(f"{path} has format version {result.version}, which this Rollcall does not know.")
+        return result
     except FileNotFoundError:
         return None
     except (OSError, ValueError, TypeError, RecursionError) as error:

@@ -16,7 +16,7 @@ from rollcall.cluster.batch_views import BatchView, look_at
 from rollcall.cluster.entries import Claim, JobInfo
 from rollcall.cluster.failures import Failure, classify, failure, of_vanished_job
 from rollcall.cluster.ledger import Ledger
-from rollcall.cluster.outcomes import read_attempt, read_result
+from rollcall.cluster.outcomes import has_succeeded, read_attempt, read_result
 from rollcall.cluster.processes import is_alive
 from rollcall.cluster.records import Damaged, Record, names_in
 from rollcall.cluster.store import Store
@@ -78,8 +78,10 @@ def job_states(ledger: Ledger, jobs: list[JobInfo]) -> list[JobState]:
         for index, job in unsettled[claim].items():
             found[job.id] = _state(store, job, view, index, job.id in started)
     for job in jobs:
-        if job.id in ledger.claims:
-            found[job.id].gate_skipped_by = ledger.claims[job.id][0].gate_skipped_by
+        if claim := ledger.claims.get(job.id, (None, 0))[0]:
+            state = found[job.id]
+            state.gate_skipped_by = claim.gate_skipped_by
+            state.failure = state.failure and Failure(*claim.folder.masker.json(list(state.failure)))
     return [found[job.id] for job in jobs]
 
 
@@ -162,7 +164,7 @@ def _ended_state(store: Store, job: JobInfo, view: BatchView, index: int, queued
     else:
         log = tail(store.log(job.id), start=attempt["log_start"]) if attempt else ""
         log += tail(view.claim.folder.executor_log(index)) or tail(view.claim.folder.queue_log)
-        log = log and view.masker.text(log)
+        log = log and view.claim.folder.masker.text(log)  # before its lines are cut short
         state.failure = of_vanished_job(queued.state if queued else None, log)
         if state.failure.kind == "stopped" and shutil.disk_usage(store.root).free < _FULL_BYTES:
             state.failure = failure("disk", "The job ended without a result, and the runs folder's disk is full.", log)
@@ -176,8 +178,9 @@ def _attempt(store: Store, job: JobInfo, claim: Claim) -> Record:
 
 
 def _has_ended_unrecorded(store: Store, job: JobInfo) -> bool:
+    """attempt.json may be damaged, or an older attempt that was frozen as it wrote may have replaced it."""
     folder = store.run(job.id)
-    return folder.result.exists() and not read_attempt(folder.root)
+    return folder.result.exists() and (not (attempt := read_attempt(folder.root)) or has_succeeded(folder, attempt))
 
 
 def _settled(store: Store, job: JobInfo, attempt: Record) -> JobState | None:
@@ -207,7 +210,7 @@ def _by_result(store: Store, job: JobInfo, view: BatchView | None) -> JobState |
     if result and result.succeeded:
         return _with_progress(store, JobState(job, "succeeded", summary=result.summary))
     if result and view and not attempt:
-        return JobState(job, "failed", failure=classify(view.masker.text(result.error or ""), "", "other"))
+        return JobState(job, "failed", failure=classify(result.error or "", "", "other"))
     return None
 
 
