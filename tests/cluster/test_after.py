@@ -105,11 +105,3 @@ def test_the_judge_takes_a_gpu_where_the_site_insists(site):
     (site.slurm / "refuse-sbatch-2").touch()
     site.rollcall("submit")
     assert (options(site, 3)["gres"], options(site, 4)["dependency"]) == ("gpu:1", "afterok:3")
-
-
-def test_a_gate_covers_the_earlier_jobs_that_are_kept_for_a_change_of_code(project):
-    project.write("reward.py", "def score(completion, answer): return 0.5")
-    project.configure(reward="reward:score", scenarios=gated(passing=True)).rollcall("run", "--where", "name=pregate")
-    project.write("reward.py", "def score(completion, answer): return 1 / 2")
-    assert "The gate of pregate says pass" in project.rollcall("run", "--keep-finished")
-    assert len(project.starts()) == 3

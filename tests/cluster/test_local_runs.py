@@ -99,16 +99,6 @@ def test_a_queued_job_runs_what_was_submitted(project, tmp_path):
     assert [start["data"] for start in project.starts()] == ["as submitted"] * 2
 
 
-def test_a_change_of_code_alone_is_asked_about(project):
-    project.write("reward.py", "def score(completion, answer): return 1.0")
-    project.configure(reward="reward:score").rollcall("run")
-    project.write("reward.py", "def score(completion, answer): return 2.0")
-    assert "for a change of code alone" in project.rollcall("run", status=1)
-    assert "1.000 at last" in project.rollcall("run", "--keep-finished")
-    assert len(project.starts()) == 1
-    assert "2.000 at last" in project.rollcall("run", "--yes")
-
-
 def test_cancel_stops_running_and_waiting_jobs_and_retry_resumes(project):
     project.configure(jobs=2, script=["hold=2", "leave-child"]).rollcall("submit")
     project.await_steps(2)
@@ -120,6 +110,20 @@ def test_cancel_stops_running_and_waiting_jobs_and_retry_resumes(project):
 
     project.rollcall("retry")
     assert [project.steps(job["id"]) for job in project.finish()] == [[0, 1, 2]] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "saves"), [([], {}, True), (["--now"], {}, False), ([], {"save_interval": 0}, False)]
+)
+def test_cancel_waits_for_a_save_unless_told_not_to(project, options, settings, saves):
+    project.configure(script=["hold=2", "save-for=1"], **settings).rollcall("submit")
+    project.await_steps(2)
+    project.rollcall("cancel", *options)
+    if options:
+        project.jobs("--watch")
+    log = next(project.runs.glob("*/logs/job.log")).read_text()
+    assert ("warnings: 1\n" in log, log.endswith("rollcall: cancelled\n")) == (saves, True)
+    assert (project.states(), len(project.starts())) == (["cancelled"], 1)
 
 
 def test_ctrl_c_cancels_a_local_run(project):

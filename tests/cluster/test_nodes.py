@@ -68,3 +68,15 @@ def test_a_stall_ends_both_nodes(site):
     assert not any(map(is_running, runners.values()))
     output = site.rollcall("status", status=1)
     assert all(words in output for words in ("failed (stall)", "2 (node 1), 3 (node 1): no answer", "stall-minutes"))
+
+
+def test_a_cancelled_job_saves_before_either_node_leaves(site):
+    tasks, _ = start(site)
+    queue = site.slurm / "queue"
+    queue.write_text(queue.read_text().replace("PENDING", "RUNNING"))
+    cancel = site.project.start("cancel")
+    assert statuses(tasks) == [128 + signal.SIGTERM, 0]
+    queue.write_text("")
+    assert "Waiting for 1 job to save" in cancel.communicate(timeout=100)[0]
+    assert "warnings: 1\n" in site.rollcall("logs")
+    assert site.project.states() == ["cancelled"]

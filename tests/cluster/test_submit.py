@@ -201,3 +201,12 @@ def test_a_dry_run_shows_the_containers_cache_with_its_variables_expanded(site, 
     monkeypatch.setenv("SCRATCH", str(tmp_path))
     shown = site.rollcall("submit", "--dry-run", "--offline")
     assert f"# image cache: {tmp_path}/images\n" in shown and "# further mounts: /data\n" in shown
+
+
+def test_status_shows_what_the_reward_leaves_out(site):
+    site.configure(H100)
+    site.rollcall("submit")
+    summary = {"failed_samples": 1200, "eval_failed_samples": 2, "dropped_prompts": 3}
+    site.project.write(f"runs/{site.queued_job_ids()[0]}/result.json", {"status": "succeeded", "summary": summary})
+    site.end(1)
+    assert "failed samples 1,200, failed held-out samples 2, long prompts dropped 3" in site.rollcall("status")

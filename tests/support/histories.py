@@ -60,7 +60,7 @@ class Process:
         world.processes.append(self)
 
     def resume(self, turns):
-        self.world.current, self.turns, os.environ = self, turns, self.environment  # noqa: B003
+        self.world.current, self.turns, os.environ = self, turns, self.environment
         self._go.release()
         self.world.back.acquire()
 
