@@ -9,7 +9,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from tests.support.jobs import start_runner
 
 from rollcall.cluster.ledger import Ledger
 from rollcall.cluster.store import Store
@@ -33,7 +32,8 @@ def test_configs_and_the_lock(stored):
 
 def test_the_ledger_and_its_batches(stored):
     jobs = json.loads(stored.run("status", "--json").out)
-    assert [(job["state"], job["step"]) for job in jobs] == [("succeeded", 3), ("succeeded", 0), ("succeeded", 0)]
+    assert [(job["state"], job["step"]) for job in jobs] == [("outdated", 3), ("outdated", 0), ("succeeded", 0)]
+    assert "scored the training file" in jobs[0]["reason"] and "built-in rewards" in jobs[1]["reason"]
     claim, _ = Ledger(Store.of_project(stored.root)).claims[jobs[0]["id"]]
     assert [spec.id for spec in claim.folder.read().specs] == [job["id"] for job in jobs]
 
@@ -66,19 +66,30 @@ def test_fixed_samples_are_judged(stored):
 
 
 @pytest.mark.slow
-def test_a_checkpoint_resumes_to_the_weights_that_it_led_to(stored):
+@pytest.mark.parametrize("runner", ["the release's", "today's"])
+def test_a_retry_resumes_a_checkpoint_to_the_weights_that_it_led_to(stored, request, runner):
     import torch
     from safetensors.torch import load_file
 
     (folder,) = [RunFolder(path.parent) for path in stored.root.glob("runs/*/checkpoints")]
     expected, earlier = load_file(folder.export / "model.safetensors"), folder.read_metrics()[:2]
     spec = JobSpec.read(folder.spec)
-    dataclasses.replace(spec, project_dir=str(stored.root), model="./model").write(folder.spec)
+    snapshot = stored.root / "runs/.state/snapshots" / Path(spec.project_dir).parent.name
+    source = Path(__file__).parents[2] if runner == "today's" else request.getfixturevalue("release")
+    for package in ("deploy/rollcall", "runners/rollcall_runner", "kernels/rollcall_kernels"):
+        shutil.copytree(source / package, snapshot / "code" / Path(package).name)
+    shutil.copytree(folder.inputs, snapshot / "project")
+    if runner == "today's":  # one reply has a special tag inside a character, and the release's reward did not see it
+        reward = snapshot / "project/rewards.py"
+        reward.write_text(
+            reward.read_text().replace("ord, completion", r"ord, completion.replace('<system>\ufffd', '')")
+        )
     folder.result.unlink()
     shutil.rmtree(folder.export)
 
-    runner = start_runner(folder)
-    output, _ = runner.communicate()
-    assert runner.returncode == 0 and "Resumed from" in output, output
+    outcome = stored.run("retry", spec.id, "--wait")
+    log = (folder.logs / "job.log").read_text()
+    assert "Resumed from" in log and folder.result.exists(), (outcome, log)
+    assert json.loads(folder.result.read_text())["status"] == "succeeded", log
     assert folder.read_metrics()[:2] == earlier
     torch.testing.assert_close(load_file(folder.export / "model.safetensors"), expected, atol=1e-4, rtol=0)
