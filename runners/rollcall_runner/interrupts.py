@@ -13,6 +13,7 @@ from typing import NoReturn
 _EXIT_HOOKS_S = 15
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
+_is_terminated = False
 
 
 class TimeWarning:
@@ -30,7 +31,18 @@ def exit_on_termination() -> None:
     """Leave by an exception, so that each `with` block stops the children that it started."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGTERM:  # nohup means it
-            signal.signal(number, lambda received, _: sys.exit(128 + received))
+            signal.signal(number, _terminate)
+
+
+def _terminate(number: int, frame: FrameType | None) -> NoReturn:
+    global _is_terminated
+    _is_terminated = True
+    sys.exit(128 + number)
+
+
+def is_terminated() -> bool:
+    """Tells a signal's SystemExit from one that the user's code raised."""
+    return _is_terminated
 
 
 def exit_soon(status: int) -> NoReturn:

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from rollcall.spec import UserError
+from rollcall.spec.claims import Superseded
 from rollcall_runner.errors import ChildDied, JobError
+from rollcall_runner.interrupts import is_terminated
 from rollcall_runner.rollout.child_process import deaths_interrupt
 
 T = TypeVar("T")
@@ -59,6 +61,10 @@ class Setbacks:
             return action()
         except (Exception, ChildDied) as error:
             self.report(setback_of(error))
+        except SystemExit as error:
+            if isinstance(error, Superseded) or is_terminated():
+                raise
+            self.report(Setback(f"the reward called sys.exit({error.code!r}). Return a number, or raise.", True))
         return None
 
     def succeeds(self, action: Callable[[], object]) -> bool:
