@@ -7,11 +7,14 @@ import dataclasses
 import functools
 import importlib
 import logging
+import os
 import socket
+from contextlib import ExitStack
 from pathlib import Path
 
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, RunFolder, UserError
 from rollcall.spec.claims import require_claim
+from rollcall.spec.exposure import SHARED_NETWORK_VARIABLE, tcp_servers
 from rollcall.spec.limits import rank_count, unsupported_job
 from rollcall.spec.masking import own_masker
 from rollcall.spec.meeting import Meeting
@@ -21,6 +24,7 @@ from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.interrupts import TimeWarning, exit_on_termination, exit_soon
 from rollcall_runner.masked_output import mask_own_output
 from rollcall_runner.node import Node, NotMet, Rendezvous
+from rollcall_runner.private_network import private_network
 from rollcall_runner.ranks import Outcome, run_ranks
 from rollcall_runner.telemetry.manifest import write_manifest
 from rollcall_runner.user_reads import note_reads
@@ -82,17 +86,20 @@ def _run_job(spec: JobSpec, folder: RunFolder, args: argparse.Namespace, time_wa
     folder.logs.mkdir(exist_ok=True)
     node = Node(spec, args.node, Meeting(folder, args.meeting) if args.meeting else None)
     prepare_environment(spec.gpus, rank_count(spec), spec.nodes)
-    try:
-        if not args.node:
-            check_unchanged(spec, folder)
-        rendezvous = node.meet(args.address, folder, warned=lambda: time_warning.received)
-    except NotMet:
-        return node.failure_elsewhere()
-    except UserError as error:
-        return node.blame(_users_mistake(spec, str(error)))
-    except JobError as error:
-        return node.blame(JobResult("failed", str(error)))
-    with private_folder() as private:
+    with ExitStack() as cleanup:
+        try:
+            if not args.node:
+                check_unchanged(spec, folder)
+            if (servers := tcp_servers(spec)) and not os.environ.get(SHARED_NETWORK_VARIABLE):
+                cleanup.enter_context(private_network(servers))
+            rendezvous = node.meet(args.address, folder, warned=lambda: time_warning.received)
+        except NotMet:
+            return node.failure_elsewhere()
+        except UserError as error:
+            return node.blame(_users_mistake(spec, str(error)))
+        except JobError as error:
+            return node.blame(JobResult("failed", str(error)))
+        private = cleanup.enter_context(private_folder())
         run_rank = functools.partial(_run_rank, spec, folder, node, rendezvous, private, time_warning)
         if rank_count(spec) == 1:
             return run_rank(0)

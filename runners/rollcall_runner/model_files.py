@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,14 @@ def fetch_model(spec: JobSpec) -> Path:
         folder = download_model(spec, [*SMALL_FILES, "*.safetensors"])
     check_model(spec, folder)
     return folder
+
+
+def fetch_draft_model(spec: JobSpec) -> None:
+    """vLLM then finds it in the cache, since it cannot reach the Hub from the job's private network."""
+    if (name := spec.settings.get("draft-model")) and not Path(name).is_dir():
+        draft = dataclasses.replace(spec, model=name, model_revision=None)
+        if not any(download_model(draft, [*SMALL_FILES, "*.safetensors"]).glob("*.safetensors")):
+            download_model(draft, ["*.bin"])
 
 
 def check_model(spec: JobSpec, folder: Path, with_weights: bool = True) -> None:

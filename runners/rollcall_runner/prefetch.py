@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from rollcall.spec import JobSpec, UserError
-from rollcall_runner.model_files import fetch_model
+from rollcall_runner.model_files import fetch_draft_model, fetch_model
 from rollcall_runner.rl.dataset import data_sources, load_problems
 from rollcall_runner.rl.tables import READERS
 
@@ -15,6 +15,7 @@ def main() -> None:
     try:
         spec = JobSpec.read(Path(sys.argv[1]))
         fetch_model(spec)
+        fetch_draft_model(spec)
         for source in data_sources(spec.settings) if "data" in spec.settings else ():
             if Path(source.path).suffix.lower() not in READERS:  # a file needs no download
                 load_problems(source, Path(spec.project_dir))

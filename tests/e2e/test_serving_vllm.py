@@ -5,6 +5,7 @@ import json
 import pytest
 from tests.e2e.test_training_vllm import ON_GPU, PYTHON, name_the_cpu_build_vllm
 from tests.support.benchmarks import write_scenario
+from tests.support.listeners import nobody_gets_in
 from tests.support.models import tiny_model
 from tests.support.project import project  # noqa: F401
 
@@ -29,7 +30,8 @@ def run(project, tmp_path, monkeypatch):  # noqa: F811
 
     def run(kind, scenario):
         write_scenario(project, kind, json.dumps(scenario | {"server": SERVER}), runner="here", model="./model")
-        outcome = project.run("run", "--yes", "--offline", "tiny-*")
+        with nobody_gets_in(project.root):
+            outcome = project.run("run", "--yes", "--offline", "tiny-*")
         folders = [RunFolder(spec.parent) for spec in project.root.glob("runs/*/spec.json")]
         assert folders and all(JobResult.read(each.result).succeeded for each in folders), outcome
         assert project.run("report").status == 0

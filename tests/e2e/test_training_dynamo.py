@@ -6,7 +6,7 @@ import time
 
 import psutil
 import pytest
-from tests.e2e.test_training_vllm import ON_GPU, name_the_cpu_build_vllm
+from tests.e2e.test_training_vllm import ON_GPU, name_the_cpu_build_vllm, sockets  # noqa: F401
 from tests.support.jobs import run_folder, small_job, start_runner
 from tests.support.models import tiny_model
 
@@ -20,7 +20,7 @@ pytestmark = [
 
 
 @pytest.mark.parametrize("prefill", [0, 1], ids=["aggregated", "prefill-apart"])
-def test_dynamo_s_workers_follow_the_trainer(tmp_path, prefill):
+def test_dynamo_s_workers_follow_the_trainer(tmp_path, prefill, sockets):  # noqa: F811
     model = tiny_model(tmp_path / "model")
     (model / "generation_config.json").write_text('{"do_sample": true, "top_k": 3, "temperature": 0.2}')
     rollout = {"engine": "vllm", "enforce-eager": True, "gpu-memory-utilization": 0.1, "offload": "never"}
@@ -45,6 +45,7 @@ def test_dynamo_s_workers_follow_the_trainer(tmp_path, prefill):
         runner.terminate()
     assert runner.returncode == 0, output
 
+    assert sum(each.is_private and isinstance(each.address, tuple) for each in sockets) >= 3
     rows = folder.read_metrics()
     assert abs(rows[-1]["train/logprob_mean"] - rows[0]["train/logprob_mean"]) > 0.3  # the weights moved far
     assert max(row["train/rollout_logprob_abs_diff"] for row in rows) < 0.05

@@ -7,6 +7,7 @@ import signal
 import psutil
 import pytest
 from tests.support.jobs import REWARD, run_folder, small_job, small_settings, start_runner
+from tests.support.listeners import listeners, try_as_a_stranger, ways_in
 from tests.support.models import tiny_model
 from tests.support.sweeps import wait_for
 from tests.support.trajectories import MOE
@@ -81,8 +82,9 @@ class Job:
 
 def test_two_nodes_save_resume_and_end_equal_to_one(job, tmp_path, model):
     job.hold_in_the_second_step()
-    listening = [c for rank in job.ranks() for c in rank.net_connections() if c.status == psutil.CONN_LISTEN]
-    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+    outcomes = try_as_a_stranger(listeners([*job.ranks(), *(psutil.Process(each.pid) for each in job.runners)]))
+    assert outcomes and not ways_in(outcomes)
+    assert (job.folder.logs / "attempts/first/store").stat().st_mode & 0o077 == 0
     os.kill(job.ranks()[0].pid, signal.SIGUSR2)
     (tmp_path / "hold").unlink()
     assert job.statuses() == [EXIT_INTERRUPTED] * 2

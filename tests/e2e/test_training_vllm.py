@@ -7,19 +7,23 @@ import json
 import os
 import shutil
 import signal
+import socket
+import subprocess
 import sys
 import time
+from contextlib import closing, contextmanager
 from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 import torch
 from tests.support.jobs import REWARD, run_folder, small_job, start_runner
+from tests.support.listeners import listeners, nobody_gets_in
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.prometheus import dashboard_queries, prometheus
 
 from rollcall.spec import JobResult
+from rollcall_runner import private_network
 from rollcall_runner.rollout.client import Client
 from rollcall_runner.rollout.engine import Request, Sampling
 from rollcall_runner.rollout.vllm_dialect import SmgDialect, VllmDialect
@@ -43,6 +47,12 @@ def letters(completion, answer):
         pathlib.Path(__file__).with_name("stalled").touch()
         time.sleep(600)
     return plain(completion, answer)
+"""
+SUPPLY = """
+import socket
+test = socket.socket(fileno=0)
+while new := socket.socket():
+    socket.send_fds(test, [b"."], [new.fileno()])
 """
 
 
@@ -68,20 +78,45 @@ def start(project, rollout=ROLLOUT, **changes):
     return folder, start_runner(folder, os.environ | environment)
 
 
-def engine_and_router(family):
+@pytest.fixture
+def sockets(tmp_path):
+    with nobody_gets_in(tmp_path) as outcomes:
+        yield outcomes
+
+
+@contextmanager
+def in_the_network_of(server, monkeypatch):
+    """The job's own user may enter it. Then this process's clients get their sockets there, as the job's do."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    enter = ["nsenter", f"--target={server.pid}", "--net", *(["--user", "--preserve-credentials"] * bool(os.geteuid()))]
+    with ours, theirs, subprocess.Popen([*enter, sys.executable, "-c", SUPPLY], stdin=theirs) as helper:
+        monkeypatch.setattr(private_network, "_network", private_network._Network(ours, []))
+        try:
+            yield
+        finally:
+            helper.kill()
+
+
+def ask(url, route, method="POST", headers=()):
+    with closing(private_network.ServerConnection(url.removeprefix("http://"), timeout=60)) as connection:
+        connection.request(method, route, "{}", {"Content-Type": "application/json", **dict(headers)})
+        response = connection.getresponse()
+        return response.status, response.read()
+
+
+def engine_and_router(server, family):
     """Their URLs. The router overwrites its command line, and listens for its metrics too."""
-    (argv,) = [process.cmdline() for process in family if "serve" in process.cmdline()]
     (router,) = [process for process in family if "vllm::router" in " ".join(process.cmdline())]
-    urls = [f"http://127.0.0.1:{c.laddr.port}" for c in router.net_connections() if c.status == psutil.CONN_LISTEN]
-    (served,) = [url for url in urls if "healthy_workers" in httpx.get(f"{url}/readiness", trust_env=False).text]
-    return f"http://127.0.0.1:{argv[argv.index('--port') + 1]}", served
+    urls = ["http://{}:{}".format(*each.address) for each in listeners([router])]
+    (served,) = [url for url in urls if b"healthy_workers" in ask(url, "/readiness", "GET")[1]]
+    return f"http://127.0.0.1:{server.cmdline()[server.cmdline().index('--port') + 1]}", served
 
 
 def control_routes_need_the_token(*urls):
     for url in urls:
         for route in ("/sleep", "/collective_rpc", "/reset_prefix_cache", "/pause", "/invocations"):
             for headers in ({}, {"Authorization": "Bearer wrong"}):
-                assert httpx.post(url + route, json={}, headers=headers, trust_env=False).status_code == 401
+                assert ask(url, route, headers=headers)[0] == 401
 
 
 async def each_sampling_option_is_honoured(url):
@@ -100,7 +135,7 @@ async def each_sampling_option_is_honoured(url):
         assert free.ids[0] not in (await client.generate(changed(bad_words=[word]))).ids
 
 
-def test_the_engine_follows_the_trainer_and_its_death_ends_the_job(tmp_path):
+def test_the_engine_follows_the_trainer_and_its_death_ends_the_job(tmp_path, monkeypatch, sockets):
     """One server, behind the real router, serves all of this, since it takes a minute to start."""
     # Prompts longer than a block of the prefix cache, and seen again under new weights.
     data = {"path": "prompts.jsonl", "system-prompt": "Take your time. " * 20}
@@ -118,9 +153,11 @@ def test_the_engine_follows_the_trainer_and_its_death_ends_the_job(tmp_path):
                 for query in dashboard_queries():
                     server.until(lambda query=query: server.query(query))
         family = psutil.Process(runner.pid).children(recursive=True)
-        engine, router = engine_and_router(family)
-        control_routes_need_the_token(engine, router)
-        asyncio.run(each_sampling_option_is_honoured(engine))
+        (server,) = [process for process in family if "serve" in process.cmdline()]
+        with in_the_network_of(server, monkeypatch):
+            engine, router = engine_and_router(server, family)
+            control_routes_need_the_token(engine, router)
+            asyncio.run(each_sampling_option_is_honoured(engine))
         (engine_core,) = [process for process in family if "EngineCore" in " ".join(process.cmdline())]
         engine_core.kill()
         output, _ = runner.communicate(timeout=60)
@@ -140,6 +177,9 @@ def test_the_engine_follows_the_trainer_and_its_death_ends_the_job(tmp_path):
     assert "Traceback" not in output
     error = JobResult.read(folder.result).error
     assert error.startswith("vLLM died") and "EngineDeadError" in error
+    assert f"saved at step {STEPS}," in error and (folder.checkpoints / f"step-{STEPS:06}").is_dir()
+    tried = {"http://{}:{}".format(*each.address) for each in sockets if isinstance(each.address, tuple)}
+    assert {engine, router} <= tried
     _, alive = psutil.wait_procs(family, timeout=10)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
@@ -199,9 +239,10 @@ def every_sample_came_once_from_the_trainers_weights(folder, runner):
     return output
 
 
-@pytest.mark.long
-def test_conversations_without_a_router(tmp_path):
+def test_conversations_without_a_router_or_a_namespace(tmp_path, sockets):
     every_sample_came_once_from_the_trainers_weights(*converse(tmp_path, ROLLOUT, temperature=0.6))
+    assert any(str(each.address).endswith("vllm-0.sock") for each in sockets)
+    assert not any(each.is_private for each in sockets)
 
 
 @pytest.mark.long

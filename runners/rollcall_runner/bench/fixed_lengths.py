@@ -17,7 +17,7 @@ from rollcall_runner.bench.bench_result import RESULT_NAME, record_result, resul
 from rollcall_runner.bench.program import run_program
 from rollcall_runner.bench.script import SPARE_POSITIONS
 from rollcall_runner.bench.servers import SERVED_NAME, start_servers
-from rollcall_runner.model_files import fetch_model
+from rollcall_runner.model_files import fetch_draft_model, fetch_model
 from rollcall_runner.model_view import model_view
 from rollcall_runner.rollout.vllm_server import vllm_command
 
@@ -31,6 +31,7 @@ def run_fixed_lengths(spec: JobSpec, folder: RunFolder, private: Path) -> dict[s
     settings, model, results = spec.settings, model_view(fetch_model(spec), private), result_folder(folder)
     longest = settings["isl"] + settings["osl"] + SPARE_POSITIONS
     longest = min(longest, fixed_positions(json.loads((model / "config.json").read_bytes())) or longest)
+    fetch_draft_model(spec)
     with ExitStack() as cleanup:
         (server,) = start_servers(spec, folder, private, model, [server_arguments(settings, longest)], cleanup)
         argv = [*vllm_command(), "bench", "serve", *client_arguments(settings, model, server.url, results)]

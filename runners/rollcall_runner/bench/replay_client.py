@@ -12,6 +12,7 @@ from typing import Any
 
 import aiohttp
 
+from rollcall_runner.private_network import tcp_socket
 from rollcall_runner.rollout.router import SESSION_HEADER
 
 _SILENCE_S = 600
@@ -66,7 +67,7 @@ async def _send_sessions(sessions: Sequence[Sequence[Request]], conc: int) -> li
     replies: list[list[Reply]] = [[] for _ in sessions]
     waiting: Iterator[int] = iter(range(len(sessions)))
     # An idle connection is dropped before the servers would drop it, which could fail a request that raced with that.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2, socket_factory=tcp_socket)
     timeout = aiohttp.ClientTimeout(sock_read=_SILENCE_S)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as http:
 

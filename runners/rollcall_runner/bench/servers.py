@@ -5,17 +5,15 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from rollcall.spec import JobSpec, RunFolder
 from rollcall_runner.bench.cache_counters import LOG_MATCHES, THRESHOLD
-from rollcall_runner.rollout.ports import LOOPBACK
 from rollcall_runner.rollout.router import Router
 from rollcall_runner.rollout.vllm_server import VllmServer
-from rollcall_runner.telemetry.prometheus import EngineCollector, discoverable, exported
+from rollcall_runner.telemetry.prometheus import EngineCollector, RouterCollector, exported
 
 SERVED_NAME = "model"
 ROUTER_LOG = "router.log"
@@ -34,6 +32,7 @@ def start_servers(
     common = [
         *("--served-model-name", SERVED_NAME, "--dtype", _DTYPES.get(spec.precision, "auto")),
         *("--gpu-memory-utilization", str(share), "--disable-uvicorn-access-log"),
+        *("--worker-extension-cls", "rollcall_runner.rollout.vllm_private.PrivateWorker"),
         *(["--enforce-eager"] if options.get("enforce-eager") else []),
         *options.get("extra-args", ()),
     ]
@@ -64,13 +63,11 @@ def gpus_of_servers(spec: JobSpec, count: int) -> list[range]:
 
 
 def start_router(spec: JobSpec, folder: RunFolder, servers: Sequence[VllmServer], cleanup: ExitStack) -> Router:
-    listen = spec.monitoring.get("listen", "none")
-    bound, host = ("0.0.0.0", socket.gethostname()) if listen == "node" else (LOOPBACK, LOOPBACK)
     urls, policy = [server.url for server in servers], spec.settings["router"]
     arguments = ["--cache-threshold", str(THRESHOLD), "--disable-retries"]  # the direct arm has none either
-    router = Router(urls, policy, folder.logs / ROUTER_LOG, extra_args=arguments, metrics_host=bound)
+    router = Router(urls, policy, folder.logs / ROUTER_LOG, extra_args=arguments)
     os.environ.update(LOG_MATCHES)  # for the router to inherit
     cleanup.enter_context(router)
-    if listen != "none":
-        cleanup.enter_context(discoverable(f"{host}:{router.metrics_port}", spec, folder, "router", 0))
+    collector = RouterCollector(router.metrics_url.removesuffix("/metrics"))
+    cleanup.enter_context(exported(collector, spec, folder, "router", 0))
     return router

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from rollcall_runner import private_network
 from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.interrupts import die_with_parent, exit_ending
 from rollcall_runner.masked_output import DRAIN_S, start_filter
@@ -38,6 +39,11 @@ def _check_watched(*_: object) -> None:
         child.check()
 
 
+def _prepare_child() -> None:
+    private_network.enter()
+    die_with_parent(signal.SIGTERM)
+
+
 class ChildProcess:
     def __init__(self, name: str, argv: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
         self._name = name
@@ -54,7 +60,7 @@ class ChildProcess:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
-                preexec_fn=lambda: die_with_parent(signal.SIGTERM),
+                preexec_fn=_prepare_child,
             )
 
     def wait(self) -> int:

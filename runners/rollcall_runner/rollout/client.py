@@ -14,6 +14,7 @@ import aiohttp
 import msgspec
 
 from rollcall_runner.errors import JobError
+from rollcall_runner.private_network import tcp_socket
 from rollcall_runner.rollout.engine import Completion, Request
 from rollcall_runner.rollout.replies import BadReply
 from rollcall_runner.rollout.router import SESSION_HEADER
@@ -54,7 +55,11 @@ class Client:
         limit = _connections_allowed()
         # vLLM closes a connection that has been idle for 5 s, and a request sent just then would be lost.
         pool: dict[str, Any] = {"limit": limit, "keepalive_timeout": 2}
-        connector = aiohttp.UnixConnector(str(self._socket), **pool) if self._socket else aiohttp.TCPConnector(**pool)
+        connector = (
+            aiohttp.UnixConnector(str(self._socket), **pool)
+            if self._socket
+            else aiohttp.TCPConnector(socket_factory=tcp_socket, **pool)
+        )
         self._session = aiohttp.ClientSession(self._url, connector=connector, timeout=aiohttp.ClientTimeout())
         self._gc_threshold = gc.get_threshold()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

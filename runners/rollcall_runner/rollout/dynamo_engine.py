@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
@@ -23,8 +22,6 @@ from rollcall_runner.rollout.weight_audit import complete_weights
 from rollcall_runner.rollout.weight_bucket import WeightBucket, bucket_bytes
 from rollcall_runner.settings import pick
 from rollcall_runner.team import Team
-
-log = logging.getLogger(__name__)
 
 
 def start_dynamo(
@@ -51,7 +48,6 @@ class DynamoEngine:
         self._hosts, self._frontend, self._worker = hosts, None, None
         self._has_failed = False
         if hosts.is_first:
-            log.warning("Dynamo's control routes have no authentication: any user of this node can call them.")
             self._frontend = Frontend(private, logs / "dynamo-frontend.log", cleanup)
         if hosts.rank % self.ranks == 0:
             number, device = hosts.rank // self.ranks, hosts.device

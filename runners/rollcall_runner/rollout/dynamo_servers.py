@@ -16,6 +16,7 @@ from typing import Any
 
 from rollcall.spec import UserError
 from rollcall_runner.errors import JobError
+from rollcall_runner.private_network import ServerConnection, tcp_socket
 from rollcall_runner.rollout.child_process import ChildProcess
 from rollcall_runner.rollout.dynamo_dialect import SERVED_NAME
 from rollcall_runner.rollout.ports import LOOPBACK, reserved_port
@@ -115,7 +116,7 @@ def _start(
 
 def _control_port(cleanup: ExitStack) -> int:
     """Held as `reserved_port` holds one, but shared only once it is ours."""
-    holder = cleanup.enter_context(socket.socket())
+    holder = cleanup.enter_context(tcp_socket())
     for port in random.SystemRandom().sample(_CONTROL_PORTS, 100):
         try:
             holder.bind((LOOPBACK, port))
@@ -129,7 +130,7 @@ def _control_port(cleanup: ExitStack) -> int:
 def _ask(port: int, route: str, body: Mapping[str, object] | None = None, patience_s: float | None = 5) -> Any:
     """The JSON object that comes back; an empty one where none does."""
     try:
-        with closing(http.client.HTTPConnection(LOOPBACK, port, timeout=patience_s)) as connection:
+        with closing(ServerConnection(LOOPBACK, port, timeout=patience_s)) as connection:
             if body is None:
                 connection.request("GET", route)
             else:

@@ -14,6 +14,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from rollcall.spec import UserError
+from rollcall_runner.private_network import ServerConnection
 from rollcall_runner.rollout.child_process import ChildProcess
 from rollcall_runner.rollout.ports import LOOPBACK, reserved_port
 
@@ -39,12 +40,11 @@ class Router:
         *,
         program: str = "vllm-router",
         extra_args: Sequence[str] = (),
-        metrics_host: str = LOOPBACK,
     ) -> None:
         """`program` may be `smg`. `url` and `metrics_port` are there once it is entered."""
         self.workers = [url.rstrip("/").removesuffix("/v1") for url in workers]
         self.program, self._policy, self._extra_args = program, policy, extra_args
-        self._log_file, self._metrics_host = log_file, metrics_host
+        self._log_file = log_file
 
     @property
     def metrics_url(self) -> str:
@@ -54,7 +54,7 @@ class Router:
         """Returns once it takes every worker for healthy. From then on its death raises in the main thread."""
         with ExitStack() as cleanup:
             self._port = cleanup.enter_context(reserved_port())
-            self.metrics_port = cleanup.enter_context(reserved_port(self._metrics_host))
+            self.metrics_port = cleanup.enter_context(reserved_port())
             self.url = f"http://{LOOPBACK}:{self._port}"
             argv = self._command()
             log.info("Starting %s", shlex.join(argv))
@@ -78,7 +78,7 @@ class Router:
             os.environ.get("ROLLCALL_ROUTER_PYTHON", sys.executable),
             *("-m", f"{_package(self.program)}.launch_router"),
             *("--host", LOOPBACK, "--port", str(self._port)),
-            *("--prometheus-host", self._metrics_host, "--prometheus-port", str(self.metrics_port)),
+            *("--prometheus-host", LOOPBACK, "--prometheus-port", str(self.metrics_port)),
             *("--worker-urls", *self.workers),
             *("--policy", "consistent_hashing" if is_smg and self._policy == "consistent_hash" else self._policy),
             *(["--routing-key-headers", SESSION_HEADER.lower()] if is_smg else []),
@@ -88,7 +88,7 @@ class Router:
 
     def _is_ready(self) -> bool:
         try:
-            with closing(http.client.HTTPConnection(LOOPBACK, self._port, timeout=5)) as connection:
+            with closing(ServerConnection(LOOPBACK, self._port, timeout=5)) as connection:
                 connection.request("GET", "/readiness")
                 return json.load(connection.getresponse()).get("healthy_workers", 0) >= len(self.workers)
         except (OSError, ValueError, http.client.HTTPException):

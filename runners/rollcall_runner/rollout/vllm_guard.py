@@ -1,4 +1,4 @@
-"""Middleware inside `vllm serve` on TCP, where others on the node can connect. `--api-key` leaves control routes open.
+"""Middleware inside `vllm serve` on TCP, which keeps its control routes from the router. `--api-key` leaves them open.
 
 A router passes on any route, and any header to any worker that it is told of. So the token never goes through one,
 and the routes that it needs are open.
@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 TOKEN_VARIABLE = "ROLLCALL_VLLM_TOKEN"
+FOLDER_VARIABLE = "ROLLCALL_VLLM_FOLDER"  # where one engine's workers meet
 WORKER_HEADER = "x-rollcall-worker"  # on each reply, so that a router's client learns who answered
 TOKEN_ROUTE = "/inference/v1/generate"
 WRAPPED_ROUTE, WRAPPER = "/generate", "rollcall"

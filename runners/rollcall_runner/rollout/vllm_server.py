@@ -9,6 +9,7 @@ import secrets
 import shlex
 import socket
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +18,7 @@ import rollcall.spec
 import rollcall_runner
 from rollcall.spec import UserError
 from rollcall_runner.errors import ChildDied
+from rollcall_runner.private_network import is_private, tcp_socket
 from rollcall_runner.rollout import vllm_guard
 from rollcall_runner.rollout.child_process import ChildProcess
 from rollcall_runner.rollout.ports import LOOPBACK, reserved_port
@@ -54,12 +56,12 @@ class VllmServer:
         """Returns once it is ready. From then on its death raises in the main thread."""
         with ExitStack() as cleanup:
             if self.socket:
-                self._start(["--uds", str(self.socket)], socket.AF_UNIX, str(self.socket))
+                self._start(["--uds", str(self.socket)], str(self.socket))
             else:
                 port = cleanup.enter_context(reserved_port())
                 self.url = f"http://{LOOPBACK}:{port}"
                 listening = ["--host", LOOPBACK, "--port", str(port), "--middleware", f"{vllm_guard.__name__}.Guard"]
-                self._start(listening, socket.AF_INET, (LOOPBACK, port))
+                self._start(listening, (LOOPBACK, port))
             cleanup.callback(self.process.stop)
             self._cleanup = cleanup.pop_all()
         return self
@@ -67,12 +69,12 @@ class VllmServer:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def _start(self, listening: list[str], family: socket.AddressFamily, address: str | tuple[str, int]) -> None:
+    def _start(self, listening: list[str], address: str | tuple[str, int]) -> None:
         """vLLM picks a free port for its workers, which another engine may take first."""
 
         def is_ready() -> bool:
             """vLLM binds its socket at once, but listens only when the model is loaded."""
-            with socket.socket(family) as probe:
+            with socket.socket(socket.AF_UNIX) if self.socket else tcp_socket() as probe:
                 return probe.connect_ex(address) == 0
 
         for tries_left in reversed(range(_STARTS)):
@@ -112,7 +114,11 @@ def server_environment(gpus: Sequence[int], private_folder: Path) -> dict[str, s
     ours = [str(Path(rollcall_runner.__file__).parents[1]), str(Path(rollcall.spec.__file__).parents[2])]
     path = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), *ours]
     required = {"PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, path)))}
-    required["GLOO_SOCKET_IFNAME"] = "lo"  # an engine stays on its node, though the trainer may not
+    required[vllm_guard.FOLDER_VARIABLE] = tempfile.mkdtemp(prefix="engine-", dir=private_folder)
+    # An engine stays on its node, though the trainer may not.
+    required |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if is_private():  # there, neither the Hub nor the site's fabric can be reached
+        required |= {"HF_HUB_OFFLINE": "1", "NCCL_NET": "Socket", "UCX_NET_DEVICES": "lo"}
     if gpus:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         required["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from rollcall_runner.rollout.vllm_private import PrivateWorker
 from rollcall_runner.rollout.weight_bucket import WeightBucket
 
 
-class WeightReceiver:
+class WeightReceiver(PrivateWorker):
     """vLLM mixes this class into its worker, hence the prefix on each name. Arguments arrive as strings."""
 
     _rollcall_held: list[tuple[str, Any]]

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from rollcall.spec import JobSpec, RunFolder, write_atomically, write_json
+from rollcall_runner.private_network import ServerConnection
 
 _ENGINE_PATIENCE_S = 5
 # Prometheus derives these from the totals.
@@ -61,7 +62,7 @@ class EngineCollector(Collector):
 
     def _ask(self) -> str:
         host = "localhost" if isinstance(self._address, Path) else self._address.removeprefix("http://")
-        with closing(http.client.HTTPConnection(host, timeout=_ENGINE_PATIENCE_S)) as connection:
+        with closing(ServerConnection(host, timeout=_ENGINE_PATIENCE_S)) as connection:
             if isinstance(self._address, Path):
                 connection.sock = socket.socket(socket.AF_UNIX)
                 connection.sock.settimeout(_ENGINE_PATIENCE_S)
