@@ -7,9 +7,12 @@ import pytest
 from tests.support.project import MASTER
 from tests.support.sweeps import SweepProject
 
+from rollcall.cluster.snapshot import Snapshot
+from rollcall.cluster.store import Store
+from rollcall.config.runner import Runner
 from rollcall.sweep.readers import EVERYONE, OWNER, make_folder, narrowest, readers_of
 
-GROUP = os.getgid()
+GROUP, RUNNERS = os.getgid(), "configs/runners.yaml"
 
 
 @pytest.fixture(autouse=True)
@@ -53,10 +56,13 @@ def test_the_inputs_own_group_is_admitted_or_nobody(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("private", ["prompts.jsonl", "key.json", "rewards.py", "model/model.safetensors", MASTER])
+@pytest.mark.parametrize(
+    "private", ["prompts.jsonl", "key.json", "rewards.py", "model/model.safetensors", MASTER, RUNNERS]
+)
 def test_a_submission_hides_what_quotes_a_private_input(site, private):
     project, runs = site.project, site.project.root / "runs"
     project.edit("path: prompts.jsonl", "path: prompts.jsonl, system-prompt: [You are a nurse, You are a doctor]")
+    project.edit("launcher: none, gpus", "launcher: none, account: ward-7, gpus", RUNNERS)
     (project.root / private).chmod(0o600)
     site.rollcall("submit")
     assert [spec.provenance["readers"] for spec in site.specs()] == [OWNER] * 2
@@ -65,10 +71,20 @@ def test_a_submission_hides_what_quotes_a_private_input(site, private):
         folders = [folder for folder in path.parents if folder.is_relative_to(runs)]
         return path.stat().st_mode & 0o044 and all(folder.stat().st_mode & 0o011 for folder in folders)
 
-    quoted = b"You are a nurse" if private == MASTER else (project.root / private).read_bytes()
+    quoted = {MASTER: b"You are a nurse", RUNNERS: b"ward-7"}.get(private) or (project.root / private).read_bytes()
     files = [path for path in runs.rglob("*") if path.is_file() and not path.is_symlink()]
     holders = [path for path in files if quoted in path.read_bytes()]
     assert (bool(holders), list(filter(is_open, holders))) == (not private.startswith("model"), [])
+
+
+def test_a_private_launcher_closes_its_copies(project):
+    project.write("launch.sh", "export REGISTRY_PASSWORD=made-up")
+    (project.root / "launch.sh").chmod(0o700)
+    Snapshot(Store.of_project(project.root), project.root, [Runner("site", "slurm", "launch.sh")], []).take()
+    files = [path for path in (project.root / "runs").rglob("*") if path.is_file() and not path.is_symlink()]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in files if path.read_bytes().endswith(b"=made-up")] == [
+        0o400
+    ] * 2
 
 
 def test_public_inputs_stay_readable(site):

@@ -6,6 +6,7 @@ import shutil
 import pytest
 from tests.support.project import KEY, MASTER
 
+from rollcall.cli import submit
 from rollcall.spec import JobResult
 from rollcall.sweep import code
 
@@ -77,6 +78,17 @@ def test_a_change_of_code_alone_is_asked_about_and_outdates_nothing(site, upgrad
     assert (site.queued(), site.states()) == (0, ["succeeded"])
     site.rollcall("submit", "--yes")
     assert site.queued() == 1
+
+
+def test_work_that_is_not_queued_is_not_judged_again(site, upgrade, monkeypatch):
+    site.rollcall("submit")
+    site.finish()
+    monkeypatch.setattr(submit, "refusals", lambda jobs, *_: [f"{len(jobs)} doomed"])
+    assert "Nothing to queue" in site.rollcall("submit")
+    upgrade()
+    assert "1 doomed" in site.rollcall("submit", status=1)
+    assert "Nothing to queue" in site.rollcall("submit", "--keep-finished")
+    assert "1 doomed" in site.rollcall("submit", "--keep-finished", "--set", "seed=[0,1]", status=1)
 
 
 def test_renaming_repeats_nothing(site):

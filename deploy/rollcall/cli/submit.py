@@ -8,6 +8,7 @@ import pwd
 import sys
 from pathlib import Path
 
+from rollcall.checks.submission import Submission as Checked
 from rollcall.checks.submission import prepare_submission
 from rollcall.cli import queueing
 from rollcall.cli.findings import print_findings
@@ -59,10 +60,6 @@ def run(args: argparse.Namespace) -> int:
     if not checked.jobs:
         print("No jobs are selected.")
         return 0
-    # The Hub's libraries would try a silent Hub again and again, for minutes.
-    offline = not checked.context.may_ask_hub or checked.context.resolved.hub_is_silent
-    if problems := refusals(checked.jobs, args.dry_run, offline):
-        raise UserError("\nrollcall: ".join([*problems, "Nothing was queued."]))
 
     store = Store.of_project(args.root)
     site = Site(ask=not (args.dry_run and (args.offline or not Site.is_here())))
@@ -73,7 +70,12 @@ def run(args: argparse.Namespace) -> int:
     wanted = RETRIED if args.rerun_failed else WITHOUT_RESULT
     submission = Submission(ledger, job_infos(store, args.root, checked.jobs), batches, wanted, site)
     repeats = Repeats(args, ledger, submission, checked.jobs, gates, Comparer(checked.project, args.update_revisions))
-    repeats.settle()
+    if args.keep_finished or args.rerun_outdated:  # work that is kept need not pass today's checks
+        repeats.settle()
+        _refuse_doomed(checked, submission)
+    else:  # nobody is asked about a job that cannot run
+        _refuse_doomed(checked, submission)
+        repeats.settle()
     if args.dry_run:
         _print_scripts(ledger, submission)
         return 0
@@ -82,6 +84,15 @@ def run(args: argparse.Namespace) -> int:
     checked.record()
     repeats.cancel_superseded()
     return queueing.queue(ledger, submission, wait=args.wait, with_steps=args.with_steps, gates=gates.of_selected)
+
+
+def _refuse_doomed(checked: Checked, submission: Submission) -> None:
+    """Only the jobs to be queued are judged, since it reads all of their data."""
+    context, missing = checked.context, {spec.id for batch in submission.batches for spec in batch.specs}
+    jobs = [job for job in checked.jobs if job.id in missing]
+    offline = not context.may_ask_hub or context.resolved.hub_is_silent  # its libraries would try again for minutes
+    if jobs and (problems := refusals(jobs, context.dry_run, offline)):
+        raise UserError("\nrollcall: ".join([*problems, "Nothing was queued."]))
 
 
 def _user() -> str:

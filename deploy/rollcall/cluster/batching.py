@@ -20,6 +20,7 @@ from rollcall.cluster.local_queue import local_devices
 from rollcall.cluster.resources import Site, sbatch_options
 from rollcall.cluster.snapshot import Snapshot
 from rollcall.cluster.store import Store
+from rollcall.config.paths import CONFIG_DIRS
 from rollcall.config.runner import Runner
 from rollcall.evidence.origin import with_origin
 from rollcall.registry.reference import ImageRef
@@ -120,16 +121,18 @@ def _copied(job: Job) -> tuple[str, ...]:
 
 
 def _with_readers(store: Store, project: Path, jobs: list[Job]) -> list[Job]:
-    """A job's files quote its config, its data and its reward, and its checkpoints are its model."""
+    """A job's files quote its config and runner, its data and its reward, and its checkpoints are its model."""
 
     @functools.cache
     def readers(name: str) -> Readers:
         path = local_path(project, name)
         return readers_of([path, *files_of(path)], beside=store.root)
 
+    runners_files = [str(path) for name in CONFIG_DIRS for path in project.glob(f"{name}/runners.y*ml")]
+
     def of(job: Job) -> Job:
         spec = job.spec
-        names = (_config_of(job), spec.model, *_copied(job), *job.identity.files)
+        names = (_config_of(job), *runners_files, spec.model, *_copied(job), *job.identity.files)
         known = spec.provenance | {"readers": narrowest(map(readers, names))}
         return dataclasses.replace(job, spec=dataclasses.replace(spec, provenance=known))
 

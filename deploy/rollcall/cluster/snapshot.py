@@ -15,6 +15,7 @@ from rollcall.cluster import kit
 from rollcall.cluster.model_files import model_folder
 from rollcall.cluster.once import remove
 from rollcall.cluster.store import Store
+from rollcall.config.paths import kit_dir
 from rollcall.config.runner import Runner
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.fingerprints import file_hash
@@ -61,7 +62,10 @@ class Snapshot:
         self._digests = {place: file_hash(source) for place, source in self._sources.items()}
         self._links = self._rest_of_project(layout.project)
         content = [sorted((str(k), str(v)) for k, v in part.items()) for part in (self._digests, self._links)]
-        self._readers = {source: readers_of([source], beside=store.root) for source in self._places}
+        # What came with Rollcall is public, wherever it is installed.
+        own = [path for place, path in self._sources.items() if not place.is_relative_to(layout.code)]
+        own = [path for path in own if path in self._places or not _is_shipped(path, project)]
+        self._readers = {source: readers_of([source], beside=store.root) for source in own}
         self._admitted = narrowest(self._readers.values())
         name = _sha256_of_text(json.dumps([content, _circle(self._admitted)]))[:16]
         self.folder = SnapshotFolder(store.snapshots / name)
@@ -143,6 +147,10 @@ class Snapshot:
             and not entry.name.startswith((".", "__pycache__"))
             and not self._store.root.is_relative_to(entry.resolve())
         }
+
+
+def _is_shipped(path: Path, project: Path) -> bool:
+    return path.is_relative_to(kit_dir()) and not path.is_relative_to(project)
 
 
 def _circle(readers: Readers) -> str:
