@@ -95,7 +95,7 @@ def test_a_queued_job_runs_what_was_submitted(project, tmp_path):
     project.rollcall("submit")
     for path in (project.root / "rewards/base.py", runner / "rollcall_runner/__main__.py", tmp_path / "outside.jsonl"):
         path.write_text("broken (")
-    assert [(job["state"], job["reward"]) for job in project.finish()] == [("succeeded", 2.25)] * 2
+    assert [(job["state"], job["reward"]) for job in project.finish()] == [("outdated", 2.25)] * 2
     assert [start["data"] for start in project.starts()] == ["as submitted"] * 2
 
 
