@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import os
@@ -131,5 +130,4 @@ class BatchFolder:
 
 
 def _known(kind: Any, fields: Record) -> Record:
-    names = {field.name for field in dataclasses.fields(kind)}
-    return {name: value for name, value in fields.items() if name in names}
+    return {name: value for name, value in fields.items() if name in kind.__dataclass_fields__}

@@ -87,25 +87,40 @@ class JobResult:
         return _from_file(cls, path, RESULT_VERSION)
 
 
+class _Place:
+    """A path in a run folder, made when it is asked for: `status` looks at thousands of folders, and at few paths."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: RunFolder, owner: type) -> Path:
+        return folder.root / self._name
+
+
 class RunFolder:
     """The paths of one job."""
 
+    spec = _Place("spec.json")
+    metrics = _Place("metrics.jsonl")
+    samples = _Place("samples")
+    logs = _Place("logs")
+    checkpoints = _Place("checkpoints")
+    export = _Place("checkpoints/hf")  # the trained model, as transformers loads it
+    fixed_samples = _Place("fixed-samples.json")  # both log-prob paths on the same samples
+    requests = _Place("requests.jsonl")  # this and the next: see serving.py
+    serving = _Place("serving.jsonl")
+    inputs = _Place("inputs")  # the reward's and the data's files
+    sinks = _Place("sinks")  # TensorBoard's and Weights & Biases' own files
+    result = _Place("result.json")
+    manifest = _Place("manifest.json")
+
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.spec = root / "spec.json"
-        self.metrics = root / "metrics.jsonl"
-        self.samples = root / "samples"
-        self.logs = root / "logs"
-        self.checkpoints = root / "checkpoints"
-        self.export = self.checkpoints / "hf"  # the trained model, as transformers loads it
-        self.fixed_samples = root / "fixed-samples.json"  # both log-prob paths on the same samples
-        self.requests = root / "requests.jsonl"  # this and the next: see serving.py
-        self.serving = root / "serving.jsonl"
-        self.inputs = root / "inputs"  # the reward's and the data's files
-        self.sinks = root / "sinks"  # TensorBoard's and Weights & Biases' own files
-        self.targets = root.parent / ".targets"  # of all jobs, since Prometheus can watch only one folder
-        self.result = root / "result.json"
-        self.manifest = root / "manifest.json"
+
+    @property
+    def targets(self) -> Path:
+        """Of all jobs, since Prometheus can watch only one folder."""
+        return self.root.parent / ".targets"
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """The complete lines of metrics.jsonl; a line still being written is left out."""
