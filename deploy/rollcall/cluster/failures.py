@@ -25,7 +25,8 @@ _ADVICE = {
     "stall": "Look at the place named first; logs/attempts/ has each rank's stack. If the job was only slow, raise the "
     "runner's stall-minutes and `submit --rerun-failed`.",
     "gate": "Submit again once the gate's jobs are mended or complete, or override it with `submit --skip-gate`.",
-    "user-code": "Mend the file and submit again.",
+    "user-code": "Mend the file and submit again, which starts from the first step. If the cause has passed, such as "
+    "a server that was down, `rollcall retry` goes on from the last checkpoint.",
     "damaged": "Restore the file, or `rollcall retry` writes it anew from the last checkpoint. The model is kept.",
     "stopped": "`rollcall retry` resumes it.",
     "other": "",
