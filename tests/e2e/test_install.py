@@ -16,7 +16,8 @@ DEMO = "smollm2-bf16-cpu-vllm"
 class Installed:
     def __init__(self, folder):
         self.folder, self.project = folder, folder / "project"
-        self.environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        hidden = ("PYTHONPATH", "HF_HUB_OFFLINE")  # these tests alone are online: for packages, and the demo's model
+        self.environment = {name: value for name, value in os.environ.items() if name not in hidden}
         self._uv("venv", "--python", sys.executable, folder / "venv")
 
     def install(self, requirement):
