@@ -62,6 +62,24 @@ def test_only_the_job_reaches_a_server_in_its_network(tmp_path):
     assert set(psutil.Process().children()) <= before
 
 
+UNPRIVILEGED = """
+import os, pathlib, sys
+from rollcall_runner.private_network import private_network
+from rollcall_runner.rollout.child_process import ChildProcess
+log = pathlib.Path(sys.argv[1])
+with private_network("the servers"):
+    ChildProcess("sh", ["sh", "-c", "id -u; readlink /proc/self/ns/net"], os.environ, log).wait()
+"""
+
+
+def test_a_user_without_privileges_in_a_container_gets_one_too(tmp_path):
+    """As enroot does, the test maps the user into a user namespace, where the program has no capabilities."""
+    container = ["unshare", "--map-user=1234", "--map-group=1234"]
+    subprocess.run([*container, sys.executable, "-c", UNPRIVILEGED, tmp_path / "log"], check=True)
+    user, network = (tmp_path / "log").read_text().split()
+    assert user == "1234" and network != str(Path("/proc/self/ns/net").readlink())
+
+
 # In a user namespace of the test's own, with no room for a further one: as in a container that allows none.
 WITHOUT_NAMESPACES = 'for kind in user net; do echo 0 > /proc/sys/user/max_${kind}_namespaces; done; exec "$@"'
 
