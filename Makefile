@@ -5,7 +5,7 @@ DEMO := $(if $(filter 0,$(GPU)),cpu,gpu)
 # Without cached bytecode, each process spends most of a minute compiling torch, Megatron and vLLM.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cluster test-serving quick lint lock
+.PHONY: demo test test-cluster test-serving quick lint generate lock
 
 demo: .venv/installed-train $(if $(filter gpu,$(DEMO)),.venv/installed-vllm)
 	$(BIN)/rollcall run --yes smollm2-bf16-$(DEMO)-vllm
@@ -28,6 +28,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+generate: .venv/installed-dev
+	$(BIN)/rollcall schema --write
+	$(BIN)/rollcall schema --markdown >docs/config-reference.md
+	$(BIN)/python -m rollcall.config.python_types
+	$(BIN)/ruff format deploy/rollcall/spec/settings.py
 
 lock: .venv/installed-dev
 	requirements/lock

@@ -1,5 +1,6 @@
 """What is made from the schemas is current, and the shipped configs and the manual's examples are valid."""
 
+import ast
 import json
 import re
 from pathlib import Path
@@ -9,21 +10,27 @@ import pytest
 import yaml
 from tests.support.project import MASTER
 
+from rollcall.config.python_types import module_text
 from rollcall.config.schema import FILE_KINDS, file_schema
 
 REPO = Path(__file__).parents[2]
 
 
 def test_the_reference_is_current(project):
-    fix = "run: rollcall schema --markdown > docs/config-reference.md"
+    fix = "run: make generate"
     assert project.run("schema", "--markdown").out == (REPO / "docs/config-reference.md").read_text(), fix
 
 
 @pytest.mark.parametrize("kind", FILE_KINDS)
 def test_the_editors_schemas_are_current_and_standard(project, kind):
     written = json.loads((REPO / f"configs/schemas/{kind}.json").read_text())
-    assert written == json.loads(project.run("schema", kind).out), "run: rollcall schema --write"
+    assert written == json.loads(project.run("schema", kind).out), "run: make generate"
     jsonschema.Draft7Validator.check_schema(written)
+
+
+def test_the_typed_settings_are_current():
+    written = (REPO / "deploy/rollcall/spec/settings.py").read_text()
+    assert ast.dump(ast.parse(written)) == ast.dump(ast.parse(module_text())), "run: make generate"
 
 
 def test_each_shipped_file_names_its_schema():

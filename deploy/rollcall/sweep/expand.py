@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import re
@@ -14,7 +13,8 @@ from rollcall.config.entry import INFERENCEX_KINDS, Entry, Scenario
 from rollcall.config.problem import Place, Problem
 from rollcall.config.project import Project
 from rollcall.config.runner import Runner
-from rollcall.config.schema import Schema, settings_group
+from rollcall.config.schema import declared_settings
+from rollcall.spec.algorithms import ALGORITHMS
 from rollcall.spec.serving_limits import server_ranks
 from rollcall.sweep import axes
 from rollcall.sweep.axes import Settings
@@ -23,14 +23,6 @@ MAX_JOBS = 100_000
 
 _ASSUMED_GPUS_PER_NODE = 8  # where runners.yaml does not say
 _NOT_SETTINGS = ("name", "after", "gate", "search-space", "conc-list", "conc-start", "conc-end")
-# GSPO's ratio is a mean over the sequence, and never strays as far as GRPO's clips.
-_ALGORITHM_DEFAULTS = {"gspo": {"clip-low": 3e-4, "clip-high": 4e-4}}
-_GROUPS = {
-    "rl": ("rl",),
-    "replay": ("replay", "server"),
-    "fixed-seq-len": ("lengths", "script", "server", "measuring"),
-    "agentic-coding": ("traces", "script", "offloading"),
-}
 
 
 class TooManyJobsError(Exception):
@@ -128,7 +120,8 @@ def _points(
     per_node = project.gpus_per_node.get(entry.runner, _ASSUMED_GPUS_PER_NODE)
     loads = _loads(scenario.kind, given)
     for choice in axes.combinations(given):
-        choice = _ALGORITHM_DEFAULTS.get(choice.get("algorithm"), {}) | choice
+        if "algorithm" in choice:
+            choice = {**ALGORITHMS[choice["algorithm"]].defaults, **choice}
         settings = axes.with_defaults(choice, declared_settings(scenario.kind, "prefill" in choice))
         if scenario.kind == "rl":
             settings.setdefault("gpus", min(1, per_node))
@@ -146,13 +139,6 @@ def _points(
         limit = minutes(choice.get("time-limit", (runner or Runner).time_limit_minutes))
         for load in loads:
             yield Point(entry, scenario, row, place, settings | load, sum(pools), max(nodes, 1), limit)
-
-
-@functools.cache
-def declared_settings(kind: str, multinode: bool) -> dict[str, Schema]:
-    layout = ("multi-node" if multinode else "single-node", "serving") if kind in INFERENCEX_KINDS else ()
-    groups = (*_GROUPS[kind], *layout)
-    return {key: schema for group in groups for key, schema in settings_group(group)["properties"].items()}
 
 
 def _find(entry: Entry, container: Settings, settings: Settings, path: tuple[str, ...]) -> Place | None:

@@ -6,12 +6,11 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from rollcall.config.schema import Schema
+from rollcall.config.schema import Schema, declared_settings
 from rollcall.registry.reference import parse_image
 from rollcall.spec import JobSpec
 from rollcall.spec.fingerprints import hash_of_json
 from rollcall.sweep.axes import Settings, merge
-from rollcall.sweep.expand import declared_settings
 
 IDENTITY_VERSION = 1
 WORK_PREFIX = f"v{IDENTITY_VERSION}-"

@@ -1,0 +1,103 @@
+"""Generates spec/settings.py from the JSON Schemas, so that mypy knows every key and value. Run `make generate`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from rollcall.config.schema import Schema, declared_settings, resolve, source
+from rollcall.spec.typed import attribute_of
+
+_HEADER = '''"""Typed settings. `make generate` writes this file from config/schemas/, which also explains each key."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+from rollcall.spec.typed import Typed
+'''
+_SCALARS = {"string": "str", "integer": "int", "number": "float", "boolean": "bool"}
+_CONC: Schema = {"conc": {"type": ["integer", "array"], "items": {"type": "integer"}}}
+
+
+def module_text() -> str:
+    master = source("master")
+    serving = {
+        key: schema
+        for kind in ("fixed-seq-len", "agentic-coding")
+        for multinode in (False, True)
+        for key, schema in declared_settings(kind, multinode).items()
+    }
+    # Expanding a sweep fills in these required keys, which a file may leave out.
+    roots = {
+        "Rl": {"properties": declared_settings("rl"), "required": ["data", "gpus", "global-batch-size"]},
+        "Replay": {"properties": declared_settings("replay"), "required": ["data", "gpus"]},
+        "Serving": {"properties": serving | _CONC, "required": ["conc"]},
+        "Gate": master["definitions"]["rl"]["properties"]["gate"],
+        "Runner": source("runner"),
+        "Policy": source("policy"),
+    }
+    definitions = [text for name, schema in roots.items() for text in _class(f"{name}Settings", name, schema)]
+    keys = [f"{name}Key = {_literal(list(_keys(roots[name])))}" for name in ("Rl", "Replay", "Serving")]
+    return "\n\n".join([_HEADER, *definitions, *keys]) + "\n"
+
+
+def _class(name: str, prefix: str, schema: Schema) -> Iterator[str]:
+    """The definitions that the class needs, and then the class."""
+    lines, nested = [], []
+    for key, setting in schema["properties"].items():
+        own_name = prefix + key.title().replace("-", "")
+        inner = resolve(setting.get("items", setting), source("master"))
+        if "properties" in inner:
+            yield from _class(own_name, own_name, inner)
+            nested.append(f"{json.dumps(key)}: {own_name}")
+        elif "enum" in inner:
+            yield f"{own_name} = {_literal(inner['enum'])}"
+        annotation = _annotation(setting, own_name)
+        if "default" in setting:
+            default = _default(setting, own_name)
+            lines.append(f"{attribute_of(key)}: {annotation} = {default}")
+        else:
+            optional = "" if key in schema.get("required", ()) else " | None = None"
+            lines.append(f"{attribute_of(key)}: {annotation}{optional}")
+    lines += [f"nested: ClassVar = {{{', '.join(nested)}}}"] if nested else []
+    yield "\n    ".join([f"class {name}(Typed):", *lines])
+
+
+def _annotation(schema: Schema, own_name: str) -> str:
+    schema = resolve(schema, source("master"))
+    if "properties" in schema or "enum" in schema:
+        return own_name
+    types = schema.get("type", "object")
+    return " | ".join(_type(each, schema, own_name) for each in ([types] if isinstance(types, str) else types))
+
+
+def _type(name: str, schema: Schema, own_name: str) -> str:
+    if name == "array":
+        return f"Sequence[{_annotation(schema['items'], own_name)}]"
+    return _SCALARS.get(name, "Mapping[str, Any]")
+
+
+def _default(schema: Schema, own_name: str) -> str:
+    value = schema["default"]
+    if "properties" in schema:
+        return f"{own_name}({value!r})"
+    if isinstance(value, dict):
+        return f"{value!r}  # noqa: RUF012 (a Mapping is read-only)"
+    return repr(tuple(value) if isinstance(value, list) else value)
+
+
+def _keys(schema: Schema, prefix: str = "") -> Iterator[str]:
+    for key, setting in schema.get("properties", {}).items():
+        yield prefix + key
+        yield from _keys(setting, f"{prefix}{key}.")
+
+
+def _literal(values: list[str]) -> str:
+    return f"Literal[{', '.join(map(json.dumps, values))}]"
+
+
+if __name__ == "__main__":
+    (Path(__file__).parents[1] / "spec/settings.py").write_text(module_text(), encoding="utf-8")

@@ -1,0 +1,33 @@
+"""The base of the classes in settings.py, which give a mapping's keys as typed attributes."""
+
+from __future__ import annotations
+
+import functools
+import keyword
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+
+@functools.cache
+def attribute_of(key: str) -> str:
+    """`max-prompt-len` is `max_prompt_len`, and `class` is `class_`."""
+    return key.replace("-", "_") + "_" * keyword.iskeyword(key)
+
+
+class Typed:
+    """Wraps a mapping that has passed its schema. A key that it lacks, as an older job's may, has the default."""
+
+    nested: ClassVar[Mapping[str, type[Typed]]] = {}  # the keys that hold a mapping, or a list of them
+
+    def __init__(self, mapping: Mapping[str, Any]) -> None:
+        self.mapping = mapping
+        vars(self).update({attribute_of(key): value for key, value in mapping.items()})
+        for key in self.nested.keys() & mapping.keys():
+            kind, value = self.nested[key], mapping[key]
+            setattr(self, attribute_of(key), list(map(kind, value)) if isinstance(value, list) else kind(value))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Typed) and (type(self), self.mapping) == (type(other), other.mapping)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.mapping!r})"
