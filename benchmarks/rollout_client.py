@@ -21,7 +21,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from rollcall_runner.rollout.client import IN_FLIGHT, Client
+from rollcall_runner.rollout.client import IN_FLIGHT, Client, few_collections
 from rollcall_runner.rollout.engine import Request, Sampling
 from rollcall_runner.rollout.vllm_dialect import VllmDialect
 
@@ -77,7 +77,8 @@ def measure(requests: int, length: int, on_tcp: bool) -> tuple[float, float, int
             mock.start()
         try:
             client, cpu, wall = Client(url, VllmDialect(), socket=path), time.process_time(), time.perf_counter()
-            tokens = asyncio.run(take_in(client, requests, length))
+            with few_collections():
+                tokens = asyncio.run(take_in(client, requests, length))
             return tokens / (time.process_time() - cpu), tokens / (time.perf_counter() - wall), client.retries
         finally:
             mock.kill()

@@ -16,20 +16,20 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from rollcall.spec.model_shape import ModelShape
-from rollcall_runner.training.batches import Trajectory
+from rollcall_runner.training.sample import Sample
 from rollcall_runner.training.trainer import Trainer
 
 HOPPER_PEAK_FLOPS = 989.4e12  # dense bf16, of an H100 SXM or H200
 
 
-def useful_flops(model: ModelShape, batch: list[Trajectory]) -> float:
+def useful_flops(model: ModelShape, batch: list[Sample]) -> float:
     """No padding, no masked half of the attention, and no head for prompt tokens."""
-    blocks = model.layers * model.block_without_experts * sum(map(len, batch))
-    attention = model.layers * model.heads * model.head_size * sum(len(each) ** 2 for each in batch)
+    blocks = model.layers * model.block_without_experts * workload.tokens_in(batch)
+    attention = model.layers * model.heads * model.head_size * sum(each.input_length**2 for each in batch)
     return 6 * (blocks + attention + model.embedding * sum(len(each.response_ids) for each in batch))
 
 
-def ours(name: str, batch: list[Trajectory], rounds: int) -> dict[str, dict[str, float]]:
+def ours(name: str, batch: list[Sample], rounds: int) -> dict[str, dict[str, float]]:
     """Two trainers of 1.7B need an H200."""
 
     def step(trainer: Trainer) -> dict[str, float]:
@@ -43,11 +43,11 @@ def ours(name: str, batch: list[Trajectory], rounds: int) -> dict[str, dict[str,
     return workload.race({logp: functools.partial(step, trainer(logp)) for logp in ("fused", "native")}, rounds)
 
 
-def padded_batches(batch: list[Trajectory], most_tokens: int) -> list[dict[str, torch.Tensor]]:
+def padded_batches(batch: list[Sample], most_tokens: int) -> list[dict[str, torch.Tensor]]:
     """Sorted by length and padded on the right, so that SDPA needs no mask and can use flash attention."""
-    waiting, made = sorted(batch, key=len, reverse=True), []
+    waiting, made = sorted(batch, key=lambda each: each.input_length, reverse=True), []
     while waiting:
-        count = max(most_tokens // len(waiting[0]), 1)
+        count = max(most_tokens // waiting[0].input_length, 1)
         members, waiting = waiting[:count], waiting[count:]
         ids = [torch.tensor(each.prompt_ids + each.response_ids) for each in members]
         labels = pad_sequence(ids, batch_first=True, padding_value=-100).cuda()
@@ -56,7 +56,7 @@ def padded_batches(batch: list[Trajectory], most_tokens: int) -> list[dict[str, 
     return made
 
 
-def theirs(name: str, batch: list[Trajectory], rounds: int, dtype: torch.dtype) -> dict[str, dict[str, float]]:
+def theirs(name: str, batch: list[Sample], rounds: int, dtype: torch.dtype) -> dict[str, dict[str, float]]:
     """fp32 is transformers' mixed precision, with master weights like ours; bf16 does without them."""
     model = AutoModelForCausalLM.from_pretrained(workload.checkpoint(name), attn_implementation="sdpa")
     model.cuda().to(dtype).train()

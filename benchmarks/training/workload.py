@@ -2,22 +2,21 @@
 
 import functools
 import gc
-import json
 import random
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rollcall.spec.settings import RlSettings
 from rollcall_runner.hardware import avoid_fragmentation
 from rollcall_runner.team import Team
-from rollcall_runner.training.batches import Trajectory
+from rollcall_runner.training.sample import Sample
 
 VOCABULARY = 151_936
 PROMPT_TOKENS, LONGEST_RESPONSE = 128, 1024
@@ -58,22 +57,26 @@ def checkpoint(name: str) -> Path:
     return Path(_scratch.name, name)
 
 
-def mixed_lengths(tokens: int) -> list[Trajectory]:
+def mixed_lengths(tokens: int) -> list[Sample]:
     rng = random.Random(0)
-    made: list[Trajectory] = []
-    while (room := tokens - sum(map(len, made))) >= PROMPT_TOKENS:
+    made: list[Sample] = []
+    while (room := tokens - tokens_in(made)) >= PROMPT_TOKENS:
         response = min(rng.randint(128, LONGEST_RESPONSE), room - PROMPT_TOKENS + 1)
         ids = rng.choices(range(VOCABULARY), k=PROMPT_TOKENS + response)
-        made.append(Trajectory(ids[:PROMPT_TOKENS], ids[PROMPT_TOKENS:], [0.0] * response, rng.choice([-1.0, 1.0])))
+        made.append(
+            Sample.of_reply(ids[:PROMPT_TOKENS], ids[PROMPT_TOKENS:], [0.0] * response, rng.choice([-1.0, 1.0]))
+        )
     return made
 
 
-def settings_for(batch: list[Trajectory], changes: dict[str, Any]) -> dict[str, Any]:
-    """The schema's defaults, with the batch as one micro-batch."""
-    schema = json.loads((resources.files("rollcall") / "config/schemas/rl-settings.schema.json").read_text())
-    settings = {key: setting.get("default") for key, setting in schema["properties"].items()}
-    settings |= {"max-prompt-len": PROMPT_TOKENS, "max-response-len": LONGEST_RESPONSE}
-    return settings | {"global-batch-size": len(batch), "max-tokens-per-gpu": sum(map(len, batch))} | changes
+def tokens_in(batch: list[Sample]) -> int:
+    return sum(sample.input_length for sample in batch)
+
+
+def settings_for(batch: list[Sample], changes: dict[str, Any]) -> RlSettings:
+    """Gives the schema's defaults, with the batch as one micro-batch."""
+    lengths = {"max-prompt-len": PROMPT_TOKENS, "max-response-len": LONGEST_RESPONSE}
+    return RlSettings(lengths | {"global-batch-size": len(batch), "max-tokens-per-gpu": tokens_in(batch)} | changes)
 
 
 def release_memory() -> None:

@@ -133,7 +133,7 @@ def _run_rank(
         from rollcall_runner.team import Team
 
         device = claim_device(spec.gpus // spec.nodes, node.ranks.index(rank))
-        team = Team(device, rank, rank_count(spec), rendezvous or private, spec.settings["rollout-gpus"])
+        team = Team(device, rank, rank_count(spec), rendezvous or private, spec.rl.rollout_gpus)
         summary = run_rl(spec, folder, team, private, time_warning)
     except UserError as error:
         return _users_mistake(spec, str(error))

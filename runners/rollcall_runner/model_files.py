@@ -71,6 +71,6 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def _check_config(spec: JobSpec, folder: Path) -> None:
     config = read_config(folder / "config.json")
-    judge = unsupported_model if spec.scenario == "rl" else unservable_model
-    if problems := list(map(str, judge(config, spec.settings))):
+    refusals = unsupported_model(config, spec.rl) if spec.scenario == "rl" else unservable_model(config, spec.settings)
+    if problems := list(map(str, refusals)):
         raise UserError(f"model {spec.model}: {' Also, '.join(problems)}")

@@ -65,7 +65,8 @@ def _complaint(check: Callable[..., Any], *arguments: object) -> str | None:
 
 def _check_task(spec: JobSpec) -> None:
     settings, project = spec.settings, Path(spec.project_dir)
-    own_template(settings, project)
+    if spec.scenario == "rl":
+        own_template(spec.rl, project)
     loaded = [_problems(source, project) for source in data_sources(settings)]
     if not (sets := [each for each in loaded if each]) or not loaded[0]:
         return
@@ -73,12 +74,12 @@ def _check_task(spec: JobSpec) -> None:
         sessions = as_sessions(sets[0], SessionSource.of(settings))
         check_answers([turn for session in sessions for turn in session if turn.answer is not None], settings["reward"])
         if model := _model(spec):
-            session_prompts(sessions, model, load_chat(model, settings, project), settings["max-response-len"])
+            session_prompts(sessions, model, load_chat(model), settings["max-response-len"])
         return
-    check_problems(sets, settings, project)
-    check_held_out(sets, settings)
+    check_problems(sets, spec.rl, project)
+    check_held_out(sets, spec.rl)
     if model := _model(spec):
-        prompt_sets(sets, load_chat(model, settings, project), settings)
+        prompt_sets(sets, load_chat(model, spec.rl, project), spec.rl)
 
 
 @functools.lru_cache(maxsize=2)

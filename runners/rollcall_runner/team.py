@@ -6,11 +6,12 @@ import atexit
 import datetime
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from rollcall_runner import wire
 from rollcall_runner.folder_store import FolderStore
 from rollcall_runner.no_pickles import send_objects_as_json
 from rollcall_runner.node import Rendezvous
@@ -94,6 +95,23 @@ class Team:
             dist.broadcast_object_list(values, group=self._group, group_src=rank)
         return values[0]
 
+    def collect(self, value: T, senders: Sequence[int]) -> list[T]:
+        """Gives the first rank the senders' values, and the others nothing."""
+        if self.is_first:
+            return [self._receive(rank) if rank else value for rank in senders]
+        if self.rank in senders:
+            self._send(wire.encode(value), 0)
+        return []
+
+    def scatter(self, values: Sequence[T], index_of_rank: Sequence[int]) -> T:
+        """Gives each rank only its own one of the first rank's values."""
+        if not self.is_first:
+            return cast(T, self._receive(0))
+        encoded = {index: wire.encode(values[index]) for index in set(index_of_rank[1:])}
+        for rank in range(1, self.size):
+            self._send(encoded[index_of_rank[rank]], rank)
+        return values[index_of_rank[0]]
+
     def halt_on_setback(self) -> None:
         """Raises `Halted` on every rank if any holds a setback, which all then hold."""
         if setback := next(filter(None, self.gather(self.setbacks.first)), None):
@@ -103,6 +121,16 @@ class Team:
     def barrier(self) -> None:
         if self.size > 1:
             dist.barrier(self._group)
+
+    def _send(self, data: bytes, rank: int) -> None:
+        """torch's object collectives would pad each rank's value to the largest."""
+        for tensor in (torch.tensor([len(data)]), torch.frombuffer(bytearray(data), dtype=torch.uint8)):
+            self._group.send([tensor], rank, 0).wait()
+
+    def _receive(self, rank: int) -> Any:
+        self._group.recv([size := torch.tensor([0])], rank, 0).wait()
+        self._group.recv([data := torch.empty(int(size), dtype=torch.uint8)], rank, 0).wait()
+        return wire.decode(data.numpy().tobytes())
 
 
 def _store(place: Path | Rendezvous | dist.Store | None, size: int) -> dist.Store:

@@ -51,7 +51,7 @@ def test_the_overhead_covers_what_a_trainer_held_beyond_its_tensors(project):
     project.write(CONFIG, json.dumps(SMOLLM2_360M))
     with_row(project, "gpus: 1, max-tokens-per-gpu: 16384, rollout: { gpu-memory-utilization: 0.2 }")
     (job,) = project.submission(offline=True).jobs
-    memory = Memory(ModelShape.of(SMOLLM2_360M), job.spec.settings, "bf16", 140 * GIB)
+    memory = Memory(ModelShape.of(SMOLLM2_360M), job.spec.rl, "bf16", 140 * GIB)
     assert sum(memory.trainer().values()) / GIB == pytest.approx(21.36, rel=0.05)
     assert memory.phases()["training"]["overhead"] / GIB > 23.74 - 21.36
 

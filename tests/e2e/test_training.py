@@ -10,7 +10,7 @@ import pytest
 import yaml
 from tests.support.jobs import REWARD, run_folder, small_job, start_runner
 from tests.support.models import tiny_model
-from tests.support.trajectories import MOE
+from tests.support.samples import MOE
 
 from rollcall.config.paths import kit_dir
 from rollcall.spec import EXIT_INTERRUPTED, JobResult

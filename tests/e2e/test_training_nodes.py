@@ -9,8 +9,8 @@ import pytest
 from tests.support.jobs import REWARD, run_folder, small_job, small_settings, start_runner
 from tests.support.listeners import listeners, try_as_a_stranger, ways_in
 from tests.support.models import tiny_model
+from tests.support.samples import MOE
 from tests.support.sweeps import wait_for
-from tests.support.trajectories import MOE
 
 from rollcall.cluster.stalls import explain_stall
 from rollcall.spec import EXIT_INTERRUPTED, JobResult

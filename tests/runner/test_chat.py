@@ -6,6 +6,7 @@ import pytest
 from tests.support.models import tiny_chat, tiny_model, tiny_tokenizer
 
 from rollcall.spec import UserError
+from rollcall.spec.settings import RlSettings
 from rollcall_runner.rl.chat_files import load_chat
 from rollcall_runner.rl.dataset import Problem
 from rollcall_runner.rl.prompts import tokenize
@@ -36,7 +37,7 @@ def model(tmp_path):
 
 
 def test_the_prompt_is_the_templates_text(model):
-    chat = load_chat(model, {}, model)
+    chat = load_chat(model)
     prompt = prompt_of(chat, system="Be brief.")
     assert prompt.text == chat.tokenizer.decode(prompt.ids) == "<system>Be brief.<eos><user>Hi<eos><assistant>"
 
@@ -70,7 +71,7 @@ def test_a_templates_date_is_the_same_on_any_day():
 def test_a_template_of_the_users_and_its_variables(model, tmp_path):
     (tmp_path / "mine.jinja").write_bytes(THINKING.replace("\n", "\r\n").encode("utf-8-sig"))
     settings = {"chat-template": "mine.jinja", "chat-template-kwargs": {"enable_thinking": False}}
-    assert prompt_of(load_chat(model, settings, tmp_path)).text == "Hi<think></think>"
+    assert prompt_of(load_chat(model, RlSettings(settings), tmp_path)).text == "Hi<think></think>"
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_a_template_of_the_users_and_its_variables(model, tmp_path):
 def test_a_template_or_a_variable_that_cannot_work_is_refused(model, tmp_path, template, variables, message):
     (tmp_path / "mine.jinja").write_text(template)
     with pytest.raises(UserError, match=message):
-        load_chat(model, {"chat-template": "mine.jinja", "chat-template-kwargs": variables}, tmp_path)
+        load_chat(model, RlSettings({"chat-template": "mine.jinja", "chat-template-kwargs": variables}), tmp_path)
 
 
 def test_plain_text_begins_as_the_tokenizer_has_it_and_is_not_ended(model):
@@ -94,7 +95,7 @@ def test_plain_text_begins_as_the_tokenizer_has_it_and_is_not_ended(model):
     backend = Tokenizer.from_file(str(model / "tokenizer.json"))
     backend.post_processor = processors.TemplateProcessing("<system> $A <eos>", None, [("<system>", 1), ("<eos>", 0)])
     backend.save(str(model / "tokenizer.json"))
-    chat = load_chat(model, {"chat-template": "none"}, model)
+    chat = load_chat(model, RlSettings({"chat-template": "none"}), model)
     for text in ("<user>Hi", "<system><user>Hi"):
         assert chat.tokenizer.decode(prompt_of(chat, text).ids) == "<system><user>Hi"
 
@@ -106,12 +107,12 @@ def test_the_tokenizer_is_the_one_that_tokenizer_json_describes(model):
     edit_json(model / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
     described = Tokenizer.from_file(str(model / "tokenizer.json")).encode("a b\n").ids
     assert AutoTokenizer.from_pretrained(model).encode("a b\n", add_special_tokens=False) != described
-    assert prompt_of(load_chat(model, {"chat-template": "none"}, model), "a b\n").ids == described
+    assert prompt_of(load_chat(model, RlSettings({"chat-template": "none"}), model), "a b\n").ids == described
 
 
 def test_a_token_past_the_embedding_is_refused_where_it_is_used(model):
     with_tags("<new>").save_pretrained(model)
-    chat = load_chat(model, {}, model)
+    chat = load_chat(model)
     assert prompt_of(chat).ids
     with pytest.raises(UserError, match=r"a.jsonl:1: the token `<new>` has the id 260, past the 260 rows"):
         prompt_of(chat, "<new>")
@@ -120,9 +121,9 @@ def test_a_token_past_the_embedding_is_refused_where_it_is_used(model):
 def test_every_stop_id_of_the_model_counts_and_so_does_the_templates(model):
     edit_json(model / "config.json", eos_token_id=7)
     edit_json(model / "generation_config.json", eos_token_id=[7, 9])
-    assert load_chat(model, {}, model).stop_ids == [0, 7, 9]
+    assert load_chat(model).stop_ids == [0, 7, 9]
     (model / "mine.jinja").write_text(TURNS.replace("END", "\n<system>"))
-    assert load_chat(model, {"chat-template": "mine.jinja"}, model).stop_ids == [0, 1, 7, 9]
+    assert load_chat(model, RlSettings({"chat-template": "mine.jinja"}), model).stop_ids == [0, 1, 7, 9]
 
 
 def test_a_turn_that_ends_in_plain_text_is_cut_there():

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from tests.support.jobs import small_settings
+from tests.support.jobs import rl_settings
 
 from rollcall.spec.limits import unsupported_training
 from rollcall_runner.rollout.dynamo_dialect import DynamoDialect
@@ -60,5 +60,5 @@ def test_each_version_of_the_weights_has_its_own_salt():
     ],
 )
 def test_a_layout_that_dynamo_cannot_run_is_refused(framework, gpus, nodes, rollout, changes, refused):
-    settings = small_settings(rollout={"engine": "vllm"} | rollout, **changes)
+    settings = rl_settings(rollout={"engine": "vllm"} | rollout, **changes)
     assert [each.setting for each in unsupported_training(framework, "bf16", gpus, nodes, settings)] == refused

@@ -30,7 +30,8 @@ def generate(engine, prompts, sampling):
     """Eight completions of each."""
 
     async def run():
-        async with engine.connect("0", 8 * len(prompts)) as connection:
+        async with engine.connect() as connection:
+            connection.begin_sessions(8 * len(prompts), "0")
             requests = [Request(prompts[n // 8], sampling, 0, f"{n:03}") for n in range(8 * len(prompts))]
             return await asyncio.gather(*map(connection.generate, requests))
 

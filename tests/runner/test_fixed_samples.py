@@ -6,11 +6,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tests.support.jobs import small_settings
+from tests.support.jobs import rl_settings
 from tests.support.models import tiny_tokenizer
 from tests.support.runs import KERNEL_GATE, TIMINGS, kernel_pair
+from tests.support.samples import copied, made_up_samples, reference_logprobs, reference_model
 from tests.support.trainers import trainer_for
-from tests.support.trajectories import copied, reference_logprobs, reference_model, trajectories
 
 from rollcall.evidence.gates import judge_gate
 from rollcall.spec import RunFolder
@@ -25,14 +25,14 @@ ERRORS = ("logprob_error_max", "hidden_grad_error", "weight_grad_error")
 
 
 def trial(trainer):
-    return trainer.path_trial().run(lambda share: trajectories((3, 5, 40, 200))[: max(1, int(4 * share))])
+    return trainer.path_trial().run(lambda share: made_up_samples((3, 5, 40, 200))[: max(1, int(4 * share))])
 
 
 @pytest.mark.parametrize("changes", [{}, {"temperature": 0.6, "entropy_coef": 0.3, "algorithm": "gspo"}])
 def test_in_fp32_both_paths_meet_the_yardstick(model_folder, changes):
     model, temperature = reference_model(model_folder), changes.get("temperature", 1.0)
     record = trial(trainer_for(model_folder, **changes))
-    expected = torch.cat([reference_logprobs(model, each, temperature) for each in trajectories()]).mean().item()
+    expected = torch.cat([reference_logprobs(model, each, temperature) for each in made_up_samples()]).mean().item()
     for measured in record["paths"].values():
         assert measured["logprob_mean"] == pytest.approx(expected, abs=1e-4)
         assert max(measured[name] for name in ERRORS) < 1e-4
@@ -44,7 +44,7 @@ def test_in_fp32_both_paths_meet_the_yardstick(model_folder, changes):
 
 def test_the_gate_reads_what_the_runner_writes(model_folder, tmp_path):
     prompts, folder = [Prompt(0, [5, 6, 7], Problem("", [], "an answer"))], RunFolder(tmp_path)
-    try_both_paths(trainer_for(model_folder), prompts, tiny_tokenizer(), small_settings(), folder)
+    try_both_paths(trainer_for(model_folder), prompts, tiny_tokenizer(), rl_settings(), folder)
     record = json.loads(folder.fixed_samples.read_text())
     assert (record["samples"], record["response_tokens"]) == (8, 64)
     (comparison,) = judge_gate(KERNEL_GATE, kernel_pair(tmp_path, fixed=record)).comparisons
@@ -57,7 +57,7 @@ def test_training_goes_on_as_if_there_had_been_no_trial(model_folder):
     tried, plain = trainer_for(model_folder), trainer_for(model_folder)
     trial(tried)
     metrics = [
-        {name: value for name, value in each.update(trajectories()).items() if "_s" not in name}
+        {name: value for name, value in each.update(made_up_samples()).items() if "_s" not in name}
         for each in (tried, plain)
     ]
     assert metrics[0] == pytest.approx(metrics[1])
@@ -99,6 +99,6 @@ def test_the_samples_fit_a_micro_batch_and_all_have_a_gradient(lengths, count, m
     for share in (1 / 8, 1):
         samples = FixedSamples(prompts, lambda text: [], count, max_response_len, max_tokens).filling(share)
         assert 0 < len(samples) <= count
-        assert sum(map(len, samples)) <= max_tokens
+        assert sum(each.input_length for each in samples) <= max_tokens
         assert all(each.advantage and each.prompt_ids and each.response_ids for each in samples)
         assert max(len(each.response_ids) for each in samples) <= max_response_len

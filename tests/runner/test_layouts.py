@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from tests.support.models import tiny_model
-from tests.support.trajectories import MOE
+from tests.support.samples import MOE
 
 from rollcall.spec import JobResult
 

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from tests.support.jobs import small_job
 from tests.support.models import tiny_model
+from tests.support.samples import made_up_samples, reference_logprobs, reference_model
 from tests.support.trainers import trainer_for
-from tests.support.trajectories import reference_logprobs, reference_model, trajectories
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollcall_runner.model_view import model_view
@@ -53,7 +53,7 @@ def test_trainer_and_export_have_the_weights_that_transformers_loads(tmp_path, k
     save_file(weights, source / SINGLE_FILE, {"format": "pt"})
     assert not list(problems(small_job(tmp_path, source)))
 
-    view, (sample, *_) = model_view(source, tmp_path), trajectories()
+    view, (sample, *_) = model_view(source, tmp_path), made_up_samples()
     trainer, expected = trainer_for(view), reference_logprobs(reference_model(source), sample)
     export_model(trainer.team, trainer.weights(), view, tmp_path / "hf")
     torch.testing.assert_close(trainer.logprobs([sample]).cpu(), expected.cpu(), atol=1e-4, rtol=1e-4)

@@ -1,17 +1,21 @@
 """Each objective against its formula, written out plainly on transformers, over two updates of one rollout."""
 
+import dataclasses
+
 import pytest
 import torch
+from tests.support.jobs import SCHEMA, rl_settings
 from tests.support.models import tiny_model
-from tests.support.trainers import trainer_for
-from tests.support.trajectories import (
+from tests.support.samples import (
     copied,
+    made_up_samples,
     reference_distributions,
     reference_logprobs,
     reference_model,
-    trajectories,
 )
+from tests.support.trainers import trainer_for
 
+from rollcall.spec.algorithms import Objective
 from rollcall_runner.rl.advantages import group_advantages
 
 pytestmark = pytest.mark.slow
@@ -51,7 +55,7 @@ def with_entropy(samples):
 
 
 OBJECTIVES = {
-    "token": ({}, lambda samples: token_mean(grpo(samples))),
+    "grpo": ({}, lambda samples: token_mean(grpo(samples))),
     "sequence": ({"loss_averaging": "sequence"}, lambda samples: sum(loss.mean() for loss in grpo(samples)) / 2),
     "dr-grpo": ({"algorithm": "dr-grpo", "max_response_len": 40}, lambda samples: torch.cat(grpo(samples)).sum() / 80),
     "gspo": ({"algorithm": "gspo", "clip_low": 0.01, "clip_high": 0.02}, gspo),
@@ -62,10 +66,10 @@ OBJECTIVES = {
 
 
 @pytest.mark.parametrize("logp", ["native", "fused"])
-@pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.parametrize("name", sorted({*OBJECTIVES, *SCHEMA["properties"]["algorithm"]["enum"]}))
 def test_objective(model_folder, name, logp):
-    settings, formula = OBJECTIVES[name]
-    batch, model = trajectories((20, 30, 25, 55), (1.0, 0.0, 0.7, -1.2)), reference_model(model_folder)
+    settings, formula = OBJECTIVES[name]  # an algorithm without a formula here fails
+    batch, model = made_up_samples((20, 30, 25, 55), (1.0, 0.0, 0.7, -1.2)), reference_model(model_folder)
     adam = torch.optim.Adam(model.parameters(), lr=LR)
     old = [reference_logprobs(model, each).detach() for each in batch]
     losses = []
@@ -98,7 +102,7 @@ def test_weight_decay_spares_norms_and_biases(tmp_path):
     for decay in (0.0, 0.5):
         trainer = trainer_for(folder, lr=0.01, weight_decay=decay)
         start = copied(trainer.weights())
-        trainer.update(trajectories())
+        trainer.update(made_up_samples())
         updated.append(copied(trainer.weights()))
     for name, weight in start.items():
         shrunk = 0.01 * 0.5 * weight * (weight.dim() > 1)
@@ -107,3 +111,9 @@ def test_weight_decay_spares_norms_and_biases(tmp_path):
 
 def test_dr_grpo_only_centres_its_advantages():
     assert group_advantages([1.0, 0.0, 0.0, 0.0], standardise=False) == [0.75, -0.25, -0.25, -0.25]
+
+
+def test_a_term_that_the_fused_loss_does_not_know_turns_it_off():
+    plain = Objective.of(rl_settings())
+    extended = dataclasses.make_dataclass("Extended", [("new_coef", float)], bases=(Objective,), frozen=True)
+    assert [extended(**vars(plain), new_coef=coef).has_fused_loss for coef in (0.0, 0.1)] == [True, False]

@@ -1,7 +1,7 @@
 """Held-out prompts are held out and whole, and no training prompt is lost unseen."""
 
 import pytest
-from tests.support.jobs import small_settings
+from tests.support.jobs import rl_settings
 from tests.support.models import tiny_chat
 
 from rollcall.spec import UserError
@@ -17,7 +17,7 @@ def rows(file, *texts, answer="1"):
 
 
 def prepared(*sets, project=None, **changes):
-    settings = small_settings(**changes)
+    settings = rl_settings(**changes)
     check_problems(list(sets), settings, project)
     check_held_out(list(sets), settings)
     return prompt_sets(list(sets), tiny_chat(), settings)

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tests.support.models import tiny_model
+from tests.support.samples import MOE, copied, made_up_samples, reference_logprobs, reference_model, reference_pass
 from tests.support.trainers import trainer_for
-from tests.support.trajectories import MOE, copied, reference_logprobs, reference_model, reference_pass, trajectories
 from transformers import AutoTokenizer
 
 from rollcall.spec import UserError
@@ -42,7 +42,7 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logprobs_and_gradients_match_transformers(tmp_path, family, logp):
     model_type, changes = FAMILIES[family]
-    folder, batch = tiny_model(tmp_path, model_type, **changes), trajectories(advantages=(1.0, 0.0, 0.7, -1.2))
+    folder, batch = tiny_model(tmp_path, model_type, **changes), made_up_samples(advantages=(1.0, 0.0, 0.7, -1.2))
     logprobs, gradients = reference_pass(reference_model(folder), batch, temperature=0.6)
     trainer = trainer_for(folder, logp=logp, temperature=0.6)
 
@@ -60,7 +60,7 @@ def test_logprobs_and_gradients_match_transformers(tmp_path, family, logp):
 @pytest.mark.parametrize("family", ["llama-tied", "qwen3", "qwen3-yarn"])
 def test_bf16_gradients_are_near_fp32s(tmp_path, family, logp, grad_dtype):
     model_type, changes = FAMILIES[family]
-    folder, batch = tiny_model(tmp_path, model_type, **changes), trajectories()
+    folder, batch = tiny_model(tmp_path, model_type, **changes), made_up_samples()
     _, gradients = reference_pass(reference_model(folder), batch)
     trainer = trainer_for(folder, torch.bfloat16, logp=logp, grad_dtype=grad_dtype, max_tokens_per_gpu=200)
     trainer.update(batch)
@@ -69,7 +69,7 @@ def test_bf16_gradients_are_near_fp32s(tmp_path, family, logp, grad_dtype):
 
 
 def test_gradients_do_not_depend_on_how_the_batch_is_cut(model_folder):
-    results = [trainer_for(model_folder, max_tokens_per_gpu=most).update(trajectories()) for most in (256, 200, 3)]
+    results = [trainer_for(model_folder, max_tokens_per_gpu=most).update(made_up_samples()) for most in (256, 200, 3)]
     assert [result["train/rl_kernel_linear_logp_call_count_delta"] for result in results] == [1, 2, 4]
     for key in ("train/loss", "train/grad_norm"):
         assert [result[key] for result in results] == pytest.approx([results[0][key]] * 3, rel=1e-5)
@@ -79,7 +79,7 @@ def test_recompute_changes_no_gradient(tmp_path):
     folder = tiny_model(tmp_path, "qwen3_moe", **MOE)
     trainers = [trainer_for(folder, recompute=recompute) for recompute in (False, True)]
     for trainer in trainers:
-        trainer.update(trajectories())
+        trainer.update(made_up_samples())
     torch.testing.assert_close(*(copied(trainer.gradients()) for trainer in trainers))
 
 
@@ -87,7 +87,7 @@ def test_recompute_changes_no_gradient(tmp_path):
 def test_replayed_routes_are_followed(tmp_path, dtype, tolerance):
     """Each block sends every token to two experts of its own, which leaves the other six without any."""
     folder, pairs = tiny_model(tmp_path, "qwen3_moe", **MOE), torch.tensor([[1, 6], [3, 4]])
-    batch = [dataclasses.replace(each, routes=pairs.expand(len(each), 2, 2)) for each in trajectories()]
+    batch = [dataclasses.replace(each, routes=pairs.expand(each.input_length, 2, 2)) for each in made_up_samples()]
     model = reference_model(folder)
     for layer, pair in zip(model.model.layers, pairs, strict=True):
         layer.mlp.gate.register_forward_hook(
@@ -113,7 +113,7 @@ def test_adam_on_the_host_takes_the_same_steps(model_folder, grad_dtype):
     ]
     start = copied(trainers[0].weights())
     for trainer in trainers * 2:
-        trainer.update(trajectories())
+        trainer.update(made_up_samples())
     plain, hosted = (copied(trainer.weights()) for trainer in trainers)
     for name, weight in hosted.items():
         assert (weight - plain[name]).float().norm() < 0.1 * (plain[name] - start[name]).float().norm(), name
@@ -122,7 +122,7 @@ def test_adam_on_the_host_takes_the_same_steps(model_folder, grad_dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("optimizer", ["adam", "cpu-adam"])
 def test_offloading_frees_the_card_and_changes_nothing(tmp_path, optimizer):
-    folder, batch = tiny_model(tmp_path, vocab_size=32768), trajectories((9, 12), (1.0, -1.0))
+    folder, batch = tiny_model(tmp_path, vocab_size=32768), made_up_samples((9, 12), (1.0, -1.0))
     resident, offloaded = (trainer_for(folder, torch.bfloat16, optimizer=optimizer) for _ in range(2))
     for _ in range(3):
         for trainer in (resident, offloaded):
@@ -137,9 +137,9 @@ def test_offloading_frees_the_card_and_changes_nothing(tmp_path, optimizer):
 
 def test_a_step_of_tied_groups_leaves_the_weights(model_folder):
     trainer = trainer_for(model_folder)
-    trainer.update(trajectories())
+    trainer.update(made_up_samples())
     before = copied(trainer.weights())
-    metrics = trainer.update(trajectories(advantages=[0.0] * 4))
+    metrics = trainer.update(made_up_samples(advantages=[0.0] * 4))
     assert (metrics["train/grad_norm"], metrics["train/updates"]) == (0, 0)
     torch.testing.assert_close(copied(trainer.weights()), before, atol=0, rtol=0)
 
@@ -149,14 +149,14 @@ def test_a_non_finite_gradient_never_reaches_the_weights(model_folder):
     before = copied(trainer.weights())
     trainer._policy.module.decoder.final_norm.weight.register_hook(lambda gradient: gradient * float("nan"))
     with pytest.raises(JobError, match="not finite"):
-        trainer.update(trajectories())
+        trainer.update(made_up_samples())
     torch.testing.assert_close(copied(trainer.weights()), before, atol=0, rtol=0)
 
 
 def test_counters_give_totals_and_deltas(model_folder):
     trainer = trainer_for(model_folder, max_tokens_per_gpu=200)
-    trainer.update(trajectories())
-    metrics = trainer.update(trajectories((9, 12), (1.0, -1.0)))
+    trainer.update(made_up_samples())
+    metrics = trainer.update(made_up_samples((9, 12), (1.0, -1.0)))
     prefix = "train/rl_kernel_linear_logp_"
     counters = {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)}
     assert 0 < counters.pop("dispatch_elapsed_s_delta") < counters.pop("dispatch_elapsed_s_total")
@@ -179,8 +179,8 @@ def refusing_kernel(monkeypatch):
 
 
 def test_an_unsupported_case_falls_back_and_is_counted(model_folder, refusing_kernel):
-    metrics = trainer_for(model_folder, logp_strict=False).update(trajectories())
-    native = trainer_for(model_folder, logp="native").update(trajectories())
+    metrics = trainer_for(model_folder, logp_strict=False).update(made_up_samples())
+    native = trainer_for(model_folder, logp="native").update(made_up_samples())
     assert metrics["train/rl_kernel_fallback_count"] == 1
     assert metrics["train/rl_kernel_linear_logp_call_count_total"] == 0
     assert metrics["train/grad_norm"] == pytest.approx(native["train/grad_norm"], rel=1e-5)
@@ -188,13 +188,13 @@ def test_an_unsupported_case_falls_back_and_is_counted(model_folder, refusing_ke
 
 def test_strict_mode_fails_instead(model_folder, refusing_kernel):
     with pytest.raises(JobError, match=r"no back end takes it.*logp-strict: false"):
-        trainer_for(model_folder).update(trajectories())
+        trainer_for(model_folder).update(made_up_samples())
 
 
 @pytest.mark.parametrize("optimizer", ["adam", pytest.param("cpu-adam", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_restored_trainer_goes_on_bit_for_bit(model_folder, tmp_path, dtype, optimizer):
-    batch, checkpoints = trajectories((9, 12), (1.0, -1.0)), Checkpoints(tmp_path, interval=1, precision="fp32")
+    batch, checkpoints = made_up_samples((9, 12), (1.0, -1.0)), Checkpoints(tmp_path, interval=1, precision="fp32")
     unbroken = trainer_for(model_folder, dtype, optimizer=optimizer)
     for done in (1, 2, 3):
         unbroken.update(batch)
@@ -221,7 +221,7 @@ def test_a_failed_save_leaves_the_last_checkpoint(model_folder, tmp_path, monkey
     resumed = trainer_for(model_folder)
     assert checkpoints.restore(resumed) == 1
     for each in (trainer, resumed):
-        each.update(trajectories((9, 12), (1.0, -1.0)))
+        each.update(made_up_samples((9, 12), (1.0, -1.0)))
     torch.testing.assert_close(dict(resumed.weights()), dict(trainer.weights()), atol=0, rtol=0)
 
 
@@ -229,10 +229,10 @@ def test_a_failed_save_leaves_the_last_checkpoint(model_folder, tmp_path, monkey
 def test_transformers_loads_the_export(tmp_path, shard_size):
     folder = tiny_model(tmp_path / "model", "qwen3_moe", **MOE)
     trainer = trainer_for(folder)
-    trainer.update(trajectories())
+    trainer.update(made_up_samples())
     export_model(trainer.team, trainer.weights(), folder, tmp_path / "hf", shard_size)
 
-    batch = trajectories()[2:3]
+    batch = made_up_samples()[2:3]
     ours = trainer.logprobs(batch)
     torch.testing.assert_close(reference_logprobs(reference_model(tmp_path / "hf"), batch[0]), ours)
     torch.testing.assert_close(trainer_for(tmp_path / "hf").logprobs(batch), ours)
@@ -263,3 +263,20 @@ def test_a_cut_weights_file_is_named(tmp_path):
     file.write_bytes(file.read_bytes()[:5000])
     with pytest.raises(UserError, match=r"model.safetensors: no whole safetensors file"):
         trainer_for(tmp_path)
+
+
+def test_a_restored_trainer_takes_its_hyperparameters_from_the_settings(model_folder, tmp_path):
+    def change_after_restoring(**changes):
+        trainer = trainer_for(model_folder, **changes)
+        Checkpoints(tmp_path, 1, "fp32").restore(trainer)
+        trainer.update(made_up_samples())
+        return copied(trainer.weights())[name] - saved
+
+    name, first = "model.layers.0.mlp.up_proj.weight", trainer_for(model_folder, lr=0.01)
+    first.update(made_up_samples())
+    Checkpoints(tmp_path, 1, "fp32").save(first, 1)
+    saved = copied(first.weights())[name]
+    change = change_after_restoring(lr=0.01)
+    assert change.abs().mean() > 1e-3
+    expected = 2 * change - 0.02 * 0.5 * saved
+    torch.testing.assert_close(change_after_restoring(lr=0.02, weight_decay=0.5), expected, atol=1e-6, rtol=0)

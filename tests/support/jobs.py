@@ -6,6 +6,7 @@ import sys
 from importlib import resources
 
 from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec.settings import RlSettings
 
 SCHEMA = json.loads((resources.files("rollcall") / "config/schemas/rl-settings.schema.json").read_text())
 SMALL = {
@@ -37,6 +38,10 @@ def small_settings(**changes):
     """`max_response_len=4` sets `max-response-len`."""
     settings = _filled(SCHEMA, SMALL, {name.replace("_", "-"): value for name, value in changes.items()})
     return {"global-batch-size": settings["prompts-per-step"] * settings["samples-per-prompt"]} | settings
+
+
+def rl_settings(**changes):
+    return RlSettings(small_settings(**changes))
 
 
 def small_job(project, model, precision="fp32", gpus=0, **changes):

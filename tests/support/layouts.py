@@ -11,8 +11,8 @@ import traceback
 from pathlib import Path
 
 import torch
-from tests.support.jobs import small_settings
-from tests.support.trajectories import copied, trajectories
+from tests.support.jobs import rl_settings
+from tests.support.samples import copied, made_up_samples
 
 from rollcall.spec import JobResult
 from rollcall_runner.ranks import run_ranks
@@ -24,26 +24,28 @@ from rollcall_runner.training.trainer import Trainer
 
 def batch_for(case):
     """One sample has no advantage, which leaves a second replica only a filler for that pass."""
-    batch = trajectories((3, 5, 40, 200, 30, 12), (1.0, -0.5, 0.7, -1.2, 0.0, 0.3))
+    batch = made_up_samples((3, 5, 40, 200, 30, 12), (1.0, -0.5, 0.7, -1.2, 0.0, 0.3))
     if not case["settings"].get("routing_replay"):
         return batch
     generator = torch.Generator().manual_seed(0)
-    routes = [torch.rand(len(each), 2, 8, generator=generator).topk(2).indices.to(torch.uint8) for each in batch]
+    routes = [
+        torch.rand(each.input_length, 2, 8, generator=generator).topk(2).indices.to(torch.uint8) for each in batch
+    ]
     return [dataclasses.replace(each, routes=its) for each, its in zip(batch, routes, strict=True)]
 
 
 def train(team, case, folder):
-    settings = small_settings(lr=1e-3, max_grad_norm=1e9, max_tokens_per_gpu=200, **case["settings"])
+    settings = rl_settings(lr=1e-3, max_grad_norm=1e9, max_tokens_per_gpu=200, **case["settings"])
     make = functools.partial(Trainer, team, Path(case["model"]), torch.float32, settings)
-    trainer, batch = make(), batch_for(case)
-    trial = trainer.path_trial().run(lambda share: trajectories((9, 30), (1.0, -0.5))) if team.size > 1 else None
-    outcome = {"metrics": trainer.update(batch), "gradients": copied(trainer.gradients()), "trial": trial}
+    trainer, on_first = make(), batch_for(case) if team.is_first else []
+    trial = trainer.path_trial().run(lambda share: made_up_samples((9, 30), (1.0, -0.5))) if team.size > 1 else None
+    outcome = {"metrics": trainer.update(on_first), "gradients": copied(trainer.gradients()), "trial": trial}
     checkpoints = Checkpoints(folder / "checkpoints", 1, "fp32")
     checkpoints.save(trainer, 1)
     resumed = make()
     checkpoints.restore(resumed)
     for name, each in (("weights", trainer), ("resumed", resumed)):
-        outcome["next metrics"] = each.update(batch)
+        outcome["next metrics"] = each.update(on_first)
         outcome[name] = copied(each.weights())
     return outcome
 

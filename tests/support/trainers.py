@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from tests.support.jobs import small_settings
+from tests.support.jobs import rl_settings
 
 from rollcall_runner.team import Team
 from rollcall_runner.training.trainer import Trainer
@@ -15,4 +15,4 @@ def team():
 
 
 def trainer_for(folder, dtype=torch.float32, **changes):
-    return Trainer(team(), folder, dtype, small_settings(**{"max_grad_norm": 1e9} | changes))
+    return Trainer(team(), folder, dtype, rl_settings(**{"max_grad_norm": 1e9} | changes))

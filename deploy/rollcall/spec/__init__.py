@@ -7,11 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from rollcall.spec.settings import RlSettings
 
 SPEC_VERSION = 1
 RESULT_VERSION = 1
@@ -52,6 +55,10 @@ class JobSpec:
     provenance: dict[str, Any] = field(default_factory=dict)  # hashes, commit and command, for the manifest
     monitoring: dict[str, Any] = field(default_factory=dict)  # the runner's; it is no part of the id
     version: int = SPEC_VERSION
+
+    @functools.cached_property
+    def rl(self) -> RlSettings:
+        return RlSettings(self.settings)
 
     def write(self, path: Path) -> None:
         write_json(path, dataclasses.asdict(self))

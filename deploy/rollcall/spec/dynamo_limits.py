@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+
+from rollcall.spec.settings import RlKey, RlSettings
 
 DYNAMO = "dynamo-vllm"
 MOST_STOP_TOKENS = 4  # more get a bare HTTP 500
 _HIGHEST_TEMPERATURE = 2
 
 
-def dynamo_refusals(
-    framework: str, gpus: int, nodes: int, settings: Mapping[str, Any]
-) -> Iterator[tuple[str, str, str]]:
-    rollout, ranks, apart = settings["rollout"], gpus or settings["cpu-ranks"], settings["rollout-gpus"]
-    prefill, engines = rollout.get("prefill-engines", 0), (apart or ranks) // settings["rollout-tp"]
+def dynamo_refusals(framework: str, gpus: int, nodes: int, settings: RlSettings) -> Iterator[tuple[RlKey, str, str]]:
+    rollout, ranks, apart = settings.rollout, gpus or settings.cpu_ranks, settings.rollout_gpus
+    prefill, engines = rollout.prefill_engines or 0, (apart or ranks) // settings.rollout_tp
     if framework != DYNAMO:
         if prefill:
             yield (
@@ -23,31 +22,32 @@ def dynamo_refusals(
                 f"Use `framework: {DYNAMO}`.",
             )
         return
-    if rollout["engine"] != "vllm":
+    if rollout.engine != "vllm":
         yield "rollout.engine", "Dynamo's workers are vLLM's.", "Drop `rollout.engine`, or use `framework: vllm`."
-    if rollout.get("router", "direct") != "direct":
+    if rollout.router != "direct":
         yield "rollout.router", "Dynamo's frontend is the router.", "Drop `rollout.router`."
     if (apart or ranks) > ranks // nodes:
         yield "rollout-gpus", "Dynamo's workers stay on one node.", f"Set `rollout-gpus` to at most {ranks // nodes}."
-    if gpus and not apart and rollout["offload"] != "never":
+    if gpus and not apart and rollout.offload != "never":
         fix = "Set `rollout-gpus`; or, if both fit side by side, `rollout.offload: never`."
         yield "rollout.offload", "Dynamo's workers do not take turns with the trainer.", fix
     if prefill and prefill >= engines:
         cause = f"{prefill} prefill engine(s) leave none of the job's {engines} to decode."
         yield "rollout.prefill-engines", cause, "Lower it, or add engines."
-    if prefill and settings["routing-replay"]:
+    if prefill and settings.routing_replay:
         yield (
             "routing-replay",
             "a decoding worker does not know the prompt's experts.",
             "Drop it, or `prefill-engines`.",
         )
-    for name, value in (
-        ("temperature", settings["temperature"]),
-        ("eval.temperature", settings["eval"]["temperature"]),
-    ):
+    temperatures: dict[RlKey, float] = {
+        "temperature": settings.temperature,
+        "eval.temperature": settings.eval.temperature,
+    }
+    for name, value in temperatures.items():
         if value > _HIGHEST_TEMPERATURE:
             yield name, f"Dynamo takes no temperature above {_HIGHEST_TEMPERATURE}.", "Lower it."
-    if len(set(settings.get("stop-token-ids", ()))) > MOST_STOP_TOKENS:
+    if len(set(settings.stop_token_ids)) > MOST_STOP_TOKENS:
         yield "stop-token-ids", f"Dynamo takes at most {MOST_STOP_TOKENS}, with the model's own.", "Give fewer."
-    if any(word.replace("_", "-").startswith("--logprobs-mode") for word in rollout["extra-args"]):
+    if any(word.replace("_", "-").startswith("--logprobs-mode") for word in rollout.extra_args):
         yield "rollout.extra-args", "Dynamo's RL mode gives only processed log-probs.", "Drop `--logprobs-mode`."

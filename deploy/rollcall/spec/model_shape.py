@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from rollcall.spec.families import FAMILIES, Family
+
 
 @dataclass(frozen=True)
 class ModelShape:
@@ -19,7 +21,7 @@ class ModelShape:
     experts_per_token: int
     vocabulary: int
     tied: bool
-    qk_norm: bool
+    family: Family
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> ModelShape:
@@ -31,7 +33,8 @@ class ModelShape:
                 raise ValueError(f"its config.json has no valid `{keys[0]}`")
             return value
 
-        is_moe = config.get("model_type") == "qwen3_moe"
+        family = FAMILIES.get(str(config.get("model_type")), Family())
+        is_moe = family.has_experts
         hidden, heads = size("hidden_size"), size("num_attention_heads")
         return cls(
             layers=size("num_hidden_layers"),
@@ -44,7 +47,7 @@ class ModelShape:
             experts_per_token=size("num_experts_per_tok") if is_moe else 0,
             vocabulary=size("vocab_size"),
             tied=bool(config.get("tie_word_embeddings")),
-            qk_norm=str(config.get("model_type")).startswith("qwen3"),
+            family=family,
         )
 
     @property

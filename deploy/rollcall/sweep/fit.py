@@ -15,11 +15,13 @@ from rollcall.registry.resolved import Resolved
 from rollcall.spec.limits import unsupported_model
 from rollcall.spec.memory import GIB, Memory, Terms
 from rollcall.spec.model_shape import ModelShape
-from rollcall.sweep.axes import Settings, flatten, merge
+from rollcall.spec.settings import RlKey, RlSettings
+from rollcall.sweep.axes import flatten
 from rollcall.sweep.sources import hub_model, local_path
 
 _USABLE = 0.985  # a card of "80 GB" shows CUDA 79.2 GiB
 _MOST_GPUS = 64
+Changes = dict[RlKey, Any]
 
 
 def model_config(root: Path, model: str, resolved: Resolved, may_fetch: bool = False) -> dict[str, Any] | None:
@@ -35,10 +37,10 @@ class Fit:
 
     @classmethod
     def of(
-        cls, config: Mapping[str, Any] | None, runner: Runner | None, settings: Settings, precision: str
+        cls, config: Mapping[str, Any] | None, runner: Runner | None, settings: RlSettings, precision: str
     ) -> Fit | None:
         """None without GPUs, or without the model's or the GPUs' size."""
-        if not (config and runner and runner.gpu_memory_gib and runner.gpus_per_node and settings.get("gpus")):
+        if not (config and runner and runner.gpu_memory_gib and runner.gpus_per_node and settings.gpus):
             return None
         try:
             shape = ModelShape.of(config)
@@ -60,7 +62,7 @@ class Fit:
         memory, runner = self.memory, self.runner
         each_gpu = f"but a GPU of `{runner.name}` has {memory.gpu_bytes / GIB:.1f}"
         needs = [(f"{name} needs", terms, memory.gpu_bytes, each_gpu) for name, terms in memory.phases().items()]
-        if memory.settings["rollout"]["engine"] == "vllm":
+        if memory.settings.rollout.engine == "vllm":
             share = f"but gpu-memory-utilization gives it {memory.engine_share / GIB:.1f}"
             needs.append(("vLLM needs", memory.engine_minimum(), memory.engine_share, share))
         if runner.host_memory_gib:
@@ -69,7 +71,7 @@ class Fit:
         short = [f"{who} {shown_sum(terms)}, {but}" for who, terms, most, but in needs if sum(terms.values()) > most]
         return "; ".join(short) or None
 
-    def nearest(self) -> Settings | None:
+    def nearest(self) -> Changes | None:
         """Changes, under dotted names, that make it fit: on the fewest GPUs, and each of them needed."""
         for gpus in self._gpu_counts():
             for on_host in (False, True):
@@ -79,7 +81,7 @@ class Fit:
                 for name in [name for name in changes if name != "gpus"]:
                     tried = ({**changes, name: value} for value in self._milder(name, changes[name]))
                     changes = next(filter(self._fits_with, tried), changes)
-                present = flatten(dict(self.memory.settings))
+                present = flatten(dict(self.memory.settings.mapping))
                 return {name: value for name, value in changes.items() if value != present[name]}
         return None
 
@@ -94,19 +96,21 @@ class Fit:
             most = _MOST_GPUS if self.runner.executor == "slurm" else node
             yield from (count for count in range(gpus + 1, most + 1) if node % count == 0 or count % node == 0)
 
-    def _savings(self, gpus: int, on_host: bool) -> Settings:
+    def _savings(self, gpus: int, on_host: bool) -> Changes:
         """All that saves memory, with what costs the most speed first."""
         memory, settings, model = self.memory, self.memory.settings, self.memory.model
-        stage, node = max(1, (gpus - settings["rollout-gpus"]) // settings["pp"]), self.runner.gpus_per_node
-        rollout_tp = math.gcd(settings["rollout-gpus"] or gpus, gpus, node, model.heads)
+        stage, node = max(1, (gpus - settings.rollout_gpus) // settings.pp), self.runner.gpus_per_node
+        rollout_tp = math.gcd(settings.rollout_gpus or gpus, gpus, node, model.heads)
         engine = sum(
-            dataclasses.replace(memory, settings={**settings, "rollout-tp": rollout_tp}).engine_minimum().values()
+            dataclasses.replace(memory, settings=_changed(settings, {"rollout-tp": rollout_tp}))
+            .engine_minimum()
+            .values()
         )
         return {
-            "optimizer": "cpu-adam" if on_host else settings["optimizer"],
+            "optimizer": "cpu-adam" if on_host else settings.optimizer,
             "recompute": True,
-            "grad-dtype": "bf16" if memory.precision == "bf16" else settings["grad-dtype"],
-            "max-tokens-per-gpu": settings["max-prompt-len"] + settings["max-response-len"],
+            "grad-dtype": "bf16" if memory.precision == "bf16" else settings.grad_dtype,
+            "max-tokens-per-gpu": settings.max_prompt_len + settings.max_response_len,
             "tp": math.gcd(stage, node, model.kv_heads, 0 if model.experts else model.inner),
             "rollout.gpu-memory-utilization": min(0.9, math.ceil(20 * engine / memory.gpu_bytes + 2) / 20),
             "rollout-tp": rollout_tp,
@@ -116,25 +120,30 @@ class Fit:
             "gpus": gpus,
         }
 
-    def _milder(self, name: str, value: Any) -> Iterator[Any]:
+    def _milder(self, name: RlKey, value: Any) -> Iterator[Any]:
         """The user's own value, then those between it and `value`."""
-        yield (own := flatten(dict(self.memory.settings))[name])
+        yield (own := flatten(dict(self.memory.settings.mapping))[name])
         if name == "max-tokens-per-gpu":
             yield from (own >> times for times in range(1, own.bit_length()) if own >> times > value)
         elif name in ("tp", "ep", "rollout-tp"):
             yield from (size for size in range(own + 1, value) if value % size == 0)
 
-    def _fits_with(self, changes: Settings) -> bool:
-        settings = dict(self.memory.settings)
-        for name, value in changes.items():
-            outer, _, inner = name.partition(".")
-            settings = merge(settings, {outer: {inner: value} if inner else value})
-        trainers, (tp, pp, ep) = settings["gpus"] - settings["rollout-gpus"], (settings[n] for n in ("tp", "pp", "ep"))
-        uneven = trainers % (tp * pp) or trainers % (ep * pp) or settings["global-batch-size"] % (trainers // (tp * pp))
-        if uneven or (settings["rollout-gpus"] or trainers) % settings["rollout-tp"]:
+    def _fits_with(self, changes: Changes) -> bool:
+        settings = _changed(self.memory.settings, changes)
+        trainers, tp, pp, ep = settings.gpus - settings.rollout_gpus, settings.tp, settings.pp, settings.ep
+        uneven = trainers % (tp * pp) or trainers % (ep * pp) or settings.global_batch_size % (trainers // (tp * pp))
+        if uneven or (settings.rollout_gpus or trainers) % settings.rollout_tp:
             return False
         changed = dataclasses.replace(self, memory=dataclasses.replace(self.memory, settings=settings))
         return not any(unsupported_model(self.config, settings)) and changed.shortfall() is None
+
+
+def _changed(settings: RlSettings, changes: Changes) -> RlSettings:
+    mapping = dict(settings.mapping)
+    for name, value in changes.items():
+        outer, _, inner = name.partition(".")
+        mapping[outer] = mapping[outer] | {inner: value} if inner else value
+    return RlSettings(mapping)
 
 
 def shown_sum(terms: Terms) -> str:

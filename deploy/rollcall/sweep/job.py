@@ -156,7 +156,7 @@ class _Builder:
         gate, siblings = scenario.mapping.get("gate"), self.siblings[scenario]
         siblings.append(point.settings)
         siblings.picked_by = point.picked_by
-        fit = Fit.of(self.config(entry.model), runner, settings, entry.precision) if scenario.kind == "rl" else None
+        fit = Fit.of(self.config(entry.model), runner, spec.rl, entry.precision) if scenario.kind == "rl" else None
         limit = point.time_limit_minutes
         return Job(spec, identity, runner, image, limit, scenario.after, gate, files, siblings, fit)
 

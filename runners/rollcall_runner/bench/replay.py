@@ -42,7 +42,7 @@ def run_replay(spec: JobSpec, folder: RunFolder, private: Path) -> dict[str, Any
     source, max_tokens = SessionSource.of(settings), settings["max-response-len"]
     recorded = as_sessions(load_problems(source.data, project), source)
     reward, model = load_reward(settings["reward"], project), model_view(fetch_model(spec), private)
-    chat = load_chat(model, settings, project)
+    chat = load_chat(model)
     sessions = session_prompts(recorded, model, chat, max_tokens)
     stops = chat.added_stop_ids, chat.stop_text
     bodies = [[completion_body(SERVED_NAME, turn.text, max_tokens, *stops) for turn in turns] for turns in sessions]

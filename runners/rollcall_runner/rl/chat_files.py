@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rollcall.spec import UserError
+from rollcall.spec.settings import RlSettings
 from rollcall.spec.slips import did_you_mean
 from rollcall_runner.model_files import read_config
 from rollcall_runner.rl.chat import Chat
@@ -20,12 +20,12 @@ from rollcall_runner.weight_files import refuse_pointer
 _SWITCHES = ("true", "false", "yes", "no", "on", "off")
 
 
-def load_chat(model: Path, settings: Mapping[str, Any], project: Path) -> Chat:
+def load_chat(model: Path, settings: RlSettings | None = None, project: Path = Path()) -> Chat:
     tokenizer, config = load_tokenizer(model), read_config(model / "config.json")
-    source = own_template(settings, project)
-    if "chat-template" not in settings and tokenizer.chat_template:
+    source = own_template(settings, project) if settings else None
+    if not (settings and settings.chat_template) and tokenizer.chat_template:
         source = _checked(_default_template(tokenizer, model), f"{model}'s chat template")
-    variables = settings.get("chat-template-kwargs", {})
+    variables = (settings.chat_template_kwargs if settings else None) or {}
     for name, value in variables.items():
         _check_variable(name, value, source or "", tokenizer)
     template = None if source is None else ChatTemplate(tokenizer, source, variables)
@@ -35,8 +35,8 @@ def load_chat(model: Path, settings: Mapping[str, Any], project: Path) -> Chat:
     return chat
 
 
-def own_template(settings: Mapping[str, Any], project: Path) -> str | None:
-    if (name := settings.get("chat-template", "none")) == "none":
+def own_template(settings: RlSettings, project: Path) -> str | None:
+    if (name := settings.chat_template or "none") == "none":
         return None
     path = project / Path(name).expanduser()
     try:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import copy
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rollcall.spec.settings import RlEnvironment
 from rollcall.spec.user_modules import check_environment
 from rollcall_runner.rl import user_code
 from rollcall_runner.rl.dataset import Problem
@@ -28,10 +29,10 @@ class Environment:
     concurrency: int
 
 
-def load_environment(options: Mapping[str, Any], project: Path) -> Environment:
-    check_environment(options["class"], project)
-    make = user_code.import_named("environment", "class", options["class"], project)
-    limits = options["max-turns"], options.get("max-turn-len"), options["timeout"], options["concurrency"]
+def load_environment(options: RlEnvironment, project: Path) -> Environment:
+    check_environment(options.class_, project)
+    make = user_code.import_named("environment", "class", options.class_, project)
+    limits = options.max_turns, options.max_turn_len, options.timeout, options.concurrency
     return Environment(make, project, *limits)
 
 

@@ -4,28 +4,40 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import functools
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from rollcall.spec import UserError
+from rollcall.spec.settings import RlOnFailure
 from rollcall_runner.rl.chat import Chat, TemplateRefuses
+from rollcall_runner.rl.dataset import Problem
 from rollcall_runner.rl.environments import Environment, Instance
 from rollcall_runner.rl.final_answer import Reply
 from rollcall_runner.rl.messages import Messages
+from rollcall_runner.rl.prompts import Prompt
 from rollcall_runner.rl.rewards import Reward, score
-from rollcall_runner.rl.samples import Sample
 from rollcall_runner.rl.user_code import UserCodeFailed
 from rollcall_runner.rollout.engine import Completion, Connection, Request, Sampling
+from rollcall_runner.training.sample import Sample
+
+Ask = Callable[[int], Awaitable[Reply]]  # has the model reply, in at most so many tokens
 
 
 @dataclass(frozen=True)
 class Task:
+    """How samples are drawn and scored. Training and evaluation each have one."""
+
     chat: Chat
+    sampling: Sampling
     reward: Reward
     reward_timeout: float
-    on_failure: str
+    on_failure: RlOnFailure
     environment: Environment | None = None
     environment_scores: bool = True  # whether its `reward()`, if it has one, stands in for `reward`
+    standardises: bool = True  # whether advantages are divided by their group's deviation
+    logprob_samples: int | None = None  # how many of a draw bring the engine's log-probs; None for all
 
 
 class Exiting(Exception):
@@ -33,78 +45,81 @@ class Exiting(Exception):
 
 
 class Episodes:
-    """Those of one rollout, on one rank."""
+    """Runs this rank's episodes of one draw."""
 
-    def __init__(self, task: Task, connection: Connection, sampling: Sampling, version: int) -> None:
-        self._task, self._connection, self._sampling, self._version = task, connection, sampling, version
+    def __init__(self, task: Task, connection: Connection, version: int) -> None:
+        self._task, self._connection, self._sampling, self._version = task, connection, task.sampling, version
         self._slots = asyncio.Semaphore(task.environment.concurrency if task.environment else 1)
         self._broken = False
         self.last_reply_at = time.perf_counter()
 
-    async def play(self, sample: Sample, session: str) -> None:
-        """Fills an empty sample. It is scored as soon as it ends, while the engine works on the others."""
+    async def play(self, prompt: Prompt, session: str, with_logprobs: bool) -> Sample:
+        """A sample is scored as soon as it ends, while the engine works on the others."""
+        sample = Sample(prompt.ids, prompt.index)
         try:
-            await self._play(sample, session)
+            await self._play(sample, prompt.problem, functools.partial(self._reply, sample, session, with_logprobs))
         except BaseException as error:
             self._broken = True  # rewards that are already due would run before a cancellation reached them
             if isinstance(error, SystemExit):
                 raise Exiting(error.code) from None
             raise
+        return sample
 
-    async def _play(self, sample: Sample, session: str) -> None:
-        reply, reward = Reply(""), None
+    async def _play(self, sample: Sample, problem: Problem, ask: Ask) -> None:
+        reply = Reply("")
         try:
             if self._task.environment:
-                reply, reward = await self._converse(sample, session, self._task.environment)
+                reply = await self._converse(sample, problem, ask, self._task.environment)
             else:
-                reply = await self._reply(sample, session, self._sampling.max_response_len)
+                reply = await ask(self._sampling.max_response_len)
         except UserCodeFailed as error:
             self._note(sample, error)
         self._connection.end_session()
         await asyncio.sleep(0)  # replies that came with this one are clocked before a reward holds the loop
         try:
-            if reward is None and not (sample.failure or self._broken):
-                reward = score(self._task.reward, reply, sample.prompt.problem, self._task.reward_timeout)
+            if sample.reward is None and not (sample.failure or self._broken):
+                sample.reward = score(self._task.reward, reply, problem, self._task.reward_timeout)
         except UserCodeFailed as error:
             self._note(sample, error)
-        sample.reward = reward or 0.0
 
-    async def _reply(self, sample: Sample, session: str, max_len: int) -> Reply:
+    async def _reply(self, sample: Sample, session: str, with_logprobs: bool, max_len: int) -> Reply:
         sampling = dataclasses.replace(self._sampling, max_response_len=max_len)
-        history = sample.prompt.ids + sample.ids
-        request = Request(history, sampling, self._version, session, logprobs=sample.wants_logprobs)
+        history = sample.prompt_ids + sample.response_ids
+        request = Request(history, sampling, self._version, session, logprobs=with_logprobs)
         completion = await self._connection.generate(request)
         self.last_reply_at = time.perf_counter()
         chat = self._task.chat
+        if not with_logprobs and completion.logprobs:
+            completion = dataclasses.replace(completion, logprobs=[])
         if length := chat.length_of_turn(completion.ids):
             completion = _ended_at(completion, length)
-        sample.add_reply(completion, chat.reply_text(completion.ids, completion.truncated))
+        sample.add_reply(completion, chat.reply_text(completion.ids, completion.truncated), self._version)
         return Reply(sample.text, completion.truncated, chat.opens_thinking(history))
 
-    async def _converse(self, sample: Sample, session: str, environment: Environment) -> tuple[Reply, float | None]:
+    async def _converse(self, sample: Sample, problem: Problem, ask: Ask, environment: Environment) -> Reply:
         """`max-response-len` bounds both sides' ids together. The environment hears each reply, the last one too."""
-        instance = Instance(environment, sample.prompt.problem, self._slots)
+        instance = Instance(environment, problem, self._slots)
         try:
             for turns_left in reversed(range(environment.max_turns)):
-                room = self._sampling.max_response_len - len(sample.ids)
-                reply = await self._reply(sample, session, min(room, environment.max_turn_len or room))
+                room = self._sampling.max_response_len - len(sample.response_ids)
+                reply = await ask(min(room, environment.max_turn_len or room))
                 if not (messages := await instance.step(sample.text)) or not turns_left:
                     break
                 added = self._ids_of(messages, sample, instance)
-                if len(sample.ids) + len(added) >= self._sampling.max_response_len:
+                if len(sample.response_ids) + len(added) >= self._sampling.max_response_len:
                     sample.truncated = True
                     break
-                sample.add_answer(added, messages)
-            reward = await instance.reward() if self._task.environment_scores else None
+                sample.add_observation(added, messages)
+            sample.reward = await instance.reward() if self._task.environment_scores else None
         except UserCodeFailed:
             await asyncio.gather(instance.close(), return_exceptions=True)  # the first failure is the one to tell
             raise
         await instance.close()
-        return reply, reward
+        return reply
 
     def _ids_of(self, messages: Messages, sample: Sample, instance: Instance) -> list[int]:
         try:
-            return self._task.chat.between_replies(sample.ids, messages)
+            return self._task.chat.between_replies(sample.response_ids, messages)
         except TemplateRefuses as error:
             cause = f"messages do not fit the model's chat template ({error})"
             raise instance.failure(cause, "Use the roles that it knows.") from error
@@ -112,7 +127,7 @@ class Episodes:
     def _note(self, sample: Sample, error: UserCodeFailed) -> None:
         if self._task.on_failure == "stop":
             raise UserError(f"{error} To go on without such samples, set `on-failure: skip`.") from error
-        sample.failed_part, sample.failure = error.part, str(error)
+        sample.reward, sample.failed_part, sample.failure = None, error.part, str(error)
 
 
 def _ended_at(completion: Completion, length: int) -> Completion:

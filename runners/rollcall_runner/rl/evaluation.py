@@ -5,59 +5,49 @@ from __future__ import annotations
 import logging
 import statistics
 import time
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
 from rollcall.spec import RunFolder
+from rollcall.spec.settings import RlSettings
+from rollcall_runner.rl.advantages import mean_reward
+from rollcall_runner.rl.episodes import Task
+from rollcall_runner.rl.producer import Producer
 from rollcall_runner.rl.prompts import Prompt
-from rollcall_runner.rl.sampler import Sampler
-from rollcall_runner.rl.samples import mean_reward, write_samples
-from rollcall_runner.rl.workload import Workload
-from rollcall_runner.rollout.engine import Sampling
+from rollcall_runner.rl.sample_files import SampleFiles
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class Evaluation:
-    prompts: list[Prompt]  # none, for a job without `eval`
-    sampler: Sampler
-    sampling: Sampling
-    interval: int
-    before_training: bool
-    steps: int
-    folder: Path
+    """Every rank makes the same calls, and the first gets the metrics. A job without `eval` has no prompts."""
+
+    def __init__(
+        self, producer: Producer, prompts: list[Prompt], task: Task, settings: RlSettings, folder: RunFolder
+    ) -> None:
+        self._producer, self._prompts, self._task, self._settings = producer, prompts, task, settings
+        self._files = SampleFiles(folder, "eval", prompts)
 
     def before(self, step: int) -> dict[str, float]:
-        return self._run(0, "eval_initial") if step == 0 and self.before_training else {}
+        return self._run(0, "eval_initial") if step == 0 and self._settings.eval.before_training else {}
 
     def after(self, step: int) -> dict[str, float]:
-        done = step + 1
-        return self._run(done, "eval") if done == self.steps or (self.interval and done % self.interval == 0) else {}
+        done, interval = step + 1, self._settings.eval.interval
+        return self._run(done, "eval") if done == self._settings.steps or (interval and done % interval == 0) else {}
 
     def _run(self, steps_done: int, prefix: str) -> dict[str, float]:
-        if not self.prompts:
+        if not self._prompts:
             return {}
         started = time.perf_counter()
-        sampler = replace(self.sampler, logprob_samples=0)
-        own = [sampler.draw(self.prompts, self.sampling, steps_done, str(steps_done))] if sampler.engine else []
-        (draw,) = sampler.to_all(own)
-        if sampler.team.is_first:
-            write_samples(self.folder / f"eval-{steps_done:06}.jsonl", steps_done, draw.groups)
-        samples = draw.samples
+        own = self._producer.produce(self._prompts, self._task, steps_done, str(steps_done))
+        if not (draws := self._producer.collect([own])):
+            return {}
+        self._producer.team.setbacks.attempt(lambda: self._files.write(steps_done, draws[0].groups))
+        samples = draws[0].samples
         reward = mean_reward(samples)
-        log.info("Reward on %d held-out prompts after %d steps: %.3f", len(self.prompts), steps_done, reward)
+        log.info("Reward on %d held-out prompts after %d steps: %.3f", len(self._prompts), steps_done, reward)
         return {
             f"{prefix}/reward_mean": reward,
-            f"{prefix}/response_len_mean": statistics.fmean(len(sample.own) for sample in samples),
+            f"{prefix}/response_len_mean": statistics.fmean(sample.generated_length for sample in samples),
             f"{prefix}/truncated_share": statistics.fmean(sample.truncated for sample in samples),
             f"{prefix}/failures": sum(bool(sample.failure) for sample in samples),
             f"{prefix}/seconds": time.perf_counter() - started,
         }
-
-
-def evaluation_of(work: Workload, settings: dict[str, Any], sampler: Sampler, folder: RunFolder) -> Evaluation:
-    interval, before = settings["eval"]["interval"], settings["eval"]["before-training"]
-    sampler = replace(sampler, task=work.eval_task)
-    return Evaluation(work.held_out, sampler, work.eval_sampling, interval, before, settings["steps"], folder.samples)

@@ -7,13 +7,14 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from rollcall.spec import RunFolder, write_json
+from rollcall.spec.settings import RlSettings
 from rollcall_runner.rl.prompts import Prompt
-from rollcall_runner.training.batches import Trajectory
+from rollcall_runner.training.sample import Sample
 from rollcall_runner.training.trainer import Trainer
 
 FIXED_SAMPLES_VERSION = 1
@@ -31,7 +32,7 @@ class FixedSamples:
     max_response_len: int
     max_tokens: int
 
-    def filling(self, share: float) -> list[Trajectory]:
+    def filling(self, share: float) -> list[Sample]:
         """Samples for that share of the largest micro-batch that the job can come to train on."""
         prompts = list(itertools.islice(itertools.cycle(self.prompts), self.count))
         largest = min(self.max_tokens, sum(len(prompt.ids) + self.max_response_len - 1 for prompt in prompts))
@@ -43,8 +44,8 @@ class FixedSamples:
             fits = len(prompt.ids) + self.max_response_len - 1 <= left
             ids = prompt.ids if fits else prompt.ids[-max(1, left // 2) :]
             response = list(itertools.islice(text, min(self.max_response_len, left - len(ids) + 1)))
-            samples.append(Trajectory(ids, response, [0.0] * len(response), advantage))
-            left -= len(samples[-1])
+            samples.append(Sample.of_reply(ids, response, [0.0] * len(response), advantage))
+            left -= samples[-1].input_length
         return samples
 
     def _text(self) -> Iterator[int]:
@@ -54,15 +55,15 @@ class FixedSamples:
 
 
 def try_both_paths(
-    trainer: Trainer, prompts: list[Prompt], tokenizer: Any, settings: Mapping[str, Any], folder: RunFolder
+    trainer: Trainer, prompts: list[Prompt], tokenizer: Any, settings: RlSettings, folder: RunFolder
 ) -> None:
-    started, replicas = time.perf_counter(), trainer.team.size // (settings["tp"] * settings["pp"])
+    started, replicas = time.perf_counter(), trainer.team.size // (settings.tp * settings.pp)
     fixed = FixedSamples(
         prompts,
         lambda text: tokenizer.encode(text, add_special_tokens=False),
-        math.ceil(settings["global-batch-size"] / replicas),
-        settings["max-response-len"],
-        settings["max-tokens-per-gpu"],
+        math.ceil(settings.global_batch_size / replicas),
+        settings.max_response_len,
+        settings.max_tokens_per_gpu,
     )
     record = trainer.path_trial().run(fixed.filling)
     samples = fixed.filling(record["share_of_micro_batch"])

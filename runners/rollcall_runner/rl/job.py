@@ -14,15 +14,16 @@ from rollcall.spec import JobSpec, RunFolder
 from rollcall.spec.dynamo_limits import DYNAMO
 from rollcall_runner.hardware import DTYPES, avoid_fragmentation, usable_precision
 from rollcall_runner.interrupts import TimeWarning
-from rollcall_runner.rl.evaluation import evaluation_of
+from rollcall_runner.rl.evaluation import Evaluation
 from rollcall_runner.rl.fixed_samples import try_both_paths
 from rollcall_runner.rl.loop import Loop
-from rollcall_runner.rl.prompts import PromptOrder
-from rollcall_runner.rl.rollouts import Rollouts
-from rollcall_runner.rl.sampler import Sampler
+from rollcall_runner.rl.producer import Producer
+from rollcall_runner.rl.progress import Progress
+from rollcall_runner.rl.sample_files import SampleFiles
 from rollcall_runner.rl.step_log import StepLog
+from rollcall_runner.rl.stream import SampleStream
 from rollcall_runner.rl.summary import summarize
-from rollcall_runner.rl.workload import Workload, prepare_workload
+from rollcall_runner.rl.workload import prepare_workload
 from rollcall_runner.rollout.dynamo_engine import start_dynamo
 from rollcall_runner.rollout.engine import Engine
 from rollcall_runner.rollout.routed_engine import RoutedEngine
@@ -41,40 +42,38 @@ def run_rl(
     spec: JobSpec, folder: RunFolder, team: Team, private: Path, time_warning: TimeWarning
 ) -> dict[str, Any] | None:
     """The job's summary, or None where it saved and stopped on request."""
-    started, settings = time.monotonic(), spec.settings
+    started, settings = time.monotonic(), spec.rl
     start = newest_whole(folder.checkpoints, team)
     precision = start.precision if start else team.on_first(lambda: usable_precision(spec.precision, team.device))
     dtype, steps_done = DTYPES[precision], start.steps_done if start else 0
     work = prepare_workload(spec, team, private)
     model, prompts = work.model, work.prompts
     log.info("%d prompts; model %s on %d × %s", len(prompts), spec.model, team.size, team.device.type)
-    only_exports = bool(start and start.evaluated and steps_done == settings["steps"])
+    only_exports = bool(start and start.evaluated and steps_done == settings.steps)
 
     with ExitStack() as cleanup:
         monitor = Monitor(spec, folder, team.is_first, cleanup)
-        step_log = StepLog(team, folder, start, monitor)
+        step_log = StepLog(team, folder, start, monitor, SampleFiles(folder, "step", prompts))
         folders = Folders(model, folder.logs, private)
         engine = None if only_exports else _start_engine(spec, team, dtype, folders, monitor, cleanup)
-        checkpoints = Checkpoints(
-            folder.checkpoints, settings["save-interval"], precision, settings.get("save-minutes")
-        )
+        checkpoints = Checkpoints(folder.checkpoints, settings.save_interval, precision, settings.save_minutes)
         trainer = None
         if team.trains:
             avoid_fragmentation(team.device)
             trainer = Trainer(team.side, model, dtype, settings)
             if start:
                 checkpoints.restore(trainer, start)
-            elif settings.get("fixed-samples"):
+            elif settings.fixed_samples:
                 try_both_paths(trainer, prompts, work.task.chat.tokenizer, settings, folder)
         if not only_exports:
             if trainer:
                 log.info("Training from step %d; log-probs by %s", steps_done + 1, trainer.logp_backend)
-            rollouts = _rollouts(team, engine, work, settings)
-            placement = place(team, engine, trainer, model, dtype)
-            evaluation = evaluation_of(work, settings, rollouts.sampler, folder)
-            evaluated = start.evaluated if start else True
-            loop = Loop(team, rollouts, trainer, placement, evaluation, checkpoints, step_log, steps_done, evaluated)
-            if not loop.run(settings["steps"], time_warning):
+            producer, placement = Producer(team, engine, cleanup), place(team, engine, trainer, model, dtype)
+            resumed = (start.steps_done, start.evaluated, start.stream) if start else ()
+            progress = Progress(team, trainer, placement, checkpoints, step_log, time_warning, *resumed)
+            stream = SampleStream(producer, prompts, work.task, settings, progress.stream_state)
+            evaluation = Evaluation(producer, work.held_out, work.eval_task, settings, folder)
+            if not Loop(settings, stream, placement, evaluation, progress, step_log).run():
                 return None
     if trainer:
         export_model(team.side, trainer.weights(), model, folder.export)
@@ -82,10 +81,10 @@ def run_rl(
     if not (trainer and team.is_first):
         return {}
     memory, rows = estimate_memory(team, settings, dtype, model), step_log.close()
-    lost = settings["steps"] - len(rows)  # only after a checkpoint of version 1, which has no rows of its own
-    return ({"steps": settings["steps"], "steps_without_metrics": lost} if lost else summarize(rows, work)) | {
+    lost = settings.steps - len(rows)  # only after a checkpoint of version 1, which has no rows of its own
+    return ({"steps": settings.steps, "steps_without_metrics": lost} if lost else summarize(rows, work)) | {
         **({"peak_vram_estimate_bytes": round(sum(memory.trainer().values()))} if memory else {}),
-        "engine": settings["rollout"]["engine"],
+        "engine": settings.rollout.engine,
         "precision": precision,
         "logp_backend": trainer.logp_backend,
         "seconds": round(time.monotonic() - started, 1),
@@ -96,16 +95,9 @@ def run_rl(
 def _start_engine(
     spec: JobSpec, team: Team, dtype: torch.dtype, folders: Folders, monitor: Monitor, cleanup: ExitStack
 ) -> Engine | None:
-    engine = (start_dynamo if spec.framework == DYNAMO else start_engine)(team, spec.settings, dtype, folders, cleanup)
+    engine = (start_dynamo if spec.framework == DYNAMO else start_engine)(team, spec.rl, dtype, folders, cleanup)
     if engine:
         monitor.show_engine(engine.address, team.side.rank // engine.ranks)
     if isinstance(engine, RoutedEngine) and engine.router:
         monitor.show_router(engine.router.metrics_url)
     return engine
-
-
-def _rollouts(team: Team, engine: Engine | None, work: Workload, settings: dict[str, Any]) -> Rollouts:
-    logprob_samples = None if settings["importance-cap"] else settings["rollout"]["logprob-samples"]
-    sampler = Sampler(team, engine, work.task, settings["algorithm"] != "dr-grpo", logprob_samples)
-    order = PromptOrder(work.prompts, settings["prompts-per-step"], settings["seed"], settings["data"]["shuffle"])
-    return Rollouts(sampler, order, work.sampling, settings["steps"], settings["resample-tied"], settings["overlap"])

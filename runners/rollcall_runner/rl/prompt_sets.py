@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from rollcall.spec import UserError
+from rollcall.spec.settings import RlSettings
 from rollcall.spec.user_modules import environment_may_score
 from rollcall_runner.rl.built_in_rewards import BUILT_IN
 from rollcall_runner.rl.chat import Chat
@@ -26,18 +25,18 @@ class PromptSets:
     trained_problems: int  # held-out problems that are trained on too
 
 
-def check_problems(sets: list[list[Problem]], settings: Mapping[str, Any], project: Path) -> None:
+def check_problems(sets: list[list[Problem]], settings: RlSettings, project: Path) -> None:
     """What can be judged without the tokenizer. `sets` holds the training problems, then any held-out ones."""
     training, held_out = _parted(sets, settings)
-    environment = settings.get("environment", {}).get("class")
-    reward = None if environment and environment_may_score(environment, project) else settings["reward"]
+    environment = settings.environment and settings.environment.class_
+    reward = None if environment and environment_may_score(environment, project) else settings.reward
     check_answers(training, reward)
-    check_answers(held_out, settings["eval"].get("reward", reward))
+    check_answers(held_out, settings.eval.reward or reward)
 
 
-def check_held_out(sets: list[list[Problem]], settings: Mapping[str, Any]) -> None:
+def check_held_out(sets: list[list[Problem]], settings: RlSettings) -> None:
     training, held_out = _parted(sets, settings)
-    if "trained-problems" not in settings["eval"] and (shared := _shared(training, held_out)):
+    if not settings.eval.trained_problems and (shared := _shared(training, held_out)):
         first, twin = shared[0]
         raise UserError(
             f"{len(shared)} of {len(held_out)} held-out problems are trained on too; the first, {first.place}, is "
@@ -51,13 +50,13 @@ def check_answers(problems: list[Problem], reward: str | None) -> None:
         BUILT_IN[str(reward)].right_answers(problem)
 
 
-def prompt_sets(sets: list[list[Problem]], chat: Chat, settings: Mapping[str, Any]) -> PromptSets:
-    if unknown := [token for token in settings["stop-token-ids"] if chat.fault_of([token])]:
+def prompt_sets(sets: list[list[Problem]], chat: Chat, settings: RlSettings) -> PromptSets:
+    if unknown := [token for token in settings.stop_token_ids if chat.fault_of([token])]:
         raise UserError(f"the model has no token with the id {unknown[0]}. Correct `stop-token-ids`.")
     problems, held_out_problems = _parted(sets, settings)
     prompts, held_out = tokenize(problems, chat), tokenize(held_out_problems, chat)
-    shared, limit = _shared(problems, held_out_problems), settings["max-prompt-len"]
-    if settings["eval"].get("trained-problems") == "drop":
+    shared, limit = _shared(problems, held_out_problems), settings.max_prompt_len
+    if settings.eval.trained_problems == "drop":
         keys, shared = {_key(problem) for problem, _ in shared}, []
         if not (prompts := [prompt for prompt in prompts if _key(prompt.problem) not in keys]):
             raise UserError("every training problem is held out too, so none is left. Give `eval.data` other rows.")
@@ -66,13 +65,13 @@ def prompt_sets(sets: list[list[Problem]], chat: Chat, settings: Mapping[str, An
     long = [prompt for prompt in prompts if len(prompt.ids) > limit]
     if len(long) == len(prompts):
         raise _too_long(long, f"{len(prompts)} training", limit, "or nothing is left to train on")
-    if len(long) > _MOST_DROPPED * len(prompts) and settings["data"].get("long-prompts") != "drop":
+    if len(long) > _MOST_DROPPED * len(prompts) and settings.data.long_prompts != "drop":
         raise _too_long(long, f"{len(prompts)} training", limit, "or set `data.long-prompts: drop` to train without")
     return PromptSets([prompt for prompt in prompts if len(prompt.ids) <= limit], held_out, len(long), len(shared))
 
 
-def _parted(sets: list[list[Problem]], settings: Mapping[str, Any]) -> tuple[list[Problem], list[Problem]]:
-    return sets[0], sets[1][: settings["eval"].get("max-prompts")] if len(sets) > 1 else []
+def _parted(sets: list[list[Problem]], settings: RlSettings) -> tuple[list[Problem], list[Problem]]:
+    return sets[0], sets[1][: settings.eval.max_prompts] if len(sets) > 1 else []
 
 
 def _too_long(long: list[Prompt], among: str, limit: int, alternative: str) -> UserError:

@@ -41,24 +41,22 @@ def tokenize(problems: list[Problem], chat: Chat) -> list[Prompt]:
 
 
 class PromptOrder:
-    """A function of the step alone, so a resumed run sees the prompts of an unbroken one."""
+    """The order is a function of the seed alone, so a resumed run sees the prompts of an unbroken one."""
 
-    def __init__(self, prompts: list[Prompt], per_step: int, seed: int, shuffle: bool) -> None:
+    def __init__(self, prompts: list[Prompt], seed: int, shuffle: bool) -> None:
         self._prompts = prompts
-        self._per_step = per_step
         self._seed = seed
         self._shuffle = shuffle
         self._epoch = -1
         self._order: list[Prompt] = []
 
-    def for_step(self, step: int) -> list[Prompt]:
-        return [self._at(position) for position in range(step * self._per_step, (step + 1) * self._per_step)]
+    def run(self, start: int, count: int) -> list[Prompt]:
+        return [self._at(position) for position in range(start, start + count)]
 
-    def spares(self, step: int, number: int) -> list[Prompt]:
-        """A further step's worth, picked apart from the order, so that later steps do not depend on the rewards."""
-        chance = random.Random(f"{self._seed}/{step}+{number}")
-        enough = len(self._prompts) >= self._per_step
-        return (chance.sample if enough else chance.choices)(self._prompts, k=self._per_step)
+    def spares(self, name: str, count: int) -> list[Prompt]:
+        """These are picked apart from the order, so that later steps do not depend on the rewards."""
+        chance = random.Random(f"{self._seed}/{name}")
+        return (chance.sample if len(self._prompts) >= count else chance.choices)(self._prompts, k=count)
 
     def _at(self, position: int) -> Prompt:
         epoch, offset = divmod(position, len(self._prompts))

@@ -6,20 +6,23 @@ import logging
 from typing import Any
 
 from rollcall.spec import RunFolder
-from rollcall_runner.rl.samples import Group, write_samples
+from rollcall_runner.rl.sample_files import SampleFiles
 from rollcall_runner.team import Team
 from rollcall_runner.telemetry.metrics import MetricsFile
 from rollcall_runner.telemetry.monitor import Monitor
 from rollcall_runner.training.checkpoint_files import METRICS_FILE, Checkpoint
+from rollcall_runner.training.sample import Group
 
 log = logging.getLogger(__name__)
 
 
 class StepLog:
-    """Only the first rank's does anything."""
+    """Only the first rank writes."""
 
-    def __init__(self, team: Team, folder: RunFolder, start: Checkpoint | None, monitor: Monitor) -> None:
-        self._team, self._folder, self._monitor = team, folder, monitor
+    def __init__(
+        self, team: Team, folder: RunFolder, start: Checkpoint | None, monitor: Monitor, samples: SampleFiles
+    ) -> None:
+        self._team, self._monitor, self._samples = team, monitor, samples
         self._metrics = None
         if team.is_first:
             has_rows = start and (start.path / METRICS_FILE).exists()  # version 1 has none
@@ -51,7 +54,7 @@ class StepLog:
 
     def _write(self, step: int, metrics: dict[str, float], groups: list[Group]) -> None:
         assert self._metrics
-        write_samples(self._folder.samples / f"step-{step:06}.jsonl", step, groups)
+        self._samples.write(step, groups)
         self._metrics.append_newest()
         self._monitor.record(step, metrics)
         log.info(

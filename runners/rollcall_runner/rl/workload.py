@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from rollcall.spec import JobSpec
+from rollcall.spec.algorithms import ALGORITHMS
+from rollcall.spec.settings import RlEval, RlSettings
 from rollcall_runner.model_files import fetch_model
 from rollcall_runner.model_view import model_view
 from rollcall_runner.rl.chat import Chat
@@ -30,19 +30,17 @@ class Workload:
     model: Path
     prompts: list[Prompt]
     task: Task
-    sampling: Sampling
     held_out: list[Prompt]
     eval_task: Task
-    eval_sampling: Sampling
     dropped_prompts: int
     trained_problems: int
 
 
 def prepare_workload(spec: JobSpec, team: Team, private: Path) -> Workload:
-    settings, project = spec.settings, Path(spec.project_dir)
-    reward = load_reward(settings["reward"], project)
-    eval_reward = load_reward(name, project) if (name := settings["eval"].get("reward")) else None
-    environment = load_environment(settings["environment"], project) if "environment" in settings else None
+    settings, project = spec.rl, Path(spec.project_dir)
+    reward = load_reward(settings.reward, project)
+    eval_reward = load_reward(name, project) if (name := settings.eval.reward) else None
+    environment = load_environment(settings.environment, project) if settings.environment else None
     problems = _checked_problems(settings, project) if team.is_first else []
     source = team.on_first(lambda: fetch_model(spec))
     chat = load_chat(source, settings, project)
@@ -51,22 +49,30 @@ def prepare_workload(spec: JobSpec, team: Team, private: Path) -> Workload:
         log.info("There is no chat template: prompts go in as plain text.")
     if sets.dropped:
         log.warning("%d training prompts are longer than max-prompt-len, and are dropped.", sets.dropped)
-    task = Task(chat, reward, settings["reward-timeout"], settings["on-failure"], environment)
+    task = Task(
+        chat,
+        _sampling(spec, settings, chat),
+        reward,
+        settings.reward_timeout,
+        settings.on_failure,
+        environment,
+        standardises=ALGORITHMS[settings.algorithm].standardises,
+        logprob_samples=None if settings.importance_cap else settings.rollout.logprob_samples,
+    )
+    eval_task = replace(task, sampling=_sampling(spec, settings.eval, chat), logprob_samples=0)
     return Workload(
         model_view(source, private, own_template(settings, project), chat.added_stop_ids),
         sets.training,
         task,
-        _sampling(spec, settings, chat),
         sets.held_out,
-        replace(task, reward=eval_reward, environment_scores=False) if eval_reward else task,
-        _sampling(spec, settings["eval"], chat),
+        replace(eval_task, reward=eval_reward, environment_scores=False) if eval_reward else eval_task,
         sets.dropped,
         sets.trained_problems,
     )
 
 
-def _checked_problems(settings: Mapping[str, Any], project: Path) -> list[list[Problem]]:
-    sources = data_sources(settings)
+def _checked_problems(settings: RlSettings, project: Path) -> list[list[Problem]]:
+    sources = data_sources(settings.mapping)
     problems = [load_problems(source, project) for source in sources]
     check_problems(problems, settings, project)
     if not all(local_file(source, project) for source in sources):  # `submit` has seen files, but maybe not the Hub
@@ -74,17 +80,17 @@ def _checked_problems(settings: Mapping[str, Any], project: Path) -> list[list[P
     return problems
 
 
-def _sampling(spec: JobSpec, own: Mapping[str, Any], chat: Chat) -> Sampling:
+def _sampling(spec: JobSpec, own: RlSettings | RlEval, chat: Chat) -> Sampling:
     """`own` holds the settings in which training and evaluation differ."""
-    settings, bad_words = spec.settings, own.get("bad-words", [])
+    settings, bad_words = spec.rl, list(own.bad_words or ())
     return Sampling(
-        own["samples-per-prompt"],
-        settings["max-response-len"],
-        own["temperature"],
-        own.get("top-p", 1.0),
-        own.get("top-k", 0),
-        sorted({*chat.stop_ids, *settings["stop-token-ids"]}),
+        own.samples_per_prompt,
+        settings.max_response_len,
+        own.temperature,
+        own.top_p or 1.0,
+        own.top_k or 0,
+        sorted({*chat.stop_ids, *settings.stop_token_ids}),
         bad_words,
         chat.bad_word_ids(bad_words),
-        settings["rollout"].get("cache-salt", spec.id),
+        settings.rollout.cache_salt or spec.id,
     )

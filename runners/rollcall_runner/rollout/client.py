@@ -6,7 +6,8 @@ import asyncio
 import gc
 import random
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -61,12 +62,9 @@ class Client:
             else aiohttp.TCPConnector(socket_factory=tcp_socket, **pool)
         )
         self._session = aiohttp.ClientSession(self._url, connector=connector, timeout=aiohttp.ClientTimeout())
-        self._gc_threshold = gc.get_threshold()
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        gc.set_threshold(*self._gc_threshold)
         await self._session.close()
 
     async def generate(self, request: Request) -> Completion:
@@ -87,6 +85,9 @@ class Client:
                 await asyncio.sleep(pause * _jitter.uniform(0.5, 1.5))
             self.retries += 1
 
+    def begin_sessions(self, count: int, seed: str) -> None:
+        pass
+
     def end_session(self) -> None:
         pass
 
@@ -103,6 +104,17 @@ class Client:
             may_pass = response.status >= 500 or response.status in (408, 429)
             raise RequestFailed(f"the engine failed {route}: {cause}.", may_pass)
         return content
+
+
+@contextmanager
+def few_collections() -> Iterator[None]:
+    """Holds the garbage collector back while many requests wait."""
+    threshold = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*threshold)
 
 
 def _connections_allowed() -> int:

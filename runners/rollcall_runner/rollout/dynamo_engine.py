@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncIterator, Mapping
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from rollcall.spec.settings import RlSettings
 from rollcall_runner.errors import JobError
 from rollcall_runner.hf_weights import HfWeights
 from rollcall_runner.rollout.client import Client, RequestFailed
@@ -17,34 +17,30 @@ from rollcall_runner.rollout.dynamo_dialect import DynamoDialect
 from rollcall_runner.rollout.dynamo_servers import Frontend, Worker
 from rollcall_runner.rollout.engine import Connection, Engine, NamedTensors
 from rollcall_runner.rollout.start import Folders
-from rollcall_runner.rollout.vllm_options import ServerOptions, rollout_arguments
+from rollcall_runner.rollout.vllm_options import rollout_arguments
 from rollcall_runner.rollout.weight_audit import complete_weights
 from rollcall_runner.rollout.weight_bucket import WeightBucket, bucket_bytes
-from rollcall_runner.settings import pick
 from rollcall_runner.team import Team
 
 
 def start_dynamo(
-    team: Team, settings: Mapping[str, Any], dtype: torch.dtype, folders: Folders, cleanup: ExitStack
+    team: Team, settings: RlSettings, dtype: torch.dtype, folders: Folders, cleanup: ExitStack
 ) -> Engine | None:
-    if not team.generates:
-        return None
-    options = pick(ServerOptions, {**settings, **settings["rollout"], "sleeps": False})
-    return DynamoEngine(team.side, options, settings["rollout"].get("prefill-engines", 0), dtype, folders, cleanup)
+    return DynamoEngine(team.side, settings, dtype, folders, cleanup) if team.generates else None
 
 
 class DynamoEngine:
     def __init__(
         self,
         hosts: Team,
-        options: ServerOptions,
-        prefill_engines: int,
+        settings: RlSettings,
         dtype: torch.dtype,
         folders: Folders,
         cleanup: ExitStack,
     ) -> None:
         model, logs, private = folders.model, folders.logs, folders.private
-        self.ranks, self.drives = options.rollout_tp, hosts.is_first
+        prefill_engines = settings.rollout.prefill_engines or 0
+        self.ranks, self.drives = settings.rollout_tp, hosts.is_first
         self._hosts, self._frontend, self._worker = hosts, None, None
         self._has_failed = False
         if hosts.is_first:
@@ -53,7 +49,7 @@ class DynamoEngine:
             number, device = hosts.rank // self.ranks, hosts.device
             role = "prefill" if number < prefill_engines else "decode" if prefill_engines else "agg"
             gpus = range(device.index, device.index + self.ranks) if device.type == "cuda" else range(0)
-            arguments, log_file = rollout_arguments(options, dtype, number), logs / f"vllm-{number}.log"
+            arguments, log_file = rollout_arguments(settings, dtype, number), logs / f"vllm-{number}.log"
             self._worker = Worker(model, arguments, role, gpus, private, log_file, cleanup)
         self.address: Path | str | None = self._worker.url if self._worker else None
         workers = [str(url) for url in hosts.gather(self.address) if url]
@@ -65,15 +61,17 @@ class DynamoEngine:
         handles = hosts.gather(self._bucket.handle())[hosts.rank : hosts.rank + self.ranks]
         self._call_workers("rollcall_open_bucket", handles=json.dumps(handles), allow_unpaused=True)
 
-    @asynccontextmanager
-    async def connect(self, draw: str, sessions: int) -> AsyncIterator[Connection]:
+    def connect(self) -> AbstractAsyncContextManager[Connection]:
         assert self._frontend
-        process = self._frontend.process
+        return Client(self._frontend.url, DynamoDialect(), check=self._frontend.process.check)
+
+    @contextmanager
+    def explaining_failures(self) -> Iterator[None]:
+        assert self._frontend
         try:
-            async with Client(self._frontend.url, DynamoDialect(), check=process.check) as client:
-                yield client
+            yield
         except RequestFailed as error:
-            raise JobError(f"{error} {process.log_excerpt()}") from error
+            raise JobError(f"{error} {self._frontend.process.log_excerpt()}") from error
 
     def load_weights(self, weights: NamedTensors) -> None:
         self._control("pause_generation", mode="keep")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import random
 from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -45,9 +45,16 @@ class EmbeddedEngine:
                 for projection, view in zip(projections, expert.chunk(len(projections)), strict=True):
                     yield f"{prefix}.{number}.{projection}.weight", view
 
-    def connect(self, draw: str, sessions: int) -> AbstractAsyncContextManager[Connection]:
-        generator = torch.Generator(self._device).manual_seed(random.Random(f"{self._seed}/{draw}").getrandbits(63))
-        return nullcontext(Lockstep(functools.partial(self._generate, generator=generator), sessions))
+    def connect(self) -> AbstractAsyncContextManager[Connection]:
+        generator = torch.Generator(self._device)
+
+        def reseed(seed: str) -> None:
+            generator.manual_seed(random.Random(f"{self._seed}/{seed}").getrandbits(63))
+
+        return nullcontext(Lockstep(functools.partial(self._generate, generator=generator), reseed))
+
+    def explaining_failures(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     @torch.no_grad()
     def _generate(self, requests: list[Request], generator: torch.Generator) -> list[Completion]:

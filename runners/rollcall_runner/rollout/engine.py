@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -55,6 +55,9 @@ class Completion:
 class Connection(Protocol):
     retries: int  # requests that had to be sent again
 
+    def begin_sessions(self, count: int, seed: str) -> None:
+        """So many conversations are about to ask. An engine that is reproducible samples for them from `seed`."""
+
     async def generate(self, request: Request) -> Completion: ...
 
     def end_session(self) -> None:
@@ -66,8 +69,11 @@ class Engine(Protocol):
     drives: bool  # whether this rank sends requests: the first of each engine's, or one for all behind a router
     address: Path | str | None  # the socket or URL of the server that this rank has started, if any
 
-    def connect(self, draw: str, sessions: int) -> AbstractAsyncContextManager[Connection]:
-        """For so many concurrent sessions. An engine that is reproducible seeds itself with the name `draw`."""
+    def connect(self) -> AbstractAsyncContextManager[Connection]:
+        """A rank that drives calls it once."""
+
+    def explaining_failures(self) -> AbstractContextManager[None]:
+        """Adds what the server has logged to the error of a request that fails meanwhile."""
 
     def load_weights(self, weights: NamedTensors) -> None:
         """Take all weights, under their Hugging Face names. Every rank calls it."""

@@ -13,10 +13,14 @@ class Lockstep:
 
     retries = 0
 
-    def __init__(self, generate: Callable[[list[Request]], list[Completion]], sessions: int) -> None:
-        self._generate = generate
-        self._open = sessions
+    def __init__(self, generate: Callable[[list[Request]], list[Completion]], reseed: Callable[[str], object]) -> None:
+        self._generate, self._reseed = generate, reseed
+        self._open = 0
         self._waiting: list[tuple[Request, asyncio.Future[Completion]]] = []
+
+    def begin_sessions(self, count: int, seed: str) -> None:
+        self._open, self._waiting = count, []
+        self._reseed(seed)
 
     async def generate(self, request: Request) -> Completion:
         reply: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager
 
 from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.rollout.client import Client, RequestFailed
@@ -32,13 +32,16 @@ class RoutedEngine(VllmEngine):
         if self._server and self._may_die:
             self._server.process.stop_watching()
 
-    @asynccontextmanager
-    async def connect(self, draw: str, sessions: int) -> AsyncIterator[Connection]:
-        assert self.router and self._server
+    def connect(self) -> AbstractAsyncContextManager[Connection]:
+        assert self.router
         dialect = SmgDialect() if self.router.program == "smg" else VllmDialect()
+        return Client(self.router.url, dialect, check=self.router.process.check)
+
+    @contextmanager
+    def explaining_failures(self) -> Iterator[None]:
+        assert self._server
         try:
-            async with Client(self.router.url, dialect, check=self.router.process.check) as client:
-                yield client
+            yield
         except RequestFailed as error:
             raise JobError(f"behind the router, {error} {self._server.process.log_excerpt()}") from error
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 from transformers import AutoConfig
 
 from rollcall.spec.memory import Memory
 from rollcall.spec.model_shape import ModelShape
+from rollcall.spec.settings import RlRollout, RlSettings
 from rollcall_runner.hf_weights import HfWeights
 from rollcall_runner.rollout.apart import EngineApart, TrainerApart, WeightLink
 from rollcall_runner.rollout.embedded import EmbeddedEngine
@@ -22,10 +22,9 @@ from rollcall_runner.rollout.placement import InTurns, Offloadable, Placement, S
 from rollcall_runner.rollout.routed_engine import RoutedEngine
 from rollcall_runner.rollout.router import Router, check_installed
 from rollcall_runner.rollout.vllm_engine import VllmEngine
-from rollcall_runner.rollout.vllm_options import CONTROL_ROUTES_ON, ServerOptions, rollout_arguments
+from rollcall_runner.rollout.vllm_options import CONTROL_ROUTES_ON, rollout_arguments
 from rollcall_runner.rollout.vllm_server import VllmServer
 from rollcall_runner.rollout.weight_bucket import bucket_bytes
-from rollcall_runner.settings import pick
 from rollcall_runner.team import Team
 
 log = logging.getLogger(__name__)
@@ -39,26 +38,27 @@ class Folders:
 
 
 def start_engine(
-    team: Team, settings: Mapping[str, Any], dtype: torch.dtype, folders: Folders, cleanup: ExitStack
+    team: Team, settings: RlSettings, dtype: torch.dtype, folders: Folders, cleanup: ExitStack
 ) -> Engine | None:
     """Build the trainer only afterwards: vLLM sizes its cache by the memory that is free while it starts."""
     if not team.generates:
         return None
     hosts = team.side
-    if settings["rollout"]["engine"] == "embedded":
-        return EmbeddedEngine(folders.model, team.device, dtype, seed=f"{settings['seed']}/{hosts.rank}")
+    if settings.rollout.engine == "embedded":
+        return EmbeddedEngine(folders.model, team.device, dtype, seed=f"{settings.seed}/{hosts.rank}")
     memory = estimate_memory(team, settings, dtype, folders.model)
     in_turns = hosts.on_first(lambda: bool(memory and memory.takes_turns))
-    options = pick(ServerOptions, {**settings, **settings["rollout"], "sleeps": in_turns})
-    routed, server = settings["rollout"]["router"] != "direct", None
+    routed, server = settings.rollout.router != "direct", None
     if routed:
-        check_installed(settings["rollout"]["router-program"])
-    if hosts.rank % options.rollout_tp == 0:
-        server = cleanup.enter_context(_server(hosts, options, dtype, folders, on_tcp=routed))
-    engine = (RoutedEngine if routed else VllmEngine)(hosts, server, options, folders.model, dtype, folders.private)
+        check_installed(settings.rollout.router_program)
+    if hosts.rank % settings.rollout_tp == 0:
+        server = cleanup.enter_context(_server(hosts, settings, dtype, folders, in_turns))
+    engine = (RoutedEngine if routed else VllmEngine)(
+        hosts, server, settings.rollout_tp, in_turns, folders.model, dtype, folders.private
+    )
     if isinstance(engine, RoutedEngine):
         workers = [url for url in hosts.gather(server.url if server else None) if url]
-        router = _router(workers, settings["rollout"], folders.logs)
+        router = _router(workers, settings.rollout, folders.logs)
         engine.route_through(cleanup.enter_context(router) if hosts.is_first else None)
     if in_turns:
         log.info("vLLM and the trainer take turns on the GPUs.")
@@ -66,23 +66,23 @@ def start_engine(
     return engine
 
 
-def _server(hosts: Team, options: ServerOptions, dtype: torch.dtype, folders: Folders, on_tcp: bool) -> VllmServer:
+def _server(hosts: Team, settings: RlSettings, dtype: torch.dtype, folders: Folders, sleeps: bool) -> VllmServer:
     """It takes the GPUs of this rank and those that follow."""
-    number, device = hosts.rank // options.rollout_tp, hosts.device
+    number, device = hosts.rank // settings.rollout_tp, hosts.device
     return VllmServer(
         folders.model,
-        rollout_arguments(options, dtype, number),
-        range(device.index, device.index + options.rollout_tp) if device.type == "cuda" else [],
+        rollout_arguments(settings, dtype, number, sleeps),
+        range(device.index, device.index + settings.rollout_tp) if device.type == "cuda" else [],
         folders.private,
         folders.logs / (f"vllm-{number}.log" if number else "vllm.log"),
-        socket_path=None if on_tcp else folders.private / f"vllm-{number}.sock",
+        socket_path=None if settings.rollout.router != "direct" else folders.private / f"vllm-{number}.sock",
         variables=CONTROL_ROUTES_ON,
     )
 
 
-def _router(workers: list[str], rollout: Mapping[str, Any], logs: Path) -> Router:
-    program, extra_args = rollout["router-program"], rollout["router-args"]
-    return Router(workers, rollout["router"], logs / "router.log", program=program, extra_args=extra_args)
+def _router(workers: list[str], rollout: RlRollout, logs: Path) -> Router:
+    program, extra_args = rollout.router_program, rollout.router_args
+    return Router(workers, rollout.router, logs / "router.log", program=program, extra_args=extra_args)
 
 
 def place(team: Team, engine: Engine | None, trainer: Offloadable | None, model: Path, dtype: torch.dtype) -> Placement:
@@ -96,9 +96,9 @@ def place(team: Team, engine: Engine | None, trainer: Offloadable | None, model:
     return TrainerApart(WeightLink(team, size) if team.is_first else None, trainer.weights)
 
 
-def estimate_memory(team: Team, settings: Mapping[str, Any], dtype: torch.dtype, model: Path) -> Memory | None:
+def estimate_memory(team: Team, settings: RlSettings, dtype: torch.dtype, model: Path) -> Memory | None:
     if team.device.type == "cpu":
         return None
     shape = ModelShape.of(AutoConfig.from_pretrained(model).to_dict())
     precision = "fp32" if dtype == torch.float32 else "bf16"
-    return Memory(shape, {**settings, "gpus": team.size}, precision, torch.cuda.mem_get_info()[1])
+    return Memory(shape, RlSettings({**settings.mapping, "gpus": team.size}), precision, torch.cuda.mem_get_info()[1])

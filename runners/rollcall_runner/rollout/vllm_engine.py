@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from pathlib import Path
 
 import torch
@@ -15,7 +15,6 @@ from rollcall_runner.hf_weights import HfWeights
 from rollcall_runner.rollout.client import Client, RequestFailed
 from rollcall_runner.rollout.engine import Connection, NamedTensors
 from rollcall_runner.rollout.vllm_dialect import VllmDialect
-from rollcall_runner.rollout.vllm_options import ServerOptions
 from rollcall_runner.rollout.vllm_server import VllmServer
 from rollcall_runner.rollout.weight_audit import complete_weights
 from rollcall_runner.rollout.weight_bucket import WeightBucket, bucket_bytes
@@ -29,13 +28,14 @@ class VllmEngine:
         self,
         team: Team,
         server: VllmServer | None,
-        options: ServerOptions,
+        ranks: int,
+        sleeps: bool,
         model: Path,
         dtype: torch.dtype,
         private_folder: Path,
     ) -> None:
         """Only a leader has a `server`, which is ready. Each rank shares a bucket with the worker on its own GPU."""
-        self.ranks, self.sleeps = options.rollout_tp, options.sleeps
+        self.ranks, self.sleeps = ranks, sleeps
         self.drives = server is not None
         self.address: Path | str | None = (server.socket or server.url) if server else None
         self._team = team
@@ -46,11 +46,13 @@ class VllmEngine:
         handles = team.gather(self._bucket.handle())
         self._call_workers("rollcall_open_bucket", handles[team.rank : team.rank + self.ranks])
 
-    @asynccontextmanager
-    async def connect(self, draw: str, sessions: int) -> AsyncIterator[Connection]:
+    def connect(self) -> AbstractAsyncContextManager[Connection]:
         assert self._server
-        async with _client(self._server) as client:
-            yield client
+        return _client(self._server)
+
+    def explaining_failures(self) -> AbstractContextManager[None]:
+        assert self._server
+        return _explaining_failures(self._server)
 
     def load_weights(self, weights: NamedTensors) -> None:
         for layout in self._bucket.fillings(complete_weights(weights, self._shapes)):
@@ -79,7 +81,8 @@ class VllmEngine:
 
     def _send(self, route: str, body: dict[str, object]) -> None:
         assert self._server
-        asyncio.run(_post(self._server, route, body))
+        with _explaining_failures(self._server):
+            asyncio.run(_post(self._server, route, body))
 
 
 async def _post(server: VllmServer, route: str, body: dict[str, object]) -> None:
@@ -87,11 +90,14 @@ async def _post(server: VllmServer, route: str, body: dict[str, object]) -> None
         await client.post(route, body, {"Authorization": f"Bearer {server.token}"})
 
 
-@asynccontextmanager
-async def _client(server: VllmServer) -> AsyncIterator[Client]:
+def _client(server: VllmServer) -> Client:
+    return Client(server.url, VllmDialect(), socket=server.socket, check=server.process.check)
+
+
+@contextmanager
+def _explaining_failures(server: VllmServer) -> Iterator[None]:
     try:
-        async with Client(server.url, VllmDialect(), socket=server.socket, check=server.process.check) as client:
-            yield client
+        yield
     except RequestFailed as error:
         server.process.check(wait_s=_TIME_TO_DIE_S if error.may_pass else 0)
         raise JobError(f"{error} {server.process.log_excerpt()}") from error

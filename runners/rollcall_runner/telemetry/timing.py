@@ -27,7 +27,12 @@ class StepClock:
         yield
         if self._on_gpu:
             torch.cuda.synchronize()
-        self.seconds[name] = time.perf_counter() - started
+        self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - started
+
+    def reassign(self, seconds: float, source: str, target: str) -> None:
+        """Books a part of one phase, at most all of it, as another."""
+        self.seconds[target] = min(seconds, self.seconds[source])
+        self.seconds[source] -= self.seconds[target]
 
     def metrics(self) -> dict[str, float]:
         return {f"perf/{name}_s": seconds for name, seconds in self.seconds.items()} | {

@@ -29,6 +29,7 @@ class Checkpoint:
     precision: str  # a job keeps the one that it began in, even if it resumes on another kind of processor
     counters: dict[str, float]
     evaluated: bool  # False if the job failed in the evaluation after this step
+    stream: dict[str, int]  # the state of the stream of samples
 
 
 class _Damaged(Exception):
@@ -86,7 +87,12 @@ def _checked(path: Path, team: Team) -> Checkpoint:
         if found != files[name]:
             raise _Damaged(f"{name}: {found.get('error', 'its checksum differs')}")
     return Checkpoint(
-        path, steps_of(path), progress["precision"], progress["counters"], progress.get("evaluated", True)
+        path,
+        steps_of(path),
+        progress["precision"],
+        progress["counters"],
+        progress.get("evaluated", True),
+        progress.get("stream", {"batches_taken": steps_of(path)}),
     )
 
 

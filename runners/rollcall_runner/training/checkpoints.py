@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from megatron.core import dist_checkpointing
@@ -43,11 +44,19 @@ class Checkpoints:
         longest_s = 60 * self._minutes if self._minutes else max(60 * _MINUTES, _WORK_PER_SAVE * self._saving_s)
         return self.are_wanted and (steps_done % self._interval == 0 or time.monotonic() - self._saved_at >= longest_s)
 
-    def save(self, trainer: Trainer, steps_done: int, metrics: str = "", evaluated: bool = True) -> None:
+    def save(
+        self,
+        trainer: Trainer,
+        steps_done: int,
+        metrics: str = "",
+        evaluated: bool = True,
+        stream: Mapping[str, int] = {},
+    ) -> None:
         """`metrics` is the text of metrics.jsonl, which only the first rank need give."""
         team, target, started = trainer.team, self._folder / f"step-{steps_done:06}", time.monotonic()
         progress = {"version": CHECKPOINT_VERSION, "steps_done": steps_done, "precision": self._precision}
         progress |= {"counters": trainer.from_last_stage(trainer.counters.totals()), "evaluated": evaluated}
+        progress["stream"] = stream
         with atomic_folder(target, team) as folder:
             try:
                 dist_checkpointing.save(trainer.sharded_state(), str(folder))

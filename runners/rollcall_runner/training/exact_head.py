@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from rollcall.spec.algorithms import Objective
 from rollcall_runner.training.batches import MicroBatch
 from rollcall_runner.training.logprobs import head_weight, response_rows
-from rollcall_runner.training.loss import Objective
+from rollcall_runner.training.loss import policy_loss
 
 _ELEMENTS_AT_ONCE = 2**24
 _SKETCH_WIDTH = 4
@@ -62,7 +63,7 @@ def exact_head(
     logprobs, entropy = target - total.log(), total.log() - moment / total
 
     leaves = [each.clone().requires_grad_() for each in (logprobs, entropy)]
-    by_logprob, by_entropy = torch.autograd.grad(objective.loss(leaves[0], leaves[1], batch), leaves)
+    by_logprob, by_entropy = torch.autograd.grad(policy_loss(objective, leaves[0], leaves[1], batch), leaves)
     hidden_grad, weight_grad = torch.zeros_like(hidden), hidden.new_zeros(len(weight), _SKETCH_WIDTH)
     sketched_hidden = sketch(hidden)
     for span, logits, is_target in slabs():

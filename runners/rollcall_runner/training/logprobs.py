@@ -5,43 +5,37 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 
+from rollcall.spec.algorithms import Objective
+from rollcall.spec.settings import RlSettings
 from rollcall_kernels import UnsupportedInput, backend_for, linear_grpo_loss, linear_logp
 from rollcall_runner.errors import JobError
 from rollcall_runner.telemetry.kernel_counters import KernelCounters
 from rollcall_runner.telemetry.timing import DeviceTimer
 from rollcall_runner.training.batches import MicroBatch
-from rollcall_runner.training.loss import Objective
+from rollcall_runner.training.loss import policy_loss
 from rollcall_runner.training.native_logprobs import native_logprobs
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class LogprobOptions:
-    logp: str
-    logp_strict: bool
-    temperature: float
-
-
 class LogprobHead:
     """Takes the output layer's place. `logprobs` and `loss` are called on the last pipeline stage."""
 
-    def __init__(self, options: LogprobOptions, objective: Objective, vocabulary: int, device: torch.device) -> None:
-        self._options = options
-        self._objective = objective
+    def __init__(self, settings: RlSettings, vocabulary: int, device: torch.device) -> None:
+        self._settings = settings
+        self._objective = Objective.of(settings)
         self._vocabulary = vocabulary
         self.counters = KernelCounters()
         self.timer = DeviceTimer(device)
 
     def backend(self, like: torch.Tensor) -> str:
         try:
-            return backend_for(like[:1], like) if self._options.logp == "fused" else "native"
+            return backend_for(like[:1], like) if self._settings.logp == "fused" else "native"
         except UnsupportedInput:
             return "native"
 
@@ -56,13 +50,13 @@ class LogprobHead:
         """It also notes the log-probs in an on-policy batch, as its old ones."""
         objective, hidden = self._objective, response_rows(model, hidden_states, batch)
         self.timer.mark()
-        if objective.is_plain:
+        if objective.has_fused_loss:
             outputs, entropy = self._fused_loss(model, hidden, batch), None
             logprobs = outputs[1] if outputs else self._native(model, hidden, batch.targets, with_entropy=False)[0]
         else:
             outputs = None
             logprobs, entropy = self._logprobs_and_entropy(model, hidden, batch.targets, objective.entropy_coef > 0)
-        loss = outputs[0] if outputs else objective.loss(logprobs, entropy, batch)
+        loss = outputs[0] if outputs else policy_loss(objective, logprobs, entropy, batch)
         self.timer.mark()
         loss.register_hook(self.timer.mark)  # the backward pass, from the loss to the hidden states
         hidden.register_hook(self.timer.mark)
@@ -95,7 +89,7 @@ class LogprobHead:
         self, kernel: Callable[..., Any], model: Any, hidden: torch.Tensor, targets: torch.Tensor, **options: Any
     ) -> Any:
         """None where the native path is to run."""
-        if self._options.logp == "native":
+        if self._settings.logp == "native":
             return None
         weight, group, started = head_weight(model), model.pg_collection.tp, time.perf_counter()
         try:
@@ -103,7 +97,7 @@ class LogprobHead:
                 hidden,
                 weight,
                 targets,
-                temperature=self._options.temperature,
+                temperature=self._settings.temperature,
                 tp_group=group if group.size() > 1 else None,
                 vocab_start_index=group.rank() * len(weight),
                 global_vocab_size=self._vocabulary,
@@ -112,7 +106,7 @@ class LogprobHead:
                 **options,
             )
         except UnsupportedInput as error:
-            if self._options.logp_strict:
+            if self._settings.logp_strict:
                 raise JobError(
                     f"the fused log-prob cannot take this case: {error} "
                     "Set `logp-strict: false` to fall back, or `logp: native`."
@@ -128,8 +122,8 @@ class LogprobHead:
         self, model: Any, hidden: torch.Tensor, targets: torch.Tensor, with_entropy: bool
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         logits = torch.nn.functional.linear(hidden, head_weight(model))
-        if self._options.temperature != 1:
-            logits = logits / self._options.temperature
+        if self._settings.temperature != 1:
+            logits = logits / self._settings.temperature
         return native_logprobs(model, logits, targets, self._vocabulary, with_entropy)
 
 

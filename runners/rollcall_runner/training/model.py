@@ -16,6 +16,7 @@ from megatron.core.transformer import TransformerConfig
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from rollcall.spec.model_shape import ModelShape
 from rollcall_runner.training.attention import Packing
 from rollcall_runner.training.batches import MicroBatch
 from rollcall_runner.training.layers import stack_spec
@@ -96,13 +97,13 @@ class Policy:
 def _transformer_config(
     hf_config: Any, device: torch.device, dtype: torch.dtype, groups: ProcessGroupCollection, recompute: bool
 ) -> TransformerConfig:
-    on_gpu = device.type == "cuda"
+    on_gpu, shape = device.type == "cuda", ModelShape.of(hf_config.to_dict())
     options: dict[str, Any] = {}
-    if hf_config.model_type == "qwen3_moe":
+    if shape.family.has_experts:
         options |= {
-            "num_moe_experts": hf_config.num_experts,
-            "moe_ffn_hidden_size": hf_config.moe_intermediate_size,
-            "moe_router_topk": hf_config.num_experts_per_tok,
+            "num_moe_experts": shape.experts,
+            "moe_ffn_hidden_size": shape.inner,
+            "moe_router_topk": shape.experts_per_token,
             "moe_router_pre_softmax": not hf_config.norm_topk_prob,
             "moe_router_dtype": "fp32",
             "moe_router_load_balancing_type": "none",
@@ -110,16 +111,16 @@ def _transformer_config(
     if recompute:
         options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
     return TransformerConfig(
-        num_layers=2 * hf_config.num_hidden_layers,
-        hidden_size=hf_config.hidden_size,
+        num_layers=2 * shape.layers,
+        hidden_size=shape.hidden,
         ffn_hidden_size=hf_config.intermediate_size,
-        num_attention_heads=hf_config.num_attention_heads,
-        num_query_groups=hf_config.num_key_value_heads,
-        kv_channels=getattr(hf_config, "head_dim", None) or hf_config.hidden_size // hf_config.num_attention_heads,
+        num_attention_heads=shape.heads,
+        num_query_groups=shape.kv_heads,
+        kv_channels=shape.head_size,
         normalization="RMSNorm",
         layernorm_epsilon=hf_config.rms_norm_eps,
-        qk_layernorm=hf_config.model_type.startswith("qwen3"),
-        add_qkv_bias=hf_config.model_type == "qwen2",
+        qk_layernorm=shape.family.qk_norm,
+        add_qkv_bias=shape.family.qkv_bias,
         add_bias_linear=False,
         gated_linear_unit=True,
         activation_func=torch.nn.functional.silu,

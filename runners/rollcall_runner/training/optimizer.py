@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-
-@dataclass(frozen=True)
-class Optimization:
-    lr: float
-    weight_decay: float
-    max_grad_norm: float
-    grad_dtype: str
-    optimizer: str
+from rollcall.spec.settings import RlSettings
 
 
 class Optimizer:
-    def __init__(self, module: Any, settings: Optimization) -> None:
+    def __init__(self, module: Any, settings: RlSettings) -> None:
         """Load the weights first: the master copies are taken now."""
         config, groups = module.config, module.pg_collection
         self._on_host = settings.optimizer == "cpu-adam" and next(module.parameters()).is_cuda  # else it is anyway
@@ -46,7 +38,6 @@ class Optimizer:
         self._adam = get_megatron_optimizer(adam, [self.wrapped], use_gloo_process_groups=False, pg_collection=groups)
         for group in self._adam.param_groups:
             group["fused"] = True  # without Transformer Engine, Megatron takes PyTorch's Adam at its slow default
-        self._set_hyperparameters()
         self._complete_state()
 
     def zero_gradients(self) -> None:
@@ -67,6 +58,7 @@ class Optimizer:
 
     def step(self) -> float:
         """Returns the gradient's norm before clipping."""
+        self._set_hyperparameters()
         _, norm, _ = self._adam.step()
         self._adam.zero_grad()  # frees the fp32 copy of bf16 gradients
         return float(norm)
@@ -74,9 +66,14 @@ class Optimizer:
     def sharded_state(self, model_state: dict[str, Any], loading: bool, metadata: dict[str, Any]) -> Any:
         return self._adam.sharded_state_dict(model_state, is_loading=loading, metadata=metadata)
 
-    def load_state(self, state: dict[str, Any]) -> None:
+    def load_state(self, state: dict[Any, Any]) -> None:
+        """Of the saved parameter groups only the step counts. The rest are settings, which may have changed."""
+        parts = self._adam.chained_optimizers
+        for number, part in enumerate(parts):
+            saved = (state[number] if len(parts) > 1 else state)["optimizer"]
+            step = saved["param_groups"][0]["step"]
+            saved["param_groups"] = [group | {"step": step} for group in part.optimizer.param_groups]
         self._adam.load_state_dict(state)
-        self._set_hyperparameters()
         self._complete_state()
 
     def offload_all_but_weights(self) -> None:

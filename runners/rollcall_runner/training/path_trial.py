@@ -13,13 +13,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rollcall.spec.algorithms import Objective
+from rollcall.spec.settings import RlSettings
 from rollcall_runner.team import Team
-from rollcall_runner.training.batches import MicroBatch, Trajectory
+from rollcall_runner.training.batches import MicroBatch
 from rollcall_runner.training.exact_head import HeadResult, exact_head, sketch
-from rollcall_runner.training.logprobs import LogprobHead, LogprobOptions, head_weight
-from rollcall_runner.training.loss import Objective
+from rollcall_runner.training.logprobs import LogprobHead, head_weight
+from rollcall_runner.training.loss import with_loss_weights
 from rollcall_runner.training.model import Policy
 from rollcall_runner.training.optimizer import Optimizer
+from rollcall_runner.training.sample import Sample
 
 PATHS = ("native", "fused")
 REPEATS = 24
@@ -35,16 +38,14 @@ class _WholePass(NamedTuple):
 class PathTrial:
     """Every data-parallel replica takes the same samples. All ranks must call `run`."""
 
-    def __init__(
-        self, team: Team, policy: Policy, optimizer: Optimizer, objective: Objective, options: LogprobOptions
-    ) -> None:
-        self._team, self._policy, self._optimizer, self._objective = team, policy, optimizer, objective
-        self._temperature = options.temperature
+    def __init__(self, team: Team, policy: Policy, optimizer: Optimizer, settings: RlSettings) -> None:
+        self._team, self._policy, self._optimizer, self._objective = team, policy, optimizer, Objective.of(settings)
+        self._temperature = settings.temperature
         self._on_gpu = team.device.type == "cuda"
-        lenient = {path: dataclasses.replace(options, logp=path, logp_strict=False) for path in PATHS}
-        self._heads = {path: LogprobHead(lenient[path], objective, policy.vocabulary, team.device) for path in PATHS}
+        lenient = {path: RlSettings({**settings.mapping, "logp": path, "logp-strict": False}) for path in PATHS}
+        self._heads = {path: LogprobHead(lenient[path], policy.vocabulary, team.device) for path in PATHS}
 
-    def run(self, samples_of: Callable[[float], list[Trajectory]]) -> dict[str, Any]:
+    def run(self, samples_of: Callable[[float], list[Sample]]) -> dict[str, Any]:
         """`samples_of(share)` gives samples that fill that share of the job's largest micro-batch."""
         batch, share, first_native = self._largest_that_fits(samples_of)
         passes = {path: self._whole_pass(path, batch) for path in PATHS}
@@ -74,12 +75,10 @@ class PathTrial:
             },
         }
 
-    def _largest_that_fits(
-        self, samples_of: Callable[[float], list[Trajectory]]
-    ) -> tuple[MicroBatch, float, _WholePass]:
+    def _largest_that_fits(self, samples_of: Callable[[float], list[Sample]]) -> tuple[MicroBatch, float, _WholePass]:
         """Doubles while that is sure to fit. Running out of memory on one rank would leave the others waiting."""
         for share in _SHARES_OF_A_MICRO_BATCH:
-            samples = self._objective.weighted(samples_of(share))
+            samples = with_loss_weights(self._objective, samples_of(share))
             batch = MicroBatch.of(samples, self._team.device, self._policy.module.pg_collection.tp.size())
             native = self._whole_pass("native", batch)
             if not all(self._team.gather(_has_room_to_double(native.peak_bytes))):
@@ -114,7 +113,7 @@ class PathTrial:
                 "seconds": [],
             }
         for repeat in range(REPEATS):
-            for path in PATHS[:: -1 if repeat % 2 else 1]:  # in turns, since a card's clock drifts as it warms
+            for path in PATHS[:: -1 if repeat % 2 else 1]:  # in turns, since a GPU's clock drifts as it warms
                 measured[path]["seconds"].append(self._head_pass(path, states, batch)[2])
         return measured
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 
 from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -12,25 +11,15 @@ from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from rollcall_runner.team import Team
 
 
-@dataclass(frozen=True)
-class Layout:
-    """The ranks that tp × pp leaves are data-parallel. Experts are split by `ep` alone, never by `tp`."""
-
-    tp: int
-    pp: int
-    ep: int
-
-
 @functools.cache
-def process_groups(team: Team, layout: Layout) -> ProcessGroupCollection:
+def process_groups(team: Team, tp: int, pp: int, ep: int) -> ProcessGroupCollection:
+    """The ranks that tp × pp leaves are data-parallel. Experts are split by `ep` alone, never by `tp`."""
     on_gpu = team.device.type == "cuda"
     if not on_gpu:
         from rollcall_runner.training import cpu_stand_ins
 
         cpu_stand_ins.install()
-    parallel_state.initialize_model_parallel(
-        layout.tp, layout.pp, expert_model_parallel_size=layout.ep, expert_tensor_parallel_size=1
-    )
+    parallel_state.initialize_model_parallel(tp, pp, expert_model_parallel_size=ep, expert_tensor_parallel_size=1)
     if on_gpu:
         model_parallel_cuda_manual_seed(0)  # the layers insist on a generator, though nothing here is random
     return ProcessGroupCollection.use_mpu_process_groups()

@@ -1,65 +1,52 @@
-"""One rollout's training. Every rank is given all the trajectories, and works on its share."""
+"""Trains on one step's samples. The first rank deals them out, so that each gets only its own."""
 
 from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from rollcall.spec.settings import RlSettings
 from rollcall_runner.errors import NotFinite
-from rollcall_runner.settings import pick
 from rollcall_runner.team import Team
-from rollcall_runner.training.batches import MicroBatch, Trajectory, balance
-from rollcall_runner.training.logprobs import LogprobHead, LogprobOptions
-from rollcall_runner.training.loss import Objective, kl_estimate
+from rollcall_runner.training.batches import MicroBatch
+from rollcall_runner.training.logprobs import LogprobHead
+from rollcall_runner.training.loss import kl_estimate
 from rollcall_runner.training.model import Policy
-from rollcall_runner.training.optimizer import Optimization, Optimizer
+from rollcall_runner.training.optimizer import Optimizer
 from rollcall_runner.training.path_trial import PathTrial
-from rollcall_runner.training.process_groups import Layout, process_groups
+from rollcall_runner.training.process_groups import process_groups
+from rollcall_runner.training.sample import Sample
+from rollcall_runner.training.shares import Bins, deal
 
 _ADVICE = "Lower `lr`, or check the model's weights."
 
 
-@dataclass(frozen=True)
-class Batching:
-    global_batch_size: int
-    max_tokens_per_gpu: int
-    recompute: bool
-
-
 class Trainer:
-    def __init__(self, team: Team, folder: Path, dtype: torch.dtype, settings: Mapping[str, Any]) -> None:
+    def __init__(self, team: Team, folder: Path, dtype: torch.dtype, settings: RlSettings) -> None:
         self.team = team
         self.updates_begun = 0  # while it stays the same, so do the weights and the optimizer's state
-        self._batching = pick(Batching, settings)
-        self._objective = pick(Objective, settings)
-        self._groups = groups = process_groups(team, pick(Layout, settings))
-        self._policy = Policy(folder, team.device, dtype, groups, self._batching.recompute)
-        self._reference = (
-            Policy(folder, team.device, dtype, groups, recompute=False) if self._objective.kl_coef else None
-        )
-        self._optimizer = Optimizer(self._policy.module, pick(Optimization, settings))
-        self._logp_options = pick(LogprobOptions, settings)
-        self._head = LogprobHead(self._logp_options, self._objective, self._policy.vocabulary, team.device)
+        self._settings = settings
+        self._groups = groups = process_groups(team, settings.tp, settings.pp, settings.ep)
+        self._replica_of_rank = team.gather(groups.dp.rank())
+        self._policy = Policy(folder, team.device, dtype, groups, settings.recompute)
+        self._reference = Policy(folder, team.device, dtype, groups, recompute=False) if settings.kl_coef else None
+        self._optimizer = Optimizer(self._policy.module, settings)
+        self._head = LogprobHead(settings, self._policy.vocabulary, team.device)
         # Losses and log-probs arise on the last stage, alike on each of its tensor-parallel ranks.
         self._reports = self._policy.module.post_process and groups.tp.rank() == 0
         self.counters = self._head.counters
         self.logp_backend = self._head.backend(like=torch.empty(8, 64, dtype=dtype, device=team.device))
 
-    def update(self, trajectories: list[Trajectory]) -> dict[str, float]:
-        """One optimizer update for each global batch that has a gradient; returns the step's metrics."""
-        size = self._batching.global_batch_size
-        global_batches = [
-            self._objective.weighted(trajectories[start : start + size]) for start in range(0, len(trajectories), size)
-        ]
-        updates = [self._share([each for each in members if self._has_gradient(each)]) for members in global_batches]
-        updates = [batches for batches in updates if batches]
-        idle = self._share([each for each in trajectories if not self._has_gradient(each)])
+    def update(self, samples: list[Sample]) -> dict[str, float]:
+        """Makes one optimizer update for each global batch that has a gradient. Only the first rank's samples count."""
+        shares = deal(samples, self._settings, self._groups.dp.size()) if self.team.is_first else []
+        share = self.team.scatter(shares, self._replica_of_rank)
+        updates, idle = list(map(self._packed, share.updates)), self._packed(share.forward_only)
         everything = idle + [batch for batches in updates for batch in batches]
 
         # The first update finds its old log-probs on the way, since it is on-policy.
@@ -78,14 +65,14 @@ class Trainer:
             **self.from_last_stage(self.counters.report() | {"perf/logprob_s": self._head.timer.take()}),
         }
 
-    def logprobs(self, trajectories: list[Trajectory]) -> torch.Tensor:
-        """Of all their response tokens, as one micro-batch."""
-        batch = MicroBatch.of(trajectories, self.team.device, self._groups.tp.size())
+    def logprobs(self, samples: list[Sample]) -> torch.Tensor:
+        """Gives the log-probs of all their generated tokens, computed as one micro-batch."""
+        batch = MicroBatch.of(samples, self.team.device, self._groups.tp.size())
         outputs = self._policy.run([batch], self._head.logprobs)
         return self.from_last_stage([output.cpu() for output in outputs])[0]
 
     def path_trial(self) -> PathTrial:
-        return PathTrial(self.team, self._policy, self._optimizer, self._objective, self._logp_options)
+        return PathTrial(self.team, self._policy, self._optimizer, self._settings)
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole tensors under their Hugging Face names, valid until the next update. All ranks must read along."""
@@ -121,14 +108,8 @@ class Trainer:
         if self._reference:
             self._reference.module.to(self.team.device)
 
-    def _has_gradient(self, trajectory: Trajectory) -> bool:
-        return bool(trajectory.advantage) or self._objective.is_regularised
-
-    def _share(self, trajectories: list[Trajectory]) -> list[MicroBatch]:
-        replicas = self._groups.dp
-        bins = balance(trajectories, self._batching.max_tokens_per_gpu, replicas.size())
-        own = bins[replicas.rank() :: replicas.size()]
-        return [MicroBatch.of(members, self.team.device, self._groups.tp.size()) for members in own]
+    def _packed(self, bins: Bins) -> list[MicroBatch]:
+        return [MicroBatch.of(samples, self.team.device, self._groups.tp.size()) for samples in bins]
 
     def _optimize(self, batches: list[MicroBatch]) -> tuple[float, float]:
         self._optimizer.zero_gradients()

@@ -12,6 +12,7 @@ from rollcall.config.entry import Entry
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
 from rollcall.spec.limits import Refusal, unsupported_model, unsupported_training
 from rollcall.spec.serving_limits import unservable_model
+from rollcall.spec.settings import RlSettings
 from rollcall.spec.text import encoding_of
 from rollcall.sweep.expand import Point
 from rollcall.sweep.fit import Fit, model_config
@@ -74,7 +75,7 @@ def _judge_served(point: Point, config_of: Callable[[str], Mapping[str, Any] | N
 
 
 def _judge(context: Context, point: Point, config: Mapping[str, Any] | None) -> Iterator[Problem]:
-    entry, settings = point.entry, point.settings
+    entry, settings = point.entry, RlSettings(point.settings)
     if not (entry.precision and entry.framework):
         return
     refusals = list(unsupported_training(entry.framework, entry.precision, point.gpus, point.nodes, settings))
@@ -98,12 +99,11 @@ def _place(point: Point, refusal: Refusal) -> Place:
 
 
 def _advice(fit: Fit, multinode: bool) -> str:
-    changes = fit.nearest()
-    if changes is None:
+    if (nearest := fit.nearest()) is None:
         return "No setting saves enough. Choose a smaller model, shorter sequences or a larger runner."
-    if changes.get("gpus", 0) > fit.runner.gpus_per_node and not multinode:
-        changes["multinode"] = True
-    return f"It fits with {', '.join(f'`{name}: {shown(value)}`' for name, value in changes.items())}."
+    needs_nodes = nearest.get("gpus", 0) > fit.runner.gpus_per_node and not multinode
+    changes = [*nearest.items(), *[("multinode", True)] * needs_nodes]
+    return f"It fits with {', '.join(f'`{name}: {shown(value)}`' for name, value in changes)}."
 
 
 def _deserves_a_warning(context: Context, point: Point) -> bool:

@@ -1,21 +1,21 @@
-"""Made-up trajectories, and what transformers computes for them."""
+"""Made-up samples, and what transformers computes for them."""
 
 import random
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from rollcall_runner.training.batches import Trajectory
+from rollcall_runner.training.sample import Sample
 
 MOE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
 
 
-def trajectories(lengths=(3, 5, 40, 200), advantages=(1.0, -0.5, 0.7, -1.2)):
+def made_up_samples(lengths=(3, 5, 40, 200), advantages=(1.0, -0.5, 0.7, -1.2)):
     rng = random.Random(0)
     made = []
     for length, advantage in zip(lengths, advantages, strict=True):
         ids, cut = [rng.randrange(260) for _ in range(length)], max(1, length // 3)
-        made.append(Trajectory(ids[:cut], ids[cut:], [-5.0] * (length - cut), advantage))
+        made.append(Sample.of_reply(ids[:cut], ids[cut:], [-5.0] * (length - cut), advantage))
     return made
 
 
@@ -24,14 +24,14 @@ def reference_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
 
 
-def reference_distributions(model, trajectory, temperature=1.0):
-    ids = torch.tensor(trajectory.prompt_ids + trajectory.response_ids[:-1])
-    return (model(ids[None]).logits[0, len(trajectory.prompt_ids) - 1 :] / temperature).log_softmax(-1)
+def reference_distributions(model, sample, temperature=1.0):
+    ids = torch.tensor(sample.prompt_ids + sample.response_ids[:-1])
+    return (model(ids[None]).logits[0, len(sample.prompt_ids) - 1 :] / temperature).log_softmax(-1)
 
 
-def reference_logprobs(model, trajectory, temperature=1.0):
-    targets = trajectory.response_ids
-    return reference_distributions(model, trajectory, temperature)[range(len(targets)), targets]
+def reference_logprobs(model, sample, temperature=1.0):
+    targets = sample.response_ids
+    return reference_distributions(model, sample, temperature)[range(len(targets)), targets]
 
 
 def as_in_a_checkpoint(model, of=lambda parameter: parameter.data):

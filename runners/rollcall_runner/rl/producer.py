@@ -1,0 +1,131 @@
+"""Generates and scores samples. Each rank that drives an engine produces its part, and the first rank collects them."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from rollcall_runner.rl.advantages import give_advantages
+from rollcall_runner.rl.episodes import Episodes, Exiting, Task
+from rollcall_runner.rl.prompts import Prompt
+from rollcall_runner.rollout.child_process import deaths_interrupt
+from rollcall_runner.rollout.client import few_collections
+from rollcall_runner.rollout.engine import Engine
+from rollcall_runner.setbacks import Setback
+from rollcall_runner.team import Team
+from rollcall_runner.training.sample import Group, Sample
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A group of samples for each of some prompts, and what they took."""
+
+    groups: list[Group] = field(default_factory=list)
+    generating_s: float = 0.0  # until the last reply
+    scoring_s: float = 0.0  # after it
+    retries: int = 0
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for group in self.groups for sample in group]
+
+
+class Producer:
+    """Its event loop and its connection to the engine last as long as the job, for training and evaluation alike.
+
+    The loop runs on the main thread, and only while that waits for samples, since rewards are timed by signals.
+    """
+
+    def __init__(self, team: Team, engine: Engine | None, cleanup: ExitStack) -> None:
+        self.team, self._engine = team, engine
+        self._drivers = [rank for rank, drives in enumerate(team.gather(bool(engine and engine.drives))) if drives]
+        if engine and engine.drives:
+            self._loop, connections = cleanup.enter_context(asyncio.Runner()), AsyncExitStack()
+            self._connection = self._run(connections.enter_async_context(engine.connect()))
+            cleanup.callback(lambda: self._run(connections.aclose()))
+
+    def produce(self, prompts: list[Prompt], task: Task, version: int, seed: str) -> Draw:
+        """Gives this rank's part, without waiting for another. A failure is held as a setback until `collect`."""
+        team, engine = self.team, self._engine
+        own = prompts[self._drivers.index(team.rank) :: len(self._drivers)] if team.rank in self._drivers else []
+        if not (engine and own) or team.setbacks.first:
+            return Draw()
+        count = task.sampling.samples_per_prompt
+        with_logprobs = count if task.logprob_samples is None else math.ceil(task.logprob_samples / len(prompts))
+
+        def draw() -> Draw:
+            with deaths_interrupt(True), engine.explaining_failures(), few_collections():
+                return self._run(self._draw(own, task, with_logprobs, version, seed))
+
+        return team.setbacks.attempt(draw) or Draw()
+
+    def collect(self, own: list[Draw]) -> list[Draw]:
+        """Joins all ranks' parts of each draw on the first rank. The others get none. Every rank must call it."""
+        self.team.halt_on_setback()
+        parts = self.team.collect(own, self._drivers)
+        draws = [_joined(list(of_one_draw)) for of_one_draw in zip(*parts, strict=True)]
+        samples = [sample for draw in draws for sample in draw.samples]
+        if failures := [sample.failure for sample in samples if sample.failure]:
+            if len(failures) == len(samples):
+                cause = f"all {len(samples)} samples of a rollout failed. The first: {failures[0]}"
+                self.team.setbacks.report(Setback(cause, is_users=True))
+            else:
+                log.warning(
+                    "%d of %d samples failed and are skipped. First: %s", len(failures), len(samples), failures[0]
+                )
+        self.team.halt_on_setback()
+        return draws
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            return self._loop.run(work)
+        except BaseException as error:  # a signal's exception leaves the loop with its tasks still waiting
+            self._loop.run(_cancel_others())
+            if isinstance(error, Exiting):
+                raise SystemExit(*error.args) from None
+            raise
+
+    async def _draw(self, prompts: list[Prompt], task: Task, with_logprobs: int, version: int, seed: str) -> Draw:
+        count, connection = task.sampling.samples_per_prompt, self._connection
+        started, retries = time.perf_counter(), connection.retries
+        connection.begin_sessions(count * len(prompts), seed)
+        episodes = Episodes(task, connection, version)
+        playing = [
+            episodes.play(prompt, f"{seed}/{number * count + n:06}", n < with_logprobs)
+            for number, prompt in enumerate(prompts)
+            for n in range(count)
+        ]
+        samples = await asyncio.gather(*playing)
+        groups = [samples[start : start + count] for start in range(0, len(samples), count)]
+        for group in groups:
+            give_advantages(group, task.standardises)
+        last_reply = episodes.last_reply_at
+        return Draw(groups, last_reply - started, time.perf_counter() - last_reply, connection.retries - retries)
+
+
+async def _cancel_others() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
+def _joined(parts: list[Draw]) -> Draw:
+    """The prompts were dealt to the ranks in turn, so this restores their order."""
+    generating = max(part.generating_s for part in parts)
+    count = sum(len(part.groups) for part in parts)
+    return Draw(
+        [parts[index % len(parts)].groups[index // len(parts)] for index in range(count)],
+        generating,
+        max(part.generating_s + part.scoring_s for part in parts) - generating,
+        sum(part.retries for part in parts),
+    )

@@ -1,0 +1,98 @@
+"""How far a job has come, and when that is saved: when it is due, before a stop, after a failure, and at the end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from rollcall_runner.errors import JobError, NotFinite
+from rollcall_runner.interrupts import TimeWarning
+from rollcall_runner.rl.step_log import StepLog
+from rollcall_runner.rollout.placement import Placement
+from rollcall_runner.setbacks import Halted, setback_of
+from rollcall_runner.team import Team
+from rollcall_runner.training.checkpoints import Checkpoints
+from rollcall_runner.training.sample import Sample
+from rollcall_runner.training.trainer import Trainer
+
+
+@dataclass
+class Progress:
+    """Every rank makes the same calls, while the engine has the GPUs unless a method says otherwise."""
+
+    team: Team
+    trainer: Trainer | None  # None on a rank that only hosts an engine
+    placement: Placement
+    checkpoints: Checkpoints
+    log: StepLog
+    time_warning: TimeWarning
+    steps_done: int = 0
+    evaluated: bool = True  # False while the evaluation after the newest step is still owed
+    stream_state: dict[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._steps_saved = self.steps_done
+
+    @contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        with self.team.setbacks.held() if self.checkpoints.are_wanted else nullcontext():
+            try:
+                yield
+            except Halted as halted:
+                (setback,) = halted.args
+                raise replace(setback, message=setback.message + self._save_after_failure()).error() from None
+
+    def try_update(self, samples: list[Sample]) -> dict[str, float] | None:
+        """Needs the trainer on the GPUs. Gives None after a failure that changed nothing and left no rank waiting."""
+        if not (trainer := self.trainer):
+            return {}
+        begun = trainer.updates_begun
+        try:
+            return trainer.update(samples)
+        except Exception as error:
+            if trainer.updates_begun > begun or (trainer.team.size > 1 and not isinstance(error, NotFinite)):
+                raise
+            self.team.setbacks.report(setback_of(error))
+        return None
+
+    def complete_step(self, was_trained: bool, stream_state: dict[str, int]) -> None:
+        if not self.team.on_first(lambda: was_trained):
+            self.team.halt_on_setback()
+        self.steps_done, self.evaluated, self.stream_state = self.steps_done + 1, False, stream_state
+
+    def save_if_due(self, is_last: bool) -> Literal["go on", "stop"]:
+        self.team.halt_on_setback()
+        stops, is_due = self.team.on_first(
+            lambda: (self.time_warning.received, self.checkpoints.is_due(self.steps_done))
+        )
+        if not is_last and (stops or is_due):
+            self.placement.to_trainer()
+            self._save()
+            if stops:
+                return "stop"
+            self.placement.to_engine()
+        return "go on"
+
+    def finish(self) -> None:
+        self.placement.to_trainer()
+        if self.checkpoints.are_wanted:
+            self._save()
+
+    def _save(self) -> None:
+        if self.trainer and self.steps_done > self._steps_saved:
+            self.checkpoints.save(self.trainer, self.steps_done, self.log.text, self.evaluated, self.stream_state)
+        self.team.barrier()
+        self._steps_saved = self.steps_done
+
+    def _save_after_failure(self) -> str:
+        """Gives what to add to the failure's message."""
+        try:
+            if self.steps_done > self._steps_saved:
+                self.placement.to_trainer()
+                self._save()
+        except (JobError, OSError, RuntimeError) as error:
+            return f"\nSaving then failed too: {error}"
+        saved = f"\nThe job is saved at step {self.steps_done}, and a retry goes on from there."
+        return saved if self.steps_done else ""

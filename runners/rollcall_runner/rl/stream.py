@@ -1,0 +1,81 @@
+"""The stream of samples that the trainer takes from: which prompts come next, and with which weights."""
+
+from __future__ import annotations
+
+import statistics
+from collections import deque
+from collections.abc import Mapping
+
+from rollcall.spec.settings import RlSettings
+from rollcall_runner.rl.advantages import is_tied, mean_reward
+from rollcall_runner.rl.episodes import Task
+from rollcall_runner.rl.producer import Draw, Producer
+from rollcall_runner.rl.prompts import Prompt, PromptOrder
+from rollcall_runner.training.sample import Group
+
+
+class SampleStream:
+    """Every rank makes the same calls, and the first gets the samples. On-policy training is a stream with no lead."""
+
+    def __init__(
+        self, producer: Producer, prompts: list[Prompt], task: Task, settings: RlSettings, state: Mapping[str, int]
+    ) -> None:
+        self._producer, self._task, self._settings = producer, task, settings
+        self._order = PromptOrder(prompts, settings.seed, settings.data.shuffle)
+        self._batches_taken = state.get("batches_taken", 0)
+        self._prompts_taken = state.get("prompts_taken", self._batches_taken * settings.prompts_per_step)
+        self._ready: deque[list[Draw]] = deque()
+
+    def state(self) -> dict[str, int]:
+        """Samples that were generated ahead are not in it. A resumed job generates them again, with newer weights."""
+        return {"batches_taken": self._batches_taken, "prompts_taken": self._prompts_taken}
+
+    def take(self, count: int) -> tuple[list[Group], dict[str, float]]:
+        """Gives the next `count` groups and their metrics. Each batch makes one version of the weights."""
+        version = self._batches_taken
+        draws = self._ready.popleft() if self._ready else self._generate(count, version)
+        self._batches_taken += 1
+        self._prompts_taken += count
+        if not draws:
+            return [], {}
+        # Tied groups stay where nothing replaces them, so that the batch keeps its size.
+        spares = (group for draw in draws[1:] for group in draw.groups if not is_tied(group))
+        groups = [next(spares, group) if is_tied(group) else group for group in draws[0].groups]
+        return groups, _metrics(groups, draws, version)
+
+    def run_ahead(self, count: int) -> None:
+        """Call it after the update and before the sync. Ranks that do not train get here, and begin, at once."""
+        if self._settings.overlap and self._batches_taken < self._settings.steps:
+            self._ready.append(self._generate(count, version=self._batches_taken - 1))
+
+    def _generate(self, count: int, version: int) -> list[Draw]:
+        """Draws further prompts while too many groups tie, which is DAPO's dynamic sampling."""
+        producer, team, batch = self._producer, self._producer.team, self._batches_taken
+        own = [producer.produce(self._order.run(self._prompts_taken, count), self._task, version, str(batch))]
+        for extra in range(self._settings.resample_tied if team.generates else 0):
+            untied = sum(not is_tied(group) for draw in own for group in draw.groups)
+            if sum(team.side.gather(count if team.setbacks.first else untied)) >= count:
+                break
+            seed = f"{batch}+{extra}"
+            own.append(producer.produce(self._order.spares(seed, count), self._task, version, seed))
+        return producer.collect(own)
+
+
+def _metrics(groups: list[Group], draws: list[Draw], version: int) -> dict[str, float]:
+    """The means are of the first draw, since leaving out the tied groups would pull them to the middle."""
+    first, everything = draws[0].samples, [sample for draw in draws for sample in draw.samples]
+    tied, seconds = sum(map(is_tied, groups)), sum(draw.generating_s for draw in draws)
+    return {
+        "rollout/reward_mean": mean_reward(first if any(not sample.failure for sample in first) else everything),
+        "rollout/response_len_mean": statistics.fmean(sample.generated_length for sample in first),
+        "rollout/truncated_share": statistics.fmean(sample.truncated for sample in first),
+        "rollout/turns_mean": statistics.fmean(sum(t["role"] == "assistant" for t in each.turns) for each in first),
+        "rollout/tied_groups": tied,
+        "rollout/replaced_groups": sum(map(is_tied, draws[0].groups)) - tied,
+        "rollout/tokens_per_s": sum(sample.generated_length for sample in everything) / seconds,
+        "rollout/retries": sum(draw.retries for draw in draws),
+        "rollout/reward_failures": sum(sample.failed_part == "reward" for sample in everything),
+        "rollout/environment_failures": sum(sample.failed_part == "environment" for sample in everything),
+        "rollout/staleness": version - min(span.version for sample in everything for span in sample.generated),
+        "perf/reward_s": sum(draw.scoring_s for draw in draws),
+    }
