@@ -109,8 +109,9 @@ def _comparisons(gate: Mapping[str, Any], title: str, experiment: Experiment, ju
 
 def _if_current(pairs: list[Pair], conditions: list[Condition]) -> list[Condition]:
     """The figures of an outdated run are still shown, but they neither pass nor fail."""
+    advice = "`submit --rerun-outdated` runs it anew"
     outdated = [
-        Condition("current runs", INCONCLUSIVE, f"{role} {run.id} is outdated: {run.outdated}", "`submit` runs it anew")
+        Condition("current runs", INCONCLUSIVE, f"{role} {run.id} is outdated: {run.outdated}", advice)
         for pair in pairs
         for role, run in pair._asdict().items()
         if run.outdated
