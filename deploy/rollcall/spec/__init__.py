@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import json
 import os
 from dataclasses import dataclass, field
@@ -56,8 +55,9 @@ class JobSpec:
     monitoring: dict[str, Any] = field(default_factory=dict)  # the runner's; it is no part of the id
     version: int = SPEC_VERSION
 
-    @functools.cached_property
+    @property
     def rl(self) -> RlSettings:
+        """Not cached, since `vars` of a spec must stay its fields, which are stored as JSON."""
         return RlSettings(self.settings)
 
     def write(self, path: Path) -> None:
