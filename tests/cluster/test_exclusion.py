@@ -37,7 +37,8 @@ def test_a_retry_of_the_releases_routed_job_asks_for_it(site):
     site.rollcall("submit")
     record = next(site.project.runs.glob(".state/batches/*/batch.json"))
     batch = json.loads(record.read_text())
-    del batch["specs"][0]["provenance"]["identity"], batch["runner"]["private_network"]
+    known = batch["specs"][0]["provenance"]
+    del known["identity"], known["contents"], batch["runner"]["private_network"]
     record.write_text(json.dumps(batch))
     site.end(1, "NODE_FAIL")
     site.rollcall("retry")
