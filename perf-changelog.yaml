@@ -77,3 +77,9 @@
   description:
     - "Turn Qwen3's thinking off where responses are too short for it, since thinking that never ends earns nothing"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - smollm2-bf16-gpu-vllm-learning
+  description:
+    - "Train the GSM8K learning run with three seeds of 100 steps, since a gain is judged over seeds"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

@@ -87,7 +87,7 @@ smollm2-bf16-gpu-vllm-learning:
       data: { path: openai/gsm8k, subset: main, prompt-key: question, answer-key: answer }
       eval: { data: { path: openai/gsm8k, subset: main }, interval: 25 }
       reward: math
-      steps: 150
+      steps: 100
       prompts-per-step: 64
       samples-per-prompt: 8
       global-batch-size: 256
@@ -97,7 +97,7 @@ smollm2-bf16-gpu-vllm-learning:
       temperature: 0.8
       rollout: { gpu-memory-utilization: 0.2, extra-args: [--kv-cache-memory-bytes, 12G] }
       search-space:
-      - { gpus: 1, lr: [5e-6, 2e-5, 5e-5] }
+      - { gpus: 1, lr: 2e-5, seed: [0, 1, 2] }
 
 smollm2-bf16-gpu-vllm-serving:
   image: vllm/vllm-openai:v0.26.0
