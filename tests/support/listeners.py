@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -118,27 +119,29 @@ def ways_in(outcomes, metrics_ports=()):
 @contextlib.contextmanager
 def nobody_gets_in(root):
     """Tries each socket that the jobs below `root` open meanwhile. It yields the outcomes, which fill in."""
-    outcomes, metrics_ports, errors, is_over = {}, set(), [], threading.Event()
+    outcomes, metrics_ports, is_over = {}, set(), threading.Event()
 
-    def watch():
+    def try_new_sockets():
+        while not is_over.wait(0.5):
+            if new := listeners(family_of(root)) - outcomes.keys():
+                outcomes.update(try_as_a_stranger(new))
+
+    def note_metrics_ports():
+        """In a thread of its own, since a short job may end, and remove these files, while its sockets are tried."""
+        while not is_over.wait(0.2):
+            for file in (*root.glob(".targets/*.json"), *root.glob("runs/.targets/*.json")):
+                with contextlib.suppress(OSError):
+                    metrics_ports.add(int(json.loads(file.read_text())[0]["targets"][0].rpartition(":")[2]))
+
+    with ThreadPoolExecutor() as threads:
+        watchers = [threads.submit(each) for each in (try_new_sockets, note_metrics_ports)]
         try:
-            while not is_over.wait(0.5):
-                if new := listeners(family_of(root)) - outcomes.keys():
-                    outcomes.update(try_as_a_stranger(new))
-                for file in (*root.glob(".targets/*.json"), *root.glob("*/.targets/*.json")):
-                    with contextlib.suppress(OSError):
-                        metrics_ports.add(int(json.loads(file.read_text())[0]["targets"][0].rpartition(":")[2]))
-        except Exception as error:
-            errors.append(error)
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield outcomes
-    finally:
-        is_over.set()
-        watcher.join()
+            yield outcomes
+        finally:
+            is_over.set()
+    for watcher in watchers:
+        watcher.result()
     print(*sorted(map(str, outcomes.items())), sep="\n")
-    assert not errors, errors
     assert outcomes, "no socket was seen"
-    assert not ways_in(outcomes, metrics_ports), outcomes
+    found = ways_in(outcomes, metrics_ports)
+    assert not found, f"another user gets in at {found}"
