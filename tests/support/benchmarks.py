@@ -1,14 +1,17 @@
 """Serving scenarios in a test's project, and their jobs run in this process."""
 
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 from tests.support.project import ENTRY, MASTER
 
 from rollcall.checks.submission import plan_jobs
 from rollcall.spec import JobResult, RunFolder
+from rollcall.spec.exposure import tcp_servers
 from rollcall.sweep.select import Selection
 from rollcall_runner import preflight
+from rollcall_runner.private_network import private_network
 from rollcall_runner.telemetry.manifest import write_manifest
 
 
@@ -36,7 +39,8 @@ def run_here(spec):
     folder = RunFolder(Path(spec.project_dir, "runs", spec.id))
     folder.logs.mkdir(parents=True, exist_ok=True)
     spec.write(folder.spec)
-    with tempfile.TemporaryDirectory() as private:
+    network = private_network(servers) if (servers := tcp_servers(spec)) else nullcontext()
+    with network, tempfile.TemporaryDirectory() as private:
         summary = run_benchmark(spec, folder, Path(private))
     JobResult("succeeded", summary=summary).write(folder.result)
     write_manifest(spec, folder)
