@@ -226,3 +226,11 @@ def test_a_data_set_in_the_hubs_layout(tmp_path, monkeypatch):
     assert pairs(load_problems(source("org/sums", split="test"), tmp_path / "project")) == EXPECTED
     with pytest.raises(UserError, match=r"org/sums could not be loaded .*Unknown split"):
         load_problems(source("org/sums"), tmp_path / "project")
+
+
+def test_a_subset_selects_rows_only_where_the_file_has_that_column(tmp_path):
+    assert pairs(load(tmp_path, "a.csv", CSV, subset="main")) == EXPECTED
+    mixed = "prompt,answer,Subset\na,1,algebra\nb,2,geometry\n"
+    assert pairs(load(tmp_path, "a.csv", mixed, subset="geometry")) == [("b", "2")]
+    with pytest.raises(UserError, match="no prompt in its subset `calculus`"):
+        load(tmp_path, "a.csv", mixed, subset="calculus")

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from rollcall.spec.typed import Typed
 
+
 RlDataLongPrompts = Literal["drop"]
 
 
@@ -327,7 +328,7 @@ class RunnerSettings(Typed):
     env: Sequence[str] = ()
     private_network: bool = True
     monitoring: RunnerMonitoring | None = None
-    sbatch: Mapping[str, Any] = {}
+    sbatch: Mapping[str, Any] = {}  # noqa: RUF012 (a Mapping is read-only)
     nested: ClassVar = {"monitoring": RunnerMonitoring}
 
 
@@ -335,7 +336,7 @@ class PolicySettings(Typed):
     model_prefixes: Sequence[str] = ()
     registries: Sequence[str] = ()
     watched_files: Sequence[str] = ()
-    severities: Mapping[str, Any] = {}
+    severities: Mapping[str, Any] = {}  # noqa: RUF012 (a Mapping is read-only)
     default_branch: str | None = None
 
 

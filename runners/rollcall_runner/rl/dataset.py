@@ -54,13 +54,14 @@ def data_sources(settings: Mapping[str, Any]) -> list[DataSource]:
 
 def load_problems(source: DataSource, project: Path) -> list[Problem]:
     if file := local_file(source, project):
-        rows = _in_split(read_rows(file, source.prompt_key), source, file)
+        rows = _in_split(_in_subset(read_rows(file, source.prompt_key), source.subset), source, file)
     else:
         table: Any = hub_rows(HubData(source.path, source.split, source.subset, source.revision))
         rows = arrow_rows(source.path, table.with_format("arrow").iter(BATCH_ROWS))
     problems = [_problem(row, source, is_editable=bool(file)) for row in rows]
     if not problems:
-        raise UserError(f"{file or source.path}: there is no prompt in it. Add a row for each.")
+        where = f"its subset `{source.subset}`" if source.subset else "it"
+        raise UserError(f"{file or source.path}: there is no prompt in {where}. Add a row for each.")
     return problems
 
 
@@ -68,8 +69,6 @@ def local_file(source: DataSource, project: Path) -> Path | None:
     """None where the path is a Hub name."""
     path = project / Path(source.path).expanduser()
     if path.suffix.lower() in READERS and path.is_file():
-        if source.subset:
-            raise UserError(f"{path}: a file has no subsets, so `subset: {source.subset}` selects nothing. Remove it.")
         return path
     near = None if path.exists() else meant_file(path)
     if near or path.suffix.lower() in READERS:
@@ -77,6 +76,14 @@ def local_file(source: DataSource, project: Path) -> Path | None:
     if path.exists() or names_a_file(source.path):
         raise UserError(f"data path {path} is not a file that Rollcall reads. Give one of {', '.join(READERS)}.")
     return None
+
+
+def _in_subset(rows: Iterator[Row], subset: str | None) -> Iterator[Row]:
+    """A file without that column is taken whole, so that a copy of a Hub data set can stand in for it."""
+    for row in rows:
+        column = _column(row, "subset") if subset else None
+        if column is None or column_name(row.values[column]) == column_name(subset):
+            yield row
 
 
 def _in_split(rows: Iterator[Row], source: DataSource, file: Path) -> Iterator[Row]:
