@@ -23,7 +23,7 @@ from aiohttp import web
 
 from rollcall_runner.rollout.client import IN_FLIGHT, Client, few_collections
 from rollcall_runner.rollout.engine import Request, Sampling
-from rollcall_runner.rollout.vllm_dialect import VllmDialect
+from rollcall_runner.rollout.vllm.dialect import VllmDialect
 
 CASES = ((IN_FLIGHT, 256), (IN_FLIGHT, 1024), (64, 4096), (64, 16384), (64, 65536))  # requests, tokens in a reply
 PROMPT_TOKENS = 256

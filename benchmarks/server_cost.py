@@ -18,11 +18,11 @@ import torch
 from tests.support.models import tiny_model
 
 from rollcall.spec import UserError
-from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.rollout.client import Client
 from rollcall_runner.rollout.engine import Request, Sampling
-from rollcall_runner.rollout.vllm_dialect import VllmDialect
-from rollcall_runner.rollout.vllm_server import VllmServer
+from rollcall_runner.rollout.vllm.dialect import VllmDialect
+from rollcall_runner.rollout.vllm.server import VllmServer
+from rollcall_runner.runtime.errors import ChildDied, JobError
 
 SAMPLES, TOKENS, ROUNDS = 256, 128, 3
 FLAGS = f"--max-model-len 256 --max-num-seqs {SAMPLES} --gpu-memory-utilization 0.1 --enforce-eager --dtype float32"

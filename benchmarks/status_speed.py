@@ -17,8 +17,8 @@ from functools import partial
 from benchmarks.slurm_site import WHICH, AnySlurm, new_site
 from tests.support.sweeps import SweepProject
 
-from rollcall.cluster.ledger import Ledger
-from rollcall.cluster.store import ATTEMPT_FILE, Store
+from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.store import ATTEMPT_FILE, Store
 
 ATTEMPT = '{"version":1,"batch":"%s","state":"succeeded","step":3,"reward":0.5,"slurm_id":"1_0","failure":null}'
 

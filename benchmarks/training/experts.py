@@ -18,7 +18,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from torch.nn.utils.rnn import pad_sequence
 
 from rollcall_runner.training.batches import MicroBatch
-from rollcall_runner.training.model import Policy
+from rollcall_runner.training.model.policy import Policy
 from rollcall_runner.training.process_groups import Layout, process_groups
 
 

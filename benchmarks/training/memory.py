@@ -11,8 +11,8 @@ import psutil
 import torch
 from benchmarks.training import workload
 
-from rollcall.spec.memory import GIB, Memory
-from rollcall.spec.model_shape import ModelShape
+from rollcall.fit.memory import GIB, Memory
+from rollcall.fit.model_shape import ModelShape
 from rollcall_runner.training.trainer import Trainer
 
 CASES: list[tuple[str, int, dict[str, Any]]] = [

@@ -15,7 +15,7 @@ from benchmarks.training import workload
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from rollcall.spec.model_shape import ModelShape
+from rollcall.fit.model_shape import ModelShape
 from rollcall_runner.training.sample import Sample
 from rollcall_runner.training.trainer import Trainer
 

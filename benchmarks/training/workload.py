@@ -14,8 +14,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollcall.spec.settings import RlSettings
-from rollcall_runner.hardware import avoid_fragmentation
-from rollcall_runner.team import Team
+from rollcall_runner.runtime.hardware import avoid_fragmentation
+from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.sample import Sample
 
 VOCABULARY = 151_936

@@ -12,23 +12,23 @@ import socket
 from contextlib import ExitStack
 from pathlib import Path
 
+from rollcall.fit.exposure import SHARED_NETWORK_VARIABLE, tcp_servers
+from rollcall.fit.limits import rank_count, unsupported_job
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, RunFolder, UserError
 from rollcall.spec.claims import require_claim
-from rollcall.spec.exposure import SHARED_NETWORK_VARIABLE, tcp_servers
-from rollcall.spec.limits import rank_count, unsupported_job
 from rollcall.spec.masking import own_masker
 from rollcall.spec.meeting import Meeting
 from rollcall.spec.uncopied import check_unchanged
-from rollcall_runner.environment import log_to_stdout, prepare_environment, private_folder
-from rollcall_runner.errors import ChildDied, JobError
-from rollcall_runner.interrupts import TimeWarning, exit_on_termination, exit_soon
-from rollcall_runner.masked_output import mask_own_output
-from rollcall_runner.node import Node, NotMet, Rendezvous
-from rollcall_runner.private_network import private_network
-from rollcall_runner.ranks import Outcome, run_ranks
+from rollcall_runner.runtime.environment import log_to_stdout, prepare_environment, private_folder
+from rollcall_runner.runtime.errors import ChildDied, JobError
+from rollcall_runner.runtime.interrupts import TimeWarning, exit_on_termination, exit_soon
+from rollcall_runner.runtime.masked_output import mask_own_output
+from rollcall_runner.runtime.node import Node, NotMet, Rendezvous
+from rollcall_runner.runtime.private_network import private_network
+from rollcall_runner.runtime.ranks import Outcome, run_ranks
+from rollcall_runner.runtime.stack_dump import answer_when_stalled
+from rollcall_runner.tasks.user_reads import note_reads
 from rollcall_runner.telemetry.manifest import write_manifest
-from rollcall_runner.user_reads import note_reads
-from rollcall_runner.whereabouts import answer_when_stalled
 
 log = logging.getLogger("rollcall_runner")
 
@@ -128,9 +128,9 @@ def _run_rank(
 
             return JobResult("succeeded", summary=run_benchmark(spec, folder, private, rank, rendezvous))
         # These import torch, which reads the environment once.
-        from rollcall_runner.hardware import claim_device
         from rollcall_runner.rl.job import run_rl
-        from rollcall_runner.team import Team
+        from rollcall_runner.runtime.hardware import claim_device
+        from rollcall_runner.runtime.team import Team
 
         device = claim_device(spec.gpus // spec.nodes, node.ranks.index(rank))
         team = Team(device, rank, rank_count(spec), rendezvous or private, spec.rl.rollout_gpus)

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 from rollcall.spec import JobSpec, UserError
-from rollcall_runner.model_files import fetch_draft_model, fetch_model
-from rollcall_runner.rl.dataset import data_sources, load_problems
-from rollcall_runner.rl.tables import READERS
+from rollcall_runner.models.files import fetch_draft_model, fetch_model
+from rollcall_runner.tasks.data.dataset import data_sources, load_problems
+from rollcall_runner.tasks.data.tables import READERS
 
 
 def main() -> None:

@@ -16,17 +16,17 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from rollcall.fit.limits import unsupported_job
+from rollcall.fit.user_modules import check_environment, check_reward
 from rollcall.spec import JobSpec, UserError
-from rollcall.spec.limits import unsupported_job
-from rollcall.spec.user_modules import check_environment, check_reward
 from rollcall_runner.bench.script_check import check_script
 from rollcall_runner.bench.sessions import SessionSource, as_sessions, session_prompts
-from rollcall_runner.hub import NotAtHand, download_model
-from rollcall_runner.model_files import SMALL_FILES, check_model, local_model
-from rollcall_runner.needs import unmet_needs
-from rollcall_runner.rl.chat_files import load_chat, own_template
-from rollcall_runner.rl.dataset import DataSource, Problem, data_sources, load_problems
-from rollcall_runner.rl.prompt_sets import check_answers, check_held_out, check_problems, prompt_sets
+from rollcall_runner.models.files import SMALL_FILES, check_model, local_model
+from rollcall_runner.models.hub import NotAtHand, download_model
+from rollcall_runner.runtime.needs import unmet_needs
+from rollcall_runner.tasks.chat.loading import load_chat, own_template
+from rollcall_runner.tasks.data.dataset import DataSource, Problem, data_sources, load_problems
+from rollcall_runner.tasks.prompt_sets import check_answers, check_held_out, check_problems, prompt_sets
 
 # A sweep's jobs mostly differ in other settings than these, and then share one reading of their data and model.
 _TASK_SETTINGS = (

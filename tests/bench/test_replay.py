@@ -13,8 +13,8 @@ from tests.support.models import tiny_tokenizer
 from rollcall.evidence.gates import judge_gate
 from rollcall_runner.bench.servers import gpus_of_servers
 from rollcall_runner.bench.sessions import SessionSource, as_sessions
-from rollcall_runner.errors import ChildDied, JobError
-from rollcall_runner.rl.dataset import load_problems
+from rollcall_runner.runtime.errors import ChildDied, JobError
+from rollcall_runner.tasks.data.dataset import load_problems
 
 ARMS = ["direct", "cache_aware", "consistent_hash"]
 GATE = {"kind": "paired", "baseline": {"router": "direct"}, "candidate": {"router": ARMS[1:]}}

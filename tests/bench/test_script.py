@@ -6,7 +6,7 @@ from tests.support.benchmarks import refusals, run_here, specs, write_scenario
 from tests.support.jobs import run_folder, start_runner
 
 from rollcall.spec import JobResult, UserError
-from rollcall_runner.errors import ChildDied, JobError
+from rollcall_runner.runtime.errors import ChildDied, JobError
 
 ROW = "{isl: 8, osl: 4, script: bench.sh, search-space: [{tp: 4, ep: 2, dp-attn: true, conc-list: [16]}]}"
 RESULT = {"num_prompts": 3, "completed": 3, "output_throughput": 800, "median_tpot_ms": 20, "p99_ttft_ms": 500}

@@ -5,12 +5,13 @@ import pytest
 import yaml
 from tests.support.project import MASTER, QWEN3_30B, REVISION
 
-from rollcall.cluster import slurm
-from rollcall.cluster.resources import Site, sbatch_options
+from rollcall.cluster.host import slurm
+from rollcall.cluster.host.site import Site
+from rollcall.cluster.submit.resources import sbatch_options
 from rollcall.config.paths import kit_dir
+from rollcall.fit.memory import GIB, Memory
+from rollcall.fit.model_shape import ModelShape
 from rollcall.spec import UserError
-from rollcall.spec.memory import GIB, Memory
-from rollcall.spec.model_shape import ModelShape
 
 CONFIG = f"../hf/hub/models--org--tiny/snapshots/{REVISION}/config.json"
 QWEN3_1_7B = {

@@ -9,7 +9,7 @@ from tests.support.registry import registry  # noqa: F401
 from tests.support.sweeps import SCRIPTED_RUNNER, SweepProject
 
 from rollcall.cli.main import main
-from rollcall.cluster import kit
+from rollcall.cluster.state import kit
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from tests.support.jobs import small_job
 
-from rollcall.cluster.deadline import base_warning_s, warning_s
-from rollcall.cluster.model_files import weight_bytes
+from rollcall.cluster.node.deadline import base_warning_s, warning_s
+from rollcall.cluster.state.model_files import weight_bytes
 
 
 def test_the_warning_shrinks_to_fit_a_short_limit():
@@ -32,8 +32,8 @@ def test_a_models_size_is_found_in_its_folder_or_the_hubs_cache(tmp_path, monkey
 SUPERVISED = """
 import os, sys, time, pathlib
 from tests.support.jobs import small_job
-from rollcall.cluster.container import Command
-from rollcall.cluster.supervisor import Supervisor
+from rollcall.cluster.host.children import Command
+from rollcall.cluster.node.supervisor import Supervisor
 from rollcall.spec import RunFolder
 
 folder = RunFolder(pathlib.Path(sys.argv[1]))

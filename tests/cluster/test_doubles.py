@@ -6,7 +6,7 @@ import shutil
 import pytest
 from tests.support.sweeps import SLURM, is_running, wait_for
 
-from rollcall.cluster import slurm
+from rollcall.cluster.host import slurm
 
 
 @pytest.fixture

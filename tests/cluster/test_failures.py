@@ -1,6 +1,6 @@
 import pytest
 
-from rollcall.cluster.failures import classify
+from rollcall.cluster.state.failures import classify
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 from tests.support.histories import JOBS, STEPS, World
 
-from rollcall.cluster import lease
+from rollcall.cluster.state import lease
 from rollcall.spec import claims
 
 

@@ -44,7 +44,7 @@ def test_a_runner_that_dies_on_either_node_ends_both_and_is_named(site, node):
 
 
 def test_a_failure_while_a_node_is_silent_is_the_nodes_and_is_requeued(site):
-    tasks, runners = start(site, before="import rollcall.cluster.attempt as a; a.LEAVING_S = 1")
+    tasks, runners = start(site, before="import rollcall.cluster.node.attempt as a; a.LEAVING_S = 1")
     tasks[1].kill()
     os.kill(runners[0], signal.SIGABRT)  # as NCCL's watchdog does when a peer has gone
     assert tasks[0].wait(100) == 0
@@ -53,7 +53,7 @@ def test_a_failure_while_a_node_is_silent_is_the_nodes_and_is_requeued(site):
 
 
 def test_a_warning_reaches_a_running_job_once_and_requeues_it_whole(site):
-    tasks, runners = start(site, before="import rollcall.cluster.supervisor as s; s._ASK_AGAIN_S = 0")
+    tasks, runners = start(site, before="import rollcall.cluster.node.supervisor as s; s._ASK_AGAIN_S = 0")
     tasks[0].send_signal(signal.SIGUSR2)
     assert statuses(tasks) == [0, 0]
     assert not any(map(is_running, runners.values()))
@@ -62,7 +62,7 @@ def test_a_warning_reaches_a_running_job_once_and_requeues_it_whole(site):
 
 
 def test_a_stall_ends_both_nodes(site):
-    quick = "import rollcall.cluster.stalls as stalls; stalls._ANSWER_S = 0"
+    quick = "import rollcall.cluster.node.stalls as stalls; stalls._ANSWER_S = 0"
     tasks, runners = start(site, SLURM | {"stall-minutes": 0.05}, before=quick)
     assert statuses(tasks) == [1, 0]
     assert not any(map(is_running, runners.values()))

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollcall.cluster import once
-from rollcall.cluster.processes import this_process
-from rollcall.cluster.records import create_record
+from rollcall.cluster.host import once
+from rollcall.cluster.host.processes import this_process
+from rollcall.cluster.host.records import create_record
 
 
 def race(target, finish):

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tests.support.sweeps import SLURM
 
-from rollcall.cluster.batch_folder import BatchFolder
-from rollcall.cluster.records import create_record, read_record
-from rollcall.cluster.tails import Follower, last_metrics
-from rollcall.cluster.task import run_slurm_job
+from rollcall.cluster.host.records import create_record, read_record
+from rollcall.cluster.host.tails import Follower, last_metrics
+from rollcall.cluster.node.task import run_slurm_job
+from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.spec import UserError
 
 

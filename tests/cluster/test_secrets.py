@@ -5,7 +5,7 @@ import os
 import pytest
 from tests.support.sweeps import SLURM
 
-from rollcall.cluster.masked_log import masked_log
+from rollcall.cluster.host.masked_log import masked_log
 from rollcall.spec.masking import Masker
 
 SECRETS = {"JUDGE_API_KEY": "k3y-of-the-judge-0123", "GRADER": "named-by-the-runner-4567"}

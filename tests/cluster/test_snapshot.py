@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from tests.support.jobs import small_job
 
-from rollcall.cluster.snapshot import Snapshot
-from rollcall.cluster.store import Store
+from rollcall.cluster.state.snapshot import Snapshot
+from rollcall.cluster.state.store import Store
 
 
 @pytest.mark.parametrize(

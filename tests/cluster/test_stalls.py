@@ -1,6 +1,6 @@
 import pytest
 
-from rollcall.cluster import stalls
+from rollcall.cluster.node import stalls
 from rollcall.spec import RunFolder
 
 

@@ -12,7 +12,7 @@ from tests.support.models import tiny_model
 from tests.support.samples import MOE
 from tests.support.sweeps import wait_for
 
-from rollcall.cluster.stalls import explain_stall
+from rollcall.cluster.node.stalls import explain_stall
 from rollcall.spec import EXIT_INTERRUPTED, JobResult
 from rollcall.spec.meeting import Meeting
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from rollcall.cluster.ledger import Ledger
-from rollcall.cluster.store import Store
+from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.store import Store
 from rollcall.registry.lock import read_lock
 from rollcall.spec import JobSpec, RunFolder
 

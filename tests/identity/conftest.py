@@ -9,8 +9,8 @@ from tests.support.project import project  # noqa: F401
 from tests.support.registry import registry  # noqa: F401
 
 from rollcall.cli import submit
-from rollcall.cluster.ledger import Ledger
-from rollcall.cluster.store import Store
+from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.store import Store
 from rollcall.spec import JobResult
 
 

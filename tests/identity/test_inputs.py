@@ -32,7 +32,7 @@ def score(text, answer):
 AS_A_JOB = """\
 import sys, pathlib
 from rollcall.spec import JobSpec, RunFolder
-from rollcall_runner.user_reads import note_reads
+from rollcall_runner.tasks.user_reads import note_reads
 folder = RunFolder(pathlib.Path(sys.argv[1]))
 note_reads(JobSpec.read(folder.spec), folder, 0)
 open("perf-changelog.yaml").close()  # the runner's own reads are none of the reward's

@@ -7,8 +7,8 @@ import pytest
 from tests.support.project import MASTER
 from tests.support.sweeps import SweepProject
 
-from rollcall.cluster.snapshot import Snapshot
-from rollcall.cluster.store import Store
+from rollcall.cluster.state.snapshot import Snapshot
+from rollcall.cluster.state.store import Store
 from rollcall.config.runner import Runner
 from rollcall.sweep.readers import EVERYONE, OWNER, make_folder, narrowest, readers_of
 

@@ -15,13 +15,13 @@ import pytest
 from tests.support.jobs import run_folder, small_job
 from tests.support.listeners import Listener, listeners, try_as_a_stranger, ways_in
 
+from rollcall.fit.exposure import SHARED_NETWORK_VARIABLE
 from rollcall.spec import JobResult
-from rollcall.spec.exposure import SHARED_NETWORK_VARIABLE
-from rollcall_runner.environment import private_folder
-from rollcall_runner.private_network import ServerConnection, private_network, tcp_socket
-from rollcall_runner.rollout.child_process import ChildProcess
-from rollcall_runner.rollout.ports import reserved_port
-from rollcall_runner.rollout.vllm_guard import FOLDER_VARIABLE
+from rollcall_runner.rollout.vllm.guard import FOLDER_VARIABLE
+from rollcall_runner.runtime.child_process import ChildProcess
+from rollcall_runner.runtime.environment import private_folder
+from rollcall_runner.runtime.ports import reserved_port
+from rollcall_runner.runtime.private_network import ServerConnection, private_network, tcp_socket
 
 pytestmark = pytest.mark.slow
 
@@ -64,8 +64,8 @@ def test_only_the_job_reaches_a_server_in_its_network(tmp_path):
 
 UNPRIVILEGED = """
 import os, pathlib, sys
-from rollcall_runner.private_network import private_network
-from rollcall_runner.rollout.child_process import ChildProcess
+from rollcall_runner.runtime.private_network import private_network
+from rollcall_runner.runtime.child_process import ChildProcess
 log = pathlib.Path(sys.argv[1])
 with private_network("the servers"):
     ChildProcess("sh", ["sh", "-c", "id -u; readlink /proc/self/ns/net"], os.environ, log).wait()
@@ -103,7 +103,7 @@ def test_without_namespaces_only_a_job_that_needs_one_stops_for_it(tmp_path, rou
 
 WORKER = """
 import ctypes, sys, torch.distributed as dist
-import rollcall_runner.rollout.vllm_private
+import rollcall_runner.rollout.vllm.private
 rank = int(sys.argv[1])
 dist.init_process_group("gloo", init_method="tcp://127.0.0.1:0", rank=rank, world_size=2)
 assert isinstance(dist.distributed_c10d._get_default_store()._underlying_non_prefix_store, dist.FileStore)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from rollcall_runner.environment import prepare_environment, trainers_allocator_options
+from rollcall_runner.runtime.environment import prepare_environment, trainers_allocator_options
 
 ON, OFF, OTHER = "expandable_segments:True", "expandable_segments:False", "roundup_power2_divisions:[256:1,>:4]"
 
@@ -31,7 +31,7 @@ def test_the_users_other_options_reach_both(monkeypatch, name, given, engines, t
 # Eight tensors with a gap after each, and then one that fits only if the gaps are given back.
 GAPS = """
 import torch
-from rollcall_runner.hardware import avoid_fragmentation
+from rollcall_runner.runtime.hardware import avoid_fragmentation
 def mib(count): return torch.empty(count * 2**20, dtype=torch.uint8, device="cuda")
 torch.cuda.set_per_process_memory_fraction(4.5 * 2**30 / torch.cuda.mem_get_info()[1])
 avoid_fragmentation(torch.device("cuda"))

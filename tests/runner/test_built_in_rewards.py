@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollcall.spec import UserError
-from rollcall_runner.rl.built_in_rewards import BUILT_IN, exact_reward, math_reward
-from rollcall_runner.rl.dataset import DataSource, load_problems
-from rollcall_runner.rl.final_answer import Reply
+from rollcall_runner.tasks.data.dataset import DataSource, load_problems
+from rollcall_runner.tasks.rewards.built_in import BUILT_IN, exact_reward, math_reward
+from rollcall_runner.tasks.rewards.final_answer import Reply
 
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k"
 # math-verify keeps its own time limit with SIGALRM, which pytest-timeout would use too.

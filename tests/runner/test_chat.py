@@ -7,9 +7,9 @@ from tests.support.models import tiny_chat, tiny_model, tiny_tokenizer
 
 from rollcall.spec import UserError
 from rollcall.spec.settings import RlSettings
-from rollcall_runner.rl.chat_files import load_chat
-from rollcall_runner.rl.dataset import Problem
-from rollcall_runner.rl.prompts import tokenize
+from rollcall_runner.tasks.chat.loading import load_chat
+from rollcall_runner.tasks.data.dataset import Problem
+from rollcall_runner.tasks.prompts import tokenize
 
 pytestmark = pytest.mark.slow
 TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}END{% endfor %}<assistant>"

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rollcall.spec import UserError
-from rollcall_runner.rl.dataset import DataSource, load_problems
+from rollcall_runner.tasks.data.dataset import DataSource, load_problems
 
 EXPECTED = [("Café, 2 + 2?", "4"), ('Say "hi";\nthen stop', "hi")]
 ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in EXPECTED]

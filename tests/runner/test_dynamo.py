@@ -5,8 +5,8 @@ import json
 import pytest
 from tests.support.jobs import rl_settings
 
-from rollcall.spec.limits import unsupported_training
-from rollcall_runner.rollout.dynamo_dialect import DynamoDialect
+from rollcall.fit.limits import unsupported_training
+from rollcall_runner.rollout.dynamo.dialect import DynamoDialect
 from rollcall_runner.rollout.engine import Request, Sampling
 from rollcall_runner.rollout.replies import BadReply
 

@@ -11,11 +11,11 @@ from tests.support.models import tiny_model
 from tests.support.trainers import team
 from transformers import AutoModelForCausalLM
 
-from rollcall_runner.errors import ChildDied, JobError
 from rollcall_runner.rollout.embedded import EmbeddedEngine
 from rollcall_runner.rollout.engine import Request, Sampling
-from rollcall_runner.rollout.vllm_server import VllmServer
+from rollcall_runner.rollout.vllm.server import VllmServer
 from rollcall_runner.rollout.weight_bucket import WeightBucket
+from rollcall_runner.runtime.errors import ChildDied, JobError
 
 pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
@@ -75,9 +75,9 @@ def test_transfers_follow_bytes_not_tensors(tmp_path):
     sent = {f"expert.{n}": torch.randn(16, 8).to(torch.bfloat16).T for n in range(128)} | {"odd": torch.randn(3)}
     writer = WeightBucket.create(64 * 256, CPU, tmp_path / "bucket")
     reader = WeightBucket.open(json.loads(json.dumps(writer.handle())))
-    fillings = [{n: t.clone() for n, t in reader.read(layout)} for layout in writer.fillings(sent.items())]
-    assert list(map(len, fillings)) == [64, 64, 1]
-    torch.testing.assert_close(fillings[0] | fillings[1] | fillings[2], sent, atol=0, rtol=0)
+    buckets_of = [{n: t.clone() for n, t in reader.read(layout)} for layout in writer.buckets_of(sent.items())]
+    assert list(map(len, buckets_of)) == [64, 64, 1]
+    torch.testing.assert_close(buckets_of[0] | buckets_of[1] | buckets_of[2], sent, atol=0, rtol=0)
 
 
 # Stands in for vLLM: it loses the race for a port so many times, and then listens.

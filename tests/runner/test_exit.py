@@ -6,7 +6,7 @@ import pytest
 
 SCRIPT = """
 import atexit, ctypes, time
-from rollcall_runner import interrupts
+from rollcall_runner.runtime import interrupts
 interrupts._EXIT_HOOKS_S = 1
 atexit.register({hook}, 600)
 interrupts.exit_soon(75)

@@ -15,17 +15,18 @@ from tests.support.trainers import trainer_for
 from rollcall.evidence.gates import judge_gate
 from rollcall.spec import RunFolder
 from rollcall_kernels import UnsupportedInput, linear_grpo_loss
-from rollcall_runner.rl.dataset import Problem
-from rollcall_runner.rl.fixed_samples import FixedSamples, try_both_paths
-from rollcall_runner.rl.prompts import Prompt
-from rollcall_runner.training import logprobs, path_trial
+from rollcall_runner.kernel_check import path_trial
+from rollcall_runner.kernel_check.fixed_samples import FixedSamples, try_both_paths
+from rollcall_runner.tasks.data.dataset import Problem
+from rollcall_runner.tasks.prompts import Prompt
+from rollcall_runner.training import logprobs
 
 pytestmark = pytest.mark.slow
 ERRORS = ("logprob_error_max", "hidden_grad_error", "weight_grad_error")
 
 
 def trial(trainer):
-    return trainer.path_trial().run(lambda share: made_up_samples((3, 5, 40, 200))[: max(1, int(4 * share))])
+    return path_trial.PathTrial(trainer).run(lambda share: made_up_samples((3, 5, 40, 200))[: max(1, int(4 * share))])
 
 
 @pytest.mark.parametrize("changes", [{}, {"temperature": 0.6, "entropy_coef": 0.3, "algorithm": "gspo"}])

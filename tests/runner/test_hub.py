@@ -14,7 +14,7 @@ OLD, NEW, DOWNLOADED, ABSENT = (digit * 40 for digit in "1234")
 FETCH = """
 import json, sys, types
 from rollcall.spec import UserError
-from rollcall_runner.hub import HubData, NotAtHand, download_model, hub_rows
+from rollcall_runner.models.hub import HubData, NotAtHand, download_model, hub_rows
 
 def fetch(kind, revision, split="train"):
     try:

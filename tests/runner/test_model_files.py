@@ -11,10 +11,10 @@ from tests.support.samples import made_up_samples, reference_logprobs, reference
 from tests.support.trainers import trainer_for
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rollcall_runner.model_view import model_view
+from rollcall_runner.models.view import model_view
+from rollcall_runner.models.weight_files import EMBEDDING, HEAD, INDEX, SINGLE_FILE
 from rollcall_runner.preflight import problems
 from rollcall_runner.training.export import export_model
-from rollcall_runner.weight_files import EMBEDDING, HEAD, INDEX, SINGLE_FILE
 
 pytestmark = pytest.mark.slow
 SECOND = "model-00002-of-00002.safetensors"

@@ -5,8 +5,8 @@ from tests.support.jobs import rl_settings
 from tests.support.models import tiny_chat
 
 from rollcall.spec import UserError
-from rollcall_runner.rl.dataset import Problem
-from rollcall_runner.rl.prompt_sets import check_held_out, check_problems, prompt_sets
+from rollcall_runner.tasks.data.dataset import Problem
+from rollcall_runner.tasks.prompt_sets import check_held_out, check_problems, prompt_sets
 
 pytestmark = pytest.mark.slow
 LONG = "x" * 70

@@ -1,4 +1,4 @@
-from rollcall_runner.rl.prompts import PromptOrder
+from rollcall_runner.tasks.prompts import PromptOrder
 
 
 def test_each_epoch_visits_each_prompt_once_whichever_step_it_starts_from():

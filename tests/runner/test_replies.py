@@ -15,7 +15,7 @@ from rollcall_runner.rollout import client
 from rollcall_runner.rollout.client import Client, RequestFailed
 from rollcall_runner.rollout.engine import Completion, Request, Sampling
 from rollcall_runner.rollout.replies import NO_LOGPROB, BadReply, flat_logprobs
-from rollcall_runner.rollout.vllm_dialect import VllmDialect
+from rollcall_runner.rollout.vllm.dialect import VllmDialect
 
 pytestmark = pytest.mark.slow  # for importing torch
 REQUEST = Request([7, 8], Sampling(1, 4, 1.0, 1.0, 0, [2]), version=3, session="s")

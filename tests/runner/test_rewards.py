@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rollcall.fit.user_modules import check_reward
 from rollcall.spec import UserError
-from rollcall.spec.user_modules import check_reward
 from rollcall_runner.rl.advantages import group_advantages
-from rollcall_runner.rl.dataset import Problem
-from rollcall_runner.rl.final_answer import Reply
-from rollcall_runner.rl.rewards import load_reward, score
+from rollcall_runner.tasks.data.dataset import Problem
+from rollcall_runner.tasks.rewards.final_answer import Reply
+from rollcall_runner.tasks.rewards.scoring import load_reward, score
 
 PROBLEM = Problem("data.jsonl:7", [], "4")
 

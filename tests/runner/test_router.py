@@ -7,12 +7,12 @@ import urllib.request
 import pytest
 from tests.support.mock_vllm import MockVllm, reply
 
-from rollcall_runner.errors import ChildDied
 from rollcall_runner.rollout.client import Client
 from rollcall_runner.rollout.engine import Request, Sampling
-from rollcall_runner.rollout.ports import reserved_port
 from rollcall_runner.rollout.router import Router
-from rollcall_runner.rollout.vllm_dialect import VllmDialect
+from rollcall_runner.rollout.vllm.dialect import VllmDialect
+from rollcall_runner.runtime.errors import ChildDied
+from rollcall_runner.runtime.ports import reserved_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
 

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from rollcall.spec.claims import EXIT_SUPERSEDED, Superseded
-from rollcall_runner import interrupts
-from rollcall_runner.setbacks import Setbacks
+from rollcall_runner.runtime import interrupts
+from rollcall_runner.runtime.setbacks import Setbacks
 
 
 def test_a_rewards_exit_is_held_for_a_save_but_a_signal_or_a_lost_claim_is_not(monkeypatch):

@@ -22,18 +22,18 @@ from tests.support.trainers import team, trainer_for
 
 from rollcall.spec import RunFolder, UserError
 from rollcall.spec.settings import RlEnvironment
-from rollcall_runner.rl.dataset import Problem
-from rollcall_runner.rl.environments import Environment, load_environment
 from rollcall_runner.rl.episodes import Task
 from rollcall_runner.rl.evaluation import Evaluation
 from rollcall_runner.rl.producer import Producer
-from rollcall_runner.rl.prompts import Prompt
 from rollcall_runner.rl.stream import SampleStream
 from rollcall_runner.rl.workload import prepare_workload
 from rollcall_runner.rollout.client import Client
 from rollcall_runner.rollout.embedded import EmbeddedEngine
 from rollcall_runner.rollout.engine import Sampling
-from rollcall_runner.rollout.vllm_dialect import VllmDialect
+from rollcall_runner.rollout.vllm.dialect import VllmDialect
+from rollcall_runner.tasks.data.dataset import Problem
+from rollcall_runner.tasks.environments import Environment, load_environment
+from rollcall_runner.tasks.prompts import Prompt
 
 pytestmark = pytest.mark.slow
 TOKENIZER = tiny_tokenizer()

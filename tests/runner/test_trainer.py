@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from rollcall.spec import UserError
 from rollcall_kernels import UnsupportedInput
-from rollcall_runner.errors import JobError
+from rollcall_runner.runtime.errors import JobError
 from rollcall_runner.training import logprobs as logprobs_module
 from rollcall_runner.training.checkpoints import Checkpoints
 from rollcall_runner.training.export import export_model
@@ -147,7 +147,7 @@ def test_a_step_of_tied_groups_leaves_the_weights(model_folder):
 def test_a_non_finite_gradient_never_reaches_the_weights(model_folder):
     trainer = trainer_for(model_folder)
     before = copied(trainer.weights())
-    trainer._policy.module.decoder.final_norm.weight.register_hook(lambda gradient: gradient * float("nan"))
+    trainer.policy.module.decoder.final_norm.weight.register_hook(lambda gradient: gradient * float("nan"))
     with pytest.raises(JobError, match="not finite"):
         trainer.update(made_up_samples())
     torch.testing.assert_close(copied(trainer.weights()), before, atol=0, rtol=0)

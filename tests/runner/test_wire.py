@@ -13,8 +13,8 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from rollcall_runner.rl.dataset import Problem
-from rollcall_runner.wire import decode, encode
+from rollcall_runner.runtime.wire import decode, encode
+from rollcall_runner.tasks.data.dataset import Problem
 
 pytestmark = pytest.mark.slow
 
@@ -69,8 +69,8 @@ def test_what_many_samples_share_travels_once():
     "message",
     [
         {"$": "dataclass", "v": ["pstats:FunctionProfile", [0] * 7]},
-        {"$": "dataclass", "v": ["rollcall_runner.team:Team", []]},
-        {"$": "named tuple", "v": ["rollcall_runner.team:Path", []]},
+        {"$": "dataclass", "v": ["rollcall_runner.runtime.team:Team", []]},
+        {"$": "named tuple", "v": ["rollcall_runner.runtime.team:Path", []]},
         {"$": "dtype", "v": "torch.load"},
     ],
 )

@@ -7,11 +7,11 @@ from pathlib import Path
 from tests.support.project import ENTRY, MASTER
 
 from rollcall.checks.submission import plan_jobs
+from rollcall.fit.exposure import tcp_servers
 from rollcall.spec import JobResult, RunFolder
-from rollcall.spec.exposure import tcp_servers
 from rollcall.sweep.select import Selection
 from rollcall_runner import preflight
-from rollcall_runner.private_network import private_network
+from rollcall_runner.runtime.private_network import private_network
 from rollcall_runner.telemetry.manifest import write_manifest
 
 

@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from rollcall.cluster.tails import Follower, tail
+from rollcall.cluster.host.tails import Follower, tail
 
 REPOSITORY = Path(__file__).parents[2]
 INSTALLED = REPOSITORY / ".tools" / "guest"

@@ -17,25 +17,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
-from rollcall.cluster import (
-    attempt,
-    batch_views,
-    cancelling,
-    executors,
-    lease,
-    ledger,
-    processes,
-    records,
-    slurm,
-    supervisor,
-)
-from rollcall.cluster.batch import Batch
-from rollcall.cluster.control import RETRIED, retry
-from rollcall.cluster.entries import JobInfo
-from rollcall.cluster.ledger import Ledger
-from rollcall.cluster.states import job_states
-from rollcall.cluster.store import Store
-from rollcall.cluster.submission import Submission
+from rollcall.cluster.host import processes, records, slurm
+from rollcall.cluster.node import attempt, supervisor
+from rollcall.cluster.state import batch_views, lease, ledger
+from rollcall.cluster.state.batch import Batch
+from rollcall.cluster.state.entries import JobInfo
+from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.states import job_states
+from rollcall.cluster.state.store import Store
+from rollcall.cluster.submit import cancelling, executors
+from rollcall.cluster.submit.retrying import RETRIED, retry
+from rollcall.cluster.submit.submission import Submission
 from rollcall.config.runner import Runner
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, RunFolder, UserError, claims
 

@@ -17,7 +17,7 @@ import submitit  # noqa: F401
 
 import rollcall.cli.submit  # noqa: F401
 from rollcall.cli.main import main
-from rollcall.cluster.processes import running_arguments
+from rollcall.cluster.host.processes import running_arguments
 
 EFFECTS = {"open", "os.link", "os.mkdir", "os.remove", "os.rename", "os.symlink", "subprocess.Popen"}
 JOBS = 7

@@ -15,9 +15,9 @@ from tests.support.jobs import rl_settings
 from tests.support.samples import copied, made_up_samples
 
 from rollcall.spec import JobResult
-from rollcall_runner.ranks import run_ranks
-from rollcall_runner.team import Team
-from rollcall_runner.training import path_trial
+from rollcall_runner.kernel_check import path_trial
+from rollcall_runner.runtime.ranks import run_ranks
+from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.checkpoints import Checkpoints
 from rollcall_runner.training.trainer import Trainer
 
@@ -38,7 +38,11 @@ def train(team, case, folder):
     settings = rl_settings(lr=1e-3, max_grad_norm=1e9, max_tokens_per_gpu=200, **case["settings"])
     make = functools.partial(Trainer, team, Path(case["model"]), torch.float32, settings)
     trainer, on_first = make(), batch_for(case) if team.is_first else []
-    trial = trainer.path_trial().run(lambda share: made_up_samples((9, 30), (1.0, -0.5))) if team.size > 1 else None
+    trial = (
+        path_trial.PathTrial(trainer).run(lambda share: made_up_samples((9, 30), (1.0, -0.5)))
+        if team.size > 1
+        else None
+    )
     outcome = {"metrics": trainer.update(on_first), "gradients": copied(trainer.gradients()), "trial": trial}
     checkpoints = Checkpoints(folder / "checkpoints", 1, "fp32")
     checkpoints.save(trainer, 1)

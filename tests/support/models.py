@@ -19,8 +19,8 @@ def tiny_tokenizer():
 
 
 def tiny_chat(template=CHAT_TEMPLATE, tokenizer=None, **variables):
-    from rollcall_runner.rl.chat import Chat
-    from rollcall_runner.rl.chat_template import ChatTemplate
+    from rollcall_runner.tasks.chat.codec import Chat
+    from rollcall_runner.tasks.chat.template import ChatTemplate
 
     tokenizer = tokenizer or tiny_tokenizer()
     return Chat(tokenizer, template and ChatTemplate(tokenizer, template, variables), len(tokenizer), [0])

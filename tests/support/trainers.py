@@ -5,7 +5,7 @@ import functools
 import torch
 from tests.support.jobs import rl_settings
 
-from rollcall_runner.team import Team
+from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.trainer import Trainer
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from rollcall.cli.targets import add_targets, targeted
-from rollcall.cluster.cancelling import cancel
+from rollcall.cluster.submit.cancelling import cancel
 from rollcall.wording import plural
 
 

@@ -16,7 +16,7 @@ from rollcall.cli.findings import print_findings
 from rollcall.config.changelog_edit import with_entry
 from rollcall.config.problem import listing
 from rollcall.spec import UserError
-from rollcall.spec.slips import did_you_mean
+from rollcall.spec.typos import did_you_mean
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

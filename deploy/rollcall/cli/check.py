@@ -15,7 +15,7 @@ from rollcall.cli.formats import FORMATS
 from rollcall.cli.selection import project_path
 from rollcall.config.git import Git
 from rollcall.config.problem import listing
-from rollcall.spec.slips import did_you_mean
+from rollcall.spec.typos import did_you_mean
 from rollcall.wording import plural
 
 

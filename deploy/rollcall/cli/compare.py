@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollcall.cli.gate_text import gate_text
-from rollcall.cluster.ledger import Ledger
-from rollcall.cluster.store import Store
+from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.store import Store
 from rollcall.config.schema import source
 from rollcall.spec import UserError
 

@@ -40,8 +40,8 @@ def answer(parser: argparse.ArgumentParser) -> None:
 
 def _choices(action: argparse.Action, **_: object) -> list[str]:
     """With none, the shell offers files."""
-    from rollcall.cluster.ledger import Ledger
-    from rollcall.cluster.store import Store
+    from rollcall.cluster.state.ledger import Ledger
+    from rollcall.cluster.state.store import Store
     from rollcall.config.project import load_project
 
     root = _project_root()

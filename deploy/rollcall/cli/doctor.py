@@ -7,7 +7,7 @@ import json
 
 import yaml
 
-from rollcall.cluster.site_checks import observe, proposed_runners
+from rollcall.cluster.submit.site_checks import observe, proposed_runners
 from rollcall.config.project import load_project
 
 

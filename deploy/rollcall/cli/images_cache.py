@@ -15,10 +15,10 @@ from rollcall.cli.findings import print_findings
 from rollcall.cli.job_text import failure_body
 from rollcall.cli.queueing import add_yes_option, ask
 from rollcall.cli.selection import add_selection_options, selection_from
-from rollcall.cluster import image_cache
-from rollcall.cluster.prefetching import prefetch, with_distinct_inputs
-from rollcall.cluster.preparation import LogWorker, prepare
-from rollcall.cluster.store import Store
+from rollcall.cluster.images import cache
+from rollcall.cluster.images.prefetching import prefetch, with_distinct_inputs
+from rollcall.cluster.images.preparation import LogWorker, prepare
+from rollcall.cluster.state.store import Store
 from rollcall.registry.resolved import hf_home
 from rollcall.spec import UserError
 from rollcall.sweep.job import Job
@@ -46,7 +46,7 @@ def _import(args: argparse.Namespace) -> int:
     print_findings(checked.findings)
     if checked.blocked:
         return 1
-    containers = image_cache.containers_of(args.root, checked.jobs)
+    containers = cache.containers_of(args.root, checked.jobs)
     if not containers:
         print("No selected job uses a container.")
     checked.record()
@@ -83,12 +83,12 @@ def _prefetch(project: Path, jobs: list[Job]) -> bool:
     return not problems
 
 
-def _cached(args: argparse.Namespace) -> list[image_cache.Cached]:
+def _cached(args: argparse.Namespace) -> list[cache.Cached]:
     plan = plan_jobs(args.root, Selection())
     print_findings(plan.findings)
     if plan.blocked:
         raise UserError("The configs must be readable, to tell what is in use.")
-    return image_cache.cached(plan.project, plan.jobs)
+    return cache.cached(plan.project, plan.jobs)
 
 
 def _list(args: argparse.Namespace) -> int:
@@ -110,12 +110,12 @@ def _prune(args: argparse.Namespace) -> int:
     if shared and not args.yes and not ask(question, "Pass --yes."):
         return 1
     for item in unused:
-        image_cache.prune(item)
+        cache.prune(item)
     if unused:
         print(f"Freed {sum(item.bytes for item in unused) / 2**30:.1f} GiB.")
     return 0
 
 
-def _line(item: image_cache.Cached) -> str:
+def _line(item: cache.Cached) -> str:
     use = "used" if item.used else "unused"
     return f"{item.kind:7}  {item.bytes / 2**30:6.1f} GiB  {use:6}  {item.arch:7}  {item.image}"

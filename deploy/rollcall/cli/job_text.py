@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rollcall.cluster.failures import Failure
-from rollcall.cluster.states import STATES, JobState
-from rollcall.cluster.store import Store
+from rollcall.cluster.state.failures import Failure
+from rollcall.cluster.state.states import STATES, JobState
+from rollcall.cluster.state.store import Store
 from rollcall.wording import plural
 
 _HEADINGS = ("JOB", "KEY", "SETTINGS", "STATE", "STEP", "REWARD", "LEFT", "SLURM", "NOTE")

@@ -7,8 +7,8 @@ import sys
 
 from rollcall.cli.targets import add_targets, targeted
 from rollcall.cli.watching import poll
-from rollcall.cluster.ledger import Ledger
-from rollcall.cluster.tails import Follower
+from rollcall.cluster.host.tails import Follower
+from rollcall.cluster.state.ledger import Ledger
 from rollcall.spec.masking import own_masker
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from rollcall.checks.submission import plan_jobs
 from rollcall.cli.findings import print_findings
 from rollcall.cli.selection import add_selection_options, selection_from
-from rollcall.cluster.exclusion import why_exclusive
-from rollcall.spec.memory import GIB
+from rollcall.cluster.submit.exclusion import why_exclusive
+from rollcall.fit.memory import GIB
 from rollcall.sweep.job import Job
 from rollcall.wording import plural, printable
 

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from rollcall.cli import job_text
 from rollcall.cli.gate_text import gate_text
 from rollcall.cli.watching import MOST_FOLLOWED, Progress
-from rollcall.cluster.batch import Batch, Gate
-from rollcall.cluster.cancelling import cancel
-from rollcall.cluster.gating import judge
-from rollcall.cluster.ledger import JobInfo, Ledger
-from rollcall.cluster.outdated import with_outdated
-from rollcall.cluster.states import JobState
-from rollcall.cluster.submission import Submission
+from rollcall.cluster.state.batch import Batch, Gate
+from rollcall.cluster.state.ledger import JobInfo, Ledger
+from rollcall.cluster.state.outdated import with_outdated
+from rollcall.cluster.state.states import JobState
+from rollcall.cluster.submit.cancelling import cancel
+from rollcall.cluster.submit.gating import judge
+from rollcall.cluster.submit.submission import Submission
 from rollcall.spec import UserError
 from rollcall.wording import plural
 

@@ -7,13 +7,13 @@ import sys
 from collections import Counter
 
 from rollcall.cli import job_text, queueing
-from rollcall.cluster.batching import job_infos
-from rollcall.cluster.cancelling import cancel
-from rollcall.cluster.earlier import Earlier, earlier_work
-from rollcall.cluster.gating import Gates
-from rollcall.cluster.ledger import Ledger
-from rollcall.cluster.states import job_states
-from rollcall.cluster.submission import Submission
+from rollcall.cluster.state.earlier import Earlier, earlier_work
+from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.states import job_states
+from rollcall.cluster.submit.batching import job_infos
+from rollcall.cluster.submit.cancelling import cancel
+from rollcall.cluster.submit.gating import Gates
+from rollcall.cluster.submit.submission import Submission
 from rollcall.spec import UserError
 from rollcall.sweep.changes import Comparer
 from rollcall.sweep.job import Job

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollcall.cluster.ledger import Ledger
-from rollcall.cluster.states import job_states
-from rollcall.cluster.store import Store
+from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.states import job_states
+from rollcall.cluster.state.store import Store
 from rollcall.config.project import load_project
 from rollcall.spec import UserError
 from rollcall.wording import plural, printable

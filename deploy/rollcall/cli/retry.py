@@ -7,7 +7,7 @@ import sys
 
 from rollcall.cli import queueing
 from rollcall.cli.targets import add_targets, targeted
-from rollcall.cluster.control import retry
+from rollcall.cluster.submit.retrying import retry
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

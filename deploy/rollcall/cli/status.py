@@ -8,8 +8,8 @@ import json
 from rollcall.cli import job_text
 from rollcall.cli.targets import add_targets, targeted
 from rollcall.cli.watching import Progress
-from rollcall.cluster.outdated import with_outdated
-from rollcall.cluster.states import job_states
+from rollcall.cluster.state.outdated import with_outdated
+from rollcall.cluster.state.states import job_states
 
 _MOST_ROWS = 50
 

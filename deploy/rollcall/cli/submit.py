@@ -14,15 +14,15 @@ from rollcall.cli import queueing
 from rollcall.cli.findings import print_findings
 from rollcall.cli.repeats import Repeats, add_repeat_options
 from rollcall.cli.selection import add_selection_options, selection_from
-from rollcall.cluster.batching import batches_of, job_infos, refusals
-from rollcall.cluster.container import cache_folder, passed_variables
-from rollcall.cluster.control import RETRIED
-from rollcall.cluster.executors import sbatch_script
-from rollcall.cluster.gating import Gates
-from rollcall.cluster.ledger import Ledger
-from rollcall.cluster.resources import Site
-from rollcall.cluster.store import Store
-from rollcall.cluster.submission import WITHOUT_RESULT, Submission, new_folder
+from rollcall.cluster.host.site import Site
+from rollcall.cluster.images.container import cache_folder, passed_variables
+from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.store import Store
+from rollcall.cluster.submit.batching import batches_of, job_infos, refusals
+from rollcall.cluster.submit.executors import sbatch_script
+from rollcall.cluster.submit.gating import Gates
+from rollcall.cluster.submit.retrying import RETRIED
+from rollcall.cluster.submit.submission import WITHOUT_RESULT, Submission, new_folder
 from rollcall.spec import UserError
 from rollcall.sweep.changes import Comparer
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import sys
 
-from rollcall.cluster.ledger import JobInfo, Ledger
-from rollcall.cluster.store import Store
+from rollcall.cluster.state.ledger import JobInfo, Ledger
+from rollcall.cluster.state.store import Store
 
 
 def add_targets(parser: argparse.ArgumentParser) -> None:

@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from rollcall.cli import job_text
-from rollcall.cluster.ledger import JobInfo, Ledger
-from rollcall.cluster.slurm import SlurmError
-from rollcall.cluster.states import JobState, job_states
-from rollcall.cluster.tails import Follower, parse_metrics, tail
+from rollcall.cluster.host.slurm import SlurmError
+from rollcall.cluster.host.tails import Follower, parse_metrics, tail
+from rollcall.cluster.state.ledger import JobInfo, Ledger
+from rollcall.cluster.state.states import JobState, job_states
 from rollcall.wording import printable
 
 MOST_FOLLOWED = 8  # more jobs than this are told of by counts, not by steps

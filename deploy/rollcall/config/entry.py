@@ -12,7 +12,7 @@ from rollcall.config.document import Document
 from rollcall.config.problem import Place
 from rollcall.config.schema import settings_group, source
 from rollcall.config.validation import ValuePath
-from rollcall.spec.slips import nearest
+from rollcall.spec.typos import nearest
 
 TEXT_FIELDS = ("image", "model", "model-prefix", "runner", "precision", "framework")
 OLD_SPELLING = "seq-len-configs"

@@ -18,8 +18,8 @@ from rollcall.config.scalars import plain_value
 from rollcall.config.surrogates import events_of
 from rollcall.config.syntax import MAX_DEPTH, TOO_DEEP, conflict_markers, explain_syntax_error, undecodable
 from rollcall.config.tree import MAX_FILE_BYTES
-from rollcall.spec.slips import did_you_mean
 from rollcall.spec.text import decode
+from rollcall.spec.typos import did_you_mean
 
 MAX_ALIASED_VALUES = 250_000  # a long text counts once more for each 100 characters
 

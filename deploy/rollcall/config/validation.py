@@ -14,7 +14,7 @@ from rollcall.config.other_names import our_name
 from rollcall.config.problem import Place, Problem, listing
 from rollcall.config.scalars import coerce
 from rollcall.config.schema import Schema, file_schema
-from rollcall.spec.slips import nearest
+from rollcall.spec.typos import nearest
 
 ValuePath = tuple[Any, ...]
 

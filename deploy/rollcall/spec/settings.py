@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Literal
 
 from rollcall.spec.typed import Typed
 
-
 RlDataLongPrompts = Literal["drop"]
 
 
@@ -328,7 +327,7 @@ class RunnerSettings(Typed):
     env: Sequence[str] = ()
     private_network: bool = True
     monitoring: RunnerMonitoring | None = None
-    sbatch: Mapping[str, Any] = {}  # noqa: RUF012 (a Mapping is read-only)
+    sbatch: Mapping[str, Any] = {}
     nested: ClassVar = {"monitoring": RunnerMonitoring}
 
 
@@ -336,7 +335,7 @@ class PolicySettings(Typed):
     model_prefixes: Sequence[str] = ()
     registries: Sequence[str] = ()
     watched_files: Sequence[str] = ()
-    severities: Mapping[str, Any] = {}  # noqa: RUF012 (a Mapping is read-only)
+    severities: Mapping[str, Any] = {}
     default_branch: str | None = None
 
 

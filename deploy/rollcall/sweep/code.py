@@ -13,7 +13,7 @@ from rollcall.config.paths import kit_dir
 def kit_files() -> dict[str, Path]:
     """The code that runs inside a job, by its path on PYTHONPATH. None of it is imported here."""
     own = Path(__file__).parent.parent
-    shared = [own / "__init__.py", *sorted(own.glob("spec/*.py"))]
+    shared = [own / "__init__.py", *sorted([*own.glob("spec/*.py"), *own.glob("fit/*.py")])]
     files = {path.relative_to(own.parent).as_posix(): path for path in shared}
     for package in ("rollcall_runner", "rollcall_kernels"):
         found = importlib.util.find_spec(package)

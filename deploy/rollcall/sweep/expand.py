@@ -14,8 +14,8 @@ from rollcall.config.problem import Place, Problem
 from rollcall.config.project import Project
 from rollcall.config.runner import Runner
 from rollcall.config.schema import declared_settings
+from rollcall.fit.serving_limits import server_ranks
 from rollcall.spec.algorithms import ALGORITHMS
-from rollcall.spec.serving_limits import server_ranks
 from rollcall.sweep import axes
 from rollcall.sweep.axes import Settings
 

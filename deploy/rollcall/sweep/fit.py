@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.config.runner import Runner
+from rollcall.fit.limits import unsupported_model
+from rollcall.fit.memory import GIB, Memory, Terms
+from rollcall.fit.model_shape import ModelShape
 from rollcall.registry.model_configs import folder_config, hub_config
 from rollcall.registry.resolved import Resolved
-from rollcall.spec.limits import unsupported_model
-from rollcall.spec.memory import GIB, Memory, Terms
-from rollcall.spec.model_shape import ModelShape
 from rollcall.spec.settings import RlKey, RlSettings
 from rollcall.sweep.axes import flatten
 from rollcall.sweep.sources import hub_model, local_path

@@ -10,7 +10,7 @@ from rollcall.config.reader import read_document
 from rollcall.config.schema import file_schema
 from rollcall.config.validation import validate
 from rollcall.spec import UserError
-from rollcall.spec.slips import did_you_mean
+from rollcall.spec.typos import did_you_mean
 from rollcall.sweep.axes import Settings, merge
 
 _CONCURRENCY = ("conc-list", "conc-start", "conc-end")

@@ -14,7 +14,7 @@ from rollcall.config.problem import listing
 from rollcall.config.project import Project
 from rollcall.config.scalars import coerce
 from rollcall.spec import UserError
-from rollcall.spec.slips import did_you_mean
+from rollcall.spec.typos import did_you_mean
 from rollcall.sweep.axes import flatten
 from rollcall.sweep.expand import Point, expand
 from rollcall.sweep.overrides import read_overrides

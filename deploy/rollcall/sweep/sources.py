@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from rollcall.config.entry import DATA_SOURCES, mappings_at
+from rollcall.fit.data_files import names_a_file
 from rollcall.registry.resolved import HubRepo
-from rollcall.spec.data_files import names_a_file
 from rollcall.sweep.axes import Settings
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from rollcall.spec import JobSpec, RunFolder, write_atomically
 from rollcall.spec.claims import require_claim
 from rollcall.spec.serving import ServingSummary
-from rollcall_runner.errors import JobError
+from rollcall_runner.runtime.errors import JobError
 
 RESULT_NAME = "result"
 _NEEDED = ("completed", "output_throughput", "median_tpot_ms")

@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 from prometheus_client.parser import text_string_to_metric_families
 
 from rollcall.spec import write_atomically
-from rollcall_runner.errors import JobError
-from rollcall_runner.private_network import ServerConnection
+from rollcall_runner.runtime.errors import JobError
+from rollcall_runner.runtime.private_network import ServerConnection
 
 THRESHOLD = 0.3  # the router's default: it follows a prefix that is more than this share of the prompt
 _MATCH = re.compile(rb"Cache match for model .*?: matched_chars=(\d+), input_chars=(\d+)")

@@ -11,15 +11,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from rollcall.fit.serving_limits import fixed_positions
 from rollcall.spec import JobSpec, RunFolder
-from rollcall.spec.serving_limits import fixed_positions
 from rollcall_runner.bench.bench_result import RESULT_NAME, record_result, result_folder
 from rollcall_runner.bench.program import run_program
 from rollcall_runner.bench.script import SPARE_POSITIONS
 from rollcall_runner.bench.servers import SERVED_NAME, start_servers
-from rollcall_runner.model_files import fetch_draft_model, fetch_model
-from rollcall_runner.model_view import model_view
-from rollcall_runner.rollout.vllm_server import vllm_command
+from rollcall_runner.models.files import fetch_draft_model, fetch_model
+from rollcall_runner.models.view import model_view
+from rollcall_runner.rollout.vllm.server import vllm_command
 
 log = logging.getLogger(__name__)
 _REQUESTS_PER_CONC = 10  # this and the next are InferenceX's

@@ -9,8 +9,8 @@ from rollcall.spec import JobSpec, RunFolder
 from rollcall_runner.bench.fixed_lengths import run_fixed_lengths
 from rollcall_runner.bench.replay import run_replay
 from rollcall_runner.bench.script import run_script
-from rollcall_runner.node import Rendezvous
-from rollcall_runner.rollout.ports import LOOPBACK
+from rollcall_runner.runtime.node import Rendezvous
+from rollcall_runner.runtime.ports import LOOPBACK
 
 
 def run_benchmark(

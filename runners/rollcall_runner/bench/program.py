@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from rollcall_runner.errors import ChildDied
-from rollcall_runner.rollout.child_process import ChildProcess
+from rollcall_runner.runtime.child_process import ChildProcess
+from rollcall_runner.runtime.errors import ChildDied
 
 
 def run_program(name: str, argv: Sequence[str], environment: Mapping[str, str], log: Path) -> None:

@@ -22,14 +22,14 @@ from rollcall_runner.bench.cache_counters import hit_rates, read_counters
 from rollcall_runner.bench.replay_client import Reply, Request, completion_body, send_sessions
 from rollcall_runner.bench.servers import ROUTER_LOG, SERVED_NAME, start_router, start_servers
 from rollcall_runner.bench.sessions import SessionSource, as_sessions, session_prompts
-from rollcall_runner.errors import JobError
-from rollcall_runner.model_files import fetch_model
-from rollcall_runner.model_view import model_view
-from rollcall_runner.rl import final_answer
-from rollcall_runner.rl.chat_files import load_chat
-from rollcall_runner.rl.dataset import load_problems
-from rollcall_runner.rl.prompts import Prompt
-from rollcall_runner.rl.rewards import Reward, load_reward, score
+from rollcall_runner.models.files import fetch_model
+from rollcall_runner.models.view import model_view
+from rollcall_runner.runtime.errors import JobError
+from rollcall_runner.tasks.chat.loading import load_chat
+from rollcall_runner.tasks.data.dataset import load_problems
+from rollcall_runner.tasks.prompts import Prompt
+from rollcall_runner.tasks.rewards import final_answer
+from rollcall_runner.tasks.rewards.scoring import Reward, load_reward, score
 
 log = logging.getLogger(__name__)
 Body = dict[str, Any]

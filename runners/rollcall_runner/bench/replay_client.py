@@ -12,8 +12,8 @@ from typing import Any
 
 import aiohttp
 
-from rollcall_runner.private_network import tcp_socket
 from rollcall_runner.rollout.router import SESSION_HEADER
+from rollcall_runner.runtime.private_network import tcp_socket
 
 _SILENCE_S = 600
 

@@ -8,8 +8,8 @@ import socket
 from pathlib import Path
 from typing import Any
 
+from rollcall.fit.serving_limits import POOLS
 from rollcall.spec import JobSpec, RunFolder, UserError
-from rollcall.spec.serving_limits import POOLS
 from rollcall_runner.bench.bench_result import RESULT_NAME, record_result, result_folder
 from rollcall_runner.bench.program import run_beside, run_program
 from rollcall_runner.bench.script_check import check_script

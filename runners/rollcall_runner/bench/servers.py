@@ -12,7 +12,7 @@ from pathlib import Path
 from rollcall.spec import JobSpec, RunFolder
 from rollcall_runner.bench.cache_counters import LOG_MATCHES, THRESHOLD
 from rollcall_runner.rollout.router import Router
-from rollcall_runner.rollout.vllm_server import VllmServer
+from rollcall_runner.rollout.vllm.server import VllmServer
 from rollcall_runner.telemetry.prometheus import EngineCollector, RouterCollector, exported
 
 SERVED_NAME = "model"
@@ -32,7 +32,7 @@ def start_servers(
     common = [
         *("--served-model-name", SERVED_NAME, "--dtype", _DTYPES.get(spec.precision, "auto")),
         *("--gpu-memory-utilization", str(share), "--disable-uvicorn-access-log"),
-        *("--worker-extension-cls", "rollcall_runner.rollout.vllm_private.PrivateWorker"),
+        *("--worker-extension-cls", "rollcall_runner.rollout.vllm.private.PrivateWorker"),
         *(["--enforce-eager"] if options.get("enforce-eager") else []),
         *options.get("extra-args", ()),
     ]

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from rollcall.fit.serving_limits import fixed_positions
 from rollcall.spec import UserError
-from rollcall.spec.serving_limits import fixed_positions
-from rollcall_runner.model_files import read_config
-from rollcall_runner.rl.chat import Chat
-from rollcall_runner.rl.chat_files import auto_tokenizer
-from rollcall_runner.rl.dataset import DataSource, Problem
-from rollcall_runner.rl.prompts import Prompt, tokenize
+from rollcall_runner.models.files import read_config
 from rollcall_runner.settings import pick
+from rollcall_runner.tasks.chat.codec import Chat
+from rollcall_runner.tasks.chat.loading import auto_tokenizer
+from rollcall_runner.tasks.data.dataset import DataSource, Problem
+from rollcall_runner.tasks.prompts import Prompt, tokenize
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Prompts, rewards, advantages and the loop that joins rollout and training."""
+"""Runs the `rl` scenario: the loop, and its stream of samples."""

@@ -11,15 +11,15 @@ from dataclasses import dataclass
 
 from rollcall.spec import UserError
 from rollcall.spec.settings import RlOnFailure
-from rollcall_runner.rl.chat import Chat, TemplateRefuses
-from rollcall_runner.rl.dataset import Problem
-from rollcall_runner.rl.environments import Environment, Instance
-from rollcall_runner.rl.final_answer import Reply
-from rollcall_runner.rl.messages import Messages
-from rollcall_runner.rl.prompts import Prompt
-from rollcall_runner.rl.rewards import Reward, score
-from rollcall_runner.rl.user_code import UserCodeFailed
 from rollcall_runner.rollout.engine import Completion, Connection, Request, Sampling
+from rollcall_runner.tasks.chat.codec import Chat, TemplateRefuses
+from rollcall_runner.tasks.data.dataset import Problem
+from rollcall_runner.tasks.data.messages import Messages
+from rollcall_runner.tasks.environments import Environment, Instance
+from rollcall_runner.tasks.prompts import Prompt
+from rollcall_runner.tasks.rewards.final_answer import Reply
+from rollcall_runner.tasks.rewards.scoring import Reward, score
+from rollcall_runner.tasks.user_code import UserCodeFailed
 from rollcall_runner.training.sample import Sample
 
 Ask = Callable[[int], Awaitable[Reply]]  # has the model reply, in at most so many tokens

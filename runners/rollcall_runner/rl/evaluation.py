@@ -11,8 +11,8 @@ from rollcall.spec.settings import RlSettings
 from rollcall_runner.rl.advantages import mean_reward
 from rollcall_runner.rl.episodes import Task
 from rollcall_runner.rl.producer import Producer
-from rollcall_runner.rl.prompts import Prompt
 from rollcall_runner.rl.sample_files import SampleFiles
+from rollcall_runner.tasks.prompts import Prompt
 
 log = logging.getLogger(__name__)
 

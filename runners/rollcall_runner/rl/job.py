@@ -10,12 +10,10 @@ from typing import Any
 
 import torch
 
+from rollcall.fit.dynamo_limits import DYNAMO
 from rollcall.spec import JobSpec, RunFolder
-from rollcall.spec.dynamo_limits import DYNAMO
-from rollcall_runner.hardware import DTYPES, avoid_fragmentation, usable_precision
-from rollcall_runner.interrupts import TimeWarning
+from rollcall_runner.kernel_check.fixed_samples import try_both_paths
 from rollcall_runner.rl.evaluation import Evaluation
-from rollcall_runner.rl.fixed_samples import try_both_paths
 from rollcall_runner.rl.loop import Loop
 from rollcall_runner.rl.producer import Producer
 from rollcall_runner.rl.progress import Progress
@@ -24,11 +22,13 @@ from rollcall_runner.rl.step_log import StepLog
 from rollcall_runner.rl.stream import SampleStream
 from rollcall_runner.rl.summary import summarize
 from rollcall_runner.rl.workload import prepare_workload
-from rollcall_runner.rollout.dynamo_engine import start_dynamo
+from rollcall_runner.rollout.dynamo.engine import start_dynamo
 from rollcall_runner.rollout.engine import Engine
-from rollcall_runner.rollout.routed_engine import RoutedEngine
 from rollcall_runner.rollout.start import Folders, estimate_memory, place, start_engine
-from rollcall_runner.team import Team
+from rollcall_runner.rollout.vllm.routed_engine import RoutedEngine
+from rollcall_runner.runtime.hardware import DTYPES, avoid_fragmentation, usable_precision
+from rollcall_runner.runtime.interrupts import TimeWarning
+from rollcall_runner.runtime.team import Team
 from rollcall_runner.telemetry.monitor import Monitor
 from rollcall_runner.training.checkpoint_files import newest_whole
 from rollcall_runner.training.checkpoints import Checkpoints

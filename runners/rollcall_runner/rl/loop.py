@@ -11,7 +11,7 @@ from rollcall_runner.rl.progress import Progress
 from rollcall_runner.rl.step_log import StepLog
 from rollcall_runner.rl.stream import SampleStream
 from rollcall_runner.rollout.placement import Placement
-from rollcall_runner.setbacks import Halted
+from rollcall_runner.runtime.setbacks import Halted
 from rollcall_runner.telemetry.timing import StepClock
 
 

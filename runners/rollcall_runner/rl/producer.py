@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 
 from rollcall_runner.rl.advantages import give_advantages
 from rollcall_runner.rl.episodes import Episodes, Exiting, Task
-from rollcall_runner.rl.prompts import Prompt
-from rollcall_runner.rollout.child_process import deaths_interrupt
 from rollcall_runner.rollout.client import few_collections
 from rollcall_runner.rollout.engine import Engine
-from rollcall_runner.setbacks import Setback
-from rollcall_runner.team import Team
+from rollcall_runner.runtime.child_process import deaths_interrupt
+from rollcall_runner.runtime.setbacks import Setback
+from rollcall_runner.runtime.team import Team
+from rollcall_runner.tasks.prompts import Prompt
 from rollcall_runner.training.sample import Group, Sample
 
 T = TypeVar("T")

@@ -7,12 +7,12 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from rollcall_runner.errors import JobError, NotFinite
-from rollcall_runner.interrupts import TimeWarning
 from rollcall_runner.rl.step_log import StepLog
 from rollcall_runner.rollout.placement import Placement
-from rollcall_runner.setbacks import Halted, setback_of
-from rollcall_runner.team import Team
+from rollcall_runner.runtime.errors import JobError, NotFinite
+from rollcall_runner.runtime.interrupts import TimeWarning
+from rollcall_runner.runtime.setbacks import Halted, setback_of
+from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.checkpoints import Checkpoints
 from rollcall_runner.training.sample import Sample
 from rollcall_runner.training.trainer import Trainer

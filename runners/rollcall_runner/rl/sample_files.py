@@ -9,7 +9,7 @@ from typing import Any
 from rollcall.spec import RunFolder, write_atomically
 from rollcall.spec.claims import require_claim
 from rollcall.spec.masking import own_masker
-from rollcall_runner.rl.prompts import Prompt
+from rollcall_runner.tasks.prompts import Prompt
 from rollcall_runner.training.sample import Group, Sample
 
 SAMPLES_VERSION = 1

@@ -7,7 +7,7 @@ from typing import Any
 
 from rollcall.spec import RunFolder
 from rollcall_runner.rl.sample_files import SampleFiles
-from rollcall_runner.team import Team
+from rollcall_runner.runtime.team import Team
 from rollcall_runner.telemetry.metrics import MetricsFile
 from rollcall_runner.telemetry.monitor import Monitor
 from rollcall_runner.training.checkpoint_files import METRICS_FILE, Checkpoint

@@ -10,7 +10,7 @@ from rollcall.spec.settings import RlSettings
 from rollcall_runner.rl.advantages import is_tied, mean_reward
 from rollcall_runner.rl.episodes import Task
 from rollcall_runner.rl.producer import Draw, Producer
-from rollcall_runner.rl.prompts import Prompt, PromptOrder
+from rollcall_runner.tasks.prompts import Prompt, PromptOrder
 from rollcall_runner.training.sample import Group
 
 

@@ -9,18 +9,18 @@ from pathlib import Path
 from rollcall.spec import JobSpec
 from rollcall.spec.algorithms import ALGORITHMS
 from rollcall.spec.settings import RlEval, RlSettings
-from rollcall_runner.model_files import fetch_model
-from rollcall_runner.model_view import model_view
-from rollcall_runner.rl.chat import Chat
-from rollcall_runner.rl.chat_files import load_chat, own_template
-from rollcall_runner.rl.dataset import Problem, data_sources, load_problems, local_file
-from rollcall_runner.rl.environments import load_environment
+from rollcall_runner.models.files import fetch_model
+from rollcall_runner.models.view import model_view
 from rollcall_runner.rl.episodes import Task
-from rollcall_runner.rl.prompt_sets import check_held_out, check_problems, prompt_sets
-from rollcall_runner.rl.prompts import Prompt
-from rollcall_runner.rl.rewards import load_reward
 from rollcall_runner.rollout.engine import Sampling
-from rollcall_runner.team import Team
+from rollcall_runner.runtime.team import Team
+from rollcall_runner.tasks.chat.codec import Chat
+from rollcall_runner.tasks.chat.loading import load_chat, own_template
+from rollcall_runner.tasks.data.dataset import Problem, data_sources, load_problems, local_file
+from rollcall_runner.tasks.environments import load_environment
+from rollcall_runner.tasks.prompt_sets import check_held_out, check_problems, prompt_sets
+from rollcall_runner.tasks.prompts import Prompt
+from rollcall_runner.tasks.rewards.scoring import load_reward
 
 log = logging.getLogger(__name__)
 

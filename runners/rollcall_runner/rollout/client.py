@@ -14,11 +14,11 @@ from typing import Any, Protocol
 import aiohttp
 import msgspec
 
-from rollcall_runner.errors import JobError
-from rollcall_runner.private_network import tcp_socket
 from rollcall_runner.rollout.engine import Completion, Request
 from rollcall_runner.rollout.replies import BadReply
 from rollcall_runner.rollout.router import SESSION_HEADER
+from rollcall_runner.runtime.errors import JobError
+from rollcall_runner.runtime.private_network import tcp_socket
 
 IN_FLIGHT = 4096
 _SPARE_FILES = 512

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from rollcall_runner.rollout.engine import Engine, NamedTensors
-from rollcall_runner.rollout.vllm_engine import VllmEngine
+from rollcall_runner.rollout.vllm.engine import VllmEngine
 
 
 class Offloadable(Protocol):
@@ -23,7 +23,7 @@ class Placement(Protocol):
         """Leave the engine ready to generate, with the trainer's newest weights."""
 
 
-class SideBySide:
+class Colocated:
     def __init__(self, engine: Engine, weights: Callable[[], NamedTensors]) -> None:
         self._engine = engine
         self._weights = weights
@@ -35,7 +35,7 @@ class SideBySide:
         self._engine.load_weights(self._weights())
 
 
-class InTurns:
+class Offloading:
     """It starts at the trainer's turn. Only during a sync are two things resident: the two copies of the weights."""
 
     def __init__(self, engine: VllmEngine, trainer: Offloadable) -> None:

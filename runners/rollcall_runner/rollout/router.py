@@ -14,9 +14,9 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from rollcall.spec import UserError
-from rollcall_runner.private_network import ServerConnection
-from rollcall_runner.rollout.child_process import ChildProcess
-from rollcall_runner.rollout.ports import LOOPBACK, reserved_port
+from rollcall_runner.runtime.child_process import ChildProcess
+from rollcall_runner.runtime.ports import LOOPBACK, reserved_port
+from rollcall_runner.runtime.private_network import ServerConnection
 
 log = logging.getLogger(__name__)
 SESSION_HEADER = "X-Session-ID"

@@ -11,21 +11,21 @@ from typing import cast
 import torch
 from transformers import AutoConfig
 
-from rollcall.spec.memory import Memory
-from rollcall.spec.model_shape import ModelShape
+from rollcall.fit.memory import Memory
+from rollcall.fit.model_shape import ModelShape
 from rollcall.spec.settings import RlRollout, RlSettings
-from rollcall_runner.hf_weights import HfWeights
-from rollcall_runner.rollout.apart import EngineApart, TrainerApart, WeightLink
+from rollcall_runner.models.hf_weights import HfWeights
+from rollcall_runner.rollout.disaggregated import ReceivesWeights, SendsWeights, WeightLink
 from rollcall_runner.rollout.embedded import EmbeddedEngine
 from rollcall_runner.rollout.engine import Engine
-from rollcall_runner.rollout.placement import InTurns, Offloadable, Placement, SideBySide
-from rollcall_runner.rollout.routed_engine import RoutedEngine
+from rollcall_runner.rollout.placement import Colocated, Offloadable, Offloading, Placement
 from rollcall_runner.rollout.router import Router, check_installed
-from rollcall_runner.rollout.vllm_engine import VllmEngine
-from rollcall_runner.rollout.vllm_options import CONTROL_ROUTES_ON, rollout_arguments
-from rollcall_runner.rollout.vllm_server import VllmServer
+from rollcall_runner.rollout.vllm.engine import VllmEngine
+from rollcall_runner.rollout.vllm.options import CONTROL_ROUTES_ON, rollout_arguments
+from rollcall_runner.rollout.vllm.routed_engine import RoutedEngine
+from rollcall_runner.rollout.vllm.server import VllmServer
 from rollcall_runner.rollout.weight_bucket import bucket_bytes
-from rollcall_runner.team import Team
+from rollcall_runner.runtime.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -88,12 +88,12 @@ def _router(workers: list[str], rollout: RlRollout, logs: Path) -> Router:
 def place(team: Team, engine: Engine | None, trainer: Offloadable | None, model: Path, dtype: torch.dtype) -> Placement:
     if engine and trainer:
         in_turns = isinstance(engine, VllmEngine) and engine.sleeps
-        return InTurns(cast(VllmEngine, engine), trainer) if in_turns else SideBySide(engine, trainer.weights)
+        return Offloading(cast(VllmEngine, engine), trainer) if in_turns else Colocated(engine, trainer.weights)
     size = bucket_bytes(HfWeights(model).shapes.values(), dtype)
     if engine:
-        return EngineApart(WeightLink(team, size), engine)
+        return ReceivesWeights(WeightLink(team, size), engine)
     assert trainer
-    return TrainerApart(WeightLink(team, size) if team.is_first else None, trainer.weights)
+    return SendsWeights(WeightLink(team, size) if team.is_first else None, trainer.weights)
 
 
 def estimate_memory(team: Team, settings: RlSettings, dtype: torch.dtype, model: Path) -> Memory | None:

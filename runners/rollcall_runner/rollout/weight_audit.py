@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 
 import torch
 
-from rollcall_runner.errors import JobError
 from rollcall_runner.rollout.engine import NamedTensors
+from rollcall_runner.runtime.errors import JobError
 
 
 def complete_weights(weights: NamedTensors, expected: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from rollcall.spec.memory import BUCKET_BYTES
+from rollcall.fit.memory import BUCKET_BYTES
 from rollcall_runner.rollout.engine import NamedTensors
 
 _ALIGNMENT = 256
@@ -51,7 +51,7 @@ class WeightBucket:
         storage = torch.UntypedStorage._new_shared_cuda(torch.cuda.current_device(), *parts[1:])
         return cls(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
 
-    def fillings(self, weights: NamedTensors) -> Iterator[Layout]:
+    def buckets_of(self, weights: NamedTensors) -> Iterator[Layout]:
         """Fill the bucket again and again. The reader must be done with one filling before the next is asked for."""
         layout: Layout = []
         offset = 0

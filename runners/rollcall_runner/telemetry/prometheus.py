@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from rollcall.spec import JobSpec, RunFolder, write_atomically, write_json
-from rollcall_runner.private_network import ServerConnection
+from rollcall_runner.runtime.private_network import ServerConnection
 
 _ENGINE_PATIENCE_S = 5
 # Prometheus derives these from the totals.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rollcall_runner.team import Team
+from rollcall_runner.runtime.team import Team
 
 
 class StepClock:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rollcall.spec import RunFolder
 from rollcall.spec.claims import require_claim
-from rollcall_runner.team import Team
+from rollcall_runner.runtime.team import Team
 
 
 @contextmanager

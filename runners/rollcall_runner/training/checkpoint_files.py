@@ -14,8 +14,8 @@ from typing import Any
 
 from rollcall.spec import UserError
 from rollcall.spec.manifest import checksum, file_entry
-from rollcall_runner.no_pickles import load_metadata
-from rollcall_runner.team import Team
+from rollcall_runner.runtime.no_pickles import load_metadata
+from rollcall_runner.runtime.team import Team
 
 CHECKPOINT_VERSION = 2
 PROGRESS_FILE, METRICS_FILE = "progress.json", "metrics.jsonl"

@@ -12,8 +12,8 @@ from torch.distributed.checkpoint import CheckpointException
 
 from rollcall.spec import UserError, write_json
 from rollcall.spec.manifest import checksum
-from rollcall_runner.errors import JobError
-from rollcall_runner.no_pickles import restricted_unpickling
+from rollcall_runner.runtime.errors import JobError
+from rollcall_runner.runtime.no_pickles import restricted_unpickling
 from rollcall_runner.training.atomic_folder import atomic_folder, remove_folder
 from rollcall_runner.training.checkpoint_files import (
     CHECKPOINT_VERSION,

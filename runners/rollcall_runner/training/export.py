@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 from rollcall.spec import write_json
-from rollcall_runner.model_files import read_config
-from rollcall_runner.team import Team
+from rollcall_runner.models.files import read_config
+from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.atomic_folder import atomic_folder
 
 _DESCRIPTIONS = (

@@ -13,7 +13,7 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from rollcall.spec.algorithms import Objective
 from rollcall.spec.settings import RlSettings
 from rollcall_kernels import UnsupportedInput, backend_for, linear_grpo_loss, linear_logp
-from rollcall_runner.errors import JobError
+from rollcall_runner.runtime.errors import JobError
 from rollcall_runner.telemetry.kernel_counters import KernelCounters
 from rollcall_runner.telemetry.timing import DeviceTimer
 from rollcall_runner.training.batches import MicroBatch

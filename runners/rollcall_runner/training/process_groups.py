@@ -8,7 +8,7 @@ from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
-from rollcall_runner.team import Team
+from rollcall_runner.runtime.team import Team
 
 
 @functools.cache

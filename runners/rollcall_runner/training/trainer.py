@@ -11,14 +11,13 @@ from typing import Any
 import torch
 
 from rollcall.spec.settings import RlSettings
-from rollcall_runner.errors import NotFinite
-from rollcall_runner.team import Team
+from rollcall_runner.runtime.errors import NotFinite
+from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.batches import MicroBatch
 from rollcall_runner.training.logprobs import LogprobHead
 from rollcall_runner.training.loss import kl_estimate
-from rollcall_runner.training.model import Policy
+from rollcall_runner.training.model.policy import Policy
 from rollcall_runner.training.optimizer import Optimizer
-from rollcall_runner.training.path_trial import PathTrial
 from rollcall_runner.training.process_groups import process_groups
 from rollcall_runner.training.sample import Sample
 from rollcall_runner.training.shares import Bins, deal
@@ -30,28 +29,28 @@ class Trainer:
     def __init__(self, team: Team, folder: Path, dtype: torch.dtype, settings: RlSettings) -> None:
         self.team = team
         self.updates_begun = 0  # while it stays the same, so do the weights and the optimizer's state
-        self._settings = settings
+        self.settings = settings
         self._groups = groups = process_groups(team, settings.tp, settings.pp, settings.ep)
         self._replica_of_rank = team.gather(groups.dp.rank())
-        self._policy = Policy(folder, team.device, dtype, groups, settings.recompute)
+        self.policy = Policy(folder, team.device, dtype, groups, settings.recompute)
         self._reference = Policy(folder, team.device, dtype, groups, recompute=False) if settings.kl_coef else None
-        self._optimizer = Optimizer(self._policy.module, settings)
-        self._head = LogprobHead(settings, self._policy.vocabulary, team.device)
+        self.optimizer = Optimizer(self.policy.module, settings)
+        self._head = LogprobHead(settings, self.policy.vocabulary, team.device)
         # Losses and log-probs arise on the last stage, alike on each of its tensor-parallel ranks.
-        self._reports = self._policy.module.post_process and groups.tp.rank() == 0
+        self._reports = self.policy.module.post_process and groups.tp.rank() == 0
         self.counters = self._head.counters
         self.logp_backend = self._head.backend(like=torch.empty(8, 64, dtype=dtype, device=team.device))
 
     def update(self, samples: list[Sample]) -> dict[str, float]:
         """Makes one optimizer update for each global batch that has a gradient. Only the first rank's samples count."""
-        shares = deal(samples, self._settings, self._groups.dp.size()) if self.team.is_first else []
+        shares = deal(samples, self.settings, self._groups.dp.size()) if self.team.is_first else []
         share = self.team.scatter(shares, self._replica_of_rank)
         updates, idle = list(map(self._packed, share.updates)), self._packed(share.forward_only)
         everything = idle + [batch for batches in updates for batch in batches]
 
         # The first update finds its old log-probs on the way, since it is on-policy.
         early = idle + [batch for batches in updates[1:] for batch in batches]
-        for batch, logprobs in zip(early, self._policy.run(early, self._head.logprobs), strict=False):
+        for batch, logprobs in zip(early, self.policy.run(early, self._head.logprobs), strict=False):
             batch.old_logprobs = logprobs
         if self._reference:
             for batch, logprobs in zip(everything, self._reference.run(everything, self._head.logprobs), strict=False):
@@ -68,43 +67,40 @@ class Trainer:
     def logprobs(self, samples: list[Sample]) -> torch.Tensor:
         """Gives the log-probs of all their generated tokens, computed as one micro-batch."""
         batch = MicroBatch.of(samples, self.team.device, self._groups.tp.size())
-        outputs = self._policy.run([batch], self._head.logprobs)
+        outputs = self.policy.run([batch], self._head.logprobs)
         return self.from_last_stage([output.cpu() for output in outputs])[0]
-
-    def path_trial(self) -> PathTrial:
-        return PathTrial(self.team, self._policy, self._optimizer, self._settings)
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole tensors under their Hugging Face names, valid until the next update. All ranks must read along."""
-        return self._policy.weights.whole_tensors()
+        return self.policy.weights.whole_tensors()
 
     def gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
         """As `weights`, from the last update."""
-        self._optimizer.gather_gradients()
-        return self._policy.weights.whole_tensors(gradients=True)
+        self.optimizer.gather_gradients()
+        return self.policy.weights.whole_tensors(gradients=True)
 
     def from_last_stage(self, value: Any) -> Any:
         return self.team.gather(value)[-1]
 
     def sharded_state(self, loading: bool = False) -> dict[str, Any]:
         metadata = {"distrib_optim_sharding_type": "dp_reshardable", "dp_cp_group": self._groups.dp_cp}
-        state = {"model": self._policy.module.sharded_state_dict(metadata=metadata)}
-        return state | {"optimizer": self._optimizer.sharded_state(state, loading, metadata)}
+        state = {"model": self.policy.module.sharded_state_dict(metadata=metadata)}
+        return state | {"optimizer": self.optimizer.sharded_state(state, loading, metadata)}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self._policy.module.load_state_dict(state["model"])
-        self._optimizer.load_state(state["optimizer"])
+        self.policy.module.load_state_dict(state["model"])
+        self.optimizer.load_state(state["optimizer"])
 
     def offload_all_but_weights(self) -> None:
         if self._reference:
             self._reference.module.cpu()
-        self._optimizer.offload_all_but_weights()
+        self.optimizer.offload_all_but_weights()
 
     def offload_weights(self) -> None:
-        self._optimizer.offload_weights()
+        self.optimizer.offload_weights()
 
     def reload(self) -> None:
-        self._optimizer.reload()
+        self.optimizer.reload()
         if self._reference:
             self._reference.module.to(self.team.device)
 
@@ -112,13 +108,13 @@ class Trainer:
         return [MicroBatch.of(samples, self.team.device, self._groups.tp.size()) for samples in bins]
 
     def _optimize(self, batches: list[MicroBatch]) -> tuple[float, float]:
-        self._optimizer.zero_gradients()
-        losses = self._policy.run(batches, self._head.loss, trained=self._optimizer.wrapped)
-        loss, gradient = self._summed([float(sum(losses)) if self._reports else 0.0, self._optimizer.gradient_sum()])
+        self.optimizer.zero_gradients()
+        losses = self.policy.run(batches, self._head.loss, trained=self.optimizer.wrapped)
+        loss, gradient = self._summed([float(sum(losses)) if self._reports else 0.0, self.optimizer.gradient_sum()])
         if not math.isfinite(loss + gradient):
             raise NotFinite(f"the loss ({loss}) or its gradient is not finite, so no update was made. {_ADVICE}")
         self.updates_begun += 1
-        return loss, self._optimizer.step()
+        return loss, self.optimizer.step()
 
     def _logprob_metrics(self, batches: list[MicroBatch]) -> dict[str, float]:
         sums = torch.zeros(5, dtype=torch.float64, device=self.team.device)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from rollcall.checks.context import Context
 from rollcall.config.problem import BLOCKING, Problem, listing
-from rollcall.spec.slips import nearest
+from rollcall.spec.typos import nearest
 
 SEVERITY = BLOCKING
 WHY = "A job that waits for itself, or for nothing that exists, never starts."

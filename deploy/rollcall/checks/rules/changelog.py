@@ -10,7 +10,7 @@ from rollcall.checks.changes import REMOVED, unrecorded_changes
 from rollcall.checks.context import Context
 from rollcall.config.changelog import ChangelogEntry
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem, listing
-from rollcall.spec.slips import nearest
+from rollcall.spec.typos import nearest
 
 SEVERITY = BLOCKING
 WHY = "The changelog says why results moved, and tells `--changed` what to run."

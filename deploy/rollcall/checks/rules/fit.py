@@ -10,8 +10,8 @@ from rollcall.checks.context import Context
 from rollcall.checks.rules import topology
 from rollcall.config.entry import Entry
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
-from rollcall.spec.limits import Refusal, unsupported_model, unsupported_training
-from rollcall.spec.serving_limits import unservable_model
+from rollcall.fit.limits import Refusal, unsupported_model, unsupported_training
+from rollcall.fit.serving_limits import unservable_model
 from rollcall.spec.settings import RlSettings
 from rollcall.spec.text import encoding_of
 from rollcall.sweep.expand import Point

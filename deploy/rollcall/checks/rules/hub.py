@@ -10,7 +10,7 @@ from rollcall.checks.context import Context
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
 from rollcall.registry.answer import FOUND, MISSING, PRIVATE, UNREACHABLE
 from rollcall.registry.resolved import HubRepo
-from rollcall.spec.slips import did_you_mean
+from rollcall.spec.typos import did_you_mean
 from rollcall.sweep.sources import data_sources, hub_dataset, hub_model
 
 if TYPE_CHECKING:

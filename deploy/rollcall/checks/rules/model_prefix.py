@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from rollcall.checks.context import Context
 from rollcall.config.entry import Entry
 from rollcall.config.problem import BLOCKING, WARNING, Problem, listing
-from rollcall.spec.slips import nearest
+from rollcall.spec.typos import nearest
 
 SEVERITY = BLOCKING
 WHY = "Results are grouped, and scripts found, by the key and the prefix: a wrong one files a run under another name."

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rollcall.checks.context import Context
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
-from rollcall.spec.data_files import meant_file, names_a_file
+from rollcall.fit.data_files import meant_file, names_a_file
 from rollcall.sweep.expand import Point
 from rollcall.sweep.sources import data_sources
 
@@ -45,7 +45,7 @@ def _data_file(context: Context, _: str, path: str, place: Place) -> Iterator[Pr
 
 
 def _module(context: Context, part: str, name: str, place: Place) -> Iterator[Problem]:
-    from rollcall.spec.user_modules import Mistake, NoModule, check_environment, check_reward
+    from rollcall.fit.user_modules import Mistake, NoModule, check_environment, check_reward
 
     judge = check_reward if part == "reward" else check_environment
     try:

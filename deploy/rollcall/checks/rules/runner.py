@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from rollcall.checks.context import Context
 from rollcall.config.problem import BLOCKING, INFO, WARNING, Problem
-from rollcall.spec.slips import nearest
+from rollcall.spec.typos import nearest
 
 SEVERITY = WARNING
 WHY = "Without a runner, nothing says where the job runs or how it is started."

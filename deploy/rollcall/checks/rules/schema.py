@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from rollcall.checks.context import Context
 from rollcall.checks.rules import RULES
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem, listing
-from rollcall.spec.slips import nearest
+from rollcall.spec.typos import nearest
 
 SEVERITY = BLOCKING
 WHY = "A file that is misread runs other jobs than its author meant, or none."

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rollcall.checks.context import Context
 from rollcall.config.problem import BLOCKING, Problem
-from rollcall.spec.serving_limits import server_ranks
+from rollcall.fit.serving_limits import server_ranks
 from rollcall.sweep.expand import Point
 
 SEVERITY = BLOCKING

@@ -1,0 +1,86 @@
+"""The imported images and overlays of a project's cache folders: filling them ahead, listing and pruning them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from rollcall.cluster.host.once import remove
+from rollcall.cluster.host.records import names_in, read_record
+from rollcall.cluster.images.container import Container, cache_folder, container_of, enroot_reference
+from rollcall.cluster.state import kit
+from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.states import job_states
+from rollcall.cluster.state.store import Store
+from rollcall.config.project import Project
+from rollcall.sweep.job import Job
+
+
+class Cached(NamedTuple):
+    kind: str  # image or overlay
+    path: Path
+    image: str
+    arch: str
+    bytes: int
+    used: bool
+
+
+def containers_of(project: Path, jobs: list[Job]) -> list[Container]:
+    """One for each digest, architecture and cache folder."""
+    store = Store.of_project(project)
+    wanted = {(job.image, job.spec.image_digest, job.runner) for job in jobs}
+    containers = [
+        Container(
+            enroot_reference(image, digest),
+            runner,
+            kit.launcher_script(project, runner),
+            kit.kit_file(project, kit.OVERLAY_LOCK),
+            cache_folder(store, project, runner),
+        )
+        for image, digest, runner in wanted
+        if image and digest and runner
+    ]
+    return list({each.squash_file: each for each in sorted(containers, key=lambda each: each.runner.name)}.values())
+
+
+def cache_folders(project: Project) -> list[Path]:
+    store = Store.of_project(project.root)
+    return sorted({store.cache, *(cache_folder(store, project.root, runner) for runner in project.runners.values())})
+
+
+def cached(project: Project, planned: list[Job]) -> list[Cached]:
+    """An item is used if a job of today's configs, or a pending or running one, needs it."""
+    needed = [*containers_of(project.root, planned), *_of_active_jobs(Store.of_project(project.root))]
+    used = {path for container in needed for path in (container.squash_file, container.overlay)}
+    found = []
+    for cache in cache_folders(project):
+        images = [("image", path, path.stem) for path in sorted((cache / "images").glob("[!.]*.sqsh"))]
+        overlays = [cache / "overlays" / name for name in sorted(names_in(cache / "overlays"))]
+        for kind, path, name in [*images, *(("overlay", path, path.name.rpartition("-")[0]) for path in overlays)]:
+            image = (read_record(cache / "images" / f"{name}.json") or {}).get("image", name)
+            found.append(Cached(kind, path, image, name.rpartition("-")[2], _size(path), path in used))
+    return found
+
+
+def prune(item: Cached) -> None:
+    # Renamed first: a job must never find half an overlay.
+    doomed = item.path.with_name(f".{item.path.name}.{os.urandom(4).hex()}.partial")
+    item.path.rename(doomed)
+    remove(doomed)
+    if item.kind == "image":
+        remove(item.path.with_suffix(".json"))
+        remove(item.path.parents[1] / "homes" / item.path.stem)
+
+
+def _of_active_jobs(store: Store) -> Iterator[Container]:
+    ledger = Ledger(store)
+    states = job_states(ledger, list(ledger.jobs.values()))
+    for claim in {ledger.claims[state.job.id][0] for state in states if state.active}:
+        batch = claim.folder.read()
+        yield from (container_of(store, batch, image) for image in batch.images)
+
+
+def _size(path: Path) -> int:
+    return sum(file.lstat().st_size for file in path.rglob("*")) if path.is_dir() else path.stat().st_size

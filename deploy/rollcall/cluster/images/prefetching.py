@@ -1,0 +1,50 @@
+"""Fills HF_HOME with jobs' models and data ahead, for nodes without internet.
+
+The runner does it, in the job's image: the login node lacks the libraries, whose caches differ between versions.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from rollcall.cluster.host.children import Command
+from rollcall.cluster.images.cache import containers_of
+from rollcall.cluster.images.container import RUNNER_VARIABLES
+from rollcall.cluster.images.preparation import Worker
+from rollcall.cluster.state.snapshot import Snapshot
+from rollcall.cluster.state.store import Store
+from rollcall.sweep.job import Job
+
+
+def with_distinct_inputs(jobs: list[Job]) -> list[Job]:
+    def inputs(job: Job) -> str:
+        spec, settings = job.spec, job.spec.settings
+        data = [settings.get("data"), settings.get("eval", {}).get("data")]
+        return json.dumps([spec.model, spec.model_revision, spec.image, *data])
+
+    return list({inputs(job): job for job in jobs if "script" not in job.spec.settings}.values())
+
+
+def prefetch(project: Path, job: Job, worker: Worker) -> str | None:
+    """What went wrong, if anything. The job's image and overlay must be ready."""
+    store = Store.of_project(project)
+    store.cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=store.cache, prefix=".prefetch-") as scratch:
+        spec, file = dataclasses.replace(job.spec, gpus=0), Path(scratch, "spec.json")
+        spec.write(file)
+        arguments = ["-m", "rollcall_runner.prefetch", str(file)]
+        command = Command([sys.executable, *arguments], {**os.environ, **RUNNER_VARIABLES})
+        for container in containers_of(project, [job]):
+            if not container.is_ready:
+                return "Its image is not ready for this machine."
+            snapshot = Snapshot(store, project, [], [])
+            snapshot.take()
+            visible = [project, snapshot.folder.root]
+            command = container.runner_command(spec, Path(scratch), snapshot.folder.code, visible, arguments)
+        status, output = worker.execute(command)
+    return "\n".join(output.strip().splitlines()[-8:]) if status else None

@@ -1,0 +1,74 @@
+"""Imports an image and builds its overlay, each once."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from rollcall.cluster.host.children import Command, run_to_the_end
+from rollcall.cluster.host.once import BuildFailed, build_once
+from rollcall.cluster.host.records import replace_record
+from rollcall.cluster.images.container import Container
+from rollcall.cluster.state.failures import Failure, failure
+
+_CONTAINER_ERROR = re.compile(r"^\[ERROR\]|^enroot-\w+: |pyxis: |^srun: unrecognized|: not found$", re.MULTILINE)
+
+
+class Worker(Protocol):
+    def announce(self, stage: str) -> None: ...
+
+    def pause(self) -> None: ...
+
+    def execute(self, command: Command) -> tuple[int, str]:
+        """The exit status and the end of the output."""
+
+
+class LogWorker:
+    """Prepares outside any job, with the output going to a file."""
+
+    def __init__(self, log: Path, announce: Callable[[str], None] = lambda stage: None) -> None:
+        self._log, self._announce = log, announce
+
+    def announce(self, stage: str) -> None:
+        self._announce(stage)
+
+    def pause(self) -> None:
+        time.sleep(0.5)
+
+    def execute(self, command: Command) -> tuple[int, str]:
+        return run_to_the_end(command, self._log.parent, self._log, lambda _: None)
+
+
+def prepare(container: Container, worker: Worker, with_overlay: bool = True) -> Failure | None:
+    def run(command: Command) -> None:
+        status, output = worker.execute(command)
+        if status:
+            raise BuildFailed(output[-4000:])
+
+    def import_image(partial: Path) -> None:
+        run(container.import_command(partial))
+        if not partial.exists():
+            raise BuildFailed("The launcher's `import` succeeded, but wrote nothing to $SQUASH_FILE.")
+        replace_record(container.squash_file.with_suffix(".json"), {"image": container.reference})
+
+    def install_overlay(partial: Path) -> None:
+        partial.mkdir()
+        run(container.overlay_command(partial))
+
+    steps: list[tuple[str, str, Path, Callable[[Path], None]]] = [
+        ("import", "importing the image", container.squash_file, import_image),
+        ("overlay", "building the overlay", container.overlay, install_overlay),
+    ]
+    for kind, stage, target, build in steps if with_overlay else steps[:1]:
+        if not target.exists():
+            worker.announce(stage)
+            try:
+                build_once(target, build, worker.pause)
+            except BuildFailed as error:
+                if kind == "overlay" and _CONTAINER_ERROR.search(str(error)):
+                    return failure("launch", f"No container of {container.reference} could be started.", str(error))
+                return failure(kind, f"The {kind} of {container.reference} failed.", str(error))
+    return None

@@ -1,0 +1,260 @@
+"""One attempt at one job, on its first node: claims the run folder, runs the runner and records the outcome."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from rollcall.cluster.host import slurm
+from rollcall.cluster.host.processes import host_name, this_process
+from rollcall.cluster.host.records import Damaged, Record, replace_record
+from rollcall.cluster.host.tails import last_metrics
+from rollcall.cluster.node.launching import enter, explain_exit, runner_command
+from rollcall.cluster.node.stalls import StallWatch, explain_stall
+from rollcall.cluster.node.supervisor import OutOfTime, Stopped, Supervisor
+from rollcall.cluster.node.takeover import Takeover, is_entitled
+from rollcall.cluster.state.batch_folder import BatchFolder
+from rollcall.cluster.state.failures import Failure, classify, failure
+from rollcall.cluster.state.lease import Lease
+from rollcall.cluster.state.outcomes import clear_outcome, has_succeeded, read_attempt, read_result, result_hash
+from rollcall.cluster.state.snapshot import SnapshotFolder
+from rollcall.cluster.state.store import ATTEMPT_FILE
+from rollcall.evidence.closing import close_bundle, withdraw_targets
+from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, UserError
+from rollcall.spec.claims import CLAIM_VARIABLE, give_way
+from rollcall.spec.masking import Masker
+from rollcall.spec.meeting import Meeting
+from rollcall.sweep.readers import make_folder
+
+MOST_STALLS = 3  # attempts in a row that may end without a new step
+LEAVING_S = 60  # for the other nodes to end their ranks and say so
+_LOCAL_REQUEUE_STATUS = 144  # submitit's local controller starts such a task again
+
+
+class _Stalled(Exception):
+    """Holds the failure."""
+
+
+class Attempt:
+    """On the job's first node, or its only one."""
+
+    def __init__(self, batch_folder: BatchFolder, index: int, slurm_id: str | None, name: str) -> None:
+        self._batch_folder, self._store, self._slurm_id = batch_folder, batch_folder.store, slurm_id
+        self._batch = batch_folder.read()
+        self._spec = self._batch.specs[index]
+        self._folder = self._store.run(self._spec.id)
+        make_folder(self._folder.root, self._spec.provenance.get("readers"))
+        self._log = self._store.log(self._spec.id)
+        self._meeting = Meeting(self._folder, name)
+        self._status: int | None = None
+        minutes = self._batch.minutes if slurm_id else None
+        self._supervisor = Supervisor(self._spec, self._folder, self._log, minutes, self._cancellation)
+        self.pause, self.execute = self._supervisor.pause, self._supervisor.execute
+        self._record: Record = {}
+        self._takeover: Takeover | None = None
+        enter(self._batch)
+
+    def run(self) -> None:
+        lease = None
+        try:
+            if self._batch.after and not self._batch_folder.may_start():
+                sys.exit(f"The gate of {self._batch.after.name} has not passed, though Slurm has started this job.")
+            if lease := Lease.take(self._folder, lambda: is_entitled(self._batch_folder, self._spec.id)):
+                lease.keep_alive()
+                os.environ[CLAIM_VARIABLE] = lease.name
+                if self._take_over(lease):
+                    self._attempt(lease)
+        finally:
+            if lease and lease.is_held():
+                withdraw_targets(self._spec, self._folder)
+            if self._spec.nodes > 1 and self._batch_folder.path.exists():
+                self._meeting.post("over")
+            if lease:
+                lease.give_back()
+
+    def _take_over(self, lease: Lease) -> bool:
+        """Nothing is written to the run folder until every earlier attempt has left it."""
+        self._takeover = Takeover(self._folder, lease)
+        try:
+            while not self._takeover.is_clear():
+                self.pause()
+        except Stopped:
+            return False
+        except OutOfTime:
+            if self._supervisor.may_go_on():
+                self._queue_again()
+            return False
+        return True
+
+    def _attempt(self, lease: Lease) -> None:
+        self._begin(lease)
+        try:
+            problem = self._work()
+            absent = self._dismiss_followers()
+        except Stopped:
+            return self._stop()
+        except OutOfTime:
+            return self._requeue("time-out", "")
+        self._require_claim()
+        if problem and absent:
+            silence = f"Node {', '.join(map(str, absent))} of the job stopped answering."
+            self._supervisor.note(silence)
+            return self._requeue("node", f" {silence}")
+        return self._finish(problem)
+
+    def announce(self, stage: str) -> None:
+        self._supervisor.note(stage)
+        self._save(stage=stage)
+
+    def _begin(self, lease: Lease) -> None:
+        self._require_claim()
+        earlier, kept = read_attempt(self._folder.root), None
+        is_requeued = earlier.get("batch") == self._batch_folder.name
+        if not has_succeeded(self._folder, earlier):
+            kept = clear_outcome(self._folder, keep_model=not is_requeued)
+            self._spec_with_verdict().write(self._folder.spec)
+        record = {"batch": self._batch_folder.name, "stalls": 0, "furthest_step": self._progress()[0]}
+        record |= {name: earlier[name] for name in record if is_requeued and name in earlier}
+        self._log.touch()
+        record |= {"state": "running", "stage": None, "process": this_process(), "claim": lease.number}
+        record |= {"slurm_id": self._slurm_id, "log_start": self._log.stat().st_size}
+        replace_record(self._folder.root / ATTEMPT_FILE, record)
+        self._record = record
+        if kept:
+            self._supervisor.note(f"the model that was trained before is kept in {kept}")
+        self._supervisor.note(f"starting on {host_name()}{f' as Slurm job {self._slurm_id}' if self._slurm_id else ''}")
+
+    def _spec_with_verdict(self) -> JobSpec:
+        if not (self._batch.after and (verdict := self._batch_folder.verdict())):
+            return self._spec
+        after = {"scenario": self._batch.after.name, "jobs": self._batch.after.jobs}
+        after |= {name: verdict[name] for name in ("verdict", "reason")}
+        return dataclasses.replace(self._spec, provenance=self._spec.provenance | {"after": after})
+
+    def _work(self) -> Failure | None:
+        if self._has_succeeded() and self._folder.manifest.exists():
+            return None
+        try:
+            if not self._has_succeeded():
+                self._meeting.post("begun")
+            command = runner_command(self._store, self._batch, self._spec, self._meeting, 0, self)
+            if isinstance(command, Failure):
+                return command
+            self._save(stage=None)
+            watch = StallWatch(self._folder, self._batch.runner.stall_minutes)
+            self._supervisor.lookout = lambda: self._watch_for_stall(watch)
+            status, output = self.execute(command, can_save=True)
+            self._status = status
+        except _Stalled as stall:
+            self._require_claim()
+            if self._has_succeeded():
+                return None
+            self._folder.result.unlink(missing_ok=True)  # it could only tell of being ended
+            return stall.args[0]
+        except (UserError, OSError) as error:
+            return classify(str(error), "", "launch")
+        finally:
+            self._supervisor.lookout = None
+        if self._has_succeeded():
+            return None
+        # Some sites signal every process of a job, so a failure after the warning may be the warning's doing.
+        if status == EXIT_INTERRUPTED or self._supervisor.warned:
+            raise OutOfTime
+        return self._explain(status, output)
+
+    def _watch_for_stall(self, watch: StallWatch) -> None:
+        if idle_s := watch.stalled_s():
+            raise _Stalled(explain_stall(self._spec, self._meeting, idle_s))
+
+    def _dismiss_followers(self) -> list[int]:
+        """The nodes that do not answer. Slurm takes minutes to notice a dead node; its peers fail long before."""
+        absent, deadline = list(range(1, self._spec.nodes)), time.monotonic() + LEAVING_S
+        if absent:
+            self._meeting.post("over")
+        while absent and time.monotonic() < deadline:
+            self.pause()
+            subjects = self._meeting.subjects()
+            absent = [node for node in absent if f"left-{node}" not in subjects]
+        return absent
+
+    def _explain(self, status: int, output: str) -> Failure:
+        project = self._spec.project_dir
+        if (cause := self._meeting.read("cause")) and "failure" in cause and status > 0:
+            return Failure(*cause["failure"])
+        try:
+            result = read_result(self._folder.root, {})
+        except Damaged as error:
+            return failure("damaged", str(error))
+        if result:
+            message = result.error or "The runner gave no reason."
+            kind = "user-code" if f"{project}/" in message or f"{self._spec.origin}: " in message else "other"
+            if "ModuleNotFoundError" in message and kind == "other":
+                kind = "launch"
+            return classify(message.replace(project, self._batch.project), "", kind)
+        return explain_exit(self._folder, status, output)
+
+    def _finish(self, problem: Failure | None) -> None:
+        if problem:
+            problem = Failure(*Masker(os.environ).json(list(problem)))
+        if problem and not self._folder.result.exists():
+            JobResult("failed", "\n".join((problem.message, *problem.lines))).write(self._folder.result)
+        step, reward = self._progress()
+        self._supervisor.note(f"failed ({problem.kind})" if problem else "succeeded")
+        close_bundle(self._spec, self._folder, self._status, SnapshotFolder(Path(self._batch.snapshot)).overlay_lock)
+        self._record["result"] = result_hash(self._folder.result.read_bytes())
+        self._save(state="failed" if problem else "succeeded", failure=problem, step=step, reward=reward)
+        if problem:
+            sys.exit(1)  # submitit would report any returned value as a success
+
+    def _stop(self) -> None:
+        self._supervisor.note("stopped by a signal" if self._cancellation() is None else "cancelled")
+        self._save(state="stopped")
+        sys.exit(128 + signal.SIGTERM)
+
+    def _requeue(self, kind: str, why: str) -> None:
+        is_cancelled = self._cancellation() is not None
+        if self._has_succeeded():
+            return self._finish(None)
+        self._folder.result.unlink(missing_ok=True)
+        step, furthest = self._progress()[0], self._record["furthest_step"]
+        stalls = 0 if step > furthest else self._record["stalls"] + 1
+        if stalls >= MOST_STALLS and not is_cancelled:
+            return self._finish(failure(kind, f"{stalls} attempts in a row ended without a new step.{why}"))
+        if not self._supervisor.may_go_on():
+            return self._stop()
+        self._supervisor.note(f"requeueing after {step} steps")
+        self._save(state="requeued", stalls=stalls, furthest_step=max(step, furthest))
+        try:
+            self._queue_again()
+        except slurm.SlurmError as error:
+            self._finish(failure("stopped", f"The job could not be requeued: {error}"))
+        return None
+
+    def _queue_again(self) -> None:
+        if not self._slurm_id:
+            sys.exit(_LOCAL_REQUEUE_STATUS)
+        slurm.ask("scontrol", "requeue", self._slurm_id)
+
+    def _cancellation(self) -> bool | None:
+        self._require_claim()
+        return self._batch_folder.cancelled().get(self._spec.id)
+
+    def _require_claim(self) -> None:
+        if self._takeover and self._takeover.is_lost(has_begun=bool(self._record)):
+            give_way(self._folder)
+
+    def _has_succeeded(self) -> bool:
+        return has_succeeded(self._folder, {})
+
+    def _progress(self) -> tuple[int, float | None]:
+        row = last_metrics(self._folder.metrics)
+        return row.get("step", -1) + 1, row.get("rollout/reward_mean")
+
+    def _save(self, **fields: object) -> None:
+        self._require_claim()
+        self._record.update(fields)
+        replace_record(self._folder.root / ATTEMPT_FILE, self._record)

@@ -1,0 +1,63 @@
+"""An attempt on a node other than the job's first. It runs its ranks; the first node decides and records the rest."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from rollcall.cluster.host.processes import host_name
+from rollcall.cluster.node.launching import enter, explain_exit, runner_command
+from rollcall.cluster.node.supervisor import OutOfTime, Stopped, Supervisor
+from rollcall.cluster.state.batch_folder import BatchFolder
+from rollcall.cluster.state.failures import Failure, classify
+from rollcall.spec import EXIT_INTERRUPTED, UserError
+from rollcall.spec.meeting import Meeting
+from rollcall.sweep.readers import make_folder
+
+
+class Follower:
+    def __init__(self, batch_folder: BatchFolder, index: int, node: int, attempt: str) -> None:
+        self._store, self._batch, self._node = batch_folder.store, batch_folder.read(), node
+        self._spec = spec = self._batch.specs[index]
+        enter(self._batch)
+        self._folder = self._store.run(spec.id)
+        make_folder(self._folder.root, spec.provenance.get("readers"))
+        self._meeting = Meeting(self._folder, attempt)
+        log, minutes = self._store.log(spec.id, node), self._batch.minutes
+        self._supervisor = Supervisor(spec, self._folder, log, minutes, self._cancellation)
+        self._batch_folder = batch_folder
+        self._supervisor.lookout = self._leave_when_over
+        self.pause, self.execute = self._supervisor.pause, self._supervisor.execute
+        self.announce = self._supervisor.note
+
+    def run(self) -> None:
+        """It never exits with a failure, at which srun would kill the first node before that has written the result."""
+        with suppress(Stopped, OutOfTime):
+            while "begun" not in self._meeting.subjects():
+                self.pause()
+            self.announce(f"starting on {host_name()} as node {self._node}")
+            if problem := self._work():
+                problem = problem._replace(message=f"node {self._node} ({host_name()}): {problem.message}")
+                with suppress(OSError):
+                    self._meeting.post("cause", error="\n".join((problem.message, *problem.lines)), failure=problem)
+        with suppress(OSError):
+            if self._batch_folder.path.exists():
+                self._meeting.post(f"left-{self._node}")
+
+    def _cancellation(self) -> bool | None:
+        """Whether there is anything to save is for the first node to decide."""
+        is_stopped = self._batch_folder.cancelled().get(self._spec.id) is False or not self._batch_folder.path.exists()
+        return False if is_stopped else None
+
+    def _work(self) -> Failure | None:
+        try:
+            command = runner_command(self._store, self._batch, self._spec, self._meeting, self._node, self)
+            if isinstance(command, Failure):
+                return command
+            status, output = self.execute(command, can_save=True)
+        except (UserError, OSError) as error:
+            return classify(str(error), "", "launch")
+        return None if status in (0, EXIT_INTERRUPTED) else explain_exit(self._folder, status, output)
+
+    def _leave_when_over(self) -> None:
+        if "over" in self._meeting.subjects():
+            raise Stopped

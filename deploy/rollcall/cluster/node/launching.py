@@ -1,0 +1,55 @@
+"""Starts the runner on one node of a job, in its container if it has one, and explains an end without a result."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+from rollcall.cluster.host import slurm
+from rollcall.cluster.host.children import Command
+from rollcall.cluster.images.container import RUNNER_VARIABLES, container_of
+from rollcall.cluster.images.preparation import Worker, prepare
+from rollcall.cluster.state.batch import Batch
+from rollcall.cluster.state.failures import Failure, classify
+from rollcall.cluster.state.snapshot import SnapshotFolder
+from rollcall.cluster.state.store import Store
+from rollcall.fit.exposure import SHARED_NETWORK_VARIABLE
+from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec.claims import CLAIM_VARIABLE
+from rollcall.spec.masking import NAMED_VARIABLE
+from rollcall.spec.meeting import Meeting
+
+
+def enter(batch: Batch) -> None:
+    """Sets up this process for the batch's work. The runner inherits it."""
+    os.environ[NAMED_VARIABLE] = " ".join(batch.runner.env)
+    os.environ[SHARED_NETWORK_VARIABLE] = "" if batch.runner.private_network else "1"
+    os.environ.pop(CLAIM_VARIABLE, None)  # of a job that submitted this one
+
+
+def runner_command(
+    store: Store, batch: Batch, spec: JobSpec, meeting: Meeting, node: int, worker: Worker
+) -> Command | Failure:
+    """`worker` first prepares the image, if that is still to be done."""
+    run, snapshot = store.run(spec.id).root, SnapshotFolder(Path(batch.snapshot))
+    arguments = ["-m", "rollcall_runner", str(run), f"--meeting={meeting.name}"]
+    if spec.nodes > 1:
+        arguments += [f"--node={node}", f"--address={slurm.own_address()}"]
+    if not batch.runner.uses_container:
+        python_path = os.pathsep.join(filter(None, [str(snapshot.code), os.environ.get("PYTHONPATH")]))
+        return Command([sys.executable, *arguments], {**os.environ, **RUNNER_VARIABLES, "PYTHONPATH": python_path})
+    container = container_of(store, batch, spec.image)
+    if problem := prepare(container, worker):
+        return problem
+    read_only = [path for path in (Path(batch.project), snapshot.root) if path.exists()]
+    return container.runner_command(spec, run, snapshot.code, read_only, arguments)
+
+
+def explain_exit(folder: RunFolder, status: int, output: str) -> Failure:
+    if status < 0:
+        killed = f"The runner was killed by {signal.Signals(-status).name}."
+        return classify(killed, output, "host-memory" if status == -signal.SIGKILL else "other")
+    kind = "other" if folder.metrics.exists() and "pyxis: " not in output else "launch"
+    return classify(f"The runner exited with status {status} and wrote no result.", output, kind)

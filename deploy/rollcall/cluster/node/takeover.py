@@ -1,0 +1,69 @@
+"""Whether an attempt may claim its run folder, and whether an earlier one is still at work there."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+
+from rollcall.cluster.host import slurm
+from rollcall.cluster.host.processes import is_alive
+from rollcall.cluster.host.records import Record
+from rollcall.cluster.host.tails import last_metrics
+from rollcall.cluster.state.batch_folder import BatchFolder
+from rollcall.cluster.state.lease import SILENCE_S, Lease
+from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.outcomes import read_attempt
+from rollcall.spec import RunFolder, UserError
+
+ASK_EVERY_S = 10.0
+
+
+def is_entitled(batch: BatchFolder, job_id: str) -> bool:
+    """Either the cancellation or the ledger is enough to stop a job that has been queued again."""
+    attempt = read_attempt(batch.store.run(job_id).root)
+    if job_id in batch.cancelled() or (attempt.get("batch") == batch.name and "failure" in attempt):
+        return False
+    with suppress(UserError, KeyError):  # a later release may have written to the ledger
+        return Ledger(batch.store).claims[job_id][0].folder.name == batch.name
+    return True
+
+
+class Takeover:
+    """A supervisor without a claim, which is what release 0.1 has, is known only by its attempt.json."""
+
+    def __init__(self, folder: RunFolder, lease: Lease) -> None:
+        self._folder, self._lease = folder, lease
+        self._next_question = 0.0
+
+    def is_clear(self) -> bool:
+        attempt = read_attempt(self._folder.root)
+        if attempt.get("state") == "running" and "claim" not in attempt and self._may_live(attempt):
+            return False
+        return not self._lease.has_live_predecessor()
+
+    def is_lost(self, has_begun: bool) -> bool:
+        """`has_begun` says that this attempt has written its attempt.json."""
+        attempt = read_attempt(self._folder.root) if has_begun else {}
+        return not self._lease.is_held() or (bool(attempt) and "claim" not in attempt)
+
+    def _may_live(self, attempt: Record) -> bool:
+        """It cannot stop itself, so it is cancelled until Slurm lists it as ended, or it has long written nothing."""
+        alive = is_alive(attempt["process"])
+        if alive is False:
+            return False
+        if slurm_id := attempt.get("slurm_id"):
+            if time.monotonic() < self._next_question:
+                return True
+            self._next_question = time.monotonic() + ASK_EVERY_S
+            with suppress(slurm.SlurmError):
+                slurm.cancel(attempt["batch"], [slurm_id])
+            with suppress(slurm.SlurmError):
+                if queued := slurm.find(attempt["batch"], slurm_id):
+                    return alive or not queued.ended
+        files = (self._folder.metrics, *self._folder.logs.glob("*.log"), *self._folder.checkpoints.glob("*/*"))
+        written = 0.0
+        for file in files:
+            with suppress(OSError):
+                written = max(written, file.stat().st_mtime)
+        step_s = last_metrics(self._folder.metrics).get("perf/step_s") or 0.0
+        return alive or self._lease.now() - written < max(SILENCE_S, 3 * step_s)

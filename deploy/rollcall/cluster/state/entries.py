@@ -1,0 +1,82 @@
+"""What a ledger entry says of jobs and batches, and how that is found again when the entry is damaged or gone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rollcall.cluster.host.processes import Process
+from rollcall.cluster.host.records import Damaged, Record, has_shape, read_record
+from rollcall.cluster.state.batch_folder import BatchFolder
+from rollcall.cluster.state.store import Store
+
+ENTRY_SHAPE = {"created": int | float, "uid": int, "submitter": dict, "sweep": list, "jobs": list, "batches": list}
+_NOBODY: Process = {"host": "", "pid": 0, "birth": None}
+
+
+class JobInfo(NamedTuple):
+    """A row of an entry. Jobs of release 0.1 may still read the ledger, and they refuse a longer row."""
+
+    id: str
+    key: str
+    label: str  # what tells it from the entry's other jobs
+    steps: int | None
+    work: str  # shared by jobs that differ only in Rollcall's code
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """A batch, as the ledger knows it."""
+
+    folder: BatchFolder
+    executor: str
+    jobs: list[str]
+    uid: int
+    submitter: Process
+    created: float
+    after: str | None  # the scenario whose gate it waits for
+    gate_skipped_by: str | None
+    cluster: str | None = None  # Slurm's ClusterName
+    user: str | None = None
+
+
+def contents(store: Store, entry: Record) -> tuple[list[JobInfo], list[Claim]]:
+    try:
+        jobs = [JobInfo(*row) for row in entry["jobs"]]
+        claims = [_claim(store, entry, batch) for batch in entry["batches"]]
+    except (KeyError, TypeError) as error:
+        raise Damaged(repr(error)) from error
+    texts = [*entry["sweep"], *(text for job in jobs for text in job[:3]), *(j for each in claims for j in each.jobs)]
+    if set(map(type, texts)) - {str} or not has_shape(entry["submitter"], {"host": str, "pid": int, "birth": object}):
+        raise Damaged("a field has the wrong type")
+    return jobs, claims
+
+
+def recovered(folder: BatchFolder) -> tuple[list[JobInfo], Claim]:
+    """From the batch's own record, which lacks only the jobs' labels."""
+    batch, status = folder.read(), folder.record.stat()
+    jobs = [JobInfo(spec.id, spec.key, spec.name, spec.settings.get("steps"), spec.id) for spec in batch.specs]
+    after, skipped_by = (batch.after.name, batch.after.skipped_by) if batch.after else (None, None)
+    cluster = (read_record(folder.record) or {}).get("cluster")
+    ids, executor = [job.id for job in jobs], batch.runner.executor
+    return jobs, Claim(folder, executor, ids, status.st_uid, _NOBODY, status.st_mtime, after, skipped_by, cluster)
+
+
+def newest(job_id: str, *claims: Claim) -> Claim:
+    """For claims whose order the ledger has lost. Whoever queues a job again cancels it in the batch before."""
+
+    def rank(claim: Claim) -> tuple[bool, float]:
+        is_void = (claim.folder.receipt() or {}).get("void")
+        record = claim.folder.record
+        written = record.stat().st_mtime if record.exists() else claim.created
+        return not is_void and job_id not in claim.folder.cancelled(), written
+
+    return max(claims, key=rank)
+
+
+def _claim(store: Store, entry: Record, batch: Record) -> Claim:
+    origin = (entry["uid"], entry["submitter"], entry["created"])
+    known = (batch["name"], batch["executor"], list(batch["jobs"]))
+    gate = (batch.get("after"), batch.get("gate_skipped_by"))
+    folder = BatchFolder(store.batches / known[0])
+    return Claim(folder, *known[1:], *origin, *gate, entry.get("cluster"), entry.get("user"))

@@ -1,0 +1,50 @@
+"""The copy of today's `rollcall` that supervises a batch's jobs, whichever release their runner comes from.
+
+It is a copy so that an upgrade cannot change it under a job that is pending.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+from pathlib import Path
+
+import rollcall
+from rollcall.cluster.host.once import remove
+from rollcall.cluster.state.store import Store
+
+_PACKAGE = Path(rollcall.__file__).resolve().parent
+
+
+def host_code(store: Store) -> Path:
+    """The folder for PYTHONPATH. It is named by its content and its user, since another may not be able to read it."""
+    return store.batches.with_name("hosts") / _package()[0]
+
+
+def copy_host_code(store: Store) -> None:
+    root = host_code(store)
+    if root.exists():
+        return
+    partial = root.with_name(f".{root.name}.{os.urandom(4).hex()}.partial")
+    try:
+        for name, content in _package()[1].items():
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            (partial / name).write_bytes(content)
+        partial.rename(root)
+    except OSError:
+        if not root.exists():  # otherwise another shell has just made the same copy
+            raise
+    finally:
+        remove(partial)
+
+
+@functools.cache
+def _package() -> tuple[str, dict[Path, bytes]]:
+    files = {
+        file.relative_to(_PACKAGE.parent): file.read_bytes()
+        for file in sorted(_PACKAGE.rglob("*"))
+        if "__pycache__" not in file.parts and not file.name.startswith(".") and file.is_file()
+    }
+    content = repr([os.getuid(), *((str(name), text) for name, text in files.items())])
+    return hashlib.sha256(content.encode()).hexdigest()[:16], files

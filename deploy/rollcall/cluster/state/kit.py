@@ -1,0 +1,39 @@
+"""Where Rollcall's own code, launchers and overlay lock are: in a wheel, a source tree or a snapshot."""
+
+from __future__ import annotations
+
+import importlib.util
+from pathlib import Path
+
+from rollcall.config.paths import kit_dir
+from rollcall.config.runner import Runner
+from rollcall.spec import UserError
+
+OVERLAY_LOCK = "images/overlay-requirements.txt"
+_PACKAGE = Path(__file__).resolve().parents[2]
+_SOURCE_FOLDERS = {"rollcall_runner": "runners", "rollcall_kernels": "kernels"}
+
+
+def packages() -> dict[str, Path]:
+    found = {"rollcall": _PACKAGE}
+    for name, folder in _SOURCE_FOLDERS.items():
+        spec = importlib.util.find_spec(name)
+        found[name] = Path(spec.origin).parent if spec and spec.origin else _PACKAGE.parents[1] / folder / name
+    return found
+
+
+def kit_file(project: Path, name: str) -> Path:
+    """The project's own copy, or else the one that came with Rollcall."""
+    for root in (project, kit_dir()):
+        if (root / name).is_file():
+            return root / name
+    raise UserError(f"{project / name} does not exist, and Rollcall has no copy of it. Reinstall Rollcall.")
+
+
+def launcher_script(project: Path, runner: Runner) -> Path:
+    if not runner.launcher.endswith(".sh"):
+        return kit_file(project, f"runners/launch_{runner.launcher}.sh")
+    script = project / Path(runner.launcher).expanduser()
+    if not script.is_file():
+        raise UserError(f"runner {runner.name}: its launcher {script} does not exist. Correct `launcher`.")
+    return script

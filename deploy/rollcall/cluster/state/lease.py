@@ -1,0 +1,77 @@
+"""An attempt's claim on its run folder: taking it, showing that its holder lives, and giving it back.
+
+Beside the claim `N` lie `N.TOKEN`, which its holder keeps touching, and in the end `N.over`.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from rollcall.cluster.host.processes import is_alive, this_process
+from rollcall.cluster.host.records import Damaged, create_record, names_in, read_record
+from rollcall.spec import RunFolder
+from rollcall.spec.claims import claim_numbers, claims_folder, holds_claim
+
+HEARTBEAT_S = 10.0
+SILENCE_S = 120.0  # well above NFS's attribute cache
+
+
+class Lease:
+    def __init__(self, folder: RunFolder, number: int) -> None:
+        self._folder, self.number, self._claims = folder, number, claims_folder(folder)
+        self.name = f"{number}.{os.urandom(6).hex()}"
+        self._over = threading.Event()
+        (self._claims / self.name).touch()
+
+    @classmethod
+    def take(cls, folder: RunFolder, is_entitled: Callable[[], bool]) -> Lease | None:
+        """The number is chosen before the question, so one whose answer has gone stale loses it, and asks again."""
+        while True:
+            number = max(claim_numbers(folder), default=0) + 1
+            if not is_entitled():
+                return None
+            claims_folder(folder).mkdir(parents=True, exist_ok=True)
+            if create_record(claims_folder(folder) / str(number), {"process": this_process()}):
+                return cls(folder, number)
+
+    def is_held(self) -> bool:
+        return holds_claim(self._folder, self.name)
+
+    def keep_alive(self) -> None:
+        def beat() -> None:
+            while not self._over.wait(HEARTBEAT_S):
+                with suppress(OSError):
+                    os.utime(self._claims / self.name)
+
+        threading.Thread(target=beat, daemon=True).start()
+
+    def give_back(self) -> None:
+        self._over.set()
+        with suppress(OSError):  # on a full disk, silence ends it
+            (self._claims / f"{self.number}.over").touch()
+
+    def now(self) -> float:
+        """By the file server's clock, which also dates the others' files."""
+        os.utime(self._claims / self.name)
+        return (self._claims / self.name).stat().st_mtime
+
+    def has_live_predecessor(self) -> bool:
+        now = self.now()
+        return any(is_live(self._folder, each, now) for each in claim_numbers(self._folder) if each < self.number)
+
+
+def is_live(folder: RunFolder, number: int, now: float | None = None) -> bool:
+    """Whether the claim's holder may still be at work."""
+    claims = claims_folder(folder)
+    names = [name for name in names_in(claims) if name.partition(".")[0] == str(number)]
+    if f"{number}.over" in names:
+        return False
+    with suppress(Damaged, KeyError, TypeError):
+        if is_alive((read_record(claims / str(number)) or {})["process"]) is False:
+            return False
+    touched = max(((claims / name).stat().st_mtime for name in names), default=0.0)
+    return (now or time.time()) - touched < SILENCE_S

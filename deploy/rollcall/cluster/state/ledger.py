@@ -1,0 +1,139 @@
+"""The ledger: one numbered file for each submission, never changed.
+
+A submitter decides from the entries that it has read, and then claims the next number. If another took that number
+first, it reads on and decides again. So two shells never claim the same job, and no lock can be left behind.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import os
+import time
+from pathlib import Path
+
+from rollcall.cluster.host.processes import this_process, user_name
+from rollcall.cluster.host.records import Damaged, Record, create_record, names_in, read_record
+from rollcall.cluster.host.site import Site
+from rollcall.cluster.state import entries
+from rollcall.cluster.state.batch import Batch
+from rollcall.cluster.state.batch_folder import BatchFolder
+from rollcall.cluster.state.entries import Claim, JobInfo
+from rollcall.cluster.state.store import Store
+from rollcall.spec import UserError
+
+
+class Ledger:
+    def __init__(self, store: Store, read: bool = True) -> None:
+        self.store = store
+        self.site = Site(ask=True)
+        self.sweeps: dict[str, list[str]] = {}
+        self.jobs: dict[str, JobInfo] = {}
+        self.claims: dict[str, tuple[Claim, int]] = {}  # a job's newest batch, and its index there
+        self.damaged: list[int] = []  # the numbers of the entries that cannot be read
+        self._batches: set[str] = set()
+        self._count = 0
+        if read:
+            self.read_on()
+
+    def read_on(self) -> None:
+        self._read_entries()
+        # A batch gets its receipt only after its entry, so one that no entry names even now has lost that.
+        unnamed = [BatchFolder(self.store.batches / name) for name in set(names_in(self.store.batches)) - self._batches]
+        if unnamed := [folder for folder in unnamed if folder.receipt()]:
+            self._read_entries()
+        self._recover([folder for folder in unnamed if folder.name not in self._batches])
+
+    @property
+    def last_sweep(self) -> str:
+        if not self.sweeps:
+            raise UserError(f"Nothing has been submitted to {self.store.root}. Start with `rollcall submit`.")
+        return next(reversed(self.sweeps))
+
+    def entry_path(self, number: int) -> Path:
+        return self.store.ledger / f"{number:08}.json"
+
+    def append(self, jobs: list[JobInfo], batches: list[tuple[BatchFolder, Batch]], cluster: str | None) -> bool:
+        """False if the ledger has grown since it was read; nothing is then claimed.
+
+        Pending jobs of release 0.1 read the entry too, so only keys at its top may be added.
+        """
+        entry = {
+            "created": time.time(),
+            "uid": os.getuid(),
+            "user": user_name(),
+            "cluster": cluster,
+            "submitter": this_process(),
+            "sweep": [job.id for job in jobs],
+            "jobs": [job for job in jobs if job.id not in self.jobs],
+            "batches": [
+                {"name": folder.name, "executor": batch.runner.executor, "jobs": [spec.id for spec in batch.specs]}
+                | ({"after": batch.after.name, "gate_skipped_by": batch.after.skipped_by} if batch.after else {})
+                for folder, batch in batches
+            ],
+        }
+        self.store.ledger.mkdir(parents=True, exist_ok=True)
+        if not create_record(self.entry_path(self._count + 1), entry):
+            return False
+        self._apply(self._count + 1, entry)
+        return True
+
+    def select(self, targets: list[str]) -> list[str]:
+        """The jobs that sweep names, beginnings of job ids or globs on keys mean. By default, the last sweep's."""
+        return list(dict.fromkeys(job for target in targets or [self.last_sweep] for job in self._matches(target)))
+
+    def _matches(self, target: str) -> list[str]:
+        if target in self.sweeps:
+            return self.sweeps[target]
+        keys = set(fnmatch.filter({job.key for job in self.jobs.values()}, target))
+        if keys:
+            return [job.id for job in self.jobs.values() if job.key in keys]
+        found = [job_id for job_id in self.jobs if target and job_id.startswith(target)]
+        if len(found) > 1:
+            raise UserError(f"{target!r} begins {len(found)} job ids, such as {found[0]} and {found[1]}. Give more.")
+        if not found:
+            raise UserError(
+                f"{target!r} is no sweep, job id or entry key in {self.store.root}. The last sweep is "
+                f"{self.last_sweep}; `rollcall status '*'` lists every job."
+            )
+        return found
+
+    def _read_entries(self) -> None:
+        stems = (name.removesuffix(".json") for name in names_in(self.store.ledger) if name.endswith(".json"))
+        for number in sorted(int(stem) for stem in stems if stem.isdecimal() and int(stem) > self._count):
+            try:
+                if entry := read_record(self.entry_path(number), entries.ENTRY_SHAPE):
+                    self._apply(number, entry)
+            except Damaged:
+                self._count = number
+                self.damaged.append(number)
+                self.sweeps[f"sweep-{number}"] = []
+
+    def _apply(self, number: int, entry: Record) -> None:
+        jobs, claims = entries.contents(self.store, entry)
+        self._count = number
+        self.jobs.update((job.id, job) for job in jobs)
+        self.sweeps[f"sweep-{number}"] = entry["sweep"]
+        for claim in claims:
+            self._batches.add(claim.folder.name)
+            self.claims.update((job_id, (claim, index)) for index, job_id in enumerate(claim.jobs))
+
+    def _recover(self, folders: list[BatchFolder]) -> None:
+        """From the batches that have lost their entry, so that their jobs are not taken for new ones."""
+        found = []
+        for folder in sorted(folders, key=lambda folder: folder.name):
+            self._batches.add(folder.name)
+            with contextlib.suppress(Damaged, PermissionError):
+                jobs, claim = entries.recovered(folder)
+                for index, job in enumerate(jobs):
+                    self.jobs.setdefault(job.id, job)
+                    if job.id not in self.claims or entries.newest(job.id, self.claims[job.id][0], claim) is claim:
+                        self.claims[job.id] = (claim, index)
+                found += claim.jobs
+        # A job is described only in the first entry that has it.
+        for claim in {self.claims[job_id][0] for job_id in self.claims.keys() - self.jobs.keys()}:
+            with contextlib.suppress(Damaged):
+                self.jobs = {job.id: job for job in entries.recovered(claim.folder)[0]} | self.jobs
+        found = list(dict.fromkeys(found))
+        sweeps = {name: [job for job in its if job in self.jobs] or found for name, its in self.sweeps.items()}
+        self.sweeps = {name: its for name, its in ({"recovered": found} | sweeps).items() if its}

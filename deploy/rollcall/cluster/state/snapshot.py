@@ -1,0 +1,173 @@
+"""A copy of all that a job runs, taken at submission and named by its content, so later edits cannot reach it."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from rollcall.cluster.host.once import remove
+from rollcall.cluster.state import kit
+from rollcall.cluster.state.model_files import model_folder
+from rollcall.cluster.state.store import Store
+from rollcall.config.paths import kit_dir
+from rollcall.config.runner import Runner
+from rollcall.spec import JobSpec, UserError
+from rollcall.spec.fingerprints import file_hash
+from rollcall.spec.manifest import file_entry
+from rollcall.sweep.readers import EVERYONE, OWNER, Readers, make_folder, narrowest, readers_of, restrict
+from rollcall.sweep.sources import template_file
+
+
+class SnapshotFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.code = root / "code"
+        self.project = root / "project"
+        self.overlay_lock = root / "overlay-requirements.txt"
+
+    def launcher(self, runner: Runner) -> Path:
+        return self.root / "launchers" / f"{_sha256_of_text(runner.launcher)[:8]}-{Path(runner.launcher).name}"
+
+
+class Snapshot:
+    """`inputs` are the data and reward files. The rest of the project is linked, for a reward that reads from it.
+
+    Only those who can read every input can enter it.
+    """
+
+    def __init__(self, store: Store, project: Path, runners: Iterable[Runner], inputs: Iterable[Path]) -> None:
+        self._store = store
+        self._project = project
+        self._models: dict[str, Path | None] = {}
+        self._data_paths: dict[str, str] = {}
+        layout = SnapshotFolder(Path())
+        self._sources = {
+            layout.code / name / file.relative_to(folder): file
+            for name, folder in kit.packages().items()
+            for file in folder.rglob("*")
+            if file.is_file() and "__pycache__" not in file.parts and not file.name.startswith(".")
+        }
+        for runner in runners:
+            if runner.uses_container:
+                self._sources[layout.launcher(runner)] = kit.launcher_script(project, runner)
+                self._sources[layout.overlay_lock] = kit.kit_file(project, kit.OVERLAY_LOCK)
+        self._places = {file: self._place(file) for file in map(_normal, inputs)}
+        self._sources.update((place, file) for file, place in self._places.items())
+        self._digests = {place: file_hash(source) for place, source in self._sources.items()}
+        self._links = self._rest_of_project(layout.project)
+        content = [sorted((str(k), str(v)) for k, v in part.items()) for part in (self._digests, self._links)]
+        # What came with Rollcall is public, wherever it is installed.
+        own = [path for place, path in self._sources.items() if not place.is_relative_to(layout.code)]
+        own = [path for path in own if path in self._places or not _is_shipped(path, project)]
+        self._readers = {source: readers_of([source], beside=store.root) for source in own}
+        self._admitted = narrowest(self._readers.values())
+        name = _sha256_of_text(json.dumps([content, _circle(self._admitted)]))[:16]
+        self.folder = SnapshotFolder(store.snapshots / name)
+
+    def rebase(self, spec: JobSpec) -> JobSpec:
+        """The spec with its paths pointing into the snapshot. A model is too large to copy, and stays where it is."""
+        settings = self._with_copied_data(spec.settings)
+        if "eval" in settings:
+            settings = settings | {"eval": self._with_copied_data(settings["eval"])}
+        if template := template_file(settings):
+            settings = settings | {"chat-template": self._copy_of(template)}
+        if spec.model not in self._models:
+            self._models[spec.model] = model_folder(spec)
+        model = str(self._models[spec.model] or spec.model)
+        return dataclasses.replace(spec, project_dir=str(self.folder.project), model=model, settings=settings)
+
+    def take(self) -> None:
+        root = self.folder.root
+        if root.exists():
+            return
+        partial = root.with_name(f".{root.name}.{os.urandom(4).hex()}.partial")
+        try:
+            make_folder(partial, self._admitted)
+            SnapshotFolder(partial).project.mkdir()
+            for place, source in self._sources.items():
+                (partial / place).parent.mkdir(parents=True, exist_ok=True)
+                _link_or_copy(self._stored(source, self._digests[place]), partial / place)
+            for place, target in self._links.items():
+                (partial / place).symlink_to(target)
+            partial.rename(root)
+        except OSError:
+            if not root.exists():  # otherwise another shell has just taken the same snapshot
+                raise
+        finally:
+            remove(partial)
+
+    def _with_copied_data(self, settings: dict[str, Any]) -> dict[str, Any]:
+        if "data" not in settings:
+            return settings
+        return settings | {"data": settings["data"] | {"path": self._copy_of(settings["data"]["path"])}}
+
+    def _copy_of(self, path: str) -> str:
+        if path not in self._data_paths:
+            place = self._places.get(_normal(self._project / Path(path).expanduser()))
+            self._data_paths[path] = str(self.folder.root / place) if place and place != Path("project", path) else path
+        return self._data_paths[path]
+
+    def _stored(self, source: Path, digest: str) -> Path:
+        """Snapshots share equal files, so a large data file is kept once."""
+        readers = self._readers.get(source, EVERYONE)
+        stored = self._store.files / _circle(readers) / digest
+        if not stored.exists():
+            make_folder(stored.parent, readers)
+            partial = stored.with_name(f".{digest}.{os.urandom(4).hex()}.partial")
+            try:
+                shutil.copyfile(source, partial)
+                if file_entry(partial)["sha256"] != digest:
+                    raise UserError(f"{source} changed while it was being submitted. Submit again.")
+                partial.chmod(partial.stat().st_mode & 0o444)
+                restrict(partial, readers)
+                partial.rename(stored)
+            finally:
+                partial.unlink(missing_ok=True)
+        return stored
+
+    def _place(self, file: Path) -> Path:
+        if file.is_relative_to(self._project):
+            return "project" / file.relative_to(self._project)
+        return Path("outside", _sha256_of_text(str(file))[:8], file.name)
+
+    def _rest_of_project(self, top: Path) -> dict[Path, Path]:
+        folders = {top} | {up for place in self._places.values() for up in place.parents if up.is_relative_to(top)}
+        return {
+            folder / entry.name: entry
+            for folder in folders
+            for entry in (self._project / folder.relative_to(top)).iterdir()
+            if folder / entry.name not in folders
+            and folder / entry.name not in self._sources
+            and not entry.name.startswith((".", "__pycache__"))
+            and not self._store.root.is_relative_to(entry.resolve())
+        }
+
+
+def _is_shipped(path: Path, project: Path) -> bool:
+    return path.is_relative_to(kit_dir()) and not path.is_relative_to(project)
+
+
+def _circle(readers: Readers) -> str:
+    """Keeps apart the copies that different people may read."""
+    return {EVERYONE: "", OWNER: f"user-{os.getuid()}"}.get(str(readers), f"group-{readers}")
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:  # older BeeGFS links only within a folder, and Linux not to another user's file
+        shutil.copy(source, target)
+
+
+def _normal(path: Path) -> Path:
+    return path.parent.resolve() / path.name if ".." in path.parts else path
+
+
+def _sha256_of_text(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()

@@ -1,0 +1,221 @@
+"""What has become of jobs, from the scheduler and their run folders.
+
+The order of the reads matters. Receipts come before the queue, and the queue before the last look at a run folder,
+so a job that is handed over or that finishes meanwhile is never taken for lost.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+from dataclasses import dataclass
+from typing import Any
+
+from rollcall.cluster.host import slurm
+from rollcall.cluster.host.processes import is_alive
+from rollcall.cluster.host.records import Damaged, Record, names_in
+from rollcall.cluster.host.tails import last_metrics, tail
+from rollcall.cluster.state import lease
+from rollcall.cluster.state.batch_views import BatchView, look_at
+from rollcall.cluster.state.entries import Claim, JobInfo
+from rollcall.cluster.state.failures import Failure, classify, failure, of_vanished_job
+from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.outcomes import has_succeeded, read_attempt, read_result
+from rollcall.cluster.state.store import Store
+
+STATES = (
+    "running",
+    "pending",
+    "failed",
+    "lost",
+    "blocked",
+    "unsubmitted",
+    "cancelled",
+    "private",
+    "outdated",
+    "succeeded",
+)
+_FULL_BYTES = 2**20
+
+
+@dataclass(slots=True)
+class JobState:
+    job: JobInfo
+    state: str
+    step: int = 0  # steps done
+    reward: float | None = None
+    time_left: str | None = None
+    reason: str | None = None  # why it waits, or what it is doing
+    slurm_id: str | None = None
+    failure: Failure | None = None
+    orphan: Claim | None = None  # its batch, if the submitter died before any receipt was written
+    gate_skipped_by: str | None = None
+    summary: dict[str, Any] | None = None  # of a job that has succeeded
+    in_slurm: bool | None = None  # whether this cluster has it pending or running; None where that is not certain
+    stopping: bool = False  # it runs, but has been told to stop without saving
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("pending", "running")
+
+
+def job_states(ledger: Ledger, jobs: list[JobInfo]) -> list[JobState]:
+    store = ledger.store
+    started = set(names_in(store.root))
+    private = _private(ledger, jobs, started)
+    found: dict[str, JobState] = {}
+    unsettled: dict[Claim, dict[int, JobInfo]] = {}
+    for job in jobs:
+        claim, index = ledger.claims.get(job.id, (None, 0))
+        if job.id in private:
+            found[job.id] = JobState(job, "private", reason=f"of {claim.user}" if claim and claim.user else None)
+        elif claim is None:  # a run folder may have been copied here, or have outlived the ledger
+            found[job.id] = (job.id in started and _by_result(store, job, None)) or JobState(job, "unsubmitted")
+        elif job.id in started and (state := _settled(store, job, _attempt(store, job, claim))):
+            found[job.id] = state
+        else:
+            unsettled.setdefault(claim, {})[index] = job
+    for claim, view in look_at(ledger, {claim: list(its) for claim, its in unsettled.items()}).items():
+        for index, job in unsettled[claim].items():
+            found[job.id] = _state(store, job, view, index, job.id in started)
+    for job in jobs:
+        if claim := ledger.claims.get(job.id, (None, 0))[0]:
+            state = found[job.id]
+            state.gate_skipped_by = claim.gate_skipped_by
+            state.failure = state.failure and Failure(*claim.folder.masker.json(list(state.failure)))
+    return [found[job.id] for job in jobs]
+
+
+def _private(ledger: Ledger, jobs: list[JobInfo], started: set[str]) -> set[str]:
+    """Another user's jobs whose folders this one may not read. Nothing is known of them, so none is queued again."""
+    found, uid = set(), os.getuid()
+    for job in jobs:
+        claim = ledger.claims.get(job.id, (None, 0))[0]
+        if claim is None or claim.uid != uid:
+            folders = [claim.folder.path] if claim else []
+            folders += [ledger.store.root / job.id] if job.id in started else []
+            if any(folder.exists() and not os.access(folder, os.R_OK | os.X_OK) for folder in folders):
+                found.add(job.id)
+    return found
+
+
+def _state(store: Store, job: JobInfo, view: BatchView, index: int, started: bool) -> JobState:
+    if view.void:
+        if job.id in view.cancelled:
+            return JobState(job, "cancelled", in_slurm=False)
+        return JobState(job, "blocked" if view.blockage else "unsubmitted", failure=view.blockage, in_slurm=False)
+    queued = view.queue.get(index)
+    state = _listed(store, job, view, queued, started) if queued else _unlisted(store, job, view)
+    if state is None:
+        state = _ended_state(store, job, view, index, queued)
+    elif job.id in view.cancelled and state.state == "pending":  # it would end as soon as it started
+        state.state, state.reason = "cancelled", None
+    elif job.id in view.cancelled:
+        state.stopping = not view.cancelled[job.id]
+        state.reason = "stopping" if state.stopping else "saving, to stop"
+    if queued or view.elsewhere:
+        state.in_slurm = bool(queued and not queued.ended)
+    return _with_progress(store, state) if started or not state.active else state
+
+
+def _listed(store: Store, job: JobInfo, view: BatchView, queued: slurm.Queued, started: bool) -> JobState | None:
+    if queued.ended:
+        return None
+    if queued.state.startswith(("PENDING", "REQUEUE", "RESV_DEL_HOLD", "SPECIAL_EXIT")):
+        why = view.gate_wait if view.gate_wait and queued.reason in ("Dependency", "None") else queued.reason
+        return JobState(job, "pending", reason=why, slurm_id=queued.slurm_id)
+    stage = _attempt(store, job, view.claim).get("stage") if started else None
+    reason = stage if queued.state == "RUNNING" else queued.state.lower()
+    return JobState(job, "running", time_left=queued.time_left, reason=reason, slurm_id=queued.slurm_id)
+
+
+def _unlisted(store: Store, job: JobInfo, view: BatchView) -> JobState | None:
+    """What Slurm says is a hint: a job that shows signs of life is running."""
+    if view.submitting:
+        return JobState(job, "pending", reason="being submitted")
+    attempt, is_local = _attempt(store, job, view.claim), view.holds_local_jobs()
+    if attempt.get("state") == "running":
+        alive = is_alive(attempt["process"])
+        if alive is None and isinstance(number := attempt.get("claim"), int):
+            alive = lease.is_live(store.run(job.id), number)
+        if alive or (alive is None and (is_local or view.elsewhere) and job.id not in view.cancelled):
+            slurm_id = None if view.elsewhere else attempt.get("slurm_id")
+            return JobState(job, "running", reason=view.elsewhere or attempt["stage"], slurm_id=slurm_id)
+    elif attempt.get("state") == "requeued" or not (attempt or _has_ended_unrecorded(store, job)):
+        if is_local:
+            return JobState(job, "pending", reason=view.gate_wait or "in the local queue")
+        if view.elsewhere and view.receipt and not view.blockage:
+            return JobState(job, "pending", reason=view.elsewhere)
+    return None
+
+
+def _ended_state(store: Store, job: JobInfo, view: BatchView, index: int, queued: slurm.Queued | None) -> JobState:
+    names_in(store.run(job.id).root)
+    attempt = _attempt(store, job, view.claim)
+    if settled := _settled(store, job, attempt) or _by_result(store, job, view):
+        return settled
+    state = JobState(job, "lost", slurm_id=queued.slurm_id if queued else None)
+    state.orphan = view.claim if view.receipt is None and not view.queue else None
+    if job.id not in view.cancelled and view.blockage:
+        state.state, state.failure = "blocked", view.blockage
+    elif job.id in view.cancelled or (queued and queued.state == "CANCELLED"):
+        state.state = "cancelled"
+    elif view.receipt is None and not queued and not attempt:
+        state.state = "unsubmitted"
+    else:
+        log = tail(store.log(job.id), start=attempt["log_start"]) if attempt else ""
+        log += tail(view.claim.folder.executor_log(index)) or tail(view.claim.folder.queue_log)
+        log = log and view.claim.folder.masker.text(log)  # before its lines are cut short
+        state.failure = of_vanished_job(queued.state if queued else None, log)
+        if state.failure.kind == "stopped" and shutil.disk_usage(store.root).free < _FULL_BYTES:
+            state.failure = failure("disk", "The job ended without a result, and the runs folder's disk is full.", log)
+    return state
+
+
+def _attempt(store: Store, job: JobInfo, claim: Claim) -> Record:
+    """What the job last said of itself in this batch."""
+    attempt = read_attempt(f"{store.root}/{job.id}")
+    return attempt if attempt.get("batch") == claim.folder.name else {}
+
+
+def _has_ended_unrecorded(store: Store, job: JobInfo) -> bool:
+    """attempt.json may be damaged, or an older attempt that was frozen as it wrote may have replaced it."""
+    folder = store.run(job.id)
+    return folder.result.exists() and (not (attempt := read_attempt(folder.root)) or has_succeeded(folder, attempt))
+
+
+def _settled(store: Store, job: JobInfo, attempt: Record) -> JobState | None:
+    if attempt.get("state") not in ("succeeded", "failed"):
+        return None
+    state = JobState(job, attempt["state"], attempt["step"], attempt["reward"], slurm_id=attempt["slurm_id"])
+    state.failure, state.in_slurm = attempt["failure"] and Failure(*attempt["failure"]), False
+    try:
+        result = read_result(f"{store.root}/{job.id}", attempt)
+    except Damaged as error:
+        state.state, state.failure = "failed", state.failure or failure("damaged", str(error))
+        return state
+    if result is None:
+        return JobState(job, "unsubmitted", in_slurm=False)  # the user has removed the result, to run the job again
+    state.summary = result.summary if result.succeeded else None
+    return state
+
+
+def _by_result(store: Store, job: JobInfo, view: BatchView | None) -> JobState | None:
+    """For a job whose attempt.json does not say how it ended. Beside a whole one, a failure may be an earlier one."""
+    root = store.run(job.id).root
+    attempt = read_attempt(root)
+    try:
+        result = read_result(root, attempt)
+    except Damaged as error:
+        return _with_progress(store, JobState(job, "failed", failure=failure("damaged", str(error))))
+    if result and result.succeeded:
+        return _with_progress(store, JobState(job, "succeeded", summary=result.summary))
+    if result and view and not attempt:
+        return JobState(job, "failed", failure=classify(result.error or "", "", "other"))
+    return None
+
+
+def _with_progress(store: Store, state: JobState) -> JobState:
+    if row := last_metrics(f"{store.root}/{state.job.id}/metrics.jsonl"):
+        state.step, state.reward = row["step"] + 1, row.get("rollout/reward_mean")
+    return state

@@ -1,0 +1,1 @@
+"""Turns jobs into batches and queues them; cancels and retries them; checks the site."""

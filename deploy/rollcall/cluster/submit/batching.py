@@ -1,0 +1,182 @@
+"""Turns jobs into batches, refusing on the login node whatever would fail on a compute node."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from rollcall.cluster.host.site import Site
+from rollcall.cluster.images.container import (
+    cache_folder,
+    check_mountable,
+    enroot_reference,
+    model_paths,
+    passed_variables,
+)
+from rollcall.cluster.state import kit
+from rollcall.cluster.state.batch import Batch
+from rollcall.cluster.state.ledger import JobInfo
+from rollcall.cluster.state.snapshot import Snapshot
+from rollcall.cluster.state.store import Store
+from rollcall.cluster.submit.gating import Gates
+from rollcall.cluster.submit.local_queue import local_devices
+from rollcall.cluster.submit.resources import sbatch_options
+from rollcall.config.paths import CONFIG_DIRS
+from rollcall.config.runner import Runner
+from rollcall.evidence.origin import with_origin
+from rollcall.registry.resolved import hf_home
+from rollcall.spec import JobSpec, UserError
+from rollcall.spec.fingerprints import files_of, hash_of_json
+from rollcall.sweep.job import Job
+from rollcall.sweep.readers import Readers, is_narrower_than_usual, narrowest, readers_of
+from rollcall.sweep.sources import data_sources, local_path, template_file
+from rollcall.wording import one_line
+
+
+def job_infos(store: Store, project: Path, jobs: list[Job]) -> list[JobInfo]:
+    """All who share the runs folder read the ledger, so of a private config's sentences it gets only a hash."""
+    is_private = functools.cache(lambda config: is_narrower_than_usual(readers_of([project / config], store.root)))
+
+    def label(job: Job) -> str:
+        if not is_private(_config_of(job)):
+            return job.label
+        texts = job.distinction.items()
+        return " ".join(f"{key}={f'#{hash_of_json(text)[:6]}' if ' ' in text else text}" for key, text in texts)
+
+    return [
+        JobInfo(
+            job.id,
+            job.spec.key,
+            one_line(f"{job.spec.name} {label(job)}"),
+            job.spec.settings.get("steps"),
+            job.identity.work,
+        )
+        for job in jobs
+    ]
+
+
+def refusals(jobs: list[Job], dry_run: bool, offline: bool) -> list[str]:
+    """What the runner would refuse. It is asked in a process of its own, since no import may cross to it.
+
+    A dry run may be made on a laptop, so what is installed here is not held against it.
+    """
+    specs = [
+        vars(job.spec) | {"provenance": {"runner": {"executor": job.runner and job.runner.executor}}} for job in jobs
+    ]
+    paths = [str(folder.parent) for folder in kit.packages().values()]
+    python_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *paths]))
+    done = subprocess.run(
+        [sys.executable, "-m", "rollcall_runner.preflight", *([] if dry_run else ["--installed"])],
+        input=json.dumps(specs),
+        env={**os.environ, "PYTHONPATH": python_path, "PYTHONSAFEPATH": "1"}
+        | dict.fromkeys(("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE") if offline else (), "1"),
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise UserError(f"The jobs could not be checked, so none was queued:\n{done.stderr.strip()[-2000:]}")
+    return list(json.loads(done.stdout))
+
+
+def batches_of(store: Store, project: Path, jobs: list[Job], site: Site, gates: Gates) -> tuple[list[Batch], Snapshot]:
+    """One batch for each runner and size of job, and for each scenario near a gate. Nothing is written yet."""
+    if match := re.search(r"[%:\\\x00-\x1f\x7f]", str(store.root)):
+        raise UserError(
+            f"The runs folder {str(store.root)!r} holds {match[0]!r}, which Slurm, submitit or PYTHONPATH would "
+            "misread. Set ROLLCALL_RUNS to a folder without it."
+        )
+    groups: dict[tuple[Runner, int, int, int, object], list[Job]] = {}
+    for job in _with_readers(store, project, jobs):
+        assert job.runner, "the checks stop a job without a runner"
+        size = (job.runner, job.spec.gpus, job.spec.nodes, job.time_limit_minutes, gates.scenario_of(job))
+        groups.setdefault(size, []).append(job)
+    snapshot = Snapshot(store, project, {size[0] for size in groups}, _inputs(project, jobs))
+    batches = [
+        dataclasses.replace(_batch(store, project, size[0], group, snapshot, site), after=gates.awaited_by(group[0]))
+        for size, group in groups.items()
+    ]
+    return batches, snapshot
+
+
+def _inputs(project: Path, jobs: list[Job]) -> set[Path]:
+    return {
+        file
+        for name in {name for job in jobs for name in _copied(job)}
+        if (file := local_path(project, name)).is_file()
+    }
+
+
+def _config_of(job: Job) -> str:
+    return job.spec.origin.rpartition(":")[0]
+
+
+def _copied(job: Job) -> tuple[str, ...]:
+    settings = job.spec.settings
+    return (*job.files, *data_sources(settings).values(), *filter(None, [template_file(settings)]))
+
+
+def _with_readers(store: Store, project: Path, jobs: list[Job]) -> list[Job]:
+    """A job's files quote its config and runner, its data and its reward, and its checkpoints are its model."""
+
+    @functools.cache
+    def readers(name: str) -> Readers:
+        path = local_path(project, name)
+        return readers_of([path, *files_of(path)], beside=store.root)
+
+    runners_files = [str(path) for name in CONFIG_DIRS for path in project.glob(f"{name}/runners.y*ml")]
+
+    def of(job: Job) -> Job:
+        spec = job.spec
+        names = (_config_of(job), *runners_files, spec.model, *_copied(job), *job.identity.files)
+        known = spec.provenance | {"readers": narrowest(map(readers, names))}
+        return dataclasses.replace(job, spec=dataclasses.replace(spec, provenance=known))
+
+    return [of(job) for job in jobs]
+
+
+def _batch(store: Store, project: Path, runner: Runner, group: list[Job], snapshot: Snapshot, site: Site) -> Batch:
+    spec, minutes = group[0].spec, group[0].time_limit_minutes
+    if runner.executor == "local":
+        _check_local(runner, spec)
+    if runner.uses_container:
+        _check_container(store, project, runner, [job.spec for job in group])
+    host_bytes = max(job.fit.host_bytes if job.fit else 0 for job in group)
+    return Batch(
+        runner=runner,
+        minutes=minutes,
+        specs=[snapshot.rebase(with_origin(job.spec, project, runner)) for job in group],
+        images={job.spec.image: enroot_reference(job.image, job.spec.image_digest) for job in group if job.image},
+        project=str(project),
+        snapshot=str(snapshot.folder.root),
+        sbatch=sbatch_options(runner, spec, minutes, site, host_bytes) if runner.executor == "slurm" else {},
+    )
+
+
+def _check_local(runner: Runner, spec: JobSpec) -> None:
+    place = spec.origin or spec.key
+    if runner.launcher == "pyxis":
+        raise UserError(f"runner {runner.name}: pyxis is a part of Slurm. Use `launcher: enroot` on a local runner.")
+    if spec.nodes > 1:
+        raise UserError(
+            f"{place}: the job takes {spec.nodes} nodes, but the local runner {runner.name} is one machine. Use a "
+            "Slurm runner, or `multinode: false`."
+        )
+    if (devices := len(local_devices(runner))) < spec.gpus:
+        limit = "CUDA_VISIBLE_DEVICES" if devices < runner.gpus_per_node else "its gpus-per-node"
+        raise UserError(
+            f"{place}: the job needs {spec.gpus} GPUs, but {limit} gives the local runner {runner.name} {devices}. "
+            "Lower `gpus`, or use another runner."
+        )
+
+
+def _check_container(store: Store, project: Path, runner: Runner, specs: list[JobSpec]) -> None:
+    models = {path for spec in {spec.model: spec for spec in specs}.values() for path in model_paths(spec)}
+    for path in (store.root, project, cache_folder(store, project, runner), hf_home(), *models):
+        check_mountable(path)
+    passed_variables(runner)

@@ -1,0 +1,74 @@
+"""Stops jobs. The batch's record does it, on any cluster; scancel only frees a job's place sooner."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from rollcall.cluster.host import slurm
+from rollcall.cluster.state.entries import Claim, JobInfo
+from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.states import JobState, job_states
+
+STOPPING_S = 20
+SAVING_S = 600
+
+
+def cancel(
+    ledger: Ledger, jobs: list[JobInfo], now: bool = False, on_saving: Callable[[int], None] = lambda count: None
+) -> list[JobState]:
+    """The states of the jobs that were active. Unless `now`, they may save first, and are given time to."""
+    states = [state for state in job_states(ledger, jobs) if state.active or state.in_slurm]
+    for claim, its in _by_claim(ledger, states).items():
+        claim.folder.cancel([state.job.id for state in its], save=not now)  # first, so that none requeues itself
+    saving = [] if now else [each for each in states if each.state == "running" and each.step and not each.stopping]
+    savers = {state.job.id for state in saving}
+    _scancel(ledger, [state for state in states if state.job.id not in savers])
+    with suppress(slurm.SlurmError):  # one may just have ended
+        _scancel(ledger, saving, "--signal=USR2")
+    if saving:
+        on_saving(len(saving))
+    return states if now else _await_end(ledger, states, SAVING_S if saving else STOPPING_S)
+
+
+def displace(ledger: Ledger, states: list[JobState]) -> None:
+    """Call it before these jobs are queued again: Slurm may have been wrong to leave them out of its answer."""
+    states = [state for state in states if state.job.id in ledger.claims]
+    for claim, its in _by_claim(ledger, states).items():
+        cancelled = claim.folder.cancelled()
+        if ids := [state.job.id for state in its if cancelled.get(state.job.id) is not False]:
+            claim.folder.cancel(ids)
+        with suppress(slurm.SlurmError):  # one that stays behind stops itself
+            _scancel(ledger, its)
+
+
+def _await_end(ledger: Ledger, states: list[JobState], patience_s: float) -> list[JobState]:
+    started = time.monotonic()
+    while any(state.active for state in states) and (waited := time.monotonic() - started) < patience_s:
+        time.sleep(min(1 + waited / 10, 10) if any(state.in_slurm for state in states) else 0.2)
+        with suppress(slurm.SlurmError):
+            states = job_states(ledger, [state.job for state in states])
+            _scancel(ledger, [state for state in states if state.in_slurm and not state.active])  # requeued meanwhile
+    return states
+
+
+def _scancel(ledger: Ledger, states: list[JobState], *options: str) -> None:
+    for claim, its in _by_claim(ledger, [state for state in states if state.in_slurm is not False]).items():
+        if claim.executor != "slurm":
+            continue
+        if len(its) == len(claim.jobs):
+            slurm.cancel(claim.folder.name, None, *options)
+            if claim.after and not options:
+                slurm.ask("scancel", f"--name={slurm.judge_name(claim.folder.name)}")
+            continue
+        array = (claim.folder.receipt() or {}).get("slurm_id")
+        ids = [state.slurm_id or (array and f"{array}_{ledger.claims[state.job.id][1]}") for state in its]
+        slurm.cancel(claim.folder.name, list(filter(None, ids)), *options)
+
+
+def _by_claim(ledger: Ledger, states: list[JobState]) -> dict[Claim, list[JobState]]:
+    groups: dict[Claim, list[JobState]] = {}
+    for state in states:
+        groups.setdefault(ledger.claims[state.job.id][0], []).append(state)
+    return groups

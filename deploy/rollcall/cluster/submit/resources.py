@@ -1,0 +1,114 @@
+"""What a job asks Slurm for, and the refusals that would otherwise come after hours in the queue."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+from rollcall.cluster.host import slurm
+from rollcall.cluster.host.site import Site
+from rollcall.cluster.node.deadline import SHORTEST_LIMIT_MINUTES
+from rollcall.config.runner import Runner
+from rollcall.spec import JobSpec, UserError
+
+# Asked for where neither the runner nor Slurm describes a node, as in a dry run on a laptop.
+_CPUS_PER_GPU, _MIB_PER_GPU = 8, 64 * 1024
+_USABLE_PERCENT = 95  # sinfo's figure includes what MemSpecLimit keeps from jobs
+_LEAST_REAL_MIB = 256  # a node whose memory was never configured reports 1 MiB
+_RESERVED = (
+    *("array", "chdir", "clusters", "error", "export", "export-file", "job-name", "no-requeue", "nodes", "ntasks"),
+    *("ntasks-per-node", "open-mode", "output", "parsable", "quiet", "requeue", "signal", "test-only", "time"),
+    *("wait", "wrap"),
+)
+_ALTERNATIVES = {
+    "mem": ("mem-per-cpu", "mem-per-gpu"),
+    "cpus-per-task": ("cpus-per-gpu",),
+    "gres": ("gpus", "gpus-per-node", "gpus-per-task"),
+}
+
+
+def sbatch_options(runner: Runner, spec: JobSpec, minutes: int, site: Site, host_bytes: float = 0) -> dict[str, Any]:
+    """`host_bytes` is the fit estimate for each node."""
+    nodes = site.nodes(runner, runner.partition)
+    _check_time(runner, spec, minutes, nodes)
+    gpus = spec.gpus // spec.nodes
+    cpus, memory_mib = _share_of_node(runner, gpus, [kind for kind in nodes if kind.gpus >= gpus] or nodes)
+    memory_mib = _raised_to_estimate(runner, spec, memory_mib, math.ceil(host_bytes / 2**20), nodes)
+    options: dict[str, Any] = {
+        "partition": runner.partition,
+        "account": runner.account,
+        "qos": runner.qos,
+        "constraint": runner.constraint,
+        "gres": f"{runner.gres}:{gpus}" if gpus else None,
+        "cpus-per-task": cpus,
+        "mem": f"{memory_mib}M" if memory_mib >= _LEAST_REAL_MIB else None,
+    }
+    for ours, theirs in _ALTERNATIVES.items():
+        if any(runner.sbatch.get(name) for name in theirs):
+            del options[ours]
+    options |= _extra_options(runner)
+    return {name: value for name, value in options.items() if value is not None and value is not False}
+
+
+def import_options(runner: Runner, site: Site) -> dict[str, Any]:
+    nodes = site.nodes(runner, runner.import_partition)
+    options = {
+        "partition": runner.import_partition,
+        "account": runner.account,
+        "cpus-per-task": min([_CPUS_PER_GPU, *(kind.cpus for kind in nodes)]),
+        "time": min([60, *(kind.max_minutes for kind in nodes if kind.max_minutes)]),
+    }
+    if (memory_mib := min([16 * 1024, *(kind.memory_mib for kind in nodes)])) >= _LEAST_REAL_MIB:
+        options["mem"] = f"{memory_mib}M"
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _share_of_node(runner: Runner, gpus: int, nodes: list[slurm.NodeKind]) -> tuple[int, int]:
+    """Of the smallest node, so that the job may start on any. A job without GPUs counts as having one."""
+    shares = max(runner.gpus_per_node, 1)
+    declared_mib = int((runner.host_memory_gib or 0) * 1024)
+    cpus = min(filter(None, [runner.cpus_per_node, *(kind.cpus for kind in nodes)]), default=_CPUS_PER_GPU * shares)
+    usable_mib = [kind.memory_mib * _USABLE_PERCENT // 100 for kind in nodes]
+    mib = min(filter(None, [declared_mib, *usable_mib]), default=_MIB_PER_GPU * shares)
+    return max(1, cpus * max(gpus, 1) // shares), mib * max(gpus, 1) // shares
+
+
+def _raised_to_estimate(runner: Runner, spec: JobSpec, mib: int, needed: int, nodes: list[slurm.NodeKind]) -> int:
+    largest = max((kind.memory_mib * _USABLE_PERCENT // 100 for kind in nodes), default=needed)
+    if mib < _LEAST_REAL_MIB or needed <= mib:
+        return mib
+    if needed > largest and "mem" not in runner.sbatch:
+        raise UserError(
+            f"{spec.origin or spec.key}: the job needs about {needed / 1024:.0f} GiB of host memory, but a node of "
+            f"runner {runner.name} has {largest / 1024:.0f}. Give the runner that as `host-memory-gib`, and "
+            "`rollcall check` names settings that fit."
+        )
+    return needed
+
+
+def _check_time(runner: Runner, spec: JobSpec, minutes: int, nodes: list[slurm.NodeKind]) -> None:
+    place = spec.origin or spec.key
+    if minutes < SHORTEST_LIMIT_MINUTES:
+        raise UserError(
+            f"{place}: a time limit of {minutes} minute leaves no time to work, since Slurm may send its warning a "
+            f"minute early. Give at least {SHORTEST_LIMIT_MINUTES}."
+        )
+    if nodes and all(kind.max_minutes and kind.max_minutes < minutes for kind in nodes):
+        longest = max(kind.max_minutes or 0 for kind in nodes)
+        raise UserError(
+            f"{place}: the time limit is {minutes} minutes, but partition {nodes[0].partition} of runner {runner.name} "
+            f"allows {longest}, so the job would never start. Give {longest}: it is requeued until it is done."
+        )
+
+
+def _extra_options(runner: Runner) -> dict[str, Any]:
+    for name, value in runner.sbatch.items():
+        if name in _RESERVED:
+            raise UserError(f"runner {runner.name}: Rollcall sets sbatch's --{name} itself. Remove it from `sbatch`.")
+        if re.search(r"[\x00-\x1f\x7f\\]", f"{name}{value}"):
+            raise UserError(
+                f"runner {runner.name}: `sbatch: {{{name}: {value!r}}}` holds a line break, a control character or a "
+                "backslash, which an #SBATCH line cannot. Remove it."
+            )
+    return dict(runner.sbatch)

@@ -1,0 +1,58 @@
+"""Queues jobs again as they were submitted."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from rollcall.cluster.host.records import Damaged
+from rollcall.cluster.state.batch import Batch
+from rollcall.cluster.state.entries import Claim, JobInfo
+from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.relocation import relocated
+from rollcall.cluster.state.states import job_states
+from rollcall.cluster.submit.submission import WITHOUT_RESULT, Submission
+from rollcall.spec import UserError
+from rollcall.spec.uncopied import check_unchanged
+
+RETRIED = WITHOUT_RESULT | {"failed"}
+
+
+def retry(ledger: Ledger, jobs: list[JobInfo], project: Path) -> tuple[Submission, list[str]]:
+    """Also gives the reasons why some of the jobs cannot be retried. The submission leaves those out."""
+    by_claim: dict[Claim | None, list[JobInfo]] = {}
+    for job in jobs:
+        by_claim.setdefault(ledger.claims.get(job.id, (None, 0))[0], []).append(job)
+    candidates, problems = [], []
+    for claim, its in by_claim.items():
+        try:
+            candidates.append(relocated(_stored(claim, its), ledger.store, project))
+        except Damaged as error:
+            if stuck := [state.job.id for state in job_states(ledger, its) if state.state in RETRIED]:
+                problems.append(f"{_named(stuck)}: {error}")
+    submission = Submission(ledger, jobs, candidates, RETRIED, ledger.site)
+    if doomed := _with_changed_inputs(ledger, submission.batches):
+        problems += [f"{_named(ids)}: {cause}" for cause, ids in doomed.items()]
+        sound = {job.id for job in jobs}.difference(*doomed.values())
+        submission = Submission(ledger, jobs, [batch.only(sound) for batch in candidates], RETRIED, ledger.site)
+    return submission, problems
+
+
+def _with_changed_inputs(ledger: Ledger, batches: list[Batch]) -> dict[str, list[str]]:
+    """The jobs that would stop as they start, by the cause."""
+    found: dict[str, list[str]] = {}
+    for spec in (spec for batch in batches for spec in batch.specs):
+        try:
+            check_unchanged(spec, ledger.store.run(spec.id))
+        except UserError as error:
+            found.setdefault(str(error), []).append(spec.id)
+    return found
+
+
+def _named(ids: list[str]) -> str:
+    return f"{ids[0]}{f' and {len(ids) - 1:,} more' if ids[1:] else ''}"
+
+
+def _stored(claim: Claim | None, jobs: list[JobInfo]) -> Batch:
+    if claim is None:
+        raise Damaged("no submission of it is on record. `rollcall submit --rerun-failed` queues it, and it resumes.")
+    return claim.folder.read().only({job.id for job in jobs})

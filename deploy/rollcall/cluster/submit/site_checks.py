@@ -1,0 +1,191 @@
+"""What `doctor` looks at: this machine's Slurm, enroot, filesystems and GPU driver, against the project's runners."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rollcall.cluster.host import slurm
+from rollcall.cluster.host.records import create_record
+from rollcall.cluster.images.container import cache_folder
+from rollcall.cluster.state.store import Store
+from rollcall.config.runner import Runner
+
+MOUNT_TABLE = Path("/proc/self/mounts")
+_ENROOT_CONFIGS = (Path("/etc/enroot/enroot.conf"), Path("/usr/local/etc/enroot/enroot.conf"))
+_NETWORK_FILESYSTEMS = re.compile(r"nfs4?|lustre|gpfs|beegfs|wekafs|ceph|cifs|smb3|panfs|virtiofs|fuse\..+")
+_UNPACKED_IMAGE_GIB = 50
+
+
+class Observation(NamedTuple):
+    level: str  # ok, warning or problem
+    subject: str
+    text: str
+
+
+def observe(project: Path, runners: Sequence[Runner]) -> Iterator[Observation]:
+    store = Store.of_project(project)
+    on_slurm = [runner for runner in runners if runner.executor == "slurm"]
+    yield _runs_folder(store.root)
+    yield from _slurm(on_slurm)
+    caches = {cache_folder(store, project, runner) for runner in runners if runner.uses_container}
+    if on_slurm and shutil.which("sbatch"):
+        yield from _shared([store.root, project, Path(sys.prefix), *sorted(caches - {store.cache})])
+    if any(runner.launcher in ("enroot", "pyxis") for runner in runners) or shutil.which("enroot"):
+        yield from _enroot()
+    if any(runner.launcher == "pyxis" for runner in runners) and shutil.which("srun") and not _has_pyxis():
+        yield Observation("problem", "pyxis", "srun has no --container-image. Use `launcher: enroot`.")
+    yield from _driver(sorted(file for cache in caches for file in (cache / "images").glob("[!.]*.sqsh")))
+
+
+def proposed_runners() -> dict[str, dict[str, Any]]:
+    """One for each partition, sized by its smallest node with the most GPUs; without Slurm, this machine."""
+    try:
+        kinds = sorted(slurm.node_kinds(), key=lambda kind: (kind.gpus, -kind.memory_mib))
+    except slurm.SlurmError:
+        gpus = len(re.findall(r"^GPU \d", _output("nvidia-smi", "--list-gpus"), re.MULTILINE))
+        return {"gpu" if gpus else "cpu": {"executor": "local", "launcher": "none", "gpus-per-node": gpus}}
+    launcher = "enroot" if shutil.which("enroot") else "pyxis" if _has_pyxis() else "none"
+    return {
+        kind.partition: {
+            "executor": "slurm",
+            "launcher": launcher,
+            "partition": kind.partition,
+            "arch": platform.machine(),
+            "gpus-per-node": kind.gpus,
+            "gres": kind.gres,
+            "cpus-per-node": kind.cpus,
+            **({"host-memory-gib": kind.memory_mib // 1024} if kind.memory_mib >= 1024 else {}),
+            "time-limit-minutes": min(kind.max_minutes or Runner.time_limit_minutes, Runner.time_limit_minutes),
+        }
+        for kind in kinds
+    }
+
+
+def _runs_folder(root: Path) -> Observation:
+    folder = _existing(root)
+    try:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".rollcall-doctor-") as scratch:
+            create_record(Path(scratch, "probe"), {})
+    except OSError as error:
+        fix = "Set ROLLCALL_RUNS to a folder that you can write to, on a filesystem with hard links."
+        return Observation("problem", "runs folder", f"{root}: {error.strerror}. {fix}")
+    return Observation("ok", "runs folder", f"{root}: {_filesystem(folder)}, {_free_gib(folder)} GiB free")
+
+
+def _slurm(runners: list[Runner]) -> Iterator[Observation]:
+    if not shutil.which("sbatch"):
+        names = ", ".join(runner.name for runner in runners)
+        text = f"sbatch is not on PATH, so these runners cannot be used here: {names}." if runners else "not used"
+        yield Observation("warning" if runners else "ok", "Slurm", text)
+        return
+    try:
+        settings, kinds = slurm.settings(), slurm.node_kinds()
+    except slurm.SlurmError as error:
+        yield Observation("problem", "Slurm", str(error))
+        return
+    yield Observation("ok", "Slurm", f"{settings.get('SLURM_VERSION')}, MaxArraySize {settings.get('MaxArraySize')}")
+    for runner in runners:
+        yield _partition(runner, kinds)
+
+
+def _partition(runner: Runner, kinds: list[slurm.NodeKind]) -> Observation:
+    subject, nodes = f"runner {runner.name}", slurm.in_partition(kinds, runner.partition)
+    if not nodes:
+        known = ", ".join(sorted({kind.partition for kind in kinds}))
+        return Observation("problem", subject, f"Slurm has no partition {runner.partition or 'by default'}: {known}.")
+    gpus = max(kind.gpus for kind in nodes)
+    if gpus < runner.gpus_per_node:
+        return Observation("problem", subject, f"gpus-per-node is {runner.gpus_per_node}, but its nodes have {gpus}.")
+    return Observation("ok", subject, f"partition {nodes[0].partition}: {gpus} GPUs and {nodes[0].cpus} CPUs a node")
+
+
+def _shared(paths: list[Path]) -> Iterator[Observation]:
+    for path in paths:
+        if not _NETWORK_FILESYSTEMS.fullmatch(kind := _filesystem(path)):
+            text = f"{path} is on {kind}, which other nodes may not see. Every compute node needs it at this path."
+            yield Observation("warning", "shared files", text)
+
+
+def _enroot() -> Iterator[Observation]:
+    version = _output("enroot", "version").strip()
+    if not version:
+        text = "it does not run here. If only the compute nodes have it, check there: srun rollcall doctor"
+        yield Observation("warning", "enroot", text)
+        return
+    release = tuple(map(int, re.findall(r"\d+", version)[:3]))
+    if release < (3, 4, 1):
+        yield Observation("warning", "enroot", f"{version} cannot import images with OCI manifests; 3.4.1 can.")
+    else:
+        yield Observation("ok", "enroot", version)
+    helpers = ["mksquashfs", "unsquashfs", "squashfuse", *(["fuse-overlayfs"] if release < (4, 1) else [])]
+    if missing := [name for name in helpers if not shutil.which(name)]:
+        yield Observation("problem", "enroot", f"it needs {', '.join(missing)} to import and start an image.")
+    yield _enroot_temp()
+
+
+def _enroot_temp() -> Observation:
+    configs = "".join(path.read_text(errors="replace") for path in _ENROOT_CONFIGS if os.access(path, os.R_OK))
+    configured = re.search(r"^ENROOT_TEMP_PATH[ \t=]+(.+)$", configs, re.MULTILINE)
+    name = os.environ.get("ENROOT_TEMP_PATH") or (configured[1] if configured else os.environ.get("TMPDIR", "/tmp"))
+    folder = _existing(Path(os.path.expandvars(name.strip())))
+    kind, free = _filesystem(folder), _free_gib(folder)
+    fix = "Point ENROOT_TEMP_PATH at a node-local disk"
+    if _NETWORK_FILESYSTEMS.fullmatch(kind):
+        return Observation("warning", "enroot", f"{name} is on {kind}, where layers cannot be unpacked. {fix}.")
+    if free < _UNPACKED_IMAGE_GIB:
+        text = f"{name} has {free} GiB free, and vLLM's image may need {_UNPACKED_IMAGE_GIB}. {fix} with room."
+        return Observation("warning", "enroot", text)
+    return Observation("ok", "enroot", f"ENROOT_TEMP_PATH {name}: {kind}, {free} GiB free")
+
+
+def _driver(squash_files: list[Path]) -> Iterator[Observation]:
+    driver = re.search(r"CUDA Version: *(\d+)\.(\d+)", _output("nvidia-smi"))
+    if not driver:
+        yield Observation(
+            "ok", "GPU driver", "no NVIDIA driver here; `srun --gres=gpu:1 rollcall doctor` checks a node's"
+        )
+        return
+    has = f"the driver runs CUDA {driver[1]}.{driver[2]}"
+    yield Observation("ok", "GPU driver", has + ("" if squash_files else "; no image is imported to compare it with"))
+    for file in squash_files:
+        environment = _output("unsquashfs", "-cat", str(file), "etc/environment")
+        wanted = re.search(r"^NVIDIA_REQUIRE_CUDA=.*?cuda>=(\d+)\.(\d+)", environment, re.MULTILINE)
+        if wanted and (int(wanted[1]), int(wanted[2])) > (int(driver[1]), int(driver[2])):
+            text = f"{has}, but {file.name} asks for {wanted[1]}.{wanted[2]}. Use an image built for an older CUDA."
+            yield Observation("warning", "GPU driver", text)
+
+
+def _has_pyxis() -> bool:
+    return "--container-image" in _output("srun", "--help")
+
+
+def _output(*command: str) -> str:
+    """Empty if the command is missing or fails."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def _filesystem(path: Path) -> str:
+    rows = (line.split() for line in MOUNT_TABLE.read_text(errors="replace").splitlines())
+    kinds = {Path(row[1].replace("\\040", " ")): row[2] for row in rows}
+    path = path.resolve()
+    return next((kinds[folder] for folder in (path, *path.parents) if folder in kinds), "an unknown filesystem")
+
+
+def _existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if os.access(folder, os.F_OK))
+
+
+def _free_gib(folder: Path) -> int:
+    return shutil.disk_usage(folder).free // 2**30

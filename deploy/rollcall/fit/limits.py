@@ -1,0 +1,159 @@
+"""What the runner cannot run. Asked before a job is queued, and again when it starts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from rollcall.fit.dynamo_limits import DYNAMO, dynamo_refusals
+from rollcall.fit.serving_limits import unsupported_benchmark
+from rollcall.spec import JobSpec
+from rollcall.spec.families import FAMILIES
+from rollcall.spec.settings import RlKey, RlSettings
+
+PRECISIONS = ("bf16", "fp32")
+_FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ABSENT_FEATURES = ("quantization_config", "mlp_bias", "attention_bias", "use_sliding_window", "mlp_only_layers")
+_SIZES = (
+    *("num_attention_heads", "num_key_value_heads", "num_hidden_layers", "max_position_embeddings"),
+    *("intermediate_size", "moe_intermediate_size", "num_experts", "num_local_experts"),
+)
+_OWN_ENGINE_FLAGS = ("--host", "--port", "--uds", "--worker-extension-cls", "--api-key")
+_OWN_ROUTER_FLAGS = ("--host", "--port", "--worker-urls", "--prometheus-host", "--prometheus-port", "--policy")
+_OTHER_MODEL = "Choose another model."
+
+
+class Refusal(NamedTuple):
+    setting: Literal[RlKey, "model", "precision", "framework"]  # the one to look at
+    cause: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.fix}"
+
+
+def rank_count(spec: JobSpec) -> int:
+    """The runner's own processes. A benchmark has one, since its servers start theirs."""
+    return (spec.gpus or spec.rl.cpu_ranks) if spec.scenario == "rl" else spec.nodes
+
+
+def unsupported_job(spec: JobSpec) -> Iterator[str]:
+    if spec.scenario == "rl":
+        yield from map(str, unsupported_training(spec.framework, spec.precision, spec.gpus, spec.nodes, spec.rl))
+    else:
+        yield from unsupported_benchmark(spec)
+
+
+def unsupported_training(
+    framework: str, precision: str, gpus: int, nodes: int, settings: RlSettings
+) -> Iterator[Refusal]:
+    rollout = settings.rollout
+    if framework not in ("vllm", DYNAMO):
+        yield Refusal("framework", f"`rl` cannot generate with `{framework}`.", f"Use `framework: vllm` or `{DYNAMO}`.")
+    yield from map(Refusal._make, dynamo_refusals(framework, gpus, nodes, settings))
+    if precision not in PRECISIONS:
+        yield Refusal("precision", f"the trainer has no precision `{precision}`.", f"Use {' or '.join(PRECISIONS)}.")
+    if nodes > 1 and (share := (gpus or settings.cpu_ranks) // nodes) % settings.rollout_tp:
+        yield Refusal("rollout-tp", "an engine stays on one node.", f"Make `rollout-tp` divide its {share} ranks.")
+    if settings.cp > 1:
+        yield Refusal("cp", "the trainer has no context parallelism.", "Set `cp: 1`.")
+    if settings.routing_replay and rollout.engine != "vllm":
+        fix = "Drop `routing-replay`, or set `rollout.engine: vllm`."
+        yield Refusal("routing-replay", "only vLLM reports its routing.", fix)
+    if rollout.offload == "always" and (gpus == 0 or settings.rollout_gpus):
+        cause = "the trainer shares no GPU with an engine, so there is nothing to offload."
+        yield Refusal("rollout.offload", cause, "Drop `rollout.offload`.")
+    yield from _unsupported_rollout(nodes, settings)
+    prompt, response = settings.max_prompt_len, settings.max_response_len
+    if prompt + response > settings.max_tokens_per_gpu:
+        cause = (
+            f"max-prompt-len {prompt} + max-response-len {response} = {prompt + response} tokens do not fit "
+            f"max-tokens-per-gpu {settings.max_tokens_per_gpu}."
+        )
+        yield Refusal("max-tokens-per-gpu", cause, "Raise it, or lower either length.")
+
+
+def _unsupported_rollout(nodes: int, settings: RlSettings) -> Iterator[Refusal]:
+    rollout = settings.rollout
+    routed = rollout.router != "direct"
+    vllm_only: dict[RlKey, bool] = {"rollout.router": routed, "rollout.cache-salt": rollout.cache_salt is not None}
+    for name, is_set in vllm_only.items():
+        if is_set and rollout.engine != "vllm":
+            fix = "Drop it, or set `rollout.engine: vllm`."
+            yield Refusal(name, f"`{name}` does nothing for the embedded engine.", fix)
+    if not routed and (rollout.router_args or rollout.router_program != "vllm-router"):
+        cause = "`router-args` and `router-program` do nothing without a router."
+        yield Refusal("rollout.router", cause, "Drop them, or set `rollout.router: consistent_hash`.")
+    if routed and nodes > 1:
+        yield Refusal("rollout.router", "a router reaches only the engines of its own node.", "Use `router: direct`.")
+    yield from _own_flags("rollout.extra-args", rollout.extra_args, _OWN_ENGINE_FLAGS)
+    yield from _own_flags("rollout.router-args", rollout.router_args, _OWN_ROUTER_FLAGS)
+    if settings.overlap and not settings.rollout_gpus:
+        cause = "`overlap` generates during training, so the engines need GPUs of their own."
+        yield Refusal("overlap", cause, "Set `rollout-gpus`, or drop `overlap`.")
+    if settings.overlap and not settings.importance_cap:
+        cause = "`overlap` trains on samples of the last step's weights, which needs a correction."
+        yield Refusal("overlap", cause, "Set `importance-cap: 2`.")
+
+
+def _own_flags(name: RlKey, words: Sequence[str], flags: tuple[str, ...]) -> Iterator[Refusal]:
+    for word in words:
+        if (flag := word.partition("=")[0].replace("_", "-")) in flags:
+            cause = f"with `{flag}` the job could not reach or steer what it starts."
+            yield Refusal(name, cause, f"Drop it from `{name}`.")
+
+
+def unsupported_model(config: Mapping[str, Any], settings: RlSettings) -> Iterator[Refusal]:
+    """Judge a model's config.json. Anything that the trainer would silently compute differently is refused."""
+    if str(config.get("model_type")) not in FAMILIES:
+        fix = f"The trainer knows {', '.join(FAMILIES)}."
+        yield Refusal("model", f"its model_type is `{config.get('model_type')}`.", fix)
+        return
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    damaged = [key for key in _SIZES if config.get(key) is not None and type(config[key]) is not int]
+    if damaged := damaged + ["rope_scaling"] * (not isinstance(rope, dict)):
+        yield Refusal("model", f"its config.json has no valid `{damaged[0]}`.", "Download or save the model again.")
+        return
+    for key in _ABSENT_FEATURES:
+        if config.get(key):
+            yield Refusal("model", f"its config.json sets `{key}`, which the trainer does not implement.", _OTHER_MODEL)
+    for key, only in (("hidden_act", "silu"), ("decoder_sparse_step", 1)):
+        if config.get(key, only) != only:
+            yield Refusal("model", f"its {key} is `{config[key]}`; the trainer implements only `{only}`.", _OTHER_MODEL)
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if rope_type not in _FIXED_ROPE_TYPES:
+        yield Refusal("model", f"its RoPE type is `{rope_type}`.", f"The trainer knows {', '.join(_FIXED_ROPE_TYPES)}.")
+    longest = settings.max_prompt_len + settings.max_response_len
+    positions = config.get("max_position_embeddings") or longest
+    if rope_type == "default" and longest > positions:
+        cause = f"it has {positions} positions, but max-prompt-len + max-response-len is {longest}."
+        yield Refusal("max-response-len", cause, "Lower them.")
+    yield from _uneven_splits(config, settings)
+
+
+def _uneven_splits(config: Mapping[str, Any], settings: RlSettings) -> Iterator[Refusal]:
+    has_experts = FAMILIES[config["model_type"]].has_experts
+    experts = (config.get("num_experts") or config.get("num_local_experts")) if has_experts else None
+    if not experts and settings.ep > 1:
+        yield Refusal("ep", "it has no experts.", "Set `ep: 1`.")
+    if not experts and settings.routing_replay:
+        yield Refusal("routing-replay", "it has no experts.", "Drop `routing-replay`.")
+    heads, units = config.get("num_attention_heads"), config.get(f"{'moe_' if experts else ''}intermediate_size")
+    kv_heads = config.get("num_key_value_heads") or heads
+    copied = kv_heads and settings.rollout_tp % kv_heads == 0  # vLLM then gives each head to several GPUs
+    splits: list[tuple[RlKey, int, int | None, str]] = [
+        ("tp", settings.tp, kv_heads, "key-value heads"),
+        ("tp", settings.tp, None if experts else units, "MLP units"),
+        ("rollout-tp", settings.rollout_tp, heads, "attention heads"),
+        ("rollout-tp", settings.rollout_tp, None if copied else kv_heads, "key-value heads"),
+        ("rollout-tp", settings.rollout_tp, units, "MLP units"),
+        ("pp", settings.pp, config.get("num_hidden_layers"), "layers"),
+        ("ep", settings.ep, experts, "experts"),
+    ]
+    refused = set()
+    for name, parts, whole, what in splits:
+        if whole and whole % parts and name not in refused:
+            refused.add(name)
+            fix = f"Try `{name}: {math.gcd(whole, parts)}`."
+            yield Refusal(name, f"{name} {parts} does not divide its {whole} {what}.", fix)

@@ -1,0 +1,116 @@
+"""Judges the user's reward and environment from their source, without running it: its imports may exist only inside
+the image. `check` asks, then `submit`, and the job again when it starts.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from pathlib import Path
+
+from rollcall.spec import UserError
+from rollcall.spec.typos import did_you_mean
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Read = Callable[[Path], bytes | None]
+_METHODS = {"__init__": "self, messages, answer", "step": "self, reply", "reward": "self", "close": "self"}
+# Parameters by which a reward shows that it was written for TRL or slime, or has its two the wrong way round.
+_NEVER_FIRST, _NEVER_SECOND = {"prompts", "completions", "args"}, {"completion", "completions", "response"}
+
+
+class Mistake(UserError):
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(f"{cause} {fix}")
+        self.cause, self.fix = cause, fix
+
+
+class NoModule(Mistake):
+    """Its file is not there."""
+
+
+def _from_disk(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None
+
+
+def check_reward(name: str, project: Path, read: Read = _from_disk) -> None:
+    if ":" not in name:  # a built-in one
+        return
+    path, tree = parse_module("reward", name, project, read)
+    wanted, functions = name.split(":")[1], _functions_in(tree)
+    if function := functions.get(wanted):
+        names = [argument.arg for argument in function.args.posonlyargs + function.args.args]
+        if not _may_take(function, 2) or _NEVER_FIRST & {*names[:1]} or _NEVER_SECOND & {*names[1:2]}:
+            raise Mistake(
+                f"{path}:{function.lineno}: write the reward as `def {wanted}(completion, answer)`.",
+                "It is called once for each sample, with its text and the row's answer, and returns a number.",
+            )
+    elif not _may_bind(tree, wanted):
+        cause = f"{path}: there is no function `{wanted}` in it.{did_you_mean(wanted, functions)}"
+        raise Mistake(cause, f"Correct `reward: {name}`.")
+
+
+def check_environment(name: str, project: Path, read: Read = _from_disk) -> None:
+    path, tree = parse_module("environment", name, project, read)
+    wanted = name.split(":")[1]
+    classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
+    if not (found := classes.get(wanted)):
+        if _may_bind(tree, wanted):
+            return
+        cause = f"{path}: there is no class `{wanted}` in it.{did_you_mean(wanted, classes)}"
+        raise Mistake(cause, "Correct `environment.class`.")
+    methods = _functions_in(found)
+    for method, parameters in _METHODS.items():
+        form = f"`def {method}({parameters})`"
+        if method in methods and not _may_take(methods[method], parameters.count(",") + 1):
+            raise Mistake(f"{path}:{methods[method].lineno}: write it as {form}.", "That is how it is called.")
+        if method in ("__init__", "step") and not (method in methods or found.bases or found.decorator_list):
+            raise Mistake(f"{path}:{found.lineno}: `{wanted}` needs {form}.", "Add it.")
+
+
+def environment_may_score(name: str, project: Path) -> bool:
+    """False only where the class surely has no `reward()`, so that the job's `reward` judges its samples."""
+    _, tree = parse_module("environment", name, project)
+    found = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == name.split(":")[1]]
+    return not found or bool(found[-1].bases) or _may_bind(ast.Module([*found[-1].body], []), "reward")
+
+
+def parse_module(part: str, name: str, project: Path, read: Read = _from_disk) -> tuple[Path, ast.Module]:
+    """`name` is the `module:name` of the setting `part`."""
+    module, _, attribute = name.partition(":")
+    stem = project.joinpath(*module.split("."))
+    for path in (stem.with_suffix(".py"), stem / "__init__.py"):
+        if (source := read(path)) is not None:
+            try:
+                return path, ast.parse(source, str(path))
+            except (SyntaxError, ValueError) as error:
+                place = f"{path}:{getattr(error, 'lineno', 1)}"
+                raise Mistake(f"{place}: the {part}'s file is not Python: {error}.", "Correct it.") from error
+    if module.endswith(".py"):
+        raise Mistake(f"{part} {name}: a module's name has no `.py`.", f"Write `{module[:-3]}:{attribute}`.")
+    raise NoModule(f"{part} {name}: there is no file {stem}.py.", "The module's path starts at the project's root.")
+
+
+def _functions_in(block: ast.Module | ast.ClassDef) -> dict[str, Function]:
+    return {node.name: node for node in block.body if isinstance(node, Function)}
+
+
+def _may_take(function: Function, count: int) -> bool:
+    """Whether a plain call with so many arguments could work."""
+    arguments = function.args
+    positional = len(arguments.posonlyargs) + len(arguments.args)
+    return bool(function.decorator_list) or (
+        isinstance(function, ast.FunctionDef)
+        and positional - len(arguments.defaults) <= count
+        and (positional >= count or arguments.vararg is not None)
+        and None not in arguments.kw_defaults
+    )
+
+
+def _may_bind(tree: ast.Module, name: str) -> bool:
+    """Whether an import, an assignment or a conditional definition could give the module this name."""
+    return any(
+        (isinstance(node, ast.alias) and (node.asname or node.name) in (name, "*"))
+        or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id == name)
+        or (isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name)
+        for node in ast.walk(tree)
+    )

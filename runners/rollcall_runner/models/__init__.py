@@ -1,0 +1,1 @@
+"""Finds, fetches and reads a model's Hugging Face files."""

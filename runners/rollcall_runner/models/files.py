@@ -1,0 +1,76 @@
+"""Finds a job's model on disk, downloading it where it is a Hub name."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from rollcall.fit.limits import unsupported_model
+from rollcall.fit.serving_limits import unservable_model
+from rollcall.spec import JobSpec, UserError
+from rollcall_runner.models.hub import download_model
+from rollcall_runner.models.weight_files import check_weights
+
+SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "*.py"]
+_JSON_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+
+
+def local_model(spec: JobSpec) -> Path | None:
+    """The folder that `model` names, or None where it is a Hub name."""
+    folder = Path(spec.project_dir) / Path(spec.model).expanduser()
+    if folder.is_dir():
+        return folder
+    if spec.model.startswith(("/", ".", "~")):
+        raise UserError(f"model {spec.model}: there is no folder {folder}. Give a Hugging Face checkpoint's folder.")
+    return None
+
+
+def fetch_model(spec: JobSpec) -> Path:
+    folder = local_model(spec)
+    if folder is None:
+        # The config first, so that a model that cannot be trained is refused before its weights are fetched.
+        _check_config(spec, download_model(spec, ["config.json"]))
+        folder = download_model(spec, [*SMALL_FILES, "*.safetensors"])
+    check_model(spec, folder)
+    return folder
+
+
+def fetch_draft_model(spec: JobSpec) -> None:
+    """vLLM then finds it in the cache, since it cannot reach the Hub from the job's private network."""
+    if (name := spec.settings.get("draft-model")) and not Path(name).is_dir():
+        draft = dataclasses.replace(spec, model=name, model_revision=None)
+        if not any(download_model(draft, [*SMALL_FILES, "*.safetensors"]).glob("*.safetensors")):
+            download_model(draft, ["*.bin"])
+
+
+def check_model(spec: JobSpec, folder: Path, with_weights: bool = True) -> None:
+    _check_config(spec, folder)
+    if "model-revision" in spec.settings and local_model(spec):
+        raise UserError(f"model {spec.model}: a folder has no revisions. Remove `model-revision`.")
+    if with_weights:
+        check_weights(folder, read_config(folder / "config.json"), is_trained=spec.scenario == "rl")
+    if not any(folder.glob("tokenizer*")):
+        raise UserError(f"model {spec.model}: {folder} has no tokenizer. Save the tokenizer into the same folder.")
+    for name in _JSON_FILES:
+        if (folder / name).exists():
+            read_config(folder / name)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """As strictly as transformers and vLLM read it."""
+    try:
+        text = path.read_text(encoding="utf-8")
+        if text.startswith("\ufeff"):
+            raise UserError(f"{path}: it begins with a byte-order mark, which transformers refuses. Save it without.")
+        return dict(json.loads(text))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"cannot read {path} ({error}). Give a Hugging Face checkpoint, with JSON as UTF-8.") from error
+
+
+def _check_config(spec: JobSpec, folder: Path) -> None:
+    config = read_config(folder / "config.json")
+    refusals = unsupported_model(config, spec.rl) if spec.scenario == "rl" else unservable_model(config, spec.settings)
+    if problems := list(map(str, refusals)):
+        raise UserError(f"model {spec.model}: {' Also, '.join(problems)}")

@@ -1,0 +1,1 @@
+"""Generates through NVIDIA Dynamo."""

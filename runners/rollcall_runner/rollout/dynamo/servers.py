@@ -1,0 +1,140 @@
+"""Dynamo's own frontend and vLLM workers, on one node. They find each other through a private folder."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import logging
+import os
+import random
+import shlex
+import socket
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from rollcall.spec import UserError
+from rollcall_runner.rollout.dynamo.dialect import SERVED_NAME
+from rollcall_runner.rollout.vllm.server import server_environment, vllm_command
+from rollcall_runner.runtime.child_process import ChildProcess
+from rollcall_runner.runtime.errors import JobError
+from rollcall_runner.runtime.ports import LOOPBACK, reserved_port
+from rollcall_runner.runtime.private_network import ServerConnection, tcp_socket
+
+log = logging.getLogger(__name__)
+_START_LIMIT_S = 1800
+_JOIN_LIMIT_S = 120
+_CONTROL_PORTS = range(20000, 32768)  # Dynamo reads the number as a signed 16-bit one, which the kernel's own exceed
+_KV_TRANSFER = json.dumps({"kv_connector": "NixlConnector", "kv_role": "kv_both"})
+
+
+class Frontend:
+    def __init__(self, private: Path, log_file: Path, cleanup: ExitStack) -> None:
+        self._port, self._listing_port = (cleanup.enter_context(reserved_port()) for _ in range(2))
+        self.url = f"http://{LOOPBACK}:{self._port}"
+        arguments = ["--http-host", LOOPBACK, "--http-port", str(self._port)]
+        arguments += ["--router-session-affinity-ttl-secs", "3600"]
+        variables = {"DYN_ENABLE_RL": "true", "DYN_RL_PORT": str(self._listing_port)}
+        environment = _environment([], private) | variables
+        self.process = _start("Dynamo's frontend", "dynamo.frontend", arguments, environment, log_file, cleanup)
+        self.process.wait_until(lambda: bool(_ask(self._port, "/v1/models")), _START_LIMIT_S)
+        self.process.interrupt_on_death()
+
+    def wait_for(self, workers: Sequence[str]) -> None:
+        """Until it serves the model and lists each of these control URLs."""
+
+        def has_them() -> bool:
+            listed = {each.get("system_url") for each in _ask(self._listing_port, "/v1/rl/workers").get("workers", ())}
+            return listed >= set(workers) and bool(_ask(self._port, "/v1/models").get("data"))
+
+        self.process.wait_until(has_them, _JOIN_LIMIT_S)
+
+
+class Worker:
+    def __init__(
+        self,
+        model: Path,
+        arguments: Sequence[str],
+        role: str,
+        gpus: Sequence[int],
+        private: Path,
+        log_file: Path,
+        cleanup: ExitStack,
+    ) -> None:
+        """Returns once it is ready. `role` is `agg`, `prefill` or `decode`; `arguments` are vLLM's."""
+        self._port = _control_port(cleanup)
+        self.url = f"http://{LOOPBACK}:{self._port}"
+        own = ["--model", str(model), "--served-model-name", SERVED_NAME, "--enable-rl", "--disaggregation-mode", role]
+        variables = {"DYN_SYSTEM_HOST": LOOPBACK, "DYN_SYSTEM_PORT": str(self._port)}
+        if role != "agg":
+            own += ["--kv-transfer-config", _KV_TRANSFER]
+            variables["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(cleanup.enter_context(reserved_port()))
+        own += [word for word in arguments if word != "--disable-uvicorn-access-log"]  # it has no such server
+        environment = _environment(gpus, private) | variables
+        self.process = _start("Dynamo's worker", "dynamo.vllm", own, environment, log_file, cleanup)
+        self.process.wait_until(lambda: _ask(self._port, "/health").get("status") == "ready", _START_LIMIT_S)
+        self.process.interrupt_on_death()
+
+    def control(self, route: str, body: Mapping[str, object]) -> None:
+        """These routes report a failure with HTTP 200."""
+        reply = _ask(self._port, f"/engine/{route}", body, patience_s=None)
+        if reply.get("status") != "ok":
+            self.process.check(wait_s=0 if reply else 15)
+            cause = reply.get("message") or reply or "no answer"
+            raise JobError(f"Dynamo's worker failed {route}: {cause}. {self.process.log_excerpt()}")
+
+
+def _environment(gpus: Sequence[int], private: Path) -> dict[str, str]:
+    """A deployment that the user's shell points at must not be joined."""
+    inherited = server_environment(gpus, private)
+    quiet = {"DYN_LOG": "info,dynamo_runtime=warn,dynamo_llm=warn,tower_http=off", "DYN_SDK_DISABLE_ANSI_LOGGING": "1"}
+    return (quiet | {name: value for name, value in inherited.items() if name != "NATS_SERVER"}) | {
+        "DYN_DISCOVERY_BACKEND": "file",
+        "DYN_FILE_KV": str(private / "dynamo"),
+        "DYN_REQUEST_PLANE": "tcp",
+        "DYN_EVENT_PLANE": "zmq",
+        "DYN_TCP_RPC_HOST": LOOPBACK,
+        "DYN_TCP_RESPONSE_STREAM_HOST": "lo",  # an interface, despite its name
+        "VLLM_NIXL_SIDE_CHANNEL_HOST": LOOPBACK,
+        "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy"), LOOPBACK])),
+    }
+
+
+def _start(
+    name: str, module: str, arguments: list[str], environment: dict[str, str], log_file: Path, cleanup: ExitStack
+) -> ChildProcess:
+    argv = [*vllm_command(module), *arguments]
+    log.info("Starting %s", shlex.join(argv))
+    try:
+        process = ChildProcess(name, argv, environment, log_file)
+    except OSError as error:
+        raise UserError(f"cannot start {argv[0]} ({error.strerror}). Check ROLLCALL_VLLM_PYTHON.") from error
+    cleanup.callback(process.stop)
+    return process
+
+
+def _control_port(cleanup: ExitStack) -> int:
+    """Held as `reserved_port` holds one, but shared only once it is ours."""
+    holder = cleanup.enter_context(tcp_socket())
+    for port in random.SystemRandom().sample(_CONTROL_PORTS, 100):
+        try:
+            holder.bind((LOOPBACK, port))
+        except OSError:
+            continue
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        return port
+    raise JobError(f"no port from {_CONTROL_PORTS[0]} to {_CONTROL_PORTS[-1]} is free for Dynamo's worker.")
+
+
+def _ask(port: int, route: str, body: Mapping[str, object] | None = None, patience_s: float | None = 5) -> Any:
+    """The JSON object that comes back; an empty one where none does."""
+    try:
+        with closing(ServerConnection(LOOPBACK, port, timeout=patience_s)) as connection:
+            if body is None:
+                connection.request("GET", route)
+            else:
+                connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
+            return dict(json.load(connection.getresponse()))
+    except (OSError, ValueError, TypeError, http.client.HTTPException):
+        return {}

@@ -1,0 +1,1 @@
+"""Generates with vLLM's server, directly or behind a router."""

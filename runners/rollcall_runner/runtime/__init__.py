@@ -1,0 +1,1 @@
+"""Gives a job its processes: ranks, nodes, signals, ports, child processes and the device."""

@@ -1,0 +1,95 @@
+"""What a job needs installed, and whether it will find it. Nothing is imported to find out."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from rollcall.fit.dynamo_limits import DYNAMO
+from rollcall.fit.user_modules import parse_module
+from rollcall.spec import JobSpec, UserError
+
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
+_OVERLAY_LOCK = "images/overlay-requirements.txt"
+_OFFICIAL_IMAGE = "vllm/vllm-openai"
+
+
+def unmet_needs(spec: JobSpec) -> Iterator[str]:
+    """Ask with the Python that submits the job, which is also the one that runs it where it has no container."""
+    if spec.gpus and spec.provenance.get("runner", {}).get("executor") == "local" and not _has_gpu():
+        yield f"the job needs a GPU, but its runner `{spec.runner}` is this machine, without one. Use another runner."
+    if "script" not in spec.settings:
+        yield from _missing_in_image(spec) if spec.image else _missing_here(spec)
+
+
+def _missing_here(spec: JobSpec) -> Iterator[str]:
+    settings, rollout = spec.settings, spec.settings.get("rollout", {})
+    lacks = f"the job runs with this Python ({sys.executable}), which lacks"
+    needed = ("torch", "transformers", "megatron") if spec.scenario == "rl" else ("transformers", "prometheus_client")
+    if absent := next((name for name in needed if not _is_installed(name)), None):
+        too_old = f", in a Python 3.12 or later; this is {sys.version.split()[0]}" if sys.version_info < (3, 12) else ""
+        yield f"{lacks} {absent}. Install Rollcall's `train` extra{too_old}."
+    if rollout.get("engine", "vllm") == "vllm" and "ROLLCALL_VLLM_PYTHON" not in os.environ:
+        without = "" if spec.gpus or not rollout else " Without a GPU, set `rollout: {engine: embedded}`."
+        if not _is_installed("vllm"):
+            yield f"{lacks} vLLM. Install Rollcall's `vllm` extra.{without}"
+        if spec.framework == DYNAMO and not _is_installed("dynamo"):
+            yield f"{lacks} Dynamo. Install `ai-dynamo`."
+    if (router := _router(spec)) and not _is_installed(router.replace("-", "_")):
+        yield f"{lacks} the router. Install `{router}`."
+    rewards = settings.get("reward", ""), settings.get("eval", {}).get("reward", "")
+    for name in (*rewards, settings.get("environment", {}).get("class", "")):
+        for place, module in _imports_from_outside(name, Path(spec.project_dir)) if ":" in name else ():
+            if not _is_installed(module):
+                yield f"{place} imports `{module}`, but {lacks} it. Install it."
+
+
+def _missing_in_image(spec: JobSpec) -> Iterator[str]:
+    """Only of vLLM's own image is it known what it lacks. Rollcall's own overlay has vllm-router."""
+    if spec.image.removeprefix("docker.io/").partition(":")[0] != _OFFICIAL_IMAGE:
+        return
+    wanted = ["smg"] if _router(spec) == "smg" else []
+    wanted += ["ai-dynamo"] if spec.framework == DYNAMO and "ROLLCALL_VLLM_PYTHON" not in os.environ else []
+    lock = Path(spec.project_dir, _OVERLAY_LOCK)
+    locked = lock.read_text(errors="replace").lower().replace("_", "-") if wanted and lock.is_file() else ""
+    for package in wanted:
+        if not any(line.startswith((f"{package}=", f"{package} ")) for line in locked.splitlines()):
+            yield f"neither the image nor the overlay has `{package}`. Add it to the project's {_OVERLAY_LOCK}."
+
+
+def _router(spec: JobSpec) -> str | None:
+    options = spec.settings.get("rollout", spec.settings)
+    is_started = options.get("router", "direct") != "direct" and "ROLLCALL_ROUTER_PYTHON" not in os.environ
+    return options.get("router-program", "vllm-router") if is_started else None
+
+
+@functools.cache
+def _imports_from_outside(name: str, project: Path) -> list[tuple[str, str]]:
+    """Those at the top of the user's module, which are sure to run, each with its place."""
+    try:
+        path, tree = parse_module("", name, project)
+    except UserError:  # the check of the module tells
+        return []
+    if "sys.path" in ast.unparse(tree):  # it looks in places of its own
+        return []
+    found = [(node.lineno, alias.name) for node in tree.body if isinstance(node, ast.Import) for alias in node.names]
+    froms = [node for node in tree.body if isinstance(node, ast.ImportFrom) and not node.level]
+    found += [(node.lineno, str(node.module)) for node in froms]
+    tops = [(f"{path}:{line}", module.partition(".")[0]) for line, module in found]
+    return [(place, top) for place, top in tops if not ((project / top).is_dir() or (project / f"{top}.py").exists())]
+
+
+@functools.cache
+def _is_installed(module: str) -> bool:
+    return module in sys.modules or importlib.util.find_spec(module) is not None
+
+
+@functools.cache
+def _has_gpu() -> bool:
+    return any(Path(device).exists() for device in _GPU_DEVICES) or shutil.which("nvidia-smi") is not None

@@ -1,0 +1,1 @@
+"""Turns messages into token ids, and replies into text."""

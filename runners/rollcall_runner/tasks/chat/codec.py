@@ -1,0 +1,102 @@
+"""Ids for prompts and for what environments add, and text for rewards. A reply's own ids never go through text."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import re
+from collections.abc import Collection
+from typing import Any
+
+from rollcall_runner.tasks.chat.template import ChatTemplate, TemplateRefuses
+from rollcall_runner.tasks.data.messages import Messages
+
+
+class Chat:
+    def __init__(
+        self, tokenizer: Any, template: ChatTemplate | None, embedding_rows: int, eos_ids: Collection[int]
+    ) -> None:
+        """Without a template, messages are plain text with a blank line between them."""
+        self.tokenizer = tokenizer
+        self.template = template
+        self._embedding_rows = embedding_rows
+        added = tokenizer.added_tokens_decoder
+        self._special = {number for number, token in added.items() if token.special}
+        ending = template.end_of_turn if template else ""
+        closers = {n: token.content for n, token in added.items() if token.content.strip()}
+        closers = {n: token for n, token in closers.items() if ending.lstrip().startswith(token)}
+        turn_end = max(closers, key=lambda number: len(closers[number]), default=None)
+        self.added_stop_ids = [] if turn_end is None or turn_end in eos_ids else [turn_end]
+        self.stop_ids = sorted({*eos_ids, *self.added_stop_ids})
+        # A turn that ends in plain text, such as "\nUser:", has no id at which an engine could stop.
+        line = re.search(r"\n?[^\S\n]*\S[^\n]+\S", ending) if turn_end is None else None
+        self.stop_text = line[0] if line else None
+
+    def prompt_text(self, messages: Messages) -> str:
+        if self.template:
+            return self.template.prompt(messages)
+        text = "\n\n".join(message["content"] for message in messages)
+        return text if text.startswith(self._opening) else self._opening + text
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """The tokenizer adds nothing: some would append an end-of-text token, after which the model starts anew."""
+        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+
+    def fault_of(self, ids: list[int]) -> str | None:
+        """Why the model could not read them."""
+        if not ids:
+            return "the prompt has no token. Check its text and the chat template."
+        if (highest := max(ids)) < self._embedding_rows:
+            return None
+        return (
+            f"the token `{self._decode([highest])}` has the id {highest}, past the {self._embedding_rows} rows of the "
+            "model's embedding. Call resize_token_embeddings(len(tokenizer)) on the model, and save it again."
+        )
+
+    def reply_text(self, ids: list[int], truncated: bool) -> str:
+        """Special tags, such as `</think>`, stay in it. Only the one that stopped it goes."""
+        has_stop_token = not truncated and (ids[-1] in self._special or ids[-1] in self.stop_ids)
+        text = self._decode(ids[:-1] if has_stop_token else ids)
+        return text.partition(self.stop_text)[0] if self.stop_text else text
+
+    def length_of_turn(self, ids: list[int]) -> int | None:
+        """Where the model has written the text that ends its turn, the number of ids up to the end of that."""
+        stop = self.stop_text
+        if not stop or stop not in self._decode(ids):
+            return None
+        return bisect.bisect_left(range(len(ids)), True, key=lambda length: stop in self._decode(ids[:length]))
+
+    def opens_thinking(self, ids: list[int]) -> bool:
+        return self._decode(ids[-16:]).rstrip().endswith("<think>")
+
+    def between_replies(self, written: list[int], messages: Messages) -> list[int]:
+        """What closes the reply that `written` ends with, holds `messages`, and opens the next reply."""
+        if self.template:
+            added, last = self.template.after_reply(messages), self._decode(written[-1:])
+            if self.stop_text and self.stop_text in self._decode(written[-len(self.stop_text.encode()) :]):
+                added = added.partition(self.stop_text)[2]
+            elif written[-1] in self.stop_ids and added.lstrip().startswith(last):  # the model closed it itself
+                added = added.lstrip().removeprefix(last)
+        else:
+            added = "".join(f"\n\n{message['content']}" for message in messages) + "\n\n"
+        (ids,) = self.encode([added])
+        if ids and (fault := self.fault_of(ids)):
+            raise TemplateRefuses(fault)
+        return ids
+
+    def bad_word_ids(self, words: list[str]) -> list[list[int]]:
+        """As vLLM has it: each word, and the same after a space where that takes as many ids."""
+        runs = []
+        for word in words:
+            bare, spaced = self.encode([word.lstrip(), f" {word.lstrip()}"])
+            runs += [bare, spaced] if len(spaced) == len(bare) and spaced[0] != bare[0] else [bare]
+        return runs
+
+    @functools.cached_property
+    def _opening(self) -> str:
+        """The beginning-of-text token, where the tokenizer puts one before plain text."""
+        whole, (bare,) = self.tokenizer.encode("a"), self.encode(["a"])
+        return self._decode(whole[: whole.index(bare[0])]) if bare else ""
+
+    def _decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

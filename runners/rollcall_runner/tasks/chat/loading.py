@@ -1,0 +1,112 @@
+"""Builds a job's `Chat` from the model's tokenizer and the chat template's settings."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+from rollcall.spec import UserError
+from rollcall.spec.settings import RlSettings
+from rollcall.spec.typos import did_you_mean
+from rollcall_runner.models.files import read_config
+from rollcall_runner.models.weight_files import refuse_pointer
+from rollcall_runner.tasks.chat.codec import Chat
+from rollcall_runner.tasks.chat.template import ChatTemplate
+from rollcall_runner.tasks.data.rows import read_text
+
+_SWITCHES = ("true", "false", "yes", "no", "on", "off")
+
+
+def load_chat(model: Path, settings: RlSettings | None = None, project: Path = Path()) -> Chat:
+    tokenizer, config = load_tokenizer(model), read_config(model / "config.json")
+    source = own_template(settings, project) if settings else None
+    if not (settings and settings.chat_template) and tokenizer.chat_template:
+        source = _checked(_default_template(tokenizer, model), f"{model}'s chat template")
+    variables = (settings.chat_template_kwargs if settings else None) or {}
+    for name, value in variables.items():
+        _check_variable(name, value, source or "", tokenizer)
+    template = None if source is None else ChatTemplate(tokenizer, source, variables)
+    chat = Chat(tokenizer, template, config.get("vocab_size", len(tokenizer)), _eos_ids(model, tokenizer))
+    if chat.added_stop_ids and (fault := chat.fault_of(chat.added_stop_ids)):
+        raise UserError(f"{model}: the chat template ends a turn with a token that the model cannot write: {fault}")
+    return chat
+
+
+def own_template(settings: RlSettings, project: Path) -> str | None:
+    if (name := settings.chat_template or "none") == "none":
+        return None
+    path = project / Path(name).expanduser()
+    try:
+        return _checked(read_text(path), str(path))
+    except OSError as error:
+        cause = f"{path}: cannot be read ({error.strerror})."
+        raise UserError(f"{cause} `chat-template` names a Jinja file from the project's root, or is `none`.") from error
+
+
+@functools.cache
+def load_tokenizer(model: Path) -> Any:
+    """As tokenizer.json describes it. The class that a config names may build another from the same vocabulary."""
+    from transformers import PreTrainedTokenizerFast
+
+    if (model / "tokenizer.json").exists():
+        refuse_pointer(model / "tokenizer.json")
+        return _loaded(PreTrainedTokenizerFast, model)
+    return auto_tokenizer(model)
+
+
+def auto_tokenizer(model: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    return _loaded(AutoTokenizer, model)
+
+
+def _loaded(kind: Any, model: Path) -> Any:
+    try:
+        return kind.from_pretrained(model, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises the bare class
+        raise UserError(f"{model}: the tokenizer does not load ({error}). Save or download it again.") from error
+
+
+def _default_template(tokenizer: Any, model: Path) -> str:
+    try:
+        return tokenizer.get_chat_template()
+    except ValueError as error:
+        cause = f"{model}: of its chat templates ({', '.join(tokenizer.chat_template)}), none is the default."
+        raise UserError(f"{cause} Put one in a file, and name that with `chat-template`.") from error
+
+
+def _checked(source: str, place: str) -> str:
+    import jinja2
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        render_jinja_template([], chat_template=source)  # it compiles the template first
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(f"{place}:{error.lineno}: this is no Jinja template ({error.message}). Correct it.") from error
+    return source
+
+
+def _check_variable(name: str, value: Any, source: str, tokenizer: Any) -> None:
+    """Jinja passes over a variable that nothing reads, so a misspelt `enable_thinking` would leave thinking on."""
+    if name in ("messages", *inspect.signature(tokenizer.apply_chat_template).parameters):
+        raise UserError(f"`{name}` is not a variable that `chat-template-kwargs` can set. Remove it.")
+    words = set(re.findall(r"\w+", source))
+    if name not in words:
+        cause = f"the chat template never reads `{name}`." if source else f"no chat template is there to read `{name}`."
+        raise UserError(f"{cause}{did_you_mean(name, words)} Correct or remove it in `chat-template-kwargs`.")
+    if isinstance(value, str) and value.lower() in _SWITCHES and not re.search(rf"['\"]{value}['\"]", source):
+        raise UserError(
+            f"`{name}: {value}` is text, which a template takes for true. Write `true` or `false`, unquoted."
+        )
+
+
+def _eos_ids(model: Path, tokenizer: Any) -> set[int]:
+    """This is all that rollouts take from generation_config.json."""
+    found = [tokenizer.eos_token_id]
+    for path in (model / "config.json", model / "generation_config.json"):
+        ids = read_config(path).get("eos_token_id") if path.exists() else None
+        found += ids if isinstance(ids, list) else [ids]
+    return {token for token in found if token is not None}

@@ -1,0 +1,184 @@
+"""Turns a `data` setting into problems: chat messages, each with its answer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from rollcall.fit.data_files import meant_file, names_a_file
+from rollcall.spec import UserError
+from rollcall.spec.text import swallowed_latex
+from rollcall.spec.typos import did_you_mean
+from rollcall_runner.models.hub import HubData, hub_rows
+from rollcall_runner.settings import pick
+from rollcall_runner.tasks.data.arrow_rows import BATCH_ROWS, arrow_rows
+from rollcall_runner.tasks.data.messages import as_messages
+from rollcall_runner.tasks.data.rows import DEEPEST_VALUE, Row, WrittenFloat, column_name, too_deep
+from rollcall_runner.tasks.data.tables import READERS, read_rows
+
+_LONGEST_TEXT = 16_000_000  # characters
+_DEFAULT_SPLITS = ("train", "test")
+
+
+@dataclass(frozen=True)
+class DataSource:
+    path: str
+    split: str
+    prompt_key: str
+    answer_key: str
+    subset: str | None = None
+    revision: str | None = None
+    system_prompt: str | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    place: str
+    messages: list[dict[str, Any]]
+    answer: Any
+    spellings: list[str] = field(default_factory=list)  # each text that the answer offers, as its file has it
+    decimal_comma: bool = False
+
+
+def data_sources(settings: Mapping[str, Any]) -> list[DataSource]:
+    """The training prompts, then any held-out ones, which are read as `data` is unless they say otherwise."""
+    data, held_out = settings["data"], settings.get("eval", {}).get("data")
+    if not held_out:
+        return [pick(DataSource, data)]
+    inherited = {key: value for key, value in data.items() if key not in ("subset", "revision")}
+    return [pick(DataSource, data), pick(DataSource, inherited | held_out)]
+
+
+def load_problems(source: DataSource, project: Path) -> list[Problem]:
+    if file := local_file(source, project):
+        rows = _in_split(_in_subset(read_rows(file, source.prompt_key), source.subset), source, file)
+    else:
+        table: Any = hub_rows(HubData(source.path, source.split, source.subset, source.revision))
+        rows = arrow_rows(source.path, table.with_format("arrow").iter(BATCH_ROWS))
+    problems = [_problem(row, source, is_editable=bool(file)) for row in rows]
+    if not problems:
+        where = f"its subset `{source.subset}`" if source.subset else "it"
+        raise UserError(f"{file or source.path}: there is no prompt in {where}. Add a row for each.")
+    return problems
+
+
+def local_file(source: DataSource, project: Path) -> Path | None:
+    """None where the path is a Hub name."""
+    path = project / Path(source.path).expanduser()
+    if path.suffix.lower() in READERS and path.is_file():
+        return path
+    near = None if path.exists() else meant_file(path)
+    if near or path.suffix.lower() in READERS:
+        raise UserError(f"data file {path} does not exist.{f' Did you mean `{near}`?' if near else ''}")
+    if path.exists() or names_a_file(source.path):
+        raise UserError(f"data path {path} is not a file that Rollcall reads. Give one of {', '.join(READERS)}.")
+    return None
+
+
+def _in_subset(rows: Iterator[Row], subset: str | None) -> Iterator[Row]:
+    """A file without that column is taken whole, so that a copy of a Hub data set can stand in for it."""
+    for row in rows:
+        column = _column(row, "subset") if subset else None
+        if column is None or column_name(row.values[column]) == column_name(subset):
+            yield row
+
+
+def _in_split(rows: Iterator[Row], source: DataSource, file: Path) -> Iterator[Row]:
+    """A file of one split, or without that column, is taken whole, unless another split is asked for by name."""
+    wanted, firsts, others = column_name(source.split), dict[str, str](), []
+    for row in rows:
+        split = column_name(row.values.get(_column(row, "split") or "") or "")
+        firsts.setdefault(split, row.place)
+        if split == wanted or (not split and wanted in _DEFAULT_SPLITS):
+            yield row
+        elif len(firsts) == 1:
+            others.append(row)
+    if "" in firsts and len(firsts) > 1:
+        raise UserError(f"{firsts['']}: the row has no `split`, which others have. Fill it in.")
+    if not firsts or wanted in firsts:
+        return
+    if len(firsts) == 1 and wanted in _DEFAULT_SPLITS:
+        yield from others
+    elif "" in firsts:
+        fix = "Remove `split`, or add that column."
+        raise UserError(f"{file}: it has no `split` column, so `split: {source.split}` selects nothing. {fix}")
+    else:
+        known = ", ".join(f"`{name}`" for name in list(firsts)[:10])
+        raise UserError(f"{file}: no row has the split `{source.split}`, only {known}. Set `split` to one of them.")
+
+
+def _problem(row: Row, source: DataSource, is_editable: bool) -> Problem:
+    prompt, answer = _cell(row, source.prompt_key, "prompt-key"), _cell(row, source.answer_key, "answer-key")
+    if row.is_text and "\n" not in answer and not answer.startswith(("  ", "\t")):
+        answer = answer.strip()
+    messages = as_messages(_plain(prompt, row.place, is_editable), row.place)
+    if source.system_prompt is not None and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": source.system_prompt}, *messages]
+    return Problem(row.place, messages, _plain(answer, row.place, is_editable), _spellings(answer), row.decimal_comma)
+
+
+def _column(row: Row, key: str) -> str | None:
+    return key if key in row.values else next((n for n in row.values if column_name(n) == column_name(key)), None)
+
+
+def _cell(row: Row, key: str, setting: str) -> Any:
+    name, (outer, _, inner) = _column(row, key), key.partition(".")
+    if name is None and inner and isinstance(nested := row.values.get(_column(row, outer) or ""), dict):
+        return _cell(Row(row.place, nested), inner, setting)
+    if name is None:
+        raise UserError(
+            f"{row.place}: there is no `{key}`, only {', '.join(map(repr, row.values)) or 'an empty row'}."
+            f"{did_you_mean(key, list(row.values))} Add it, or set `data.{setting}`."
+        )
+    value = row.values[name]
+    if value is None or value != value or value == [] or (isinstance(value, str) and not value.strip()):
+        raise UserError(f"{row.place}: `{name}` is empty. Fill it in, or remove the row.")
+    return value
+
+
+def _plain(value: Any, place: str, is_editable: bool, depth: int = 0) -> Any:
+    """A cell in Python's own types, once it is known to be sound. A Hub data set's slips are its authors'."""
+    if depth > DEEPEST_VALUE:
+        raise too_deep(place)
+    if isinstance(value, dict):
+        return {key: _plain(item, place, is_editable, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item, place, is_editable, depth + 1) for item in value]
+    if isinstance(value, str):
+        _check_text(value, place, is_editable)
+    return float(value) if isinstance(value, WrittenFloat) else value
+
+
+def _check_text(text: str, place: str, is_editable: bool) -> None:
+    if len(text) > _LONGEST_TEXT:
+        raise UserError(f"{place}: a text has over {_LONGEST_TEXT:,} characters. Shorten it, or remove the row.")
+    if text.isprintable():
+        return
+    if is_editable and (command := swallowed_latex(text)):
+        raise UserError(
+            f"{place}: `{command}` has become a control character, since `{command[:2]}` is an escape. Double each "
+            f"backslash of the row, as in `\\{command}`; in Python, write the text as a raw string."
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start])
+        raise UserError(f"{place}: {half} is half of a character, as cutting an emoji leaves. Remove it.") from error
+
+
+def _spellings(answer: Any) -> list[str]:
+    """None for an object, which only a reward of the user's can judge by."""
+    if isinstance(answer, list):
+        each = [[] if isinstance(item, list) else _spellings(item) for item in answer]
+        return [text for texts in each for text in texts] if all(each) else []
+    if isinstance(answer, bool):
+        return [str(answer).lower(), str(answer)]
+    if isinstance(answer, float):  # pandas turns a column of whole numbers into floats
+        written = answer.written if isinstance(answer, WrittenFloat) else repr(answer)
+        if "e" in written.lower():
+            return [written, f"{Decimal(written).normalize():f}"] if 1e-100 < abs(answer) < 1e100 else [written]
+        return [written, str(int(answer))] if answer.is_integer() else [written]
+    return [] if answer is None or isinstance(answer, dict | bytes) else [text] if (text := str(answer).strip()) else []

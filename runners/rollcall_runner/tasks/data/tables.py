@@ -1,0 +1,29 @@
+"""Reads rows from a data file of any kind that Rollcall takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from rollcall.spec import UserError
+from rollcall_runner.tasks.data.arrow_rows import parquet_rows
+from rollcall_runner.tasks.data.csv_rows import csv_rows
+from rollcall_runner.tasks.data.json_rows import json_rows
+from rollcall_runner.tasks.data.rows import Row
+
+READERS: dict[str, Callable[[Path, str], Iterator[Row]]] = {
+    ".jsonl": json_rows,
+    ".ndjson": json_rows,
+    ".json": json_rows,
+    ".csv": csv_rows,
+    ".tsv": csv_rows,
+    ".parquet": parquet_rows,
+}
+
+
+def read_rows(path: Path, wanted_column: str) -> Iterator[Row]:
+    """`wanted_column` tells a CSV file's header from title lines above it, and a JSON row from a whole table."""
+    try:
+        yield from READERS[path.suffix.lower()](path, wanted_column)
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read ({error.strerror or error}).") from error

@@ -1,0 +1,93 @@
+"""`math` and `exact`, and the right answers that each can read."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rollcall.spec import UserError
+from rollcall_runner.tasks.data.dataset import Problem
+from rollcall_runner.tasks.rewards.final_answer import Offer, Reply, marked_answers, offered_answers
+from rollcall_runner.tasks.rewards.math_equality import LONGEST_ANSWER, is_list, same_answer
+
+_MOST_OFFERS = 16
+_MOST_WORDS = 6
+_OWN_REWARD = "or use a reward of your own."
+
+
+def exact_reward(reply: Reply, problem: Problem) -> float:
+    texts = {text.strip() for text in (reply.text, reply.after_thinking) if text is not None}
+    return float(bool(texts & set(_exact_answers(problem))) and reply.after_thinking is not None)
+
+
+def math_reward(reply: Reply, problem: Problem) -> float:
+    offers = offered_answers(reply)
+    return float(any(_offers_only(right, offers) for right in _math_answers(problem)))
+
+
+def _offers_only(right: str, offers: list[Offer]) -> bool:
+    """Several different answers earn nothing, unless the right answer is the list of them."""
+    if not 0 < len(offers) <= _MOST_OFFERS:
+        return False
+    if all(any(same_answer(right, reading) for reading in offer) for offer in offers):
+        return True
+    return len(offers) > 1 and is_list(right) and same_answer(right, ", ".join(offer[0] for offer in offers))
+
+
+def _exact_answers(problem: Problem) -> list[str]:
+    if not problem.spellings:
+        keys = ", ".join(f"`{key}`" for key in problem.answer) if isinstance(problem.answer, dict) else ""
+        fix = f"Name one of its keys, {keys}, as in `answer-key: COLUMN.KEY`," if keys else "Write it as text,"
+        raise UserError(f"{problem.place}: the answer is no text, number or list of them. {fix} {_OWN_REWARD}")
+    return problem.spellings
+
+
+def _math_answers(problem: Problem) -> list[str]:
+    answer, place = problem.answer, problem.place
+    if isinstance(answer, list) and len({each for each in answer if isinstance(each, int | float)}) > 1:
+        fix = 'Write one text, "3, 5", if all are asked for; or texts, ["3", "5"], if any will do.'
+        raise UserError(f"{place}: the answer {answer!r:.60} is a list of numbers, which may mean either. {fix}")
+    if problem.decimal_comma and isinstance(answer, str) and re.fullmatch(r"[-+]?[\d. ]*\d,\d+", answer):
+        fix = "Write a decimal with a point, thousands without a separator, and a list with a space after each comma."
+        raise UserError(f"{place}: in a file with semicolons, the comma of `{answer}` may be a decimal one. {fix}")
+    try:
+        return [_final_part(spelling) for spelling in _exact_answers(problem)]
+    except ValueError as error:
+        fix = f"Give the final answer alone, or mark it with \\boxed{{}} or ####; {_OWN_REWARD}"
+        raise UserError(f"{place}: `math` cannot read the answer {answer!r:.80}: {error}. {fix}") from error
+
+
+@functools.lru_cache(maxsize=65536)
+def _final_part(answer: str) -> str:
+    """GSM8K and MATH give a whole solution, with the answer marked in it."""
+    _, hashes, final = answer.rpartition("####" if "####" in answer else "\nA:")
+    if not hashes or "\n" in final.strip() or "\\boxed" in final:
+        marked = marked_answers(answer)
+        final = ", ".join(offer[0] for offer in marked) if marked else answer
+    final = final.strip()
+    words = re.findall(r"(?<![\\\w{])[A-Za-z]{3,}", re.sub(r"\\text\w*\{[^{}]*\}", "", final))
+    is_sentence = len(words) > 1 and re.match("[A-Za-z]", final) and re.search(r"\d.*\.$", final)
+    if (
+        len(words) > _MOST_WORDS
+        or is_sentence
+        or re.search(r"=.*\n.*=", final.replace("\\\\\n", "").replace(",\n", ""))
+    ):
+        raise ValueError("it is prose or working that marks no final answer")
+    if len(final) > LONGEST_ANSWER:
+        raise ValueError(f"it has over {LONGEST_ANSWER:,} characters")
+    braces = re.sub(r"\\.|[^{}]", "", final)
+    if braces.count("{") != braces.count("}"):
+        raise ValueError("its braces do not match")
+    if not re.search(r"\w", re.sub(r"\\(?:boxed|text)", "", final)) and not re.search(r"[<>=∞∅]|\\\{", final):
+        raise ValueError("it holds no value")
+    return final
+
+
+class BuiltIn(NamedTuple):
+    score: Callable[[Reply, Problem], float]
+    right_answers: Callable[[Problem], list[str]]  # raises UserError for a row that no reply could match
+
+
+BUILT_IN = {"math": BuiltIn(math_reward, _math_answers), "exact": BuiltIn(exact_reward, _exact_answers)}

@@ -1,0 +1,1 @@
+"""Builds the Megatron model, and maps its weights to Hugging Face's."""

@@ -1,0 +1,145 @@
+"""The Megatron model that a Hugging Face checkpoint describes, and passes through it on Megatron's schedule."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from transformers import AutoConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from rollcall.fit.model_shape import ModelShape
+from rollcall_runner.training.batches import MicroBatch
+from rollcall_runner.training.model.attention import Packing
+from rollcall_runner.training.model.layers import stack_spec
+from rollcall_runner.training.model.weights import WeightMap
+
+Head = Callable[[Any, torch.Tensor, MicroBatch], torch.Tensor]
+
+
+class Policy:
+    """This rank's part of the model. A transformer block is two of its layers: attention, then MLP or experts."""
+
+    def __init__(
+        self, folder: Path, device: torch.device, dtype: torch.dtype, groups: ProcessGroupCollection, recompute: bool
+    ) -> None:
+        hf_config = AutoConfig.from_pretrained(folder)
+        config = _transformer_config(hf_config, device, dtype, groups, recompute)
+        stage = ("*E" if config.num_moe_experts else "*-") * (hf_config.num_hidden_layers // groups.pp.size())
+        self.vocabulary = hf_config.vocab_size
+        self.module = HybridModel(
+            config,
+            stack_spec(config.qk_layernorm),
+            vocab_size=self.vocabulary + -self.vocabulary % groups.tp.size(),
+            max_sequence_length=hf_config.max_position_embeddings,
+            hybrid_layer_pattern="|".join([stage] * groups.pp.size()),
+            pre_process=groups.pp.rank() == 0,
+            post_process=groups.pp.rank() == groups.pp.size() - 1,
+            share_embeddings_and_output_weights=hf_config.tie_word_embeddings,
+            position_embedding_type="none",  # our attention applies RoPE
+            pg_collection=groups,
+        ).to(device)
+        self.weights = WeightMap(self.module, self.vocabulary)
+        self.weights.load(folder)
+        self._groups = groups
+        self._like = torch.empty(0, dtype=dtype, device=device)
+        # transformers' own tables, so that each scaling rule is the checkpoint's. All the families share them.
+        self._rope = LlamaRotaryEmbedding(hf_config).to(device)
+
+    def forward(self, batch: MicroBatch, head: Head, wrapped: Any = None) -> torch.Tensor:
+        """This stage's part of one pass."""
+        return (wrapped or self.module)(
+            batch.tokens[None],
+            position_ids=None,
+            attention_mask=None,
+            packed_seq_params=Packing.of(batch.lengths, batch.routes, self._rope, self._like),
+            output_processor=lambda hidden_states, **_: head(self.module, hidden_states, batch),
+        )
+
+    def run(self, batches: list[MicroBatch], head: Head, trained: Any = None) -> list[torch.Tensor]:
+        """The head's output for each batch, on the last stage.
+
+        Given `trained`, the module in its data-parallel wrapper, the outputs are losses, and the gradient of their
+        sum over all replicas is left in its buffers.
+        """
+        # Megatron averages over micro-batches and replicas, so that is undone.
+        scale = len(batches) * self._groups.dp.size()
+
+        def forward_step(remaining: Iterator[MicroBatch], model: Any) -> tuple[torch.Tensor, Any]:
+            output = self.forward(next(remaining), head, model)
+            return output, lambda output: (output * scale, output.detach())
+
+        if not batches:
+            return []
+        pipeline = self._groups.pp
+        with contextlib.nullcontext() if trained else torch.no_grad():
+            return get_forward_backward_func(pp_size=pipeline.size())(
+                forward_step_func=forward_step,
+                data_iterator=iter(batches),
+                model=[trained or self.module],
+                num_microbatches=len(batches),
+                seq_length=0,  # the stages tell each other their shapes
+                micro_batch_size=1,
+                forward_only=not trained,
+                p2p_communicator=P2PCommunicator(pipeline, self.module.config) if pipeline.size() > 1 else None,
+                pg_collection=self._groups,
+            )
+
+
+def _transformer_config(
+    hf_config: Any, device: torch.device, dtype: torch.dtype, groups: ProcessGroupCollection, recompute: bool
+) -> TransformerConfig:
+    on_gpu, shape = device.type == "cuda", ModelShape.of(hf_config.to_dict())
+    options: dict[str, Any] = {}
+    if shape.family.has_experts:
+        options |= {
+            "num_moe_experts": shape.experts,
+            "moe_ffn_hidden_size": shape.inner,
+            "moe_router_topk": shape.experts_per_token,
+            "moe_router_pre_softmax": not hf_config.norm_topk_prob,
+            "moe_router_dtype": "fp32",
+            "moe_router_load_balancing_type": "none",
+        }
+    if recompute:
+        options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
+    return TransformerConfig(
+        num_layers=2 * shape.layers,
+        hidden_size=shape.hidden,
+        ffn_hidden_size=hf_config.intermediate_size,
+        num_attention_heads=shape.heads,
+        num_query_groups=shape.kv_heads,
+        kv_channels=shape.head_size,
+        normalization="RMSNorm",
+        layernorm_epsilon=hf_config.rms_norm_eps,
+        qk_layernorm=shape.family.qk_norm,
+        add_qkv_bias=shape.family.qkv_bias,
+        add_bias_linear=False,
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        perform_initialization=False,
+        use_cpu_initialization=not on_gpu,
+        cross_entropy_loss_fusion=on_gpu,
+        bias_activation_fusion=on_gpu,
+        tensor_model_parallel_size=groups.tp.size(),
+        sequence_parallel=groups.tp.size() > 1,
+        pipeline_model_parallel_size=groups.pp.size(),
+        variable_seq_lengths=True,
+        batch_p2p_comm=on_gpu,
+        expert_model_parallel_size=groups.ep.size(),
+        expert_tensor_parallel_size=1,
+        moe_token_dispatcher_type="alltoall",
+        **options,
+    )
