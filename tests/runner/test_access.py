@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -21,7 +21,8 @@ from rollcall_runner.rollout.vllm.guard import FOLDER_VARIABLE
 from rollcall_runner.runtime.child_process import ChildProcess
 from rollcall_runner.runtime.environment import private_folder
 from rollcall_runner.runtime.ports import reserved_port
-from rollcall_runner.runtime.private_network import ServerConnection, private_network, tcp_socket
+from rollcall_runner.runtime.private_network import private_network, tcp_socket
+from rollcall_runner.runtime.server_requests import request
 
 pytestmark = pytest.mark.slow
 
@@ -54,9 +55,7 @@ def test_only_the_job_reaches_a_server_in_its_network(tmp_path):
         cleanup.callback(server.stop)
         server.wait_until(lambda: cleanup.enter_context(tcp_socket()).connect_ex(("127.0.0.1", port)) == 0, 60)
         for _ in range(100):  # more than wait in the supply
-            with closing(ServerConnection("127.0.0.1", port, timeout=60)) as connection:
-                connection.request("HEAD", "/")
-                assert connection.getresponse().status == 200
+            assert request("HEAD", f"http://127.0.0.1:{port}/", timeout_s=60).status_code == 200
         found = listeners(set(psutil.Process().children()) - before)
         assert try_as_a_stranger(found) == {Listener(("127.0.0.1", port), is_private=True): "closed"}
     assert set(psutil.Process().children()) <= before

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import os
-import shutil
 from fnmatch import filter as matching
-from pathlib import Path
 
 from rollcall.checks.changes import unrecorded_changes
 from rollcall.checks.context import Context
@@ -15,7 +12,7 @@ from rollcall.checks.review import open_context
 from rollcall.cli.findings import print_findings
 from rollcall.config.changelog_edit import with_entry
 from rollcall.config.problem import listing
-from rollcall.spec import UserError
+from rollcall.spec import UserError, write_atomically
 from rollcall.spec.typos import did_you_mean
 
 
@@ -57,7 +54,8 @@ def run(args: argparse.Namespace) -> int:
         print("Nothing to add: each changed entry is in the changelog. To record another change, name its KEY.")
         return 0
     keys, path = args.keys or changed, project.changelog_path
-    _replace(args.root / path, with_entry(path, project.tree.read(path) or b"", keys, args.description, args.pr_link))
+    content = with_entry(path, project.tree.read(path) or b"", keys, args.description, args.pr_link)
+    write_atomically((args.root / path).resolve(), content)
     print(f"Added an entry for {listing(keys)} to {path}.")
     return 0
 
@@ -69,15 +67,3 @@ def _unrecorded(context: Context, also_since_head: bool) -> list[str]:
         bases.append(open_context(context.project.root, base="HEAD")[0].base)
     changes = [change for base in bases if base for change in unrecorded_changes(context.project, base.project)]
     return list(dict.fromkeys(change.entry.key for change in changes))
-
-
-def _replace(path: Path, content: bytes) -> None:
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_bytes(content)
-        if path.exists():
-            shutil.copymode(path, partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from rollcall.config.reader import read_document
 from rollcall.config.scalars import plain_value
 from rollcall.spec import UserError
-from rollcall.spec.text import decode, encoding_of
+from rollcall.spec.text import decode
 
 
 def with_entry(path: str, content: bytes, keys: Sequence[str], description: Sequence[str], link: str) -> bytes:
@@ -46,7 +46,7 @@ def with_entry(path: str, content: bytes, keys: Sequence[str], description: Sequ
 
 def _encoding_without_mark(content: bytes) -> str:
     """A codec that keeps a byte-order mark as a character, and adds none."""
-    encoding = encoding_of(content).removesuffix("-sig")
+    encoding = json.detect_encoding(content).removesuffix("-sig")
     if encoding in ("utf-16", "utf-32"):
         return f"{encoding}-le" if content.startswith(codecs.BOM_UTF16_LE) else f"{encoding}-be"
     return encoding

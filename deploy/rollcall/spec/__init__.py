@@ -9,6 +9,8 @@ import contextlib
 import dataclasses
 import json
 import os
+import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -149,17 +151,29 @@ def write_json(path: Path, value: Any) -> None:
     write_atomically(path, json.dumps(value, indent=2, sort_keys=True) + "\n")
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Readers see the old file or the new one, whenever this process is killed or the disk fills."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replaces a file and keeps its mode. Readers see the old content or the new, even after a kill or a full disk."""
+    with staged(path) as partial, partial.open("wb") as file:
+        with contextlib.suppress(OSError):  # the file is new, or its file system has no modes
+            partial.chmod(path.stat().st_mode & 0o777)
+        file.write(content.encode() if isinstance(content, str) else content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Yields a hidden path at which to build a file or folder. Success renames it to `target`; failure removes it."""
+    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        yield partial
+        partial.replace(target)
+    except BaseException:
+        if partial.is_dir():
+            shutil.rmtree(partial, ignore_errors=True)
+        else:
+            partial.unlink(missing_ok=True)
+        raise
 
 
 def create_atomically(path: Path, text: str) -> bool:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import http.client
 import re
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import closing
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from rollcall.spec import write_atomically
 from rollcall_runner.runtime.errors import JobError
-from rollcall_runner.runtime.private_network import ServerConnection
+from rollcall_runner.runtime.server_requests import get_text
 
 THRESHOLD = 0.3  # the router's default: it follows a prefix that is more than this share of the prompt
 _MATCH = re.compile(rb"Cache match for model .*?: matched_chars=(\d+), input_chars=(\d+)")
@@ -27,12 +24,8 @@ def read_counters(urls: Mapping[str, str], logs: Path) -> Counter[str]:
     totals: Counter[str] = Counter()
     for name, url in urls.items():
         try:
-            with closing(ServerConnection(urlsplit(url).netloc, timeout=60)) as connection:
-                connection.request("GET", urlsplit(url).path)
-                if (response := connection.getresponse()).status != 200:
-                    raise OSError(f"HTTP {response.status}")
-                page = response.read().decode()
-        except (OSError, http.client.HTTPException) as error:
+            page = get_text(url, timeout_s=60)
+        except OSError as error:
             raise JobError(f"{name} did not give its metrics ({error}). See its log in {logs}.") from error
         write_atomically(logs / f"prometheus-{name}.txt", page)
         for family in text_string_to_metric_families(page):

@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import JobSpec, RunFolder
-from rollcall_runner.bench.fixed_lengths import run_fixed_lengths
-from rollcall_runner.bench.replay import run_replay
 from rollcall_runner.bench.script import run_script
 from rollcall_runner.runtime.node import Rendezvous
 from rollcall_runner.runtime.ports import LOOPBACK
@@ -19,4 +17,8 @@ def run_benchmark(
     """The job's summary. A benchmark keeps no checkpoint: another attempt starts over."""
     if "script" in spec.settings:
         return run_script(spec, folder, node, rendezvous.host if rendezvous else LOOPBACK)
+    # A script may run in any image, so it must start without the libraries that these import.
+    from rollcall_runner.bench.fixed_lengths import run_fixed_lengths
+    from rollcall_runner.bench.replay import run_replay
+
     return (run_replay if spec.scenario == "replay" else run_fixed_lengths)(spec, folder, private)

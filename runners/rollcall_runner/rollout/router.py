@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import http.client
 import importlib.util
-import json
 import logging
 import os
 import shlex
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 from rollcall.spec import UserError
 from rollcall_runner.runtime.child_process import ChildProcess
 from rollcall_runner.runtime.ports import LOOPBACK, reserved_port
-from rollcall_runner.runtime.private_network import ServerConnection
+from rollcall_runner.runtime.server_requests import request
 
 log = logging.getLogger(__name__)
 SESSION_HEADER = "X-Session-ID"
@@ -88,10 +86,9 @@ class Router:
 
     def _is_ready(self) -> bool:
         try:
-            with closing(ServerConnection(LOOPBACK, self._port, timeout=5)) as connection:
-                connection.request("GET", "/readiness")
-                return json.load(connection.getresponse()).get("healthy_workers", 0) >= len(self.workers)
-        except (OSError, ValueError, http.client.HTTPException):
+            readiness = request("GET", f"{self.url}/readiness", timeout_s=5).json()
+            return readiness.get("healthy_workers", 0) >= len(self.workers)
+        except (OSError, ValueError):
             return False
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import fcntl
-import http.client
 import os
 import resource
 import signal
@@ -82,15 +81,6 @@ def tcp_socket(*_: object) -> socket.socket:
         raise OSError("too many open files" if message else "the helper of the job's private network has ended")
     os.set_inheritable(descriptors[0], False)
     return socket.socket(fileno=descriptors[0])
-
-
-class ServerConnection(http.client.HTTPConnection):
-    """HTTP to one of the job's servers, whatever proxy the site sets."""
-
-    def connect(self) -> None:
-        self.sock = tcp_socket()
-        self.sock.settimeout(self.timeout if isinstance(self.timeout, int | float) else None)
-        self.sock.connect((self.host, self.port))
 
 
 def _check(status: int) -> None:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import http.client
 import re
 import socket
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, generate_latest, start_http_server
@@ -16,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from rollcall.spec import JobSpec, RunFolder, write_atomically, write_json
-from rollcall_runner.runtime.private_network import ServerConnection
+from rollcall_runner.runtime.server_requests import get_text
 
 _ENGINE_PATIENCE_S = 5
 # Prometheus derives these from the totals.
@@ -55,26 +54,20 @@ class EngineCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         try:
             families = list(text_string_to_metric_families(self._ask()))
-        except (OSError, ValueError, http.client.HTTPException):
+        except (OSError, ValueError):
             families = []
         yield GaugeMetricFamily("rollcall_engine_up", "Whether the engine gave its metrics.", bool(families))
         yield from (family for family in families if family.name.startswith("vllm"))
 
     def _ask(self) -> str:
-        host = "localhost" if isinstance(self._address, Path) else self._address.removeprefix("http://")
-        with closing(ServerConnection(host, timeout=_ENGINE_PATIENCE_S)) as connection:
-            if isinstance(self._address, Path):
-                connection.sock = socket.socket(socket.AF_UNIX)
-                connection.sock.settimeout(_ENGINE_PATIENCE_S)
-                connection.sock.connect(str(self._address))
-            connection.request("GET", "/metrics")
-            response = connection.getresponse()
-            return response.read().decode() if response.status == 200 else ""
+        if isinstance(self._address, Path):
+            return get_text("http://localhost/metrics", _ENGINE_PATIENCE_S, unix_socket=self._address)
+        return get_text(f"http://{self._address.removeprefix('http://')}/metrics", _ENGINE_PATIENCE_S)
 
 
 class RouterCollector(EngineCollector):
     def collect(self) -> Iterator[Metric]:
-        with suppress(OSError, ValueError, http.client.HTTPException):
+        with suppress(OSError, ValueError):
             yield from list(text_string_to_metric_families(self._ask()))
 
 

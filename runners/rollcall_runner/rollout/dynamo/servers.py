@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import http.client
 import json
 import logging
 import os
@@ -10,7 +9,7 @@ import random
 import shlex
 import socket
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,8 @@ from rollcall_runner.rollout.vllm.server import server_environment, vllm_command
 from rollcall_runner.runtime.child_process import ChildProcess
 from rollcall_runner.runtime.errors import JobError
 from rollcall_runner.runtime.ports import LOOPBACK, reserved_port
-from rollcall_runner.runtime.private_network import ServerConnection, tcp_socket
+from rollcall_runner.runtime.private_network import tcp_socket
+from rollcall_runner.runtime.server_requests import request
 
 log = logging.getLogger(__name__)
 _START_LIMIT_S = 1800
@@ -130,11 +130,7 @@ def _control_port(cleanup: ExitStack) -> int:
 def _ask(port: int, route: str, body: Mapping[str, object] | None = None, patience_s: float | None = 5) -> Any:
     """The JSON object that comes back; an empty one where none does."""
     try:
-        with closing(ServerConnection(LOOPBACK, port, timeout=patience_s)) as connection:
-            if body is None:
-                connection.request("GET", route)
-            else:
-                connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
-            return dict(json.load(connection.getresponse()))
-    except (OSError, ValueError, TypeError, http.client.HTTPException):
+        method = "GET" if body is None else "POST"
+        return dict(request(method, f"http://{LOOPBACK}:{port}{route}", patience_s, json=body).json())
+    except (OSError, ValueError, TypeError):
         return {}

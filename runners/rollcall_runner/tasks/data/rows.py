@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from json import detect_encoding
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollcall.spec import UserError
-from rollcall.spec.text import encoding_of
 
 DEEPEST_VALUE = 64  # lists and objects inside each other
 
@@ -40,7 +40,7 @@ def too_deep(place: str) -> UserError:
 
 def read_text(path: Path) -> str:
     raw = path.read_bytes()
-    encoding = encoding_of(raw)
+    encoding = detect_encoding(raw)
     try:
         text = raw.decode(encoding)
         if "\0" in text:
