@@ -1,8 +1,14 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
+from tests.support.hub import reread_hub_variables
 from tests.support.project import MASTER, REVISION
 
 from rollcall.checks.submission import prepare_submission
 from rollcall.registry import http
+from rollcall.registry.resolved import HubRepo, hf_home
 from rollcall.sweep.select import Selection
 
 NEWER = "2" * 40
@@ -81,6 +87,7 @@ def test_a_mirrors_refusal_blocks_and_a_firewalls_does_not(project, hub, content
 def test_unreachable_is_not_missing(project, hub, dead_host, monkeypatch):
     monkeypatch.setattr(http, "RETRY_DELAYS", ())
     monkeypatch.setenv("HF_ENDPOINT", f"http://{dead_host}")
+    reread_hub_variables(monkeypatch)
     assert project.submission().jobs[0].spec.model_revision == REVISION
     project.edit("org/tiny", "org/uncached")
     submission = project.submission()
@@ -110,3 +117,47 @@ def test_evaluation_data_is_resolved_too(project, hub):
     assert [place for _, place, _ in told(project.submission())] == [f"{MASTER}:13"]
     hub.repos = {"datasets/org/held-out": NEWER}
     assert project.submission().jobs[0].spec.settings["eval"]["data"]["revision"] == NEWER
+
+
+@pytest.mark.parametrize("faults", [[503], [429, 502], [401]])
+def test_a_passing_fault_or_an_expired_token_does_not_cost_the_revision(project, hub, monkeypatch, faults):
+    monkeypatch.setattr(http, "RETRY_DELAYS", (0, 0))
+    monkeypatch.setenv("HF_TOKEN", "expired")
+    hub.repos, respond, left = {"models/org/tiny": NEWER}, hub.respond, list(faults)
+    hub.respond = lambda request: (left.pop(0), {}, b"") if left else respond(request)
+    assert project.submission().jobs[0].spec.model_revision == NEWER
+    assert ("Authorization" in hub.requests[len(faults)].headers) == (faults != [401])
+
+
+@pytest.mark.parametrize(
+    ("token", "body", "cause"),
+    [("sécret-words", b"", "characters that HTTP"), ("", b"<html>", "no revision"), ("", b"[]", "no revision")],
+)
+def test_a_bad_token_or_answer_is_a_warning(project, hub, monkeypatch, token, body, cause):
+    monkeypatch.setenv("HF_TOKEN", token)
+    hub.respond = lambda request: (200, {}, body)
+    project.edit("org/tiny", "org/uncached")
+    ((severity, _, message),) = told(project.submission())
+    assert (severity, cause in message, "words" in message) == ("warning", True, False)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{}, {"XDG_CACHE_HOME": "/x"}, {"HF_HOME": "$SCRATCH/hf"}, {"HF_HOME": "~/hf"}, {"HF_HUB_CACHE": "${SCRATCH}/hub"}],
+)
+def test_offline_commands_look_in_the_cache_that_huggingface_hub_uses(project, monkeypatch, variables):
+    for name in ("HF_HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in (variables | {"SCRATCH": "/scratch"}).items():
+        monkeypatch.setenv(name, value)
+    theirs = reread_hub_variables(monkeypatch)
+    assert hf_home() == Path(theirs.HF_HOME)
+    assert HubRepo("dataset", "org/set").cache_folder == Path(theirs.HF_HUB_CACHE, "datasets--org--set")
+
+
+@pytest.mark.parametrize("command", [["check", "--offline"], ["plan"]])
+def test_offline_commands_do_not_import_huggingface_hub(project, command):
+    argv = [sys.executable, "-X", "importtime", "-m", "rollcall", *command]
+    done = subprocess.run(argv, cwd=project.root, capture_output=True, text=True, check=True)
+    assert "rollcall.registry.resolved" in done.stderr
+    assert "huggingface_hub" not in done.stderr

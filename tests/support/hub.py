@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import runpy
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -73,10 +74,32 @@ def hub(project, serve, monkeypatch):
             return 404 if granted else 401, {"X-Error-Code": "RepoNotFound"}, {"error": "not found"}
         if request.path.endswith("/auth-check"):
             return 200 if granted else 401, {}, b""
-        return 200, {}, {"sha": server.repos[name], "gated": "manual" if name in server.gated else False}
+        gated = "manual" if name in server.gated else False
+        return (
+            200,
+            {},
+            {
+                "id": name.partition("/")[2],
+                "sha": server.repos[name],
+                "gated": gated,
+            },
+        )
 
     server = serve(respond)
     server.repos, server.private, server.gated = {}, set(), set()
     monkeypatch.setenv("HF_ENDPOINT", f"http://{server.host}")
     monkeypatch.delenv("HF_HUB_OFFLINE")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")  # it would be one more request
+    reread_hub_variables(monkeypatch)
     return server
+
+
+def reread_hub_variables(monkeypatch):
+    """huggingface_hub reads most variables once, on import. This gives it those that a new process would see."""
+    from huggingface_hub import constants
+
+    fresh = runpy.run_path(constants.__file__)
+    for name in fresh:
+        if name.startswith(("HF_", "HUGGINGFACE_")) or name == "ENDPOINT":
+            monkeypatch.setattr(constants, name, fresh[name])
+    return constants

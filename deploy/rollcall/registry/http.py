@@ -58,7 +58,7 @@ def request(method: str, address: str, headers: Mapping[str, str], allowed: Call
                 headers = {name: value for name, value in headers.items() if name != "Authorization"}
             url = target
     except (httpx.InvalidURL, httpx.HTTPError, ValueError, OSError, ImportError) as error:  # the last: a SOCKS proxy
-        raise UnreachableError(_cause(error)) from error
+        raise UnreachableError(cause_of(error)) from error
     raise UnreachableError("it redirects in a circle")
 
 
@@ -99,7 +99,7 @@ def _client(direct: bool) -> httpx.Client:
     return httpx.Client(trust_env=not direct, verify=not direct, headers={"User-Agent": "rollcall"})
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     if isinstance(error, httpx.TimeoutException):
         return f"no answer within {TIMEOUT_SECONDS:g} s"
     if isinstance(error, httpx.LocalProtocolError | UnicodeError):  # their text would repeat the header, token and all

@@ -1,17 +1,26 @@
-"""Asks the Hugging Face Hub for the present revision of a model or data set, and for a model's config."""
+"""Asks the Hugging Face Hub for revisions and model configs. Import it only when online, since its library is slow."""
 
 from __future__ import annotations
 
-import json
-import os
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from urllib.parse import urlsplit
+from typing import Literal, TypeVar
+
+import httpx
+from huggingface_hub import HfApi, constants, get_session, hf_hub_url
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from rollcall.registry import http
 from rollcall.registry.answer import FOUND, MISSING, PRIVATE, UNREACHABLE
-from rollcall.registry.resolved import REVISION, HubRepo, expanded, hf_home
+from rollcall.registry.resolved import REVISION, HubRepo
+
+T = TypeVar("T")
+_Token = Literal[False] | None  # None lets the library find the user's token, and False sends none
+_NO_ANSWER = (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError, ImportError)  # the last is a SOCKS proxy's
+_BAD_ANSWER = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -27,52 +36,67 @@ def look_up_all(repos: Iterable[HubRepo]) -> dict[HubRepo, HubAnswer]:
 
 
 def fetch_config(model: HubRepo, revision: str) -> bytes:
-    """Empty where the Hub does not give it."""
+    """Returns a model's config.json, or nothing if the Hub does not give it."""
     try:
-        reply = _get(f"{model.name}/resolve/{revision}/config.json")
-    except http.UnreachableError:
+        # `hf_hub_download` would leave a snapshot without weights, which would pass for a cached model.
+        return _get(hf_hub_url(model.name, "config.json", revision=revision))
+    except (*_NO_ANSWER, ValueError):
         return b""
-    return reply.body if reply.status == 200 else b""
 
 
 def _look_up(repo: HubRepo) -> HubAnswer:
+    api = HfApi()
+    ask = api.model_info if repo.kind == "model" else api.dataset_info
     try:
-        reply = _get(f"api/{repo}/revision/main")
-        # A mirror answers 403 for a name that it lacks. A web page in the Hub's place is a firewall's.
-        if reply.status in (401, 403, 404) and "html" not in reply.headers.get("content-type", ""):
-            return HubAnswer(PRIVATE if reply.status == 403 else MISSING, f"HTTP {reply.status}")
-        if reply.status != 200:
-            return HubAnswer(UNREACHABLE, f"HTTP {reply.status}")
-        facts = json.loads(reply.body)
-        if facts.get("gated") and _get(f"api/{repo}/auth-check").status in (401, 403):
+        info = _call(lambda token: ask(repo.name, revision="main", timeout=http.TIMEOUT_SECONDS, token=token))
+        if info.gated and not _has_access(repo):
             return HubAnswer(PRIVATE, "it is gated")
-        if REVISION.fullmatch(facts["sha"]):
-            return HubAnswer(FOUND, facts["sha"])
-    except http.UnreachableError as error:
-        return HubAnswer(UNREACHABLE, str(error))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        if info.sha and REVISION.fullmatch(info.sha):
+            return HubAnswer(FOUND, info.sha)
+    except HFValidationError:
+        return HubAnswer(MISSING, "the Hub allows no such name")
+    except HfHubHTTPError as error:
+        # A mirror answers 403 for a name that it lacks. A web page in the Hub's place is a firewall's.
+        code, is_page = error.response.status_code, "html" in error.response.headers.get("content-type", "")
+        status = UNREACHABLE if is_page else {401: MISSING, 403: PRIVATE, 404: MISSING}.get(code, UNREACHABLE)
+        return HubAnswer(status, f"HTTP {code}")
+    except _NO_ANSWER as error:
+        return HubAnswer(UNREACHABLE, http.cause_of(error))
+    except _BAD_ANSWER:
         pass
     return HubAnswer(UNREACHABLE, "its answer names no revision")
 
 
-def _get(path: str) -> http.Reply:
-    endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-    own_host = urlsplit(endpoint).hostname
-
-    def ask(headers: dict[str, str]) -> http.Reply:
-        return http.request("GET", f"{endpoint}/{path}", headers, lambda to: urlsplit(f"//{to}").hostname == own_host)
-
-    if (token := _token()) and (reply := ask({"Authorization": f"Bearer {token}"})).status != 401:
-        return reply
-    return ask({})  # the Hub refuses an expired token even what is public
+def _has_access(repo: HubRepo) -> bool:
+    try:
+        _get(f"{constants.ENDPOINT}/api/{repo}/auth-check")  # `HfApi.auth_check` has no time-out
+    except HfHubHTTPError as error:
+        return error.response.status_code not in (401, 403)
+    return True
 
 
-def _token() -> str:
-    if os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").lower() in ("1", "true", "yes", "on"):
-        return ""
-    if token := os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN"):
-        return token.strip()
-    try:  # as `hf auth login` leaves it
-        return expanded(os.environ.get("HF_TOKEN_PATH") or f"{hf_home()}/token").read_text().strip()
-    except OSError:
-        return ""
+def _get(url: str) -> bytes:
+    def get(token: _Token) -> bytes:
+        response = get_session().get(url, headers=build_hf_headers(token=token), timeout=http.TIMEOUT_SECONDS)
+        hf_raise_for_status(response)
+        return response.content
+
+    return _call(get)
+
+
+def _call(request: Callable[[_Token], T]) -> T:
+    """Makes a request, and repeats it after a passing fault, or without a token that the Hub refuses."""
+    token: _Token = None
+    for delay in http.RETRY_DELAYS:
+        try:
+            return request(token)
+        except HfHubHTTPError as error:
+            if error.response.status_code == 401 and "authorization" in error.response.request.headers:
+                token = False  # the Hub refuses an expired token even what is public
+                continue
+            if error.response.status_code < 500 and error.response.status_code != 429:
+                raise
+        except (httpx.NetworkError, httpx.RemoteProtocolError):
+            pass
+        time.sleep(delay)
+    return request(token)

@@ -18,13 +18,13 @@ REVISION = re.compile(r"[0-9a-f]{40}")
 
 
 def hf_home() -> Path:
+    """Returns huggingface_hub's HF_HOME without importing it, which would slow every offline command."""
     default = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    return expanded(os.environ.get("HF_HOME") or default)
+    return _expanded(os.environ.get("HF_HOME") or default)
 
 
-def expanded(path: str) -> Path:
-    """As huggingface_hub reads the paths in its variables."""
-    return Path(os.path.expandvars(path)).expanduser()
+def _expanded(path: str) -> Path:
+    return Path(os.path.expandvars(os.path.expanduser(path)))  # noqa: PTH111 (Path's raises for an unknown user)
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class HubRepo:
 
     @property
     def cache_folder(self) -> Path:
-        moved = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
-        return (expanded(moved) if moved else hf_home() / "hub") / str(self).replace("/", "--")
+        moved = os.environ.get("HF_HUB_CACHE")
+        return (_expanded(moved) if moved else hf_home() / "hub") / str(self).replace("/", "--")
 
     def cached_revision(self) -> str | None:
         """Of those in the local Hugging Face cache, the last one fetched. A model's weights count for more."""

@@ -10,7 +10,6 @@ import hashlib
 import importlib
 import os
 import pickle
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +17,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import torch.distributed as dist
 
+from rollcall.spec import staged
 from rollcall_runner.rollout.vllm.guard import FOLDER_VARIABLE
 
 
@@ -34,9 +34,8 @@ class _ByFile:
     def dump(self, value: Any) -> None:
         data = pickle.dumps(value)
         digest = hashlib.sha256(data).digest()
-        with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
-            file.write(data)
-        Path(file.name).replace(self._folder / digest.hex())
+        with staged(self._folder / digest.hex()) as partial:
+            partial.write_bytes(data)
         self._message.write(digest)
 
     def load(self) -> Any:
