@@ -11,8 +11,8 @@ import os
 from pathlib import Path
 
 import rollcall
-from rollcall.cluster.host.once import remove
 from rollcall.cluster.state.store import Store
+from rollcall.spec import staged
 
 _PACKAGE = Path(rollcall.__file__).resolve().parent
 
@@ -26,17 +26,14 @@ def copy_host_code(store: Store) -> None:
     root = host_code(store)
     if root.exists():
         return
-    partial = root.with_name(f".{root.name}.{os.urandom(4).hex()}.partial")
     try:
-        for name, content in _package()[1].items():
-            (partial / name).parent.mkdir(parents=True, exist_ok=True)
-            (partial / name).write_bytes(content)
-        partial.rename(root)
+        with staged(root) as partial:
+            for name, content in _package()[1].items():
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                (partial / name).write_bytes(content)
     except OSError:
         if not root.exists():  # otherwise another shell has just made the same copy
             raise
-    finally:
-        remove(partial)
 
 
 @functools.cache

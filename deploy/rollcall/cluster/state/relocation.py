@@ -10,11 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rollcall.cluster.host.once import remove
 from rollcall.cluster.host.records import Damaged
 from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.store import Store
-from rollcall.spec import JobSpec
+from rollcall.spec import JobSpec, staged
 
 Moves = Mapping[str, str]  # old folder → new folder
 
@@ -54,19 +53,16 @@ def _relinked(snapshot: Path, moves: Moves) -> Path:
     twin = snapshot.with_name(hashlib.sha256(repr([snapshot.name, moves]).encode()).hexdigest()[:16])
     if twin.exists():
         return twin
-    partial = twin.with_name(f".{twin.name}.{os.urandom(4).hex()}.partial")
     try:
-        shutil.copytree(snapshot, partial, symlinks=True, copy_function=_link_or_copy)
-        for link in [path for path in partial.rglob("*") if path.is_symlink()]:
-            target = _moved(str(link.readlink()), moves)
-            link.unlink()
-            link.symlink_to(target)
-        partial.rename(twin)
+        with staged(twin) as partial:
+            shutil.copytree(snapshot, partial, symlinks=True, copy_function=_link_or_copy)
+            for link in [path for path in partial.rglob("*") if path.is_symlink()]:
+                target = _moved(str(link.readlink()), moves)
+                link.unlink()
+                link.symlink_to(target)
     except OSError:
         if not twin.exists():  # otherwise another shell has just made it
             raise
-    finally:
-        remove(partial)
     return twin
 
 

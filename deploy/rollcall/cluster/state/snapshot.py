@@ -11,13 +11,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from rollcall.cluster.host.once import remove
 from rollcall.cluster.state import kit
 from rollcall.cluster.state.model_files import model_folder
 from rollcall.cluster.state.store import Store
 from rollcall.config.paths import kit_dir
 from rollcall.config.runner import Runner
-from rollcall.spec import JobSpec, UserError
+from rollcall.spec import JobSpec, UserError, staged
 from rollcall.spec.fingerprints import file_hash
 from rollcall.spec.manifest import file_entry
 from rollcall.sweep.readers import EVERYONE, OWNER, Readers, make_folder, narrowest, readers_of, restrict
@@ -86,21 +85,18 @@ class Snapshot:
         root = self.folder.root
         if root.exists():
             return
-        partial = root.with_name(f".{root.name}.{os.urandom(4).hex()}.partial")
         try:
-            make_folder(partial, self._admitted)
-            SnapshotFolder(partial).project.mkdir()
-            for place, source in self._sources.items():
-                (partial / place).parent.mkdir(parents=True, exist_ok=True)
-                _link_or_copy(self._stored(source, self._digests[place]), partial / place)
-            for place, target in self._links.items():
-                (partial / place).symlink_to(target)
-            partial.rename(root)
+            with staged(root) as partial:
+                make_folder(partial, self._admitted)
+                SnapshotFolder(partial).project.mkdir()
+                for place, source in self._sources.items():
+                    (partial / place).parent.mkdir(parents=True, exist_ok=True)
+                    _link_or_copy(self._stored(source, self._digests[place]), partial / place)
+                for place, target in self._links.items():
+                    (partial / place).symlink_to(target)
         except OSError:
             if not root.exists():  # otherwise another shell has just taken the same snapshot
                 raise
-        finally:
-            remove(partial)
 
     def _with_copied_data(self, settings: dict[str, Any]) -> dict[str, Any]:
         if "data" not in settings:
@@ -119,16 +115,12 @@ class Snapshot:
         stored = self._store.files / _circle(readers) / digest
         if not stored.exists():
             make_folder(stored.parent, readers)
-            partial = stored.with_name(f".{digest}.{os.urandom(4).hex()}.partial")
-            try:
+            with staged(stored) as partial:
                 shutil.copyfile(source, partial)
                 if file_entry(partial)["sha256"] != digest:
                     raise UserError(f"{source} changed while it was being submitted. Submit again.")
                 partial.chmod(partial.stat().st_mode & 0o444)
                 restrict(partial, readers)
-                partial.rename(stored)
-            finally:
-                partial.unlink(missing_ok=True)
         return stored
 
     def _place(self, file: Path) -> Path:
