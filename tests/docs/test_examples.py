@@ -16,6 +16,7 @@ from rollcall.config.other_names import our_name
 from rollcall.config.schema import settings_group
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+OPTION = re.compile(r"(?<!\S)--?[a-z][\w-]*")
 RUNNERS = "  h100: { executor: slurm, launcher: none, gpus-per-node: 8 }\n"
 
 
@@ -92,9 +93,8 @@ def test_the_commands_and_options_in_the_prose_exist(project, page):
             command = words[: 2 if words[0] in ("images", "changelog") else 1]
             outcome = project.run(*command, "--help")
             assert outcome.status == 0, span
-            assert [
-                option for option in re.findall(r"(?<= )--?[a-z][\w-]*", span) if option not in outcome.out
-            ] == [], span
+            declared = " ".join(re.findall(r"(?m)^  (-\S+(?: \S+)*)", outcome.out))  # each option's own line
+            assert set(OPTION.findall(span)) <= set(OPTION.findall(declared)), span
         elif span.startswith("make "):
             subprocess.run(["make", "--dry-run", *shlex.split(span)[1:]], cwd=REPO, check=True, capture_output=True)
 
@@ -104,6 +104,14 @@ def test_the_benchmarks_that_are_named_exist(page):
     text = page.read_text()
     for name in re.findall(r"python (?:-m )?(benchmarks[\w./]*\w)", text):
         assert importlib.util.find_spec(name.removesuffix(".py").replace("/", ".")), name
+
+
+WITHOUT_A_HINT = {
+    *("--lr", "--global-batch-size", "--max-tokens-per-gpu", "--save-interval", "--rollout-temperature", "temperature"),
+    *("per_device_train_batch_size", "--recompute-granularity", "--optimizer-cpu-offload", "vllm_tensor_parallel_size"),
+    *("--vllm-gpu-memory-utilization", "vllm_gpu_memory_utilization", "VIME_RL_KERNEL", "VIME_RL_KERNEL_STRICT"),
+    *("--eval-prompt-data", "--eval-interval", "eval_dataset", "eval_steps"),
+}
 
 
 def test_other_trainers_settings_lead_to_settings_of_ours():
@@ -116,6 +124,10 @@ def test_other_trainers_settings_lead_to_settings_of_ours():
         if row.startswith("|") and "`" in row
     ]
     assert len(rows) > 15
+    answers = {}
     for of_vime, of_trl, ours in rows:
         assert set(ours) <= known
-        assert {our_name(each, known) for each in of_vime + of_trl} <= {None, *ours}
+        answers |= {each: (our_name(each, known | {"prompt-key", "answer-key"}), ours) for each in of_vime + of_trl}
+    assert {each for each, (name, _) in answers.items() if name is None} == WITHOUT_A_HINT
+    for each, (name, ours) in answers.items():
+        assert name is None or name in {setting.rpartition(".")[2] for setting in ours}, each

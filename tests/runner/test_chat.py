@@ -142,3 +142,14 @@ def test_special_tags_reach_the_reward_and_the_stop_token_does_not():
     (ids,) = chat.encode(["<think>a ,b</think>5 .<eos>"])
     assert chat.reply_text(ids, truncated=False) == "<think>a ,b</think>5 ."
     assert chat.reply_text(ids[:6], truncated=True) == "<think>a ,b</think>"
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+def test_an_id_that_the_head_has_and_the_tokenizer_lacks_has_no_text(truncated):
+    """Qwen pads its head past the tokenizer's last id, and sampling can draw those rows."""
+    chat = tiny_chat()
+    (ids,), spare = chat.encode(["4 2"]), len(chat.tokenizer) + 1
+    assert chat.reply_text([spare, *ids[:1], spare, *ids[1:], spare], truncated) == "4 2"
+    assert chat.reply_text([spare], truncated) == ""
+    go = [{"role": "user", "content": "Go"}]
+    assert chat.between_replies([*ids, spare], go) == chat.between_replies(ids, go)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import socket
 import sys
 
 import pytest
@@ -15,7 +16,9 @@ from rollcall_runner.rollout.embedded import EmbeddedEngine
 from rollcall_runner.rollout.engine import Request, Sampling
 from rollcall_runner.rollout.vllm.server import VllmServer
 from rollcall_runner.rollout.weight_bucket import WeightBucket
+from rollcall_runner.runtime.environment import private_folder
 from rollcall_runner.runtime.errors import ChildDied, JobError
+from rollcall_runner.runtime.server_requests import get_text
 
 pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
@@ -104,6 +107,43 @@ def test_an_engine_that_loses_its_port_is_started_again_twice(tmp_path, monkeypa
     with pytest.raises(ChildDied, match="EADDRINUSE") if losses == 3 else contextlib.nullcontext(), server:
         server.process.check()
     assert (tmp_path / "starts").read_text() == "xxx"
+
+
+MEETING = """#!{python}
+import socket, sys
+import torch.distributed as dist
+import rollcall_runner.rollout.vllm.private
+store, _, _ = next(dist.rendezvous("tcp://127.0.0.1:{port}", rank=0, world_size=1))
+owner = store.compare_set("owner", "", sys.argv[-1])
+if "--uds" in sys.argv:
+    server = socket.create_server(sys.argv[sys.argv.index("--uds") + 1], family=socket.AF_UNIX)
+else:
+    server = socket.create_server(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])))
+while True:
+    with server.accept()[0] as client:
+        if client.recv(4096):
+            client.sendall(b"HTTP/1.0 200 OK\\r\\n\\r\\n" + owner)
+"""
+
+
+@pytest.mark.parametrize("on_tcp", [False, True])
+def test_two_jobs_start_engines_at_once_and_each_reaches_its_own(tmp_path, monkeypatch, on_tcp):
+    """Both stand-ins pick one port for their workers' store, as two vLLMs can, and a third program has taken it."""
+    with contextlib.ExitStack() as cleanup:
+        port = cleanup.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+        (tmp_path / "vllm").write_text(MEETING.format(python=sys.executable, port=port))
+        (tmp_path / "vllm").chmod(0o755)
+        monkeypatch.setenv("ROLLCALL_VLLM_PYTHON", str(tmp_path / "vllm"))
+
+        def server_of(job):
+            private = cleanup.enter_context(private_folder())
+            path = None if on_tcp else private / "vllm-0.sock"
+            return VllmServer(tmp_path, [job], [], private, tmp_path / f"{job}.log", socket_path=path)
+
+        first, second = server_of("first"), server_of("second")
+        first.meanwhile = lambda: cleanup.enter_context(second)
+        cleanup.enter_context(first)
+        assert [get_text(each.url, 60, each.socket) for each in (first, second)] == ["first", "second"]
 
 
 def test_a_group_of_its_own_carries_objects_and_the_devices_tensors():
