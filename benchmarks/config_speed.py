@@ -32,7 +32,7 @@ class Cost(NamedTuple):
 
 
 def copy_project(checkout: Path, target: Path, times: int) -> Path:
-    """The NVIDIA master file and the changelog, each `times` as long."""
+    """Copies the NVIDIA master file and the changelog into a project, each `times` as long."""
     (target / "configs").mkdir(parents=True)
     shutil.copy(checkout / RUNNERS, target / RUNNERS)
     master = (checkout / MASTER).read_text()
@@ -43,7 +43,7 @@ def copy_project(checkout: Path, target: Path, times: int) -> Path:
 
 
 def commit_an_edit(project: Path) -> Path:
-    """The costliest everyday case: both files differ from their base, so each is read twice."""
+    """Commits an edit to both files. This is the costliest everyday case, since each is then read twice."""
     git = ["git", "-C", str(project), "-c", "user.name=bench", "-c", "user.email=bench@example.invalid"]
     for arguments in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "base"]):
         subprocess.run([*git, *arguments], check=True, capture_output=True)

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.gate_power`: how often each gate calls a win, between identical arms and with a true gain.
+"""Measures how often each gate calls a win, with and without a true gain. Run: python -m benchmarks.gate_power
 
 It exits with 1 if identical arms win more than 5% of the time in any row.
 """
@@ -46,7 +46,7 @@ def on_times(trials: int) -> Iterator[Row]:
 
 
 def table(headings: Sequence[str], rows: Iterator[Row], gains: Sequence[float]) -> float:
-    """Prints it, and returns the highest share of wins between identical arms."""
+    """Prints a table of win rates, and returns the highest one between identical arms."""
     print("| " + " | ".join(headings) + " |\n" + "|---" * len(headings) + "|")
     highest = 0.0
     for name, trials, wins in rows:

@@ -1,4 +1,4 @@
-"""Tells a GSM8K run's gain in the form of its answers from its gain in working them out.
+"""Separates a GSM8K run's gain in answer format from its gain in solving the problems.
 
     python -m benchmarks.gsm8k_learning RUN_FOLDER
 
@@ -37,12 +37,12 @@ def is_finished(sample: Sample) -> bool:
 
 
 def is_marked(sample: Sample) -> bool:
-    """A model that was tuned on worked problems has a style of its own for them, which such a mark gives away."""
+    """Says whether a sample marks its answer, which shows the style of a model tuned on worked problems."""
     return bool(re.search(r"####\s*-?\$?\d|The answer is|\\boxed", sample["completion"]))
 
 
 def has_the_number(sample: Sample) -> bool:
-    """Anywhere, whatever the form. Chance counts too, and more so in a longer completion."""
+    """Says whether the right number is anywhere in the completion. Chance counts too, more so in a long one."""
     return is_right(sample) or numbers_in(sample["answer"].rpartition("####")[2]) <= numbers_in(sample["completion"])
 
 

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.report_speed`: time and memory of `rollcall report` on a large gated sweep of made-up runs."""
+"""Measures `rollcall report` on a large gated sweep of synthetic runs. Run: python -m benchmarks.report_speed"""
 
 import argparse
 import os

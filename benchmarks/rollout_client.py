@@ -1,4 +1,4 @@
-"""How much the rollout client takes in on one core, from a mock that answers at once with vLLM's own reply format.
+"""Measures the rollout client's throughput on one core, against a mock that answers at once in vLLM's format.
 
 Run `python benchmarks/rollout_client.py`. The mock is another process, and holds its replies until all requests are in
 flight. Rates are by the client's CPU time, which other work on the machine hardly changes, and by the wall clock.
@@ -67,7 +67,7 @@ async def take_in(client: Client, requests: int, length: int) -> int:
 
 
 def measure(requests: int, length: int, on_tcp: bool) -> tuple[float, float, int]:
-    """Tokens a second of CPU time, and of wall time, and the retries."""
+    """Returns tokens per second of CPU time and of wall time, and the number of retries."""
     with tempfile.TemporaryDirectory() as folder:
         path = None if on_tcp else Path(folder, "mock.sock")
         address, family = (str(path), socket.AF_UNIX) if path else (("127.0.0.1", 0), socket.AF_INET)

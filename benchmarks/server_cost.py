@@ -1,4 +1,4 @@
-"""The CPU time that vLLM's HTTP server spends on a token, with the log-probs of all samples and of an eighth of them.
+"""Measures the CPU time per token of vLLM's HTTP server, with log-probs for all samples and for an eighth of them.
 
     python -m benchmarks.server_cost [VLLM_FLAG...]
 
@@ -29,7 +29,7 @@ FLAGS = f"--max-model-len 256 --max-num-seqs {SAMPLES} --gpu-memory-utilization 
 
 
 async def cost(server: VllmServer, length: int, every: int) -> tuple[float, int]:
-    """The server's CPU seconds, and the tokens."""
+    """Returns the server's CPU seconds and the number of tokens that it generated."""
     (process,), sampling = psutil.Process().children(), Sampling(1, length, 1.0, 1.0, 0, [])
     before = sum(process.cpu_times()[:2])
     async with Client(server.url, VllmDialect(), socket=server.socket) as client:
@@ -39,7 +39,7 @@ async def cost(server: VllmServer, length: int, every: int) -> tuple[float, int]
 
 
 def microseconds_a_token(server: VllmServer, every: int) -> float:
-    """Beyond what requests for one token cost."""
+    """Returns the server's CPU time per token, less the cost of one-token requests."""
     (short_s, few), (long_s, many) = (asyncio.run(cost(server, length, every)) for length in (1, TOKENS))
     return 1e6 * (long_s - short_s) / (many - few)
 

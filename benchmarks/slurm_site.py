@@ -1,4 +1,4 @@
-"""The Slurm that the speed benchmarks use: a real one inside the tests' qemu guest, and stand-in commands elsewhere."""
+"""Gives the speed benchmarks a Slurm: a real one inside the tests' qemu guest, and stand-in commands elsewhere."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,7 +15,7 @@ WHICH = "a real Slurm, on an emulated processor" if in_guest() else "stand-ins f
 
 
 def new_site(cleanup: ExitStack, jobs: int) -> tuple[AnySlurm, SweepProject]:
-    """An empty queue in which nothing starts, and a project with a sweep of `jobs`."""
+    """Returns an empty queue in which nothing starts, and a project with a sweep of `jobs`."""
     folder = Path(cleanup.enter_context(TemporaryDirectory()))
     slurm: AnySlurm
     if in_guest():

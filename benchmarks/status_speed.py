@@ -24,7 +24,7 @@ ATTEMPT = '{"version":1,"batch":"%s","state":"succeeded","step":3,"reward":0.5,"
 
 
 def median_seconds(actions: list[Callable[[], object]], repeats: int, clock: Callable[[], float]) -> list[float]:
-    """The actions take turns, so that a change in the machine's load falls on all alike."""
+    """Returns each action's median time. They are interleaved, so that changes in load affect all alike."""
     times: list[list[float]] = [[] for _ in actions]
     for _ in range(repeats):
         for action, taken in zip(actions, times, strict=True):

@@ -25,7 +25,7 @@ SUBMITITS_PAUSE_S = 0.2
 
 
 def seconds_to_queue(jobs: int, pause_s: float | None) -> float:
-    """By submitit with this pause between calls, or else by Rollcall."""
+    """Times queueing the jobs: by submitit with `pause_s` between calls, or without a pause by Rollcall."""
     with ExitStack() as cleanup:
         slurm, project = new_site(cleanup, jobs)
         started = time.perf_counter()

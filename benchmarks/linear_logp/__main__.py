@@ -1,4 +1,4 @@
-"""Times linear_logp beside its peers on one card, and draws the chart. Run: python -m benchmarks.linear_logp"""
+"""Times linear_logp beside its peers on one GPU, and draws the chart. Run: python -m benchmarks.linear_logp"""
 
 import argparse
 import json
@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=8, help="of timing for each shape (default: 8)")
     parser.add_argument("--json", type=Path, help="write the results here, after each shape")
     parser.add_argument("--chart", type=Path, help="draw the first shape here (needs matplotlib)")
-    parser.add_argument("--replay", type=Path, metavar="JSON", help="print and draw earlier results; needs no card")
+    parser.add_argument("--replay", type=Path, metavar="JSON", help="print and draw earlier results; needs no GPU")
     args = parser.parse_args()
     if args.replay:
         report = json.loads(args.replay.read_text())

@@ -7,7 +7,7 @@ OURS = {"fast": "linear_logp, fast", "lean": "linear_logp, lean", "fused loss": 
 BLUE, GREY, INK = "#2563c9", "#a3a9b3", "#1f2328"
 
 
-def draw(result: dict[str, Any], card: str, path: Path) -> None:
+def draw(result: dict[str, Any], gpu: str, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -35,6 +35,6 @@ def draw(result: dict[str, Any], card: str, path: Path) -> None:
         axes.tick_params(left=False)
     time.axvline(floor, color=INK, linestyle="--", linewidth=0.8)
     shape = "{tokens:,} tokens, hidden {hidden:,}, vocabulary {vocab:,}".format(**result["shape"])
-    figure.suptitle(f"Forward and backward in bf16: {shape}, {card}", fontsize=10)
+    figure.suptitle(f"Forward and backward in bf16: {shape}, {gpu}", fontsize=10)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "linear_logp"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)

@@ -1,4 +1,4 @@
-"""Everything that is timed, each as a function from (hidden, weight, targets) to log-probs."""
+"""Defines the timed implementations, each a function from (hidden, weight, targets) to log-probs."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +20,7 @@ def _cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 
 
 def _compiled() -> Logp:
-    # A graph for each shape, and through cross_entropy, whose backward pass Inductor fuses better than a gather's.
+    # Each shape gets a graph. It uses cross_entropy, whose backward pass Inductor fuses better than a gather's.
     torch._dynamo.config.recompile_limit = 64
     return torch.compile(_cross_entropy, dynamic=False)
 

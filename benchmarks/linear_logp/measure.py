@@ -1,4 +1,4 @@
-"""Times, memory and errors at one shape."""
+"""Measures time, memory and error at one shape."""
 
 import math
 import random
@@ -16,7 +16,7 @@ from rollcall_kernels import linear_grpo_loss
 
 Step = Callable[[], Any]
 Judge = Callable[[Any], float | None]
-# A card at its power limit sets its clock by the last few milliseconds, so each turn is at least this long.
+# A GPU at its power limit sets its clock by the last few milliseconds, so each turn is at least this long.
 TURN_MS = 30
 CHECKED_TOKENS = 512
 
@@ -28,7 +28,7 @@ class Shape(NamedTuple):
 
 
 class Problem:
-    """Random bf16 inputs whose logits have a standard deviation of 2."""
+    """Holds random bf16 inputs whose logits have a standard deviation of 2."""
 
     def __init__(self, shape: Shape) -> None:
         torch.manual_seed(0)
@@ -78,7 +78,7 @@ def measure(shape: Shape, peers: dict[str, Logp], seconds: float) -> dict[str, A
 
 
 def _race(steps: dict[str, Step], judge: Judge, gradient_bytes: int, seconds: float) -> dict[str, dict[str, Any]]:
-    """Medians over rounds in which every step takes one turn, in a new order each round."""
+    """Returns each step's medians over rounds that run every step once, in a new order each round."""
     results: dict[str, dict[str, Any]] = {}
     first_ms = {}
     for name, step in steps.items():
@@ -107,7 +107,7 @@ def _race(steps: dict[str, Step], judge: Judge, gradient_bytes: int, seconds: fl
 def _milliseconds(step: Step, calls: int) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     if calls > 1:
-        step()  # the card is then busy when the clock starts, as it is in a training step
+        step()  # the GPU is then busy when the clock starts, as it is in a training step
     start.record()
     for _ in range(calls):
         step()
@@ -117,7 +117,7 @@ def _milliseconds(step: Step, calls: int) -> float:
 
 
 def _judges(problem: Problem) -> tuple[Judge, Judge]:
-    """Against fp32, on the last tokens: the largest log-prob error, and the hidden gradient's relative error."""
+    """Returns judges of the log-prob error and the hidden gradient's error, against fp32 on the last tokens."""
     last = slice(-CHECKED_TOKENS, None)
     hidden = problem.hidden.detach()[last].float().requires_grad_()
     logp = eager(hidden, problem.weight.detach().float(), problem.targets[last])
@@ -129,7 +129,7 @@ def _judges(problem: Problem) -> tuple[Judge, Judge]:
 
 
 def _sparse_backward(problem: Problem) -> dict[str, float]:
-    """The backward pass alone: dense, and with a zero gradient for a random half of the tokens."""
+    """Times the backward pass alone: dense, and with a zero gradient for a random half of the tokens."""
     tokens = problem.shape.tokens
     upstreams = {"dense": problem.upstream, "half": problem.upstream * (torch.randperm(tokens, device="cuda") % 2)}
     samples: dict[str, list[float]] = {}

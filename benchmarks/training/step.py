@@ -23,14 +23,14 @@ HOPPER_PEAK_FLOPS = 989.4e12  # dense bf16, of an H100 SXM or H200
 
 
 def useful_flops(model: ModelShape, batch: list[Sample]) -> float:
-    """No padding, no masked half of the attention, and no head for prompt tokens."""
+    """Counts a step's FLOPs without padding, the masked half of the attention, or the head for prompt tokens."""
     blocks = model.layers * model.block_without_experts * workload.tokens_in(batch)
     attention = model.layers * model.heads * model.head_size * sum(each.input_length**2 for each in batch)
     return 6 * (blocks + attention + model.embedding * sum(len(each.response_ids) for each in batch))
 
 
 def ours(name: str, batch: list[Sample], rounds: int) -> dict[str, dict[str, float]]:
-    """Two trainers of 1.7B need an H200."""
+    """Times Rollcall's trainer on both log-prob paths. Two trainers of 1.7B need an H200."""
 
     def step(trainer: Trainer) -> dict[str, float]:
         metrics = trainer.update(batch)
@@ -44,7 +44,7 @@ def ours(name: str, batch: list[Sample], rounds: int) -> dict[str, dict[str, flo
 
 
 def padded_batches(batch: list[Sample], most_tokens: int) -> list[dict[str, torch.Tensor]]:
-    """Sorted by length and padded on the right, so that SDPA needs no mask and can use flash attention."""
+    """Sorts by length and pads on the right, so that SDPA needs no mask and can use flash attention."""
     waiting, made = sorted(batch, key=lambda each: each.input_length, reverse=True), []
     while waiting:
         count = max(most_tokens // waiting[0].input_length, 1)
@@ -57,7 +57,7 @@ def padded_batches(batch: list[Sample], most_tokens: int) -> list[dict[str, torc
 
 
 def theirs(name: str, batch: list[Sample], rounds: int, dtype: torch.dtype) -> dict[str, dict[str, float]]:
-    """fp32 is transformers' mixed precision, with master weights like ours; bf16 does without them."""
+    """Times transformers. With fp32 it uses mixed precision and master weights, as we do; with bf16 it has none."""
     model = AutoModelForCausalLM.from_pretrained(workload.checkpoint(name), attn_implementation="sdpa")
     model.cuda().to(dtype).train()
     adam = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)

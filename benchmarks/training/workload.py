@@ -1,4 +1,4 @@
-"""What the training benchmarks share: Qwen's published dimensions with random weights, batches, and a clock."""
+"""Gives the training benchmarks Qwen's published dimensions with random weights, batches, and a clock."""
 
 import functools
 import gc
@@ -85,7 +85,7 @@ def release_memory() -> None:
 
 
 def race(steps: dict[str, Callable[[], Any]], rounds: int) -> dict[str, dict[str, float]]:
-    """Medians over rounds in which each step takes a turn. A step may return figures of its own."""
+    """Returns each step's medians over interleaved rounds. A step may return figures of its own."""
     rows = [{name: _timed(step) for name, step in steps.items()} for _ in range(_WARM_UP_ROUNDS + rounds)]
     kept = rows[_WARM_UP_ROUNDS:]
     return {name: {key: statistics.median(row[name][key] for row in kept) for key in kept[0][name]} for name in steps}

@@ -26,7 +26,7 @@ _PARTS = ("generation_s", "training_s", "weight_sync_s")
 
 
 def summary(steps: list[Step]) -> dict[str, Any]:
-    """Means over the steps after the warm-up. A step's time runs from the end of the one before."""
+    """Averages the steps after the warm-up. A step's time runs from the end of the one before."""
     kept = steps[_WARM_UP_STEPS:]
     seconds = [now.ended_at - before.ended_at for before, now in itertools.pairwise(steps[_WARM_UP_STEPS - 1 :])]
     names = ("prompt_tokens", "response_tokens", *_PARTS)
@@ -57,7 +57,7 @@ def _arguments() -> argparse.Namespace:
 
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
-    """Each contender's line is printed as soon as it is known."""
+    """Runs each contender, and prints its line as soon as it is known."""
     on_gpu = torch.cuda.is_available()
     model = save_random_model(args.model, folder / "model") if args.model in workload.MODELS else Path(args.model)
     sizes = args.samples, args.response_tokens, args.micro_batch_tokens, _WARM_UP_STEPS + args.steps

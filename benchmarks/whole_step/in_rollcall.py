@@ -1,4 +1,4 @@
-"""The task as a user would give it to Rollcall: an entry of a master file, and `rollcall run`."""
+"""Runs the task as a user would in Rollcall: with an entry of a master file, and `rollcall run`."""
 
 import inspect
 import json
@@ -52,7 +52,7 @@ def _write_project(task: Task, project: Path) -> None:
 
 
 def _step(row: dict[str, Any], samples_file: Path, tokenizer: Any) -> Step:
-    """A step ends when its samples are on disk, so that the time to write them counts too."""
+    """Reads one step's figures. A step ends when its samples are on disk, so that writing them counts too."""
     samples = [json.loads(line) for line in samples_file.read_text().splitlines()]
     prompts = tokenizer.apply_chat_template([each["messages"] for each in samples], add_generation_prompt=True)
     return Step(

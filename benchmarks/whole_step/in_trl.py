@@ -1,4 +1,4 @@
-"""The task in TRL's GRPOTrainer with colocated vLLM, at the settings that its documentation gives for speed."""
+"""Runs the task in TRL's GRPOTrainer with colocated vLLM, at the settings that its documentation gives for speed."""
 
 import functools
 import importlib.util
@@ -17,7 +17,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 
 def fastest_settings(task: Task) -> dict[str, Any]:
-    """Its weights and Adam's moments are bf16, where Rollcall keeps fp32 copies. Nothing is recomputed or offloaded."""
+    """Returns TRL's fastest settings: bf16 weights and Adam moments (ours are fp32), no recompute, no offloading."""
     per_pass = max(1, task.micro_batch_tokens // task.response_tokens)
     return {
         "model_init_kwargs": {"dtype": "bfloat16", "attn_implementation": "sdpa"},
@@ -65,7 +65,7 @@ def _rewards(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
 
 
 class _Clock(TrainerCallback):
-    """Training is what remains of a step once its samples are scored."""
+    """Times TRL's phases. Training is what remains of a step once its samples are scored."""
 
     def __init__(self, trainer: GRPOTrainer) -> None:
         self.steps: list[Step] = []

@@ -1,4 +1,4 @@
-"""A model of Qwen's dimensions with random weights, and a tokenizer that has a word for each of its ids."""
+"""Builds a model of Qwen's dimensions with random weights, and a tokenizer that has a word for each of its ids."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The one task that both contenders train on, and what each reports of a step."""
+"""Defines the one task that both contenders train on, and what each reports of a step."""
 
 import json
 import zlib
@@ -35,5 +35,5 @@ class Step:
 
 
 def reward(completion: str, answer: object) -> float:
-    """No group ties, so neither contender can skip a backward pass. Random weights would never earn a real reward."""
+    """Scores so that no group ties and neither contender can skip a backward pass, even with random weights."""
     return zlib.crc32(completion.encode()) / 2**32

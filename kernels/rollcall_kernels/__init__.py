@@ -1,4 +1,4 @@
-"""Fused log-probabilities of a language model's head, usable from any trainer."""
+"""Computes fused log-probabilities of a language model's head, usable from any trainer."""
 
 from rollcall_kernels.backends import backend_for
 from rollcall_kernels.grpo import linear_grpo_loss

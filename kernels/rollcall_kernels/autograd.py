@@ -14,7 +14,7 @@ from rollcall_kernels.state import Kept, Scores
 
 
 def log_odds(inputs: Inputs, options: Options, entropy: bool, keep: bool) -> tuple[Tensor, Tensor | None]:
-    """Each target's log-odds, and on request the entropy of the other tokens."""
+    """Returns each target's log-odds, and on request the entropy of the other tokens."""
     if not torch.compiler.is_compiling():
         return _LogOdds.apply(*inputs, options, entropy, keep)
     if options.tp_group is not None or options.main_grad is not None:  # neither fits a functional graph
@@ -24,7 +24,7 @@ def log_odds(inputs: Inputs, options: Options, entropy: bool, keep: bool) -> tup
 
 
 def added_to_main_grad(weight: Tensor) -> Tensor | None:
-    """What autograd gets for a weight whose gradient went into `main_grad`.
+    """Returns what autograd gets for a weight whose gradient went into `main_grad`.
 
     Megatron's DistributedDataParallel, which sets this attribute, must see a gradient; this one takes no memory.
     The attribute stays False, so that its hook still adds a tied embedding's gradient.
@@ -80,9 +80,11 @@ def _backward(
 
     with device_of(hidden):
         backend = backends.choose(hidden, weight, hidden.dtype)
-        slopes = backend.slopes(scores, head, *upstream)
-        live = rows_with_gradient(backend, slopes, head)
-        backpropagate(backend, hidden, head, slopes, kept, live, on_hidden_grad if wanted.hidden else None, head_grads)
+        token_grads = backend.token_grads(scores, head, *upstream)
+        live = rows_with_gradient(backend, token_grads, head)
+        backpropagate(
+            backend, hidden, head, token_grads, kept, live, on_hidden_grad if wanted.hidden else None, head_grads
+        )
     for reduction in reductions:
         reduction.wait()
     if grads[2] is not None and bias is not None:

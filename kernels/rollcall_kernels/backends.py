@@ -13,7 +13,7 @@ from rollcall_kernels.torch_backend import TorchBackend
 
 
 def backend_for(hidden: Tensor, lm_head_weight: Tensor) -> str:
-    """The back end that a call with these tensors would use: "triton-tma", "triton" or "torch"."""
+    """Names the back end that a call with these tensors would use: "triton-tma", "triton" or "torch"."""
     return choose(hidden, lm_head_weight, compute_dtype(hidden, lm_head_weight)).name
 
 
@@ -35,10 +35,10 @@ def _backend(device: torch.device, dtype: torch.dtype, fits_tma: bool) -> Backen
     from rollcall_kernels.triton_backend import TritonBackend
 
     if interpreted:  # which runs TMA descriptors, but not Hopper's Gluon kernel
-        return TritonBackend.for_card("sm100", 3, dtype, fits_tma)
-    card = torch.cuda.get_device_properties(device)
+        return TritonBackend.for_gpu("sm100", 3, dtype, fits_tma)
+    gpu = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return TritonBackend.for_card(card.gcnArchName, card.multi_processor_count, dtype, fits_tma)
-    if card.major < 8:  # Triton has no matrix instructions for these
+        return TritonBackend.for_gpu(gpu.gcnArchName, gpu.multi_processor_count, dtype, fits_tma)
+    if gpu.major < 8:  # Triton has no matrix instructions for these
         return TorchBackend()
-    return TritonBackend.for_card(f"sm{card.major}{card.minor}", card.multi_processor_count, dtype, fits_tma)
+    return TritonBackend.for_gpu(f"sm{gpu.major}{gpu.minor}", gpu.multi_processor_count, dtype, fits_tma)

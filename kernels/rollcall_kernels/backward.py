@@ -1,4 +1,4 @@
-"""The backward pass on any back end: two plain matrix products over the tokens that have a gradient."""
+"""Runs the backward pass on any back end: two plain matrix products over the tokens that have a gradient."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,44 +6,44 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rollcall_kernels.state import NARROWEST_TILE, Backend, Head, Kept, Slopes, ceil_div
+from rollcall_kernels.state import NARROWEST_TILE, Backend, Head, Kept, TokenGrads, ceil_div
 
 # Lean mode recomputes this much at a time, but no fewer columns: each slab reads and writes the fp32 hidden gradient.
 SLAB_BYTES = 192 * 2**20
 SLAB_COLUMNS = 4096
-# Waiting for the number of tokens with a gradient costs the host its lead over the card. Below this many multiply-adds
-# a product (about 1.5 ms on an H200), the card would then run dry before the next pass is queued.
+# Waiting for the number of tokens with a gradient costs the host its lead over the GPU. Below this many multiply-adds
+# a product (about 1.5 ms on an H200), the GPU would then run dry before the next pass is queued.
 WORTH_A_SYNC = 2**39
-# While the host wakes up and queues the rest, the card does this many (0.5 ms) of the hidden gradient, for all tokens.
+# While the host wakes up and queues the rest, the GPU does this many (0.5 ms) of the hidden gradient, for all tokens.
 HEAD_START = 3 * 2**36
 
 
 class LiveRows(NamedTuple):
-    """The tokens that have a gradient."""
+    """Lists the tokens that have a gradient."""
 
     rows: Tensor  # one for each token: first these tokens, then −1
-    await_count: Callable[[], int]  # the one place where the host waits for the card
+    await_count: Callable[[], int]  # the one place where the host waits for the GPU
 
 
 class HeadGrads(NamedTuple):
-    """Where the head's gradients go; None for a frozen part. Both may have padding rows, which are left alone."""
+    """Holds the head's gradient buffers, with None for a frozen part. Their padding rows are left alone."""
 
     weight: Tensor | None
     bias: Tensor | None  # fp32, always added to
     add_to_weight: bool
 
 
-def rows_with_gradient(backend: Backend, slopes: Slopes, head: Head) -> LiveRows | None:
-    """None where all tokens are to be worked on."""
-    tokens = slopes.target.shape[0]
-    if tokens == 0 or (slopes.target.is_cuda and not _worth_a_sync(tokens * head.weight.numel())):
+def rows_with_gradient(backend: Backend, token_grads: TokenGrads, head: Head) -> LiveRows | None:
+    """Finds the tokens that have a gradient, or returns None if all tokens are to be processed."""
+    tokens = token_grads.target.shape[0]
+    if tokens == 0 or (token_grads.target.is_cuda and not _worth_a_sync(tokens * head.weight.numel())):
         return None
-    rows, count = backend.live_rows(slopes)
+    rows, count = backend.live_rows(token_grads)
     return LiveRows(rows, _read_later(count))
 
 
 def _read_later(number: Tensor) -> Callable[[], int]:
-    """What is queued meanwhile keeps the card busy while the host wakes up."""
+    """Starts copying a number to the host, and returns a function that waits for it. The GPU works on meanwhile."""
     if not number.is_cuda:
         return number.__int__
     copy, copied = number.to("cpu", non_blocking=True), torch.cuda.Event()
@@ -64,13 +64,13 @@ def backpropagate(
     backend: Backend,
     hidden: Tensor,
     head: Head,
-    slopes: Slopes,
+    token_grads: TokenGrads,
     kept: Kept | None,
     live: LiveRows | None,
     on_hidden_grad: Callable[[Tensor], object] | None,
     head_grads: Callable[[], HeadGrads],
 ) -> None:
-    """Spends `kept`, or recomputes the logits without it.
+    """Computes the hidden and head gradients. It consumes `kept`, or recomputes the logits without it.
 
     The callbacks let the caller reduce the hidden gradient while the head's is computed, and allocate the head's
     only once the fp32 hidden gradient is gone.
@@ -78,7 +78,7 @@ def backpropagate(
     vocab, tokens = head.weight.shape[0], hidden.shape[0]
     rows, count = None if live is None else live.rows, tokens
     if kept is not None and vocab and tokens:
-        scale, scaled_hidden = backend.kept_to_grads(hidden, kept, vocab, slopes, rows)
+        scale, scaled_hidden = backend.kept_to_grads(hidden, kept, vocab, token_grads, rows)
         if on_hidden_grad is not None:
             others = torch.empty_like(hidden, dtype=torch.float32)
             early = 0 if live is None else _early_columns(hidden, vocab)
@@ -98,13 +98,13 @@ def backpropagate(
 
     def finish_hidden_grad(others: Tensor, scale: Tensor | None) -> Tensor:
         out = torch.empty_like(hidden) if rows is None else torch.zeros_like(hidden)
-        backend.finish_hidden_grad(others, scale, head.weight, slopes, rows, out)
+        backend.finish_hidden_grad(others, scale, head.weight, token_grads, rows, out)
         return out
 
     if kept is None:
         grads = head_grads()
         inputs = hidden if rows is None else hidden[rows]
-        recomputed = _walk_slabs(backend, inputs, head, slopes.of(rows), grads, on_hidden_grad)
+        recomputed = _walk_slabs(backend, inputs, head, token_grads.of(rows), grads, on_hidden_grad)
         del inputs
         if on_hidden_grad is not None and recomputed is not None:
             on_hidden_grad(finish_hidden_grad(recomputed, None))
@@ -117,9 +117,9 @@ def backpropagate(
         grads = head_grads()
         _add_others_to_head(kept.exps[:count, :vocab], scaled_hidden[:count], scale[:count], grads, slice(0, vocab))
     if grads.weight is not None:
-        backend.add_target_grads(hidden, slopes, grads.weight)
+        backend.add_target_grads(hidden, token_grads, grads.weight)
     if grads.bias is not None:
-        backend.add_target_grads(hidden.new_ones(hidden.shape[0], 1), slopes, grads.bias[:, None])
+        backend.add_target_grads(hidden.new_ones(hidden.shape[0], 1), token_grads, grads.bias[:, None])
 
 
 def _early_columns(hidden: Tensor, vocab: int) -> int:
@@ -127,9 +127,9 @@ def _early_columns(hidden: Tensor, vocab: int) -> int:
 
 
 def _walk_slabs(
-    backend: Backend, hidden: Tensor, head: Head, slopes: Slopes, grads: HeadGrads, want_hidden: object
+    backend: Backend, hidden: Tensor, head: Head, token_grads: TokenGrads, grads: HeadGrads, want_hidden: object
 ) -> Tensor | None:
-    """Returns the others' part of the hidden gradient, in fp32."""
+    """Recomputes the logits slab by slab, and returns the non-targets' part of the hidden gradient, in fp32."""
     tokens, vocab = hidden.shape[0], head.weight.shape[0]
     width = max(SLAB_BYTES // (tokens * hidden.itemsize) // 2048 * 2048, SLAB_COLUMNS)
     buffer = hidden.new_empty(tokens, min(width, ceil_div(vocab, NARROWEST_TILE) * NARROWEST_TILE))
@@ -138,7 +138,7 @@ def _walk_slabs(
         span = slice(first, min(first + width, vocab))
         slab = Head(head.weight[span], None if head.bias is None else head.bias[span], head.inverse_temperature)
         logit_grads = buffer[:, : span.stop - first]
-        backend.recompute_grads(hidden, slab, first, slopes, logit_grads)
+        backend.recompute_grads(hidden, slab, first, token_grads, logit_grads)
         if others is not None:
             _product(logit_grads, slab.weight, others, add=first > 0)
         _add_others_to_head(logit_grads, hidden, None, grads, span)
@@ -162,7 +162,7 @@ def _add_others_to_head(
 
 
 def _product(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
-    """out = a @ b, or out += a @ b. `out` may be wider than its factors."""
+    """Computes out = a @ b, or out += a @ b. `out` may have a wider dtype than its factors."""
     if out.dtype == a.dtype:
         torch.addmm(out, a, b, beta=int(add), out=out)
     elif out.is_cuda and not torch.version.hip and out.dtype == torch.float32:

@@ -1,4 +1,4 @@
-"""The forward pass on any back end. Ranks exchange only per-token numbers, and the host never waits for the card."""
+"""Runs the forward pass on any back end. Ranks exchange only per-token numbers, and the host never waits."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -13,7 +13,7 @@ from rollcall_kernels.torch_backend import merge_parts
 
 
 def device_of(tensor: Tensor) -> AbstractContextManager:
-    """Triton launches on the current card, whichever card its arguments are on."""
+    """Makes the tensor's GPU current, since Triton launches there whichever GPU its arguments are on."""
     return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
@@ -60,7 +60,7 @@ def _all_gather(tensor: Tensor, group: ProcessGroup) -> Tensor:
 
 
 def _check_shards(bounds: Tensor, size: int | None) -> Tensor:
-    """Returns the vocabulary's size. Every rank sees the same bounds, so all fail together."""
+    """Checks the shards' bounds and returns the vocabulary's size. All ranks see the same, so all fail together."""
     starts, stops = bounds.sort(0).values.unbind(1)
     tiled = (starts[0] == 0) & (starts[1:] == stops[:-1]).all()
     if size is not None:

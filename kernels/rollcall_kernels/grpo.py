@@ -1,4 +1,4 @@
-"""`linear_grpo_loss`: three matrix products in bounded memory.
+"""Implements `linear_grpo_loss` as three matrix products in bounded memory.
 
 The loss is a sum over tokens, so a chunk's gradient is known as soon as its log-probs are, up to the one factor that
 arrives in the backward pass. Each chunk's exponentials are spent before the next chunk's are made.
@@ -25,7 +25,7 @@ CHUNK_STEP = 2048
 
 
 class _Objective(NamedTuple):
-    """The clipped objective, flat over tokens. `weights` is zero wherever a token does not count."""
+    """Holds the clipped objective, flat over tokens. `weights` is zero wherever a token does not count."""
 
     advantages: Tensor
     weights: Tensor
@@ -37,8 +37,8 @@ class _Objective(NamedTuple):
         old_logp = None if self.old_logp is None else self.old_logp[rows]
         return _Objective(self.advantages[rows], self.weights[rows], old_logp, self.clip_low, self.clip_high)
 
-    def losses_and_slopes(self, logp: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's loss, and its derivative by the token's log-prob."""
+    def losses_and_grads(self, logp: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each token's loss, and its derivative by the token's log-prob."""
         plain = clipped = self.advantages
         if self.old_logp is not None:
             ratio = (logp - self.old_logp).exp()
@@ -66,7 +66,7 @@ def linear_grpo_loss(
     main_grad: Tensor | None = None,
     reduce_hidden_grad: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """The loss Σ −weight · min(r · A, clip(r, 1 − clip_low, 1 + clip_high) · A), and the detached log-probs.
+    """Returns Σ −weight · min(r · A, clip(r, 1 − clip_low, 1 + clip_high) · A), and the detached log-probs.
 
     Args:
         advantages: A, shaped like `target_ids`. A constant, as are the next two.
@@ -87,8 +87,8 @@ def linear_grpo_loss(
         return loss, logp.view(target_ids.shape)
     logp = logsigmoid(log_odds(inputs, options, False, inputs.need_grad())[0])
     fixed = logp.detach()
-    losses, slopes = objective.losses_and_slopes(fixed)
-    return torch.addcmul(losses, slopes, logp - fixed).sum(), fixed.view(target_ids.shape)
+    losses, logp_grads = objective.losses_and_grads(fixed)
+    return torch.addcmul(losses, logp_grads, logp - fixed).sum(), fixed.view(target_ids.shape)
 
 
 def _objective(
@@ -147,7 +147,7 @@ class _ChunkedLoss(torch.autograd.Function):
         weight_grad = torch.empty_like(weight, dtype=torch.float32) if wants_weight else None
         bias_grad = weight.new_zeros(weight.shape[0], dtype=torch.float32) if wants_bias else None
         logp = torch.empty_like(objective.weights)
-        # fp16 relies on a loss scale, which comes too late for us: work in units of the largest slope instead.
+        # fp16 relies on a loss scale, which comes too late for us: work in units of the largest gradient instead.
         unit = logp.new_ones(1)
         if hidden.dtype == torch.float16:
             unit *= (objective.weights * objective.advantages).abs().max().clamp(min=1e-30).log2().ceil().exp2()
@@ -158,10 +158,10 @@ class _ChunkedLoss(torch.autograd.Function):
             scores = score(backend, part, head, targets[rows], options, False, kept)
             logp[rows] = part_logp = logsigmoid(scores.log_odds)
             if head_grads is not None:
-                odds_grad = objective.of(rows).losses_and_slopes(part_logp)[1] * torch.sigmoid(-scores.log_odds)
-                slopes = backend.slopes(scores, head, odds_grad / unit, None)
+                odds_grad = objective.of(rows).losses_and_grads(part_logp)[1] * torch.sigmoid(-scores.log_odds)
+                token_grads = backend.token_grads(scores, head, odds_grad / unit, None)
                 store = None if hidden_grad is None else lambda grad: hidden_grad.index_copy_(0, rows, grad)
-                backpropagate(backend, part, head, slopes, kept, None, store, lambda: head_grads)
+                backpropagate(backend, part, head, token_grads, kept, None, store, lambda: head_grads)
 
         # Tokens that do not count need only their log-probs: one product, not three.
         idle = objective.weights == 0
@@ -176,7 +176,7 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx.unscaled, ctx.unit = (hidden_grad, weight_grad, bias_grad), unit
         ctx.weight, ctx.options = weight, options
         ctx.mark_non_differentiable(logp)
-        return objective.losses_and_slopes(logp)[0].sum(), logp
+        return objective.losses_and_grads(logp)[0].sum(), logp
 
     @staticmethod
     @torch.autograd.function.once_differentiable

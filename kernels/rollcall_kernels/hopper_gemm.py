@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The matrix kernel for Hopper, in Gluon, Triton's lower-level dialect.
+"""Implements the matrix kernel for Hopper, in Gluon, Triton's lower-level dialect.
 
 One warp feeds a ring of shared-memory stages through TMA. Two warp groups each multiply half a tile's tokens and never
 wait for each other, so that while one takes exponentials the other keeps the tensor cores busy.

@@ -25,7 +25,7 @@ class Options(NamedTuple):
     main_grad: Tensor | None = None
 
     def real_rows(self, weight: Tensor) -> int:
-        """How many of this rank's rows are vocabulary and not padding."""
+        """Returns how many of this rank's rows are vocabulary and not padding."""
         if self.global_vocab_size is None:
             return weight.shape[0]
         return max(0, min(weight.shape[0], self.global_vocab_size - self.vocab_start_index))
@@ -38,7 +38,7 @@ class Options(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """Contiguous, with the tokens in one dimension."""
+    """Holds a call's tensors, contiguous and with the tokens in one dimension."""
 
     hidden: Tensor
     weight: Tensor
@@ -51,15 +51,15 @@ class Inputs(NamedTuple):
 
 
 def unless_alone(tp_group: ProcessGroup | None) -> ProcessGroup | None:
-    """Megatron has a group even without tensor parallelism; a rank alone has nothing to exchange."""
+    """Returns the group, or None if it has one rank. Megatron has a group even without tensor parallelism."""
     return tp_group if tp_group is not None and tp_group.size() > 1 else None
 
 
 def compute_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    """The dtype of the matrix products: the tensors' own, or autocast's as for `F.linear`."""
+    """Returns the dtype of the matrix products: the tensors' own, or autocast's as for `F.linear`."""
     device = hidden.device.type
     if device not in ("cpu", "cuda"):
-        raise UnsupportedInput(f"hidden is on {hidden.device}; the back ends run on CPUs and on CUDA or ROCm cards.")
+        raise UnsupportedInput(f"hidden is on {hidden.device}; the back ends run on CPUs and on CUDA or ROCm GPUs.")
     if weight.device != hidden.device:
         raise ValueError(f"hidden is on {hidden.device} but lm_head_weight is on {weight.device}.")
     for name, tensor in (("hidden", hidden), ("lm_head_weight", weight)):

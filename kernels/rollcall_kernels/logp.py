@@ -1,4 +1,4 @@
-"""`linear_logp`."""
+"""Implements `linear_logp`, the fused log-probabilities of a linear head."""
 
 from typing import Literal, overload
 
@@ -50,7 +50,7 @@ def linear_logp(  # type: ignore[misc]
     main_grad: Tensor | None = None,
     reduce_hidden_grad: bool = True,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Each target's log-probability under softmax((hidden @ lm_head_weight.T + bias) / temperature), in fp32.
+    """Returns each target's log-prob under softmax((hidden @ lm_head_weight.T + bias) / temperature), in fp32.
 
     Args:
         hidden: [..., D], in bf16, fp16 or fp32.
@@ -63,13 +63,13 @@ def linear_logp(  # type: ignore[misc]
         return_entropy: also return the entropy of each token's distribution, which is differentiable too.
         mode: "fast" keeps one copy of the logits for the backward pass; "lean" recomputes them; "auto" is fast
             while that copy fits `memory_budget`.
-        memory_budget: in bytes. By default a quarter of the card's memory, or 1 GiB on a CPU.
+        memory_budget: in bytes. By default a quarter of the GPU's memory, or 1 GiB on a CPU.
         main_grad: [V, D]. The backward pass adds the weight's gradient here, and not to `lm_head_weight.grad`.
         reduce_hidden_grad: False leaves each rank its own part of the hidden gradient, for a reduce-scatter.
 
     Raises:
         UnsupportedInput: no back end takes these dtypes or this device.
-        ValueError: a wrong shape or setting. On a card, a target outside the vocabulary is a device assertion.
+        ValueError: a wrong shape or setting. On a GPU, a target outside the vocabulary is a device assertion.
     """
     tp_group = unless_alone(tp_group)
     options = Options(temperature, vocab_start_index, global_vocab_size, tp_group, reduce_hidden_grad, main_grad)
@@ -89,7 +89,7 @@ def _keeps(inputs: Inputs, mode: Mode, memory_budget: int | None) -> bool:
         return True
     hidden = inputs.hidden
     if memory_budget is None:
-        # Of the total and not of what is free, so that the same call always takes the same path.
+        # The budget is a share of total, not free, memory, so that the same call always takes the same path.
         memory_budget = (
             torch.cuda.get_device_properties(hidden.device).total_memory // 4 if hidden.is_cuda else CPU_BUDGET
         )
@@ -97,7 +97,7 @@ def _keeps(inputs: Inputs, mode: Mode, memory_budget: int | None) -> bool:
 
 
 def _entropy(odds: Tensor, others_entropy: Tensor) -> Tensor:
-    """The entropy of "target or not", plus the others' share of theirs."""
+    """Returns the entropy: that of "target or not", plus the non-targets' own, weighted by their probability."""
     odds = odds.clamp(-200, 200)  # changes neither probability in fp32, and keeps 0 · inf out
     log_target, log_others = logsigmoid(odds), logsigmoid(-odds)
     return log_others.exp() * (others_entropy - log_others) - log_target.exp() * log_target

@@ -1,4 +1,4 @@
-"""What the forward pass, the backward pass and the back ends hand each other.
+"""Defines what the forward pass, the backward pass and the back ends hand each other.
 
 Each token's vocabulary is split into its target and the *others*. With z the logits over the temperature,
 
@@ -16,7 +16,7 @@ from torch import Tensor
 
 IGNORED_TARGET = -100
 BAD_TARGET = f"target_ids must be in the vocabulary, or {IGNORED_TARGET} to be ignored."
-# Stands in for infinity where a difference of two must not be NaN. As a target logit it marks an ignored token.
+# This stands in for infinity where a difference of two must not be NaN. As a target logit it marks an ignored token.
 HUGE = 1e30
 # No back end's tiles are narrower. Rows of exponentials are padded to it, which also aligns them.
 NARROWEST_TILE = 128
@@ -27,7 +27,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 class Head(NamedTuple):
-    """This rank's part of the output layer, without its padding rows."""
+    """Holds this rank's part of the output layer, without its padding rows."""
 
     weight: Tensor
     bias: Tensor | None
@@ -35,7 +35,7 @@ class Head(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """The exponentials that fast mode keeps for the backward pass: exps = exp(z − the tile's shift), 0 at targets."""
+    """Holds what fast mode keeps for the backward pass: exps = exp(z − the tile's shift), with 0 at targets."""
 
     exps: Tensor  # [tokens, padded vocabulary]
     shifts: Tensor  # [tiles of the vocabulary, tokens], in the back end's own units and tile width
@@ -48,7 +48,7 @@ class Kept(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """The forward pass's result, one number a token in each field."""
+    """Holds the forward pass's result, with one number per token in each field."""
 
     log_odds: Tensor  # +inf for an ignored token
     others_entropy: Tensor | None  # −Σ q log q
@@ -56,8 +56,8 @@ class Scores(NamedTuple):
     columns: Tensor  # the target's row in this rank's head, or −1
 
 
-class Slopes(NamedTuple):
-    """The gradient of the raw logits: `target` at the target and q · (constant + linear · log q) elsewhere.
+class TokenGrads(NamedTuple):
+    """Describes the logits' gradient: `target` at the target and q · (constant + linear · log q) elsewhere.
 
     A token without any gradient has HUGE for `others_lse`, so its q is 0, and −1 for its column.
     """
@@ -69,20 +69,20 @@ class Slopes(NamedTuple):
     others_lse: Tensor
     columns: Tensor
 
-    def of(self, rows: Tensor | None) -> "Slopes":
+    def of(self, rows: Tensor | None) -> "TokenGrads":
         if rows is None:
             return self
-        return Slopes(*(None if field is None else field[rows] for field in self))  # type: ignore[arg-type]
+        return TokenGrads(*(None if field is None else field[rows] for field in self))  # type: ignore[arg-type]
 
 
 class Backend(Protocol):
-    """The steps that touch a whole row. `rows`, where given, is the token that each row of the work stands for."""
+    """A back end implements the steps that touch a whole row. `rows`, where given, names each row's token."""
 
     @property
     def name(self) -> str: ...
 
     def target_logits(self, hidden: Tensor, head: Head, targets: Tensor, start: int | None) -> tuple[Tensor, Tensor]:
-        """Each target's z (0 if another rank has it, HUGE if ignored) and its column.
+        """Returns each target's z (0 if another rank has it, HUGE if ignored) and its column.
 
         `start` is the id of a shard's first row. None means the whole head, where a missing target is an error.
         """
@@ -90,19 +90,19 @@ class Backend(Protocol):
     def reduce_others(
         self, hidden: Tensor, head: Head, target_logits: Tensor, columns: Tensor, entropy: bool, kept: Kept | None
     ) -> tuple[Tensor, Tensor | None]:
-        """others_lse and others_entropy over this rank's head. Fills `kept`."""
+        """Returns others_lse and others_entropy over this rank's head, and fills `kept`."""
 
-    def slopes(self, scores: Scores, head: Head, odds_grad: Tensor, entropy_grad: Tensor | None) -> Slopes:
-        """A token whose log-odds are infinite has none, whatever gradient arrives for it."""
+    def token_grads(self, scores: Scores, head: Head, odds_grad: Tensor, entropy_grad: Tensor | None) -> TokenGrads:
+        """Returns each token's gradient coefficients. They are zero where its log-odds are infinite."""
 
-    def live_rows(self, slopes: Slopes) -> tuple[Tensor, Tensor]:
-        """A row for each token: first the tokens that have a gradient, then −1. And how many those are.
+    def live_rows(self, token_grads: TokenGrads) -> tuple[Tensor, Tensor]:
+        """Returns the tokens that have a gradient, padded with −1 to one row per token, and their count.
 
         Later tokens fill the gaps, so the fewest rows of kept exponentials move and none lands on one still needed.
         """
 
     def kept_to_grads(
-        self, hidden: Tensor, kept: Kept, vocab: int, slopes: Slopes, rows: Tensor | None
+        self, hidden: Tensor, kept: Kept, vocab: int, token_grads: TokenGrads, rows: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Rewrites `kept.exps` so that row i, times scale[i], is the others' gradient of token rows[i].
 
@@ -110,13 +110,21 @@ class Backend(Protocol):
         what is returned for such a row means nothing.
         """
 
-    def recompute_grads(self, hidden: Tensor, slab: Head, first_column: int, slopes: Slopes, out: Tensor) -> None:
+    def recompute_grads(
+        self, hidden: Tensor, slab: Head, first_column: int, token_grads: TokenGrads, out: Tensor
+    ) -> None:
         """Writes the others' gradient for a slab of the vocabulary."""
 
     def finish_hidden_grad(
-        self, others: Tensor, scale: Tensor | None, weight: Tensor, slopes: Slopes, rows: Tensor | None, out: Tensor
+        self,
+        others: Tensor,
+        scale: Tensor | None,
+        weight: Tensor,
+        token_grads: TokenGrads,
+        rows: Tensor | None,
+        out: Tensor,
     ) -> None:
-        """out[rows] = others · scale + the targets' part."""
+        """Writes out[rows] = others · scale + the targets' part."""
 
-    def add_target_grads(self, inputs: Tensor, slopes: Slopes, out: Tensor) -> None:
-        """out[column] += Σ slopes.target · inputs over the column's tokens, in fp32 and in a fixed order."""
+    def add_target_grads(self, inputs: Tensor, token_grads: TokenGrads, out: Tensor) -> None:
+        """Adds Σ token_grads.target · inputs over each column's tokens to `out`, in fp32 and in a fixed order."""

@@ -1,4 +1,4 @@
-"""The back end in plain PyTorch. It walks the vocabulary in slabs, and is what a CPU runs."""
+"""Implements the back end in plain PyTorch, which CPUs run. It walks the vocabulary in slabs."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rollcall_kernels.inputs import check_targets
-from rollcall_kernels.state import HUGE, IGNORED_TARGET, Head, Kept, Scores, Slopes
+from rollcall_kernels.state import HUGE, IGNORED_TARGET, Head, Kept, Scores, TokenGrads
 
 SLAB = 1024
 # exp() of anything lower is a denormal number, which a CPU multiplies a hundred times slower.
@@ -48,7 +48,7 @@ class TorchBackend:
         lse, others_entropy = merge_parts(torch.stack(lses), torch.stack(entropies) if entropy else None)
         return lse.masked_fill_(target_logits >= HUGE, -torch.inf), others_entropy
 
-    def slopes(self, scores: Scores, head: Head, odds_grad: Tensor, entropy_grad: Tensor | None) -> Slopes:
+    def token_grads(self, scores: Scores, head: Head, odds_grad: Tensor, entropy_grad: Tensor | None) -> TokenGrads:
         certain = scores.log_odds == torch.inf
         target = (odds_grad * head.inverse_temperature).masked_fill_(certain, 0.0)
         constant, linear, idle = -target, None, target == 0
@@ -57,42 +57,50 @@ class TorchBackend:
             constant.addcmul_(linear, scores.others_entropy)
             idle &= linear == 0
         lse, columns = scores.others_lse.masked_fill(idle, HUGE), scores.columns.masked_fill(idle, -1)
-        return Slopes(target, constant, linear, scores.log_odds, lse, columns)
+        return TokenGrads(target, constant, linear, scores.log_odds, lse, columns)
 
-    def live_rows(self, slopes: Slopes) -> tuple[Tensor, Tensor]:
-        live = slopes.others_lse != HUGE
+    def live_rows(self, token_grads: TokenGrads) -> tuple[Tensor, Tensor]:
+        live = token_grads.others_lse != HUGE
         live_so_far, positions = live.cumsum(0), torch.arange(len(live), device=live.device)
         total = live_so_far[-1]
         from_the_end = torch.searchsorted(live_so_far, live_so_far - positions + total)
         return torch.where(live, positions, from_the_end).masked_fill_(positions >= total, -1), total
 
     def kept_to_grads(
-        self, hidden: Tensor, kept: Kept, vocab: int, slopes: Slopes, rows: Tensor | None
+        self, hidden: Tensor, kept: Kept, vocab: int, token_grads: TokenGrads, rows: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        tokens, slopes = slice(None) if rows is None else rows, slopes.of(rows)
+        tokens, token_grads = slice(None) if rows is None else rows, token_grads.of(rows)
         for index, first in enumerate(range(0, vocab, SLAB)):
             span = slice(first, min(first + SLAB, vocab))
-            factor = _exp(kept.shifts[index, tokens] - slopes.others_lse)
+            factor = _exp(kept.shifts[index, tokens] - token_grads.others_lse)
             q = kept.exps[tokens, span] * factor[:, None]
-            kept.exps[: len(q), span] = _others_grad(q, slopes)
-        return torch.ones_like(slopes.target), hidden[tokens]
+            kept.exps[: len(q), span] = _others_grad(q, token_grads)
+        return torch.ones_like(token_grads.target), hidden[tokens]
 
-    def recompute_grads(self, hidden: Tensor, slab: Head, first_column: int, slopes: Slopes, out: Tensor) -> None:
-        for span, logits in _slabs_of_other_logits(hidden, slab, slopes.columns - first_column):
-            out[:, span] = _others_grad(_exp(logits.sub_(slopes.others_lse[:, None])), slopes)
+    def recompute_grads(
+        self, hidden: Tensor, slab: Head, first_column: int, token_grads: TokenGrads, out: Tensor
+    ) -> None:
+        for span, logits in _slabs_of_other_logits(hidden, slab, token_grads.columns - first_column):
+            out[:, span] = _others_grad(_exp(logits.sub_(token_grads.others_lse[:, None])), token_grads)
 
     def finish_hidden_grad(
-        self, others: Tensor, scale: Tensor | None, weight: Tensor, slopes: Slopes, rows: Tensor | None, out: Tensor
+        self,
+        others: Tensor,
+        scale: Tensor | None,
+        weight: Tensor,
+        token_grads: TokenGrads,
+        rows: Tensor | None,
+        out: Tensor,
     ) -> None:
-        slopes = slopes.of(rows)
-        grad = weight[slopes.columns.clamp(min=0)] * (slopes.target * (slopes.columns >= 0))[:, None]
+        token_grads = token_grads.of(rows)
+        grad = weight[token_grads.columns.clamp(min=0)] * (token_grads.target * (token_grads.columns >= 0))[:, None]
         grad += others if scale is None else others * scale[:, None]
         out[slice(None) if rows is None else rows] = grad.to(out.dtype)
 
-    def add_target_grads(self, inputs: Tensor, slopes: Slopes, out: Tensor) -> None:
-        here = slopes.columns >= 0
-        terms = inputs[here] * slopes.target[here, None]
-        columns, groups = slopes.columns[here].unique(return_inverse=True)
+    def add_target_grads(self, inputs: Tensor, token_grads: TokenGrads, out: Tensor) -> None:
+        here = token_grads.columns >= 0
+        terms = inputs[here] * token_grads.target[here, None]
+        columns, groups = token_grads.columns[here].unique(return_inverse=True)
         sums = out[columns].float()
         # Of PyTorch's two ways to add by index, each device has one with a fixed order.
         sums = sums.index_put_((groups,), terms, accumulate=True) if out.is_cuda else sums.index_add_(0, groups, terms)
@@ -100,7 +108,7 @@ class TorchBackend:
 
 
 def merge_parts(lses: Tensor, entropies: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The log-sum-exp and entropy of a whole, from those of its parts along dimension 0. A part may be empty (−inf)."""
+    """Merges the log-sum-exps and entropies of parts along dimension 0. A part may be empty (−inf)."""
     lse = lses.logsumexp(0)
     if entropies is None:
         return lse, None
@@ -109,7 +117,7 @@ def merge_parts(lses: Tensor, entropies: Tensor | None) -> tuple[Tensor, Tensor 
 
 
 def _slabs_of_other_logits(hidden: Tensor, head: Head, columns: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """The logits, with −inf at the targets. In fp32 throughout: a CPU's 16-bit product would round them."""
+    """Yields slabs of logits with −inf at the targets. They are fp32, since a CPU's 16-bit product would round."""
     hidden = hidden.float() * head.inverse_temperature
     for first in range(0, len(head.weight), SLAB):
         weight = head.weight[first : first + SLAB].float()
@@ -123,12 +131,12 @@ def _slabs_of_other_logits(hidden: Tensor, head: Head, columns: Tensor) -> Itera
 
 
 def _exp(exponents: Tensor) -> Tensor:
-    """exp(), flushed to zero at the low end. Clamps its argument in place."""
+    """Returns exp(), flushed to zero at the low end. It clamps its argument in place."""
     exps = exponents.clamp_(LOWEST_EXPONENT - 1, 1.0).exp()
     return torch.threshold_(exps, math.exp(LOWEST_EXPONENT), 0.0)
 
 
-def _others_grad(q: Tensor, slopes: Slopes) -> Tensor:
-    if slopes.linear is None:
-        return q.mul_(slopes.constant[:, None])
-    return torch.xlogy(q, q).mul_(slopes.linear[:, None]).addcmul_(q, slopes.constant[:, None])
+def _others_grad(q: Tensor, token_grads: TokenGrads) -> Tensor:
+    if token_grads.linear is None:
+        return q.mul_(token_grads.constant[:, None])
+    return torch.xlogy(q, q).mul_(token_grads.linear[:, None]).addcmul_(q, token_grads.constant[:, None])

@@ -1,4 +1,4 @@
-"""Launches the Triton kernels. Tile sizes are fixed per card, so nothing is tuned at run time and the bits repeat."""
+"""Launches the Triton kernels. Tile sizes are fixed per GPU, so nothing is autotuned and results are deterministic."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from rollcall_kernels import triton_gemm, triton_rows, triton_slopes
+from rollcall_kernels import triton_gemm, triton_rows, triton_token_grads
 from rollcall_kernels.inputs import check_targets
-from rollcall_kernels.state import Head, Kept, Scores, Slopes, ceil_div
+from rollcall_kernels.state import Head, Kept, Scores, TokenGrads, ceil_div
 
 # Without kept exponentials, tokens are taken in chunks whose per-tile sums fit this.
 SUMS_BYTES = 56 * 2**20
@@ -29,14 +29,14 @@ class TritonBackend:
     gluon: bool = False
 
     @staticmethod
-    def for_card(arch: str, processors: int, dtype: torch.dtype, fits_tma: bool) -> "TritonBackend":
+    def for_gpu(arch: str, processors: int, dtype: torch.dtype, fits_tma: bool) -> "TritonBackend":
         nvidia = arch.startswith("sm")
         if dtype == torch.float32:
             return TritonBackend(False, processors, (64, 128, 32), 4, 2, "tf32x3" if nvidia else "ieee")
         # Gluon's interface still changes between releases.
         if fits_tma and arch == "sm90" and triton.__version__.startswith("3.6."):
             return TritonBackend(True, processors, (128, 256, 64), 4, 4, gluon=True)
-        # Other cards with TMA (sm120) lack the shared memory for these tiles.
+        # Other GPUs with TMA (sm120) lack the shared memory for these tiles.
         if fits_tma and arch in ("sm90", "sm100", "sm103"):
             return TritonBackend(True, processors, (128, 256, 64), 8, 3)
         return TritonBackend(False, processors, (128, 128, 64), 4, 3 if nvidia else 2)
@@ -80,54 +80,75 @@ class TritonBackend:
         )
         return lse, others_entropy
 
-    def slopes(self, scores: Scores, head: Head, odds_grad: Tensor, entropy_grad: Tensor | None) -> Slopes:
+    def token_grads(self, scores: Scores, head: Head, odds_grad: Tensor, entropy_grad: Tensor | None) -> TokenGrads:
         odds, entropy, lse, columns = scores
         entropy_grad = None if entropy is None or entropy_grad is None else entropy_grad.contiguous()
         new, tokens = torch.empty_like, odds.shape[0]
-        out = Slopes(new(odds), new(odds), None if entropy_grad is None else new(odds), odds, new(lse), new(columns))
-        triton_slopes.slopes[(ceil_div(tokens, 1024),)](
+        out = TokenGrads(
+            new(odds), new(odds), None if entropy_grad is None else new(odds), odds, new(lse), new(columns)
+        )
+        triton_token_grads.token_grads[(ceil_div(tokens, 1024),)](
             odds, None if entropy_grad is None else entropy, lse, columns, odds_grad.contiguous(), entropy_grad,
             out.target, out.constant, out.linear, out.others_lse, out.columns, tokens, head.inverse_temperature, 1024,
         )  # fmt: skip
         return out
 
-    def live_rows(self, slopes: Slopes) -> tuple[Tensor, Tensor]:
-        rows, movers = torch.empty_like(slopes.columns), torch.empty_like(slopes.columns)
+    def live_rows(self, token_grads: TokenGrads) -> tuple[Tensor, Tensor]:
+        rows, movers = torch.empty_like(token_grads.columns), torch.empty_like(token_grads.columns)
         count = rows.new_empty(())
-        triton_slopes.live_rows[(1,)](slopes.others_lse, movers, rows, count, len(rows), LIVE_BLOCK, num_warps=8)
+        triton_token_grads.live_rows[(1,)](
+            token_grads.others_lse, movers, rows, count, len(rows), LIVE_BLOCK, num_warps=8
+        )
         return rows, count
 
     def kept_to_grads(
-        self, hidden: Tensor, kept: Kept, vocab: int, slopes: Slopes, rows: Tensor | None
+        self, hidden: Tensor, kept: Kept, vocab: int, token_grads: TokenGrads, rows: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         (tokens, width), tile_width = hidden.shape, self.tile[1]
-        scale, scaled_hidden = torch.empty_like(slopes.target), torch.empty_like(hidden)
+        scale, scaled_hidden = torch.empty_like(token_grads.target), torch.empty_like(hidden)
         triton_rows.kept_to_grads[(tokens,)](
-            kept.exps, kept.shifts, hidden, rows, slopes.log_odds, slopes.others_lse, slopes.constant, slopes.linear,
+            kept.exps, kept.shifts, hidden, rows,
+            token_grads.log_odds, token_grads.others_lse, token_grads.constant, token_grads.linear,
             scale, scaled_hidden, tokens, ceil_div(vocab, tile_width), kept.exps.stride(0),
             width, _row_block(width), tile_width, 4096 // tile_width, hidden.dtype == torch.float16,
         )  # fmt: skip
         return scale, scaled_hidden
 
-    def recompute_grads(self, hidden: Tensor, slab: Head, first_column: int, slopes: Slopes, out: Tensor) -> None:
-        per_token = (slopes.others_lse, slopes.columns, slopes.constant, slopes.linear, None, None, None)
+    def recompute_grads(
+        self, hidden: Tensor, slab: Head, first_column: int, token_grads: TokenGrads, out: Tensor
+    ) -> None:
+        per_token = (
+            token_grads.others_lse,
+            token_grads.columns,
+            token_grads.constant,
+            token_grads.linear,
+            None,
+            None,
+            None,
+        )
         self._logit_tiles(hidden, slab, out, per_token, first_column)
 
     def finish_hidden_grad(
-        self, others: Tensor, scale: Tensor | None, weight: Tensor, slopes: Slopes, rows: Tensor | None, out: Tensor
+        self,
+        others: Tensor,
+        scale: Tensor | None,
+        weight: Tensor,
+        token_grads: TokenGrads,
+        rows: Tensor | None,
+        out: Tensor,
     ) -> None:
         count, width = others.shape
         block = _row_block(width)
         triton_rows.finish_hidden_grad[(count, ceil_div(width, block))](
-            others, scale, weight, slopes.target, slopes.columns, rows, out, width, block
+            others, scale, weight, token_grads.target, token_grads.columns, rows, out, width, block
         )
 
-    def add_target_grads(self, inputs: Tensor, slopes: Slopes, out: Tensor) -> None:
+    def add_target_grads(self, inputs: Tensor, token_grads: TokenGrads, out: Tensor) -> None:
         count, width = inputs.shape
         block = min(_row_block(width), 1024)
-        sorted_columns, order = slopes.columns.sort(stable=True)
+        sorted_columns, order = token_grads.columns.sort(stable=True)
         triton_rows.add_target_grads[(count, ceil_div(width, block))](
-            inputs, slopes.target, sorted_columns, order, out, count, width, block, BR=4
+            inputs, token_grads.target, sorted_columns, order, out, count, width, block, BR=4
         )
 
     def _logit_tiles(
@@ -170,5 +191,5 @@ def _row_block(width: int) -> int:
 
 
 def _group(width: int) -> int:
-    """As many tiles of tokens as fill 16 MiB, a third of an H100's L2."""
+    """Returns how many tiles of tokens fill 16 MiB, a third of an H100's L2."""
     return max(min(2**16 // width, 32), 8)

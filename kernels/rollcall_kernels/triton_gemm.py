@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The matrix kernel for any card. `hidden`, `weight` and `out` are TMA descriptors or plain pointers."""
+"""Implements the matrix kernel for any GPU. `hidden`, `weight` and `out` are TMA descriptors or plain pointers."""
 
 import triton
 import triton.language as tl

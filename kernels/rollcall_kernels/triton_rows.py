@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The Triton kernels that work a token at a time, before and after the matrix products. None uses atomics."""
+"""Implements the per-token Triton kernels that run before and after the matrix products. None uses atomics."""
 
 import triton
 import triton.language as tl
@@ -24,7 +24,7 @@ def target_logits(
     hidden, weight, bias, targets, logits, columns, start, vocab, inverse_temperature,
     D: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
 ):  # fmt: skip
-    """Without `debug`, Triton would drop the assertion."""
+    """Computes each target's logit and column. Without `debug`, Triton would drop the assertion."""
     token = tl.program_id(0).to(tl.int64)
     target = tl.load(targets + token)
     column = target - start
@@ -46,7 +46,7 @@ def target_logits(
 
 @triton.jit(do_not_specialize=["tokens", "tiles"])
 def merge_tiles(shifts, sums, moments, lse, entropy, tokens, tiles, BM: tl.constexpr, BT: tl.constexpr):
-    """Each token's others_lse and others_entropy, from what `finish_tile` wrote for its tiles."""
+    """Computes each token's others_lse and others_entropy, from what `finish_tile` wrote for its tiles."""
     rows = tl.program_id(0) * BM + tl.arange(0, BM)
     top = tl.full((BM,), -2 * HUGE, tl.float32)
     total = tl.zeros((BM,), tl.float32)  # Σ exp2(z − top)
@@ -76,7 +76,7 @@ def kept_to_grads(
     exps, shifts, hidden, rows, log_odds, others_lse, constant, linear, scales, scaled_hidden, tokens, tiles, pitch,
     D: tl.constexpr, BLOCK: tl.constexpr, BN: tl.constexpr, BT: tl.constexpr, NARROW: tl.constexpr,
 ):  # fmt: skip
-    """Usually a row of exponentials is left as it is and only its factor is found.
+    """Turns kept exponentials into gradients. Usually a row is left as it is, and only its factor is found.
 
     It is rewritten as the gradient itself if it has to move, if its tiles may differ in shift, or for the entropy.
     """
@@ -107,7 +107,7 @@ def kept_to_grads(
 
 
 @triton.jit
-def finish_hidden_grad(others, scales, weight, slopes, columns, rows, out, D: tl.constexpr, BLOCK: tl.constexpr):
+def finish_hidden_grad(others, scales, weight, target_grads, columns, rows, out, D: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     token, depth = _token_of(rows, row), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     grad = tl.load(others + row * D + depth, depth < D)
@@ -115,15 +115,15 @@ def finish_hidden_grad(others, scales, weight, slopes, columns, rows, out, D: tl
         grad *= tl.load(scales + row)
     column = tl.load(columns + token).to(tl.int64)
     target_row = tl.load(weight + column * D + depth, (depth < D) & (column >= 0), 0.0).to(tl.float32)
-    grad += tl.load(slopes + token) * target_row
+    grad += tl.load(target_grads + token) * target_row
     tl.store(out + token * D + depth, grad.to(out.dtype.element_ty), depth < D)
 
 
 @triton.jit(do_not_specialize=["count"])
 def add_target_grads(
-    inputs, slopes, sorted_columns, order, out, count, D: tl.constexpr, BLOCK: tl.constexpr, BR: tl.constexpr
+    inputs, target_grads, sorted_columns, order, out, count, D: tl.constexpr, BLOCK: tl.constexpr, BR: tl.constexpr
 ):  # fmt: skip
-    """The first of each run of equal columns adds up the whole run."""
+    """Adds the targets' gradients by column. The first token of each run of equal columns sums the whole run."""
     first = tl.program_id(0)
     column = tl.load(sorted_columns + first)
     if (column >= 0) & (column != tl.load(sorted_columns + first - 1, first > 0, -1)):
@@ -135,7 +135,7 @@ def add_target_grads(
             token = tl.load(order + places, in_run, 0)
             pointers = inputs + token[:, None] * D + depth[None, :]
             values = tl.load(pointers, in_run[:, None] & (depth < D)[None, :], 0.0).to(tl.float32)
-            terms += values * tl.load(slopes + token, in_run, 0.0)[:, None]
+            terms += values * tl.load(target_grads + token, in_run, 0.0)[:, None]
             first += BR
         destination = out + column.to(tl.int64) * D + depth
         total = tl.load(destination, depth < D).to(tl.float32) + tl.sum(terms, 0)

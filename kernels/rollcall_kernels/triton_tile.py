@@ -1,9 +1,9 @@
 # mypy: disable-error-code="no-untyped-def"
-"""What becomes of one tile of logits while it is in registers. Both matrix kernels share this.
+"""Implements the epilogue of both matrix kernels, which works on one tile of logits in registers.
 
 There are two jobs. Given `sums`, a tile gives each token a shift, Σ e and (given `moments`) Σ e · log2 e, where
 e = exp2(z − shift); `reference` is the target's logit. Given `constant`, it gives the gradient
-q · (constant + linear · log q); `reference` is others_lse. Exponents are in base 2, the card's own.
+q · (constant + linear · log q); `reference` is others_lse. Exponents are in base 2, the GPU's own.
 """
 
 import triton
@@ -17,13 +17,13 @@ HUGE = tl.constexpr(state.HUGE)
 # Exponentials are taken relative to the target's logit, so that one factor a row turns them into the gradient.
 # A tile whose largest logit is more than this many bits above it uses that logit instead, and so cannot overflow.
 HEADROOM = tl.constexpr(48.0)
-# Below every exponent that matters: 0 times this is 0, where 0 times −inf is not.
+# This is below every exponent that matters, and 0 times it is 0, where 0 times −inf is NaN.
 FLOOR = tl.constexpr(-200.0)
 
 
 @triton.jit
 def locate(tile, tiles_m, tiles_n, GROUP: tl.constexpr):
-    """Runs down GROUP tiles of tokens before moving along the vocabulary, so that those tokens stay in L2."""
+    """Maps a tile's number to its place. GROUP tiles of tokens come before the next columns, to stay in L2."""
     first = tile // (GROUP * tiles_n) * GROUP
     size = tl.minimum(tiles_m - first, GROUP)
     within = tile % (GROUP * tiles_n)
@@ -32,7 +32,7 @@ def locate(tile, tiles_m, tiles_n, GROUP: tl.constexpr):
 
 @triton.jit
 def load_tokens(reference, columns, constant, rows, tokens, first_column):
-    """Called before the product, which then hides the loads' latency."""
+    """Loads a tile's per-token values. Call it before the product, which then hides the loads' latency."""
     shift = tl.maximum(tl.load(reference + rows, rows < tokens, HUGE), -HUGE) * LOG2_E
     factor = shift if constant is None else tl.load(constant + rows, rows < tokens, 0.0)
     return shift, tl.load(columns + rows, rows < tokens, -1) - first_column, factor
@@ -43,7 +43,7 @@ def finish_tile(
     logits, per_token, bias, linear, shifts, sums, moments, rows, lanes, n, tokens, vocab, inverse_temperature,
     BN: tl.constexpr, NARROW: tl.constexpr,
 ):  # fmt: skip
-    """Returns e or the gradient, with 0 at the targets and past the vocabulary.
+    """Returns a tile's exponentials or gradient, with 0 at the targets and past the vocabulary.
 
     NARROW is for fp16, whose range has no headroom: there every tile is shifted by its largest logit.
     """
@@ -71,8 +71,8 @@ def finish_tile(
         if moments is not None:
             tl.store(moments + slots, tl.sum(values * tl.maximum(exponents, FLOOR), 1), real)
     elif linear is not None:
-        slope = tl.load(linear + rows, real, 0.0) * LN_2
-        values *= factor[:, None] + slope[:, None] * tl.maximum(exponents, FLOOR)
+        coefficient = tl.load(linear + rows, real, 0.0) * LN_2
+        values *= factor[:, None] + coefficient[:, None] * tl.maximum(exponents, FLOOR)
     else:
         values *= factor[:, None]
     return values

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The Triton kernels that begin the backward pass. In PyTorch these steps take 20 launches, and the card waits."""
+"""Implements the Triton kernels that begin the backward pass, where PyTorch would idle the GPU over 20 launches."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from rollcall_kernels.triton_tile import HUGE
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["odds_grad", "entropy_grad"])
-def slopes(
+def token_grads(
     log_odds, entropy, lse, columns, odds_grad, entropy_grad, targets, constants, linears, live_lse, live_columns,
     tokens, inverse_temperature, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -35,7 +35,7 @@ def _is_live(lse, token, tokens):
 
 @triton.jit(do_not_specialize=["tokens"])
 def live_rows(lse, movers, rows, count, tokens, BLOCK: tl.constexpr):
-    """One program. It counts the live tokens, lists those beyond that many rows, and gives each of them a gap."""
+    """Compacts the live tokens in one program: each one beyond their count moves into a gap before it."""
     lanes, total, listed, filled = tl.arange(0, BLOCK), 0, 0, 0
     for first in range(0, tokens, BLOCK):
         total += tl.sum(_is_live(lse, first + lanes, tokens).to(tl.int32))

@@ -1,1 +1,1 @@
-"""Rollcall inside the container: rollout, training and the run folder."""
+"""Runs a job inside its container: rollout, training and the run folder."""

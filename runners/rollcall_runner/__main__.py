@@ -1,4 +1,4 @@
-"""`python -m rollcall_runner RUN_FOLDER`: runs the folder's spec.json, and turns its outcome into a result."""
+"""Runs a run folder's spec.json and records the result. Run: python -m rollcall_runner RUN_FOLDER"""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from rollcall_kernels.backward import LiveRows
 from rollcall_kernels.triton_backend import TritonBackend
 
 KERNELS = {"target_logits", "logit_tiles", "merge_tiles", "kept_to_grads", "finish_hidden_grad", "add_target_grads"}
-KERNELS |= {"slopes", "live_rows"}
+KERNELS |= {"token_grads", "live_rows"}
 # Target, shared memory a block (sm80's tiles also serve sm86, sm89 and sm120, which have less), matrix instruction.
 CARDS = {
     "sm80": (GPUTarget("cuda", 80, 32), 99 * 1024, "mma.sync"),
@@ -53,7 +53,7 @@ def compile_instead_of_launching(monkeypatch, arch, backend):
     ids=str,
 )
 def test_compiles_once_for_any_token_count(monkeypatch, arch, dtype, tma):
-    backend = TritonBackend.for_card(arch, 132, dtype, fits_tma=True)
+    backend = TritonBackend.for_gpu(arch, 132, dtype, fits_tma=True)
     assert backend.tma == tma
     compiled = compile_instead_of_launching(monkeypatch, arch, backend)
 

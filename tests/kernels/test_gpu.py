@@ -42,7 +42,7 @@ def test_a_real_head(monkeypatch, mode, dtype, extras):
 def test_other_cards_kernels_at_size(monkeypatch, mode, arch):
     if arch == "sm100" and torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("needs TMA")
-    monkeypatch.setattr("rollcall_kernels.backends.choose", lambda *_: TritonBackend.for_card(arch, 108, BF16, True))
+    monkeypatch.setattr("rollcall_kernels.backends.choose", lambda *_: TritonBackend.for_gpu(arch, 108, BF16, True))
     case = make_case("cuda", BF16, 1100, 2048, 50_257)
     assert_exact(case, run(case, mode=mode))
 
@@ -54,7 +54,7 @@ def test_offsets_past_32_bits(monkeypatch, path):
     # Scaled to nothing, the other tokens still have to be worked on; set to zero, the last rows move to the front.
     case.logp_grad[:-256] *= 0 if path in ("fast", "portable") else 1e-12
     if path == "portable":
-        backend = TritonBackend.for_card("sm80", 108, BF16, True)
+        backend = TritonBackend.for_gpu("sm80", 108, BF16, True)
         monkeypatch.setattr("rollcall_kernels.backends.choose", lambda *_: backend)
     if path == "fused-loss":
         hidden, weight, _ = case.leaves()

@@ -5,7 +5,7 @@ import pytest
 
 from rollcall.spec.claims import EXIT_SUPERSEDED, Superseded
 from rollcall_runner.runtime import interrupts
-from rollcall_runner.runtime.setbacks import Setbacks
+from rollcall_runner.runtime.failures import DeferredFailures
 
 
 def test_a_rewards_exit_is_held_for_a_save_but_a_signal_or_a_lost_claim_is_not(monkeypatch):
@@ -13,10 +13,10 @@ def test_a_rewards_exit_is_held_for_a_save_but_a_signal_or_a_lost_claim_is_not(m
         raise Superseded(EXIT_SUPERSEDED)
 
     monkeypatch.setattr(interrupts, "_is_terminated", False)
-    setbacks = Setbacks()
-    with setbacks.held():
-        assert setbacks.attempt(lambda: sys.exit(3)) is None
+    failures = DeferredFailures()
+    with failures.held():
+        assert failures.attempt(lambda: sys.exit(3)) is None
         for stop in (lose_the_claim, lambda: interrupts._terminate(signal.SIGTERM, None)):
             with pytest.raises(SystemExit):
-                setbacks.attempt(stop)
-    assert "sys.exit(3)" in setbacks.first.message
+                failures.attempt(stop)
+    assert "sys.exit(3)" in failures.first.message

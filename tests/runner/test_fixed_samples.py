@@ -98,7 +98,7 @@ def test_the_samples_stop_growing_where_memory_would_run_out(model_folder, monke
 def test_the_samples_fit_a_micro_batch_and_all_have_a_gradient(lengths, count, max_response_len, max_tokens):
     prompts = [Prompt(index, [index] * length, Problem("", [], "")) for index, length in enumerate(lengths)]
     for share in (1 / 8, 1):
-        samples = FixedSamples(prompts, lambda text: [], count, max_response_len, max_tokens).filling(share)
+        samples = FixedSamples(prompts, lambda text: [], count, max_response_len, max_tokens).samples_for(share)
         assert 0 < len(samples) <= count
         assert sum(each.input_length for each in samples) <= max_tokens
         assert all(each.advantage and each.prompt_ids and each.response_ids for each in samples)

@@ -1,1 +1,1 @@
-"""What is known of images and models elsewhere: references, look-ups and the lock file."""
+"""Resolves images and Hub models: references, look-ups and the lock file."""

@@ -1,4 +1,4 @@
-"""What a registry said about an image, and how to tell the user."""
+"""Holds a registry's answer about an image, and words it for the user."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ class Answer:
 
     @property
     def refused(self) -> bool:
-        """Whether the image is known not to be there for us. The other failures leave that open."""
+        """Says whether the image is known to be missing or private. The other failures leave that open."""
         return self.status in (MISSING, PRIVATE)
 
     def explain(self, image: ImageRef) -> tuple[str, str]:
-        """The message and the fix of a failed look-up."""
+        """Returns the message and the fix of a failed look-up."""
         return {
             MISSING: (
                 f"the image {image} is missing: {image.registry} has no such name, tag or digest.",

@@ -1,4 +1,4 @@
-"""HTTP with time-outs, retries and a size limit, which follows a redirect only to hosts that the caller allows."""
+"""Sends HTTP requests with time-outs, retries and a size limit, and follows redirects only to allowed hosts."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def is_loopback(host: str) -> bool:
 
 
 def request(method: str, address: str, headers: Mapping[str, str], allowed: Callable[[str], bool]) -> Reply:
-    """`allowed` judges each `host` or `host:port` before anything is sent to it."""
+    """Sends a request and follows its redirects. `allowed` judges each `host` or `host:port` first."""
     try:
         url = httpx.URL(address)
         for _ in range(_MAX_REDIRECTS + 1):

@@ -1,4 +1,4 @@
-"""The images that a project's entries use."""
+"""Lists the images that a project's entries use."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from rollcall.registry.reference import ImageRef, InvalidImageError, parse_image
 
 
 def container_images(project: Project, entries: Iterable[Entry]) -> dict[ImageRef, list[Entry]]:
-    """Each valid image, with the entries that start a container from it."""
+    """Returns each valid image, with the entries that start a container from it."""
     users: dict[ImageRef, list[Entry]] = {}
     for entry in entries:
         if project.uses_container(entry):

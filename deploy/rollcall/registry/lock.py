@@ -1,4 +1,4 @@
-"""images/lock.json: the digest and CPU architectures that each image had when it was locked."""
+"""Reads and writes images/lock.json, which pins each image's digest and CPU architectures."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Pin:
 
 
 def read_lock(root: Path, tree: Tree | None = None) -> dict[str, Pin]:
-    """Pins by canonical reference."""
+    """Returns the locked pins by canonical reference."""
     content = (tree or WorkTree(root)).read(IMAGE_LOCK)
     if content is None:
         return {}

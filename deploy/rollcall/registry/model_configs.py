@@ -17,7 +17,7 @@ def folder_config(folder: Path) -> dict[str, Any] | None:
 
 
 def hub_config(repo: HubRepo, resolved: Resolved, may_fetch: bool) -> dict[str, Any] | None:
-    """What is fetched goes into `resolved`, so that `check` and `plan` have it after the next submission."""
+    """Returns a Hub model's config. A fetched one goes into `resolved`, for later offline commands."""
     if not (revision := resolved.revision(repo)):
         return None
     name = f"{repo}@{revision}"

@@ -37,11 +37,11 @@ _OWN_HOSTS = {
 
 
 class _RefusedError(Exception):
-    """The argument is the Answer's status."""
+    """The registry refused a request. The argument is the Answer's status."""
 
 
 def look_up_all(images: Iterable[ImageRef], registries: Collection[str], pins: Mapping[str, Pin]) -> dict[str, Answer]:
-    """Answers by reference. An image with a pin is only asked for by its digest, which Docker Hub does not count."""
+    """Returns answers by reference. A pinned image is asked for only by digest, which Docker Hub does not count."""
     distinct = list(dict.fromkeys(images))
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         answers = pool.map(lambda image: _Lookup(image, registries).answer(pins.get(str(image))), distinct)

@@ -1,4 +1,4 @@
-"""Image references, in Docker's spelling and in enroot's."""
+"""Parses image references, in Docker's spelling and in enroot's."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NAME = re.compile(
 
 
 class InvalidImageError(ValueError):
-    """Its message completes "the image ..."."""
+    """An image reference is malformed. The message completes "the image ..."."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class ImageRef:
     digest: str | None = None
 
     def __str__(self) -> str:
-        """The same for every spelling of an image."""
+        """Returns the canonical reference, which is the same for every spelling of an image."""
         host = "docker.io" if self.registry == DOCKER_HUB else self.registry
         return (
             f"{host}/{self.repository}"

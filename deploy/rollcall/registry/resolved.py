@@ -1,4 +1,4 @@
-"""The digests and revisions that are known without a network, and the record that each submission leaves of them."""
+"""Keeps the digests and revisions that are known offline, in a record that each submission updates."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class HubRepo:
         return (_expanded(moved) if moved else hf_home() / "hub") / str(self).replace("/", "--")
 
     def cached_revision(self) -> str | None:
-        """Of those in the local Hugging Face cache, the last one fetched. A model's weights count for more."""
+        """Returns the newest revision in the local Hugging Face cache, preferring one that has weights."""
         folder, ref = self.cache_folder, self.cache_folder / "refs/main"
         try:
             # A download by revision, as jobs make, writes no ref.
@@ -62,7 +62,7 @@ class HubRepo:
 
 
 class Resolved:
-    """Starts as the last submission left it. A missing or damaged record reads as empty."""
+    """Holds digests and revisions as the last submission left them. A missing or damaged record reads as empty."""
 
     def __init__(self, root: Path, lock: dict[str, Pin]) -> None:
         self.root = root
@@ -82,7 +82,7 @@ class Resolved:
         return self.revisions.get(str(repo)) or repo.cached_revision()
 
     def record(self, commit: str | None) -> None:
-        """`commit` is the one submitted from, where that is on the default branch."""
+        """Saves what was resolved. `commit` is the one submitted from, where that is on the default branch."""
         record = _read_record(self.root)  # again: another shell may have submitted meanwhile
         for name, values in {"revisions": self.revisions, "digests": self.digests, "configs": self.configs}.items():
             record[name] = record.get(name, {}) | dict(values.items() - self._recorded.get(name, {}).items())

@@ -1,4 +1,4 @@
-"""What the output layer should compute, in fp32 and plain PyTorch: the yardstick for both log-prob paths."""
+"""Computes the output layer in fp32 and plain PyTorch, as the reference for both log-prob paths."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class HeadResult(NamedTuple):
 
 
 def sketch(gradient: torch.Tensor) -> torch.Tensor:
-    """A random projection of each row. It is small, every element counts in it, and it keeps relative distances."""
+    """Projects each row at random. The result is small, depends on every element, and keeps relative distances."""
     rows = gradient.reshape(-1, gradient.shape[-1])
     directions = _directions(rows.shape[1]).to(rows.device)
     return torch.cat([part.float() @ directions for part in rows.split(max(1, _ELEMENTS_AT_ONCE // rows.shape[1]))])
@@ -34,7 +34,7 @@ def sketch(gradient: torch.Tensor) -> torch.Tensor:
 def exact_head(
     model: Any, states: torch.Tensor, batch: MicroBatch, objective: Objective, temperature: float, vocabulary: int
 ) -> HeadResult:
-    """It takes the vocabulary a slab at a time, so it needs less memory than either path."""
+    """Computes reference log-probs and gradients, a slab of the vocabulary at a time to save memory."""
     group, weight = model.pg_collection.tp, head_weight(model).detach()
     states = states.detach().float().requires_grad_()
     rows = response_rows(model, states, batch)
@@ -42,7 +42,7 @@ def exact_head(
     real_rows = max(0, min(len(weight), vocabulary - first_id))
 
     def slabs() -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
-        """Rows of the weight, their logits, and where the targets are among them."""
+        """Yields rows of the weight, their logits, and where the targets are among them."""
         width = max(1, _ELEMENTS_AT_ONCE // max(hidden.shape))
         for start in range(0, real_rows, width):
             span = slice(start, min(start + width, real_rows))
@@ -69,9 +69,9 @@ def exact_head(
     for span, logits, is_target in slabs():
         log_p = logits - largest[:, None] - total.log()[:, None]
         pull = log_p.exp() * (by_logprob[:, None] + by_entropy[:, None] * (log_p + entropy[:, None]))
-        slopes = (by_logprob[:, None] * is_target - pull) / temperature
-        hidden_grad += slopes @ weight[span].float()
-        weight_grad[span] = slopes.T @ sketched_hidden
+        logit_grads = (by_logprob[:, None] * is_target - pull) / temperature
+        hidden_grad += logit_grads @ weight[span].float()
+        weight_grad[span] = logit_grads.T @ sketched_hidden
     return HeadResult(logprobs, torch.autograd.grad(rows, states, hidden_grad)[0], weight_grad)
 
 

@@ -1,4 +1,4 @@
-"""The kernel gate's fixed samples. A run's own samples differ between arms, and many of them have no gradient."""
+"""Builds the kernel gate's fixed samples. A run's own differ between arms, and many of them have no gradient."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class FixedSamples:
-    """The data set's first prompts, each followed by more of its text, so that likely and unlikely tokens occur."""
+    """Continues the data set's first prompts with more of its text, so that likely and unlikely tokens occur."""
 
     prompts: list[Prompt]
     encode: Callable[[str], list[int]]
@@ -33,8 +33,8 @@ class FixedSamples:
     max_response_len: int
     max_tokens: int
 
-    def filling(self, share: float) -> list[Sample]:
-        """Samples for that share of the largest micro-batch that the job can come to train on."""
+    def samples_for(self, share: float) -> list[Sample]:
+        """Returns samples that fill `share` of the largest micro-batch that the job can train on."""
         prompts = list(itertools.islice(itertools.cycle(self.prompts), self.count))
         largest = min(self.max_tokens, sum(len(prompt.ids) + self.max_response_len - 1 for prompt in prompts))
         left, text, samples = math.ceil(share * largest), self._text(), []
@@ -66,8 +66,8 @@ def try_both_paths(
         settings.max_response_len,
         settings.max_tokens_per_gpu,
     )
-    record = PathTrial(trainer).run(fixed.filling)
-    samples = fixed.filling(record["share_of_micro_batch"])
+    record = PathTrial(trainer).run(fixed.samples_for)
+    samples = fixed.samples_for(record["share_of_micro_batch"])
     content = repr([(each.prompt_ids, each.response_ids, each.advantage) for each in samples])
     record |= {
         "version": FIXED_SAMPLES_VERSION,

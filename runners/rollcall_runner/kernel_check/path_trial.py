@@ -34,7 +34,7 @@ class _WholePass(NamedTuple):
 
 
 class PathTrial:
-    """Every data-parallel replica takes the same samples. All ranks must call `run`."""
+    """Compares the two log-prob paths. Every data-parallel replica takes the same samples; all ranks call `run`."""
 
     def __init__(self, trainer: Trainer) -> None:
         team, policy, optimizer, settings = trainer.team, trainer.policy, trainer.optimizer, trainer.settings
@@ -45,7 +45,7 @@ class PathTrial:
         self._heads = {path: LogprobHead(lenient[path], policy.vocabulary, team.device) for path in PATHS}
 
     def run(self, samples_of: Callable[[float], list[Sample]]) -> dict[str, Any]:
-        """`samples_of(share)` gives samples that fill that share of the job's largest micro-batch."""
+        """Measures both paths. `samples_of(share)` gives samples for that share of the largest micro-batch."""
         batch, share, first_native = self._largest_that_fits(samples_of)
         passes = {path: self._whole_pass(path, batch) for path in PATHS}
         states = self._policy.run([batch], lambda model, hidden_states, batch: hidden_states)
@@ -75,7 +75,7 @@ class PathTrial:
         }
 
     def _largest_that_fits(self, samples_of: Callable[[float], list[Sample]]) -> tuple[MicroBatch, float, _WholePass]:
-        """Doubles while that is sure to fit. Running out of memory on one rank would leave the others waiting."""
+        """Doubles the micro-batch while that is sure to fit, since one rank out of memory would hang the others."""
         for share in _SHARES_OF_A_MICRO_BATCH:
             samples = with_loss_weights(self._objective, samples_of(share))
             batch = MicroBatch.of(samples, self._team.device, self._policy.module.pg_collection.tp.size())
@@ -93,7 +93,7 @@ class PathTrial:
         return _WholePass(torch.cat([sketch(each.main_grad).cpu() for each in parameters]), peak[0])
 
     def _heads_alone(self, states: torch.Tensor, batch: MicroBatch) -> dict[str, dict[str, Any]]:
-        """The paths differ only from the last hidden states on, so errors and times are taken from there."""
+        """Measures errors and times from the last hidden states on, where the two paths begin to differ."""
         model = self._policy.module
         exact = exact_head(model, states, batch, self._objective, self._temperature, self._policy.vocabulary)
         measured: dict[str, dict[str, Any]] = {}
@@ -112,12 +112,12 @@ class PathTrial:
                 "seconds": [],
             }
         for repeat in range(REPEATS):
-            for path in PATHS[:: -1 if repeat % 2 else 1]:  # in turns, since a GPU's clock drifts as it warms
+            for path in PATHS[:: -1 if repeat % 2 else 1]:  # alternated, since a GPU's clock drifts as it warms
                 measured[path]["seconds"].append(self._head_pass(path, states, batch)[2])
         return measured
 
     def _head_pass(self, path: str, states: torch.Tensor, batch: MicroBatch) -> tuple[Any, Any, float]:
-        """Log-probs, the hidden states' gradient, and the span that `perf/logprob_s` measures."""
+        """Returns log-probs, the hidden states' gradient, and the span that `perf/logprob_s` measures."""
         head, batch, states = self._heads[path], dataclasses.replace(batch), states.detach().requires_grad_()
         self._optimizer.zero_gradients()
         head.loss(self._policy.module, states, batch).backward()
@@ -145,7 +145,10 @@ def _has_room_to_double(peak_bytes: int | None) -> bool:
 
 
 def _over_ranks(ranks: list[dict[str, Any]]) -> dict[str, Any]:
-    """Gradients are split among the ranks. Log-probs are alike on all, and the last one's clock counts."""
+    """Merges the ranks' results.
+
+    Gradients are sharded, log-probs are alike on all, and the last rank's clock counts.
+    """
     errors = {f"{name}_error": _relative([each[name] for each in ranks]) for name in ("hidden_grad", "weight_grad")}
     return {name: value for name, value in ranks[-1].items() if f"{name}_error" not in errors} | errors
 

@@ -18,7 +18,7 @@ _JSON_FILES = ("generation_config.json", "tokenizer_config.json", "special_token
 
 
 def local_model(spec: JobSpec) -> Path | None:
-    """The folder that `model` names, or None where it is a Hub name."""
+    """Returns the folder that `model` names, or None where it is a Hub name."""
     folder = Path(spec.project_dir) / Path(spec.model).expanduser()
     if folder.is_dir():
         return folder
@@ -30,7 +30,7 @@ def local_model(spec: JobSpec) -> Path | None:
 def fetch_model(spec: JobSpec) -> Path:
     folder = local_model(spec)
     if folder is None:
-        # The config first, so that a model that cannot be trained is refused before its weights are fetched.
+        # The config comes first, so that a model that cannot be trained is refused before its weights are fetched.
         _check_config(spec, download_model(spec, ["config.json"]))
         folder = download_model(spec, [*SMALL_FILES, "*.safetensors"])
     check_model(spec, folder)
@@ -38,7 +38,7 @@ def fetch_model(spec: JobSpec) -> Path:
 
 
 def fetch_draft_model(spec: JobSpec) -> None:
-    """vLLM then finds it in the cache, since it cannot reach the Hub from the job's private network."""
+    """Downloads the draft model, since vLLM cannot reach the Hub from the job's private network."""
     if (name := spec.settings.get("draft-model")) and not Path(name).is_dir():
         draft = dataclasses.replace(spec, model=name, model_revision=None)
         if not any(download_model(draft, [*SMALL_FILES, "*.safetensors"]).glob("*.safetensors")):
@@ -59,7 +59,7 @@ def check_model(spec: JobSpec, folder: Path, with_weights: bool = True) -> None:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """As strictly as transformers and vLLM read it."""
+    """Reads a config file as strictly as transformers and vLLM do."""
     try:
         text = path.read_text(encoding="utf-8")
         if text.startswith("\ufeff"):

@@ -1,4 +1,4 @@
-"""The tensors of a Hugging Face checkpoint, read one at a time."""
+"""Reads the tensors of a Hugging Face checkpoint, one at a time."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rollcall_runner.models.weight_files import HEAD, stored_tensors
 
 
 class HfWeights:
-    """Only parameters count: not a tied head's spare copy, nor the RoPE tables that older checkpoints store."""
+    """Reads a checkpoint's parameters, leaving out a tied head's spare copy and stored RoPE tables."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -26,7 +26,7 @@ class HfWeights:
         self.shapes = {name: tensor.shape for name, tensor in self._stored.items()}
 
     def require(self, shapes: dict[str, list[int]]) -> None:
-        """Refuse files that do not hold exactly the model that their config.json describes."""
+        """Refuses files that do not hold exactly the model that their config.json describes."""
         for name in sorted(shapes.keys() | self.shapes.keys()):
             if shapes.get(name) != self.shapes.get(name):
                 raise UserError(
@@ -35,6 +35,6 @@ class HfWeights:
                 )
 
     def read(self, name: str, dim: int, start: int, length: int) -> torch.Tensor:
-        """A part of a tensor, cut short at its end. The rest is never loaded."""
+        """Reads a slice of a tensor, cut short at the tensor's end. The rest is never loaded."""
         with safe_open(self._stored[name].file, "pt") as file:
             return file.get_slice(name)[(*[slice(None)] * dim, slice(start, start + length))]

@@ -20,7 +20,7 @@ class HubData:
 
 
 class NotAtHand(UserError):
-    """Neither the Hub nor the cache gives it here. Another machine may have it."""
+    """Neither the Hub nor the cache has a model or data set here. Another machine may have it."""
 
 
 _PREFETCH = "on nodes without internet, run `rollcall images import --with-inputs` first and share HF_HOME."
@@ -45,7 +45,7 @@ def download_model(spec: JobSpec, patterns: list[str]) -> Path:
 
 
 def hub_rows(source: HubData) -> Any:
-    """A `datasets.Dataset`."""
+    """Loads a Hub data set's split as a `datasets.Dataset`."""
     import datasets
     from datasets.exceptions import DataFilesNotFoundError, DatasetGenerationError
 
@@ -66,7 +66,7 @@ def hub_rows(source: HubData) -> Any:
 
 
 def _downloaded_files(source: HubData) -> str:
-    """The folder that `hf download` fills."""
+    """Returns the folder that `hf download` fills."""
     from huggingface_hub import snapshot_download
 
     folder = snapshot_download(source.path, repo_type="dataset", revision=source.revision, local_files_only=True)

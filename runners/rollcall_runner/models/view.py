@@ -1,4 +1,4 @@
-"""A folder of links in which the trainer, vLLM and the export all find the model that transformers would load.
+"""Builds a folder of links in which the trainer, vLLM and the export all find the model that transformers would load.
 
 vLLM follows an index even beside a newer single file, and ties a head wherever config.json says so.
 """
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def model_view(source: Path, private: Path, template: str | None = None, turn_ends: Collection[int] = ()) -> Path:
-    """The source itself where it needs no correction. The ranks of a node share one view.
+    """Returns a corrected view of the model, or the source if it needs none. The ranks of a node share one view.
 
     `template` and `turn_ends` are those that the job adds, so that its export is prompted and stops as it was trained.
     """

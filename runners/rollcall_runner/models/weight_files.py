@@ -1,4 +1,4 @@
-"""Which safetensors files of a checkpoint count, and what they hold. Only their headers are read, without torch."""
+"""Finds a checkpoint's safetensors files and their tensors. Only the headers are read, without torch."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class StoredTensor(NamedTuple):
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """As in transformers, a single file wins over an index, which saving twice to one folder leaves behind."""
+    """Lists a checkpoint's tensors. As in transformers, a single file wins over a stale index."""
     named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
     entry = folder / (named or (SINGLE_FILE if (folder / SINGLE_FILE).is_file() else INDEX))
     if not entry.exists():
@@ -37,7 +37,7 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def has_standard_names(folder: Path) -> bool:
-    """vLLM also serves files that transformers would not find, such as Mistral's consolidated ones."""
+    """Says whether transformers would find the weights. vLLM also serves others, such as Mistral's format."""
     return (folder / SINGLE_FILE).exists() or (folder / INDEX).exists()
 
 

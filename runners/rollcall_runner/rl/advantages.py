@@ -1,4 +1,4 @@
-"""GRPO's advantage: how a sample's reward stands among those of the same prompt."""
+"""Computes GRPO's advantage: how a sample's reward stands among those of the same prompt."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from rollcall_runner.training.sample import Group, Sample
 
 
 def group_advantages(rewards: Sequence[float], standardise: bool = True) -> list[float]:
-    """Exactly zero where the rewards tie. Standard scores never pass the root of the group's size."""
+    """Returns a group's advantages: exactly zero where rewards tie, and standardised at most the root of its size."""
     # Rewards that differ by rounding alone (0.1 + 0.2 and 0.3) tie: dividing would make a signal of the noise.
     if math.isclose(min(rewards), max(rewards), rel_tol=1e-6, abs_tol=1e-12):
         return [0.0] * len(rewards)
@@ -19,7 +19,7 @@ def group_advantages(rewards: Sequence[float], standardise: bool = True) -> list
 
 
 def give_advantages(group: Group, standardise: bool) -> None:
-    """A sample that failed says nothing of the model, so it has none and does not move the others'."""
+    """Sets each sample's advantage. A failed sample gets none, and does not affect the others'."""
     if scored := [(sample, sample.reward) for sample in group if sample.reward is not None]:
         advantages = group_advantages([reward for _, reward in scored], standardise)
         for (sample, _), advantage in zip(scored, advantages, strict=True):
@@ -31,5 +31,5 @@ def is_tied(group: Group) -> bool:
 
 
 def mean_reward(samples: list[Sample]) -> float:
-    """A sample that failed has no score: as 0 it would read as a bad reply, or beat every negative reward."""
+    """Averages the scored samples' rewards. Counting a failed sample as 0 would bias the mean."""
     return statistics.fmean(sample.reward for sample in samples if sample.reward is not None)

@@ -1,4 +1,4 @@
-"""One sample, from its prompt to its reward: a single reply, or a conversation with the user's environment."""
+"""Runs an episode from prompt to reward: a single reply, or a conversation with the user's environment."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ Ask = Callable[[int], Awaitable[Reply]]  # has the model reply, in at most so ma
 
 @dataclass(frozen=True)
 class Task:
-    """How samples are drawn and scored. Training and evaluation each have one."""
+    """Says how samples are drawn and scored. Training and evaluation each have one."""
 
     chat: Chat
     sampling: Sampling
@@ -54,7 +54,7 @@ class Episodes:
         self.last_reply_at = time.perf_counter()
 
     async def play(self, prompt: Prompt, session: str, with_logprobs: bool) -> Sample:
-        """A sample is scored as soon as it ends, while the engine works on the others."""
+        """Runs one episode and scores it at once, while the engine works on the others."""
         sample = Sample(prompt.ids, prompt.index)
         try:
             await self._play(sample, prompt.problem, functools.partial(self._reply, sample, session, with_logprobs))
@@ -97,7 +97,7 @@ class Episodes:
         return Reply(sample.text, completion.truncated, chat.opens_thinking(history))
 
     async def _converse(self, sample: Sample, problem: Problem, ask: Ask, environment: Environment) -> Reply:
-        """`max-response-len` bounds both sides' ids together. The environment hears each reply, the last one too."""
+        """Runs a conversation within `max-response-len` for both sides. The environment gets the last reply too."""
         instance = Instance(environment, problem, self._slots)
         try:
             for turns_left in reversed(range(environment.max_turns)):

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class Evaluation:
-    """Every rank makes the same calls, and the first gets the metrics. A job without `eval` has no prompts."""
+    """Evaluates on the held-out prompts, if any. Every rank makes the same calls, and the first gets the metrics."""
 
     def __init__(
         self, producer: Producer, prompts: list[Prompt], task: Task, settings: RlSettings, folder: RunFolder
@@ -40,7 +40,7 @@ class Evaluation:
         own = self._producer.produce(self._prompts, self._task, steps_done, str(steps_done))
         if not (draws := self._producer.collect([own])):
             return {}
-        self._producer.team.setbacks.attempt(lambda: self._files.write(steps_done, draws[0].groups))
+        self._producer.team.failures.attempt(lambda: self._files.write(steps_done, draws[0].groups))
         samples = draws[0].samples
         reward = mean_reward(samples)
         log.info("Reward on %d held-out prompts after %d steps: %.3f", len(self._prompts), steps_done, reward)

@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 def run_rl(
     spec: JobSpec, folder: RunFolder, team: Team, private: Path, time_warning: TimeWarning
 ) -> dict[str, Any] | None:
-    """The job's summary, or None where it saved and stopped on request."""
+    """Runs an `rl` job and returns its summary, or None if it saved and stopped on request."""
     started, settings = time.monotonic(), spec.rl
     start = newest_whole(folder.checkpoints, team)
     precision = start.precision if start else team.on_first(lambda: usable_precision(spec.precision, team.device))

@@ -1,4 +1,4 @@
-"""The RL loop: take samples, train on them, and hand the weights back to the engine."""
+"""Runs the RL loop: it takes samples, trains on them, and syncs the weights to the engine."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from rollcall_runner.rl.progress import Progress
 from rollcall_runner.rl.step_log import StepLog
 from rollcall_runner.rl.stream import SampleStream
 from rollcall_runner.rollout.placement import Placement
-from rollcall_runner.runtime.setbacks import Halted
+from rollcall_runner.runtime.failures import Halted
 from rollcall_runner.telemetry.timing import StepClock
 
 
@@ -25,7 +25,7 @@ class Loop:
     log: StepLog
 
     def run(self) -> bool:
-        """Says whether the last step was reached; if not, a checkpoint holds all. The trainer then has the GPUs."""
+        """Runs the steps, and says whether it reached the last; if not, it has saved. The trainer then has the GPUs."""
         progress = self.progress
         with progress.saving_on_failure():
             self.placement.to_engine()
@@ -40,7 +40,7 @@ class Loop:
         return True
 
     def _step(self, step: int) -> None:
-        """Once the update is made, the step is completed and logged whatever else fails."""
+        """Runs one step. Once the update is made, the step is completed and logged whatever else fails."""
         metrics, count = self.evaluation.before(step), self.settings.prompts_per_step
         clock = StepClock(self.progress.team)
         with clock.phase("rollout"):

@@ -16,7 +16,7 @@ from rollcall_runner.rl.episodes import Episodes, Exiting, Task
 from rollcall_runner.rollout.client import few_collections
 from rollcall_runner.rollout.engine import Engine
 from rollcall_runner.runtime.child_process import deaths_interrupt
-from rollcall_runner.runtime.setbacks import Setback
+from rollcall_runner.runtime.failures import Failure
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.tasks.prompts import Prompt
 from rollcall_runner.training.sample import Group, Sample
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Draw:
-    """A group of samples for each of some prompts, and what they took."""
+    """Holds a group of samples for each of some prompts, and what generating them cost."""
 
     groups: list[Group] = field(default_factory=list)
     generating_s: float = 0.0  # until the last reply
@@ -40,7 +40,7 @@ class Draw:
 
 
 class Producer:
-    """Its event loop and its connection to the engine last as long as the job, for training and evaluation alike.
+    """Generates samples for training and evaluation, on one event loop and connection that last the whole job.
 
     The loop runs on the main thread, and only while that waits for samples, since rewards are timed by signals.
     """
@@ -54,35 +54,35 @@ class Producer:
             cleanup.callback(lambda: self._run(connections.aclose()))
 
     def produce(self, prompts: list[Prompt], task: Task, version: int, seed: str) -> Draw:
-        """Gives this rank's part, without waiting for another. A failure is held as a setback until `collect`."""
+        """Generates this rank's part without waiting for other ranks. A failure is deferred until `collect`."""
         team, engine = self.team, self._engine
-        own = prompts[self._drivers.index(team.rank) :: len(self._drivers)] if team.rank in self._drivers else []
-        if not (engine and own) or team.setbacks.first:
+        local = prompts[self._drivers.index(team.rank) :: len(self._drivers)] if team.rank in self._drivers else []
+        if not (engine and local) or team.failures.first:
             return Draw()
         count = task.sampling.samples_per_prompt
         with_logprobs = count if task.logprob_samples is None else math.ceil(task.logprob_samples / len(prompts))
 
         def draw() -> Draw:
             with deaths_interrupt(True), engine.explaining_failures(), few_collections():
-                return self._run(self._draw(own, task, with_logprobs, version, seed))
+                return self._run(self._draw(local, task, with_logprobs, version, seed))
 
-        return team.setbacks.attempt(draw) or Draw()
+        return team.failures.attempt(draw) or Draw()
 
-    def collect(self, own: list[Draw]) -> list[Draw]:
+    def collect(self, local: list[Draw]) -> list[Draw]:
         """Joins all ranks' parts of each draw on the first rank. The others get none. Every rank must call it."""
-        self.team.halt_on_setback()
-        parts = self.team.collect(own, self._drivers)
+        self.team.halt_on_failure()
+        parts = self.team.collect(local, self._drivers)
         draws = [_joined(list(of_one_draw)) for of_one_draw in zip(*parts, strict=True)]
         samples = [sample for draw in draws for sample in draw.samples]
         if failures := [sample.failure for sample in samples if sample.failure]:
             if len(failures) == len(samples):
                 cause = f"all {len(samples)} samples of a rollout failed. The first: {failures[0]}"
-                self.team.setbacks.report(Setback(cause, is_users=True))
+                self.team.failures.report(Failure(cause, is_users=True))
             else:
                 log.warning(
                     "%d of %d samples failed and are skipped. First: %s", len(failures), len(samples), failures[0]
                 )
-        self.team.halt_on_setback()
+        self.team.halt_on_failure()
         return draws
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
@@ -120,7 +120,7 @@ async def _cancel_others() -> None:
 
 
 def _joined(parts: list[Draw]) -> Draw:
-    """The prompts were dealt to the ranks in turn, so this restores their order."""
+    """Joins the ranks' parts of a draw in the prompts' order, which were dealt round-robin."""
     generating = max(part.generating_s for part in parts)
     count = sum(len(part.groups) for part in parts)
     return Draw(

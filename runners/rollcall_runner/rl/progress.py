@@ -1,4 +1,4 @@
-"""How far a job has come, and when that is saved: when it is due, before a stop, after a failure, and at the end."""
+"""Tracks a job's progress, and saves it when due, before a stop, after a failure, and at the end."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Literal
 from rollcall_runner.rl.step_log import StepLog
 from rollcall_runner.rollout.placement import Placement
 from rollcall_runner.runtime.errors import JobError, NotFinite
+from rollcall_runner.runtime.failures import Halted, failure_of
 from rollcall_runner.runtime.interrupts import TimeWarning
-from rollcall_runner.runtime.setbacks import Halted, setback_of
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.checkpoints import Checkpoints
 from rollcall_runner.training.sample import Sample
@@ -20,7 +20,10 @@ from rollcall_runner.training.trainer import Trainer
 
 @dataclass
 class Progress:
-    """Every rank makes the same calls, while the engine has the GPUs unless a method says otherwise."""
+    """Updates and saves.
+
+    Every rank makes the same calls, with the engine on the GPUs unless a method says otherwise.
+    """
 
     team: Team
     trainer: Trainer | None  # None on a rank that only hosts an engine
@@ -37,15 +40,15 @@ class Progress:
 
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:
-        with self.team.setbacks.held() if self.checkpoints.are_wanted else nullcontext():
+        with self.team.failures.held() if self.checkpoints.are_wanted else nullcontext():
             try:
                 yield
             except Halted as halted:
-                (setback,) = halted.args
-                raise replace(setback, message=setback.message + self._save_after_failure()).error() from None
+                (failure,) = halted.args
+                raise replace(failure, message=failure.message + self._save_after_failure()).error() from None
 
     def try_update(self, samples: list[Sample]) -> dict[str, float] | None:
-        """Needs the trainer on the GPUs. Gives None after a failure that changed nothing and left no rank waiting."""
+        """Trains with the trainer on the GPUs. Returns None after a failure that changed nothing and hung no rank."""
         if not (trainer := self.trainer):
             return {}
         begun = trainer.updates_begun
@@ -54,16 +57,16 @@ class Progress:
         except Exception as error:
             if trainer.updates_begun > begun or (trainer.team.size > 1 and not isinstance(error, NotFinite)):
                 raise
-            self.team.setbacks.report(setback_of(error))
+            self.team.failures.report(failure_of(error))
         return None
 
     def complete_step(self, was_trained: bool, stream_state: dict[str, int]) -> None:
         if not self.team.on_first(lambda: was_trained):
-            self.team.halt_on_setback()
+            self.team.halt_on_failure()
         self.steps_done, self.evaluated, self.stream_state = self.steps_done + 1, False, stream_state
 
     def save_if_due(self, is_last: bool) -> Literal["go on", "stop"]:
-        self.team.halt_on_setback()
+        self.team.halt_on_failure()
         stops, is_due = self.team.on_first(
             lambda: (self.time_warning.received, self.checkpoints.is_due(self.steps_done))
         )
@@ -87,7 +90,7 @@ class Progress:
         self._steps_saved = self.steps_done
 
     def _save_after_failure(self) -> str:
-        """Gives what to add to the failure's message."""
+        """Saves what it can after a failure, and returns what to add to the failure's message."""
         try:
             if self.steps_done > self._steps_saved:
                 self.placement.to_trainer()

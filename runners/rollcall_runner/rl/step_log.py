@@ -1,4 +1,4 @@
-"""What the run folder keeps of each step: a line of metrics.jsonl, its samples, and a line of the log."""
+"""Records each step in the run folder: a line of metrics.jsonl, its samples, and a line of the log."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class StepLog:
-    """Only the first rank writes."""
+    """Records steps. Only the first rank writes."""
 
     def __init__(
         self, team: Team, folder: RunFolder, start: Checkpoint | None, monitor: Monitor, samples: SampleFiles
@@ -36,10 +36,10 @@ class StepLog:
     def write(self, step: int, metrics: dict[str, float], groups: list[Group]) -> None:
         if self._metrics:
             self._metrics.add(step, metrics)
-            self._team.setbacks.attempt(lambda: self._write(step, metrics, groups))
+            self._team.failures.attempt(lambda: self._write(step, metrics, groups))
 
     def amend(self, metrics: dict[str, float]) -> None:
-        """Adds to the newest step's row."""
+        """Adds metrics to the newest step's row."""
         if self._metrics:
             row = self._metrics.rows[-1]
             row |= metrics
@@ -47,7 +47,7 @@ class StepLog:
             self._monitor.record(row["step"], {name: value for name, value in row.items() if "/" in name})
 
     def close(self) -> list[dict[str, Any]]:
-        """All rows. The file is made whole again, whatever has happened to it."""
+        """Rewrites metrics.jsonl whole, whatever has happened to it, and returns all rows."""
         assert self._metrics
         self._metrics.rewrite()
         return self._metrics.rows

@@ -1,4 +1,4 @@
-"""The stream of samples that the trainer takes from: which prompts come next, and with which weights."""
+"""Streams samples to the trainer, and decides which prompts come next and with which weights."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from rollcall_runner.training.sample import Group
 
 
 class SampleStream:
-    """Every rank makes the same calls, and the first gets the samples. On-policy training is a stream with no lead."""
+    """Streams samples to the first rank; every rank makes the same calls. On-policy training has no lead."""
 
     def __init__(
         self, producer: Producer, prompts: list[Prompt], task: Task, settings: RlSettings, state: Mapping[str, int]
@@ -27,7 +27,7 @@ class SampleStream:
         self._ready: deque[list[Draw]] = deque()
 
     def state(self) -> dict[str, int]:
-        """Samples that were generated ahead are not in it. A resumed job generates them again, with newer weights."""
+        """Returns the state to checkpoint. It omits samples generated ahead, which a resumed job generates again."""
         return {"batches_taken": self._batches_taken, "prompts_taken": self._prompts_taken}
 
     def take(self, count: int) -> tuple[list[Group], dict[str, float]]:
@@ -44,7 +44,7 @@ class SampleStream:
         return groups, _metrics(groups, draws, version)
 
     def run_ahead(self, count: int) -> None:
-        """Call it after the update and before the sync. Ranks that do not train get here, and begin, at once."""
+        """Generates ahead, between the update and the weight sync. Ranks that do not train begin at once."""
         if self._settings.overlap and self._batches_taken < self._settings.steps:
             self._ready.append(self._generate(count, version=self._batches_taken - 1))
 
@@ -54,7 +54,7 @@ class SampleStream:
         own = [producer.produce(self._order.run(self._prompts_taken, count), self._task, version, str(batch))]
         for extra in range(self._settings.resample_tied if team.generates else 0):
             untied = sum(not is_tied(group) for draw in own for group in draw.groups)
-            if sum(team.side.gather(count if team.setbacks.first else untied)) >= count:
+            if sum(team.side.gather(count if team.failures.first else untied)) >= count:
                 break
             seed = f"{batch}+{extra}"
             own.append(producer.produce(self._order.spares(seed, count), self._task, version, seed))
@@ -62,7 +62,7 @@ class SampleStream:
 
 
 def _metrics(groups: list[Group], draws: list[Draw], version: int) -> dict[str, float]:
-    """The means are of the first draw, since leaving out the tied groups would pull them to the middle."""
+    """Returns rollout metrics. Means are of the first draw, since dropping tied groups would bias them."""
     first, everything = draws[0].samples, [sample for draw in draws for sample in draw.samples]
     tied, seconds = sum(map(is_tied, groups)), sum(draw.generating_s for draw in draws)
     return {

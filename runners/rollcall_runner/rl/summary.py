@@ -1,4 +1,4 @@
-"""The figures of a finished `rl` job that `status` and the report show."""
+"""Computes the figures of a finished `rl` job that `status` and the report show."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What an `rl` job learns from: its model's files, its prompts, and how replies are drawn and scored."""
+"""Loads what an `rl` job learns from: its model's files, its prompts, and how replies are sampled and scored."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def _checked_problems(settings: RlSettings, project: Path) -> list[list[Problem]
 
 
 def _sampling(spec: JobSpec, own: RlSettings | RlEval, chat: Chat) -> Sampling:
-    """`own` holds the settings in which training and evaluation differ."""
+    """Builds the sampling parameters. `own` holds the settings in which training and evaluation differ."""
     settings, bad_words = spec.rl, list(own.bad_words or ())
     return Sampling(
         own.samples_per_prompt,

@@ -1,1 +1,1 @@
-"""Engines that turn prompt ids into completion ids and log-probs."""
+"""Runs engines that turn prompt ids into completion ids and log-probs."""

@@ -1,4 +1,4 @@
-"""HTTP to an engine or a router: one request for each completion, asked again until one whole reply has come."""
+"""Sends an engine or a router one HTTP request for each completion, and retries until a whole reply has come."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Dialect(Protocol):
     def body(self, request: Request) -> dict[str, Any]: ...
 
     def parse(self, body: bytes, request: Request) -> Completion:
-        """Raises `BadReply`."""
+        """Parses a reply into a completion, or raises `BadReply`."""
 
 
 class RequestFailed(JobError):
@@ -44,7 +44,7 @@ class RequestFailed(JobError):
 
 
 class Client:
-    """Use it with `async with`. `check` is called after each failure, to raise if the server is gone for good."""
+    """Requests completions inside `async with`. After each failure it calls `check`, which raises for a dead server."""
 
     def __init__(
         self, url: str, dialect: Dialect, *, socket: Path | None = None, check: Callable[[], None] = lambda: None
@@ -68,7 +68,10 @@ class Client:
         await self._session.close()
 
     async def generate(self, request: Request) -> Completion:
-        """A failed try leaves nothing behind, so no sample is lost or doubled."""
+        """Requests one completion, with retries.
+
+        A failed try leaves nothing behind, so no sample is lost or doubled.
+        """
         route, body = self._dialect.route, self._dialect.body(request)
         pauses, bad_replies = iter(_PAUSES_S), 0
         while True:
@@ -92,7 +95,7 @@ class Client:
         pass
 
     async def post(self, route: str, body: object, headers: dict[str, str]) -> bytes:
-        """One try."""
+        """Posts one request, without retrying, and returns the reply's body."""
         headers = {"Content-Type": "application/json", **headers}
         try:
             async with self._session.post(route, data=msgspec.json.encode(body), headers=headers) as response:
@@ -118,7 +121,7 @@ def few_collections() -> Iterator[None]:
 
 
 def _connections_allowed() -> int:
-    """Each takes a file descriptor, and the soft limit is often 1,024."""
+    """Returns how many connections may be open. Each takes a file descriptor, and the soft limit is often 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = min(hard, 2 * IN_FLIGHT)
     if soft < wanted:

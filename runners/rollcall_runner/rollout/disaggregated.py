@@ -1,4 +1,4 @@
-"""Placement on GPUs of their own: the first trainer broadcasts flat buckets to the ranks that host the engines."""
+"""Implements disaggregated placement: the first trainer broadcasts flat weight buckets to the engines' ranks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from rollcall_runner.runtime.team import Team
 
 
 class WeightLink:
-    """The first trainer, and every rank that hosts an engine. Each of those makes one."""
+    """Links the first trainer to every rank that hosts an engine. Each of those ranks makes one."""
 
     def __init__(self, team: Team, bucket_bytes: int) -> None:
         self._group = team.own_group("weights", [0, *range(team.trainers, team.size)], on_device=True)
@@ -27,12 +27,12 @@ class WeightLink:
         self._pass_on([])
 
     def receive(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each tensor must be copied before the next is asked for."""
+        """Yields the broadcast tensors. Each must be copied before the next is asked for."""
         while layout := self._pass_on([]):
             yield from self._bucket.read(layout)
 
     def _pass_on(self, layout: Layout) -> Layout:
-        """The sender's layout and bytes, on every rank. An empty layout ends a sync."""
+        """Broadcasts the sender's layout and bytes to every rank. An empty layout ends a sync."""
         layouts = [layout]
         dist.broadcast_object_list(layouts, group=self._group, group_src=0)
         if layouts[0]:
@@ -49,7 +49,7 @@ class SendsWeights:
         pass
 
     def to_engine(self) -> None:
-        """The other trainers only hand the first their parts."""
+        """Sends the weights to the engines. The other trainers only hand the first their shards."""
         if self._link:
             self._link.send(self._weights())
         else:

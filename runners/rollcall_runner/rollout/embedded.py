@@ -1,4 +1,4 @@
-"""A small engine inside the trainer's process, on transformers, for machines without a GPU."""
+"""Runs a small engine inside the trainer's process, on transformers, for machines without a GPU."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from rollcall_runner.rollout.weight_audit import complete_weights
 
 
 class EmbeddedEngine:
-    """Samples by hand: `generate()` would apply the model's own defaults, and prefill a prompt once a sample."""
+    """Samples by hand, since `generate()` would apply the model's own defaults and prefill a prompt per sample."""
 
     ranks = 1
     drives = True
@@ -34,7 +34,7 @@ class EmbeddedEngine:
             views[name].copy_(tensor)
 
     def _checkpoint_views(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """In memory transformers stacks the experts, which a checkpoint has one by one."""
+        """Yields the weights under their checkpoint names. Unlike a checkpoint, transformers stacks experts."""
         for name, parameter in self._model.named_parameters():
             prefix, _, kind = name.rpartition(".")
             if not prefix.endswith(".experts"):
@@ -58,12 +58,12 @@ class EmbeddedEngine:
 
     @torch.no_grad()
     def _generate(self, requests: list[Request], generator: torch.Generator) -> list[Completion]:
-        """The requests' sampling differs in its length alone."""
+        """Generates a batch of requests, whose sampling parameters may differ only in length."""
         sampling = requests[0].sampling
         stops = torch.tensor(sampling.stop_token_ids, dtype=torch.long, device=self._device)
         limits = torch.tensor([request.sampling.max_response_len for request in requests], device=self._device)
         prompts: dict[tuple[int, ...], int] = {}
-        # The row of the last pass that each running sample continues.
+        # Each running sample continues one row of the last pass.
         first_rows = [prompts.setdefault(tuple(request.prompt_ids), len(prompts)) for request in requests]
         rows, cache = torch.tensor(first_rows, device=self._device), None
         tokens, mask = self._left_padded(list(map(list, prompts)))
@@ -107,7 +107,7 @@ class EmbeddedEngine:
         scores = TopKLogitsWarper(sampling.top_k)(None, scores) if sampling.top_k else scores
         scores = TopPLogitsWarper(sampling.top_p)(None, scores) if sampling.top_p < 1 else scores
         logprobs = scores.log_softmax(-1)[rows]
-        # One uniform number a row; torch.multinomial draws one for each word of the vocabulary.
+        # This draws one uniform number per row; torch.multinomial would draw one for each token of the vocabulary.
         cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
         uniform = torch.rand(len(rows), 1, dtype=torch.float64, device=self._device, generator=generator)
         drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
@@ -121,6 +121,6 @@ class EmbeddedEngine:
 
 
 def _ban(logits: torch.Tensor, written: dict[int, list[int]], sampling: Sampling) -> None:
-    """Forbid, in each row, the ids that would complete a bad word."""
+    """Forbids, in each row, the ids that would complete a bad word."""
     for *start, last in sampling.bad_words_token_ids:
         logits[[row for row, ids in written.items() if not start or ids[-len(start) :] == start], last] = -torch.inf

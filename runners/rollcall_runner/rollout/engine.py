@@ -1,4 +1,4 @@
-"""What the loop asks of an engine: token ids in, token ids and log-probs out, and new weights."""
+"""Defines an engine's interface: token ids in, token ids and log-probs out, and new weights."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """For one completion."""
+    """Asks for one completion."""
 
     prompt_ids: list[int]
     sampling: Sampling
@@ -39,7 +39,7 @@ class Request:
 
     @property
     def cache_salt(self) -> str:
-        """Prefixes cached under older weights can never match it, whether or not a reset would have worked."""
+        """Returns a salt for this version of the weights, so that no prefix cached under older ones can match."""
         return f"{self.sampling.cache_salt}/weights-{self.version}".removeprefix("/")
 
 
@@ -56,12 +56,12 @@ class Connection(Protocol):
     retries: int  # requests that had to be sent again
 
     def begin_sessions(self, count: int, seed: str) -> None:
-        """So many conversations are about to ask. An engine that is reproducible samples for them from `seed`."""
+        """Announces `count` conversations. A reproducible engine samples for them from `seed`."""
 
     async def generate(self, request: Request) -> Completion: ...
 
     def end_session(self) -> None:
-        """One of the sessions will ask no more."""
+        """Announces that one conversation will send no more requests."""
 
 
 class Engine(Protocol):
@@ -70,10 +70,10 @@ class Engine(Protocol):
     address: Path | str | None  # the socket or URL of the server that this rank has started, if any
 
     def connect(self) -> AbstractAsyncContextManager[Connection]:
-        """A rank that drives calls it once."""
+        """Opens the connection to the engine. A rank that sends requests calls it once."""
 
     def explaining_failures(self) -> AbstractContextManager[None]:
         """Adds what the server has logged to the error of a request that fails meanwhile."""
 
     def load_weights(self, weights: NamedTensors) -> None:
-        """Take all weights, under their Hugging Face names. Every rank calls it."""
+        """Loads all weights, under their Hugging Face names. Every rank calls it."""

@@ -9,7 +9,7 @@ from rollcall_runner.rollout.engine import Completion, Request
 
 
 class Lockstep:
-    """A batch starts when every open session has asked, so what is sampled does not depend on who asked first."""
+    """Starts a batch when every open session has asked, so that samples do not depend on who asked first."""
 
     retries = 0
 

@@ -1,4 +1,4 @@
-"""How the trainer and the engine share their GPUs: side by side, or in turns."""
+"""Shares GPUs between the trainer and the engine: colocated, with or without offloading."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Placement(Protocol):
     def to_trainer(self) -> None: ...
 
     def to_engine(self) -> None:
-        """Leave the engine ready to generate, with the trainer's newest weights."""
+        """Leaves the engine ready to generate, with the trainer's newest weights."""
 
 
 class Colocated:
@@ -36,7 +36,7 @@ class Colocated:
 
 
 class Offloading:
-    """It starts at the trainer's turn. Only during a sync are two things resident: the two copies of the weights."""
+    """Offloads whichever is idle, the engine first. Both copies of the weights are resident only during a sync."""
 
     def __init__(self, engine: VllmEngine, trainer: Offloadable) -> None:
         self._engine = engine

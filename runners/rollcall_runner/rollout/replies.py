@@ -1,4 +1,4 @@
-"""What holds for a reply in any dialect. One that cannot be trained on as it is gets refused, never padded or cut."""
+"""Validates replies in any dialect. One that cannot be trained on as it is gets refused, never padded or cut."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ NO_LOGPROB = -9999.0  # vLLM's stand-in for -inf or a missing value; Dynamo's is
 
 
 class BadReply(Exception):
-    """Completes "the engine ...". The client asks again, a few times."""
+    """A reply is unusable, and the client retries a few times. The message completes "the engine ..."."""
 
 
 def decode(body: bytes, kind: type[T]) -> T:
-    """Only the fields that `kind` declares are built, which is most of the client's speed."""
+    """Decodes only the fields that `kind` declares, which accounts for most of the client's speed."""
     try:
         try:
             return msgspec.json.decode(body, type=kind)
@@ -59,7 +59,7 @@ def checked_completion(
 
 
 def flat_logprobs(nested: Any) -> list[float]:
-    """The numbers in lists of any depth and in `{logprob: x}`, with -inf, NaN and null as `NO_LOGPROB`."""
+    """Flattens log-probs from nested lists and `{logprob: x}`, with -inf, NaN and null as `NO_LOGPROB`."""
     flat: list[float] = []
     levels: list[Iterator[Any]] = [iter([nested])]
     while levels:
@@ -91,7 +91,7 @@ def _routes(encoded: str | Mapping[str, Any], tokens: int) -> torch.Tensor:
 
 
 def _array(encoded: str | Mapping[str, Any]) -> numpy.ndarray:
-    """vLLM sends base64 of a .npy file; Dynamo `{data, shape, dtype}`, in base64 or, formerly, base85."""
+    """Decodes an array: vLLM sends base64 of a .npy file, and Dynamo `{data, shape, dtype}` in base64 or base85."""
     if isinstance(encoded, str):
         return numpy.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
     dtype, shape = numpy.dtype(encoded["dtype"]), encoded["shape"]

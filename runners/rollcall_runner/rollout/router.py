@@ -1,4 +1,4 @@
-"""A vllm-router or SMG process in front of workers that are already up."""
+"""Runs a vllm-router or SMG process in front of workers that are already up."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Router:
         program: str = "vllm-router",
         extra_args: Sequence[str] = (),
     ) -> None:
-        """`program` may be `smg`. `url` and `metrics_port` are there once it is entered."""
+        """Describes a vllm-router or `smg` process. `url` and `metrics_port` are set once it is entered."""
         self.workers = [url.rstrip("/").removesuffix("/v1") for url in workers]
         self.program, self._policy, self._extra_args = program, policy, extra_args
         self._log_file = log_file
@@ -49,7 +49,7 @@ class Router:
         return f"http://{LOOPBACK}:{self.metrics_port}/metrics"
 
     def __enter__(self) -> Router:
-        """Returns once it takes every worker for healthy. From then on its death raises in the main thread."""
+        """Starts the router and waits until all workers are healthy. Its death then raises in the main thread."""
         with ExitStack() as cleanup:
             self._port = cleanup.enter_context(reserved_port())
             self.metrics_port = cleanup.enter_context(reserved_port())
@@ -93,7 +93,7 @@ class Router:
 
 
 def check_installed(program: str) -> None:
-    """Worth asking before the engines start, which takes minutes."""
+    """Refuses a router that is not installed. Call it before the engines start, which takes minutes."""
     if "ROLLCALL_ROUTER_PYTHON" not in os.environ and not importlib.util.find_spec(_package(program)):
         fix = "Install it with pip, or for a container, add it to images/overlay-requirements.txt."
         raise UserError(f"the router `{program}` is not installed. {fix}")
@@ -104,6 +104,6 @@ def _package(program: str) -> str:
 
 
 def _environment() -> dict[str, str]:
-    """A cluster's `http_proxy` would take the router's requests for its own node elsewhere."""
+    """Returns the router's environment without proxies, which would divert its requests for its own node."""
     kept = {name: value for name, value in os.environ.items() if name.lower() not in ("http_proxy", "all_proxy")}
     return {"RUST_LOG": "warn"} | kept  # else it logs three lines a request, even with `--log-level warning`

@@ -40,34 +40,34 @@ class Folders:
 def start_engine(
     team: Team, settings: RlSettings, dtype: torch.dtype, folders: Folders, cleanup: ExitStack
 ) -> Engine | None:
-    """Build the trainer only afterwards: vLLM sizes its cache by the memory that is free while it starts."""
+    """Starts the engine. Build the trainer afterwards, since vLLM sizes its KV cache by the memory that is free."""
     if not team.generates:
         return None
     hosts = team.side
     if settings.rollout.engine == "embedded":
         return EmbeddedEngine(folders.model, team.device, dtype, seed=f"{settings.seed}/{hosts.rank}")
     memory = estimate_memory(team, settings, dtype, folders.model)
-    in_turns = hosts.on_first(lambda: bool(memory and memory.takes_turns))
+    offloads = hosts.on_first(lambda: bool(memory and memory.takes_turns))
     routed, server = settings.rollout.router != "direct", None
     if routed:
         check_installed(settings.rollout.router_program)
     if hosts.rank % settings.rollout_tp == 0:
-        server = cleanup.enter_context(_server(hosts, settings, dtype, folders, in_turns))
+        server = cleanup.enter_context(_server(hosts, settings, dtype, folders, offloads))
     engine = (RoutedEngine if routed else VllmEngine)(
-        hosts, server, settings.rollout_tp, in_turns, folders.model, dtype, folders.private
+        hosts, server, settings.rollout_tp, offloads, folders.model, dtype, folders.private
     )
     if isinstance(engine, RoutedEngine):
         workers = [url for url in hosts.gather(server.url if server else None) if url]
         router = _router(workers, settings.rollout, folders.logs)
         engine.route_through(cleanup.enter_context(router) if hosts.is_first else None)
-    if in_turns:
+    if offloads:
         log.info("vLLM and the trainer take turns on the GPUs.")
         engine.sleep()
     return engine
 
 
 def _server(hosts: Team, settings: RlSettings, dtype: torch.dtype, folders: Folders, sleeps: bool) -> VllmServer:
-    """It takes the GPUs of this rank and those that follow."""
+    """Describes the vLLM server that runs on the GPUs of this rank and those that follow."""
     number, device = hosts.rank // settings.rollout_tp, hosts.device
     return VllmServer(
         folders.model,
@@ -87,8 +87,8 @@ def _router(workers: list[str], rollout: RlRollout, logs: Path) -> Router:
 
 def place(team: Team, engine: Engine | None, trainer: Offloadable | None, model: Path, dtype: torch.dtype) -> Placement:
     if engine and trainer:
-        in_turns = isinstance(engine, VllmEngine) and engine.sleeps
-        return Offloading(cast(VllmEngine, engine), trainer) if in_turns else Colocated(engine, trainer.weights)
+        offloads = isinstance(engine, VllmEngine) and engine.sleeps
+        return Offloading(cast(VllmEngine, engine), trainer) if offloads else Colocated(engine, trainer.weights)
     size = bucket_bytes(HfWeights(model).shapes.values(), dtype)
     if engine:
         return ReceivesWeights(WeightLink(team, size), engine)

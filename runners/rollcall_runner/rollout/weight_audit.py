@@ -1,4 +1,4 @@
-"""Holds a weight sync to the full set of tensors: an engine would run on, silently, with a stale one."""
+"""Checks that a weight sync has every tensor, since an engine would silently run on with a stale one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One flat buffer that the trainer fills and the engine reads: CUDA IPC on a GPU, a mapped file on a CPU.
+"""Shares one flat bucket that the trainer fills and the engine reads: CUDA IPC on a GPU, a mapped file on a CPU.
 
 Only JSON describes it, so no pickle crosses HTTP, and the number of transfers follows bytes, not tensors.
 """
@@ -31,7 +31,7 @@ class WeightBucket:
 
     @classmethod
     def create(cls, size: int, device: torch.device, file: Path) -> WeightBucket:
-        """`file` is used only without a GPU."""
+        """Allocates a bucket. `file` backs it only where there is no GPU."""
         if device.type == "cuda":
             return cls(torch.empty(size, dtype=torch.uint8, device=device))
         return cls(torch.from_file(str(file), shared=True, size=size, dtype=torch.uint8), file)
@@ -52,7 +52,7 @@ class WeightBucket:
         return cls(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
 
     def buckets_of(self, weights: NamedTensors) -> Iterator[Layout]:
-        """Fill the bucket again and again. The reader must be done with one filling before the next is asked for."""
+        """Fills the bucket repeatedly and yields each layout. The reader must finish one before asking for the next."""
         layout: Layout = []
         offset = 0
         for name, tensor in weights:
@@ -71,7 +71,7 @@ class WeightBucket:
         return [(entry["name"], self._view(entry)) for entry in layout]
 
     def wait(self) -> None:
-        """The two processes share no stream, so each finishes its copies before it lets the other go on."""
+        """Waits for this process's copies, since the trainer and the engine share no CUDA stream."""
         if self._data.is_cuda:
             torch.cuda.synchronize()
 

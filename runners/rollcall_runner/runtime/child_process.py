@@ -1,4 +1,4 @@
-"""A server that this job starts: it has a log, it is watched, and nothing of it outlives the job."""
+"""Runs a server for this job: it has a log, it is watched, and nothing of it outlives the job."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _interrupts = True
 
 @contextlib.contextmanager
 def deaths_interrupt(interrupts: bool) -> Iterator[None]:
-    """Whether a watched child's death raises in the main thread meanwhile. One that went unheard raises at once."""
+    """Sets whether a watched child's death raises in the main thread. One that went unnoticed raises at once."""
     global _interrupts
     earlier, _interrupts = _interrupts, interrupts
     try:
@@ -64,7 +64,7 @@ class ChildProcess:
             )
 
     def wait(self) -> int:
-        """For a program that is meant to end: its exit status."""
+        """Waits for a program that is meant to end, and returns its exit status."""
         return self._process.wait()
 
     @property
@@ -79,7 +79,7 @@ class ChildProcess:
                 raise JobError(f"{self._name} was not ready after {limit_s} s. {self.log_excerpt()}")
 
     def interrupt_on_death(self) -> None:
-        """From now on its death raises in the main thread, so that a long training step does not hide it."""
+        """Makes the child's death raise in the main thread, so that a long training step does not hide it."""
         _watched.append(self)
         signal.signal(signal.SIGCHLD, _check_watched)
         self.check()
@@ -91,7 +91,7 @@ class ChildProcess:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def check(self, wait_s: float = 0) -> None:
-        """Raise, with the cause from its log, if it has ended or does so within `wait_s`."""
+        """Raises, with the cause from its log, if the child has ended or does so within `wait_s`."""
         if wait_s:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(wait_s)
@@ -103,7 +103,7 @@ class ChildProcess:
         raise ChildDied(f"{self._name} {exit_ending(status)}. {self.log_excerpt()}")
 
     def log_excerpt(self) -> str:
-        """The first errors, which name the cause where later ones only echo it; else the log's end."""
+        """Returns the log's first errors, which name the cause where later ones echo it, or else the log's end."""
         self._drain()
         with self._log.open("rb") as file:
             file.seek(self._log_start)
@@ -128,8 +128,8 @@ class ChildProcess:
             self._drain()
 
     def wait_until_gone(self) -> None:
-        """After `stop`, its children take a moment to give their GPU memory back."""
-        import psutil  # not on top: a job without the `train` extra is to fail with a result
+        """Waits after `stop` until the child's own children have ended and freed their GPU memory."""
+        import psutil  # imported late, since a benchmark script may run in an image without it
 
         def is_its(process: psutil.Process) -> bool:
             with contextlib.suppress(OSError, psutil.Error):

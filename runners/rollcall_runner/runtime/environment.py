@@ -1,4 +1,4 @@
-"""What the runner's process settles before it imports torch: its log, its variables and a private folder."""
+"""Sets up the runner's log, its variables and a private folder, before torch is imported."""
 
 from __future__ import annotations
 
@@ -45,14 +45,14 @@ def prepare_environment(gpus: int, ranks: int, nodes: int) -> None:
 
 
 def trainers_allocator_options() -> str:
-    """The user's own come last, and so win. They are repeated because PyTorch resets those that it is not given."""
+    """Returns the allocator's options, the user's last so that they win. PyTorch resets any that it is not given."""
     own = next((os.environ[name] for name in _ALLOCATOR_VARIABLES if os.environ.get(name)), "")
     return f"{_EXPANDABLE},{own}" if own else _EXPANDABLE
 
 
 @contextmanager
 def private_folder() -> Iterator[Path]:
-    """For sockets and shared memory. Only this user can enter it, whereas loopback is open to all on a node."""
+    """Yields a folder for sockets and shared memory. Only this user can enter it, whereas loopback is open to all."""
     parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER else "/tmp"
     with tempfile.TemporaryDirectory(prefix="rollcall-", dir=parent, ignore_cleanup_errors=True) as name:
         yield Path(name)

@@ -1,4 +1,4 @@
-"""Failures that the runner explains in words, beside the user's mistakes of `rollcall.spec.UserError`."""
+"""Defines failures that the runner explains in words, beside the user's mistakes of `rollcall.spec.UserError`."""
 
 
 class JobError(Exception):
@@ -6,7 +6,7 @@ class JobError(Exception):
 
 
 class NotFinite(JobError):
-    """Every trainer rank raises it at the same point."""
+    """A loss or gradient is not finite. Every trainer rank raises this at the same point."""
 
 
 class ChildDied(BaseException):

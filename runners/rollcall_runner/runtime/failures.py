@@ -1,4 +1,4 @@
-"""A failure of one rank that leaves the trainer whole is held until all ranks can hear of it, so that they can save."""
+"""Defers a rank's failure that leaves the trainer intact until all ranks can hear of it, so that they can save."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Setback:
+class Failure:
     message: str
     is_users: bool = False
 
@@ -27,25 +27,25 @@ class Setback:
         return (UserError if self.is_users else JobError)(self.message)
 
 
-def setback_of(error: BaseException) -> Setback:
+def failure_of(error: BaseException) -> Failure:
     if isinstance(error, UserError | JobError | ChildDied):
-        return Setback(str(error), isinstance(error, UserError))
+        return Failure(str(error), isinstance(error, UserError))
     log.error("Unexpected failure.", exc_info=error)
-    return Setback(f"{type(error).__name__}: {error}")
+    return Failure(f"{type(error).__name__}: {error}")
 
 
 class Halted(Exception):
-    """Raised on every rank at the same point, with a `Setback`."""
+    """Every rank raises this at the same point, with the `Failure` as its argument."""
 
 
-class Setbacks:
+class DeferredFailures:
     def __init__(self) -> None:
-        self.first: Setback | None = None
+        self.first: Failure | None = None
         self._are_held = False
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Meanwhile a server's death interrupts neither an update nor a collective. The next request finds it."""
+        """Defers failures, so that a server's death interrupts no update or collective. The next request finds it."""
         self._are_held = True
         try:
             with deaths_interrupt(False):
@@ -54,24 +54,24 @@ class Setbacks:
             self._are_held = False
 
     def attempt(self, action: Callable[[], T]) -> T | None:
-        """None if it fails while setbacks are held. It must neither change the trainer nor wait for another rank."""
+        """Runs an action that neither changes the trainer nor waits for a rank. A deferred failure gives None."""
         if not self._are_held:
             return action()
         try:
             return action()
         except (Exception, ChildDied) as error:
-            self.report(setback_of(error))
+            self.report(failure_of(error))
         except SystemExit as error:
             if isinstance(error, Superseded) or is_terminated():
                 raise
-            self.report(Setback(f"the reward called sys.exit({error.code!r}). Return a number, or raise.", True))
+            self.report(Failure(f"the reward called sys.exit({error.code!r}). Return a number, or raise.", True))
         return None
 
     def succeeds(self, action: Callable[[], object]) -> bool:
         return self.attempt(lambda: [action()]) is not None
 
-    def report(self, setback: Setback) -> None:
-        """Holds it, or raises it where setbacks are not held."""
+    def report(self, failure: Failure) -> None:
+        """Defers a failure, or raises it outside `held`."""
         if not self._are_held:
-            raise setback.error()
-        self.first = self.first or setback
+            raise failure.error()
+        self.first = self.first or failure

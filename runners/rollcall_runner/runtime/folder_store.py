@@ -1,4 +1,4 @@
-"""torch's store for ranks on several nodes, as files that only this user can reach.
+"""Implements torch's store for ranks on several nodes, as files that only this user can reach.
 
 A `TCPStore` lets anyone in who can reach its port, and a `FileStore` needs `flock`, which GPFS and some Lustre mounts
 honour only within a node.
@@ -34,7 +34,7 @@ class FolderStore(dist.Store):
         return bytes.fromhex(self._path(key).read_text())
 
     def add(self, key: str, value: int) -> int:
-        """Each addition is a file of its own, which only one rank can create."""
+        """Adds to a counter. Each addition is a file of its own, which only one rank can create."""
         total = 0
         for number in itertools.count():
             path = self._path(f"{key}+{number}")
@@ -44,7 +44,7 @@ class FolderStore(dist.Store):
         return total + value
 
     def check(self, keys: list[str]) -> bool:
-        """By listing the folder, since NFS remembers for up to a minute that a name was missing."""
+        """Says whether all keys exist. It lists the folder, since NFS caches a missing name for up to a minute."""
         return all(path.name in os.listdir(path.parent) for path in map(self._path, keys))  # noqa: PTH208
 
     def wait(self, keys: list[str], timeout: datetime.timedelta | None = None) -> None:
@@ -59,7 +59,7 @@ class FolderStore(dist.Store):
         return self
 
     def _path(self, key: str) -> Path:
-        """Each process group has a folder, which keeps the listings short."""
+        """Returns a key's file. Each process group has a folder, which keeps the listings short."""
         group, name = (hashlib.sha256(part.encode()).hexdigest()[:32] for part in key.rpartition("/")[::2])
         (self._root / group).mkdir(exist_ok=True)
         return self._root / group / name

@@ -1,4 +1,4 @@
-"""The device and the floating-point type that a job computes in."""
+"""Chooses the device and the floating-point type that a job computes in."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def claim_device(gpus: int, rank: int) -> torch.device:
-    """Both count within this node."""
+    """Selects this rank's device. `gpus` and `rank` are node-local."""
     if gpus == 0:
         _keep_freed_memory()
         return torch.device("cpu")
@@ -30,7 +30,7 @@ def claim_device(gpus: int, rank: int) -> torch.device:
 
 
 def avoid_fragmentation(device: torch.device) -> None:
-    """Micro-batches differ in size, and leave gaps in fixed segments that can end a job which fits.
+    """Turns on expandable segments, since micro-batches of varying size fragment fixed ones until a job fails.
 
     What is allocated from now on cannot be shared with vLLM, so the weight bucket must exist already.
     """
@@ -39,7 +39,7 @@ def avoid_fragmentation(device: torch.device) -> None:
 
 
 def usable_precision(precision: str, device: torch.device) -> str:
-    """A processor without bf16 instructions emulates them many times more slowly than it computes in fp32."""
+    """Falls back to fp32 on a processor without bf16 instructions, which emulates them many times more slowly."""
     if precision == "bf16" and device.type == "cpu" and not _has_bf16_instructions():
         log.info("This processor has no bf16 instructions: computing in fp32.")
         return "fp32"
@@ -52,7 +52,7 @@ def _has_bf16_instructions() -> bool:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, and the next one then faults in page by page."""
+    """Stops glibc from returning each large tensor to the kernel, after which the next faults in page by page."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

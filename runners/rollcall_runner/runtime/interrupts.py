@@ -1,4 +1,4 @@
-"""Signals. From the launcher, SIGUSR2 asks for a checkpoint and a stop, and SIGTERM for a stop now."""
+"""Handles the launcher's signals: SIGUSR2 asks for a checkpoint and a stop, and SIGTERM for a stop now."""
 
 from __future__ import annotations
 
@@ -28,9 +28,11 @@ class TimeWarning:
 
 
 def exit_on_termination() -> None:
-    """Leave by an exception, so that each `with` block stops the children that it started."""
+    """Turns termination into an exception, so that each `with` block stops the children that it started."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGTERM:  # nohup means it
+        if (
+            signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGTERM
+        ):  # a signal that nohup has ignored stays ignored
             signal.signal(number, _terminate)
 
 
@@ -46,7 +48,7 @@ def is_terminated() -> bool:
 
 
 def exit_soon(status: int) -> NoReturn:
-    """Exit hooks get some seconds. One that hangs, as NCCL's can, must not keep the GPUs."""
+    """Exits after giving exit hooks some seconds. One that hangs, as NCCL's can, must not keep the GPUs."""
     sys.stdout.flush()
     timer = threading.Timer(_EXIT_HOOKS_S, os._exit, [status])
     timer.daemon = True
@@ -57,7 +59,7 @@ def exit_soon(status: int) -> NoReturn:
 
 
 def die_with_parent(by: signal.Signals) -> None:
-    """Called in a child, for when the job is killed outright and cannot stop it."""
+    """Has the kernel signal this child when its parent dies, as when the job is killed outright."""
     _prctl(_PR_SET_PDEATHSIG, by)
 
 

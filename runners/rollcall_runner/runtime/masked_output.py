@@ -1,4 +1,4 @@
-"""A filter between a program and its log, which masks each line before it is written.
+"""Masks the secrets in each line of a program's output before it reaches the log.
 
 It is a process, so that it also gets what libraries print in C, and the last lines of a program that is killed.
 """
@@ -21,7 +21,7 @@ DRAIN_S = 2
 
 
 def start_filter(log: IO[bytes] | int) -> subprocess.Popen[bytes] | None:
-    """Write to its `stdin`; it ends when all writers have. None if there is nothing to mask."""
+    """Starts a filter that masks its `stdin` until all writers close it. Returns None if there is nothing to mask."""
 
     def outlast_the_job() -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2):
@@ -34,7 +34,7 @@ def start_filter(log: IO[bytes] | int) -> subprocess.Popen[bytes] | None:
 
 
 def mask_own_output() -> None:
-    """From now on, this process's and its children's."""
+    """Masks all later output of this process and its children."""
     if not (masking := start_filter(1)) or not masking.stdin:
         return
     original = os.dup(1)

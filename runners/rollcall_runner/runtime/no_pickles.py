@@ -29,7 +29,7 @@ _IN_METADATA = {
 
 
 def send_objects_as_json() -> None:
-    """Every object collective goes through these two names: ours, Megatron's, vLLM's and torch's checkpoints'."""
+    """Makes every object collective use JSON: ours, Megatron's, vLLM's and those of torch's checkpoints."""
     vars(distributed_c10d).update(_pickler=_Json, _unpickler=_Json)
 
 
@@ -45,7 +45,7 @@ class _Json:
 
 
 def load_metadata(file: IO[bytes]) -> Any:
-    """A checkpoint's `.metadata`."""
+    """Unpickles a checkpoint's `.metadata`, allowing only its own classes."""
     return _MetadataUnpickler(file).load()
 
 
@@ -58,7 +58,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 @contextmanager
 def restricted_unpickling() -> Iterator[None]:
-    """A checkpoint's `.metadata` may then name only its own classes, and the rest only tensors and plain values."""
+    """Restricts a checkpoint's `.metadata` to its own classes, and its other files to tensors and plain values."""
     variables = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
     earlier = {name: os.environ.get(name, "0") for name in variables}
     os.environ.update(variables)

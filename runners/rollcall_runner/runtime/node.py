@@ -1,4 +1,4 @@
-"""This node's part in a job: which ranks it runs, how it finds the other nodes, and which failure was first."""
+"""Handles this node's part in a job: its ranks, its rendezvous with the other nodes, and the first failure."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ class Node:
 
 
 def _own_address(peer: str) -> str:
-    """The one that leads to `peer`. A node's own name will not do: many systems resolve it to loopback."""
+    """Returns this node's address on the route to `peer`. Many systems resolve a node's own name to loopback."""
     try:
         family, kind, _, _, target = min(socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM))  # IPv4 first
         with socket.socket(family, kind) as probe:
@@ -92,6 +92,6 @@ def _own_address(peer: str) -> str:
 
 
 def _interface_of(address: str) -> str | None:
-    import psutil  # not on top: a job without the `train` extra is to fail with a result
+    import psutil  # imported late, since a benchmark script may run in an image without it
 
     return next((name for name, own in psutil.net_if_addrs().items() if address in (a.address for a in own)), None)

@@ -1,4 +1,4 @@
-"""TCP ports for the servers that a job starts."""
+"""Reserves tCP ports for the servers that a job starts."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ LOOPBACK = "127.0.0.1"
 
 @contextmanager
 def reserved_port() -> Iterator[int]:
-    """Bound but not listening: the kernel gives it to nobody else, while a server told its number can listen on it."""
+    """Yields a port that is bound but not listening, so that only a server that is told its number gets it."""
     with tcp_socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((LOOPBACK, 0))

@@ -1,4 +1,4 @@
-"""A network namespace for the servers that can only listen on TCP. It has a loopback of its own, and nothing else.
+"""Gives servers that can only listen on TCP a network namespace, which has its own loopback and nothing else.
 
 The job itself stays on the node's network, which a reward may need. It reaches the servers through sockets that a
 helper process makes inside the namespace and passes out, so no request goes through a proxy.
@@ -39,7 +39,7 @@ _network: _Network | None = None
 
 @contextlib.contextmanager
 def private_network(servers: str) -> Iterator[None]:
-    """Meanwhile each `ChildProcess` starts inside it, and `tcp_socket` leads there. `servers` is for the error."""
+    """Opens a namespace in which each `ChildProcess` and `tcp_socket` then lives. `servers` is for the error."""
     global _network
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
@@ -67,13 +67,13 @@ def is_private() -> bool:
 
 
 def enter() -> None:
-    """A child calls this between fork and exec."""
+    """Moves this process into the private network. A child calls it between fork and exec."""
     for namespace in _network.namespaces if _network else ():
         _check(_libc.setns(namespace, 0))
 
 
 def tcp_socket(*_: object) -> socket.socket:
-    """An IPv4 socket on the network of the job's servers. It also serves as aiohttp's `socket_factory`."""
+    """Returns an IPv4 socket on the network of the job's servers. It also serves as aiohttp's `socket_factory`."""
     if not _network:
         return socket.socket()
     message, descriptors, _flags, _sender = socket.recv_fds(_network.sockets, 1, 1)
@@ -89,7 +89,7 @@ def _check(status: int) -> None:
 
 
 def _unshare() -> list[str]:
-    """Returns the kinds of namespace that it made, in the order in which to enter them."""
+    """Makes new namespaces, and returns their kinds in the order in which to enter them."""
     if _libc.unshare(_CLONE_NEWNET) == 0:  # root needs no user namespace, and would lose its rights to files in one
         return ["net"]
     user, group = os.geteuid(), os.getegid()

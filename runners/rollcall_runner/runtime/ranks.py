@@ -18,7 +18,7 @@ from rollcall_runner.runtime.node import Node
 
 Outcome = JobResult | None  # None: saved, and stopped for the time limit
 _GRACE_S = 12
-# What a rank says when another has gone. The real cause is then about to be heard, from this node or another.
+# A rank raises these when another has died. The real cause then follows, from this node or another.
 _ECHO = re.compile(r"Connection (closed|reset) by peer|Connection was likely closed|Broken pipe|ncclRemoteError")
 _ECHO_S = 8
 
@@ -26,7 +26,7 @@ _ECHO_S = 8
 def run_ranks(
     size: int, run_rank: Callable[[int], Outcome], warned: Callable[[], bool], node: Node | None = None
 ) -> Outcome:
-    """The outcome of this node's first rank, unless any rank failed. Ranks are forked, so CUDA must be untouched."""
+    """Forks the ranks, and returns a failure or else the first rank's outcome. CUDA must be untouched so far."""
     context = multiprocessing.get_context("fork")
     first = node.ranks[0] if node else 0
     running: dict[Any, int] = {}
@@ -75,7 +75,7 @@ def _receive(pipe: Any, rank: int, process: Any) -> Outcome:
 
 
 def _stop(processes: list[Any], at_once: bool) -> None:
-    """A rank that waits inside a collective never sees SIGTERM, hence the kill."""
+    """Stops the ranks, and kills any that remain, since a rank inside a collective never sees SIGTERM."""
     for process in processes if at_once else ():
         process.terminate()
     deadline = time.monotonic() + _GRACE_S

@@ -1,4 +1,4 @@
-"""When a job has stalled, each rank says where it is, so that the one that the others wait for can be named."""
+"""Dumps each rank's stack when a job has stalled, so that the rank that the others wait for can be named."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The processes of one job, one for each GPU, and the values that they pass among themselves, as JSON."""
+"""Joins a job's ranks, one for each GPU, and passes values among them as JSON."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 from rollcall_runner.runtime import wire
+from rollcall_runner.runtime.failures import DeferredFailures, Halted
 from rollcall_runner.runtime.folder_store import FolderStore
 from rollcall_runner.runtime.no_pickles import send_objects_as_json
 from rollcall_runner.runtime.node import Rendezvous
-from rollcall_runner.runtime.setbacks import Halted, Setbacks
 
 T = TypeVar("T")
 # Ranks wait here while an engine starts or generates. Their parent notices a death, and the supervisor a stall.
@@ -31,13 +31,13 @@ class Team:
         place: Path | Rendezvous | dist.Store | None = None,
         engine_hosts: int = 0,
     ) -> None:
-        """`place` is where the ranks meet: a private folder if they share a node.
+        """Joins the other ranks at `place`, which is a private folder if they share a node.
 
         The last `engine_hosts` ranks do not train. Megatron takes the default process group for the whole trainer, so
         the two sides then each have their own, as `side`.
         """
         send_objects_as_json()
-        self.setbacks = Setbacks()
+        self.failures = DeferredFailures()
         self.device = device
         self.rank = rank
         self.size = size
@@ -49,7 +49,7 @@ class Team:
         if engine_hosts:
             side = (rank, self.trainers) if self.trains else (rank - self.trainers, engine_hosts)
             self.side = Team(device, *side, dist.PrefixStore(f"side-{self.trains}", self.store))
-            self.side.setbacks = self.setbacks
+            self.side.failures = self.failures
             self._group = self.own_group("everyone", range(size), on_device=False)
             return
         if device.type == "cuda":
@@ -61,7 +61,7 @@ class Team:
         self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def own_group(self, name: str, members: Sequence[int], on_device: bool) -> dist.ProcessGroup:
-        """Only the members call it. `new_group` will not do, since it draws on one default group."""
+        """Makes a process group. Only its members call this, whereas `new_group` draws on one default group."""
         kinds = dist.ProcessGroup.BackendType
         shape: Any = (dist.PrefixStore(name, self.store), members.index(self.rank), len(members), _PATIENCE)
         group = dist.ProcessGroup(*shape[:3])
@@ -73,11 +73,11 @@ class Team:
 
     @property
     def is_first(self) -> bool:
-        """The first rank writes the run folder."""
+        """Says whether this is the first rank, which writes the run folder."""
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Returns every rank's value, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -85,11 +85,11 @@ class Team:
         return values
 
     def on_first(self, action: Callable[[], T]) -> T:
-        """Do it once, while the others wait for the outcome."""
+        """Runs an action on the first rank, while the others wait for its outcome."""
         return self.from_rank(0, action() if self.is_first else None)
 
     def from_rank(self, rank: int, value: Any) -> Any:
-        """That rank's value, on every rank."""
+        """Broadcasts one rank's value to every rank."""
         values = [value]
         if self.size > 1:
             dist.broadcast_object_list(values, group=self._group, group_src=rank)
@@ -112,18 +112,18 @@ class Team:
             self._send(encoded[index_of_rank[rank]], rank)
         return values[index_of_rank[0]]
 
-    def halt_on_setback(self) -> None:
-        """Raises `Halted` on every rank if any holds a setback, which all then hold."""
-        if setback := next(filter(None, self.gather(self.setbacks.first)), None):
-            self.setbacks.first = setback
-            raise Halted(setback)
+    def halt_on_failure(self) -> None:
+        """Raises `Halted` on every rank if any has deferred a failure, which all then hold."""
+        if failure := next(filter(None, self.gather(self.failures.first)), None):
+            self.failures.first = failure
+            raise Halted(failure)
 
     def barrier(self) -> None:
         if self.size > 1:
             dist.barrier(self._group)
 
     def _send(self, data: bytes, rank: int) -> None:
-        """torch's object collectives would pad each rank's value to the largest."""
+        """Sends bytes to one rank. torch's object collectives would pad each rank's value to the largest."""
         for tensor in (torch.tensor([len(data)]), torch.frombuffer(bytearray(data), dtype=torch.uint8)):
             self._group.send([tensor], rank, 0).wait()
 

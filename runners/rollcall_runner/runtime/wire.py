@@ -1,4 +1,4 @@
-"""The values that ranks pass to each other, as JSON. Unlike a pickle, reading one runs no code of the sender's choice.
+"""Encodes the values that ranks exchange as JSON. Unlike a pickle, reading one runs no code of the sender's choice.
 
 Whatever JSON lacks is an object {"$": kind, "v": contents}.
 """
@@ -70,7 +70,10 @@ class _Writer:
         return {"$": kind, "v": contents}
 
     def _list(self, items: list[Any]) -> Any:
-        """Token ids and log-probs are most of a rollout, and digits would take ten times as long as their bytes."""
+        """Encodes a list, with numbers as bytes.
+
+        They are most of a rollout, and digits would take ten times as long.
+        """
         types = set(map(type, items))
         if len(items) >= _WORTH_PACKING and types in ({int}, {float}):
             try:
@@ -139,7 +142,7 @@ def _class(name: str, fits: Callable[[type], bool]) -> Any:
 
 
 def _instance(name: str, values: list[Any]) -> Any:
-    """Without calling any of its methods."""
+    """Rebuilds an object without calling any of its methods."""
     instance = object.__new__(_class(name, dataclasses.is_dataclass))
     for field, value in zip(dataclasses.fields(instance), values, strict=True):
         object.__setattr__(instance, field.name, value)

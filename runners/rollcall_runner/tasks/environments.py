@@ -1,4 +1,4 @@
-"""The user's `module:Class`, which answers the model's turns. There is one instance for each sample."""
+"""Runs the user's `module:Class`, which answers the model's turns. There is one instance for each sample."""
 
 from __future__ import annotations
 
@@ -37,14 +37,14 @@ def load_environment(options: RlEnvironment, project: Path) -> Environment:
 
 
 class Instance:
-    """Each call runs in a thread of its own, so that a slow tool holds up only its own sample."""
+    """Runs one sample's environment. Each call has its own thread, so that a slow tool delays only that sample."""
 
     def __init__(self, environment: Environment, problem: Problem, slots: asyncio.Semaphore) -> None:
         self._environment, self._problem, self._slots = environment, problem, slots
         self._made: Any = None
 
     async def step(self, reply: str) -> Messages:
-        """No messages end the conversation."""
+        """Returns the environment's answer to a reply. An empty answer ends the conversation."""
         if self._made is None:
             arguments = copy.deepcopy((self._problem.messages, self._problem.answer))
             self._made = await self._call("__init__", lambda: self._environment.make(*arguments))
@@ -59,7 +59,7 @@ class Instance:
         return copy.deepcopy(messages)  # the environment may go on to change its own
 
     async def reward(self) -> float | None:
-        """None where the class leaves that to the job's `reward`."""
+        """Returns the environment's reward, or None where the class leaves that to the job's `reward`."""
         if not callable(getattr(type(self._made), "reward", None)):
             return None
         value = await self._call("reward", self._made.reward)

@@ -1,4 +1,4 @@
-"""A job's training and held-out prompts, judged alike before the queue and as the job starts."""
+"""Loads a job's training and held-out prompts, and checks them alike before the queue and as the job starts."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class PromptSets:
 
 
 def check_problems(sets: list[list[Problem]], settings: RlSettings, project: Path) -> None:
-    """What can be judged without the tokenizer. `sets` holds the training problems, then any held-out ones."""
+    """Runs the checks that need no tokenizer. `sets` holds the training problems, then any held-out ones."""
     training, held_out = _parted(sets, settings)
     environment = settings.environment and settings.environment.class_
     reward = None if environment and environment_may_score(environment, project) else settings.reward
@@ -37,10 +37,10 @@ def check_problems(sets: list[list[Problem]], settings: RlSettings, project: Pat
 def check_held_out(sets: list[list[Problem]], settings: RlSettings) -> None:
     training, held_out = _parted(sets, settings)
     if not settings.eval.trained_problems and (shared := _shared(training, held_out)):
-        first, twin = shared[0]
+        first, copy = shared[0]
         raise UserError(
             f"{len(shared)} of {len(held_out)} held-out problems are trained on too; the first, {first.place}, is "
-            f"{twin.place}. Give `eval.data` other rows or another `split`; or set `eval.trained-problems` to `drop` "
+            f"{copy.place}. Give `eval.data` other rows or another `split`; or set `eval.trained-problems` to `drop` "
             "them from training, or to `allow` them."
         )
 
@@ -84,15 +84,15 @@ def _too_long(long: list[Prompt], among: str, limit: int, alternative: str) -> U
 
 
 def _shared(training: list[Problem], held_out: list[Problem]) -> list[tuple[Problem, Problem]]:
-    """Each held-out problem that is trained on, with its first copy among the training problems."""
-    twins: dict[str, Problem | None] = dict.fromkeys(map(_key, held_out))
-    for problem in training if twins else ():
-        if twins.get(key := _key(problem), problem) is None:
-            twins[key] = problem
-    return [(problem, twin) for problem in held_out if (twin := twins[_key(problem)])]
+    """Returns each held-out problem that is trained on, with its first copy among the training problems."""
+    copies: dict[str, Problem | None] = dict.fromkeys(map(_key, held_out))
+    for problem in training if copies else ():
+        if copies.get(key := _key(problem), problem) is None:
+            copies[key] = problem
+    return [(problem, copy) for problem in held_out if (copy := copies[_key(problem)])]
 
 
 def _key(problem: Problem) -> str:
-    """The same for a problem in any file: 4, 4.0 and "4" are one answer, and spaces at the ends do not count."""
+    """Returns a problem's key in any file: 4, 4.0 and "4" are one answer, and spaces at the ends do not count."""
     turns = [message | {"content": message["content"].strip()} for message in problem.messages]
     return json.dumps([turns, problem.spellings[-1:] or problem.answer], sort_keys=True, default=str)

@@ -1,4 +1,4 @@
-"""Tokenised prompts, and which of them each step uses."""
+"""Tokenises prompts, and chooses those of each step."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Prompt:
 
 
 def tokenize(problems: list[Problem], chat: Chat) -> list[Prompt]:
-    """Rows with the same messages share one text and one list of ids."""
+    """Tokenises the problems. Rows with the same messages share one text and one list of ids."""
     rendered: dict[int, str] = {}
     first_rows: dict[str, int] = {}
     rows = [first_rows.setdefault(json.dumps(each.messages, default=str), n) for n, each in enumerate(problems)]
@@ -41,7 +41,7 @@ def tokenize(problems: list[Problem], chat: Chat) -> list[Prompt]:
 
 
 class PromptOrder:
-    """The order is a function of the seed alone, so a resumed run sees the prompts of an unbroken one."""
+    """Orders prompts by the seed alone, so that a resumed run sees the prompts of an unbroken one."""
 
     def __init__(self, prompts: list[Prompt], seed: int, shuffle: bool) -> None:
         self._prompts = prompts
@@ -54,7 +54,7 @@ class PromptOrder:
         return [self._at(position) for position in range(start, start + count)]
 
     def spares(self, name: str, count: int) -> list[Prompt]:
-        """These are picked apart from the order, so that later steps do not depend on the rewards."""
+        """Picks extra prompts independently of the order, so that later steps do not depend on the rewards."""
         chance = random.Random(f"{self._seed}/{name}")
         return (chance.sample if len(self._prompts) >= count else chance.choices)(self._prompts, k=count)
 

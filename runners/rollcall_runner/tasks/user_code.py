@@ -1,4 +1,4 @@
-"""The user's `module:name`: imported, and called within a time limit."""
+"""Imports the user's `module:name`, and calls it within a time limit."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _TIME_IS_UP = signal.SIGVTALRM  # math-verify, and many a reward, take SIGALRM f
 
 
 class UserCodeFailed(UserError):
-    """For one sample. `on-failure` says whether the job goes on."""
+    """The user's code failed for one sample. `on-failure` says whether the job goes on."""
 
     def __init__(self, part: str, message: str) -> None:
         super().__init__(message)
@@ -30,12 +30,12 @@ class UserCodeFailed(UserError):
 
 
 class TimeIsUp(BaseException):
-    """It must get past the `except Exception` of the code that it interrupts."""
+    """The time limit has passed. This must get past the `except Exception` of the code that it interrupts."""
 
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """For the main thread. It interrupts Python code and waits, but not one long call into a C library."""
+    """Limits the main thread's time. It interrupts Python code and waits, but not one long call into a C library."""
     running = True
 
     def interrupt(*_: object) -> None:
@@ -60,7 +60,7 @@ def finite_number(value: Any) -> float | None:
 
 
 def import_named(part: str, kind: str, name: str, project: Path) -> Any:
-    """`part` is the setting, and `kind` is function or class."""
+    """Imports the function or class, as `kind` says, that the setting `part` names."""
     module_name, attribute = name.split(":")
     if str(project) not in sys.path:
         sys.path.insert(0, str(project))
@@ -75,14 +75,14 @@ def import_named(part: str, kind: str, name: str, project: Path) -> Any:
 
 
 def where(error: BaseException, folder: Path) -> str:
-    """The deepest line of the user's own code."""
+    """Returns the deepest line of the user's own code in an error's traceback."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).is_relative_to(folder)]
     own = [f for f in frames if "site-packages" not in f.filename and not f.filename.startswith(_OURS)]
     return f"{own[-1].filename}:{own[-1].lineno}: " if own else ""
 
 
 def excerpt(value: Any) -> str:
-    """Masked first, since a secret that is cut in two is no longer found."""
+    """Shortens a value for a message. It masks first, since a secret that is cut in two is no longer found."""
     return own_masker().text(repr(value))[:200]
 
 

@@ -23,7 +23,7 @@ _EVENTS = frozenset(("open", "os.rename", "sqlite3.connect", "subprocess.Popen",
 
 
 def note_reads(spec: JobSpec, folder: RunFolder, rank: int) -> None:
-    """For the rest of this process's life."""
+    """Records the project files that this process opens from now on."""
     if spec.provenance.get("identity", {}).get("files"):
         sys.addaudithook(_Watcher(spec, folder, rank).hook())
 
@@ -71,7 +71,7 @@ class _Watcher:
             note(self._folder, self._rank, name, content)
 
     def _name(self, path: str, event: str = "") -> str | None:
-        """Within the project, by way of the snapshot or directly."""
+        """Returns a path's name within the project, whether it is opened through the snapshot or directly."""
         if event == "sqlite3.connect":
             path = path.removeprefix("file:").partition("?")[0]
         if event == "open" and path.endswith(".pyc"):  # an import may never open the source

@@ -1,1 +1,1 @@
-"""What a run writes about itself."""
+"""Records what a run reports about itself: metrics, timings and its manifest."""

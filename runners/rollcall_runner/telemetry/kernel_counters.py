@@ -1,4 +1,7 @@
-"""Counters that show the fused log-prob path to be live. Dispatch time waits for no GPU, so it is no speed claim."""
+"""Counts calls to show that the fused log-prob path is live.
+
+Dispatch time waits for no GPU, so it is no speed claim.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ class KernelCounters:
         self._totals, self._reported = dict(totals), dict(totals)
 
     def report(self) -> dict[str, float]:
-        """The totals, and the deltas since the last report."""
+        """Returns the totals, and the deltas since the last report."""
         deltas = {name: self._totals[name] - self._reported[name] for name in _COUNTED}
         self._reported = self.totals()
         metrics = {"train/rl_kernel_fallback_count": self._totals["fallback_count"]}

@@ -1,4 +1,4 @@
-"""The run's manifest, with what only the runner can see: the packages and the hardware."""
+"""Writes the run's manifest, with what only the runner can see: the packages and the hardware."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def write_manifest(spec: JobSpec, folder: RunFolder) -> None:
     succeeded = JobResult.read(folder.result).succeeded
     if succeeded and _is_sealed(folder):
         return  # a new inventory would vouch for whatever has been changed since
-    # Reversed, so that the copy that Python imports wins over one further down the path.
+    # The order is reversed, so that the copy that Python imports wins over one further down the path.
     packages = {package.name: package.version for package in reversed(list(importlib.metadata.distributions()))}
     environment = {
         "python": platform.python_version(),
@@ -34,7 +34,7 @@ def write_manifest(spec: JobSpec, folder: RunFolder) -> None:
 
 
 def masked_spec(spec: JobSpec) -> JobSpec:
-    """A key may have been put among a server's flags, or typed in the submitting command."""
+    """Masks the secrets in a spec. A key may be among a server's flags, or in the submitting command."""
     masker = own_masker()
     return dataclasses.replace(spec, settings=masker.json(spec.settings), provenance=masker.json(spec.provenance))
 
@@ -47,7 +47,7 @@ def _is_sealed(folder: RunFolder) -> bool:
 
 
 def _hardware(gpus: int) -> dict[str, Any]:
-    """nvidia-smi is asked, since this process must not start CUDA."""
+    """Describes the hardware by way of nvidia-smi, since this process must not start CUDA."""
     hardware: dict[str, Any] = {"arch": platform.machine(), "cpus": len(os.sched_getaffinity(0))}
     with contextlib.suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()

@@ -1,4 +1,4 @@
-"""metrics.jsonl: one flat object a step. The job's memory and its checkpoints have the rows, so the file may suffer."""
+"""Writes metrics.jsonl, one flat object per step. Memory and checkpoints hold the rows too, so damage is repaired."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Row = dict[str, Any]
 
 class MetricsFile:
     def __init__(self, folder: RunFolder, source: Path, first_step: int) -> None:
-        """It begins with the rows of `source` before `first_step`. Later steps run again, and each is to show once."""
+        """Starts with the rows of `source` before `first_step`. Later steps run again, and each must appear once."""
         self._folder = folder
         self.rows = _intact_rows(source, first_step)
         self.rewrite()

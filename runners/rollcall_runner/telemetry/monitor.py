@@ -1,4 +1,4 @@
-"""What a running job shows of itself beside metrics.jsonl. No failure in here stops the job."""
+"""Publishes a running job's metrics beyond metrics.jsonl. No failure in here stops the job."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Monitor:
-    """Every rank has one, and shows what it owns: the first one the steps, and an engine's leader that engine."""
+    """Publishes what this rank owns: the first rank the steps, and an engine's leader that engine."""
 
     def __init__(self, spec: JobSpec, folder: RunFolder, is_first: bool, cleanup: ExitStack) -> None:
         self._spec, self._folder, self._cleanup = spec, folder, cleanup

@@ -1,4 +1,4 @@
-"""Prometheus endpoints, each with a file by which Prometheus finds it for as long as it lives."""
+"""Serves Prometheus endpoints, each with a file by which Prometheus finds it for as long as it lives."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _SPELLINGS = {
 
 
 class StepCollector(Collector):
-    """The newest value of each metric of metrics.jsonl."""
+    """Exports the newest value of each metric of metrics.jsonl."""
 
     def __init__(self, steps: int) -> None:
         self._values = {"steps_planned": float(steps), "start_timestamp_s": time.time()}
@@ -79,7 +79,7 @@ def prometheus_name(key: str) -> str:
 
 @contextmanager
 def exported(collector: Collector, spec: JobSpec, folder: RunFolder, role: str, number: int) -> Iterator[None]:
-    """Serves it where the runner's `monitoring.listen` says, and leaves its last values among the logs."""
+    """Serves a collector where `monitoring.listen` says, and leaves its last values among the logs."""
     registry, listen = CollectorRegistry(), spec.monitoring.get("listen", "none")
     registry.register(collector)
     snapshot = folder.logs / f"prometheus-{role}-{number}.txt"
@@ -96,7 +96,7 @@ def exported(collector: Collector, spec: JobSpec, folder: RunFolder, role: str, 
 
 @contextmanager
 def discoverable(address: str, spec: JobSpec, folder: RunFolder, role: str, number: int) -> Iterator[None]:
-    """`role` is trainer, engine or router. The instance's name outlives the address, which a requeue changes."""
+    """Lists a trainer, engine or router for Prometheus, under a name that outlives its address after a requeue."""
     labels = {"run": spec.id, "key": spec.key, "scenario": spec.name, "role": role, "instance": f"{role}-{number}"}
     path = folder.targets / f"{spec.id}.{role}-{number}.json"
     folder.targets.mkdir(exist_ok=True)

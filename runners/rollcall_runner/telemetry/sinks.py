@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases. Each runs in a thread, so one that fails or hangs costs only its own charts."""
+"""Sends metrics to TensorBoard and W&B. Each runs in a thread, so one that fails or hangs costs only its own charts."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Clocks: wall time for a step's phases, device time for work that is only queued on a GPU."""
+"""Measures wall time for a step's phases, and device time for work that is only queued on a GPU."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class StepClock:
         self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - started
 
     def reassign(self, seconds: float, source: str, target: str) -> None:
-        """Books a part of one phase, at most all of it, as another."""
+        """Moves seconds from one phase to another, up to all that the source has."""
         self.seconds[target] = min(seconds, self.seconds[source])
         self.seconds[source] -= self.seconds[target]
 
@@ -49,7 +49,7 @@ class DeviceTimer:
         self._marks: list[Any] = []
 
     def mark(self, *_: object) -> None:
-        """Start or end a span. It takes and ignores arguments, so that it can be an autograd hook."""
+        """Starts or ends a span. It takes and ignores arguments, so that it can be an autograd hook."""
         if self._on_gpu:
             self._marks.append(torch.cuda.Event(enable_timing=True))
             self._marks[-1].record()

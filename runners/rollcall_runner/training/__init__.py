@@ -1,1 +1,1 @@
-"""The Megatron-core trainer: model, weights in and out, loss, checkpoints."""
+"""Trains with Megatron-core: the model, its weights in and out, the loss and checkpoints."""

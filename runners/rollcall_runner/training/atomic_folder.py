@@ -1,4 +1,4 @@
-"""A folder in a run's `checkpoints` that appears whole or not at all."""
+"""Writes a folder in a run's `checkpoints` that appears whole or not at all."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from rollcall_runner.runtime.team import Team
 
 @contextmanager
 def atomic_folder(target: Path, team: Team) -> Iterator[Path]:
-    """All ranks may write into it."""
+    """Yields a hidden folder that all ranks may write into, and then renames it to `target`."""
     partial = team.on_first(lambda: _begin(target))
     partial.mkdir(parents=True, exist_ok=True)
     try:
@@ -28,7 +28,7 @@ def atomic_folder(target: Path, team: Team) -> Iterator[Path]:
 
 
 def remove_folder(target: Path) -> None:
-    """On NFS a file that someone has open cannot go. The next folder's writer tries again."""
+    """Removes a folder. On NFS an open file cannot go, so the next folder's writer tries again."""
     _require_claim(target)
     shutil.rmtree(target.rename(_scratch(target)), ignore_errors=True)
 
@@ -59,7 +59,7 @@ def _sync(path: Path) -> None:
 
 
 def _scratch(target: Path) -> Path:
-    """A name of its own, so that an attempt that has lost its claim touches nothing of the newer one's."""
+    """Returns a unique hidden name, so that an attempt that has lost its claim touches nothing of the newer one's."""
     return target.with_name(f".{os.urandom(4).hex()}.partial")
 
 

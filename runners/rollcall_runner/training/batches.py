@@ -16,7 +16,7 @@ _FILLER = Sample.of_reply([0], [0], [0.0], advantage=0.0)
 
 @dataclass
 class MicroBatch:
-    """Sequences end to end. The tensors from `rows` on have one element for each trained token."""
+    """Holds packed sequences. The tensors from `rows` on have one element for each trained token."""
 
     tokens: torch.Tensor
     lengths: list[int]
@@ -33,9 +33,9 @@ class MicroBatch:
 
     @classmethod
     def of(cls, samples: list[Sample], device: torch.device, multiple: int = 1) -> MicroBatch:
-        """One more sequence pads the tokens to a `multiple`, for sequence parallelism to split."""
+        """Packs samples. One more sequence pads the tokens to a `multiple`, for sequence parallelism to split."""
 
-        # NumPy, since the GPU waits for this, and PyTorch reads a list several times more slowly.
+        # NumPy reads the lists, since the GPU waits for this, and PyTorch reads a list several times more slowly.
         def joined(parts: Iterable[np.ndarray]) -> torch.Tensor:
             return torch.from_numpy(np.concatenate(list(parts))).to(device)
 

@@ -1,4 +1,4 @@
-"""A checkpoint's checksums, and the search for the newest one that is whole."""
+"""Checksums checkpoints, and finds the newest one that is intact."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class _Damaged(Exception):
 
 
 def saved_folders(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """Lists the checkpoints' folders, oldest first."""
     return sorted((path for path in folder.glob("step-*") if path.name[5:].isdecimal()), key=steps_of)
 
 
@@ -46,7 +46,7 @@ def steps_of(checkpoint: Path) -> int:
 
 
 def inventory(checkpoint: Path, names: list[str], team: Team) -> dict[str, Any]:
-    """Each file's size and SHA-256. The ranks share the reading."""
+    """Returns each file's size and SHA-256. The ranks share the reading."""
 
     def entry(name: str) -> dict[str, Any]:
         try:
@@ -61,7 +61,7 @@ def inventory(checkpoint: Path, names: list[str], team: Team) -> dict[str, Any]:
 
 
 def newest_whole(folder: Path, team: Team) -> Checkpoint | None:
-    """None only where nothing was saved: saved work is never repeated from the start unasked."""
+    """Finds the newest intact checkpoint. It returns None only if nothing was saved, never for damaged work."""
     damage = []
     for path in team.on_first(lambda: saved_folders(folder)[::-1]):
         try:
@@ -117,7 +117,7 @@ def _progress_or_damage(path: Path) -> dict[str, Any] | str:
 
 
 def _test_piece(file: Path, offset: int, length: int) -> None:
-    """Version 1 has no checksums of ours, but each of its pieces is a zip archive, with CRCs that torch ignores."""
+    """Verifies a piece of a version 1 checkpoint by its zip CRCs, which torch ignores. It has no checksums of ours."""
     with file.open("rb") as stream:
         stream.seek(offset)
         if zipfile.ZipFile(io.BytesIO(stream.read(length))).testzip():

@@ -1,4 +1,4 @@
-"""Checkpoints to resume from, in Megatron's distributed format: when one is due, and how it is saved and loaded."""
+"""Saves and loads checkpoints to resume from, in Megatron's distributed format, and decides when one is due."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Checkpoints:
         self._saved_at, self._saving_s = time.monotonic(), 0.0
 
     def is_due(self, steps_done: int) -> bool:
-        """Ask one rank only, since it reads the clock."""
+        """Says whether a checkpoint is due. Ask one rank only, since it reads the clock."""
         longest_s = 60 * self._minutes if self._minutes else max(60 * _MINUTES, _WORK_PER_SAVE * self._saving_s)
         return self.are_wanted and (steps_done % self._interval == 0 or time.monotonic() - self._saved_at >= longest_s)
 
@@ -52,7 +52,7 @@ class Checkpoints:
         evaluated: bool = True,
         stream: Mapping[str, int] = {},
     ) -> None:
-        """`metrics` is the text of metrics.jsonl, which only the first rank need give."""
+        """Saves a checkpoint. `metrics` is the text of metrics.jsonl, which only the first rank need give."""
         team, target, started = trainer.team, self._folder / f"step-{steps_done:06}", time.monotonic()
         progress = {"version": CHECKPOINT_VERSION, "steps_done": steps_done, "precision": self._precision}
         progress |= {"counters": trainer.from_last_stage(trainer.counters.totals()), "evaluated": evaluated}
@@ -76,7 +76,7 @@ class Checkpoints:
         self._last, self._saved_at, self._saving_s = target, time.monotonic(), time.monotonic() - started
 
     def restore(self, trainer: Trainer, checkpoint: Checkpoint | None = None) -> int:
-        """Loads one that was found whole, by default the newest. Returns the number of steps that are done."""
+        """Loads an intact checkpoint, by default the newest, and returns the number of steps that are done."""
         if not (checkpoint := checkpoint or newest_whole(self._folder, trainer.team)):
             return 0
         try:

@@ -1,4 +1,4 @@
-"""What Megatron-core needs in order to run without CUDA. The one file that patches anything; never used on a GPU."""
+"""Patches what Megatron-core needs in order to run without CUDA. It is never used on a GPU."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 
 
 def _with_listed_splits(all_to_all: Callable[..., Any]) -> Callable[..., Any]:
-    """Megatron turns the sizes into numbers only when it copies them from a GPU."""
+    """Wraps all-to-all to take its splits as lists, which Megatron makes only when it copies them from a GPU."""
 
     def exchange(*arguments: Any, **options: Any) -> Any:
         return all_to_all(*arguments, **{k: v.tolist() if torch.is_tensor(v) else v for k, v in options.items()})
@@ -73,7 +73,7 @@ def _with_listed_splits(all_to_all: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _cuda_type_names(original: Callable[..., Any]) -> Callable[..., Any]:
-    """The optimizer sorts parameters by names such as "torch.cuda.FloatTensor"."""
+    """Reports CUDA type names, since the optimizer sorts parameters by names such as "torch.cuda.FloatTensor"."""
 
     def tensor_type(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
         result = original(tensor, *arguments, **options)

@@ -23,7 +23,7 @@ _Weights = Iterable[tuple[str, torch.Tensor]]
 
 
 def export_model(team: Team, weights: _Weights, source: Path, target: Path, shard_bytes: int = 4 * 10**9) -> None:
-    """The first rank writes, and holds one shard at a time. The others only hand it their parts."""
+    """Exports the model. The first rank writes one shard at a time, and the others only hand it their parts."""
     with atomic_folder(target, team) as folder:
         if not team.is_first:
             collections.deque(weights, maxlen=0)
@@ -44,7 +44,7 @@ def export_model(team: Team, weights: _Weights, source: Path, target: Path, shar
 
 
 def _copy_description(source: Path, folder: Path, dtype: torch.dtype) -> None:
-    """The source's own files, since what transformers 5 would write in their place is misread by transformers 4."""
+    """Copies the source's config and tokenizer files, since transformers 4 misreads what transformers 5 writes."""
     for name in {path.relative_to(source) for each in _DESCRIPTIONS for path in source.glob(each) if path.is_file()}:
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source / name, folder / name)

@@ -1,4 +1,4 @@
-"""From the last hidden states to the targets' log-probs and the loss: through the fused kernel, or natively."""
+"""Turns the last hidden states into the targets' log-probs and the loss, through the fused kernel or natively."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class LogprobHead:
         return logprobs
 
     def loss(self, model: Any, hidden_states: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
-        """It also notes the log-probs in an on-policy batch, as its old ones."""
+        """Returns the loss, and stores an on-policy batch's log-probs as its old log-probs."""
         objective, hidden = self._objective, response_rows(model, hidden_states, batch)
         self.timer.mark()
         if objective.has_fused_loss:
@@ -88,7 +88,7 @@ class LogprobHead:
     def _fused(
         self, kernel: Callable[..., Any], model: Any, hidden: torch.Tensor, targets: torch.Tensor, **options: Any
     ) -> Any:
-        """None where the native path is to run."""
+        """Calls the fused kernel, or returns None where the native path is to run."""
         if self._settings.logp == "native":
             return None
         weight, group, started = head_weight(model), model.pg_collection.tp, time.perf_counter()
@@ -133,7 +133,7 @@ def head_weight(model: Any) -> Any:
 
 
 def response_rows(model: Any, hidden_states: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
-    """Prompts need no log-probs."""
+    """Selects the hidden states that predict response tokens, since prompts need no log-probs."""
     if model.config.sequence_parallel:
         hidden_states = gather_from_sequence_parallel_region(hidden_states, group=model.pg_collection.tp)
     return hidden_states.squeeze(1).index_select(0, batch.rows)

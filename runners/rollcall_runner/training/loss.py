@@ -1,4 +1,4 @@
-"""The loss of an objective: the clipped surrogate, and the terms that may be added to it."""
+"""Computes the loss of an objective: the clipped surrogate, and the terms that may be added to it."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def policy_loss(
 
 
 def kl_estimate(logprobs: torch.Tensor, reference_logprobs: torch.Tensor) -> torch.Tensor:
-    """This is Schulman's k3, which is unbiased and never negative."""
+    """Estimates the KL divergence by Schulman's k3, which is unbiased and never negative."""
     gap = reference_logprobs - logprobs
     return gap.expm1() - gap
 

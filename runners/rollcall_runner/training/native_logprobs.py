@@ -1,4 +1,4 @@
-"""Log-probs the usual way: logits from a GEMM, then Megatron's own cross entropy over the vocabulary's shards."""
+"""Computes log-probs the usual way: logits from a GEMM, then Megatron's vocabulary-parallel cross entropy."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Megatron's gradient buffers and its distributed Adam, with fp32 master weights on the GPU or the host."""
+"""Wraps Megatron's gradient buffers and its distributed Adam, with fp32 master weights on the GPU or the host."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rollcall.spec.settings import RlSettings
 
 class Optimizer:
     def __init__(self, module: Any, settings: RlSettings) -> None:
-        """Load the weights first: the master copies are taken now."""
+        """Builds the optimizer. Load the weights first, since the master copies are taken now."""
         config, groups = module.config, module.pg_collection
         self._on_host = settings.optimizer == "cpu-adam" and next(module.parameters()).is_cuda  # else it is anyway
         self._has_master_copy = config.bf16
@@ -45,11 +45,11 @@ class Optimizer:
         self._adam.zero_grad()
 
     def gradient_sum(self) -> float:
-        """Finite only if each of this rank's gradients is. Megatron's own test, against a threshold, passes NaN."""
+        """Sums this rank's gradients, to show whether all are finite. Megatron's own threshold test passes NaN."""
         return sum(float(buffer.grad_data.sum()) for buffer in self._buffers)
 
     def gather_gradients(self) -> None:
-        """After a backward pass each replica holds only its own shard of the sum."""
+        """All-gathers the gradients, since after a backward pass each replica holds only its own shard."""
         for buffer in self._buffers:
             group = buffer.data_parallel_group
             for bucket in buffer.buckets:
@@ -57,7 +57,7 @@ class Optimizer:
                 torch.distributed.all_gather_into_tensor(bucket.grad_data, shard, group)
 
     def step(self) -> float:
-        """Returns the gradient's norm before clipping."""
+        """Updates the weights, and returns the gradient's norm before clipping."""
         self._set_hyperparameters()
         _, norm, _ = self._adam.step()
         self._adam.zero_grad()  # frees the fp32 copy of bf16 gradients
@@ -67,7 +67,10 @@ class Optimizer:
         return self._adam.sharded_state_dict(model_state, is_loading=loading, metadata=metadata)
 
     def load_state(self, state: dict[Any, Any]) -> None:
-        """Of the saved parameter groups only the step counts. The rest are settings, which may have changed."""
+        """Loads a saved state.
+
+        Of its parameter groups only the step counts; the rest are settings, which may change.
+        """
         parts = self._adam.chained_optimizers
         for number, part in enumerate(parts):
             saved = (state[number] if len(parts) > 1 else state)["optimizer"]
@@ -97,12 +100,12 @@ class Optimizer:
         torch.cuda.empty_cache()
 
     def _set_hyperparameters(self) -> None:
-        """Megatron exempts norms and biases from decay by `wd_mult`, which only its scheduler would apply."""
+        """Sets each group's hyperparameters. Only Megatron's scheduler would apply `wd_mult` to norms and biases."""
         for group in self._adam.param_groups:
             group["lr"], group["weight_decay"] = self._settings.lr, self._settings.weight_decay * group["wd_mult"]
 
     def _complete_state(self) -> None:
-        """Two gaps between Megatron and PyTorch's Adam.
+        """Fills two gaps between the state that Megatron expects and that of PyTorch's Adam.
 
         PyTorch makes its state at the first update, but Megatron cannot save or load without it. And Megatron's load
         leaves all parameters one step counter, which PyTorch would then advance once for each.

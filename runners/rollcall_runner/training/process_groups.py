@@ -1,4 +1,4 @@
-"""Megatron's process groups for a layout."""
+"""Builds Megatron's process groups for a parallel layout."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rollcall_runner.runtime.team import Team
 
 @functools.cache
 def process_groups(team: Team, tp: int, pp: int, ep: int) -> ProcessGroupCollection:
-    """The ranks that tp × pp leaves are data-parallel. Experts are split by `ep` alone, never by `tp`."""
+    """Builds the groups. Ranks that tp × pp leaves are data-parallel; experts are split by `ep`, never by `tp`."""
     on_gpu = team.device.type == "cuda"
     if not on_gpu:
         from rollcall_runner.training import cpu_stand_ins

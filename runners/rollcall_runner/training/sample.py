@@ -1,4 +1,4 @@
-"""The one type that a sample has, from its prompt to the loss."""
+"""Defines the one type that a sample has, from its prompt to the loss."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from rollcall_runner.rollout.engine import Completion
 
 
 class Span(NamedTuple):
-    """A run of response tokens that the model wrote with one version of its weights."""
+    """Marks a run of response tokens that the model wrote with one version of its weights."""
 
     start: int
     stop: int
@@ -59,7 +59,7 @@ class Sample:
 
     @property
     def input_length(self) -> int:
-        """The last token is only a target, and does not go into the model."""
+        """Counts the input tokens. The last token is only a target, and does not go into the model."""
         return len(self.prompt_ids) + len(self.response_ids) - 1
 
     @property

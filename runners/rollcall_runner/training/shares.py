@@ -15,7 +15,7 @@ Bins = list[list[Sample]]  # the samples of each micro-batch
 
 
 class Share(NamedTuple):
-    """What one replica works on in a step."""
+    """Holds what one replica works on in a step."""
 
     updates: list[Bins]  # one for each global batch that has a gradient
     forward_only: Bins  # samples without a gradient, whose log-probs are still logged
@@ -34,7 +34,7 @@ def deal(samples: list[Sample], settings: RlSettings, replicas: int) -> list[Sha
 
 
 def balance(samples: list[Sample], max_tokens: int, replicas: int) -> Bins:
-    """Finds the fewest bins of about equal size that hold them, the same number for each replica. Some may be empty."""
+    """Packs samples into the fewest even bins, the same number for each replica. Some bins may be empty."""
     longest_first = sorted(samples, key=lambda sample: sample.input_length, reverse=True)
     tokens = sum(sample.input_length for sample in samples)
     count = replicas * math.ceil(min(tokens / max_tokens, len(samples)) / replicas)

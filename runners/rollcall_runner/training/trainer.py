@@ -71,11 +71,14 @@ class Trainer:
         return self.from_last_stage([output.cpu() for output in outputs])[0]
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Whole tensors under their Hugging Face names, valid until the next update. All ranks must read along."""
+        """Yields whole tensors under their Hugging Face names, valid until the next update.
+
+        All ranks must read along.
+        """
         return self.policy.weights.whole_tensors()
 
     def gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """As `weights`, from the last update."""
+        """Yields the last update's gradients, as `weights` yields the weights."""
         self.optimizer.gather_gradients()
         return self.policy.weights.whole_tensors(gradients=True)
 

@@ -1,4 +1,4 @@
-"""Dynamo's token-in, token-out extension of the completions route, `nvext`."""
+"""Speaks Dynamo's token-in, token-out extension of the completions route, `nvext`."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class DynamoDialect:
         return body
 
     def parse(self, body: bytes, request: Request) -> Completion:
-        """Ids and log-probs both come from `engine_data`. Those in `choices` follow the text, and may be fewer."""
+        """Parses ids and log-probs from `engine_data`. Those in `choices` follow the text, and may be fewer."""
         reply = decode(body, _Reply)
         if len(reply.choices) != 1:
             raise BadReply(f"sent {len(reply.choices)} completions for one request")

@@ -1,4 +1,4 @@
-"""A job's Dynamo deployment as each rank sees it. An engine's leader has a worker; the first also has the frontend."""
+"""Drives a job's Dynamo deployment from each rank. An engine's leader has a worker; the first also has the frontend."""
 
 from __future__ import annotations
 
@@ -81,15 +81,15 @@ class DynamoEngine:
         self._control("resume_generation")
 
     def _call_workers(self, method: str, **arguments: object) -> None:
-        """This route calls the method that it is told, so the weights come by shared memory, as they do to vLLM.
+        """Calls a method of the workers by name, so that weights can come by shared memory, as they do to vLLM.
 
         No cache needs a reset, since each version of the weights has its own salt.
         """
         self._control("update_weights_from_distributed", engine_rpc=method, reset_prefix_cache=False, **arguments)
 
     def _control(self, route: str, **body: object) -> None:
-        """It touches the memory of every rank's GPU, so all are ready before, and wait until it is done."""
+        """Calls a control route between two barriers, since it touches the memory of every rank's GPU."""
         self._hosts.barrier()
         if (worker := self._worker) and not self._has_failed:
-            self._has_failed = not self._hosts.setbacks.succeeds(lambda: worker.control(route, body))
+            self._has_failed = not self._hosts.failures.succeeds(lambda: worker.control(route, body))
         self._hosts.barrier()

@@ -1,4 +1,4 @@
-"""Dynamo's own frontend and vLLM workers, on one node. They find each other through a private folder."""
+"""Starts Dynamo's frontend and vLLM workers on one node. They find each other through a private folder."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Frontend:
         self.process.interrupt_on_death()
 
     def wait_for(self, workers: Sequence[str]) -> None:
-        """Until it serves the model and lists each of these control URLs."""
+        """Waits until the frontend serves the model and lists each worker's control URL."""
 
         def has_them() -> bool:
             listed = {each.get("system_url") for each in _ask(self._listing_port, "/v1/rl/workers").get("workers", ())}
@@ -62,7 +62,7 @@ class Worker:
         log_file: Path,
         cleanup: ExitStack,
     ) -> None:
-        """Returns once it is ready. `role` is `agg`, `prefill` or `decode`; `arguments` are vLLM's."""
+        """Starts a worker and waits until it is ready. `role` is agg, prefill or decode; `arguments` are vLLM's."""
         self._port = _control_port(cleanup)
         self.url = f"http://{LOOPBACK}:{self._port}"
         own = ["--model", str(model), "--served-model-name", SERVED_NAME, "--enable-rl", "--disaggregation-mode", role]
@@ -77,7 +77,7 @@ class Worker:
         self.process.interrupt_on_death()
 
     def control(self, route: str, body: Mapping[str, object]) -> None:
-        """These routes report a failure with HTTP 200."""
+        """Calls a control route and checks its body, since these routes report a failure with HTTP 200."""
         reply = _ask(self._port, f"/engine/{route}", body, patience_s=None)
         if reply.get("status") != "ok":
             self.process.check(wait_s=0 if reply else 15)
@@ -86,7 +86,7 @@ class Worker:
 
 
 def _environment(gpus: Sequence[int], private: Path) -> dict[str, str]:
-    """A deployment that the user's shell points at must not be joined."""
+    """Returns a server's environment, which must not join a deployment that the user's shell points at."""
     inherited = server_environment(gpus, private)
     quiet = {"DYN_LOG": "info,dynamo_runtime=warn,dynamo_llm=warn,tower_http=off", "DYN_SDK_DISABLE_ANSI_LOGGING": "1"}
     return (quiet | {name: value for name, value in inherited.items() if name != "NATS_SERVER"}) | {
@@ -115,7 +115,7 @@ def _start(
 
 
 def _control_port(cleanup: ExitStack) -> int:
-    """Held as `reserved_port` holds one, but shared only once it is ours."""
+    """Reserves a control port as `reserved_port` does, but allows its reuse only once it is ours."""
     holder = cleanup.enter_context(tcp_socket())
     for port in random.SystemRandom().sample(_CONTROL_PORTS, 100):
         try:
@@ -128,7 +128,7 @@ def _control_port(cleanup: ExitStack) -> int:
 
 
 def _ask(port: int, route: str, body: Mapping[str, object] | None = None, patience_s: float | None = 5) -> Any:
-    """The JSON object that comes back; an empty one where none does."""
+    """Returns the JSON object that a route answers with, or an empty one on any failure."""
     try:
         method = "GET" if body is None else "POST"
         return dict(request(method, f"http://{LOOPBACK}:{port}{route}", patience_s, json=body).json())

@@ -1,4 +1,4 @@
-"""vLLM's token-in, token-out route."""
+"""Speaks vLLM's token-in, token-out route."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class VllmDialect:
 
 
 class SmgDialect(VllmDialect):
-    """SMG takes ids only on SGLang's route, where it passes on fields that it does not know. Our middleware unwraps."""
+    """Wraps requests for SMG, which takes ids only on SGLang's route. Our middleware unwraps them."""
 
     route = WRAPPED_ROUTE
 

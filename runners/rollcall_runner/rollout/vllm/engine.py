@@ -1,4 +1,4 @@
-"""A job's vLLM engines as each rank sees them. An engine runs on the GPUs of consecutive ranks; the first leads it."""
+"""Drives a job's vLLM engines from each rank. An engine runs on the GPUs of consecutive ranks; the first leads it."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class VllmEngine:
         dtype: torch.dtype,
         private_folder: Path,
     ) -> None:
-        """Only a leader has a `server`, which is ready. Each rank shares a bucket with the worker on its own GPU."""
+        """Shares a bucket with the worker on this rank's GPU. Only a leader has a `server`, which is ready."""
         self.ranks, self.sleeps = ranks, sleeps
         self.drives = server is not None
         self.address: Path | str | None = (server.socket or server.url) if server else None
@@ -60,7 +60,7 @@ class VllmEngine:
         self._call_workers("rollcall_finish_loading")
 
     def sleep(self) -> None:
-        """It drops its weights too, since new ones come before it next generates."""
+        """Frees the engine's GPU memory, weights included, since new ones come before it next generates."""
         self._control("/sleep?level=2", {})
 
     def wake(self, part: str) -> None:
@@ -70,10 +70,10 @@ class VllmEngine:
         self._control("/collective_rpc", {"method": method, "args": [json.dumps(value) for value in arguments]})
 
     def _control(self, route: str, body: dict[str, object]) -> None:
-        """It touches the memory of every rank's GPU, so all are ready before, and wait until it is done."""
+        """Calls a control route between two barriers, since it touches the memory of every rank's GPU."""
         self._team.barrier()
         if self._server and not self._has_failed:
-            self._has_failed = not self._team.setbacks.succeeds(lambda: self._send(route, body))
+            self._has_failed = not self._team.failures.succeeds(lambda: self._send(route, body))
             if self._has_failed:  # the trainer needs the GPUs to itself, to end its step and save
                 self._server.process.stop()
                 self._server.process.wait_until_gone()

@@ -1,4 +1,4 @@
-"""Middleware inside `vllm serve` on TCP, which keeps its control routes from the router. `--api-key` leaves them open.
+"""Runs inside `vllm serve` on TCP, and keeps its control routes from the router. `--api-key` leaves them open.
 
 A router passes on any route, and any header to any worker that it is told of. So the token never goes through one,
 and the routes that it needs are open.
@@ -53,7 +53,7 @@ class Guard:
 
 
 async def _unwrapped(scope: Message, receive: Receive) -> tuple[Message, Receive]:
-    """The request for the token route that came through SMG."""
+    """Unwraps a request for the token route that came through SMG."""
     parts = [await receive()]
     while parts[-1].get("more_body"):
         parts.append(await receive())

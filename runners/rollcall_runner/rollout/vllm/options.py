@@ -1,4 +1,4 @@
-"""How `vllm serve` is started for training, as opposed to serving."""
+"""Builds the flags of `vllm serve` for training, as opposed to serving."""
 
 from __future__ import annotations
 

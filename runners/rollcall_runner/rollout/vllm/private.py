@@ -22,11 +22,11 @@ from rollcall_runner.rollout.vllm.guard import FOLDER_VARIABLE
 
 
 class PrivateWorker:
-    """The extension of a server that needs no other."""
+    """Serves as the worker extension of a server that needs no other."""
 
 
 class _ByFile:
-    """Only a file's name crosses the socket. JSON will not do, since vLLM's kernel libraries pass any class."""
+    """Passes a pickle by private file, so only its name crosses the socket. vLLM sends classes that JSON cannot."""
 
     def __init__(self, message: IO[bytes]) -> None:
         self._message, self._folder = message, Path(os.environ[FOLDER_VARIABLE])

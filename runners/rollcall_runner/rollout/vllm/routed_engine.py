@@ -1,4 +1,4 @@
-"""vLLM engines behind a router. One rank sends all requests; weights go to each engine directly."""
+"""Drives vLLM engines behind a router. One rank sends all requests; weights go to each engine directly."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from rollcall_runner.rollout.router import Router
 from rollcall_runner.rollout.vllm.dialect import SmgDialect, VllmDialect
 from rollcall_runner.rollout.vllm.engine import VllmEngine
 from rollcall_runner.runtime.errors import ChildDied, JobError
-from rollcall_runner.runtime.setbacks import Setback
+from rollcall_runner.runtime.failures import Failure
 
 log = logging.getLogger(__name__)
 
 
 class RoutedEngine(VllmEngine):
-    """Of several engines, any but the last may die: the router sends its requests to the others."""
+    """Survives the death of any engine but the last, since the router sends its requests to the others."""
 
     router: Router | None = None
     _may_die = False
@@ -26,7 +26,7 @@ class RoutedEngine(VllmEngine):
     _told: Sequence[str | None] = ()
 
     def route_through(self, router: Router | None) -> None:
-        """Only the first rank has the router."""
+        """Sends later requests through the router, which only the first rank has."""
         self.router, self.drives = router, router is not None
         self._may_die = self._team.size > self.ranks
         if self._server and self._may_die:
@@ -49,11 +49,11 @@ class RoutedEngine(VllmEngine):
         super().load_weights(weights)
         deaths = self._team.gather(self._death)[:: self.ranks]
         if all(deaths):
-            self._team.setbacks.report(Setback(f"no engine is left. {deaths[0]}"))
+            self._team.failures.report(Failure(f"no engine is left. {deaths[0]}"))
             return
         for death in deaths:
             if death and death not in self._told and self.router:
-                # As an error, since with `rollout-gpus` this is not the first rank, and the others log nothing milder.
+                # It is an error since, with `rollout-gpus`, this is not the first rank, and others log only errors.
                 log.error("The job goes on without an engine. %s", death)
         self._told = deaths
 

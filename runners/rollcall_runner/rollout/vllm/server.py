@@ -1,4 +1,4 @@
-"""One `vllm serve` process: on a private Unix socket, or on loopback with its control routes behind a token."""
+"""Runs one `vllm serve` process: on a private Unix socket, or on loopback with its control routes behind a token."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ class VllmServer:
         socket_path: Path | None = None,
         variables: Mapping[str, str] | None = None,
     ) -> None:
-        """`gpus` count among those that this process sees; none means the CPU. Without `socket_path`, it takes TCP."""
+        """Describes a server.
+
+        `gpus` index the visible ones, and none means the CPU. Without `socket_path` it uses TCP.
+        """
         self.socket = socket_path
         self.url = "http://vllm"  # on TCP, the real one once it is entered
         self.token = secrets.token_urlsafe(32)
@@ -53,7 +56,7 @@ class VllmServer:
         self._log_file = log_file
 
     def __enter__(self) -> VllmServer:
-        """Returns once it is ready. From then on its death raises in the main thread."""
+        """Starts the server and waits until it is ready. Its death then raises in the main thread."""
         with ExitStack() as cleanup:
             if self.socket:
                 self._start(["--uds", str(self.socket)], str(self.socket))
@@ -70,10 +73,10 @@ class VllmServer:
         self._cleanup.close()
 
     def _start(self, listening: list[str], address: str | tuple[str, int]) -> None:
-        """vLLM picks a free port for its workers, which another engine may take first."""
+        """Starts vLLM, and again if another engine has taken the port that it picked for its workers."""
 
         def is_ready() -> bool:
-            """vLLM binds its socket at once, but listens only when the model is loaded."""
+            """Says whether vLLM listens. It binds its socket at once, but listens only when the model is loaded."""
             with socket.socket(socket.AF_UNIX) if self.socket else tcp_socket() as probe:
                 return probe.connect_ex(address) == 0
 

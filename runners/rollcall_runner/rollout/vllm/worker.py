@@ -10,7 +10,7 @@ from rollcall_runner.rollout.weight_bucket import WeightBucket
 
 
 class WeightReceiver(PrivateWorker):
-    """vLLM mixes this class into its worker, hence the prefix on each name. Arguments arrive as strings."""
+    """Receives weights. vLLM mixes it into its worker, hence the prefix on each name. Arguments arrive as strings."""
 
     _rollcall_held: list[tuple[str, Any]]
 
@@ -27,7 +27,7 @@ class WeightReceiver(PrivateWorker):
             self._rollcall_bucket.wait()
 
     def rollcall_finish_loading(self: Any) -> None:
-        """The CPU back end repacks its weights, so it can only reload all of them at once."""
+        """Ends a sync. The CPU back end repacks its weights, so it can only reload all of them at once."""
         if not self._rollcall_held:
             return
         held, self._rollcall_held = self._rollcall_held, []

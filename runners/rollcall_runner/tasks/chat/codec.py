@@ -1,4 +1,4 @@
-"""Ids for prompts and for what environments add, and text for rewards. A reply's own ids never go through text."""
+"""Encodes prompts and environment turns, and decodes replies for rewards. A reply's ids never go through text."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Chat:
     def __init__(
         self, tokenizer: Any, template: ChatTemplate | None, embedding_rows: int, eos_ids: Collection[int]
     ) -> None:
-        """Without a template, messages are plain text with a blank line between them."""
+        """Finds the stop tokens. Without a template, messages are plain text with a blank line between them."""
         self.tokenizer = tokenizer
         self.template = template
         self._embedding_rows = embedding_rows
@@ -39,11 +39,11 @@ class Chat:
         return text if text.startswith(self._opening) else self._opening + text
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        """The tokenizer adds nothing: some would append an end-of-text token, after which the model starts anew."""
+        """Tokenises without adding special tokens, since an appended end-of-text would make the model start anew."""
         return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
     def fault_of(self, ids: list[int]) -> str | None:
-        """Why the model could not read them."""
+        """Says why the model could not read these ids, or returns None if it can."""
         if not ids:
             return "the prompt has no token. Check its text and the chat template."
         if (highest := max(ids)) < self._embedding_rows:
@@ -54,13 +54,13 @@ class Chat:
         )
 
     def reply_text(self, ids: list[int], truncated: bool) -> str:
-        """Special tags, such as `</think>`, stay in it. Only the one that stopped it goes."""
+        """Decodes a reply without its stop token. Other special tags, such as `</think>`, stay."""
         has_stop_token = not truncated and (ids[-1] in self._special or ids[-1] in self.stop_ids)
         text = self._decode(ids[:-1] if has_stop_token else ids)
         return text.partition(self.stop_text)[0] if self.stop_text else text
 
     def length_of_turn(self, ids: list[int]) -> int | None:
-        """Where the model has written the text that ends its turn, the number of ids up to the end of that."""
+        """Counts the ids up to the end of the text that ends a turn, or returns None if there is no such text."""
         stop = self.stop_text
         if not stop or stop not in self._decode(ids):
             return None
@@ -70,7 +70,7 @@ class Chat:
         return self._decode(ids[-16:]).rstrip().endswith("<think>")
 
     def between_replies(self, written: list[int], messages: Messages) -> list[int]:
-        """What closes the reply that `written` ends with, holds `messages`, and opens the next reply."""
+        """Returns the ids that close the reply in `written`, hold `messages`, and open the next reply."""
         if self.template:
             added, last = self.template.after_reply(messages), self._decode(written[-1:])
             if self.stop_text and self.stop_text in self._decode(written[-len(self.stop_text.encode()) :]):
@@ -85,7 +85,7 @@ class Chat:
         return ids
 
     def bad_word_ids(self, words: list[str]) -> list[list[int]]:
-        """As vLLM has it: each word, and the same after a space where that takes as many ids."""
+        """Tokenises bad words as vLLM does: each word, and the same after a space where that takes as many ids."""
         runs = []
         for word in words:
             bare, spaced = self.encode([word.lstrip(), f" {word.lstrip()}"])
@@ -94,7 +94,7 @@ class Chat:
 
     @functools.cached_property
     def _opening(self) -> str:
-        """The beginning-of-text token, where the tokenizer puts one before plain text."""
+        """Returns the beginning-of-text token, where the tokenizer puts one before plain text."""
         whole, (bare,) = self.tokenizer.encode("a"), self.encode(["a"])
         return self._decode(whole[: whole.index(bare[0])]) if bare else ""
 

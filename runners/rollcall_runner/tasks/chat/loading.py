@@ -48,7 +48,7 @@ def own_template(settings: RlSettings, project: Path) -> str | None:
 
 @functools.cache
 def load_tokenizer(model: Path) -> Any:
-    """As tokenizer.json describes it. The class that a config names may build another from the same vocabulary."""
+    """Loads the tokenizer that tokenizer.json describes. The class that a config names may build a different one."""
     from transformers import PreTrainedTokenizerFast
 
     if (model / "tokenizer.json").exists():
@@ -90,7 +90,7 @@ def _checked(source: str, place: str) -> str:
 
 
 def _check_variable(name: str, value: Any, source: str, tokenizer: Any) -> None:
-    """Jinja passes over a variable that nothing reads, so a misspelt `enable_thinking` would leave thinking on."""
+    """Refuses a variable that the template ignores, since a misspelt `enable_thinking` would leave thinking on."""
     if name in ("messages", *inspect.signature(tokenizer.apply_chat_template).parameters):
         raise UserError(f"`{name}` is not a variable that `chat-template-kwargs` can set. Remove it.")
     words = set(re.findall(r"\w+", source))
@@ -104,7 +104,7 @@ def _check_variable(name: str, value: Any, source: str, tokenizer: Any) -> None:
 
 
 def _eos_ids(model: Path, tokenizer: Any) -> set[int]:
-    """This is all that rollouts take from generation_config.json."""
+    """Returns the end-of-sequence ids, which are all that rollouts take from generation_config.json."""
     found = [tokenizer.eos_token_id]
     for path in (model / "config.json", model / "generation_config.json"):
         ids = read_config(path).get("eos_token_id") if path.exists() else None

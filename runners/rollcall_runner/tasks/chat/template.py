@@ -18,7 +18,7 @@ _TAG = re.compile(r"[<\[]\S+[>\]]")
 
 
 class TemplateRefuses(Exception):
-    """The cause and its fix, without the place of the messages."""
+    """A template refuses some messages. The text gives the cause and its fix, but not their place."""
 
 
 class ChatTemplate:
@@ -38,7 +38,7 @@ class ChatTemplate:
         return self._render(messages)
 
     def after_reply(self, messages: Messages) -> str:
-        """What closes a reply, holds `messages`, and opens the next reply.
+        """Returns the text that closes a reply, holds `messages`, and opens the next reply.
 
         The template gets a stand-in history, since many rewrite earlier turns, such as by dropping the reasoning.
         """
@@ -48,7 +48,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def end_of_turn(self) -> str:
-        """The text between a reply and the user's next words."""
+        """Returns the text between a reply and the user's next words."""
         try:
             rendered = self._render(_stand_ins(("user", "assistant", "user")))
         except TemplateRefuses:  # it takes only one turn
@@ -57,7 +57,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _scaffolding(self) -> tuple[list[str], str]:
-        """The tokens that the template puts around a user's message, and the text that it ends with."""
+        """Returns the tokens that the template puts around a user's message, and the text that it ends with."""
         try:
             rendered = _THINKING.sub("", self._render(_stand_ins(("user",))))
         except TemplateRefuses:

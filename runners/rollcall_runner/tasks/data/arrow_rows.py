@@ -1,4 +1,4 @@
-"""Rows of Arrow tables, which Parquet files and Hub data sets are read as."""
+"""Reads rows from Arrow tables, which hold Parquet files and Hub data sets."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def arrow_rows(source: str, batches: Iterable[Any]) -> Iterator[Row]:
 
 
 def _with_meant_floats(batch: Any) -> Any:
-    """By way of its shortest digits, a float32 1234.56 stays that, and does not become 1234.56005859375."""
+    """Widens floats by their shortest digits, so that a float32 1234.56 does not become 1234.56005859375."""
     import pyarrow
 
     def replaced(field: Any, new: Any) -> Any:

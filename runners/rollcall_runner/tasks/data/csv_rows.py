@@ -1,4 +1,4 @@
-"""Rows of CSV and TSV files, as spreadsheets, pandas and people write them."""
+"""Reads rows of CSV and TSV files, as spreadsheets, pandas and people write them."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _header(path: Path, line: int, cells: list[str]) -> list[str]:
 
 
 def _records(path: Path, lines: list[str], skipped: int, delimiter: str) -> list[_Record]:
-    """Spaces belong to their cell, as indentation does, unless the file has one after each delimiter."""
+    """Splits lines into cells. Spaces belong to their cell, unless the file has one after each delimiter."""
     body = [line for line in lines[skipped : skipped + 2] if delimiter in line]
     is_padded = any(line.count(delimiter) == line.count(f"{delimiter} ") for line in body)
     reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=is_padded, strict=True)
@@ -74,7 +74,7 @@ def _records(path: Path, lines: list[str], skipped: int, delimiter: str) -> list
 
 
 def _tab_records(path: Path, lines: list[str], skipped: int) -> list[_Record]:
-    """A spreadsheet quotes the cells of a TSV file, but a script that joins cells with tabs does not."""
+    """Splits TSV lines into cells, quoted as a spreadsheet writes them or bare as a script does."""
     unquoted = [(n, line.rstrip("\n").split("\t")) for n, line in enumerate(lines, 1) if n > skipped and line.strip()]
     if len({len(cells) for _, cells in unquoted}) > 1:
         return _records(path, lines, skipped, "\t")

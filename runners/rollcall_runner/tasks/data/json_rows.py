@@ -1,4 +1,4 @@
-"""Rows of JSON: one object after another, an array of them, or a table as pandas writes it, under any suffix."""
+"""Reads rows of JSON under any suffix: one object after another, an array of them, or a table from pandas."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _GAP = re.compile(r"[\s\ufeff]*")
 
 
 class _Unreadable(Exception):
-    """A cause and its fix, which still lack their place."""
+    """A value cannot be read. The message gives the cause and its fix, but not yet the place."""
 
 
 def json_rows(path: Path, wanted_column: str) -> Iterator[Row]:
@@ -39,7 +39,7 @@ def _row(place: str, value: Any) -> Row:
 
 
 def _values(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each value at the top of the file, with its line."""
+    """Yields each value at the top of the file, with its line."""
     text = read_text(path)
     decoder = json.JSONDecoder(parse_float=WrittenFloat, parse_int=_integer, object_pairs_hook=_object)
     position, line = 0, 1
@@ -75,7 +75,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _as_table(whole: dict[str, Any], wanted_column: str, path: Path) -> dict[str, Any] | list[Any]:
-    """The rows of a file that is one object, or that object where it is a row itself."""
+    """Returns the rows of a file that is one object, or that object where it is a row itself."""
     wanted = {column_name(name) for name in (wanted_column, wanted_column.partition(".")[0])}
 
     def is_row(value: Any) -> bool:
@@ -94,7 +94,7 @@ def _as_table(whole: dict[str, Any], wanted_column: str, path: Path) -> dict[str
 
 
 def _by_columns(whole: dict[str, Any]) -> list[dict[str, Any]] | None:
-    """pandas writes each column as an object by row number, and `datasets` as a list."""
+    """Turns columns into rows. pandas writes each column as an object by row number, and `datasets` as a list."""
     columns = [dict(enumerate(cells)) if isinstance(cells, list) else cells for cells in whole.values()]
     if not all(isinstance(cells, dict) and cells.keys() == columns[0].keys() for cells in columns):
         return None

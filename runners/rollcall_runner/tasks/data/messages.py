@@ -1,4 +1,4 @@
-"""A prompt as chat messages, however its file spells them."""
+"""Reads a prompt as chat messages, however its file spells them."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def as_messages(prompt: Any, place: str) -> list[dict[str, Any]]:
 
 
 def _parsed(cell: str, place: str) -> Any:
-    """A CSV cell holds messages as JSON or, where pandas wrote it, as Python or as NumPy prints an array."""
+    """Parses a CSV cell's messages: as JSON or, where pandas wrote them, as Python or as NumPy prints an array."""
     for parse in (json.loads, _python_literal):
         try:
             return parse(cell.strip())

@@ -1,4 +1,4 @@
-"""What the readers of data files share: a row that knows its place, and a file's text."""
+"""Defines what the readers of data files share: a row that knows its place, and a file's text."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Row(NamedTuple):
 
 
 class WrittenFloat(float):
-    """Remembers its digits, since `1.10` is not the text `1.1`."""
+    """A float that remembers its digits keeps `1.10` distinct from the text `1.1`."""
 
     written: str
 
@@ -30,7 +30,7 @@ class WrittenFloat(float):
 
 
 def column_name(name: object) -> str:
-    """Columns match whatever their case and the spaces around them. Joined files have byte-order marks inside."""
+    """Normalises a column's name by case and spaces, and drops the byte-order marks that joined files contain."""
     return str(name).strip().removeprefix("\ufeff").strip('" ').casefold()
 
 

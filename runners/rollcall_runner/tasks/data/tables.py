@@ -22,7 +22,7 @@ READERS: dict[str, Callable[[Path, str], Iterator[Row]]] = {
 
 
 def read_rows(path: Path, wanted_column: str) -> Iterator[Row]:
-    """`wanted_column` tells a CSV file's header from title lines above it, and a JSON row from a whole table."""
+    """Yields a file's rows. `wanted_column` tells a CSV header from title lines, and a JSON row from a table."""
     try:
         yield from READERS[path.suffix.lower()](path, wanted_column)
     except OSError as error:

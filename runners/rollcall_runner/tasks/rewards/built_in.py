@@ -1,4 +1,4 @@
-"""`math` and `exact`, and the right answers that each can read."""
+"""Implements the `math` and `exact` rewards, and checks that each can read the right answers."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def math_reward(reply: Reply, problem: Problem) -> float:
 
 
 def _offers_only(right: str, offers: list[Offer]) -> bool:
-    """Several different answers earn nothing, unless the right answer is the list of them."""
+    """Says whether a reply offers only the right answer. Several earn nothing, unless it is the list of them."""
     if not 0 < len(offers) <= _MOST_OFFERS:
         return False
     if all(any(same_answer(right, reading) for reading in offer) for offer in offers):
@@ -61,7 +61,7 @@ def _math_answers(problem: Problem) -> list[str]:
 
 @functools.lru_cache(maxsize=65536)
 def _final_part(answer: str) -> str:
-    """GSM8K and MATH give a whole solution, with the answer marked in it."""
+    """Extracts the marked answer from a whole solution, as GSM8K and MATH give one."""
     _, hashes, final = answer.rpartition("####" if "####" in answer else "\nA:")
     if not hashes or "\n" in final.strip() or "\\boxed" in final:
         marked = marked_answers(answer)

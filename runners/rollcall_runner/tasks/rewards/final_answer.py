@@ -34,7 +34,7 @@ class Reply:
 
     @property
     def after_thinking(self) -> str | None:
-        """None where the thinking never ends."""
+        """Returns the text after the thinking, or None if the thinking never ends."""
         _, closed, rest = self.text.rpartition("</think>")
         return None if "<think>" in rest or (self.starts_in_thinking and not closed) else rest
 
@@ -49,7 +49,7 @@ class _Mark(NamedTuple):
 
 
 def offered_answers(reply: Reply) -> list[Offer]:
-    """All that the reply marks as its answer; without a mark, its last value, unless it was cut."""
+    """Returns all that a reply marks as its answer; without a mark, its last value, unless it was truncated."""
     if (text := reply.after_thinking) is None:
         return []
     return marked_answers(text, reply.truncated) or ([] if reply.truncated else _unmarked(text))
@@ -98,7 +98,7 @@ def _line_marks(text: str, truncated: bool) -> Iterator[_Mark]:
 
 
 def _stated(statement: str, is_last: bool) -> list[Offer]:
-    """Nothing where the mark turns out to be a heading, with working under it."""
+    """Returns the answers after a mark, or none if the mark is a heading with working under it."""
     bare = statement.strip("* ")
     values = list(_VALUE.finditer(bare))
     if bare and _is_formula(bare) and not (len(values) > 1 and _ALTERNATIVE.search(bare)):
@@ -128,7 +128,7 @@ def _last_values(text: str) -> list[Offer]:
 
 
 def _run_of_alternatives(text: str, values: list[re.Match[str]]) -> list[re.Match[str]]:
-    """The first of `values`, and those that "or", "and" or a list's commas join to it."""
+    """Returns the first of `values`, and those that "or", "and" or a list's commas join to it."""
     run, commas = values[:1], 0
     for value in values[1:]:
         between = text[min(value.end(), run[-1].end()) : max(value.start(), run[-1].start())]

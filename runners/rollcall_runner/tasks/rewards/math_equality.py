@@ -1,4 +1,4 @@
-"""Whether two written answers are the same mathematically. math-verify parses them, and compares all but numbers."""
+"""Decides whether two answers are mathematically equal. math-verify parses them, and compares all but numbers."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def same_answer(right: str, given: str) -> bool:
 
 
 def is_list(answer: str) -> bool:
-    """Whether it holds several values, as the roots `3, 5` do."""
+    """Says whether an answer holds several values, as the roots `3, 5` do."""
     return bool(re.search(r"[,;]|\\pm|\b(?:and|or)\b", _read(answer).formula))
 
 
@@ -63,12 +63,12 @@ def _read(answer: str) -> _Reading:
 
 
 def _is_symbol(unit: str) -> bool:
-    """Words for a unit vary too much to be compared."""
+    """Says whether a unit is a symbol. Words for a unit vary too much to be compared."""
     return bool(re.fullmatch(rf"[mgs]|{_UNIT_SYMBOLS}", unit)) and unit != "hr"
 
 
 def _formulas(reading: _Reading, other: _Reading, is_right: bool) -> list[str]:
-    """What it may mean beside the other: `x = 50\\%` is 50 or 0.5, unless that is an equation or a percentage too."""
+    """Lists an answer's meanings: `x = 50\\%` is 50 or 0.5, unless the other is an equation or a percentage too."""
     formula = reading.formula
     sides = re.split(r"(?<![<>!\\])=|\\approx|≈", formula)
     if len(sides) > 1 and "=" not in other.formula and not is_list(formula):
@@ -118,7 +118,7 @@ def _same_parsed(right: str, given: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _parse(formula: str) -> Any:
-    """math-verify's own removal of units is off, since it takes the `t` of `2t` for one."""
+    """Parses a formula. math-verify's own removal of units is off, since it takes the `t` of `2t` for one."""
     from latex2sympy2_extended import NormalizationConfig
     from math_verify import LatexExtractionConfig, parse
 

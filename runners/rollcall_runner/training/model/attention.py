@@ -1,4 +1,4 @@
-"""Our own attention for Megatron's layers, which take packed sequences only with Transformer Engine."""
+"""Implements attention for Megatron's layers, whose own takes packed sequences only with Transformer Engine."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _States = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # query, key, value: 
 
 @dataclass
 class Packing(PackedSeqParams):
-    """Where each token of a packed micro-batch belongs. Megatron hands it to every attention layer."""
+    """Says where each token of a packed micro-batch belongs. Megatron hands it to every attention layer."""
 
     cos: Any = None  # [tokens, 1, head size], as is sin
     sin: Any = None
@@ -50,7 +50,7 @@ class Packing(PackedSeqParams):
 
 
 class PackedSelfAttention(SelfAttention):
-    """Megatron's weights and projections, around one fused pass for the split, the norms and RoPE."""
+    """Wraps Megatron's weights and projections around one fused pass for the split, the norms and RoPE."""
 
     def forward(self, hidden_states: torch.Tensor, *, packed_seq_params: Packing, **_: Any) -> Any:
         mixed, _bias = self.linear_qkv(hidden_states)
@@ -59,7 +59,7 @@ class PackedSelfAttention(SelfAttention):
         return self.linear_proj(output.reshape(len(output), 1, -1))
 
     def _states(self, mixed: torch.Tensor, packing: Packing) -> _States:
-        """`mixed` holds, for each token and key-value head, its queries, its key and its value."""
+        """Splits `mixed` into queries, keys and values, which it holds for each token and key-value head."""
         norms, (_, _, heads, size) = (self.q_layernorm, self.k_layernorm), mixed.shape
         if not mixed.is_cuda or mixed.dtype == torch.float32:
             return _split_and_rotate(mixed, norms, packing.cos, packing.sin)
@@ -75,7 +75,7 @@ class PackedSelfAttention(SelfAttention):
 
 
 class PackedAttention(torch.nn.Module):
-    """Causal attention, each sequence by itself."""
+    """Computes causal attention within each sequence."""
 
     def __init__(self, **_: Any) -> None:
         super().__init__()
@@ -102,7 +102,7 @@ def _split_and_rotate(mixed: torch.Tensor, norms: tuple[Any, Any], cos: torch.Te
 
 @functools.cache
 def _compiled_split_and_rotate() -> Callable[..., _States]:
-    """For what Megatron's kernel does not take. Late, since importing the compiler takes seconds."""
+    """Compiles the path for what Megatron's kernel does not take. It is lazy, since the import takes seconds."""
     return torch.compile(_split_and_rotate)
 
 

@@ -1,4 +1,4 @@
-"""Megatron's all-to-all dispatch to the experts, with gathers in place of its scatter-adds.
+"""Implements Megatron's all-to-all dispatch to the experts, with gathers in place of its scatter-adds.
 
 Without Transformer Engine it sums a token's experts by atomic additions in bf16: slow, inexact and unrepeatable.
 """
@@ -37,7 +37,7 @@ class _Dispatcher(MoEAlltoAllTokenDispatcher):
         return tokens, self._maybe_dtoh_and_synchronize("before_permutation_2", self.tokens_per_expert), probs
 
     def combine_preprocess(self, outputs: torch.Tensor) -> torch.Tensor:
-        """With one rank, the rows are in the experts' order already."""
+        """Prepares the experts' outputs for combining. With one rank, the rows are in the experts' order already."""
         return super().combine_preprocess(outputs) if self.ep_size > 1 else outputs
 
     def combine_postprocess(self, outputs: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Our own experts and router for Megatron's MoE layer: grouped GEMMs, and routes that an engine can dictate."""
+"""Implements the experts and router of Megatron's MoE layer, with grouped GEMMs and routing replay."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch.nn.functional import grouped_mm, silu
 
 
 class GroupedExperts(torch.nn.Module):
-    """A rank's experts as two stacked weights, so that each projection is one GEMM however many there are."""
+    """Holds a rank's experts as two stacked weights, so that each projection is one GEMM however many there are."""
 
     def __init__(self, count: int, config: Any, pg_collection: Any, **_: Any) -> None:
         super().__init__()
@@ -25,7 +25,7 @@ class GroupedExperts(torch.nn.Module):
             weight.allreduce = config.expert_model_parallel_size == config.tensor_model_parallel_size == 1  # type: ignore[attr-defined]
 
     def forward(self, tokens: torch.Tensor, counts: torch.Tensor, probs: torch.Tensor) -> tuple[torch.Tensor, None]:
-        """`tokens` are sorted by expert, `counts` of them for each."""
+        """Applies the experts to `tokens`, which are sorted by expert, with `counts` of them for each."""
         if not len(tokens):  # the other ranks still wait for this one's gradients
             return tokens * probs[:, None].to(tokens.dtype), None
         ends = counts.cumsum(0).to(tokens.device, torch.int32)
@@ -46,7 +46,7 @@ class GroupedExperts(torch.nn.Module):
 
 
 class ReplayingRouter(TopKRouter):
-    """Routes travel with the micro-batch, so pipelining and recompute need no queue of them, as Megatron's has."""
+    """Replays an engine's routes. They travel with the micro-batch, so pipelining and recompute need no queue."""
 
     def routing(self, logits: torch.Tensor, *, packed_seq_params: Any, **options: Any) -> Any:
         if packed_seq_params.routes is None:

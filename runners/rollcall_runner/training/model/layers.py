@@ -1,4 +1,4 @@
-"""The specs that build Megatron's layers from our modules, and a norm that takes sequence parallelism."""
+"""Defines the specs that build Megatron's layers from our modules, and a norm that takes sequence parallelism."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The Megatron model that a Hugging Face checkpoint describes, and passes through it on Megatron's schedule."""
+"""Builds the Megatron model that a Hugging Face checkpoint describes, and runs it on Megatron's schedule."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Head = Callable[[Any, torch.Tensor, MicroBatch], torch.Tensor]
 
 
 class Policy:
-    """This rank's part of the model. A transformer block is two of its layers: attention, then MLP or experts."""
+    """Holds this rank's part of the model. A transformer block is two of its layers: attention, then MLP or experts."""
 
     def __init__(
         self, folder: Path, device: torch.device, dtype: torch.dtype, groups: ProcessGroupCollection, recompute: bool
@@ -51,11 +51,11 @@ class Policy:
         self.weights.load(folder)
         self._groups = groups
         self._like = torch.empty(0, dtype=dtype, device=device)
-        # transformers' own tables, so that each scaling rule is the checkpoint's. All the families share them.
+        # The RoPE tables are transformers' own, so that each scaling rule is the checkpoint's, in every family.
         self._rope = LlamaRotaryEmbedding(hf_config).to(device)
 
     def forward(self, batch: MicroBatch, head: Head, wrapped: Any = None) -> torch.Tensor:
-        """This stage's part of one pass."""
+        """Runs this pipeline stage's part of one forward pass."""
         return (wrapped or self.module)(
             batch.tokens[None],
             position_ids=None,
@@ -65,7 +65,7 @@ class Policy:
         )
 
     def run(self, batches: list[MicroBatch], head: Head, trained: Any = None) -> list[torch.Tensor]:
-        """The head's output for each batch, on the last stage.
+        """Runs the micro-batches, and returns the head's output for each on the last stage.
 
         Given `trained`, the module in its data-parallel wrapper, the outputs are losses, and the gradient of their
         sum over all replicas is left in its buffers.

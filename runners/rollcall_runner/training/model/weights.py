@@ -1,4 +1,4 @@
-"""Hugging Face's tensors as views of Megatron's parameters: one table serves loading, syncing and export."""
+"""Maps Hugging Face's tensors to views of Megatron's parameters. One table serves loading, syncing and export."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 @dataclass(frozen=True)
 class _Part:
-    """This rank's part of a tensor. A name with {} stands for a stack of experts."""
+    """Describes this rank's shard of a tensor. A name with {} stands for a stack of experts."""
 
     name: str
     view: torch.Tensor
@@ -33,7 +33,10 @@ class _Part:
 
 class WeightMap:
     def __init__(self, model: Any, vocabulary: int) -> None:
-        """`vocabulary` is the checkpoint's. The model's may be padded for tensor parallelism."""
+        """Maps a model's weights.
+
+        `vocabulary` is the checkpoint's; the model's may be padded for tensor parallelism.
+        """
         self._model = model
         self._vocabulary = vocabulary
         self._groups = model.pg_collection
@@ -43,7 +46,7 @@ class WeightMap:
             dist.all_gather_object(self._stages, own, self._groups.pp)
 
     def load(self, folder: Path) -> None:
-        """Each rank reads only its own parts."""
+        """Loads a checkpoint's weights. Each rank reads only its own shards."""
         stored = HfWeights(folder)
         stored.require(dict(shape for stage in self._stages for shape in stage))
         for part in self._parts():
@@ -61,7 +64,7 @@ class WeightMap:
                 part.view.copy_(tensor.reshape(part.view.shape))
 
     def whole_tensors(self, gradients: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
-        """Every tensor on every rank, one at a time. All ranks must read it to the end, in step."""
+        """Yields every tensor whole on every rank, one at a time. All ranks must read to the end, in step."""
         pipeline, like = self._groups.pp, next(self._model.parameters())
         dtype = like.main_grad.dtype if gradients else like.dtype
         for stage, shapes in enumerate(self._stages):
