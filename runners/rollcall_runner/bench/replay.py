@@ -76,7 +76,8 @@ def run_replay(spec: JobSpec, folder: RunFolder, private: Path) -> dict[str, Any
     require_claim(folder)
     write_atomically(folder.requests, "".join(json.dumps(row) + "\n" for row in rows))
     summary, speed = _summary(records), sum(reply.output_tokens for answered in replies for reply in answered) / seconds
-    if not any(reply.output_tokens and reply.text for answered in replies for reply in answered):
+    # A lone stop token counts as output, and tokens that end inside a character give no text.
+    if not any(reply.output_tokens and (reply.text or reply.truncated) for each in replies for reply in each):
         raise JobError("Every reply was empty: no token was written, so nothing was measured. See the engines' logs.")
     return summary | hit_rates(counted, folder.logs / ROUTER_LOG) | {"output_tokens_per_s": speed}
 
