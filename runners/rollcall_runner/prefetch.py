@@ -16,7 +16,7 @@ def main() -> None:
         spec = JobSpec.read(Path(sys.argv[1]))
         fetch_model(spec)
         fetch_draft_model(spec)
-        for source in data_sources(spec.settings) if "data" in spec.settings else ():
+        for source in data_sources(spec.settings):
             if Path(source.path).suffix.lower() not in READERS:  # a file needs no download
                 load_problems(source, Path(spec.project_dir))
     except UserError as error:

@@ -19,8 +19,9 @@ from typing import Any
 from rollcall.fit.limits import unsupported_job
 from rollcall.fit.user_modules import check_environment, check_reward
 from rollcall.spec import JobSpec, UserError
+from rollcall.spec.settings import SettingKey
 from rollcall_runner.bench.script_check import check_script
-from rollcall_runner.bench.sessions import SessionSource, as_sessions, session_prompts
+from rollcall_runner.bench.sessions import as_sessions, session_prompts
 from rollcall_runner.models.files import SMALL_FILES, check_model, local_model
 from rollcall_runner.models.hub import NotAtHand, download_model
 from rollcall_runner.runtime.needs import unmet_needs
@@ -29,26 +30,30 @@ from rollcall_runner.tasks.data.dataset import DataSource, Problem, data_sources
 from rollcall_runner.tasks.prompt_sets import check_answers, check_held_out, check_problems, prompt_sets
 
 # A sweep's jobs mostly differ in other settings than these, and then share one reading of their data and model.
-_TASK_SETTINGS = (
+_TASK_SETTINGS: tuple[SettingKey, ...] = (
     *("data", "eval", "reward", "environment", "chat-template", "chat-template-kwargs", "max-prompt-len"),
     *("stop-token-ids", "rows-per-session", "sessions", "max-response-len"),
+)
+_MODEL_SETTINGS: tuple[SettingKey, ...] = (
+    *("tp", "pp", "ep", "rollout-tp", "routing-replay", "max-prompt-len", "max-response-len", "isl", "osl"),
+    *("dp-attn", "model-revision"),
 )
 _task_complaints: dict[str, str | None] = {}
 
 
 def problems(spec: JobSpec) -> Iterator[str]:
-    settings, project = spec.settings, Path(spec.project_dir)
+    project = Path(spec.project_dir)
     found: list[str | None] = [*unsupported_job(spec)]
-    rewards = dict.fromkeys(filter(None, (settings.get("reward"), settings.get("eval", {}).get("reward"))))
+    rewards = dict.fromkeys(filter(None, (spec.setting("reward"), spec.setting("eval.reward"))))
     modules = [_complaint(check_reward, name, project) for name in rewards]
-    if environment := settings.get("environment"):
-        modules.append(_complaint(check_environment, environment["class"], project))
-    if script := settings.get("script"):
+    if environment := spec.setting("environment.class"):
+        modules.append(_complaint(check_environment, environment, project))
+    if script := spec.setting("script"):
         found.append(_complaint(check_script, script, project))
     else:
         found.append(_complaint(_model, spec))
-    if "data" in settings and not any(modules):
-        task = [spec.scenario, spec.model, spec.model_revision, spec.project_dir, *map(settings.get, _TASK_SETTINGS)]
+    if spec.setting("data") and not any(modules):
+        task = [spec.scenario, spec.model, spec.model_revision, spec.project_dir, *map(spec.setting, _TASK_SETTINGS)]
         if (key := json.dumps(task)) not in _task_complaints:
             _task_complaints[key] = _complaint(_check_task, spec)
         found.append(_task_complaints[key])
@@ -64,17 +69,18 @@ def _complaint(check: Callable[..., Any], *arguments: object) -> str | None:
 
 
 def _check_task(spec: JobSpec) -> None:
-    settings, project = spec.settings, Path(spec.project_dir)
+    project = Path(spec.project_dir)
     if spec.scenario == "rl":
         own_template(spec.rl, project)
-    loaded = [_problems(source, project) for source in data_sources(settings)]
+    loaded = [_problems(source, project) for source in data_sources(spec.settings)]
     if not (sets := [each for each in loaded if each]) or not loaded[0]:
         return
     if spec.scenario == "replay":
-        sessions = as_sessions(sets[0], SessionSource.of(settings))
-        check_answers([turn for session in sessions for turn in session if turn.answer is not None], settings["reward"])
+        settings = spec.replay
+        sessions = as_sessions(sets[0], settings)
+        check_answers([turn for session in sessions for turn in session if turn.answer is not None], settings.reward)
         if model := _model(spec):
-            session_prompts(sessions, model, load_chat(model), settings["max-response-len"])
+            session_prompts(sessions, model, load_chat(model), settings.max_response_len)
         return
     check_problems(sets, spec.rl, project)
     check_held_out(sets, spec.rl)
@@ -84,7 +90,7 @@ def _check_task(spec: JobSpec) -> None:
 
 @functools.lru_cache(maxsize=2)
 def _problems(source: DataSource, project: Path) -> list[Problem] | None:
-    """None where a Hub data set cannot be had from here. Its job may be able to, and judges it as it starts."""
+    """Returns None where a Hub data set cannot be fetched from here. Its job then checks it as it starts."""
     try:
         return load_problems(source, project)
     except NotAtHand:
@@ -95,10 +101,9 @@ _checked_models: dict[str, Path | None] = {}
 
 
 def _model(spec: JobSpec) -> Path | None:
-    """The folder of a model that is sound. Of one on the Hub, the config and the tokenizer are fetched."""
-    shaping = ("tp", "pp", "ep", "rollout-tp", "routing-replay", "max-prompt-len", "max-response-len", "isl", "osl")
+    """Checks the model and returns its folder. For one on the Hub, it fetches the config and the tokenizer."""
     key = json.dumps(
-        [spec.scenario, spec.model, spec.model_revision, spec.project_dir, *map(spec.settings.get, shaping)]
+        [spec.scenario, spec.model, spec.model_revision, spec.project_dir, *map(spec.setting, _MODEL_SETTINGS)]
     )
     if key not in _checked_models:
         folder = local_model(spec)

@@ -15,7 +15,9 @@ def write_row(project, row, lengths="isl: 8, osl: 4", **entry):
 def commands(project, row):
     write_row(project, row, runner="node")
     (spec,) = specs(project)
-    return server_arguments(spec.settings, 12), client_arguments(spec.settings, Path("model"), "url", Path("results"))
+    return server_arguments(spec.fixed_lengths, 12), client_arguments(
+        spec.fixed_lengths, Path("model"), "url", Path("results")
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ from tests.support.models import tiny_tokenizer
 
 from rollcall.evidence.gates import judge_gate
 from rollcall_runner.bench.servers import gpus_of_servers
-from rollcall_runner.bench.sessions import SessionSource, as_sessions
+from rollcall_runner.bench.sessions import as_sessions
 from rollcall_runner.runtime.errors import ChildDied, JobError
-from rollcall_runner.tasks.data.dataset import load_problems
+from rollcall_runner.tasks.data.dataset import data_sources, load_problems
 
 ARMS = ["direct", "cache_aware", "consistent_hash"]
 GATE = {"kind": "paired", "baseline": {"router": "direct"}, "candidate": {"router": ARMS[1:]}}
@@ -91,8 +91,8 @@ def test_each_recorded_reply_is_a_turn_and_only_answers_are_scored(project):
     chat = [{"role": role, "content": role[0]} for role in ("system", "user", "assistant", "user")]
     write_replay(project, {"rows-per-session": 2}, [{"prompt": chat, "answer": "A"}, {"prompt": chat, "answer": "B"}])
     (spec,) = specs(project)
-    source = SessionSource.of(spec.settings)
-    (session,) = as_sessions(load_problems(source.data, Path(spec.project_dir)), source)
+    (source,) = data_sources(spec.settings)
+    (session,) = as_sessions(load_problems(source, Path(spec.project_dir)), spec.replay)
     turns = [("".join(message["content"] for message in turn.messages), turn.answer) for turn in session]
     assert turns == [("su", None), ("suau", "A"), ("suauAu", None), ("suauAuau", "B")]
 

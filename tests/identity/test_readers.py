@@ -80,7 +80,12 @@ def test_a_submission_hides_what_quotes_a_private_input(site, private):
 def test_a_private_launcher_closes_its_copies(project):
     project.write("launch.sh", "export REGISTRY_PASSWORD=made-up")
     (project.root / "launch.sh").chmod(0o700)
-    Snapshot(Store.of_project(project.root), project.root, [Runner("site", "slurm", "launch.sh")], []).take()
+    Snapshot(
+        Store.of_project(project.root),
+        project.root,
+        [Runner("site", {"executor": "slurm", "launcher": "launch.sh"})],
+        [],
+    ).take()
     files = [path for path in (project.root / "runs").rglob("*") if path.is_file() and not path.is_symlink()]
     assert [stat.S_IMODE(path.stat().st_mode) for path in files if path.read_bytes().endswith(b"=made-up")] == [
         0o400

@@ -222,7 +222,9 @@ class World:
         known = {"settings": {"steps": STEPS, "rollout": {"engine": "embedded"}}, "provenance": {"identity": {}}}
         specs = [JobSpec(job.id, job.key, "rl", "org/model", "bf16", "vllm", 0, 1, **known) for job in jobs]
         snapshot = str(ledger.store.snapshots / "code")
-        batch = Batch(Runner("site", "slurm", "none"), 60, specs, {}, str(self.project), snapshot, {})
+        batch = Batch(
+            Runner("site", {"executor": "slurm", "launcher": "none"}), 60, specs, {}, str(self.project), snapshot, {}
+        )
         Submission(ledger, jobs, [batch], RETRIED, ledger.site).queue()
 
     def _retry(self, jobs):

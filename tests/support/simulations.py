@@ -13,6 +13,7 @@ from rollcall.evidence.held_out_gate import held_out_conditions
 from rollcall.evidence.kernel_gate import MIN_GAIN, time_change
 from rollcall.evidence.learning import learned
 from rollcall.evidence.metrics_gate import compared
+from rollcall.spec.settings import GateRequire
 from rollcall.evidence.paired_gate import PairedOutcomes, paired_conditions
 from rollcall.evidence.verdict import BETTER, below
 
@@ -81,7 +82,7 @@ def a_router_wins(trials, gain, correlation=0.5, spread=0.0, accuracy_gain=0.0, 
 
 
 def _passes(requirement, trials):
-    return np.mean([compared(requirement, [*map(tuple, seeds)]).verdict == "pass" for seeds in trials])
+    return np.mean([compared(GateRequire(requirement), [*map(tuple, seeds)]).verdict == "pass" for seeds in trials])
 
 
 def _evaluations(trials, gains, spreads, seeds, problems=660):

@@ -6,12 +6,13 @@ import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterable
+from typing import Literal
 
 from rollcall.checks.context import Context
 from rollcall.checks.finding import Finding
 from rollcall.checks.rules import load_rule
 from rollcall.checks.secrets import hide_secrets
-from rollcall.config.problem import BLOCKING, Problem
+from rollcall.config.problem import BLOCKING, Problem, Severity
 from rollcall.config.project import Project
 
 _WAIVER = re.compile(r"#\s*rollcall:\s*allow\s+(?P<rules>[a-z-]+(?:\s*,\s*[a-z-]+)*)(?P<reason>.*)")
@@ -20,7 +21,7 @@ _COMPARING_RULES = ("changelog", "line-count")  # all that they find is new
 
 
 def run_rules(context: Context, names: Iterable[str]) -> list[Finding]:
-    """Sorted by place, each finding once."""
+    """Returns each finding once, sorted by place."""
     findings = []
     for name in names:
         if context.project.policy.severities.get(name) != "off" or _cannot_run_without(context, name):
@@ -74,7 +75,7 @@ def _cannot_run_without(context: Context, name: str) -> bool:
 
 def _finding(context: Context, name: str, problem: Problem) -> Finding | None:
     rule, place = load_rule(name), problem.place
-    severity = problem.severity or rule.SEVERITY
+    severity: Severity | Literal["off"] = problem.severity or rule.SEVERITY
     if severity == rule.SEVERITY and not (severity == BLOCKING and _cannot_run_without(context, name)):
         severity = context.project.policy.severities.get(name, severity)
     if severity == "off":

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from rollcall.config.problem import BLOCKING, Place
+from rollcall.config.problem import BLOCKING, Place, Severity
 
 
 @dataclass(frozen=True)
 class Finding:
     rule: str
-    severity: str
+    severity: Severity
     place: Place
     message: str
     why: str

@@ -7,11 +7,17 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from rollcall.config.schema import row_schema
+from rollcall.spec.lookup import setting_of
+from rollcall.spec.settings import GateRequireIs, GateSettings, SettingKey
+from rollcall.sweep.axes import Settings, combinations, flatten
+
 MIN_STEPS = 24
 WARM_UP = 5
 FEWEST_SEEDS = 3
-LIMITS = ("at-most", "at-least")
-REPEAT_SETTINGS = ("seed", "repeat")  # runs that differ in these alone repeat one experiment
+LIMITS: tuple[GateRequireIs, ...] = ("at-most", "at-least")
+# Runs that differ in these alone repeat one experiment.
+REPEAT_SETTINGS: tuple[SettingKey, ...] = ("seed", "repeat")
 HELD_OUT, TRAINING = "held-out", "training"
 
 _TIMING = re.compile(r".*(_s|_s_delta|_s_total|/seconds)")
@@ -19,7 +25,9 @@ _OF_THE_MACHINERY = re.compile(
     r"perf/.*|train/(rl_kernel_.*|updates|rollout_logprob_abs_diff)|rollout/(retries|staleness)"
 )
 _SCORES = {"rollout/reward_mean": TRAINING, "eval/reward_mean": HELD_OUT, "eval_initial/reward_mean": HELD_OUT}
-_WITHOUT_EFFECT = ("fixed-samples",)
+_WITHOUT_EFFECT: tuple[SettingKey, ...] = ("fixed-samples",)
+_ROLLOUT_SIZES: tuple[SettingKey, ...] = ("prompts-per-step", "samples-per-prompt")
+_SCORERS: tuple[SettingKey, ...] = ("environment.class", "reward")
 # What changes with a setting, and so belongs to an arm that sets it.
 FOLLOWS = {
     "reward": ("reward code",),
@@ -34,11 +42,22 @@ FOLLOWS = {
 }
 
 
+def arm_settings(gate: GateSettings, kind: str) -> list[Settings]:
+    """Returns the flat settings that pick the baseline's jobs, and then those of each candidate."""
+    return [flatten(arm) for arm in (gate.baseline, *combinations(gate.candidate, row_schema(kind)))]
+
+
+def required_steps(gate: GateSettings) -> tuple[int, int]:
+    """Returns the fewest steps that a run must have, and how many of them are warm-up."""
+    return gate.min_steps or MIN_STEPS, WARM_UP if gate.warm_up is None else gate.warm_up
+
+
 def settings_outside(settings: Mapping[str, Any], arm: Collection[str]) -> dict[str, Any]:
-    """The flat `settings` in which two jobs must agree to be a pair."""
-    sizes = [settings.get(name, 0) for name in ("prompts-per-step", "samples-per-prompt")]
-    is_one_batch = all(type(size) is int for size in sizes) and settings.get("global-batch-size") == math.prod(sizes)
-    follows = is_one_batch and {"prompts-per-step", "samples-per-prompt"} & set(arm)
+    """Returns the flat `settings` in which two jobs must agree to be a pair."""
+    sizes = [setting_of(settings, name) for name in _ROLLOUT_SIZES]
+    batch = setting_of(settings, "global-batch-size")
+    is_one_batch = all(type(size) is int for size in sizes) and batch == math.prod(sizes)
+    follows = is_one_batch and set(_ROLLOUT_SIZES) & set(arm)
     return without(settings, [*arm, "global-batch-size"] if follows else arm)
 
 
@@ -57,22 +76,22 @@ def is_learned(metric: str) -> bool:
     return not (is_timing(metric) or _OF_THE_MACHINERY.fullmatch(metric))
 
 
-def compared_metrics(gate: Mapping[str, Any]) -> list[str]:
-    """Those in which the candidate is held against the baseline, and not against a limit."""
-    if gate["kind"] == "metrics":
-        return [each["metric"] for each in gate.get("require", ()) if each["is"] not in LIMITS]
-    return ["eval/reward_mean" if gate["kind"] == "paired" else "rollout/reward_mean"]
+def compared_metrics(gate: GateSettings) -> list[str]:
+    """Returns the metrics in which the candidate is compared with the baseline, and not with a limit."""
+    if gate.kind == "metrics":
+        return [each.metric for each in gate.require or () if each.is_ not in LIMITS]
+    return ["eval/reward_mean" if gate.kind == "paired" else "rollout/reward_mean"]
 
 
-def compared_scores(gate: Mapping[str, Any]) -> list[str]:
+def compared_scores(gate: GateSettings) -> list[str]:
     return list(dict.fromkeys(_SCORES[metric] for metric in compared_metrics(gate) if metric in _SCORES))
 
 
 def scorer(settings: Mapping[str, Any], scores: str) -> str:
-    """What gives a job's `scores`, from its flat settings. An environment may have a `reward()` of its own."""
-    if scores == HELD_OUT and "eval.reward" in settings:
-        return str(settings["eval.reward"])
-    return " or ".join(str(settings[name]) for name in ("environment.class", "reward") if name in settings) or "none"
+    """Names what gives a job's `scores`, from its flat settings. An environment may have a `reward()` of its own."""
+    if scores == HELD_OUT and (own := setting_of(settings, "eval.reward")):
+        return str(own)
+    return " or ".join(str(settings[name]) for name in _SCORERS if name in settings) or "none"
 
 
 def one_reward_fix(scores: str) -> str:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from rollcall.checks import gate_needs as needs
+from rollcall.spec.lookup import setting_of
+from rollcall.spec.settings import GateSettings
 from rollcall.sweep.axes import Settings
 from rollcall.sweep.select import shown
 from rollcall.wording import plural
@@ -16,13 +18,13 @@ Pairs = Sequence[tuple[Settings, Settings]]  # the baseline's flat settings and 
 class Cause(NamedTuple):
     message: str
     fix: str
-    is_scale: bool = False  # more steps or seeds would mend it, so a trial run may be meant
+    is_scale: bool = False  # more steps or seeds would fix it, so a trial run may be meant
 
 
 def paired(
     baselines: Sequence[Settings], candidates: Sequence[Settings], arm: Sequence[str]
 ) -> tuple[Pairs, Cause | None]:
-    """The jobs that have the same other settings, and why some have no partner."""
+    """Pairs the jobs that have the same other settings, and says why some have no partner."""
     sides = [{_outside(job, arm): job for job in jobs} for jobs in (baselines, candidates)]
     pairs = [(job, sides[1][others]) for others, job in sides[0].items() if others in sides[1]]
     for role, ours, theirs in (("baseline", *sides), ("candidate", *sides[::-1])):
@@ -34,10 +36,10 @@ def paired(
     return pairs, None
 
 
-def causes(gate: Mapping[str, Any], pairs: Pairs, arm: Sequence[str], is_training: bool) -> Iterator[Cause]:
+def causes(gate: GateSettings, pairs: Pairs, arm: Sequence[str], is_training: bool) -> Iterator[Cause]:
     jobs = [job for pair in pairs for job in pair]
-    if gate["kind"] == "kernel" and any(
-        (ours["logp"], theirs["logp"]) != ("native", "fused") for ours, theirs in pairs
+    if gate.kind == "kernel" and any(
+        [setting_of(job, "logp") for job in pair] != ["native", "fused"] for pair in pairs
     ):
         fix = "Make those its arms, or use a gate of `kind: metrics`."
         yield Cause("it judges a candidate with logp=fused against a baseline with logp=native.", fix)
@@ -48,17 +50,17 @@ def causes(gate: Mapping[str, Any], pairs: Pairs, arm: Sequence[str], is_trainin
                 yield Cause(message, needs.one_reward_fix(scores) if is_training else "Give both arms one `reward`.")
     if not is_training:
         return
-    metrics = [each["metric"] for each in gate.get("require", ())]
-    is_on_evaluations = gate["kind"] == "paired" or any(name.startswith(("eval/", "eval_initial/")) for name in metrics)
-    if is_on_evaluations and not all("eval.data.path" in job for job in jobs):
+    metrics = [each.metric for each in gate.require or ()]
+    is_on_evaluations = gate.kind == "paired" or any(name.startswith(("eval/", "eval_initial/")) for name in metrics)
+    if is_on_evaluations and not all(setting_of(job, "eval.data.path") for job in jobs):
         yield Cause("it judges held-out scores, and a job has no `eval.data`.", "Add `eval: { data: { path: … } }`.")
-    warm_up = gate.get("warm-up", needs.WARM_UP)
+    min_steps, warm_up = needs.required_steps(gate)
     if warm_up and (early := next((name for name in metrics if name.startswith("eval_initial/")), None)):
         yield Cause(f"`{early}` is logged only at the first step, which is warm-up.", "Set `warm-up: 0` in the gate.")
-    least, fewest = max(gate.get("min-steps", needs.MIN_STEPS), warm_up + 1), min(job["steps"] for job in jobs)
-    if gate["kind"] != "paired" and fewest < least:
+    least, fewest = max(min_steps, warm_up + 1), min(setting_of(job, "steps") for job in jobs)
+    if gate.kind != "paired" and fewest < least:
         yield Cause(f"it needs {least} steps a job, and one has {fewest}.", f"Set `steps: {least}` or more.", True)
-    if gate["kind"] != "kernel" and any(map(needs.is_learned, needs.compared_metrics(gate))):
+    if gate.kind != "kernel" and any(map(needs.is_learned, needs.compared_metrics(gate))):
         seeds: dict[tuple[str, ...], int] = {}
         for baseline, _ in pairs:
             others = _outside(baseline, [*arm, *needs.REPEAT_SETTINGS])

@@ -21,9 +21,9 @@ from rollcall.cluster.images.preparation import LogWorker, prepare
 from rollcall.cluster.state.store import Store
 from rollcall.registry.resolved import hf_home
 from rollcall.spec import UserError
+from rollcall.spec.lookup import data_paths
 from rollcall.sweep.job import Job
 from rollcall.sweep.select import Selection
-from rollcall.sweep.sources import data_sources
 
 
 def add_commands(subparsers: Any) -> None:
@@ -73,7 +73,7 @@ def _prefetch(project: Path, jobs: list[Job]) -> bool:
     """Whether all went well."""
     log, problems = Store.of_project(project).cache / "import.log", []
     for job in with_distinct_inputs(jobs):
-        inputs = " and ".join([job.spec.model, *data_sources(job.spec.settings).values()])
+        inputs = " and ".join([job.spec.model, *data_paths(job.spec.settings).values()])
         print(f"{inputs}\n  downloading; see {log}", flush=True)
         if problem := prefetch(project, job, LogWorker(log)):
             print(textwrap.indent(f"{job.spec.origin}: {problem}", "  "), file=sys.stderr)

@@ -20,7 +20,7 @@ def with_entry(path: str, content: bytes, keys: Sequence[str], description: Sequ
         cause = (
             f"{before.problems[0].place}: {before.problems[0].message}" if before.problems else f"{path} is no list."
         )
-        raise UserError(f"{cause} Mend that first; nothing was added.")
+        raise UserError(f"{cause} Fix that first; nothing was added.")
     encoding = _encoding_without_mark(content)
     text, plain = content.decode(encoding), decode(content)
     if not before.value:  # `[]` cannot be continued

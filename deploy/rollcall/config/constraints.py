@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from rollcall.config.entry import DATA_SOURCES, INFERENCEX_KINDS, OLD_SPELLING, Entry, Scenario, mappings_at
+from rollcall.config.entry import INFERENCEX_KINDS, OLD_SPELLING, Entry, Scenario, mappings_at
 from rollcall.config.problem import Place, Problem
+from rollcall.spec.settings import DATA_PLACES
 
 
 def master_problems(entries: list[Entry]) -> Iterator[Problem]:
@@ -39,7 +40,7 @@ def _repeated_names(entry: Entry) -> Iterator[Problem]:
 
 
 def _row_with_data(entry: Entry, scenario: Scenario, row: dict[str, Any], place: Place) -> Iterator[Problem]:
-    for setting in DATA_SOURCES:
+    for setting in DATA_PLACES:
         levels = [
             sources
             for mapping in map(scenario.sound, (row, scenario.mapping))

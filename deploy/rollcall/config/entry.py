@@ -12,14 +12,14 @@ from rollcall.config.document import Document
 from rollcall.config.problem import Place
 from rollcall.config.schema import settings_group, source
 from rollcall.config.validation import ValuePath
+from rollcall.spec.settings import EntryKey
 from rollcall.spec.typos import nearest
 
 TEXT_FIELDS = ("image", "model", "model-prefix", "runner", "precision", "framework")
 OLD_SPELLING = "seq-len-configs"
 INFERENCEX_KINDS = ("fixed-seq-len", "agentic-coding")  # their rows list concurrencies
-DATA_SOURCES = (("data",), ("eval", "data"))  # the settings of `rl` that name a file or a Hub data set
 
-# The settings that others are held against. Where one is misspelt or invalid, its row is judged once that is mended.
+# The settings that others are checked against. Where one is misspelt or invalid, its row is judged once that is fixed.
 _LAYOUT = {
     *("gpus", "tp", "pp", "ep", "cp", "rollout-tp", "dcp-size", "pcp-size", "prefill", "decode"),
     *("data", "eval", "cpu-ranks", "conc-list", "conc-start", "conc-end", "dram-utilization", "engines"),
@@ -75,7 +75,7 @@ class Entry:
     def place(self) -> Place:
         return self.document.key_place(self.document.value, self.key)
 
-    def place_of(self, field: str) -> Place:
+    def place_of(self, field: EntryKey) -> Place:
         return self.document.value_place(self.mapping, field) if field in self.mapping else self.place
 
     def with_fields(self, fields: dict[str, str]) -> Entry:
@@ -84,7 +84,7 @@ class Entry:
 
 
 def mappings_at(value: Any, place: tuple[str, ...]) -> list[dict[str, Any]]:
-    """The nested setting at `place`: none if it is not set, and several where an axis is on the way."""
+    """Finds a nested setting as it is written: none if it is not set, and several where an axis is on the way."""
     if isinstance(value, list):
         return [mapping for choice in value for mapping in mappings_at(choice, place)]
     if not place:

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Final, Literal
 
-BLOCKING, WARNING, INFO = "blocking", "warning", "info"
+Severity = Literal["blocking", "warning", "info"]
+BLOCKING: Final[Severity] = "blocking"
+WARNING: Final[Severity] = "warning"
+INFO: Final[Severity] = "info"
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Problem:
     message: str
     fix: str
     replacement: str | None = None  # text to put between the place's columns
-    severity: str | None = None  # where it differs from that of the rule
+    severity: Severity | None = None  # where it differs from that of the rule
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

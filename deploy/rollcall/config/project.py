@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -19,17 +19,9 @@ from rollcall.config.runner import Runner
 from rollcall.config.tree import Tree, WorkTree
 from rollcall.config.validation import ValuePath, validate
 from rollcall.spec import UserError
+from rollcall.spec.settings import PolicySettings
 
 _MASTER_NAME = re.compile(r"[^.].*-master\.ya?ml")
-
-
-@dataclass(frozen=True)
-class Policy:
-    model_prefixes: Sequence[str] = ()
-    registries: Sequence[str] = ()
-    watched_files: Sequence[str] = ()
-    severities: dict[str, str] = field(default_factory=dict)
-    default_branch: str | None = None
 
 
 @dataclass(frozen=True)
@@ -110,7 +102,7 @@ class Project:
     @functools.cached_property
     def runners(self) -> dict[str, Runner]:
         mappings = self.runners_file.sound_items("runners")
-        return {name: Runner.from_mapping(name, mapping) for name, mapping in mappings.items()}
+        return {name: Runner(name, mapping) for name, mapping in mappings.items()}
 
     @functools.cached_property
     def labels(self) -> dict[str, list[str]]:
@@ -118,12 +110,12 @@ class Project:
         return older or self.runners_file.sound_items("labels")
 
     @functools.cached_property
-    def policy(self) -> Policy:
-        return Policy(**{key.replace("-", "_"): value for key, value in self.policy_file.sound_items().items()})
+    def policy(self) -> PolicySettings:
+        return PolicySettings(self.policy_file.sound_items())
 
     @functools.cached_property
     def gpus_per_node(self) -> dict[str, int]:
-        """By runner or label, where it is known. A label has the hardware of the clusters that its machines are in."""
+        """Maps each runner or label to its GPUs, where known. A label has the hardware of its machines' clusters."""
         known = {name: facts["gpus-per-node"] for name, facts in self.runners_file.sound_items("hardware").items()}
         of_machine = {machine: gpus for name, gpus in known.items() for machine in self.labels.get(name, ())}
         for label, machines in self.labels.items():
@@ -146,7 +138,7 @@ class Project:
         return problems
 
     def uses_container(self, entry: Entry) -> bool:
-        """Assumed of a runner that is not defined."""
+        """A runner that is not defined is assumed to use a container."""
         runner = self.runners.get(entry.runner)
         return runner is None or runner.uses_container
 

@@ -35,17 +35,36 @@ def module_text() -> str:
         "Rl": {"properties": declared_settings("rl"), "required": ["data", "gpus", "global-batch-size"]},
         "Replay": {"properties": declared_settings("replay"), "required": ["data", "gpus"]},
         "Serving": {"properties": serving | _CONC, "required": ["conc"]},
+        "FixedLengths": {
+            "properties": declared_settings("fixed-seq-len") | {"conc": {"type": "integer"}},
+            "required": ["isl", "osl", "tp", "conc"],
+        },
         "Gate": master["definitions"]["rl"]["properties"]["gate"],
         "Runner": source("runner"),
         "Policy": source("policy"),
     }
     definitions = [text for name, schema in roots.items() for text in _class(f"{name}Settings", name, schema)]
     keys = [f"{name}Key = {_literal(list(_keys(roots[name])))}" for name in ("Rl", "Replay", "Serving")]
-    return "\n\n".join([_HEADER, *definitions, *keys]) + "\n"
+    keys.append(f"EntryKey = {_literal(list(master['definitions']['entry']['properties']))}")
+    keys.append("SettingKey = Literal[RlKey, ReplayKey, ServingKey]")
+    places = tuple(dict.fromkeys(place for name in ("Rl", "Replay", "Serving") for place in data_places(roots[name])))
+    table = f"DATA_PLACES: tuple[tuple[str, ...], ...] = {places!r}"
+    return "\n\n".join([_HEADER, *definitions, *keys, table]) + "\n"
+
+
+def data_places(schema: Schema, place: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """Yields where the schema has a data source. `*` stands for every item of a list or a mapping."""
+    if schema.get("title") == "A data source":
+        yield place
+    for key, setting in schema.get("properties", {}).items():
+        yield from data_places(setting, (*place, key))
+    for each in (schema.get("items"), schema.get("additionalProperties")):
+        if isinstance(each, dict):
+            yield from data_places(each, (*place, "*"))
 
 
 def _class(name: str, prefix: str, schema: Schema) -> Iterator[str]:
-    """The definitions that the class needs, and then the class."""
+    """Yields the definitions that the class needs, and then the class."""
     lines, nested = [], []
     for key, setting in schema["properties"].items():
         own_name = prefix + key.title().replace("-", "")
@@ -77,6 +96,8 @@ def _annotation(schema: Schema, own_name: str) -> str:
 def _type(name: str, schema: Schema, own_name: str) -> str:
     if name == "array":
         return f"Sequence[{_annotation(schema['items'], own_name)}]"
+    if isinstance(each := schema.get("additionalProperties"), dict) and "enum" in each:
+        return f"Mapping[str, {_literal(each['enum'])}]"
     return _SCALARS.get(name, "Mapping[str, Any]")
 
 

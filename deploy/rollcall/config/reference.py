@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from rollcall.config.schema import Schema, settings_group, source
 
+_SIGNS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤"}
 _HEADER = """# Config reference
 
 Every key of every file. [config.md](config.md) explains how they work together. This page is the output of
@@ -56,8 +57,8 @@ def _value(setting: Schema) -> str:
     types = setting.get("type", "object")
     names = {"array": "list", "object": "mapping", "string": "text"}
     text = " or ".join(names.get(name, name) for name in ([types] if isinstance(types, str) else types))
-    signs = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤"}
-    bounds = ", ".join(
-        f"{sign} {setting[key]}" for key, sign in signs.items() if key in setting and isinstance(types, str)
-    )
-    return f"{text} {bounds}".strip()
+    bounds = [f"{sign} {setting[key]:,}" for key, sign in _SIGNS.items() if key in setting]
+    if "maxItems" in setting:
+        each = setting["items"]
+        bounds += [f"of at most {setting['maxItems']:,}", *([f"each {_value(each)}"] if "maximum" in each else [])]
+    return f"{text} {', '.join(bounds)}".strip()

@@ -1,46 +1,47 @@
-"""A runner of runners.yaml. Its keys are explained in schemas/runner.schema.json."""
+"""A runner of runners.yaml. Its keys and defaults come from schemas/runner.schema.json."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+from rollcall.spec.settings import RunnerSettings
+from rollcall.spec.typed import Typed
 
-@dataclass(frozen=True)
-class Runner:
-    name: str
-    executor: str
-    launcher: str
-    arch: str = "x86_64"
-    gpus_per_node: int = 0
-    gpu_memory_gib: float | None = None
-    cpus_per_node: int | None = None
-    host_memory_gib: float | None = None
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    constraint: str | None = None
-    gres: str = "gpu"
-    time_limit_minutes: int = 240
-    stall_minutes: float = 20
-    max_parallel: int | None = None
-    gpu_hour_budget: float | None = None
-    cache_dir: str | None = None
-    import_partition: str | None = None
-    mounts: tuple[str, ...] = ()
-    env: tuple[str, ...] = ()
-    private_network: bool = True
-    sbatch: Mapping[str, str | int | bool] = field(default_factory=dict, hash=False)
-    monitoring: Mapping[str, Any] = field(default_factory=dict, hash=False)
+_ATTRIBUTES = [name for name in RunnerSettings.__annotations__ if name != "nested"]
+_REQUIRED = {name for name in _ATTRIBUTES if not hasattr(RunnerSettings, name)}
 
-    @classmethod
-    def from_mapping(cls, name: str, mapping: Mapping[str, Any]) -> Runner:
-        """`mapping` has passed the schema."""
-        fields = {key.replace("-", "_"): value for key, value in mapping.items()}
-        fields.update(mounts=tuple(fields.get("mounts", ())), env=tuple(fields.get("env", ())))
-        return cls(name=name, **fields)
+
+class Runner(RunnerSettings):
+    """Its `mapping` holds only what differs from the defaults, as runners.yaml would have it."""
+
+    def __init__(self, name: str, mapping: Mapping[str, Any]) -> None:
+        """`mapping` has passed the schema, or is a stored batch's, which may have keys of another release."""
+        given = {key.replace("-", "_"): _plain(value) for key, value in mapping.items()}
+        if missing := _REQUIRED - given.keys():
+            raise TypeError(f"the runner lacks `{min(missing)}`")
+        changed = [key for key in _ATTRIBUTES if key in given and given[key] != _default(key)]
+        super().__init__({key.replace("_", "-"): given[key] for key in changed})
+        self.name = name
 
     @property
     def uses_container(self) -> bool:
         return self.launcher != "none"
+
+    def stored(self) -> dict[str, Any]:
+        """A batch stores the defaults too, so that it keeps them when a later release changes one."""
+        return {"name": self.name} | {key: _plain(getattr(self, key)) for key in _ATTRIBUTES}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Runner) and (self.name, self.mapping) == (other.name, other.mapping)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+def _default(attribute: str) -> Any:
+    return _plain(getattr(RunnerSettings, attribute, None))
+
+
+def _plain(value: Any) -> Any:
+    return value.mapping if isinstance(value, Typed) else tuple(value) if isinstance(value, list) else value

@@ -40,6 +40,14 @@ def declared_settings(kind: str, multinode: bool = False) -> dict[str, Schema]:
 
 
 @functools.cache
+def row_schema(kind: str) -> Schema:
+    """Describes one value of each setting that a scenario of this kind, or one of its rows, may give."""
+    groups = source("master")["definitions"].get(f"{kind}-row", {}).get("x-settings", ())
+    settings = {key: schema for group in groups for key, schema in settings_group(group)["properties"].items()}
+    return {"type": "object", "properties": settings}
+
+
+@functools.cache
 def file_schema(kind: str) -> Schema:
     groups: dict[str, Schema] = {}
     schema = dict(_composed(source(kind), groups))

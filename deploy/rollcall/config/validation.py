@@ -1,4 +1,4 @@
-"""Holds a document to its schema, and words each failure for the person who wrote the file."""
+"""Validates a document against its schema, and explains each failure for the person who wrote the file."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def validate(document: Document, kind: str) -> list[tuple[ValuePath, Problem]]:
     if validator.is_valid(document.value):
         return []
     failures = [_Failure(document, file_schema(kind), error) for error in validator.iter_errors(document.value)]
-    if sum(failure.mend() for failure in failures):
+    if sum(failure.coerce_in_place() for failure in failures):
         failures = [_Failure(document, file_schema(kind), error) for error in validator.iter_errors(document.value)]
     # A misspelt key is also a missing one, and a value of the wrong type fails whatever else is asked of it.
     misspelt = {failure.path: set(failure.near_keys().values()) for failure in failures if failure.near_keys()}
@@ -96,13 +96,14 @@ class _Failure:
         written = self.document.written(self.parent, self.path[-1]) if self.path else str(self.value)
         return f"`{written[:60]}`"
 
-    def mend(self) -> bool:
+    def coerce_in_place(self) -> bool:
+        """Gives a scalar its schema's type, and says whether that was possible."""
         if self.keyword != "type" or not self.path:
             return False
-        mended = coerce(self.value, self.document.written(self.parent, self.path[-1]), self.types)
-        if mended is not None:
-            self.parent[self.path[-1]] = mended
-        return mended is not None
+        coerced = coerce(self.value, self.document.written(self.parent, self.path[-1]), self.types)
+        if coerced is not None:
+            self.parent[self.path[-1]] = coerced
+        return coerced is not None
 
     def unknown_keys(self) -> list[str]:
         return list(self.error.kind.unexpected) if self.keyword == "additionalProperties" else []
@@ -113,7 +114,7 @@ class _Failure:
         return {key: near for key, near in guesses.items() if near}
 
     def follows_from(self, meant_keys: set[str]) -> bool:
-        """Whether spelling those keys rightly would mend this failure too."""
+        """Whether spelling those keys rightly would fix this failure too."""
         return self.keyword in _COMBINATIONS and any(
             f'"{key}"' in (self.error.message if self.keyword == "required" else json.dumps(self.schema[self.keyword]))
             for key in meant_keys
@@ -141,7 +142,7 @@ class _Failure:
 
     def problem(self) -> Problem:
         keyword, rule = self.keyword, self.schema[self.keyword]
-        if "errorMessage" in self.schema and keyword != "type":
+        if "errorMessage" in self.schema and keyword not in ("type", "maximum"):
             message, _, fix = self.schema["errorMessage"].partition(". ")
             return Problem(self.place, f"{message}.", fix)
         if keyword == "required":
@@ -161,6 +162,9 @@ class _Failure:
         if keyword in _BOUNDS:
             message = f"{self.name} is {self.shown}, but must be {_BOUNDS[keyword]} {rule}."
             return Problem(self.place, message, f"Use a value {_BOUNDS[keyword]} {rule}.")
+        if keyword == "maxItems":
+            message = f"{self.name} has {len(self.value):,} items, but may have at most {rule:,}."
+            return Problem(self.place, message, "Shorten the list.")
         if keyword in ("minItems", "minLength", "minProperties"):
             return Problem(self.place, f"{self.name} is empty.", "Fill it in.")
         if keyword == "pattern":

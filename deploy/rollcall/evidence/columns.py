@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rollcall.evidence.objects import MEND, NEWEST_VERSION, complete_lines, read_rows
+from rollcall.evidence.objects import FIX_DAMAGE, NEWEST_VERSION, complete_lines, read_rows
 from rollcall.spec import UserError
 
 Column = np.ma.MaskedArray  # masked where a line lacks the metric; a NaN that was written stays a NaN
@@ -28,7 +28,7 @@ def read_columns(path: Path, names: tuple[str, ...]) -> dict[str, Column]:
         values = np.array(cells, dtype=float).reshape(-1, len(names))
         missing = np.array([[cell is None for cell in row] for row in cells], dtype=bool).reshape(values.shape)
     if (unnumbered := np.flatnonzero(~np.isfinite(values[:, 0]))).size:
-        raise UserError(f"{path}:{unnumbered[0] + 1}: the line has no `step`. {MEND}")
+        raise UserError(f"{path}:{unnumbered[0] + 1}: the line has no `step`. {FIX_DAMAGE}")
     if (newer := np.flatnonzero(values[:, 1] > NEWEST_VERSION)).size:
         raise UserError(f"{path}:{newer[0] + 1}: its format is newer than this Rollcall. Upgrade it.")
     return {name: np.ma.MaskedArray(values[:, index], missing[:, index]) for index, name in enumerate(names)}
@@ -38,7 +38,7 @@ def _number(row: dict[str, Any], name: str, path: Path, line: int) -> float | No
     value = row.get(name)
     if value is None or isinstance(value, float) or (type(value) is int and abs(value) < 1e300):
         return value
-    raise UserError(f"{path}:{line}: `{name}` is {str(value)[:40]!r}, not a number. {MEND}")
+    raise UserError(f"{path}:{line}: `{name}` is {str(value)[:40]!r}, not a number. {FIX_DAMAGE}")
 
 
 @functools.cache

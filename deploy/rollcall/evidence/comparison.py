@@ -11,6 +11,7 @@ from rollcall.evidence.gates import judge_arms
 from rollcall.evidence.run import Run, described
 from rollcall.evidence.verdict import GateReport
 from rollcall.spec import UserError
+from rollcall.spec.settings import GateSettings
 from rollcall.sweep.axes import flatten
 
 
@@ -23,15 +24,15 @@ def compare(arms: Sequence[Sequence[Run]], options: Mapping[str, Any], varied: S
     arm = list(varied) or [name for side in ("baseline", "candidate") for name in flatten(own.get(side, {}))]
     arm = arm or (["logp"] if options.get("kind") == "kernel" else _only_difference(arms))
     is_kernel_pair = arm == ["logp"] and arms[1][0].folder.fixed_samples.exists()
-    gate = {"kind": "kernel" if is_kernel_pair else "paired", **own, **options}
-    if gate["kind"] == "metrics" and not gate.get("require"):
+    gate = GateSettings({"kind": "kernel" if is_kernel_pair else "paired", **own, **options})
+    if gate.kind == "metrics" and not gate.require:
         raise UserError("a gate on metrics needs a requirement. Add one, such as --require 'perf/step_s lower 5%'.")
     named = [(_name(runs[0], arm), runs) for runs in arms]
     return judge_arms(gate, named[0], named[1:], arm)
 
 
 def _own_gate(arms: Sequence[Sequence[Run]], options: Mapping[str, Any]) -> dict[str, Any]:
-    """The gate that the jobs were submitted with, if these are its arms and no other kind is asked for."""
+    """Returns the gate that the jobs were submitted with, if these are its arms and no other kind is asked for."""
     if not (gate := arms[1][0].gate):
         return {}
     sides = ["baseline", *["candidate"] * (len(arms) - 1)]
@@ -42,7 +43,7 @@ def _own_gate(arms: Sequence[Sequence[Run]], options: Mapping[str, Any]) -> dict
 
 
 def _only_difference(arms: Sequence[Sequence[Run]]) -> list[str]:
-    """Nothing where there are several: the runs are then refused, with each difference named."""
+    """Returns nothing where there are several: the runs are then refused, with each difference named."""
     names = {name for runs in arms[1:] for name in differing_settings(arms[0][0], runs[0])}
     if len(arms[0]) > 1:
         names -= set(REPEAT_SETTINGS)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollcall.evidence.objects import MEND, read_rows
+from rollcall.evidence.objects import FIX_DAMAGE, read_rows
 from rollcall.evidence.run import Run
 from rollcall.spec import UserError
 
@@ -41,10 +41,10 @@ def evaluation_files(run: Run) -> dict[int, Path]:
 
 
 def read_evaluation(run: Run, path: Path) -> Evaluation:
-    samples = [_sample(row, run.settings.get("data.system-prompt"), f"{path}:{line}") for line, row in read_rows(path)]
+    samples = [_sample(row, run.spec.setting("data.system-prompt"), f"{path}:{line}") for line, row in read_rows(path)]
     run.check_intact(path)
     if not samples:
-        raise UserError(f"{path}: it holds no sample. {MEND}")
+        raise UserError(f"{path}: it holds no sample. {FIX_DAMAGE}")
     problems, scores = zip(*samples, strict=True)
     return Evaluation(np.array(problems, dtype=np.int64), np.array(scores, dtype=float))
 
@@ -67,7 +67,7 @@ def _sample(row: dict[str, Any], system_prompt: Any, place: str) -> tuple[int, f
         score = math.nan if row.get("failure") else row["reward"]
         is_scored = type(score) in (int, float) and abs(score) < 1e150
     except (KeyError, TypeError) as error:
-        raise UserError(f"{place}: this is no sample ({error!r}). {MEND}") from error
+        raise UserError(f"{place}: this is no sample ({error!r}). {FIX_DAMAGE}") from error
     if not is_scored and not row.get("failure"):
-        raise UserError(f"{place}: the sample has neither a finite `reward` nor a `failure`. {MEND}")
+        raise UserError(f"{place}: the sample has neither a finite `reward` nor a `failure`. {FIX_DAMAGE}")
     return int.from_bytes(digest[:8], "big", signed=True), score

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from rollcall.evidence.evaluations import evaluation_files, read_evaluation
 from rollcall.evidence.rescoring import samples_per_step
 from rollcall.evidence.run import Run
 from rollcall.evidence.verdict import INCONCLUSIVE, PASS, Condition
+from rollcall.spec.settings import GateSettings
 
 MOST_FAILED = 0.05
 
@@ -28,7 +29,7 @@ def failed_in_training(run: Run) -> Failed:
 
 
 def failed_in_evaluations(run: Run, every: bool = False) -> Failed:
-    """In the last one, or in `every` one. A file is not read where the metrics say that all of it was scored."""
+    """Counts in the last evaluation, or in `every` one. A file is not read if the metrics show no failure in it."""
     files, count, size = evaluation_files(run), 0, 0
     judged = sorted(files) if every else sorted(files)[-1:]
     for done in judged:
@@ -39,9 +40,9 @@ def failed_in_evaluations(run: Run, every: bool = False) -> Failed:
     return Failed(count, size * len(judged))
 
 
-def failed_samples(pairs: Sequence[Pair], gate: Mapping[str, Any]) -> Iterator[Condition]:
+def failed_samples(pairs: Sequence[Pair], gate: GateSettings) -> Iterator[Condition]:
     """Training counts for every gate: a model that was denied its rewards has not had its chance to learn."""
-    every = any(each["metric"].startswith("eval") for each in gate.get("require", ()))
+    every = any(each.metric.startswith("eval") for each in gate.require or ())
     runs = [(role, run) for pair in pairs for role, run in pair._asdict().items()]
     found = {
         "training": [failed_in_training(run) for _, run in runs],

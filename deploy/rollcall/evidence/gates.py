@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollcall.checks.gate_needs import FEWEST_SEEDS, REPEAT_SETTINGS, compared_scores
+from rollcall.checks.gate_needs import FEWEST_SEEDS, REPEAT_SETTINGS, arm_settings, compared_scores
 from rollcall.evidence.arms import Experiment, Pair, experiments, unreadable
 from rollcall.evidence.evaluations import last_evaluation
 from rollcall.evidence.failed_samples import failed_samples
@@ -21,14 +21,16 @@ from rollcall.evidence.paired_gate import PairedOutcomes, paired_conditions
 from rollcall.evidence.run import Run, described
 from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, PASS, Comparison, Condition, GateReport
 from rollcall.spec import UserError
-from rollcall.sweep.axes import combinations, flatten
+from rollcall.spec.settings import GateSettings
+from rollcall.sweep.axes import flatten
 
 Arm = tuple[str, Sequence[Run]]  # its name, and its runs
 Judge = Callable[[list[Pair]], Iterable[Condition]]
 
 
-def judge_gate(gate: Mapping[str, Any], folders: Sequence[Path]) -> GateReport:
-    """`gate` is a scenario's, and `folders` are its jobs'. What is missing or damaged makes it inconclusive."""
+def judge_gate(rule: Mapping[str, Any], folders: Sequence[Path]) -> GateReport:
+    """`rule` is a scenario's gate, and `folders` are its jobs'. What is missing or damaged makes it inconclusive."""
+    gate = GateSettings(rule)
     try:
         runs = [Run(folder) for folder in folders]
     except (UserError, OSError) as error:
@@ -36,18 +38,17 @@ def judge_gate(gate: Mapping[str, Any], folders: Sequence[Path]) -> GateReport:
     return judge_runs(gate, runs)
 
 
-def judge_runs(gate: Mapping[str, Any], runs: Sequence[Run], absent: Sequence[str] = ()) -> GateReport:
+def judge_runs(gate: GateSettings, runs: Sequence[Run], absent: Sequence[str] = ()) -> GateReport:
     """`absent` names the scenario's jobs that have no folder to read."""
     if absent:
         return _not_judged(gate, f"job {absent[0]} has not started, or its folder is damaged")
-    picks = [flatten(pick) for pick in (gate["baseline"], *combinations(gate["candidate"]))]
+    picks = arm_settings(gate, runs[0].spec.scenario if runs else "rl")
     baseline, *candidates = ((described(pick), [run for run in runs if run.has(pick)]) for pick in picks)
     return judge_arms(gate, baseline, candidates, {name for pick in picks for name in pick})
 
 
-def judge_arms(gate: Mapping[str, Any], baseline: Arm, candidates: Sequence[Arm], arm: Collection[str]) -> GateReport:
+def judge_arms(gate: GateSettings, baseline: Arm, candidates: Sequence[Arm], arm: Collection[str]) -> GateReport:
     """`arm` names the settings in which the runs may differ. It passes only if every comparison does."""
-    gate = {**gate, "min-gain": fraction(gate.get("min-gain", MIN_GAIN))}
     titled = [
         (_joined(name if len(candidates) > 1 else "", experiment.title), experiment)
         for name, runs in candidates
@@ -56,16 +57,17 @@ def judge_arms(gate: Mapping[str, Any], baseline: Arm, candidates: Sequence[Arm]
     judge = _judge(gate, [experiment for _, experiment in titled])
     comparisons = [each for title, experiment in titled for each in _comparisons(gate, title, experiment, judge)]
     hide = Hider(run for _, runs in (baseline, *candidates) for run in runs)
-    return hide(GateReport(gate["kind"], baseline[0], ", ".join(name for name, _ in candidates), comparisons))
+    return hide(GateReport(gate.kind, baseline[0], ", ".join(name for name, _ in candidates), comparisons))
 
 
-def _judge(gate: Mapping[str, Any], every: list[Experiment]) -> Judge:
+def _judge(gate: GateSettings, every: list[Experiment]) -> Judge:
     """Those that cannot be judged keep their share of the risk, so that a damaged job changes no other's verdict."""
-    if gate["kind"] == "metrics":
+    min_gain = fraction(gate.min_gain or MIN_GAIN)
+    if gate.kind == "metrics":
         return lambda pairs: metrics_conditions(pairs, gate)
-    if gate["kind"] == "kernel":
+    if gate.kind == "kernel":
         total = sum(len(experiment.pairs) for experiment in every)
-        return lambda pairs: kernel_conditions(pairs[0], gate["min-gain"], total)
+        return lambda pairs: kernel_conditions(pairs[0], min_gain, total)
     outcomes, tests = functools.cache(PairedOutcomes.of), []
     for experiment in every:
         with contextlib.suppress(UserError, OSError):  # its own comparison tells of it
@@ -75,7 +77,7 @@ def _judge(gate: Mapping[str, Any], every: list[Experiment]) -> Judge:
     def paired(pairs: list[Pair]) -> Iterable[Condition]:
         if pairs[0].baseline.spec.scenario == "rl":
             return _held_out(pairs, len(every))
-        return paired_conditions(outcomes(tuple(pairs)), total, gate["min-gain"])
+        return paired_conditions(outcomes(tuple(pairs)), total, min_gain)
 
     return paired
 
@@ -88,11 +90,11 @@ def _held_out(pairs: list[Pair], tests: int) -> Iterable[Condition]:
     return held_out_conditions(seeds, tests)
 
 
-def _comparisons(gate: Mapping[str, Any], title: str, experiment: Experiment, judge: Judge) -> Iterator[Comparison]:
+def _comparisons(gate: GateSettings, title: str, experiment: Experiment, judge: Judge) -> Iterator[Comparison]:
     if experiment.obstacles:
         yield Comparison(title, experiment.jobs, experiment.obstacles)
         return
-    together = gate["kind"] == "paired" or (gate["kind"] == "metrics" and len(experiment.pairs) >= FEWEST_SEEDS)
+    together = gate.kind == "paired" or (gate.kind == "metrics" and len(experiment.pairs) >= FEWEST_SEEDS)
     for pairs in [experiment.pairs] if together else [[pair] for pair in experiment.pairs]:
         settings = pairs[0].candidate.settings if len(pairs) < len(experiment.pairs) else {}
         repeat = described({name: settings[name] for name in REPEAT_SETTINGS if name in settings})
@@ -121,9 +123,9 @@ def _if_current(pairs: list[Pair], conditions: list[Condition]) -> list[Conditio
     return outdated + [replace(each, verdict=INCONCLUSIVE) if each.verdict == FAIL else each for each in conditions]
 
 
-def _not_judged(gate: Mapping[str, Any], cause: object) -> GateReport:
-    baseline, candidate = (described(flatten(gate[arm])) for arm in ("baseline", "candidate"))
-    return GateReport(gate["kind"], baseline, candidate, [Comparison("", [], [unreadable(cause)])])
+def _not_judged(gate: GateSettings, cause: object) -> GateReport:
+    baseline, candidate = (described(flatten(arm)) for arm in (gate.baseline, gate.candidate))
+    return GateReport(gate.kind, baseline, candidate, [Comparison("", [], [unreadable(cause)])])
 
 
 def _joined(*words: str) -> str:

@@ -71,7 +71,7 @@ class _FixedSamples:
 
 def kernel_conditions(pair: Pair, min_gain: float, pairs: int) -> Iterator[Condition]:
     """`pairs` is how many the gate judges. Each is one more chance of a false alarm, so they share the risk."""
-    paths = [run.settings.get("logp") for run in pair]
+    paths = [run.spec.setting("logp") for run in pair]
     if paths != ["native", "fused"]:
         figures = f"the baseline has logp={paths[0]} and the candidate logp={paths[1]}"
         yield Condition("arms", INCONCLUSIVE, figures, "the baseline is native and the candidate fused")
@@ -180,7 +180,7 @@ def _training(steps: Steps, fixed: _FixedSamples, alpha: float) -> Iterator[Cond
 
 
 def time_change(native: Sequence[float], fused: Sequence[float]) -> Interval:
-    """Relative, from timings that were taken in turns."""
+    """The change is relative, and comes from interleaved timings."""
     return Interval(*np.expm1(drifting_mean(np.log(fused) - np.log(native), trim=TRIMMED_TIMINGS)).tolist())
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rollcall.checks.gate_needs import LIMITS, MIN_STEPS, WARM_UP, is_learned, is_timing
+from rollcall.checks.gate_needs import LIMITS, is_learned, is_timing, required_steps
 from rollcall.evidence.arms import Pair
 from rollcall.evidence.evaluations import evaluation_files, read_evaluation, together
 from rollcall.evidence.figures import amount, change
@@ -18,24 +17,25 @@ from rollcall.evidence.intervals import FEWEST_VALUES, RUN_TO_RUN, Interval, dri
 from rollcall.evidence.run import EVAL
 from rollcall.evidence.steps import Steps, means, too_few
 from rollcall.evidence.verdict import INCONCLUSIVE, PASS, Condition, below, holds, mirrored
+from rollcall.spec.settings import GateRequire, GateSettings
 
 Series = list[tuple[np.ndarray, np.ndarray]]  # for each seed, the baseline's and the candidate's values
 
 
-def metrics_conditions(pairs: Sequence[Pair], gate: Mapping[str, Any]) -> Iterator[Condition]:
+def metrics_conditions(pairs: Sequence[Pair], gate: GateSettings) -> Iterator[Condition]:
     """One pair is judged over its steps. Several, which differ in their seed, are judged over their means."""
-    every = [Steps(pair, gate.get("min-steps", MIN_STEPS), gate.get("warm-up", WARM_UP)) for pair in pairs]
-    names = [requirement["metric"] for requirement in gate["require"]]
+    every = [Steps(pair, *required_steps(gate)) for pair in pairs]
+    names = [requirement.metric for requirement in gate.require or ()]
     checks = [[steps.enough(), steps.finite(names)] for steps in every]
     shown = next((its for its in checks if any(check.verdict != PASS for check in its)), checks[0])
     yield from shown
     if all(check.verdict == PASS for check in shown):
-        for requirement in gate["require"]:
-            series = [steps.judged(requirement["metric"]) for steps in every]
-            if requirement["is"] in LIMITS:
+        for requirement in gate.require or ():
+            series = [steps.judged(requirement.metric) for steps in every]
+            if requirement.is_ in LIMITS:
                 yield _limit(requirement, series)
             else:
-                yield compared(requirement, series, _by_problem(every) if requirement["metric"] == EVAL else None)
+                yield compared(requirement, series, _by_problem(every) if requirement.metric == EVAL else None)
 
 
 def fraction(value: float | str) -> float:
@@ -43,9 +43,9 @@ def fraction(value: float | str) -> float:
     return float(value[:-1]) / 100 if isinstance(value, str) else value
 
 
-def _limit(requirement: Mapping[str, Any], series: Series) -> Condition:
-    metric, limit, is_ceiling = requirement["metric"], requirement["limit"], requirement["is"] == "at-most"
-    name = f"{metric} {requirement['is'].replace('-', ' ')} {limit:g}"
+def _limit(requirement: GateRequire, series: Series) -> Condition:
+    metric, limit, is_ceiling = requirement.metric, requirement.limit or 0, requirement.is_ == "at-most"
+    name = f"{metric} {requirement.is_.replace('-', ' ')} {limit:g}"
     rule = "in the candidate, at every step after the warm-up"
     values = np.concatenate([candidate for _, candidate in series])
     if not values.size:
@@ -68,8 +68,8 @@ def _by_problem(every: list[Steps]) -> HeldOut | None:
     return scores if scores.paired.any(1).all() else None
 
 
-def compared(requirement: Mapping[str, Any], series: Series, held_out: HeldOut | None = None) -> Condition:
-    metric, wanted, by = requirement["metric"], requirement["is"], requirement.get("by", 0)
+def compared(requirement: GateRequire, series: Series, held_out: HeldOut | None = None) -> Condition:
+    metric, wanted, by = requirement.metric, requirement.is_, requirement.by or 0
     name = f"{metric} {wanted.replace('-', ' ')}" + (f" by more than {by}" if by else "")
     relative, over_seeds = isinstance(by, str), len(series) > 1
     rule = f"the whole 95% interval of the difference, over {f'{len(series)} seeds' if over_seeds else 'steps'}"

@@ -11,7 +11,9 @@ from rollcall.spec import UserError
 
 T = TypeVar("T")
 NEWEST_VERSION = 1
-MEND = "Restore the file, or move the job's folder away, which keeps its trained model, and `rollcall retry` the job."
+FIX_DAMAGE = (
+    "Restore the file, or move the job's folder away, which keeps its trained model, and `rollcall retry` the job."
+)
 
 
 def read_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -34,16 +36,16 @@ def typed(fields: dict[str, Any], kind: type[T], place: str) -> T:
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
-        raise UserError(f"{place}: {error}. {MEND}") from error
+        raise UserError(f"{place}: {error}. {FIX_DAMAGE}") from error
 
 
 def _object(content: bytes, place: str, newest: int) -> dict[str, Any]:
     try:
         fields = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{place}: this is not JSON ({error}). {MEND}") from error
+        raise UserError(f"{place}: this is not JSON ({error}). {FIX_DAMAGE}") from error
     if not isinstance(fields, dict) or not isinstance(fields.get("version", 0), int):
-        raise UserError(f"{place}: this is no record of Rollcall's. {MEND}")
+        raise UserError(f"{place}: this is no record of Rollcall's. {FIX_DAMAGE}")
     if fields.get("version", 0) > newest:
         raise UserError(f"{place}: format version {fields['version']} is newer than this Rollcall. Upgrade it.")
     return fields

@@ -12,16 +12,16 @@ from rollcall.checks.secrets import hide_secrets, secret_spans
 from rollcall.config.git import Git
 from rollcall.config.runner import Runner
 from rollcall.spec import JobSpec
-from rollcall.sweep.sources import data_sources
+from rollcall.spec.lookup import data_paths
 
 
 def with_origin(spec: JobSpec, project: Path, runner: Runner) -> JobSpec:
     """Call it before the spec's paths are turned to the snapshot."""
-    paths = {"model": spec.model} | {".".join(place): path for place, path in data_sources(spec.settings).items()}
+    paths = {"model": spec.model} | {".".join(place): path for place, path in data_paths(spec.settings).items()}
     origin: dict[str, Any] = {"git": git_state(project), "submitted_with": command_line(), "paths": paths}
-    origin["runner"] = _as_configured(runner)
+    origin["runner"] = dict(runner.mapping)  # `env` holds names of variables, never their values
     origin["withheld"] = [name for name in spec.provenance.get("files", ()) if _holds_secret(project / name)]
-    monitoring = {"listen": "loopback" if runner.executor == "local" else "none", **runner.monitoring}
+    monitoring = {"listen": "loopback" if runner.executor == "local" else "none", **runner.monitoring.mapping}
     return dataclasses.replace(spec, provenance=spec.provenance | origin, monitoring=monitoring)
 
 
@@ -44,10 +44,3 @@ def command_line() -> list[str]:
 def _holds_secret(file: Path) -> bool:
     """Of a reward's code, which a bundle would otherwise hold a copy of."""
     return file.suffix == ".py" and any(secret_spans(file.read_text(encoding="utf-8", errors="replace")))
-
-
-@functools.cache
-def _as_configured(runner: Runner) -> dict[str, Any]:
-    """As runners.yaml would have it. `env` holds names of variables, never their values."""
-    plain = vars(Runner(runner.name, "", ""))
-    return {name.replace("_", "-"): value for name, value in vars(runner).items() if value != plain[name]}

@@ -10,11 +10,12 @@ import numpy as np
 
 from rollcall.evidence.columns import Column
 from rollcall.evidence.objects import read_rows
+from rollcall.spec.lookup import setting_of
 
 
 def samples_per_step(settings: Mapping[str, Any]) -> int:
-    """0 where the settings do not tell."""
-    prompts, samples = settings.get("prompts-per-step"), settings.get("samples-per-prompt")
+    """Returns 0 where the settings do not tell."""
+    prompts, samples = setting_of(settings, "prompts-per-step"), setting_of(settings, "samples-per-prompt")
     return prompts * samples if isinstance(prompts, int) and isinstance(samples, int) and prompts < 2**31 else 0
 
 
@@ -28,7 +29,7 @@ def counted_as_zero(samples: Path) -> bool:
 
 def training_means(means: Column, failed: np.ndarray, settings: Mapping[str, Any]) -> Column:
     """With `resample-tied` the count covers draws that the mean does not, so such a step's mean is unknown."""
-    samples = 0 if settings.get("resample-tied") else samples_per_step(settings)
+    samples = 0 if setting_of(settings, "resample-tied") else samples_per_step(settings)
     with np.errstate(all="ignore"):
         rescored = np.where(failed > 0, means.data * samples / (samples - failed), means.data)
     return np.ma.MaskedArray(rescored, np.ma.getmaskarray(means) | ((failed > 0) & (failed >= samples)))

@@ -13,7 +13,7 @@ import numpy as np
 from rollcall.config.schema import source
 from rollcall.evidence import rescoring
 from rollcall.evidence.columns import Column, read_columns
-from rollcall.evidence.objects import MEND, read_object, typed
+from rollcall.evidence.objects import FIX_DAMAGE, read_object, typed
 from rollcall.spec import RESULT_VERSION, JobResult, JobSpec, RunFolder, UserError
 from rollcall.spec.manifest import MANIFEST_VERSION, file_entry
 from rollcall.sweep.axes import flatten
@@ -53,7 +53,7 @@ class Run:
         self.spec = typed(vars(JobSpec.read(self.folder.spec)), JobSpec, str(self.folder.spec))
         self.gate = self.spec.provenance.get("gate")  # that of its scenario, when it was submitted
         if self.gate is not None and not _gate_validator().is_valid(self.gate):
-            raise UserError(f"{self.folder.spec}: its `gate` is none that this Rollcall knows. {MEND}")
+            raise UserError(f"{self.folder.spec}: its `gate` is none that this Rollcall knows. {FIX_DAMAGE}")
         self.id = self.spec.id
         self.settings = flatten(self.spec.settings)
         self.outdated = ""  # why its results are no longer current, which `mark_outdated` fills in
@@ -75,8 +75,6 @@ class Run:
         path = self.folder.result
         fields = read_object(path, RESULT_VERSION)
         result = None if fields is None else typed(fields, JobResult, str(path))
-        if result and result.status not in ("succeeded", "failed"):
-            raise UserError(f"{path}: its `status` is neither `succeeded` nor `failed`. {MEND}")
         if result and result.succeeded:  # a failure may be the host's, written after the manifest
             self.check_intact(path)
         return result
@@ -95,9 +93,9 @@ class Run:
         """Call it after reading the file: a fault that has a line is the better one to tell."""
         recorded = self.inventory.get(path.relative_to(self.folder.root).as_posix())
         if recorded and not path.exists():
-            raise UserError(f"{path}: the job left this file, and it is gone. {MEND}")
+            raise UserError(f"{path}: the job left this file, and it is gone. {FIX_DAMAGE}")
         if recorded and recorded != file_entry(path.resolve()):
-            raise UserError(f"{path}: it has changed since the job ended. {MEND}")
+            raise UserError(f"{path}: it has changed since the job ended. {FIX_DAMAGE}")
 
     def has(self, settings: Mapping[str, Any]) -> bool:
         return all(self.settings.get(name) == value for name, value in settings.items())
@@ -105,14 +103,14 @@ class Run:
     def _read_metrics(self, name: str) -> dict[str, Column]:
         # Both are read before the metrics, since the job may end meanwhile.
         has_ended, succeeded = bool(self.inventory), self.result and self.result.succeeded
-        path, planned = self.folder.metrics, self.settings.get("steps")
+        path, planned = self.folder.metrics, self.spec.setting("steps")
         columns = read_columns(path, (*_READ_TOGETHER, name))
         steps = columns["step"].data
         if (astray := np.flatnonzero(steps != np.arange(len(steps)))).size:
             cause = f"step {steps[astray[0]] + 1:g} stands where step {astray[0] + 1} belongs"
-            raise UserError(f"{path}:{astray[0] + 1}: {cause}. {MEND}")
+            raise UserError(f"{path}:{astray[0] + 1}: {cause}. {FIX_DAMAGE}")
         if succeeded and self.spec.scenario == "rl" and planned is not None and len(steps) != planned:
-            raise UserError(f"{path}: it has {len(steps):,} steps, and the job ran {planned}. {MEND}")
+            raise UserError(f"{path}: it has {len(steps):,} steps, and the job ran {planned}. {FIX_DAMAGE}")
         if has_ended:
             self.check_intact(path)
         return columns

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import copy
 import shutil
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from rollcall.config.entry import DATA_SOURCES, mappings_at
 from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall.spec.lookup import Keys, Source, with_data_sources
+from rollcall.spec.settings import RunnerSettings
 from rollcall.sweep.readers import make_folder, readers_of
 
 
@@ -40,11 +40,13 @@ def unpack(root: Path, project: Path) -> list[str]:
 
 
 def _entry(spec: JobSpec) -> dict[str, Any]:
-    known, settings = spec.provenance, copy.deepcopy(spec.settings)
-    for place in DATA_SOURCES:
-        for source in mappings_at(settings, place):
-            source["path"] = known["paths"][".".join(place)]  # the spec's may point into a snapshot
-            source.pop("revision", None)
+    def as_written(keys: Keys, source: Source) -> Source:
+        """The spec's path may point into a snapshot."""
+        unpinned = {key: value for key, value in source.items() if key != "revision"}
+        return unpinned | {"path": known["paths"][".".join(keys)]}
+
+    known = spec.provenance
+    settings = with_data_sources(dict(spec.settings), as_written)
     if template := known.get("identity", {}).get("names", {}).get("chat-template"):
         settings["chat-template"] = template
     image = known["image"]
@@ -72,6 +74,6 @@ def _needs(spec: JobSpec, project: Path) -> list[str]:
             needs.append(f"{path} at revision {content} (`submit` takes the Hub's newest)")
         elif path not in known["files"] and not (project / Path(path).expanduser()).exists():
             needs.append(f"the {name} {path}")
-    if known["runner"]["launcher"].endswith(".sh"):
-        needs.append(f"the site's launcher {known['runner']['launcher']}")
+    if (launcher := RunnerSettings(known["runner"]).launcher).endswith(".sh"):
+        needs.append(f"the site's launcher {launcher}")
     return needs

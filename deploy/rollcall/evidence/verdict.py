@@ -4,22 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final, Literal
 
 from rollcall.evidence.figures import json_safe
 from rollcall.evidence.intervals import Interval
+from rollcall.spec.settings import GateKind
 from rollcall.wording import one_line
 
 GATE_REPORT_VERSION = 1
-PASS, FAIL, INCONCLUSIVE = "pass", "fail", "inconclusive"
-NOTE = "note"  # shown, but it decides nothing
+Verdict = Literal["pass", "fail", "inconclusive"]
+PASS: Final[Verdict] = "pass"
+FAIL: Final[Verdict] = "fail"
+INCONCLUSIVE: Final[Verdict] = "inconclusive"
+NOTE: Final[Literal["note"]] = "note"  # shown, but it decides nothing
 BETTER, WORSE, ALIKE = "significantly better", "significantly worse", "no significant difference"
 
 
 @dataclass(frozen=True)
 class Condition:
     name: str
-    verdict: str
+    verdict: Literal[Verdict, "note"]
     figures: str
     rule: str = ""
     values: dict[str, Any] = field(default_factory=dict)  # the figures, for programs
@@ -34,19 +38,19 @@ class Comparison:
     conditions: list[Condition]
 
     @property
-    def verdict(self) -> str:
+    def verdict(self) -> Verdict:
         return all_of(condition.verdict for condition in self.conditions)
 
 
 @dataclass(frozen=True)
 class GateReport:
-    kind: str
+    kind: GateKind
     baseline: str
     candidate: str
     comparisons: list[Comparison]
 
     @property
-    def verdict(self) -> str:
+    def verdict(self) -> Verdict:
         return all_of(comparison.verdict for comparison in self.comparisons)
 
     @property
@@ -76,22 +80,22 @@ class GateReport:
         return dict(json_safe(head | vars(self) | {"comparisons": comparisons}))
 
 
-def all_of(verdicts: Iterable[str]) -> str:
+def all_of(verdicts: Iterable[Literal[Verdict, "note"]]) -> Verdict:
     """Nothing to judge is no pass."""
     found = set(verdicts)
-    return next((verdict for verdict in (FAIL, INCONCLUSIVE, PASS) if verdict in found), INCONCLUSIVE)
+    return FAIL if FAIL in found else PASS if PASS in found and INCONCLUSIVE not in found else INCONCLUSIVE
 
 
-def any_of(verdicts: Iterable[str]) -> str:
+def any_of(verdicts: Iterable[Literal[Verdict, "note"]]) -> Verdict:
     found = set(verdicts)
-    return next((verdict for verdict in (PASS, INCONCLUSIVE, FAIL) if verdict in found), INCONCLUSIVE)
+    return PASS if PASS in found else FAIL if FAIL in found and INCONCLUSIVE not in found else INCONCLUSIVE
 
 
-def holds(truth: object) -> str:
+def holds(truth: object) -> Verdict:
     return PASS if truth else FAIL
 
 
-def below(interval: Interval, bound: float, or_equal: bool = False) -> str:
+def below(interval: Interval, bound: float, or_equal: bool = False) -> Verdict:
     """Whether the whole interval is below the bound, none of it, or a part."""
     if interval.high < bound or (or_equal and interval.high == bound):
         return PASS

@@ -11,12 +11,12 @@ _UNREAD_SUFFIXES = (".txt", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".arrow", ".
 
 
 def names_a_file(path: str) -> bool:
-    """By its spelling alone. A path that exists is no Hub name either."""
+    """This goes by spelling alone. A path that exists is no Hub name either."""
     return path.startswith(("/", ".", "~")) or path.lower().endswith(_TABLE_SUFFIXES + _UNREAD_SUFFIXES)
 
 
 def meant_file(absent: Path) -> str | None:
-    """The name of the file beside it that it is a slip for. What may be a Hub name only counts as lacking a suffix."""
+    """Finds the file beside `absent` that it is a typo for. What may be a Hub name can only lack a suffix."""
     try:
         beside = sorted(path.name for path in absent.parent.iterdir() if path.suffix.lower() in _TABLE_SUFFIXES)
     except (OSError, ValueError):

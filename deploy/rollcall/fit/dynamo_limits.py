@@ -12,8 +12,8 @@ _HIGHEST_TEMPERATURE = 2
 
 
 def dynamo_refusals(framework: str, gpus: int, nodes: int, settings: RlSettings) -> Iterator[tuple[RlKey, str, str]]:
-    rollout, ranks, apart = settings.rollout, gpus or settings.cpu_ranks, settings.rollout_gpus
-    prefill, engines = rollout.prefill_engines or 0, (apart or ranks) // settings.rollout_tp
+    rollout, ranks, dedicated = settings.rollout, gpus or settings.cpu_ranks, settings.rollout_gpus
+    prefill, engines = rollout.prefill_engines or 0, (dedicated or ranks) // settings.rollout_tp
     if framework != DYNAMO:
         if prefill:
             yield (
@@ -26,9 +26,9 @@ def dynamo_refusals(framework: str, gpus: int, nodes: int, settings: RlSettings)
         yield "rollout.engine", "Dynamo's workers are vLLM's.", "Drop `rollout.engine`, or use `framework: vllm`."
     if rollout.router != "direct":
         yield "rollout.router", "Dynamo's frontend is the router.", "Drop `rollout.router`."
-    if (apart or ranks) > ranks // nodes:
+    if (dedicated or ranks) > ranks // nodes:
         yield "rollout-gpus", "Dynamo's workers stay on one node.", f"Set `rollout-gpus` to at most {ranks // nodes}."
-    if gpus and not apart and rollout.offload != "never":
+    if gpus and not dedicated and rollout.offload != "never":
         fix = "Set `rollout-gpus`; or, if both fit side by side, `rollout.offload: never`."
         yield "rollout.offload", "Dynamo's workers do not take turns with the trainer.", fix
     if prefill and prefill >= engines:

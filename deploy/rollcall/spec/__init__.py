@@ -13,12 +13,21 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from rollcall.spec.settings import RlSettings
+from rollcall.spec.lookup import setting_of
+from rollcall.spec.settings import (
+    FixedLengthsSettings,
+    ReplaySettings,
+    RlSettings,
+    RunnerMonitoring,
+    ServingSettings,
+    SettingKey,
+)
 
 SPEC_VERSION = 1
 RESULT_VERSION = 1
+ResultStatus = Literal["succeeded", "failed"]
 
 # The runner's exit status after SIGUSR2 made it save and stop: the job wants to be requeued.
 EXIT_INTERRUPTED = 75
@@ -30,7 +39,7 @@ MEND_RUN = (
 
 
 class UserError(Exception):
-    """A mistake that the user can mend. Its message holds the place, the cause and the fix; no traceback is shown."""
+    """A mistake that the user can fix. Its message holds the place, the cause and the fix; no traceback is shown."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +68,29 @@ class JobSpec:
 
     @property
     def rl(self) -> RlSettings:
-        """Not cached, since `vars` of a spec must stay its fields, which are stored as JSON."""
+        """The typed views are not cached, since `vars` of a spec must stay its fields, which are stored as JSON."""
         return RlSettings(self.settings)
+
+    @property
+    def replay(self) -> ReplaySettings:
+        return ReplaySettings(self.settings)
+
+    @property
+    def serving(self) -> ServingSettings:
+        return ServingSettings(self.settings)
+
+    @property
+    def fixed_lengths(self) -> FixedLengthsSettings:
+        """Only a single-node `fixed-seq-len` job has these."""
+        return FixedLengthsSettings(self.settings)
+
+    @property
+    def telemetry(self) -> RunnerMonitoring:
+        return RunnerMonitoring(self.monitoring)
+
+    def setting(self, name: SettingKey) -> Any:
+        """Reads a setting of a job of any kind. It is None where the job lacks it."""
+        return setting_of(self.settings, name)
 
     def write(self, path: Path) -> None:
         write_json(path, dataclasses.asdict(self))
@@ -74,7 +104,7 @@ class JobSpec:
 class JobResult:
     """How a job ended. An interrupted job has no result."""
 
-    status: str  # "succeeded" or "failed"
+    status: ResultStatus
     error: str | None = None  # for people: the cause, with the log lines that show it
     summary: dict[str, Any] = field(default_factory=dict)
     version: int = RESULT_VERSION

@@ -259,6 +259,42 @@ class ServingSettings(Typed):
     }
 
 
+class FixedLengthsServer(Typed):
+    gpu_memory_utilization: float | None = None
+    enforce_eager: bool | None = None
+    extra_args: Sequence[str] | None = None
+
+
+FixedLengthsSpecDecoding = Literal["none", "mtp", "draft_model"]
+
+
+class FixedLengthsRouter(Typed):
+    name: str
+    version: str
+
+
+class FixedLengthsSettings(Typed):
+    isl: int
+    osl: int
+    script: str | None = None
+    model_revision: str | None = None
+    server: FixedLengthsServer | None = None
+    requests_per_conc: int | None = None
+    spec_tokens: int | None = None
+    draft_model: str | None = None
+    tp: int
+    pp: int = 1
+    ep: int = 1
+    dp_attn: bool = False
+    dcp_size: int = 1
+    pcp_size: int = 1
+    spec_decoding: FixedLengthsSpecDecoding = "none"
+    router: FixedLengthsRouter | None = None
+    kv_p2p_transfer: str | None = None
+    conc: int
+    nested: ClassVar = {"server": FixedLengthsServer, "router": FixedLengthsRouter}
+
+
 GateKind = Literal["kernel", "metrics", "paired"]
 
 GateRequireIs = Literal["lower", "higher", "not-higher", "not-lower", "at-most", "at-least"]
@@ -326,7 +362,7 @@ class RunnerSettings(Typed):
     mounts: Sequence[str] = ()
     env: Sequence[str] = ()
     private_network: bool = True
-    monitoring: RunnerMonitoring | None = None
+    monitoring: RunnerMonitoring = RunnerMonitoring({})
     sbatch: Mapping[str, Any] = {}
     nested: ClassVar = {"monitoring": RunnerMonitoring}
 
@@ -335,7 +371,7 @@ class PolicySettings(Typed):
     model_prefixes: Sequence[str] = ()
     registries: Sequence[str] = ()
     watched_files: Sequence[str] = ()
-    severities: Mapping[str, Any] = {}
+    severities: Mapping[str, Literal["blocking", "warning", "info", "off"]] = {}
     default_branch: str | None = None
 
 
@@ -507,3 +543,22 @@ ServingKey = Literal[
     "kv-offload-backend.version",
     "conc",
 ]
+
+EntryKey = Literal[
+    "image",
+    "model",
+    "model-prefix",
+    "runner",
+    "precision",
+    "framework",
+    "multinode",
+    "disagg",
+    "router",
+    "kv-p2p-transfer",
+    "scenarios",
+    "seq-len-configs",
+]
+
+SettingKey = Literal[RlKey, ReplayKey, ServingKey]
+
+DATA_PLACES: tuple[tuple[str, ...], ...] = (("data",), ("eval", "data"))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    """The choice that `word` is most likely a slip for."""
+    """Returns the choice that `word` is most likely a typo for."""
     import difflib
 
     folded = {choice.lower().replace("_", "-"): choice for choice in choices}

@@ -1,50 +1,49 @@
-"""Settings whose values may be lists of alternatives: merging, counting and multiplying them out."""
+"""Merges settings and multiplies out their axes. The schema alone says which lists are axes, and what merges."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
-from rollcall.config.schema import Schema, settings_group, source
+from rollcall.config.schema import Schema
 
 Settings = dict[str, Any]
 
 
-def merge(base: Any, override: Any) -> Any:
-    """`override` wins, except that mappings are merged key by key, each alternative of an axis on its own."""
-    if isinstance(base, dict) and isinstance(override, dict):
-        return base | {key: merge(base[key], value) if key in base else value for key, value in override.items()}
-    if isinstance(base, dict) and isinstance(override, list):
-        return [merge(base, choice) for choice in override]
-    if isinstance(base, list) and isinstance(override, dict):
-        return _distinct([merge(choice, override) for choice in base])
-    if isinstance(base, list) and isinstance(override, list) and override and isinstance(override[0], dict):
-        return _distinct([merge(one, other) for one in base for other in override])
-    return override
+def merge(base: Any, override: Any, schema: Schema) -> Any:
+    """`override` wins, except that the schema's mappings merge key by key, each alternative of an axis on its own."""
+    if schema.get("type") != "object":
+        return override
+    if isinstance(base, list):
+        others = override if isinstance(override, list) else [override]
+        return _distinct([merge(one, other, schema) for one in base for other in others])
+    if isinstance(override, list):
+        return [merge(base, choice, schema) for choice in override]
+    shared = {key: merge(base[key], override[key], _schema_of(key, schema)) for key in override if key in base}
+    return base | override | shared
 
 
-def count(value: Any, key: str = "") -> int:
-    """How many combinations there are, without making them."""
+def count(value: Any, schema: Schema) -> int:
+    """Counts the combinations without making them."""
     if isinstance(value, dict):
-        return math.prod(count(item, name) for name, item in value.items() if isinstance(item, dict | list))
-    return sum(count(choice, key) for choice in value) if _is_axis(key, value) else 1
+        return math.prod(count(value[key], _schema_of(key, schema)) for key in _containers(value))
+    return sum(count(choice, schema) for choice in value) if _is_axis(value, schema) else 1
 
 
-def combinations(value: Any, key: str = "") -> list[Any]:
-    """The last axis varies fastest."""
+def combinations(value: Any, schema: Schema) -> list[Any]:
+    """Multiplies the axes out. The last axis varies fastest."""
     if isinstance(value, dict):
-        nested = {name: combinations(item, name) for name, item in value.items() if isinstance(item, dict | list)}
+        nested = {key: combinations(value[key], _schema_of(key, schema)) for key in _containers(value)}
         return [value | dict(zip(nested, choice, strict=True)) for choice in itertools.product(*nested.values())]
-    if _is_axis(key, value):
-        return [combination for choice in value for combination in combinations(choice, key)]
+    if _is_axis(value, schema):
+        return [combination for choice in value for combination in combinations(choice, schema)]
     return [value]
 
 
 def with_defaults(settings: Settings, properties: dict[str, Schema]) -> Settings:
-    """Those of `settings` that `properties` declares, in their order, with the defaults of the others."""
+    """Returns the settings that `properties` declares, in its order, with defaults for those that are not given."""
     filled = {}
     for key, schema in properties.items():
         value: Any = settings.get(key, schema.get("default"))
@@ -56,8 +55,8 @@ def with_defaults(settings: Settings, properties: dict[str, Schema]) -> Settings
     return filled
 
 
-def flatten(settings: Settings, prefix: str = "") -> Settings:
-    """Nested settings under dotted names, such as `rollout.engine`."""
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Settings:
+    """Gives nested settings dotted names, such as `rollout.engine`."""
     flat = {}
     for key, value in settings.items():
         if isinstance(value, dict):
@@ -67,24 +66,21 @@ def flatten(settings: Settings, prefix: str = "") -> Settings:
     return flat
 
 
-def _is_axis(key: str, value: Any) -> bool:
+def _is_axis(value: Any, schema: Schema) -> bool:
+    """A list is an axis where it is nested deeper than the schema says that one value is."""
     if not isinstance(value, list):
         return False
-    return key not in _list_settings() or (bool(value) and isinstance(value[0], list))
+    return schema.get("type") != "array" or (bool(value) and _is_axis(value[0], schema["items"]))
+
+
+def _schema_of(key: str, schema: Schema) -> Schema:
+    found = schema.get("properties", {}).get(key) or schema.get("additionalProperties")
+    return found if isinstance(found, dict) else {}
+
+
+def _containers(mapping: Settings) -> list[str]:
+    return [key for key, value in mapping.items() if isinstance(value, (dict, list))]
 
 
 def _distinct(choices: list[Any]) -> list[Any]:
     return list({repr(choice): choice for choice in choices}.values())
-
-
-@functools.cache
-def _list_settings() -> frozenset[str]:
-    """The names of the settings whose one value is a list, such as `extra-args`."""
-
-    def names(schema: Schema) -> Iterator[str]:
-        for name, setting in schema.get("properties", {}).items():
-            yield from [name] if setting.get("type") == "array" else names(setting)
-
-    return frozenset(
-        name for group in ("rl", *source("settings")["definitions"]) for name in names(settings_group(group))
-    )

@@ -39,7 +39,7 @@ def works_of(spec: JobSpec) -> Iterator[str]:
     """What the config that gave this job may ask for today. In 0.1, GSPO had the default clips of GRPO."""
     identity, settings = Identity.of(spec), spec.settings
     yield identity.work
-    if not identity.version and settings.get("algorithm") == "gspo":
+    if not identity.version and spec.setting("algorithm") == "gspo":
         defaults = [name for name, (former, _) in _GSPO_CLIPS.items() if settings.get(name) == former]
         for names in (names for size in (1, 2) for names in itertools.combinations(defaults, size)):
             today = settings | {name: _GSPO_CLIPS[name][1] for name in names}

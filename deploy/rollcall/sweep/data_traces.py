@@ -11,8 +11,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rollcall.config.entry import DATA_SOURCES, mappings_at
 from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec.lookup import data_sources
+from rollcall.spec.settings import RlData
 from rollcall.spec.text import decode
 
 _SAMPLE_BYTES = 2**18  # a fault of the template or the tokenizer shows in most samples
@@ -21,23 +22,22 @@ _JSON_SPLIT = re.compile(r'"split"\s*:\s*"([^"]*)"', re.I)
 
 
 def first_samples(folder: RunFolder) -> list[dict[str, Any]]:
-    """Of the first step and the first evaluation."""
+    """Reads the samples of the first step and of the first evaluation."""
     return [row for kind in ("step", "eval") for row in _rows(folder.samples / f"{kind}-000000.jsonl")]
 
 
 def data_files(spec: JobSpec, folder: RunFolder) -> list[tuple[Path, str]]:
-    """The copies that the job read, each with the split that was asked of it."""
-    sources = [source for place in DATA_SOURCES for source in mappings_at(spec.settings, place) if "path" in source]
+    """Returns the copies that the job read, each with the split that was asked of it."""
     found = []
-    for source in sources:
-        copies = (root / source["path"] for root in (Path(spec.project_dir), folder.inputs))
-        found += [(file, source.get("split", "train")) for file in copies if file.is_file()][:1]
+    for source in map(RlData, data_sources(spec.settings).values()):
+        copies = (root / source.path for root in (Path(spec.project_dir), folder.inputs))
+        found += [(file, source.split) for file in copies if file.is_file()][:1]
     return found
 
 
 @functools.cache
 def splits_in(file: Path) -> set[str]:
-    """The values of its `split` column."""
+    """Returns the values of the file's `split` column."""
     if file.suffix.lower() == ".parquet":
         import pyarrow.parquet
 

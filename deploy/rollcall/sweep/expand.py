@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
@@ -13,15 +14,18 @@ from rollcall.config.entry import INFERENCEX_KINDS, Entry, Scenario
 from rollcall.config.problem import Place, Problem
 from rollcall.config.project import Project
 from rollcall.config.runner import Runner
-from rollcall.config.schema import declared_settings
-from rollcall.fit.serving_limits import server_ranks
+from rollcall.config.schema import declared_settings, row_schema
+from rollcall.fit.serving_limits import pool_sizes, server_ranks
 from rollcall.spec.algorithms import ALGORITHMS
+from rollcall.spec.lookup import Keys, setting_of
+from rollcall.spec.settings import GateKind, ReplaySettings, RlSettings, ServingSettings, SettingKey
 from rollcall.sweep import axes
 from rollcall.sweep.axes import Settings
 
 MAX_JOBS = 100_000
 
 _ASSUMED_GPUS_PER_NODE = 8  # where runners.yaml does not say
+_KERNEL_GATE: GateKind = "kernel"
 _NOT_SETTINGS = ("name", "after", "gate", "search-space", "conc-list", "conc-start", "conc-end")
 
 
@@ -42,8 +46,31 @@ class Point:
     time_limit_minutes: int
     picked_by: tuple[str, ...] = ()  # the settings by which `--where` left out others of its scenario
 
-    def place_of(self, *path: str) -> Place:
-        """Where the value of a setting is written; the row, if it is a default or comes from `--set`."""
+    @functools.cached_property
+    def rl(self) -> RlSettings:
+        return RlSettings(self.settings)
+
+    @functools.cached_property
+    def replay(self) -> ReplaySettings:
+        return ReplaySettings(self.settings)
+
+    @functools.cached_property
+    def serving(self) -> ServingSettings:
+        return ServingSettings(self.settings)
+
+    def setting(self, name: SettingKey) -> Any:
+        """Reads a setting of a job of any kind. It is None where the job lacks it."""
+        return setting_of(self.settings, name)
+
+    def place_of(self, name: SettingKey) -> Place:
+        """Finds where a setting's value is written. A default, or a value from `--set`, has the row's place."""
+        return self._place_at(tuple(name.split(".")))
+
+    def place_of_data(self, source: Keys) -> Place:
+        """Finds where the path of one of the job's data sources is written."""
+        return self._place_at((*source, "path"))
+
+    def _place_at(self, path: Keys) -> Place:
         for container in (self.row, self.scenario.mapping):
             place = _find(self.entry, container, self.settings, path)
             if place:
@@ -58,7 +85,7 @@ def expand(project: Project, entries: Iterable[Entry], overrides: Mapping[str, S
         for scenario in entry.scenarios:
             for row, place in scenario.rows:
                 given = _given(entry, scenario, row, (overrides or {}).get(scenario.kind, {}))
-                total += axes.count(given) * len(_loads(scenario.kind, given))
+                total += axes.count(given, row_schema(scenario.kind)) * len(_loads(scenario.kind, given))
                 if total > MAX_JOBS:
                     message = f"this row brings the sweep to {total:,} jobs; the limit is {MAX_JOBS:,}."
                     raise TooManyJobsError(Problem(place, message, "Shorten its axes: their lengths multiply."))
@@ -72,15 +99,15 @@ def expand(project: Project, entries: Iterable[Entry], overrides: Mapping[str, S
 
 
 def _in_varied_order(points: list[Point]) -> Iterator[Point]:
-    """Repeat by repeat. Every other one is reversed, which cancels a steady drift, and each two start an arm later."""
-    for repeat in sorted({point.settings["repeat"] for point in points}):
-        arms = [point for point in points if point.settings["repeat"] == repeat]
+    """Orders jobs by repeat. Every other repeat is reversed, to cancel drift, and each two start an arm later."""
+    for repeat in sorted({point.replay.repeat for point in points}):
+        arms = [point for point in points if point.replay.repeat == repeat]
         first = repeat // 2 % len(arms)
         yield from (arms[first:] + arms[:first])[:: -1 if repeat % 2 else 1]
 
 
 def minutes(limit: int | str) -> int:
-    """A `time-limit` that has passed the schema, rounded up."""
+    """Converts a valid `time-limit` to minutes, rounding up."""
     text = str(limit)
     if text.isdigit():
         return int(text)
@@ -93,22 +120,22 @@ def minutes(limit: int | str) -> int:
 
 def _given(entry: Entry, scenario: Scenario, row: Settings, override: Settings) -> Settings:
     shared = {key: value for key, value in scenario.sound(scenario.mapping).items() if key not in _NOT_SETTINGS}
-    given = axes.merge(shared, scenario.sound(row))
-    if isinstance(gate := scenario.mapping.get("gate"), dict) and gate.get("kind") == "kernel":
+    given = axes.merge(shared, scenario.sound(row), row_schema(scenario.kind))
+    if isinstance(gate := scenario.mapping.get("gate"), dict) and gate.get("kind") == _KERNEL_GATE:
         given = {"fixed-samples": True} | given
     if scenario.kind in INFERENCEX_KINDS:
         given |= {key: entry.mapping[key] for key in ("router", "kv-p2p-transfer") if key in entry.mapping}
         listed, start, end = given.pop("conc-list", None), given.pop("conc-start", 0), given.pop("conc-end", 0)
         doublings = [start << times for times in range(end.bit_length()) if start << times < end]
         given["conc"] = tuple(listed or (*doublings, end))  # a tuple is no axis: `_loads` decides how it is split
-    return axes.merge(given, override) if override else given
+    return axes.merge(given, override, row_schema(scenario.kind)) if override else given
 
 
 def _loads(kind: str, given: Settings) -> list[Settings]:
-    """The concurrency of each job of a row. Starting several nodes is slow, so one such job measures them all."""
+    """Gives each job of a row its concurrency. Starting several nodes is slow, so one such job measures all."""
     if kind not in INFERENCEX_KINDS:
         return [{}]
-    if "prefill" not in given:
+    if not setting_of(given, "prefill"):
         return [{"conc": conc} for conc in given["conc"]]
     return [{"conc": list(given["conc"])}] if kind == "fixed-seq-len" else [{"conc": [c]} for c in given["conc"]]
 
@@ -119,26 +146,34 @@ def _points(
     runner = project.runners.get(entry.runner)
     per_node = project.gpus_per_node.get(entry.runner, _ASSUMED_GPUS_PER_NODE)
     loads = _loads(scenario.kind, given)
-    for choice in axes.combinations(given):
-        if "algorithm" in choice:
-            choice = {**ALGORITHMS[choice["algorithm"]].defaults, **choice}
-        settings = axes.with_defaults(choice, declared_settings(scenario.kind, "prefill" in choice))
-        if scenario.kind == "rl":
-            settings.setdefault("gpus", min(1, per_node))
-            settings.setdefault("global-batch-size", settings["prompts-per-step"] * settings["samples-per-prompt"])
-            pools = [settings["gpus"]]
-        elif scenario.kind == "replay":
-            pools = [settings.setdefault("gpus", settings["engines"] * settings["tp"] if per_node else 0)]
-        elif "prefill" in settings:
-            pools = [settings[pool]["num-worker"] * server_ranks(settings[pool]) for pool in ("prefill", "decode")]
-        else:
-            pools = [server_ranks(settings) if per_node else 0]
+    for choice in axes.combinations(given, row_schema(scenario.kind)):
+        if algorithm := setting_of(choice, "algorithm"):
+            choice = {**ALGORITHMS[algorithm].defaults, **choice}
+        settings = axes.with_defaults(choice, declared_settings(scenario.kind, bool(setting_of(choice, "prefill"))))
+        pools = _fill_in_sizes(scenario.kind, settings, per_node)
         nodes = sum(math.ceil(gpus / per_node) for gpus in pools) if entry.multinode and per_node else 1
-        if entry.multinode and scenario.kind == "rl" and not settings["gpus"]:
-            nodes = settings["cpu-ranks"]
+        if entry.multinode and scenario.kind == "rl" and not any(pools):
+            nodes = RlSettings(settings).cpu_ranks
         limit = minutes(choice.get("time-limit", (runner or Runner).time_limit_minutes))
         for load in loads:
             yield Point(entry, scenario, row, place, settings | load, sum(pools), max(nodes, 1), limit)
+
+
+def _fill_in_sizes(kind: str, settings: Settings, per_node: int) -> list[int]:
+    """Adds the defaults that follow from other settings, and returns the GPUs of each pool of the job."""
+    if kind in INFERENCEX_KINDS:
+        serving = ServingSettings(settings)
+        return pool_sizes(serving) or [server_ranks(serving) if per_node else 0]
+    derived: dict[SettingKey, int]
+    if kind == "rl":
+        rl = RlSettings(settings)
+        derived = {"gpus": min(1, per_node), "global-batch-size": rl.prompts_per_step * rl.samples_per_prompt}
+    else:
+        replay = ReplaySettings(settings)
+        derived = {"gpus": replay.engines * replay.tp if per_node else 0}
+    for name, value in derived.items():
+        settings.setdefault(name, value)
+    return [setting_of(settings, "gpus")]
 
 
 def _find(entry: Entry, container: Settings, settings: Settings, path: tuple[str, ...]) -> Place | None:

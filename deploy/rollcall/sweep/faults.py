@@ -31,23 +31,24 @@ class Fault(NamedTuple):
 
 
 def _has_built_in_score(spec: JobSpec, folder: RunFolder) -> bool:
-    if spec.settings.get("reward") not in ("math", "exact"):
+    if spec.setting("reward") not in ("math", "exact"):
         return False
     modules = [name for name in spec.provenance.get("files", ()) if name.endswith(".py")]
     sources = (_bytes(root / name) for name in modules for root in (folder.inputs, Path(spec.project_dir)))
-    return not ("environment" in spec.settings and any(re.search(rb"\n\s+def reward\(", text) for text in sources))
+    return not (spec.setting("environment") and any(re.search(rb"\n\s+def reward\(", text) for text in sources))
 
 
 def _has_wide_gspo_clips(spec: JobSpec, _: RunFolder) -> bool:
-    return [spec.settings.get(name) for name in ("algorithm", "clip-low", "clip-high")] == ["gspo", 0.2, 0.28]
+    return spec.rl.algorithm == "gspo" and (spec.rl.clip_low, spec.rl.clip_high) == (0.2, 0.28)
 
 
 def _has_truncated_sampling(spec: JobSpec, _: RunFolder) -> object:
-    return spec.settings.get("top-p", 1) < 1 or spec.settings.get("top-k") or spec.settings.get("bad-words")
+    settings = spec.rl
+    return settings.top_p < 1 or settings.top_k or settings.bad_words
 
 
 def _has_failed_samples(spec: JobSpec, folder: RunFolder) -> object:
-    return spec.settings.get("on-failure") == "skip" and _FAILURES.search(_bytes(folder.metrics))
+    return spec.rl.on_failure == "skip" and _FAILURES.search(_bytes(folder.metrics))
 
 
 def _evaluated_training_file(spec: JobSpec, _: RunFolder) -> bool:
@@ -57,7 +58,7 @@ def _evaluated_training_file(spec: JobSpec, _: RunFolder) -> bool:
 
 def _left_out_held_out_prompts(spec: JobSpec, folder: RunFolder) -> bool:
     """The log has the same words for training prompts, so the numbers that were kept tell the two apart."""
-    if "data" not in spec.settings.get("eval", {}):
+    if not spec.rl.eval.data:
         return False
     found = _LEFT_OUT.findall(_bytes(folder.logs / "job.log", _LOG_BYTES))
     kept = {(int(total) - int(left), total) for left, total, _ in found if total}
@@ -110,7 +111,7 @@ def _scored_other_text(spec: JobSpec, folder: RunFolder) -> bool:
         return False
     model = model_of(spec, folder)
     # Between an environment's turns stand the template's own tokens.
-    between = model.render(("user", "assistant", "user")) if "environment" in spec.settings else ""
+    between = model.render(("user", "assistant", "user")) if spec.setting("environment") else ""
     hidden = {number for number, token in model.special_tokens.items() if token not in between}
     ending = model.end_of_turn if len(model.end_of_turn) > 2 else None
     return any(
@@ -123,7 +124,7 @@ def _wrote_nothing(_: JobSpec, folder: RunFolder) -> object:
 
 
 def _messages(spec: JobSpec, folder: RunFolder) -> list[dict[str, str]]:
-    system = spec.settings["data"].get("system-prompt")
+    system = spec.setting("data.system-prompt")
     found = [message for row in first_samples(folder) for message in row["messages"]]
     return found or ([{"role": "system", "content": system}] if system else [])
 
@@ -139,7 +140,7 @@ _WITH_DATA, _WITH_MODEL = ("rl", "replay"), ("rl", "replay", "fixed-seq-len")
 FAULTS = (
     Fault("the built-in rewards misjudged some replies", _WITH_DATA, _has_built_in_score),
     Fault("GSPO's default clips never acted", ("rl",), _has_wide_gspo_clips),
-    Fault("weight decay shrank the norms too", ("rl",), lambda spec, _: spec.settings.get("weight-decay")),
+    Fault("weight decay shrank the norms too", ("rl",), lambda spec, _: spec.rl.weight_decay),
     Fault("the trainer ignored `top-p`, `top-k` and `bad-words`", ("rl",), _has_truncated_sampling),
     Fault("failed samples counted as a score of 0", ("rl",), _has_failed_samples),
     Fault("the evaluation left out long prompts", ("rl",), _left_out_held_out_prompts),
@@ -159,7 +160,7 @@ FAULTS = (
 
 
 def faults_of(spec: JobSpec, folder: RunFolder) -> list[str]:
-    """Those that were corrected after the job was submitted. Of a spec that was written by hand, nothing is known."""
+    """Returns the faults that were corrected after the job was submitted. A hand-written spec has none."""
     if "submitted_with" not in spec.provenance:
         return []
     later = FAULTS[spec.provenance.get("corrections", 0) :]

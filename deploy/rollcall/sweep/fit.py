@@ -19,7 +19,7 @@ from rollcall.spec.settings import RlKey, RlSettings
 from rollcall.sweep.axes import flatten
 from rollcall.sweep.sources import hub_model, local_path
 
-_USABLE = 0.985  # a card of "80 GB" shows CUDA 79.2 GiB
+_USABLE = 0.985  # a GPU of "80 GB" shows CUDA 79.2 GiB
 _MOST_GPUS = 64
 Changes = dict[RlKey, Any]
 
@@ -39,7 +39,7 @@ class Fit:
     def of(
         cls, config: Mapping[str, Any] | None, runner: Runner | None, settings: RlSettings, precision: str
     ) -> Fit | None:
-        """None without GPUs, or without the model's or the GPUs' size."""
+        """Returns None without GPUs, or without the model's or the GPUs' size."""
         if not (config and runner and runner.gpu_memory_gib and runner.gpus_per_node and settings.gpus):
             return None
         try:
@@ -50,12 +50,12 @@ class Fit:
 
     @property
     def gpu_bytes(self) -> float:
-        """In the fullest phase."""
+        """Gives the GPU memory of the fullest phase."""
         return max(sum(terms.values()) for terms in self.memory.phases().values())
 
     @property
     def host_bytes(self) -> float:
-        """Of each node."""
+        """Gives the host memory of each node."""
         return sum(self._host.values())
 
     def shortfall(self) -> str | None:
@@ -72,7 +72,7 @@ class Fit:
         return "; ".join(short) or None
 
     def nearest(self) -> Changes | None:
-        """Changes, under dotted names, that make it fit: on the fewest GPUs, and each of them needed."""
+        """Finds changes, by dotted name, that make the job fit on the fewest GPUs. Each of them is needed."""
         for gpus in self._gpu_counts():
             for on_host in (False, True):
                 changes = self._savings(gpus, on_host)
@@ -97,7 +97,7 @@ class Fit:
             yield from (count for count in range(gpus + 1, most + 1) if node % count == 0 or count % node == 0)
 
     def _savings(self, gpus: int, on_host: bool) -> Changes:
-        """All that saves memory, with what costs the most speed first."""
+        """Lists all that saves memory, with what costs the most speed first."""
         memory, settings, model = self.memory, self.memory.settings, self.memory.model
         stage, node = max(1, (gpus - settings.rollout_gpus) // settings.pp), self.runner.gpus_per_node
         rollout_tp = math.gcd(settings.rollout_gpus or gpus, gpus, node, model.heads)
@@ -121,7 +121,7 @@ class Fit:
         }
 
     def _milder(self, name: RlKey, value: Any) -> Iterator[Any]:
-        """The user's own value, then those between it and `value`."""
+        """Yields the user's own value, then those between it and `value`."""
         yield (own := flatten(dict(self.memory.settings.mapping))[name])
         if name == "max-tokens-per-gpu":
             yield from (own >> times for times in range(1, own.bit_length()) if own >> times > value)

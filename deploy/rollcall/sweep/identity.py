@@ -6,10 +6,11 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from rollcall.config.schema import Schema, declared_settings
+from rollcall.config.schema import Schema, declared_settings, row_schema
 from rollcall.registry.reference import parse_image
 from rollcall.spec import JobSpec
 from rollcall.spec.fingerprints import hash_of_json
+from rollcall.spec.lookup import setting_of
 from rollcall.sweep.axes import Settings, merge
 
 IDENTITY_VERSION = 1
@@ -43,7 +44,7 @@ class Identity:
         if "identity" in known:
             return cls(**known["identity"])
         names = {"key": spec.key, "name": spec.name, "runner": spec.runner, **known.get("paths", {})}
-        names |= {"script": spec.settings["script"]} if "script" in spec.settings else {}
+        names |= {"script": script} if (script := spec.setting("script")) else {}
         names |= {"image": str(parse_image(spec.image))} if spec.image else {}
         code = {"kit": known.get("kit", "")} | ({"overlay": known.get("lock", "")} if spec.image else {})
         request = request_of(spec.scenario, spec.precision, spec.framework, spec.settings)
@@ -51,7 +52,7 @@ class Identity:
 
     @functools.cached_property
     def work(self) -> str:
-        """Shared by jobs that were asked to do the same, whatever their inputs are called or hold."""
+        """Jobs share this if they were asked to do the same, whatever their inputs are called or hold."""
         return WORK_PREFIX + hash_of_json(self.request)[:20]
 
     @property
@@ -64,8 +65,8 @@ class Identity:
 
 
 def request_of(kind: str, precision: str, framework: str, settings: Settings) -> dict[str, Any]:
-    stated = _without(settings, _absent_values(kind, "prefill" in settings))
-    if settings.get("chat-template") == "none":
+    stated = _without(settings, _absent_values(kind, bool(setting_of(settings, "prefill"))))
+    if setting_of(settings, "chat-template") == "none":
         stated["chat-template"] = "none"
     return {"scenario": kind, "precision": precision, "framework": framework, "settings": stated}
 
@@ -97,4 +98,4 @@ def _absent_values(kind: str, multinode: bool) -> Settings:
                 values[key] = schema["default"]
         return values
 
-    return dict(merge(defaults(declared_settings(kind, multinode)), _OLD_BEHAVIOUR.get(kind, {})))
+    return dict(merge(defaults(declared_settings(kind, multinode)), _OLD_BEHAVIOUR.get(kind, {}), row_schema(kind)))

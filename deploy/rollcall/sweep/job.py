@@ -14,16 +14,17 @@ from rollcall.config.runner import Runner
 from rollcall.registry.reference import ImageRef
 from rollcall.registry.resolved import Resolved
 from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall.spec.lookup import Source, data_paths, with_data_sources
 from rollcall.spec.reads import content_of, noted_reads
 from rollcall.sweep import code
-from rollcall.sweep.axes import Settings, flatten, merge
+from rollcall.sweep.axes import Settings, flatten
 from rollcall.sweep.expand import Point
 from rollcall.sweep.faults import FAULTS
 from rollcall.sweep.fit import Fit, model_config
 from rollcall.sweep.identity import Identity, request_of
 from rollcall.sweep.inputs import Input, Inputs
 from rollcall.sweep.select import shown
-from rollcall.sweep.sources import data_sources, held_out_scorer, template_file, user_code
+from rollcall.sweep.sources import held_out_scorer, template_file, user_code
 
 PROVISIONAL = "-provisional"
 
@@ -60,7 +61,7 @@ class Job:
 
     @property
     def label(self) -> str:
-        """The settings that tell it from the other jobs of its scenario."""
+        """Shows the settings that tell it from the other jobs of its scenario."""
         return " ".join(f"{key}={text}" for key, text in self.distinction.items())
 
     @property
@@ -116,9 +117,7 @@ class _Builder:
             read = self.inputs.read_files(frozenset(name for name in identity.files if not name.endswith("/")))
         used = [read, *(each for _, each in named.values())]
         files = tuple(dict.fromkeys(name for each in used for name in each.copied))
-        for place in data_sources(settings):
-            if (data := named[".".join(place)][1]).on_hub and data.content:
-                settings = merge(settings, _nested((*place, "revision"), data.content))
+        settings = with_data_sources(settings, lambda keys, source: _pinned(source, named[".".join(keys)][1]))
         spec = JobSpec(
             id=identity.id + suffix,
             key=entry.key,
@@ -156,18 +155,18 @@ class _Builder:
         gate, siblings = scenario.mapping.get("gate"), self.siblings[scenario]
         siblings.append(point.settings)
         siblings.picked_by = point.picked_by
-        fit = Fit.of(self.config(entry.model), runner, spec.rl, entry.precision) if scenario.kind == "rl" else None
+        fit = Fit.of(self.config(entry.model), runner, point.rl, entry.precision) if scenario.kind == "rl" else None
         limit = point.time_limit_minutes
         return Job(spec, identity, runner, image, limit, scenario.after, gate, files, siblings, fit)
 
     def _named_inputs(self, point: Point) -> dict[str, tuple[str, Input]]:
         settings, model = point.settings, self.inputs.model(point.entry.model)
-        if model.on_hub and "model-revision" in settings:
-            model = Input(settings["model-revision"], on_hub=True)
+        if model.on_hub and (revision := point.setting("model-revision")):
+            model = Input(revision, on_hub=True)
         named = {"model": (point.entry.model, model)}
-        for place, path in data_sources(settings).items():
+        for place, path in data_paths(settings).items():
             named[".".join(place)] = path, self.inputs.data(path)
-        for setting, name in (("script", settings.get("script")), ("chat-template", template_file(settings))):
+        for setting, name in (("script", point.setting("script")), ("chat-template", template_file(settings))):
             if name:
                 named[setting] = name, self.inputs.file(name)
         return named
@@ -182,5 +181,5 @@ class _Builder:
             identity = dataclasses.replace(identity, files=identity.files | changed)
 
 
-def _nested(keys: tuple[str, ...], value: str) -> Any:
-    return {keys[0]: _nested(keys[1:], value)} if keys else value
+def _pinned(source: Source, data: Input) -> Source:
+    return source | {"revision": data.content} if data.on_hub and data.content else source

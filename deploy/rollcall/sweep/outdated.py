@@ -56,7 +56,7 @@ class Present:
                 continue
             if len(then) == _COMMIT_LENGTH:
                 now = self._revisions.get(str(HubRepo("model" if place == "model" else "dataset", name)), then)
-                if now != then and not (place == "model" and "model-revision" in spec.settings):
+                if now != then and not (place == "model" and spec.setting("model-revision")):
                     yield f"the revision of {name}"
                 continue
             with contextlib.suppress(OSError):

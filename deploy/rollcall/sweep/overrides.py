@@ -1,4 +1,4 @@
-"""Reads `--set name=value`, holding each value to the schema that it would meet in a file."""
+"""Reads `--set name=value`, validating each value against the schema that it would meet in a file."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from rollcall.config.entry import INFERENCEX_KINDS, TEXT_FIELDS
 from rollcall.config.reader import read_document
-from rollcall.config.schema import file_schema
+from rollcall.config.schema import file_schema, row_schema
 from rollcall.config.validation import validate
 from rollcall.spec import UserError
 from rollcall.spec.typos import did_you_mean
@@ -19,7 +19,7 @@ _CONCURRENCY = ("conc-list", "conc-start", "conc-end")
 def read_overrides(
     assignments: Sequence[tuple[str, str]], kinds: Collection[str]
 ) -> tuple[dict[str, str], dict[str, Settings]]:
-    """New values for an entry's own fields, and new settings for each of the `kinds` of scenario."""
+    """Returns new values for an entry's own fields, and new settings for each of the `kinds` of scenario."""
     fields: dict[str, str] = {}
     settings: dict[str, Settings] = {kind: {} for kind in kinds}
     for name, text in assignments if kinds else ():
@@ -35,7 +35,7 @@ def read_overrides(
             known = [*TEXT_FIELDS, *(key for kind in kinds for key in _names(kind))]
             raise UserError(f"--set {name}={text}: no selected job has a setting `{head}`.{did_you_mean(head, known)}")
         for kind in takers:
-            settings[kind] = merge(settings[kind], _setting(kind, name, text))
+            settings[kind] = merge(settings[kind], _setting(kind, name, text), row_schema(kind))
     return fields, settings
 
 

@@ -5,35 +5,29 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from rollcall.config.entry import DATA_SOURCES, mappings_at
 from rollcall.fit.data_files import names_a_file
 from rollcall.registry.resolved import HubRepo
+from rollcall.spec.lookup import setting_of
 from rollcall.sweep.axes import Settings
 
 
-def data_sources(settings: Settings) -> dict[tuple[str, ...], str]:
-    """The `path` of each data source that a job has, by the source's place in its settings."""
-    found = {place: given.get("path") for place in DATA_SOURCES for given in mappings_at(settings, place)}
-    return {place: path for place, path in found.items() if path}
-
-
 def template_file(settings: Settings) -> str | None:
-    name = settings.get("chat-template")
+    name = setting_of(settings, "chat-template")
     return None if name == "none" else name
 
 
 def user_code(settings: Settings) -> tuple[str, ...]:
-    """The names of all that scores or answers a job's samples: built-in ones, and `module:name`."""
+    """Returns the names of all that scores or answers a job's samples: built-in ones, and `module:name`."""
     return tuple(dict.fromkeys((*_training_scorer(settings), *held_out_scorer(settings))))
 
 
 def held_out_scorer(settings: Settings) -> tuple[str, ...]:
-    own = settings.get("eval", {}).get("reward")
+    own = setting_of(settings, "eval.reward")
     return (own,) if own else _training_scorer(settings)
 
 
 def _training_scorer(settings: Settings) -> tuple[str, ...]:
-    return tuple(filter(None, (settings.get("reward"), settings.get("environment", {}).get("class"))))
+    return tuple(filter(None, (setting_of(settings, "reward"), setting_of(settings, "environment.class"))))
 
 
 def local_path(root: Path, name: str) -> Path:

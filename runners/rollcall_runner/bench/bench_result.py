@@ -22,7 +22,7 @@ _FIX = "Have the client save it there, with `--save-result --result-dir $RESULT_
 
 
 def result_folder(folder: RunFolder, node: int = 0) -> Path:
-    """Empty, so that nothing of an earlier attempt is taken for this one's. Other nodes' are no part of the result."""
+    """Returns an empty folder, so that no earlier attempt counts. Only the first node's is part of the result."""
     results = folder.logs / "attempts" / f"script-{node}" if node else _results(folder)
     if not node:
         require_claim(folder)
@@ -34,8 +34,8 @@ def result_folder(folder: RunFolder, node: int = 0) -> Path:
 
 def record_result(spec: JobSpec, folder: RunFolder) -> dict[str, Any]:
     """A multi-node job has a file for each concurrency, and the summary of its highest."""
-    conc = spec.settings["conc"]
-    names = {each: f"{RESULT_NAME}_{each}" for each in conc} if isinstance(conc, list) else {conc: RESULT_NAME}
+    conc = spec.serving.conc
+    names = {conc: RESULT_NAME} if isinstance(conc, int) else {each: f"{RESULT_NAME}_{each}" for each in conc}
     results = {each: _read(_results(folder) / f"{name}.json") for each, name in sorted(names.items())}
     lines = [
         ServingSummary(each, its["output_throughput"], 1000 / its["median_tpot_ms"]) for each, its in results.items()

@@ -6,13 +6,13 @@ import json
 import logging
 import os
 import shlex
-from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from rollcall.fit.serving_limits import fixed_positions
 from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec.settings import FixedLengthsSettings
 from rollcall_runner.bench.bench_result import RESULT_NAME, record_result, result_folder
 from rollcall_runner.bench.program import run_program
 from rollcall_runner.bench.script import SPARE_POSITIONS
@@ -28,8 +28,8 @@ _CHAT = ("openai-chat", "/v1/chat/completions")
 
 
 def run_fixed_lengths(spec: JobSpec, folder: RunFolder, private: Path) -> dict[str, Any]:
-    settings, model, results = spec.settings, model_view(fetch_model(spec), private), result_folder(folder)
-    longest = settings["isl"] + settings["osl"] + SPARE_POSITIONS
+    settings, model, results = spec.fixed_lengths, model_view(fetch_model(spec), private), result_folder(folder)
+    longest = settings.isl + settings.osl + SPARE_POSITIONS
     longest = min(longest, fixed_positions(json.loads((model / "config.json").read_bytes())) or longest)
     fetch_draft_model(spec)
     with ExitStack() as cleanup:
@@ -42,32 +42,32 @@ def run_fixed_lengths(spec: JobSpec, folder: RunFolder, private: Path) -> dict[s
     return record_result(spec, folder)
 
 
-def server_arguments(settings: Mapping[str, Any], longest: int) -> list[str]:
+def server_arguments(settings: FixedLengthsSettings, longest: int) -> list[str]:
     sizes = {
-        "data" if settings["dp-attn"] else "tensor": settings["tp"],
-        "pipeline": settings["pp"],
-        "decode-context": settings["dcp-size"],
-        "prefill-context": settings["pcp-size"],
+        "data" if settings.dp_attn else "tensor": settings.tp,
+        "pipeline": settings.pp,
+        "decode-context": settings.dcp_size,
+        "prefill-context": settings.pcp_size,
     }
     arguments = [word for kind, size in sizes.items() if size > 1 for word in (f"--{kind}-parallel-size", str(size))]
-    if settings["ep"] > 1:
+    if settings.ep > 1:
         arguments.append("--enable-expert-parallel")
-    if settings["spec-decoding"] != "none":
-        speculation = {"method": settings["spec-decoding"], "num_speculative_tokens": settings.get("spec-tokens", 1)}
-        speculation |= {"model": settings["draft-model"]} if "draft-model" in settings else {}
+    if settings.spec_decoding != "none":
+        speculation: dict[str, object] = {"method": settings.spec_decoding, "num_speculative_tokens": settings.spec_tokens or 1}
+        speculation |= {"model": settings.draft_model} if settings.draft_model else {}
         arguments += ["--speculative-config", json.dumps(speculation)]
     # The warm-up sends the first measured prompt, which a cache would then answer.
     return [*arguments, "--max-model-len", str(longest), "--no-enable-prefix-caching"]
 
 
-def client_arguments(settings: Mapping[str, Any], model: Path, url: str, results: Path) -> list[str]:
-    conc, extra = settings["conc"], settings.get("server", {}).get("extra-args", ())
-    requests = conc * settings.get("requests-per-conc", _REQUESTS_PER_CONC)
+def client_arguments(settings: FixedLengthsSettings, model: Path, url: str, results: Path) -> list[str]:
+    conc, extra = settings.conc, (settings.server and settings.server.extra_args) or ()
+    requests = conc * (settings.requests_per_conc or _REQUESTS_PER_CONC)
     # How much of a speculation is accepted depends on the chat template, which only the chat route applies.
-    route = ("openai", "/v1/completions") if settings["spec-decoding"] == "none" else _CHAT
+    route = ("openai", "/v1/completions") if settings.spec_decoding == "none" else _CHAT
     return [
         *("--backend", route[0], "--endpoint", route[1], "--dataset-name", "random"),
-        *("--random-input-len", str(settings["isl"]), "--random-output-len", str(settings["osl"])),
+        *("--random-input-len", str(settings.isl), "--random-output-len", str(settings.osl)),
         *("--base-url", url, "--model", str(model), "--served-model-name", SERVED_NAME),
         *("--num-prompts", str(requests), "--num-warmups", str(_WARM_UPS_PER_CONC * conc)),
         *("--max-concurrency", str(conc), "--temperature", "0", "--ignore-eos", "--disable-tqdm"),

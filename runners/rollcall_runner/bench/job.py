@@ -14,8 +14,8 @@ from rollcall_runner.runtime.ports import LOOPBACK
 def run_benchmark(
     spec: JobSpec, folder: RunFolder, private: Path, node: int = 0, rendezvous: Rendezvous | None = None
 ) -> dict[str, Any]:
-    """The job's summary. A benchmark keeps no checkpoint: another attempt starts over."""
-    if "script" in spec.settings:
+    """Returns the job's summary. A benchmark keeps no checkpoint: another attempt starts over."""
+    if spec.setting("script"):
         return run_script(spec, folder, node, rendezvous.host if rendezvous else LOOPBACK)
     # A script may run in any image, so it must start without the libraries that these import.
     from rollcall_runner.bench.fixed_lengths import run_fixed_lengths

@@ -21,12 +21,12 @@ from rollcall.spec.serving import RequestRecord
 from rollcall_runner.bench.cache_counters import hit_rates, read_counters
 from rollcall_runner.bench.replay_client import Reply, Request, completion_body, send_sessions
 from rollcall_runner.bench.servers import ROUTER_LOG, SERVED_NAME, start_router, start_servers
-from rollcall_runner.bench.sessions import SessionSource, as_sessions, session_prompts
+from rollcall_runner.bench.sessions import as_sessions, session_prompts
 from rollcall_runner.models.files import fetch_model
 from rollcall_runner.models.view import model_view
 from rollcall_runner.runtime.errors import JobError
 from rollcall_runner.tasks.chat.loading import load_chat
-from rollcall_runner.tasks.data.dataset import load_problems
+from rollcall_runner.tasks.data.dataset import DataSource, load_problems
 from rollcall_runner.tasks.prompts import Prompt
 from rollcall_runner.tasks.rewards import final_answer
 from rollcall_runner.tasks.rewards.scoring import Reward, load_reward, score
@@ -36,26 +36,26 @@ Body = dict[str, Any]
 
 
 def run_replay(spec: JobSpec, folder: RunFolder, private: Path) -> dict[str, Any]:
-    settings, project = spec.settings, Path(spec.project_dir)
+    settings, project = spec.replay, Path(spec.project_dir)
     for stale in (folder.requests, folder.logs / ROUTER_LOG):
         stale.unlink(missing_ok=True)
-    source, max_tokens = SessionSource.of(settings), settings["max-response-len"]
-    recorded = as_sessions(load_problems(source.data, project), source)
-    reward, model = load_reward(settings["reward"], project), model_view(fetch_model(spec), private)
+    max_tokens = settings.max_response_len
+    recorded = as_sessions(load_problems(DataSource.of(settings.data.mapping), project), settings)
+    reward, model = load_reward(settings.reward, project), model_view(fetch_model(spec), private)
     chat = load_chat(model)
     sessions = session_prompts(recorded, model, chat, max_tokens)
     stops = chat.added_stop_ids, chat.stop_text
     bodies = [[completion_body(SERVED_NAME, turn.text, max_tokens, *stops) for turn in turns] for turns in sessions]
     longest = max(len(turn.ids) for turns in sessions for turn in turns) + max_tokens
-    order = random.Random(settings["repeat"]).sample(range(len(sessions)), len(sessions))
+    order = random.Random(settings.repeat).sample(range(len(sessions)), len(sessions))
 
     with ExitStack() as cleanup:
-        arguments = [_engine_arguments(number, settings["tp"], longest) for number in range(settings["engines"])]
+        arguments = [_engine_arguments(number, settings.tp, longest) for number in range(settings.engines)]
         engines = start_servers(spec, folder, private, model, arguments, cleanup)
         urls = [engine.url for engine in engines]
         meters = {f"vllm-{number}": f"{url}/metrics" for number, url in enumerate(urls)}
-        _warm_up(urls, [turns[-1] for turns in bodies[: settings["conc"]]])
-        if settings["router"] != "direct":
+        _warm_up(urls, [turns[-1] for turns in bodies[: settings.conc]])
+        if settings.router != "direct":
             router = start_router(spec, folder, engines, cleanup)
             urls, meters["router-0"] = [router.url], router.metrics_url
         requests = [
@@ -64,11 +64,11 @@ def run_replay(spec: JobSpec, folder: RunFolder, private: Path) -> dict[str, Any
         ]
         log.info("Replaying %d sessions with %d turns.", len(sessions), sum(map(len, sessions)))
         before, start = read_counters(meters, folder.logs), time.perf_counter()
-        replies = send_sessions(requests, settings["conc"])
+        replies = send_sessions(requests, settings.conc)
         seconds, counted = time.perf_counter() - start, read_counters(meters, folder.logs) - before
 
     records = [
-        _record(f"session {number}, turn {turn}", settings["repeat"], reward, *exchange)
+        _record(f"session {number}, turn {turn}", settings.repeat, reward, *exchange)
         for number, sent, answered in zip(order, requests, replies, strict=True)
         for turn, exchange in enumerate(zip(sessions[number], sent, answered, strict=True))
     ]

@@ -8,29 +8,26 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from rollcall.fit.serving_limits import POOLS
+from rollcall.fit.serving_limits import pools_of
 from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall.spec.settings import RunnerSettings, ServingKey, ServingSettings
 from rollcall_runner.bench.bench_result import RESULT_NAME, record_result, result_folder
 from rollcall_runner.bench.program import run_beside, run_program
 from rollcall_runner.bench.script_check import check_script
 
 SPARE_POSITIONS = 256  # InferenceX's margin, which holds a chat template's tokens
-_SETTINGS = {
+_SETTINGS: dict[str, ServingKey] = {
     **{"ISL": "isl", "OSL": "osl", "CONC": "conc", "SPEC_DECODING": "spec-decoding"},
     **{"TP": "tp", "PP_SIZE": "pp", "EP_SIZE": "ep", "DP_ATTENTION": "dp-attn"},
     **{"DCP_SIZE": "dcp-size", "PCP_SIZE": "pcp-size", "KV_P2P_TRANSFER": "kv-p2p-transfer"},
     **{"KV_OFFLOADING": "kv-offloading", "KV_OFFLOAD_BACKEND_METADATA": "kv-offload-backend"},
     **{"ROUTER_METADATA": "router", "TRACE_SOURCE": "trace-source", "DRAM_UTILIZATION": "dram-utilization"},
 }
-_OF_A_POOL = {
-    **{"NUM_WORKERS": "num-worker", "TP": "tp", "PP_SIZE": "pp", "EP": "ep", "DP_ATTN": "dp-attn"},
-    **{"DCP_SIZE": "dcp-size", "PCP_SIZE": "pcp-size", "HARDWARE": "hardware"},
-}
 
 
 def run_script(spec: JobSpec, folder: RunFolder, node: int, first_node: str) -> dict[str, Any]:
     """Every node runs it, and the first one's measures. `first_node` is that node's address."""
-    script, project = spec.settings["script"], Path(spec.project_dir)
+    script, project = spec.setting("script"), Path(spec.project_dir)
     check_script(script, project)
     results = result_folder(folder, node)
     place = {"NODE_RANK": node, "NNODES": spec.nodes, "MASTER_ADDR": first_node, "PORT": _free_port()}
@@ -50,8 +47,8 @@ def run_script(spec: JobSpec, folder: RunFolder, node: int, first_node: str) -> 
 
 def variables(spec: JobSpec) -> dict[str, str]:
     """As in InferenceX's workflow, a variable that does not apply is set and empty."""
-    settings, is_agentic = spec.settings, spec.scenario == "agentic-coding"
-    values = {name: settings.get(setting) for name, setting in _SETTINGS.items()} | {
+    settings, is_agentic = spec.serving, spec.scenario == "agentic-coding"
+    values = {name: spec.setting(setting) for name, setting in _SETTINGS.items()} | {
         "MODEL": spec.model,
         "MODEL_REVISION": spec.model_revision,
         "MODEL_PREFIX": spec.provenance.get("model_prefix"),
@@ -59,37 +56,46 @@ def variables(spec: JobSpec) -> dict[str, str]:
         "FRAMEWORK": spec.framework,
         "PRECISION": spec.precision,
         "EXP_NAME": spec.key,
-        "MAX_MODEL_LEN": 0 if is_agentic else settings["isl"] + settings["osl"] + SPARE_POSITIONS,
+        "MAX_MODEL_LEN": 0 if is_agentic else (settings.isl or 0) + (settings.osl or 0) + SPARE_POSITIONS,
         "RANDOM_RANGE_RATIO": 0.8,
         "SCENARIO_TYPE": spec.scenario,
         "IS_AGENTIC": int(is_agentic),
         "DURATION": 3600 if is_agentic else None,
-        "KV_OFFLOAD_BACKEND": settings.get("kv-offload-backend", {}).get("name"),
-        "TOTAL_CPU_DRAM_GB": int(settings.get("dram-utilization", 0) * _host_memory_gb(spec)),
+        "KV_OFFLOAD_BACKEND": spec.setting("kv-offload-backend.name"),
+        "TOTAL_CPU_DRAM_GB": int((settings.dram_utilization or 0) * _host_memory_gb(spec)),
         "RESULT_FILENAME": RESULT_NAME,
         **dict.fromkeys(("DISAGG", "RUN_EVAL", "EVAL_ONLY"), False),
     }
-    if "prefill" in settings:
+    if settings.prefill:
         values |= _of_pools(settings)
     return {name: _text(value) for name, value in values.items()}
 
 
-def _of_pools(settings: dict[str, Any]) -> dict[str, Any]:
+def _of_pools(settings: ServingSettings) -> dict[str, Any]:
+    pools, conc = pools_of(settings), [settings.conc] if isinstance(settings.conc, int) else settings.conc
     values = {
-        "CONC_LIST": " ".join(map(str, settings["conc"])),
-        "CONC": settings["conc"][0] if len(settings["conc"]) == 1 else None,
-        "DISAGG": all(settings[pool]["num-worker"] for pool in POOLS),
+        "CONC_LIST": " ".join(map(str, conc)),
+        "CONC": conc[0] if len(conc) == 1 else None,
+        "DISAGG": all(pool.num_worker for pool in pools.values()),
     }
-    for pool in POOLS:
-        values |= {f"{pool.upper()}_{name}": settings[pool].get(key) for name, key in _OF_A_POOL.items()}
-        values |= dict(setting.split("=", 1) for setting in settings[pool]["additional-settings"])
+    for role, pool in pools.items():
+        own = {
+            "NUM_WORKERS": pool.num_worker,
+            "TP": pool.tp,
+            "PP_SIZE": pool.pp,
+            "EP": pool.ep,
+            "HARDWARE": pool.hardware,
+        }
+        own |= {"DP_ATTN": pool.dp_attn, "DCP_SIZE": pool.dcp_size, "PCP_SIZE": pool.pcp_size}
+        values |= {f"{role.upper()}_{name}": value for name, value in own.items()}
+        values |= dict(setting.split("=", 1) for setting in pool.additional_settings)
     return values
 
 
 def _host_memory_gb(spec: JobSpec) -> float:
-    """The job's share of this node's, by its share of the GPUs."""
+    """Returns the job's share of this node's memory, by its share of the GPUs."""
     whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9
-    per_node = spec.provenance.get("runner", {}).get("gpus-per-node")
+    per_node = RunnerSettings(spec.provenance.get("runner", {})).gpus_per_node
     return whole * spec.gpus / spec.nodes / per_node if per_node else whole
 
 

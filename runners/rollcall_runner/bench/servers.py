@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec.settings import ServingServer
 from rollcall_runner.bench.cache_counters import LOG_MATCHES, THRESHOLD
 from rollcall_runner.rollout.router import Router
 from rollcall_runner.rollout.vllm.server import VllmServer
@@ -25,16 +26,16 @@ _HOST_SHARE = 0.1
 def start_servers(
     spec: JobSpec, folder: RunFolder, private: Path, model: Path, arguments: Sequence[list[str]], cleanup: ExitStack
 ) -> list[VllmServer]:
-    """One for each list of `arguments`, all ready."""
-    options, gpus = spec.settings.get("server", {}), gpus_of_servers(spec, len(arguments))
+    """Starts a server for each list of `arguments`, and returns when all are ready."""
+    options, gpus = ServingServer(spec.setting("server") or {}), gpus_of_servers(spec, len(arguments))
     sharing = gpus.count(gpus[0])
-    share = options.get("gpu-memory-utilization", round(_GPU_SHARE / sharing, 3) if spec.gpus else _HOST_SHARE)
+    share = options.gpu_memory_utilization or (round(_GPU_SHARE / sharing, 3) if spec.gpus else _HOST_SHARE)
     common = [
         *("--served-model-name", SERVED_NAME, "--dtype", _DTYPES.get(spec.precision, "auto")),
         *("--gpu-memory-utilization", str(share), "--disable-uvicorn-access-log"),
         *("--worker-extension-cls", "rollcall_runner.rollout.vllm.private.PrivateWorker"),
-        *(["--enforce-eager"] if options.get("enforce-eager") else []),
-        *options.get("extra-args", ()),
+        *(["--enforce-eager"] if options.enforce_eager else []),
+        *(options.extra_args or ()),
     ]
     if not spec.gpus:  # else each server's threads spin on all of the cores
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // len(arguments))))
@@ -57,13 +58,13 @@ def start_servers(
 
 
 def gpus_of_servers(spec: JobSpec, count: int) -> list[range]:
-    each = spec.settings["tp"] if spec.scenario == "replay" else spec.gpus
+    each = spec.replay.tp if spec.scenario == "replay" else spec.gpus
     firsts = [number * each % spec.gpus if spec.gpus else None for number in range(count)]
     return [range(0) if first is None else range(first, first + each) for first in firsts]
 
 
 def start_router(spec: JobSpec, folder: RunFolder, servers: Sequence[VllmServer], cleanup: ExitStack) -> Router:
-    urls, policy = [server.url for server in servers], spec.settings["router"]
+    urls, policy = [server.url for server in servers], spec.replay.router
     arguments = ["--cache-threshold", str(THRESHOLD), "--disable-retries"]  # the direct arm has none either
     router = Router(urls, policy, folder.logs / ROUTER_LOG, extra_args=arguments)
     os.environ.update(LOG_MATCHES)  # for the router to inherit

@@ -2,48 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rollcall.fit.serving_limits import fixed_positions
 from rollcall.spec import UserError
+from rollcall.spec.settings import ReplaySettings
 from rollcall_runner.models.files import read_config
-from rollcall_runner.settings import pick
 from rollcall_runner.tasks.chat.codec import Chat
 from rollcall_runner.tasks.chat.loading import auto_tokenizer
-from rollcall_runner.tasks.data.dataset import DataSource, Problem
+from rollcall_runner.tasks.data.dataset import Problem
 from rollcall_runner.tasks.prompts import Prompt, tokenize
-
-
-@dataclass(frozen=True)
-class SessionSource:
-    data: DataSource
-    rows_per_session: int
-    sessions: int | None = None
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> SessionSource:
-        return pick(cls, {**settings, "data": pick(DataSource, settings["data"])})
-
 
 Session = list[Problem]  # its turns; one that is not scored has no answer
 
 
-def as_sessions(rows: list[Problem], source: SessionSource) -> list[Session]:
-    size = source.rows_per_session
-    count = source.sessions or max(1, len(rows) // size)
+def as_sessions(rows: list[Problem], settings: ReplaySettings) -> list[Session]:
+    size = settings.rows_per_session
+    count = settings.sessions or max(1, len(rows) // size)
     if count * size > len(rows):
         raise UserError(
-            f"{count} session(s) of {size} row(s) need {count * size} rows, but {source.data.path} has {len(rows)}. "
+            f"{count} session(s) of {size} row(s) need {count * size} rows, but {settings.data.path} has {len(rows)}. "
             "Lower `sessions` or `rows-per-session`."
         )
     return [_session(rows[start : start + size]) for start in range(0, count * size, size)]
 
 
 def session_prompts(sessions: list[Session], model: Path, chat: Chat, max_tokens: int) -> list[list[Prompt]]:
-    """Each turn as the engine will read it."""
+    """Renders each turn as the engine will read it."""
     if not chat.template:
         raise UserError(f"the model in {model} has no chat template to write sessions with. Choose an instruct model.")
     positions = fixed_positions(read_config(model / "config.json"))

@@ -39,7 +39,7 @@ def fetch_model(spec: JobSpec) -> Path:
 
 def fetch_draft_model(spec: JobSpec) -> None:
     """Downloads the draft model, since vLLM cannot reach the Hub from the job's private network."""
-    if (name := spec.settings.get("draft-model")) and not Path(name).is_dir():
+    if (name := spec.setting("draft-model")) and not Path(name).is_dir():
         draft = dataclasses.replace(spec, model=name, model_revision=None)
         if not any(download_model(draft, [*SMALL_FILES, "*.safetensors"]).glob("*.safetensors")):
             download_model(draft, ["*.bin"])
@@ -47,7 +47,7 @@ def fetch_draft_model(spec: JobSpec) -> None:
 
 def check_model(spec: JobSpec, folder: Path, with_weights: bool = True) -> None:
     _check_config(spec, folder)
-    if "model-revision" in spec.settings and local_model(spec):
+    if spec.setting("model-revision") and local_model(spec):
         raise UserError(f"model {spec.model}: a folder has no revisions. Remove `model-revision`.")
     if with_weights:
         check_weights(folder, read_config(folder / "config.json"), is_trained=spec.scenario == "rl")
@@ -71,6 +71,10 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def _check_config(spec: JobSpec, folder: Path) -> None:
     config = read_config(folder / "config.json")
-    refusals = unsupported_model(config, spec.rl) if spec.scenario == "rl" else unservable_model(config, spec.settings)
+    refusals = (
+        unsupported_model(config, spec.rl)
+        if spec.scenario == "rl"
+        else unservable_model(config, spec.scenario, spec.settings)
+    )
     if problems := list(map(str, refusals)):
         raise UserError(f"model {spec.model}: {' Also, '.join(problems)}")

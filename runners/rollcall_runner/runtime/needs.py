@@ -14,6 +14,7 @@ from pathlib import Path
 from rollcall.fit.dynamo_limits import DYNAMO
 from rollcall.fit.user_modules import parse_module
 from rollcall.spec import JobSpec, UserError
+from rollcall.spec.settings import RunnerSettings
 
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
 _OVERLAY_LOCK = "images/overlay-requirements.txt"
@@ -22,20 +23,25 @@ _OFFICIAL_IMAGE = "vllm/vllm-openai"
 
 def unmet_needs(spec: JobSpec) -> Iterator[str]:
     """Ask with the Python that submits the job, which is also the one that runs it where it has no container."""
-    if spec.gpus and spec.provenance.get("runner", {}).get("executor") == "local" and not _has_gpu():
+    if (
+        spec.gpus
+        and (runner := spec.provenance.get("runner"))
+        and RunnerSettings(runner).executor == "local"
+        and not _has_gpu()
+    ):
         yield f"the job needs a GPU, but its runner `{spec.runner}` is this machine, without one. Use another runner."
-    if "script" not in spec.settings:
+    if not spec.setting("script"):
         yield from _missing_in_image(spec) if spec.image else _missing_here(spec)
 
 
 def _missing_here(spec: JobSpec) -> Iterator[str]:
-    settings, rollout = spec.settings, spec.settings.get("rollout", {})
+    rollout = spec.rl.rollout if spec.scenario == "rl" else None
     lacks = f"the job runs with this Python ({sys.executable}), which lacks"
     needed = ("torch", "transformers", "megatron") if spec.scenario == "rl" else ("transformers", "prometheus_client")
     if absent := next((name for name in needed if not _is_installed(name)), None):
         too_old = f", in a Python 3.12 or later; this is {sys.version.split()[0]}" if sys.version_info < (3, 12) else ""
         yield f"{lacks} {absent}. Install Rollcall's `train` extra{too_old}."
-    if rollout.get("engine", "vllm") == "vllm" and "ROLLCALL_VLLM_PYTHON" not in os.environ:
+    if (not rollout or rollout.engine == "vllm") and "ROLLCALL_VLLM_PYTHON" not in os.environ:
         without = "" if spec.gpus or not rollout else " Without a GPU, set `rollout: {engine: embedded}`."
         if not _is_installed("vllm"):
             yield f"{lacks} vLLM. Install Rollcall's `vllm` extra.{without}"
@@ -43,8 +49,7 @@ def _missing_here(spec: JobSpec) -> Iterator[str]:
             yield f"{lacks} Dynamo. Install `ai-dynamo`."
     if (router := _router(spec)) and not _is_installed(router.replace("-", "_")):
         yield f"{lacks} the router. Install `{router}`."
-    rewards = settings.get("reward", ""), settings.get("eval", {}).get("reward", "")
-    for name in (*rewards, settings.get("environment", {}).get("class", "")):
+    for name in filter(None, (spec.setting("reward"), spec.setting("eval.reward"), spec.setting("environment.class"))):
         for place, module in _imports_from_outside(name, Path(spec.project_dir)) if ":" in name else ():
             if not _is_installed(module):
                 yield f"{place} imports `{module}`, but {lacks} it. Install it."
@@ -64,14 +69,17 @@ def _missing_in_image(spec: JobSpec) -> Iterator[str]:
 
 
 def _router(spec: JobSpec) -> str | None:
-    options = spec.settings.get("rollout", spec.settings)
-    is_started = options.get("router", "direct") != "direct" and "ROLLCALL_ROUTER_PYTHON" not in os.environ
-    return options.get("router-program", "vllm-router") if is_started else None
+    """Names the router's package, if the job starts one with this Python."""
+    if "ROLLCALL_ROUTER_PYTHON" in os.environ:
+        return None
+    if spec.scenario == "rl":
+        return None if spec.rl.rollout.router == "direct" else spec.rl.rollout.router_program
+    return "vllm-router" if spec.scenario == "replay" and spec.replay.router != "direct" else None
 
 
 @functools.cache
 def _imports_from_outside(name: str, project: Path) -> list[tuple[str, str]]:
-    """Those at the top of the user's module, which are sure to run, each with its place."""
+    """Returns the imports at the top of the user's module, which are sure to run, each with its place."""
     try:
         path, tree = parse_module("", name, project)
     except UserError:  # the check of the module tells

@@ -23,7 +23,7 @@ class Monitor:
 
     def __init__(self, spec: JobSpec, folder: RunFolder, is_first: bool, cleanup: ExitStack) -> None:
         self._spec, self._folder, self._cleanup = spec, folder, cleanup
-        self._steps = StepCollector(spec.settings.get("steps", 0))
+        self._steps = StepCollector(spec.setting("steps") or 0)
         self._sinks: list[Sink] = []
         if is_first:
             self._export(self._steps, "trainer", 0)

@@ -80,7 +80,7 @@ def prometheus_name(key: str) -> str:
 @contextmanager
 def exported(collector: Collector, spec: JobSpec, folder: RunFolder, role: str, number: int) -> Iterator[None]:
     """Serves a collector where `monitoring.listen` says, and leaves its last values among the logs."""
-    registry, listen = CollectorRegistry(), spec.monitoring.get("listen", "none")
+    registry, listen = CollectorRegistry(), spec.telemetry.listen or "none"
     registry.register(collector)
     snapshot = folder.logs / f"prometheus-{role}-{number}.txt"
     with ExitStack() as cleanup:

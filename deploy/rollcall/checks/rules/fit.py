@@ -13,7 +13,6 @@ from rollcall.config.entry import Entry
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
 from rollcall.fit.limits import Refusal, unsupported_model, unsupported_training
 from rollcall.fit.serving_limits import unservable_model
-from rollcall.spec.settings import RlSettings
 from rollcall.sweep.expand import Point
 from rollcall.sweep.fit import Fit, model_config
 from rollcall.sweep.select import shown
@@ -67,15 +66,15 @@ def _wrong_encoding(context: Context, entry: Entry) -> Iterator[Problem]:
 
 
 def _judge_served(point: Point, config_of: Callable[[str], Mapping[str, Any] | None]) -> Iterator[Problem]:
-    model, settings = point.entry.model, point.settings
-    if model and point.entry.framework == "vllm" and "tp" in settings and "script" not in settings:
-        for refusal in unservable_model(config_of(model) or {}, settings):
+    model = point.entry.model
+    if model and point.entry.framework == "vllm" and point.setting("tp") and not point.setting("script"):
+        for refusal in unservable_model(config_of(model) or {}, point.scenario.kind, point.settings):
             cause, _, fix = refusal.partition(". ")
             yield Problem(point.row_place, f"model {model}: {cause}.", fix)
 
 
 def _judge(context: Context, point: Point, config: Mapping[str, Any] | None) -> Iterator[Problem]:
-    entry, settings = point.entry, RlSettings(point.settings)
+    entry, settings = point.entry, point.rl
     if not (entry.precision and entry.framework):
         return
     refusals = list(unsupported_training(entry.framework, entry.precision, point.gpus, point.nodes, settings))
@@ -93,9 +92,11 @@ def _judge(context: Context, point: Point, config: Mapping[str, Any] | None) -> 
 
 
 def _place(point: Point, refusal: Refusal) -> Place:
-    if refusal.setting in ("model", "precision", "framework"):
-        return point.entry.place_of(refusal.setting)
-    return point.place_of(*refusal.setting.split("."))
+    match refusal.setting:
+        case "model" | "precision" | "framework" as field:
+            return point.entry.place_of(field)
+        case setting:
+            return point.place_of(setting)
 
 
 def _advice(fit: Fit, multinode: bool) -> str:
@@ -107,7 +108,7 @@ def _advice(fit: Fit, multinode: bool) -> str:
 
 
 def _deserves_a_warning(context: Context, point: Point) -> bool:
-    """Not where a refusal comes at once anyway, or the `hub` rule says that the model cannot be had."""
+    """There is no warning where a refusal comes at once anyway, or the `hub` rule reports the model."""
     repo = hub_model(context.project.root, point.entry.model)
     if context.submitting and repo and str(repo) not in context.resolved.revisions:
         return False

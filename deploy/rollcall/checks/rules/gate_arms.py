@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rollcall.checks.context import Context
+from rollcall.checks.gate_needs import arm_settings
 from rollcall.checks.hopeless_gates import causes, paired
 from rollcall.config.entry import Entry, Scenario
 from rollcall.config.problem import BLOCKING, WARNING, Problem, listing
-from rollcall.sweep.axes import Settings, combinations, flatten
+from rollcall.spec.settings import GateSettings
+from rollcall.sweep.axes import Settings, flatten
 from rollcall.sweep.expand import Point, expand
 from rollcall.sweep.select import shown
 
@@ -27,9 +29,8 @@ def check(context: Context) -> Iterator[Problem]:
 
 def _arms(entry: Entry, scenario: Scenario, jobs: list[Settings]) -> Iterator[Problem]:
     gate, picked = scenario.mapping["gate"], []
-    for arm, wanted in [("baseline", flatten(gate["baseline"]))] + [
-        ("candidate", flatten(each)) for each in combinations(gate["candidate"])
-    ]:
+    for number, wanted in enumerate(arm_settings(GateSettings(gate), scenario.kind)):
+        arm = "candidate" if number else "baseline"
         picked.append({index for index, job in enumerate(jobs) if _has(job, wanted)})
         if not picked[-1]:
             present = dict.fromkeys(_described({key: job.get(key) for key in wanted}) for job in jobs)
@@ -51,8 +52,8 @@ def _hopeless(entry: Entry, scenario: Scenario, jobs: list[Settings], points: li
         jobs = submitted
     elif set(map(repr, submitted)) - set(map(repr, jobs)):  # it has, and `--where` leaves the others unknown
         jobs, is_whole = submitted, False
-    gate = scenario.mapping["gate"]
-    picks = [flatten(pick) for pick in (gate["baseline"], *combinations(gate["candidate"]))]
+    gate = GateSettings(scenario.mapping["gate"])
+    picks = arm_settings(gate, scenario.kind)
     arm = [name for pick in picks for name in pick]
     baselines, *others = ([job for job in jobs if _has(job, pick)] for pick in picks)
     is_awaited = any(each.entry is entry and each.scenario.after == scenario.name != "" for each in points)

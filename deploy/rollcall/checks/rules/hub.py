@@ -10,8 +10,9 @@ from rollcall.checks.context import Context
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
 from rollcall.registry.answer import FOUND, MISSING, PRIVATE, UNREACHABLE
 from rollcall.registry.resolved import HubRepo
+from rollcall.spec.lookup import data_paths
 from rollcall.spec.typos import did_you_mean
-from rollcall.sweep.sources import data_sources, hub_dataset, hub_model
+from rollcall.sweep.sources import hub_dataset, hub_model
 
 if TYPE_CHECKING:
     from rollcall.registry.hub import HubAnswer
@@ -47,7 +48,7 @@ def check(context: Context) -> Iterator[Problem]:
         elif status == MISSING:
             message = f"the {noun} `{repo.name}` does not exist: it is neither a {local} of the project nor on the Hub."
             yield Problem(
-                place, message + _cached_twin(repo), "Correct the name. If it is private, set a valid HF_TOKEN."
+                place, message + _similar_cached_name(repo), "Correct the name. If it is private, set a valid HF_TOKEN."
             )
         elif status == PRIVATE:
             fix = "Check the name. If it is gated, accept its terms on the Hub and set HF_TOKEN for that account."
@@ -61,10 +62,10 @@ def _not_cached(repo: HubRepo, place: Place, answer: HubAnswer | None, revision:
     at = f" at revision {revision[:12]}" if revision else ""
     message = f"the {_NOUNS[repo.kind][0]} `{repo.name}` is not in the local cache{at}, and {cause}."
     fix = "If the nodes have no internet, run `rollcall images import --with-inputs` with an HF_HOME that they see."
-    return Problem(place, message + _cached_twin(repo), fix, severity=WARNING)
+    return Problem(place, message + _similar_cached_name(repo), fix, severity=WARNING)
 
 
-def _cached_twin(repo: HubRepo) -> str:
+def _similar_cached_name(repo: HubRepo) -> str:
     folders = repo.cache_folder.parent.glob(f"{repo.kind}s--*")
     names = ["/".join(folder.name.split("--")[1:]) for folder in folders if folder != repo.cache_folder]
     return did_you_mean(repo.name, names)
@@ -73,7 +74,7 @@ def _cached_twin(repo: HubRepo) -> str:
 def _repositories(context: Context) -> dict[HubRepo, Place]:
     root = context.project.root
     models = {entry.model: entry for entry in reversed(context.entries) if entry.model}
-    data = {path: (p, setting) for p in reversed(context.points) for setting, path in data_sources(p.settings).items()}
+    data = {path: (p, setting) for p in reversed(context.points) for setting, path in data_paths(p.settings).items()}
     found = [(hub_model(root, name), entry.place_of("model")) for name, entry in models.items()]
-    found += [(hub_dataset(root, path), point.place_of(*setting, "path")) for path, (point, setting) in data.items()]
+    found += [(hub_dataset(root, path), point.place_of_data(setting)) for path, (point, setting) in data.items()]
     return {repo: place for repo, place in found if repo}

@@ -23,9 +23,9 @@ def check(context: Context) -> Iterator[Problem]:
         try:
             image = parse_image(entry.image)
         except InvalidImageError as error:
-            mended = _mended(entry.image)
-            fix = f"Write `{mended}`." if mended else _USE_PUBLIC
-            yield Problem(place, f"the image `{entry.image}` {error}.", fix, mended)
+            corrected = _corrected(entry.image)
+            fix = f"Write `{corrected}`." if corrected else _USE_PUBLIC
+            yield Problem(place, f"the image `{entry.image}` {error}.", fix, corrected)
             continue
         if image.registry not in allowed and not project.policy_file.problems:  # else its list may be unread
             fix = (
@@ -34,11 +34,11 @@ def check(context: Context) -> Iterator[Problem]:
             yield Problem(place, f"`{image.registry}` is not a public registry that the policy knows.", fix)
 
 
-def _mended(text: str) -> str | None:
+def _corrected(text: str) -> str | None:
     """The reference without a scheme, spaces or capitals in its name, if that makes it valid."""
     name, colon, tag = re.sub(r"^(docker|https?)://|\s", "", text).partition(":")
     try:
-        parse_image(mended := name.lower() + colon + tag)
+        parse_image(corrected := name.lower() + colon + tag)
     except InvalidImageError:
         return None
-    return mended
+    return corrected

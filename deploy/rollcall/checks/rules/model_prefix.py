@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from rollcall.checks.context import Context
 from rollcall.config.entry import Entry
-from rollcall.config.problem import BLOCKING, WARNING, Problem, listing
+from rollcall.config.problem import BLOCKING, WARNING, Problem, Severity, listing
 from rollcall.spec.typos import nearest
 
 SEVERITY = BLOCKING
@@ -44,7 +44,7 @@ def _key(entry: Entry, taken: set[str]) -> Problem | None:
     family = f"{entry.model_prefix.partition('.')[0]}-{entry.precision}-"  # glm5 for glm5.1
     of_runner = _HARDWARE.findall(entry.runner.lower())
 
-    def problem(message: str, better: str, severity: str | None = None) -> Problem:
+    def problem(message: str, better: str, severity: Severity | None = None) -> Problem:
         better += f"-{re.sub('[^A-Za-z0-9_.+-]', '-', key)}" if better in taken else ""
         return Problem(entry.place, message, f"Rename it `{better}`, or correct the entry.", better, severity)
 

@@ -7,33 +7,28 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rollcall.checks.context import Context
+from rollcall.config.entry import INFERENCEX_KINDS
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
 from rollcall.fit.data_files import meant_file, names_a_file
-from rollcall.sweep.expand import Point
-from rollcall.sweep.sources import data_sources
+from rollcall.spec.lookup import data_paths
+from rollcall.spec.settings import SettingKey
 
 SEVERITY = BLOCKING
 WHY = "`submit` would refuse the job, perhaps when someone else needs it."
+_USER_CODE: tuple[SettingKey, ...] = ("reward", "eval.reward", "environment.class")
 
 
 def check(context: Context) -> Iterator[Problem]:
-    firsts = {named: point for point in reversed(context.points) for named in _named_by(point)}
-    for (setting, name), point in firsts.items():
-        judge = _data_file if setting[-1] == "path" else _module
-        yield from judge(context, setting[0], name, point.place_of(*setting))
+    points = [point for point in reversed(context.points) if point.scenario.kind not in INFERENCEX_KINDS]
+    for (keys, path), point in {named: p for p in points for named in data_paths(p.settings).items()}.items():
+        yield from _data_file(context, path, point.place_of_data(keys))
+    for setting in _USER_CODE:
+        for name, point in {point.setting(setting): point for point in points}.items():
+            if name and ":" in name:
+                yield from _module(context, setting, name, point.place_of(setting))
 
 
-def _named_by(point: Point) -> Iterator[tuple[tuple[str, ...], str]]:
-    settings = point.settings
-    if "data" in settings:
-        yield from (((*setting, "path"), path) for setting, path in data_sources(settings).items())
-    if ":" in settings.get("reward", ""):
-        yield ("reward",), settings["reward"]
-    if "class" in settings.get("environment", ()):
-        yield ("environment", "class"), settings["environment"]["class"]
-
-
-def _data_file(context: Context, _: str, path: str, place: Place) -> Iterator[Problem]:
+def _data_file(context: Context, path: str, place: Place) -> Iterator[Problem]:
     """Data is often not committed, and a path outside the project may exist only on the cluster."""
     if path.startswith(("/", "~", "..")) or os.path.exists(context.project.root / path):  # noqa: PTH110 (never raises)
         return
@@ -44,10 +39,10 @@ def _data_file(context: Context, _: str, path: str, place: Place) -> Iterator[Pr
         yield Problem(place, f"the project has no file `{path}`.", fix, meant, WARNING)
 
 
-def _module(context: Context, part: str, name: str, place: Place) -> Iterator[Problem]:
+def _module(context: Context, setting: SettingKey, name: str, place: Place) -> Iterator[Problem]:
     from rollcall.fit.user_modules import Mistake, NoModule, check_environment, check_reward
 
-    judge = check_reward if part == "reward" else check_environment
+    judge = check_environment if setting == "environment.class" else check_reward
     try:
         judge(name, Path(), lambda path: context.whole_file(path.as_posix()))
     except NoModule as error:

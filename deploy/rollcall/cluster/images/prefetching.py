@@ -18,13 +18,13 @@ from rollcall.cluster.images.container import RUNNER_VARIABLES
 from rollcall.cluster.images.preparation import Worker
 from rollcall.cluster.state.snapshot import Snapshot
 from rollcall.cluster.state.store import Store
+from rollcall.spec.lookup import data_sources
 from rollcall.sweep.job import Job
 
 
 def with_distinct_inputs(jobs: list[Job]) -> list[Job]:
     def inputs(job: Job) -> str:
-        spec, settings = job.spec, job.spec.settings
-        data = [settings.get("data"), settings.get("eval", {}).get("data")]
+        spec, data = job.spec, data_sources(job.spec.settings).values()
         return json.dumps([spec.model, spec.model_revision, spec.image, *data])
 
     return list({inputs(job): job for job in jobs if "script" not in job.spec.settings}.values())

@@ -38,7 +38,7 @@ class BatchFolder:
 
     def write(self, batch: Batch, cluster: str | None = None) -> None:
         make_folder(self.path, narrowest(spec.provenance.get("readers") for spec in batch.specs))
-        fields = vars(batch) | {"runner": vars(batch.runner), "specs": [vars(spec) for spec in batch.specs]}
+        fields = vars(batch) | {"runner": batch.runner.stored(), "specs": [vars(spec) for spec in batch.specs]}
         replace_record(self.record, fields | {"after": batch.after and vars(batch.after), "cluster": cluster})
 
     def read(self) -> Batch:
@@ -47,8 +47,7 @@ class BatchFolder:
             fields = read_record(self.record, {"specs": list, "snapshot": str, "project": str, "minutes": int})
             if fields is None:
                 raise Damaged(f"{self.record} is gone.")
-            runner = _known(Runner, fields["runner"])
-            fields["runner"] = Runner.from_mapping(runner.pop("name"), runner)
+            fields["runner"] = Runner(fields["runner"]["name"], fields["runner"])
             fields["specs"] = [JobSpec(**_known(JobSpec, spec)) for spec in fields["specs"]]
             fields["after"] = Gate(**_known(Gate, fields["after"])) if fields.get("after") else None
             return Batch(**_known(Batch, fields))

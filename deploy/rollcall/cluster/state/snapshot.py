@@ -9,7 +9,6 @@ import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from rollcall.cluster.state import kit
 from rollcall.cluster.state.model_files import model_folder
@@ -18,6 +17,7 @@ from rollcall.config.paths import kit_dir
 from rollcall.config.runner import Runner
 from rollcall.spec import JobSpec, UserError, staged
 from rollcall.spec.fingerprints import file_hash
+from rollcall.spec.lookup import with_data_sources
 from rollcall.spec.manifest import file_entry
 from rollcall.sweep.readers import EVERYONE, OWNER, Readers, make_folder, narrowest, readers_of, restrict
 from rollcall.sweep.sources import template_file
@@ -71,9 +71,7 @@ class Snapshot:
 
     def rebase(self, spec: JobSpec) -> JobSpec:
         """The spec with its paths pointing into the snapshot. A model is too large to copy, and stays where it is."""
-        settings = self._with_copied_data(spec.settings)
-        if "eval" in settings:
-            settings = settings | {"eval": self._with_copied_data(settings["eval"])}
+        settings = with_data_sources(spec.settings, lambda _, data: data | {"path": self._copy_of(data["path"])})
         if template := template_file(settings):
             settings = settings | {"chat-template": self._copy_of(template)}
         if spec.model not in self._models:
@@ -97,11 +95,6 @@ class Snapshot:
         except OSError:
             if not root.exists():  # otherwise another shell has just taken the same snapshot
                 raise
-
-    def _with_copied_data(self, settings: dict[str, Any]) -> dict[str, Any]:
-        if "data" not in settings:
-            return settings
-        return settings | {"data": settings["data"] | {"path": self._copy_of(settings["data"]["path"])}}
 
     def _copy_of(self, path: str) -> str:
         if path not in self._data_paths:

@@ -33,9 +33,10 @@ from rollcall.evidence.origin import with_origin
 from rollcall.registry.resolved import hf_home
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.fingerprints import files_of, hash_of_json
+from rollcall.spec.lookup import data_paths
 from rollcall.sweep.job import Job
 from rollcall.sweep.readers import Readers, is_narrower_than_usual, narrowest, readers_of
-from rollcall.sweep.sources import data_sources, local_path, template_file
+from rollcall.sweep.sources import local_path, template_file
 from rollcall.wording import one_line
 
 
@@ -118,7 +119,7 @@ def _config_of(job: Job) -> str:
 
 def _copied(job: Job) -> tuple[str, ...]:
     settings = job.spec.settings
-    return (*job.files, *data_sources(settings).values(), *filter(None, [template_file(settings)]))
+    return (*job.files, *data_paths(settings).values(), *filter(None, [template_file(settings)]))
 
 
 def _with_readers(store: Store, project: Path, jobs: list[Job]) -> list[Job]:

@@ -18,6 +18,7 @@ from rollcall.evidence.report.jobs import Job, Surroundings, by_scenario, load
 from rollcall.evidence.run import Run
 from rollcall.evidence.verdict import GateReport
 from rollcall.spec import UserError
+from rollcall.spec.settings import GateSettings
 from rollcall.sweep.axes import flatten
 
 Gates = Mapping[tuple[str, str], Mapping[str, Any]]  # by entry key and scenario name
@@ -82,11 +83,12 @@ def _judgements(jobs: Sequence[Job], gates: Gates) -> Iterator[Judgement]:
             gate = next(filter(None, (run.gate for run in runs)), None)
         if not gate:
             continue
+        rule = GateSettings(gate)
         # A job that has not started may be this scenario's, and a gate must not pass without it.
         absent = [job.id for job in jobs if not job.run and (not job.key or _is_of(job, key, name))]
-        yield Judgement(f"{key} {name}".strip(), judge_runs(gate, runs, absent), is_gate=True)
-        if gate["kind"] != "paired" and not absent and all(_is_evaluated(owners[run]) for run in runs):
-            arms = {"kind": "paired", "baseline": gate["baseline"], "candidate": gate["candidate"]}
+        yield Judgement(f"{key} {name}".strip(), judge_runs(rule, runs, absent), is_gate=True)
+        if rule.kind != "paired" and not absent and all(_is_evaluated(owners[run]) for run in runs):
+            arms = GateSettings({"kind": "paired", "baseline": rule.baseline, "candidate": rule.candidate})
             yield Judgement(f"{key} {name}".strip(), judge_runs(arms, runs), is_gate=False)
 
 

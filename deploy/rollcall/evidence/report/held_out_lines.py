@@ -25,7 +25,7 @@ def _seeds(jobs: list[Job]) -> dict[Run, Job]:
     """One run for each seed, all scored by one reward."""
     runs = {job.run: job for job in jobs if job.run and not job.is_damaged and is_evaluated_twice(job.run)}
     alike = [run for run in runs if reward_of(run, HELD_OUT) == reward_of([*runs][-1], HELD_OUT)]
-    return {run: runs[run] for run in {str(run.settings.get("seed")): run for run in alike}.values()}
+    return {run: runs[run] for run in {str(run.spec.setting("seed")): run for run in alike}.values()}
 
 
 def _line(arm: str, jobs: list[Job], runs: dict[Run, Job], tests: int) -> Learning | None:
@@ -38,7 +38,7 @@ def _line(arm: str, jobs: list[Job], runs: dict[Run, Job], tests: int) -> Learni
     outdated = next((run.outdated for run in read if run.outdated), "")
     if not (steps and read and (found := learned(list(read.values()), tests, outdated))):
         return None
-    covered = {str(run.settings.get("seed")) for run in read}
-    left_out = [job.id for job in jobs if job.run and str(job.run.settings.get("seed")) not in covered]
+    covered = {str(run.spec.setting("seed")) for run in read}
+    left_out = [job.id for job in jobs if job.run and str(job.run.spec.setting("seed")) not in covered]
     problems, failed, change = found
     return Learning(arm, [run.id for run in read], left_out, problems, steps, failed, change)

@@ -52,7 +52,7 @@ def cell(job: Job, figure: str) -> str:
         return ""
     if "_share" in figure:
         return f"{value:.1%}"
-    planned = job.run.settings.get("steps") if job.run and figure == "steps" else None
+    planned = job.run.spec.setting("steps") if job.run and figure == "steps" else None
     return f"{value:,}/{planned:,}" if isinstance(planned, int) else amount(figure, value)
 
 

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.fit.data_files import meant_file, names_a_file
-from rollcall.spec import UserError
+from rollcall.spec import UserError, lookup
+from rollcall.spec.lookup import setting_of
+from rollcall.spec.settings import RlData
 from rollcall.spec.text import swallowed_latex
 from rollcall.spec.typos import did_you_mean
 from rollcall_runner.models.hub import HubData, hub_rows
-from rollcall_runner.settings import pick
 from rollcall_runner.tasks.data.arrow_rows import BATCH_ROWS, arrow_rows
 from rollcall_runner.tasks.data.messages import as_messages
 from rollcall_runner.tasks.data.rows import DEEPEST_VALUE, Row, WrittenFloat, column_name, too_deep
@@ -21,6 +22,7 @@ from rollcall_runner.tasks.data.tables import READERS, read_rows
 
 _LONGEST_TEXT = 16_000_000  # characters
 _DEFAULT_SPLITS = ("train", "test")
+_NOT_INHERITED = ("subset", "revision")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class DataSource:
     revision: str | None = None
     system_prompt: str | None = None
 
+    @classmethod
+    def of(cls, source: Mapping[str, Any]) -> DataSource:
+        """`submit` adds the `revision`, which is no key of the schema."""
+        data, revision = RlData(source), source.get("revision")
+        return cls(data.path, data.split, data.prompt_key, data.answer_key, data.subset, revision, data.system_prompt)
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -44,12 +52,9 @@ class Problem:
 
 
 def data_sources(settings: Mapping[str, Any]) -> list[DataSource]:
-    """The training prompts, then any held-out ones, which are read as `data` is unless they say otherwise."""
-    data, held_out = settings["data"], settings.get("eval", {}).get("data")
-    if not held_out:
-        return [pick(DataSource, data)]
-    inherited = {key: value for key, value in data.items() if key not in ("subset", "revision")}
-    return [pick(DataSource, data), pick(DataSource, inherited | held_out)]
+    """Returns the training data, then any held-out data, which is read as `data` is unless it says otherwise."""
+    common = {key: value for key, value in (setting_of(settings, "data") or {}).items() if key not in _NOT_INHERITED}
+    return [DataSource.of(common | source) for source in lookup.data_sources(settings).values()]
 
 
 def load_problems(source: DataSource, project: Path) -> list[Problem]:
@@ -66,7 +71,7 @@ def load_problems(source: DataSource, project: Path) -> list[Problem]:
 
 
 def local_file(source: DataSource, project: Path) -> Path | None:
-    """None where the path is a Hub name."""
+    """Returns None where the path is a Hub name."""
     path = project / Path(source.path).expanduser()
     if path.suffix.lower() in READERS and path.is_file():
         return path
@@ -140,7 +145,7 @@ def _cell(row: Row, key: str, setting: str) -> Any:
 
 
 def _plain(value: Any, place: str, is_editable: bool, depth: int = 0) -> Any:
-    """A cell in Python's own types, once it is known to be sound. A Hub data set's slips are its authors'."""
+    """Checks a cell, and gives it Python's own types. A Hub data set's typos are its authors'."""
     if depth > DEEPEST_VALUE:
         raise too_deep(place)
     if isinstance(value, dict):
@@ -170,7 +175,7 @@ def _check_text(text: str, place: str, is_editable: bool) -> None:
 
 
 def _spellings(answer: Any) -> list[str]:
-    """None for an object, which only a reward of the user's can judge by."""
+    """An object has no spellings, since only a reward of the user's can judge by it."""
     if isinstance(answer, list):
         each = [[] if isinstance(item, list) else _spellings(item) for item in answer]
         return [text for texts in each for text in texts] if all(each) else []

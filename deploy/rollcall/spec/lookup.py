@@ -1,0 +1,61 @@
+"""Finds things in the settings of a job of any kind: one setting by its checked name, or every data source."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rollcall.spec.settings import DATA_PLACES, SettingKey
+
+Keys = tuple[str, ...]  # the way to a nested setting; a list's item has its index as its key
+Source = dict[str, Any]
+
+
+def setting_of(settings: Mapping[str, Any], name: SettingKey) -> Any:
+    """Returns None where the job lacks the setting. `settings` may be nested or flat.
+
+    Code that knows the job's kind uses the classes of settings.py, which type the value too.
+    """
+    if name in settings or "." not in name:
+        return settings.get(name)
+    value: Any = settings
+    for key in name.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def data_sources(settings: Mapping[str, Any], places: Sequence[Keys] = DATA_PLACES) -> dict[Keys, Source]:
+    """Returns each mapping that names a file or a Hub data set, in the schema's order: training data comes first."""
+    return {keys: source for place in places if place[0] in settings for keys, source in _walk(settings, place, ())}
+
+
+def data_paths(settings: Mapping[str, Any]) -> dict[Keys, str]:
+    return {keys: source["path"] for keys, source in data_sources(settings).items()}
+
+
+def with_data_sources(
+    settings: dict[str, Any], change: Callable[[Keys, Source], Source], places: Sequence[Keys] = DATA_PLACES
+) -> dict[str, Any]:
+    """Returns the settings with each data source replaced by what `change` makes of it. It alters no argument."""
+    for keys, source in reversed(data_sources(settings, places).items()):
+        settings = _replaced(settings, keys, change(keys, source))
+    return settings
+
+
+def _walk(value: Any, place: Keys, keys: Keys) -> Iterator[tuple[Keys, Source]]:
+    if not place:
+        if isinstance(value, dict) and value.get("path"):
+            yield keys, value
+    elif place[0] == "*" and isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _walk(item, place[1:], (*keys, str(key)))
+    elif isinstance(value, dict) and place[0] in value:
+        yield from _walk(value[place[0]], place[1:], (*keys, place[0]))
+
+
+def _replaced(value: Any, keys: Keys, new: Source) -> Any:
+    if not keys:
+        return new
+    key, copy = int(keys[0]) if isinstance(value, list) else keys[0], value.copy()
+    copy[key] = _replaced(value[key], keys[1:], new)
+    return copy
