@@ -13,9 +13,9 @@ from rollcall.evidence.held_out_gate import held_out_conditions
 from rollcall.evidence.kernel_gate import MIN_GAIN, time_change
 from rollcall.evidence.learning import learned
 from rollcall.evidence.metrics_gate import compared
-from rollcall.spec.settings import GateRequire
 from rollcall.evidence.paired_gate import PairedOutcomes, paired_conditions
 from rollcall.evidence.verdict import BETTER, below
+from rollcall.spec.settings import GateRequire
 
 
 def kernel_wins(trials, gain, deviation, correlation, spread=0.0):

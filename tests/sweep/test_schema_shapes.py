@@ -29,7 +29,11 @@ def test_a_list_setting_is_one_job_and_a_list_of_its_values_is_an_axis():
     assert combinations(held_out([1, 8]), SCHEMA) == [held_out([1, 8])]
     assert combinations(held_out([[1], [1, 8]]), SCHEMA) == [held_out([1]), held_out([1, 8])]
     assert combinations({"pass-at": [1, 8]}, SCHEMA) == [{"pass-at": 1}, {"pass-at": 8}]
-    assert [count(each, SCHEMA) for each in (held_out([1, 8]), held_out([[1], [1, 8]]), {"pass-at": [1, 8]})] == [1, 2, 2]
+    assert [count(each, SCHEMA) for each in (held_out([1, 8]), held_out([[1], [1, 8]]), {"pass-at": [1, 8]})] == [
+        1,
+        2,
+        2,
+    ]
 
 
 def test_a_rows_list_of_mappings_replaces_the_scenarios():
@@ -42,7 +46,10 @@ def test_mappings_merge_key_by_key_with_each_alternative():
     scenario = {"eval": {"sets": {"aime": {"data": {"path": "a", "weight": 2}}}}}
     row = {"eval": {"sets": {"aime": {"data": [{"path": "b"}, {"weight": 3}]}}}}
     jobs = combinations(merge(scenario, row, SCHEMA), SCHEMA)
-    assert [job["eval"]["sets"]["aime"]["data"] for job in jobs] == [{"path": "b", "weight": 2}, {"path": "a", "weight": 3}]
+    assert [job["eval"]["sets"]["aime"]["data"] for job in jobs] == [
+        {"path": "b", "weight": 2},
+        {"path": "a", "weight": 3},
+    ]
 
 
 def test_the_walker_finds_and_replaces_sources_in_lists_and_named_sets():

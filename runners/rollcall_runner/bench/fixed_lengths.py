@@ -53,7 +53,10 @@ def server_arguments(settings: FixedLengthsSettings, longest: int) -> list[str]:
     if settings.ep > 1:
         arguments.append("--enable-expert-parallel")
     if settings.spec_decoding != "none":
-        speculation: dict[str, object] = {"method": settings.spec_decoding, "num_speculative_tokens": settings.spec_tokens or 1}
+        speculation: dict[str, object] = {
+            "method": settings.spec_decoding,
+            "num_speculative_tokens": settings.spec_tokens or 1,
+        }
         speculation |= {"model": settings.draft_model} if settings.draft_model else {}
         arguments += ["--speculative-config", json.dumps(speculation)]
     # The warm-up sends the first measured prompt, which a cache would then answer.

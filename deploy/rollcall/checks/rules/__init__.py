@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol, cast
 
 if TYPE_CHECKING:
     from rollcall.checks.context import Context
-    from rollcall.config.problem import Problem
+    from rollcall.config.problem import Problem, Severity
 
 # These judge the configs, both in `check` and before each submission.
 CONFIG_RULES = (
@@ -32,7 +32,7 @@ RULES = CONFIG_RULES + REVIEW_RULES
 
 
 class Rule(Protocol):
-    SEVERITY: str
+    SEVERITY: Severity
     WHY: str
 
     def check(self, context: Context) -> Iterable[Problem]: ...
