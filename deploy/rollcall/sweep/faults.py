@@ -35,7 +35,9 @@ def _has_built_in_score(spec: JobSpec, folder: RunFolder) -> bool:
         return False
     modules = [name for name in spec.provenance.get("files", ()) if name.endswith(".py")]
     sources = (_bytes(root / name) for name in modules for root in (folder.inputs, Path(spec.project_dir)))
-    return not (spec.setting("environment") and any(re.search(rb"\n\s+def reward\(", text) for text in sources))
+    return not (
+        spec.setting("environment") is not None and any(re.search(rb"\n\s+def reward\(", text) for text in sources)
+    )
 
 
 def _has_wide_gspo_clips(spec: JobSpec, _: RunFolder) -> bool:
@@ -111,7 +113,7 @@ def _scored_other_text(spec: JobSpec, folder: RunFolder) -> bool:
         return False
     model = model_of(spec, folder)
     # Between an environment's turns stand the template's own tokens.
-    between = model.render(("user", "assistant", "user")) if spec.setting("environment") else ""
+    between = model.render(("user", "assistant", "user")) if spec.rl.environment else ""
     hidden = {number for number, token in model.special_tokens.items() if token not in between}
     ending = model.end_of_turn if len(model.end_of_turn) > 2 else None
     return any(
