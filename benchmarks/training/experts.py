@@ -6,9 +6,7 @@ The head and the optimizer, which the two would share, are left out. The local l
 get one padded batch.
 """
 
-import argparse
 import dataclasses
-import json
 from typing import Any
 
 import torch
@@ -49,14 +47,8 @@ def compare(name: str, tokens: int, rounds: int) -> dict[str, dict[str, float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     mixtures = [name for name, config in workload.MODELS.items() if "num_experts" in config]
-    parser.add_argument("model", nargs="?", choices=mixtures, default=mixtures[0])
-    parser.add_argument("--tokens", type=int, default=16_384)
-    parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args()
-    figures = compare(arguments.model, arguments.tokens, arguments.rounds)
-    print(json.dumps(vars(arguments) | {"gpu": torch.cuda.get_device_name()} | figures, indent=1))
+    workload.run_command(__doc__, compare, mixtures, model=mixtures[0], rounds=7)
 
 
 if __name__ == "__main__":

@@ -5,9 +5,7 @@
 A step is forward, backward, gradient clipping and Adam, over sequences of mixed lengths.
 """
 
-import argparse
 import functools
-import json
 from typing import Any
 
 import torch
@@ -87,14 +85,8 @@ def compare(name: str, tokens: int, rounds: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     dense = [name for name, config in workload.MODELS.items() if "num_experts" not in config]
-    parser.add_argument("model", nargs="?", choices=dense, default="Qwen3-1.7B")
-    parser.add_argument("--tokens", type=int, default=16_384)
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    figures = compare(arguments.model, arguments.tokens, arguments.rounds)
-    print(json.dumps(vars(arguments) | {"gpu": torch.cuda.get_device_name()} | figures, indent=1))
+    workload.run_command(__doc__, compare, dense, model="Qwen3-1.7B", rounds=5)
 
 
 if __name__ == "__main__":

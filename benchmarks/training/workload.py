@@ -1,7 +1,9 @@
 """Gives the training benchmarks Qwen's published dimensions with random weights, batches, and a clock."""
 
+import argparse
 import functools
 import gc
+import json
 import random
 import statistics
 import tempfile
@@ -99,3 +101,20 @@ def _timed(step: Callable[[], Any]) -> dict[str, float]:
     torch.cuda.synchronize()
     milliseconds = 1000 * (time.perf_counter() - started)
     return {"ms": milliseconds, "gib_above_resident": (torch.cuda.max_memory_allocated() - resident) / 2**30} | figures
+
+
+def run_command(
+    description: str | None,
+    compare: Callable[[str, int, int], dict[str, Any]],
+    models: list[str],
+    model: str,
+    rounds: int,
+) -> None:
+    """Runs a comparison as the command line asks, and prints its figures. `model` and `rounds` are the defaults."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", choices=models, default=model)
+    parser.add_argument("--tokens", type=int, default=16_384)
+    parser.add_argument("--rounds", type=int, default=rounds)
+    arguments = parser.parse_args()
+    figures = compare(arguments.model, arguments.tokens, arguments.rounds)
+    print(json.dumps(vars(arguments) | {"gpu": torch.cuda.get_device_name()} | figures, indent=1))
