@@ -13,7 +13,7 @@ import safetensors.numpy
 from rollcall.spec import JobSpec, RunFolder
 from rollcall.sweep.changes import works_of
 from rollcall.sweep.faults import FAULTS, faults_of
-from rollcall.sweep.identity import Identity
+from rollcall.sweep.identity import CORRECTIONS, Identity
 
 RELEASED = Path(__file__).parents[1] / "formats/0.1"
 STORED = JobSpec.read(RELEASED / "runs/38e072e1a543/spec.json")
@@ -116,7 +116,7 @@ def test_each_fault_touches_only_its_own_jobs(tmp_path, settings, files, word):
         STORED, model=str(tmp_path / "model"), settings=STORED.settings | settings, provenance=known
     )
     assert [word in text for text in faults_of(spec, RunFolder(tmp_path))] == ([True] if word else [])
-    later = dataclasses.replace(spec, provenance=known | {"corrections": len(FAULTS)})
+    later = dataclasses.replace(spec, provenance=known | {"corrections": CORRECTIONS})
     assert faults_of(later, RunFolder(tmp_path)) == []
 
 
@@ -146,3 +146,7 @@ def test_an_unedited_gspo_config_still_asks_for_the_same_work(project):
     former = dataclasses.replace(job.spec, settings=settings, provenance=STORED.provenance)
     assert Identity.of(former).version == 0
     assert job.identity.work in works_of(former)
+
+
+def test_a_new_job_notes_every_correction():
+    assert len(FAULTS) == CORRECTIONS

@@ -11,7 +11,6 @@ from typing import Literal
 from rollcall.checks.context import Context
 from rollcall.checks.finding import Finding
 from rollcall.checks.rules import load_rule
-from rollcall.checks.secrets import hide_secrets
 from rollcall.config.problem import BLOCKING, Problem, Severity
 from rollcall.config.project import Project
 
@@ -74,6 +73,8 @@ def _cannot_run_without(context: Context, name: str) -> bool:
 
 
 def _finding(context: Context, name: str, problem: Problem) -> Finding | None:
+    from rollcall.checks.secrets import hide_secrets  # late, since most plans have no finding
+
     rule, place = load_rule(name), problem.place
     severity: Severity | Literal["off"] = problem.severity or rule.SEVERITY
     if severity == rule.SEVERITY and not (severity == BLOCKING and _cannot_run_without(context, name)):

@@ -25,9 +25,10 @@ def misreadings(document: Document) -> list[Problem]:
     found: list[Problem] = []
     if "\\" in text:
         found += _latex(document)
-    if re.search(r"[0-9],[0-9]", text):
-        found += [each for items in document.containers if type(items) is list for each in _commas(document, items)]
-    if re.search(r"\s#[#0-9]", text):
+    if re.search(r",(?<=[0-9],)[0-9]", text):  # a pattern that starts with a plain character is found much faster
+        lists = [items for items in document.containers if type(items) is list and len(items) > 1]
+        found += [each for items in lists if int in map(type, items) for each in _commas(document, items)]
+    if ("###" in text or "system-prompt" in text) and re.search(r"#(?<=\s#)[#0-9]", text):
         found += _cut_prompts(document)
     return list(dict.fromkeys(found))  # what is merged or aliased is met once for each use
 
@@ -57,6 +58,8 @@ def _commas(document: Document, items: list[Any]) -> Iterator[Problem]:
                 runs[-1].append(index)
                 continue
         runs.append([index])
+    if len(runs) == len(items):
+        return
     texts = [",".join(marks[index][3] for index in run) for run in runs]
     are_decimals = len(runs) > 1 and all(map(_DECIMAL_COMMA.fullmatch, texts)) and items != sorted(set(items))
     for run, text in zip(runs, texts, strict=True):
@@ -108,7 +111,7 @@ def _cut_prompts(document: Document) -> Iterator[Problem]:
 
 
 def _source(document: Document, marks: Marks) -> str:
-    """A scalar as it stands in the file."""
+    """Returns a scalar as it stands in the file."""
     _, start, end, _ = marks
     lines = document.lines[start.line : end.line + 1] or [""]
     lines[-1] = lines[-1][: end.column]

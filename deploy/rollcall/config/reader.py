@@ -70,12 +70,15 @@ class _Reader:
         return value
 
     def node(self, event: Any, depth: int) -> tuple[Any, Any]:
-        """The value that starts with `event`, and the event that says where it is written."""
+        """Returns the value that starts with `event`, and the event that says where it is written."""
         kind = type(event)
         if kind is yaml.AliasEvent:
             return self.alias(event, depth)
         if event.tag and not _STANDARD_TAG.fullmatch(event.tag):
             self.report(event, f"the tag `{event.tag}` is not supported.", "Remove it, or quote the value.")
+        if not event.anchor and kind is not yaml.ScalarEvent and depth < MAX_DEPTH:  # only an anchor needs its size
+            self.deepest = max(self.deepest, depth)
+            return (self.mapping if kind is yaml.MappingStartEvent else self.sequence)(depth + 1)[0], event
         aliased_before, deepest_before = self.aliased_values, self.deepest
         containers_before, self.deepest = len(self.document.containers), depth
         if kind is yaml.ScalarEvent:
@@ -117,18 +120,21 @@ class _Reader:
     def sequence(self, depth: int) -> tuple[list[Any], Any]:
         items: list[Any] = []
         marks = self.marks_of(items)
-        while type(event := self.next_event()) is not yaml.SequenceEndEvent:
-            value, origin = self.node(event, depth)
+        while (kind := type(event := self.next_event())) is not yaml.SequenceEndEvent:
+            is_plain = kind is yaml.ScalarEvent and not (event.anchor or event.tag)
+            value, origin = (self.scalar(event), event) if is_plain else self.node(event, depth)
             marks[len(items)] = event.start_mark, origin.start_mark, origin.end_mark, getattr(origin, "value", "")
             items.append(value)
+        if items and depth > self.deepest:
+            self.deepest = depth
         return items, event
 
     def mapping(self, depth: int) -> tuple[dict[str, Any], Any]:
         mapping: dict[str, Any] = {}
         marks = self.marks_of(mapping)
         merged: list[Any] = []
-        next_event, scalar_event = self.next_event, yaml.ScalarEvent
-        while type(key_event := next_event()) is not yaml.MappingEndEvent:
+        next_event, scalar_event, end_event = self.next_event, yaml.ScalarEvent, yaml.MappingEndEvent
+        while type(key_event := next_event()) is not end_event:
             key = key_event.value if type(key_event) is scalar_event and not key_event.anchor else self.key(key_event)
             event = next_event()
             if type(event) is scalar_event and not (event.anchor or event.tag):  # most of a file, so kept short

@@ -20,7 +20,9 @@ def setting_of(settings: Mapping[str, Any], name: SettingKey) -> Any:
         return settings.get(name)
     value: Any = settings
     for key in name.split("."):
-        value = value.get(key) if isinstance(value, dict) else None
+        if not isinstance(value, dict):
+            return None
+        value = value.get(key)
     return value
 
 

@@ -28,7 +28,7 @@ def merge(base: Any, override: Any, schema: Schema) -> Any:
 def count(value: Any, schema: Schema) -> int:
     """Counts the combinations without making them."""
     if isinstance(value, dict):
-        return math.prod(count(value[key], _schema_of(key, schema)) for key in _containers(value))
+        return math.prod([count(value[key], _schema_of(key, schema)) for key in _containers(value)])
     return sum(count(choice, schema) for choice in value) if _is_axis(value, schema) else 1
 
 
@@ -36,6 +36,8 @@ def combinations(value: Any, schema: Schema) -> list[Any]:
     """Multiplies the axes out. The last axis varies fastest."""
     if isinstance(value, dict):
         nested = {key: combinations(value[key], _schema_of(key, schema)) for key in _containers(value)}
+        if not nested:
+            return [dict(value)]
         return [value | dict(zip(nested, choice, strict=True)) for choice in itertools.product(*nested.values())]
     if _is_axis(value, schema):
         return [combination for choice in value for combination in combinations(choice, schema)]
@@ -57,6 +59,8 @@ def with_defaults(settings: Settings, properties: dict[str, Schema]) -> Settings
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Settings:
     """Gives nested settings dotted names, such as `rollout.engine`."""
+    if not prefix and dict not in map(type, settings.values()):
+        return dict(settings)
     flat = {}
     for key, value in settings.items():
         if isinstance(value, dict):
@@ -79,7 +83,7 @@ def _schema_of(key: str, schema: Schema) -> Schema:
 
 
 def _containers(mapping: Settings) -> list[str]:
-    return [key for key, value in mapping.items() if isinstance(value, (dict, list))]
+    return [key for key, value in mapping.items() if type(value) is dict or type(value) is list]
 
 
 def _distinct(choices: list[Any]) -> list[Any]:

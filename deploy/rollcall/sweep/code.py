@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import importlib.util
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -11,24 +12,27 @@ from rollcall.config.paths import kit_dir
 
 
 def kit_files() -> dict[str, Path]:
-    """The code that runs inside a job, by its path on PYTHONPATH. None of it is imported here."""
+    """Finds the code that runs inside a job, by its path on PYTHONPATH. None of it is imported here."""
     own = Path(__file__).parent.parent
-    shared = [own / "__init__.py", *sorted([*own.glob("spec/*.py"), *own.glob("fit/*.py")])]
-    files = {path.relative_to(own.parent).as_posix(): path for path in shared}
+    files = {"rollcall/__init__.py": own / "__init__.py"}
+    folders = [("rollcall/spec", str(own / "spec")), ("rollcall/fit", str(own / "fit"))]
     for package in ("rollcall_runner", "rollcall_kernels"):
-        found = importlib.util.find_spec(package)
-        for folder in map(Path, found.submodule_search_locations or ()) if found else ():
-            files |= {path.relative_to(folder.parent).as_posix(): path for path in sorted(folder.rglob("*.py"))}
+        if found := importlib.util.find_spec(package):
+            folders += [(package, folder) for folder in found.submodule_search_locations or ()]
+    for prefix, folder in folders:
+        for parent, _, names in os.walk(folder):  # several times as fast as pathlib, which `plan` would feel
+            path, below = Path(parent), prefix + parent.removeprefix(folder)
+            files |= {f"{below}/{name}": path / name for name in sorted(names) if name.endswith(".py")}
     return files
 
 
 def overlay_files(root: Path) -> dict[str, Path]:
-    """The lock of the packages that are added to a job's image. A project's own wins over the kit's."""
+    """Finds the lock of the packages that are added to a job's image. A project's own wins over the kit's."""
     return {path.name: path for folder in (kit_dir(), root) for path in (folder / "images").glob("overlay*.txt")}
 
 
 def reward_files(root: Path, reward: str) -> dict[str, Path]:
-    """The module of a `module:function` reward, and every module of the project that it imports."""
+    """Finds the module of a `module:function` reward, and every module of the project that it imports."""
     files: dict[str, Path] = {}
     waiting = [reward.partition(":")[0]] if ":" in reward else []
     while waiting:
@@ -45,10 +49,9 @@ def reward_files(root: Path, reward: str) -> dict[str, Path]:
 def hash_files(files: Mapping[str, Path]) -> str:
     digest = hashlib.sha256()
     for name, path in sorted(files.items()):
-        digest.update(f"{name}\0{path.stat().st_size}\0".encode())
-        with path.open("rb") as file:
-            while block := file.read(2**20):
-                digest.update(block)
+        with path.open("rb", buffering=0) as file:
+            content = file.readall()
+        digest.update(f"{name}\0{len(content)}\0".encode() + content)
     return digest.hexdigest()
 
 

@@ -138,7 +138,7 @@ def _bytes(path: Path, most: int = -1) -> bytes:
 
 
 _WITH_DATA, _WITH_MODEL = ("rl", "replay"), ("rl", "replay", "fixed-seq-len")
-# A job notes how long this table was when it was submitted, so add rows only at the end.
+# A job notes how long this table was when it was submitted, so add rows only at the end, and raise CORRECTIONS.
 FAULTS = (
     Fault("the built-in rewards misjudged some replies", _WITH_DATA, _has_built_in_score),
     Fault("GSPO's default clips never acted", ("rl",), _has_wide_gspo_clips),

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.config.runner import Runner
-from rollcall.fit.limits import unsupported_model
 from rollcall.fit.memory import GIB, Memory, Terms
 from rollcall.fit.model_shape import ModelShape
 from rollcall.registry.model_configs import folder_config, hub_config
@@ -129,6 +128,8 @@ class Fit:
             yield from (size for size in range(own + 1, value) if value % size == 0)
 
     def _fits_with(self, changes: Changes) -> bool:
+        from rollcall.fit.limits import unsupported_model  # late, since `plan` never looks for changes
+
         settings = _changed(self.memory.settings, changes)
         trainers, tp, pp, ep = settings.gpus - settings.rollout_gpus, settings.tp, settings.pp, settings.ep
         uneven = trainers % (tp * pp) or trainers % (ep * pp) or settings.global_batch_size % (trainers // (tp * pp))

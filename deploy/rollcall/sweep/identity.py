@@ -14,6 +14,7 @@ from rollcall.spec.lookup import setting_of
 from rollcall.sweep.axes import Settings, merge
 
 IDENTITY_VERSION = 1
+CORRECTIONS = 18  # the rows of `faults.FAULTS`, which a test compares; importing that table would slow `plan`
 WORK_PREFIX = f"v{IDENTITY_VERSION}-"
 
 # A setting counts as absent at its default, or at the value given here: that which means what jobs did before it

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollcall.config.paths import runs_dir
 from rollcall.config.project import Project
@@ -14,14 +14,13 @@ from rollcall.config.runner import Runner
 from rollcall.registry.reference import ImageRef
 from rollcall.registry.resolved import Resolved
 from rollcall.spec import JobSpec, RunFolder, UserError
-from rollcall.spec.lookup import Source, data_paths, with_data_sources
+from rollcall.spec.lookup import Keys, Source, data_paths, with_data_sources
 from rollcall.spec.reads import content_of, noted_reads
 from rollcall.sweep import code
 from rollcall.sweep.axes import Settings, flatten
 from rollcall.sweep.expand import Point
-from rollcall.sweep.faults import FAULTS
 from rollcall.sweep.fit import Fit, model_config
-from rollcall.sweep.identity import Identity, request_of
+from rollcall.sweep.identity import CORRECTIONS, Identity, request_of
 from rollcall.sweep.inputs import Input, Inputs
 from rollcall.sweep.select import shown
 from rollcall.sweep.sources import held_out_scorer, template_file, user_code
@@ -35,9 +34,14 @@ class Siblings(list[Settings]):
     picked_by: tuple[str, ...] = ()
 
     @functools.cached_property
+    def flat(self) -> dict[int, Settings]:
+        """Holds each job's flat settings, by the `id()` of its nested ones."""
+        return {id(settings): flatten(settings) for settings in self}
+
+    @functools.cached_property
     def varying(self) -> set[str]:
-        flat = [flatten(settings) for settings in self]
-        differing = {key for settings in flat for key in settings if settings[key] != flat[0].get(key)}
+        first, *others = list(self.flat.values()) or [{}]
+        differing = {key for settings in others for key, value in settings.items() if value != first.get(key)}
         differing.update(self.picked_by)
         return {key for key in differing if not key.endswith("additional-settings")}  # too long to show
 
@@ -66,7 +70,9 @@ class Job:
 
     @property
     def distinction(self) -> dict[str, str]:
-        return {key: shown(value) for key, value in flatten(self.spec.settings).items() if key in self.siblings.varying}
+        flat = self.siblings.flat.get(id(self.spec.settings)) or flatten(self.spec.settings)
+        varying = self.siblings.varying
+        return {key: shown(flat[key]) for key in flat if key in varying}
 
     @property
     def provisional(self) -> bool:
@@ -86,6 +92,22 @@ def build_jobs(project: Project, points: list[Point], resolved: Resolved, quick:
         raise UserError(f"{error.filename}: cannot be read ({error.strerror}), so the job has no id.") from error
 
 
+class _Shared(NamedTuple):
+    """What jobs of one scenario have in common while they name the same inputs."""
+
+    names: dict[str, str]
+    contents: dict[str, str | None]
+    code: dict[str, str]
+    own_code: Input
+    scorer: str
+    image: ImageRef | None
+    model_revision: str | None
+    revisions: dict[Keys, Source]  # to add to each data source on the Hub
+    files: tuple[str, ...]
+    uncopied: tuple[dict[str, Any], ...]
+    origin: str
+
+
 class _Builder:
     def __init__(self, project: Project, resolved: Resolved, quick: bool) -> None:
         self.project = project
@@ -93,31 +115,25 @@ class _Builder:
         self.inputs = Inputs(self.root, resolved, quick)
         self.kit = code.hash_files(code.kit_files())
         self.overlay = code.hash_files(code.overlay_files(self.root))
+        self.last: tuple[object, _Shared] | None = None
         self.siblings: dict[object, Siblings] = defaultdict(Siblings)
         self.config = functools.cache(lambda model: model_config(self.root, model, resolved))
         self.content_of = functools.cache(lambda name: content_of(self.root, name))
 
     def job(self, point: Point) -> Job:
         entry, scenario, settings = point.entry, point.scenario, point.settings
-        runner = self.project.runners.get(entry.runner)
-        contained = self.project.uses_container(entry)
-        image, digest = self.inputs.image(entry.image) if contained else (None, None)
-        named = self._named_inputs(point) | ({"image": (str(image or entry.image), Input(digest))} if contained else {})
-        contents = {place: each.content for place, (_, each) in named.items()}
-        names = {"key": entry.key, "name": scenario.name, "runner": entry.runner}
-        names |= {place: name for place, (name, _) in named.items()}
-        own_code = self.inputs.user_code(user_code(settings))
+        shared, runner = self._shared_by(point), self.project.runners.get(entry.runner)
         request = request_of(scenario.kind, entry.precision, entry.framework, settings)
-        ours = {"kit": self.kit} | ({"overlay": self.overlay} if contained else {})
-        identity = Identity(request, names, contents, own_code.files, ours)
-        suffix = "" if all(contents.values()) else PROVISIONAL
-        read = own_code
-        if own_code.files:
+        identity = Identity(request, shared.names, shared.contents, shared.own_code.files, shared.code)
+        suffix, read = "" if all(shared.contents.values()) else PROVISIONAL, shared.own_code
+        files, uncopied = shared.files, shared.uncopied
+        if read.files:
             identity = self._with_changed_reads(identity, suffix)
             read = self.inputs.read_files(frozenset(name for name in identity.files if not name.endswith("/")))
-        used = [read, *(each for _, each in named.values())]
-        files = tuple(dict.fromkeys(name for each in used for name in each.copied))
-        settings = with_data_sources(settings, lambda keys, source: _pinned(source, named[".".join(keys)][1]))
+            files, uncopied = tuple(dict.fromkeys((*read.copied, *files))), (*read.uncopied, *uncopied)
+        if shared.revisions:
+            settings = with_data_sources(settings, lambda keys, source: source | shared.revisions.get(keys, {}))
+        gate, limit = scenario.mapping.get("gate"), point.time_limit_minutes
         spec = JobSpec(
             id=identity.id + suffix,
             key=entry.key,
@@ -128,36 +144,63 @@ class _Builder:
             gpus=point.gpus,
             nodes=point.nodes,
             settings=settings,
-            name=scenario.name,
+            name=shared.names["name"],
             runner=entry.runner,
-            image=entry.image if contained else "",
-            image_digest=digest,
-            model_revision=contents["model"] if named["model"][1].on_hub else None,
+            image=entry.image if "image" in shared.names else "",
+            image_digest=shared.contents.get("image"),
+            model_revision=shared.model_revision,
             project_dir=str(self.root),
-            origin=str(scenario.place),
+            origin=shared.origin,
             provenance={
                 "identity": identity.fields(),
-                "corrections": len(FAULTS),
+                "corrections": CORRECTIONS,
                 "kit": self.kit,
-                "reward": own_code.content,
-                "eval_reward": self.inputs.scorer(held_out_scorer(settings)),
+                "reward": shared.own_code.content,
+                "eval_reward": shared.scorer,
                 "lock": self.overlay,
-                "contents": contents,
+                "contents": shared.contents,
                 "files": list(files),
-                "uncopied": [item for each in used for item in each.uncopied],
+                "uncopied": list(uncopied),
                 "project": self.real_root,
                 "model_prefix": entry.mapping.get("model-prefix"),
                 "image": entry.image,
-                "time_limit_minutes": point.time_limit_minutes,
-                "gate": scenario.mapping.get("gate"),
+                "time_limit_minutes": limit,
+                "gate": gate,
             },
         )
-        gate, siblings = scenario.mapping.get("gate"), self.siblings[scenario]
+        siblings = self.siblings[scenario]
         siblings.append(point.settings)
         siblings.picked_by = point.picked_by
         fit = Fit.of(self.config(entry.model), runner, point.rl, entry.precision) if scenario.kind == "rl" else None
-        limit = point.time_limit_minutes
-        return Job(spec, identity, runner, image, limit, scenario.after, gate, files, siblings, fit)
+        return Job(spec, identity, runner, shared.image, limit, scenario.after, gate, files, siblings, fit)
+
+    def _shared_by(self, point: Point) -> _Shared:
+        """Neighbouring jobs mostly differ in numbers alone, which name no input, so the last answer often holds."""
+        texts = {key: value for key, value in point.settings.items() if type(value) not in (int, float)}
+        if self.last is None or self.last[0] != (point.entry, point.scenario, texts):
+            self.last = (point.entry, point.scenario, texts), self._look_up(point)
+        return self.last[1]
+
+    def _look_up(self, point: Point) -> _Shared:
+        entry, contained = point.entry, self.project.uses_container(point.entry)
+        image, digest = self.inputs.image(entry.image) if contained else (None, None)
+        named = self._named_inputs(point) | ({"image": (str(image or entry.image), Input(digest))} if contained else {})
+        used = {place: each for place, (_, each) in named.items()}
+        names = {"key": entry.key, "name": point.scenario.name, "runner": entry.runner}
+        data = {keys: used[".".join(keys)] for keys in data_paths(point.settings)}
+        return _Shared(
+            names=names | {place: name for place, (name, _) in named.items()},
+            contents={place: each.content for place, each in used.items()},
+            code={"kit": self.kit} | ({"overlay": self.overlay} if contained else {}),
+            own_code=self.inputs.user_code(user_code(point.settings)),
+            scorer=self.inputs.scorer(held_out_scorer(point.settings)),
+            image=image,
+            model_revision=used["model"].content if used["model"].on_hub else None,
+            revisions={keys: {"revision": each.content} for keys, each in data.items() if each.on_hub and each.content},
+            files=tuple(dict.fromkeys(name for each in used.values() for name in each.copied)),
+            uncopied=tuple(item for each in used.values() for item in each.uncopied),
+            origin=str(point.scenario.place),
+        )
 
     def _named_inputs(self, point: Point) -> dict[str, tuple[str, Input]]:
         settings, model = point.settings, self.inputs.model(point.entry.model)
@@ -179,7 +222,3 @@ class _Builder:
             if changed.items() <= identity.files.items():
                 return identity
             identity = dataclasses.replace(identity, files=identity.files | changed)
-
-
-def _pinned(source: Source, data: Input) -> Source:
-    return source | {"revision": data.content} if data.on_hub and data.content else source
