@@ -20,19 +20,18 @@ TOKEN_FORMS = re.compile(
     r"|A[KS]IA[A-Z0-9]{16}\b|-----BEGIN [A-Z ]*PRIVATE KEY-----)"
 )
 _SHORTEST = 8  # a shorter value, such as EMPTY, is a word that any text may hold
-_SECRET_NAME = re.compile(
-    r"(?:^|_)(?:(?:API|AUTH|ACCESS)?TOKEN|SECRETS?|[A-Z]*PASSW(?:OR)?D|PASS(?:PHRASE)?|PAT|CREDENTIALS?"
-    r"|(?:API|ACCESS|SECRET|PRIVATE)_?KEYS?|(?<=_)KEY)(?:_|\d*$)",
-    re.IGNORECASE,
+# These are compiled when they are first used, since `check` imports this file only for TOKEN_FORMS.
+_SECRET_NAME = (
+    r"(?i)(?:^|_)(?:(?:API|AUTH|ACCESS)?TOKEN|SECRETS?|[A-Z]*PASSW(?:OR)?D|PASS(?:PHRASE)?|PAT|CREDENTIALS?"
+    r"|(?:API|ACCESS|SECRET|PRIVATE)_?KEYS?|(?<=_)KEY)(?:_|\d*$)"
 )
-_SETTING_NAME = re.compile(
-    r"(?:NCCL|GLOO|CUDA|(?:PY)?TORCH|TRITON|OMP|MKL|UCX|FI|LC|PYTHON)_?\w*|LANG|TZ|\w*(?:EOS|BOS|PAD|STOP)_TOKEN"
+_SETTING_NAME = (
+    r"(?i)(?:NCCL|GLOO|CUDA|(?:PY)?TORCH|TRITON|OMP|MKL|UCX|FI|LC|PYTHON)_?\w*|LANG|TZ|\w*(?:EOS|BOS|PAD|STOP)_TOKEN"
     r"|(?:\w*_)?(?:DIR|PATH|HOME|FILE|CACHE|HOST|PORT|REGION|USER|(?:USER)?NAME|MODEL|PROJECT|ENTITY|GROUP|TAGS|MODE"
-    r"|LEVEL|DEBUG|BACKEND|METHOD|VERSION|TIMEOUT|NO_PROXY)",
-    re.IGNORECASE,
+    r"|LEVEL|DEBUG|BACKEND|METHOD|VERSION|TIMEOUT|NO_PROXY)"
 )
-_URL = re.compile(r"[a-z][a-z0-9+.-]*://(?:(?P<user>[^\s/:@]*)(?::(?P<password>[^\s/]*))?@)?[^\s/?]*(?P<rest>\S*)")
-_OPAQUE = re.compile(r"(?=[\w%+~-]*\d)[\w%+~-]{20,}")
+_URL = r"[a-z][a-z0-9+.-]*://(?:(?P<user>[^\s/:@]*)(?::(?P<password>[^\s/]*))?@)?[^\s/?]*(?P<rest>\S*)"
+_OPAQUE = r"(?=[\w%+~-]*\d)[\w%+~-]{20,}"
 _ESCAPES = {"\n": "n", "\r": "r", "\t": "t"}
 
 
@@ -77,14 +76,14 @@ def own_masker() -> Masker:
 
 def _secrets(name: str, value: str, is_named: bool) -> Iterator[str]:
     value = value.strip()
-    is_suspect = (is_named or _SECRET_NAME.search(name)) and not _SETTING_NAME.fullmatch(name)
+    is_suspect = (is_named or re.search(_SECRET_NAME, name)) and not re.fullmatch(_SETTING_NAME, name)
     yield from TOKEN_FORMS.findall(value)
-    if url := _URL.match(value):
+    if url := re.match(_URL, value):
         parts = [url["password"] or ""]
         if is_suspect:  # a webhook has its key in the path, and a database's address in the user's name
-            parts += _OPAQUE.findall(f"{url['user'] or ''} {url['rest']}")
+            parts += re.findall(_OPAQUE, f"{url['user'] or ''} {url['rest']}")
             query = re.findall(r"[?&]([\w-]+)=([^&#]*)", url["rest"])
-            parts += [item for key, item in query if _SECRET_NAME.search(f"_{key}".replace("-", "_"))]
+            parts += [item for key, item in query if re.search(_SECRET_NAME, f"_{key}".replace("-", "_"))]
         yield from map(unquote, parts)
     elif is_suspect and not _is_path(value):
         yield value

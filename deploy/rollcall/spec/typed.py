@@ -21,8 +21,8 @@ class Typed:
 
     def __init__(self, mapping: Mapping[str, Any]) -> None:
         self.mapping = mapping
-        vars(self).update({attribute_of(key): value for key, value in mapping.items()})
-        for key in self.nested.keys() & mapping.keys():
+        vars(self).update(zip(map(attribute_of, mapping), mapping.values(), strict=True))
+        for key in filter(mapping.__contains__, self.nested):
             kind, value = self.nested[key], mapping[key]
             setattr(self, attribute_of(key), list(map(kind, value)) if isinstance(value, list) else kind(value))
 

@@ -80,7 +80,7 @@ def _without(settings: Settings, absent: Settings) -> Settings:
     kept = {}
     for key, value in settings.items():
         usual = absent.get(key)
-        if usual and isinstance(usual, dict):
+        if type(usual) is dict and usual:
             if (rest := _without(value, usual)) or _OPTIONAL in usual:
                 kept[key] = rest
         elif value != usual and usual is not _ANY:

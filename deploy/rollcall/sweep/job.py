@@ -8,14 +8,16 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from rollcall.config.entry import Entry, Scenario
 from rollcall.config.paths import runs_dir
 from rollcall.config.project import Project
 from rollcall.config.runner import Runner
 from rollcall.registry.reference import ImageRef
 from rollcall.registry.resolved import Resolved
 from rollcall.spec import JobSpec, RunFolder, UserError
-from rollcall.spec.lookup import Keys, Source, data_paths, with_data_sources
+from rollcall.spec.lookup import Keys, Source, data_paths, setting_of, with_data_sources
 from rollcall.spec.reads import content_of, noted_reads
+from rollcall.spec.settings import DATA_PLACES, SettingKey
 from rollcall.sweep import code
 from rollcall.sweep.axes import Settings, flatten
 from rollcall.sweep.expand import Point
@@ -26,6 +28,9 @@ from rollcall.sweep.select import shown
 from rollcall.sweep.sources import held_out_scorer, template_file, user_code
 
 PROVISIONAL = "-provisional"
+# Inputs are looked up from these settings alone, so a new one that names a file or the user's code belongs here.
+_NAMING_FILES: tuple[SettingKey, ...] = ("model-revision", "script", "chat-template", "reward", "eval", "environment")
+_NAMING_INPUTS = {*_NAMING_FILES, *(place[0] for place in DATA_PLACES)}
 
 
 class Siblings(list[Settings]):
@@ -66,7 +71,7 @@ class Job:
     @property
     def label(self) -> str:
         """Shows the settings that tell it from the other jobs of its scenario."""
-        return " ".join(f"{key}={text}" for key, text in self.distinction.items())
+        return " ".join([f"{key}={text}" for key, text in self.distinction.items()])
 
     @property
     def distinction(self) -> dict[str, str]:
@@ -112,6 +117,7 @@ class _Builder:
     def __init__(self, project: Project, resolved: Resolved, quick: bool) -> None:
         self.project = project
         self.root, self.real_root = project.root, str(project.root.resolve())
+        self.project_dir = str(self.root)
         self.inputs = Inputs(self.root, resolved, quick)
         self.kit = code.hash_files(code.kit_files())
         self.overlay = code.hash_files(code.overlay_files(self.root))
@@ -149,7 +155,7 @@ class _Builder:
             image=entry.image if "image" in shared.names else "",
             image_digest=shared.contents.get("image"),
             model_revision=shared.model_revision,
-            project_dir=str(self.root),
+            project_dir=self.project_dir,
             origin=shared.origin,
             provenance={
                 "identity": identity.fields(),
@@ -175,41 +181,43 @@ class _Builder:
         return Job(spec, identity, runner, shared.image, limit, scenario.after, gate, files, siblings, fit)
 
     def _shared_by(self, point: Point) -> _Shared:
-        """Neighbouring jobs mostly differ in numbers alone, which name no input, so the last answer often holds."""
-        texts = {key: value for key, value in point.settings.items() if type(value) not in (int, float)}
-        if self.last is None or self.last[0] != (point.entry, point.scenario, texts):
-            self.last = (point.entry, point.scenario, texts), self._look_up(point)
+        """Neighbouring jobs mostly name the same inputs, so the last answer often holds."""
+        naming = {key: point.settings[key] for key in _NAMING_INPUTS.intersection(point.settings)}
+        if self.last is None or self.last[0] != (point.entry, point.scenario, naming):
+            self.last = (point.entry, point.scenario, naming), self._look_up(point.entry, point.scenario, naming)
         return self.last[1]
 
-    def _look_up(self, point: Point) -> _Shared:
-        entry, contained = point.entry, self.project.uses_container(point.entry)
+    def _look_up(self, entry: Entry, scenario: Scenario, settings: Settings) -> _Shared:
+        contained = self.project.uses_container(entry)
         image, digest = self.inputs.image(entry.image) if contained else (None, None)
-        named = self._named_inputs(point) | ({"image": (str(image or entry.image), Input(digest))} if contained else {})
+        named = self._named_inputs(entry, settings) | (
+            {"image": (str(image or entry.image), Input(digest))} if contained else {}
+        )
         used = {place: each for place, (_, each) in named.items()}
-        names = {"key": entry.key, "name": point.scenario.name, "runner": entry.runner}
-        data = {keys: used[".".join(keys)] for keys in data_paths(point.settings)}
+        names = {"key": entry.key, "name": scenario.name, "runner": entry.runner}
+        data = {keys: used[".".join(keys)] for keys in data_paths(settings)}
         return _Shared(
             names=names | {place: name for place, (name, _) in named.items()},
             contents={place: each.content for place, each in used.items()},
             code={"kit": self.kit} | ({"overlay": self.overlay} if contained else {}),
-            own_code=self.inputs.user_code(user_code(point.settings)),
-            scorer=self.inputs.scorer(held_out_scorer(point.settings)),
+            own_code=self.inputs.user_code(user_code(settings)),
+            scorer=self.inputs.scorer(held_out_scorer(settings)),
             image=image,
             model_revision=used["model"].content if used["model"].on_hub else None,
             revisions={keys: {"revision": each.content} for keys, each in data.items() if each.on_hub and each.content},
             files=tuple(dict.fromkeys(name for each in used.values() for name in each.copied)),
             uncopied=tuple(item for each in used.values() for item in each.uncopied),
-            origin=str(point.scenario.place),
+            origin=str(scenario.place),
         )
 
-    def _named_inputs(self, point: Point) -> dict[str, tuple[str, Input]]:
-        settings, model = point.settings, self.inputs.model(point.entry.model)
-        if model.on_hub and (revision := point.setting("model-revision")):
+    def _named_inputs(self, entry: Entry, settings: Settings) -> dict[str, tuple[str, Input]]:
+        model = self.inputs.model(entry.model)
+        if model.on_hub and (revision := setting_of(settings, "model-revision")):
             model = Input(revision, on_hub=True)
-        named = {"model": (point.entry.model, model)}
+        named = {"model": (entry.model, model)}
         for place, path in data_paths(settings).items():
             named[".".join(place)] = path, self.inputs.data(path)
-        for setting, name in (("script", point.setting("script")), ("chat-template", template_file(settings))):
+        for setting, name in (("script", setting_of(settings, "script")), ("chat-template", template_file(settings))):
             if name:
                 named[setting] = name, self.inputs.file(name)
         return named

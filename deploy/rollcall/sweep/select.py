@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -45,10 +44,10 @@ def select(project: Project, selection: Selection, changes: Sequence[ChangelogEn
 
 
 def shown(value: Any) -> str:
-    """A value as it would be typed after `name=`."""
+    """Shows a value as it would be typed after `name=`."""
     if isinstance(value, list):
         return f"[{','.join(map(shown, value))}]"
-    return json.dumps(value) if isinstance(value, bool) or value is None else str(value)
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _named(entries: list[Entry], patterns: Sequence[str]) -> list[Entry]:
