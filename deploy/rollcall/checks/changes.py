@@ -20,7 +20,7 @@ class Change:
 
 
 def unrecorded_changes(project: Project, base: Project | None) -> list[Change]:
-    """The changes that no new changelog entry names."""
+    """Returns the changes that no new changelog entry names."""
     changes = _changes(project, base)
     recorded = new_entries(project, base) if changes else []
     return [change for change in changes if not any(entry.names(change.entry.key) for entry in recorded)]
@@ -46,7 +46,7 @@ def _changes(project: Project, base: Project | None) -> list[Change]:
 
 
 def _meaning(project: Project, entry: Entry) -> object:
-    """Equal for entries that give the same jobs, whatever their order, spelt-out defaults or ranges."""
+    """The result is equal for entries that give the same jobs, whatever their order, defaults or ranges."""
     if not all(scenario.complete for scenario in entry.scenarios):
         return entry.mapping
     try:

@@ -87,7 +87,7 @@ class Context:
         return self._lines[path]
 
     def whole_file(self, path: str) -> bytes | None:
-        """For a rule that judges a file's content, and would find nothing wrong in a part that was cut off."""
+        """Reads a file for a rule that judges its content, and would find nothing wrong in a part that was cut off."""
         content = self.project.tree.read(path)
         if content and len(content) > MAX_FILE_BYTES and not self.is_base:
             limit = f"{MAX_FILE_BYTES // 2**20} MiB"
@@ -95,7 +95,7 @@ class Context:
         return content
 
     def scripts(self, folder: str, wanted: Callable[[str, str], object], named_only: bool = True) -> list[Script]:
-        """The shell scripts below `folder` whose path and text are `wanted`; the others are never parsed."""
+        """Lists the shell scripts below `folder` whose path and text are `wanted`; the others are never parsed."""
         paths = [path for path in self.project.tree.files(folder) if path.endswith(".sh")]
         if named_only and self.only_files:
             paths = [path for path in paths if path in self.only_files]

@@ -46,7 +46,7 @@ def review(
 
 
 def open_context(root: Path, files: Sequence[str] = (), base: str | None = None) -> tuple[Context, bool]:
-    """The project with its base, and whether that base was asked for, by name or by being in a hook."""
+    """Returns the project with its base, and whether that base was asked for, by name or by being in a hook."""
     git = Git.find(root)
     if base and not git:
         raise UserError(f"--base {base}: the project is not in a git repository.")

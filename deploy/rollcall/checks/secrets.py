@@ -24,7 +24,7 @@ _HINTS = (
 
 
 def secret_spans(text: str, prose: bool = False) -> Iterator[tuple[int, int]]:
-    """Where each secret starts and ends, in order. In `prose`, "token: 128000ms" is no assignment."""
+    """Yields where each secret starts and ends, in order. In `prose`, "token: 128000ms" is no assignment."""
     patterns = (TOKEN_FORMS, _IN_URL) if prose else (TOKEN_FORMS, _ASSIGNED, _EXPORTED, _IN_URL)
     lowered, starts = text.encode("ascii", "replace").lower().decode(), set()
     for hint in _HINTS:

@@ -43,7 +43,7 @@ class Command:
     variable: str | None = None  # where the words are being stored, not run
 
     def find(self, *patterns: str) -> Word | None:
-        """The first word of a run of words that match `patterns`."""
+        """Finds the first word of a run of words that match `patterns`."""
         for index in range(len(self.words) - len(patterns) + 1):
             if all(
                 re.fullmatch(pattern, word.text) for pattern, word in zip(patterns, self.words[index:], strict=False)
@@ -69,7 +69,7 @@ class Script:
         return [command for command in self.commands if variable and command.variable == variable]
 
     def with_variables(self, command: Command) -> list[Command]:
-        """The command, and all that the script may have put in the variables that it uses or is itself kept in."""
+        """Returns the command, and all that the script may have put in the variables that it uses or is kept in."""
         found, waiting, seen = [command], [command.variable, *_variables([command])], set()
         while waiting:
             if (name := waiting.pop()) not in seen:
@@ -140,14 +140,14 @@ def node_text(node: Node | None) -> str:
 
 
 def ancestors(node: Node) -> Iterator[tuple[Node, Node]]:
-    """Each node that holds this one, innermost first, with its child on the way down."""
+    """Yields each node that holds this one, innermost first, with its child on the way down."""
     while parent := node.parent:
         yield parent, node
         node = parent
 
 
 def _parts(root: Node) -> Iterator[Node]:
-    """In the order of the text. A tree-sitter query would take longer to compile than a launcher takes to walk."""
+    """Walks the nodes in the text's order. Compiling a tree-sitter query would take longer than the walk."""
     waiting = [root]
     while waiting:
         node = waiting.pop()
@@ -165,7 +165,7 @@ def _variables(commands: Iterable[Command]) -> list[str]:
 
 
 def _in_substitution(node: Node) -> bool:
-    """As in `$(test && echo --flag)`, where what is printed becomes an argument."""
+    """Detects a form such as `$(test && echo --flag)`, where what is printed becomes an argument."""
     is_echo = node_text(node.child_by_field_name("name")) == "echo"
     return is_echo and any(parent.type == "command_substitution" for parent, _ in ancestors(node))
 

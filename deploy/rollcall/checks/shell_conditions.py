@@ -33,7 +33,7 @@ def reachable(command: Command, values: Values) -> bool:
 
 
 def conditions(command: Command) -> Iterator[tuple[Node, bool]]:
-    """Each test on the way to the command, and the outcome that leads there."""
+    """Yields each test on the way to the command, and the outcome that leads there."""
     for node in command.nodes:
         for parent, child in ancestors(node):
             if parent.type == "list" and child != parent.children[0]:
@@ -50,7 +50,7 @@ def conditions(command: Command) -> Iterator[tuple[Node, bool]]:
 
 
 def _exits_before(node: Node) -> Iterator[tuple[Node, bool]]:
-    """Earlier statements such as `if test; then exit 1; fi` and `test || return`."""
+    """Lists earlier statements such as `if test; then exit 1; fi` and `test || return`."""
     sibling = node.prev_named_sibling
     while sibling:
         if sibling.type == "list" and re.search(r"\b(exit|return)\b", node_text(sibling.children[-1])):
@@ -70,7 +70,7 @@ def _test_of(clause: Node) -> Node | None:
 
 
 def _other_case(node: Node, values: Values) -> bool:
-    """Whether this is an item of a `case` that is known to take another."""
+    """Says whether this is an item of a `case` that is known to take another."""
     if node.type != "case_item" or not node.parent:
         return False
     value = _value(node_text(node.parent.child_by_field_name("value")), values)
@@ -84,7 +84,7 @@ def _other_case(node: Node, values: Values) -> bool:
 
 
 def _truth(node: Node, values: Values) -> bool | None:
-    """None where it depends on something unknown."""
+    """Returns None where it depends on something unknown."""
     parts = [child for child in node.children if child.type not in ("[", "]", "[[", "]]", "((", "))", "(", ")")]
     words = [node_text(part) for part in parts]
     if words[:1] == ["test"]:

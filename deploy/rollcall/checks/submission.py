@@ -50,7 +50,7 @@ def prepare_submission(
 
 
 def plan_jobs(root: Path, selection: Selection) -> Submission:
-    """The jobs that a submission would have, from what is known here. Only files that cannot be read stop it."""
+    """Lists the jobs that a submission would have, from what is known here. Only unreadable files stop it."""
     context = Context(load_project(root, selection.configs))
     if selection.changed:
         find_base(context)

@@ -7,6 +7,7 @@ for is imported.
 from __future__ import annotations
 
 import argparse
+import atexit
 import gc
 import importlib
 import os
@@ -38,7 +39,8 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    gc.set_threshold(200_000)  # configs make many objects and no garbage, which the collector would keep walking
+    gc.set_threshold(1_000_000)  # configs make many objects and no garbage, which the collector would keep walking
+    atexit.register(gc.freeze)  # The collector need not walk them as the interpreter ends, either.
     if "_ARGCOMPLETE" in os.environ:  # the shell is asking
         from rollcall.cli import completion
 

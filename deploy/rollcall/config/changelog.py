@@ -32,7 +32,7 @@ class ChangelogEntry:
 
 
 def new_entries(project: Project, base: Project | None) -> list[ChangelogEntry]:
-    """Those that `base` lacks. Equal entries are counted, since the same change may be made twice."""
+    """Returns the entries that `base` lacks. Equal entries are counted, since the same change may be made twice."""
     if base and base.tree.read(base.changelog_path) == project.tree.read(project.changelog_path):
         return []
     old = Counter(map(_identity, _values(base) if base else ()))

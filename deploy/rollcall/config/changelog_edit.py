@@ -45,7 +45,7 @@ def with_entry(path: str, content: bytes, keys: Sequence[str], description: Sequ
 
 
 def _encoding_without_mark(content: bytes) -> str:
-    """A codec that keeps a byte-order mark as a character, and adds none."""
+    """Names a codec that keeps a byte-order mark as a character, and adds none."""
     encoding = json.detect_encoding(content).removesuffix("-sig")
     if encoding in ("utf-16", "utf-32"):
         return f"{encoding}-le" if content.startswith(codecs.BOM_UTF16_LE) else f"{encoding}-be"

@@ -28,13 +28,13 @@ class Document:
         return self.text.split("\n")
 
     def key_place(self, container: Any, key: str | int) -> Place:
-        """Where a mapping's key, or a list's item, starts."""
+        """Finds where a mapping's key, or a list's item, starts."""
         start = self.marks[id(container)][key][0]
         bare = isinstance(key, str) and self.lines[start.line].startswith(key, start.column)
         return Place(self.path, start.line + 1, start.column + 1, start.column + 1 + len(str(key)) if bare else None)
 
     def value_place(self, container: Any, key: str | int) -> Place:
-        """Where a scalar stands; for a mapping, a list or no value at all, where its key does."""
+        """Finds where a scalar stands; for a mapping, a list or no value at all, where its key does."""
         _, start, end, written = self.marks[id(container)][key]
         if not written:
             return self.key_place(container, key)

@@ -36,12 +36,12 @@ class Scenario:
     faulty_keys: dict[int, frozenset[str]]  # by id() of the scenario's mapping and of each row
 
     def sound(self, mapping: dict[str, Any]) -> dict[str, Any]:
-        """The scenario's mapping, or one of its rows, without the keys that failed the schema."""
+        """Returns the scenario's mapping, or one of its rows, without the keys that failed the schema."""
         faulty = self.faulty_keys[id(mapping)]
         return {key: value for key, value in mapping.items() if key not in faulty} if faulty else mapping
 
     def doubts(self, row: dict[str, Any], settings: Collection[str]) -> bool:
-        """Whether one of these settings is misspelt or invalid, so that the row has its default by mistake."""
+        """Says whether one of these settings is misspelt or invalid, so that the row has its default by mistake."""
         return _names_any(self.faulty_keys[id(self.mapping)] | self.faulty_keys[id(row)], settings)
 
     @property
@@ -139,7 +139,7 @@ class _Faults:
         return frozenset(self.below.get(path, ()))
 
     def leave_layout(self, path: ValuePath) -> bool:
-        """Whether the mapping at `path` can be judged without its faulty keys, and no finding be their echo."""
+        """Says whether the mapping at `path` can be judged without its faulty keys, and no finding be their echo."""
         return path not in self.exactly and not _names_any(self.below.get(path, ()), _LAYOUT)
 
 

@@ -24,7 +24,7 @@ class Git:
 
     @classmethod
     def find(cls, root: Path) -> Git | None:
-        """None where the project is in no repository, or git is not installed."""
+        """Returns None where the project is in no repository, or git is not installed."""
         if not any((folder / ".git").exists() for folder in (root, *root.parents)):
             return None
         git = cls(root)
@@ -40,7 +40,7 @@ class Git:
         return subprocess.run(["git", *arguments], cwd=self.root, env=self.env, input=stdin, capture_output=True)
 
     def ask(self, *arguments: str) -> str:
-        """The output, or "" if the command failed."""
+        """Returns the output, or "" if the command failed."""
         answer = self.run(*arguments)
         return os.fsdecode(answer.stdout).strip("\n") if answer.returncode == 0 else ""
 

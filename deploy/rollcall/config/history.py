@@ -70,7 +70,7 @@ def _on_default_branch(git: Git, project: Project, last_submitted: str | None) -
 
 
 def _default_branch(git: Git, project: Project, current: str) -> tuple[str, list[str]]:
-    """Its name, and the references to it that this clone has."""
+    """Returns the default branch's name, and the references to it that this clone has."""
     listing = git.ask("for-each-ref", "--format=%(refname) %(symref)", "refs/heads", "refs/remotes/origin")
     targets = dict(line.split(" ", 1) for line in listing.splitlines())
 
@@ -84,7 +84,7 @@ def _default_branch(git: Git, project: Project, current: str) -> tuple[str, list
 
 
 def _project_at(git: Git, project: Project, commit: str) -> Project | None:
-    """None where the commit is older than the project."""
+    """Returns None where the commit is older than the project."""
     # With the master files of that time, so that an entry is found again after its file was renamed or split.
     then = Project(project.root, GitTree(git, commit))
     then.tree.prefetch([*then.master_paths, project.changelog_path])

@@ -11,7 +11,7 @@ IMAGE_LOCK = "images/lock.json"
 
 
 def find_root(start: Path) -> Path:
-    """The nearest folder at or above `start` that holds a master file; `start` if there is none."""
+    """Returns the nearest folder at or above `start` that holds a master file; `start` if there is none."""
     for folder in (start, *start.parents):
         if folder.name != ".github" and any(any((folder / name).glob("*-master.y*ml")) for name in CONFIG_DIRS):
             return folder
@@ -24,6 +24,6 @@ def runs_dir(root: Path) -> Path:
 
 
 def kit_dir() -> Path:
-    """The launchers, overlay requirements and starter configs: inside the wheel, or at the root of a checkout."""
+    """Finds the launchers, overlay requirements and starter configs: in the wheel, or at a checkout's root."""
     package = Path(__file__).parent.parent
     return package / "kit" if (package / "kit").is_dir() else package.parent.parent

@@ -34,7 +34,7 @@ class ConfigFile:
         return self.document.problems + [problem for _, problem in self.failures]
 
     def sound_items(self, *path: str) -> dict[str, Any]:
-        """The items of the mapping at `path` that passed the schema."""
+        """Returns the items of the mapping at `path` that passed the schema."""
         mapping = self.document.value
         for key in path:
             mapping = mapping.get(key) if isinstance(mapping, dict) else None
@@ -56,7 +56,7 @@ class Project:
 
     @functools.cached_property
     def whole(self) -> Project:
-        """With the master files of the config folders, whichever were asked for: the changelog is about those."""
+        """Gives the project with all its own master files, whichever were asked for: the changelog is about those."""
         if self.master_paths == self._own_masters:
             return self
         project = Project(self.root, self.tree)
@@ -125,7 +125,7 @@ class Project:
 
     @functools.cached_property
     def problems(self) -> list[Problem]:
-        """What keeps the master files and runners.yaml from being expanded into jobs."""
+        """Lists what keeps the master files and runners.yaml from being expanded into jobs."""
         problems = list(self.runners_file.problems)
         for master in self.masters:
             problems += master.problems

@@ -27,13 +27,13 @@ def source(name: str) -> Schema:
 
 @functools.cache
 def settings_group(name: str) -> Schema:
-    """The schema of a group of settings, each with a single value."""
+    """Returns the schema of a group of settings, each with a single value."""
     return source("rl-settings") if name == "rl" else dict(source("settings")["definitions"][name])
 
 
 @functools.cache
 def declared_settings(kind: str, multinode: bool = False) -> dict[str, Schema]:
-    """The settings that a job of this kind of scenario has, in their order."""
+    """Returns the settings that a job of this kind of scenario has, in their order."""
     groups = {"rl": ["rl"], "replay": ["replay", "server"]}.get(kind)
     groups = groups or [*_SERVING_GROUPS[kind], "multi-node" if multinode else "single-node", "serving"]
     return {key: schema for group in groups for key, schema in settings_group(group)["properties"].items()}

@@ -30,7 +30,7 @@ _FIXES = {
 
 
 def conflict_markers(document: Document) -> list[Problem]:
-    """One problem for each conflict, at its first marker."""
+    """Returns one problem for each conflict, at its first marker."""
     if "<<<<<<<" not in document.text and ">>>>>>>" not in document.text and "\n=======" not in document.text:
         return []
     problems, inside = [], False
@@ -74,7 +74,7 @@ def explain_syntax_error(document: Document, error: yaml.YAMLError) -> list[Prob
 
 
 def _odd_indentation(document: Document) -> Iterator[Problem]:
-    """One problem for each run of lines that are indented with something other than spaces."""
+    """Returns one problem for each run of lines that are indented with something other than spaces."""
     previous = -1
     for number, line in enumerate(document.lines, 1):
         indent = line[: len(line) - len(line.lstrip())]
@@ -89,7 +89,7 @@ def _odd_indentation(document: Document) -> Iterator[Problem]:
 
 
 def _odd_character(document: Document, near_line: int) -> Problem | None:
-    """What pasting from a chat or a web page leaves behind. The parser may stumble a line after it."""
+    """Finds what pasting from a chat or a web page leaves behind. The parser may stumble a line after it."""
     for number, line in enumerate(document.lines[:near_line], 1):
         if line.startswith("```"):
             return Problem(

@@ -14,10 +14,10 @@ MAX_FILE_BYTES = 8 * 2**20
 
 class Tree(Protocol):
     def files(self, folder: str) -> list[str]:
-        """The files at any depth below `folder`, sorted. All paths are relative to the project root."""
+        """Lists the files at any depth below `folder`, sorted. All paths are relative to the project root."""
 
     def read(self, path: str) -> bytes | None:
-        """None if there is no such file. A file past the size limit may be cut just past it."""
+        """Returns None if there is no such file. A file past the size limit may be cut just past it."""
 
     def prefetch(self, paths: Iterable[str]) -> None:
         """Says that these will be read, for a tree that reads many files faster together."""

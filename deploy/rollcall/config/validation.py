@@ -32,7 +32,7 @@ _COMBINATIONS = ("required", "anyOf", "oneOf")
 
 
 def validate(document: Document, kind: str) -> list[tuple[ValuePath, Problem]]:
-    """Each failure, with the path of the value at fault. Scalars such as `"8"` get their schema's type in place."""
+    """Returns each failure with the path of its value. Scalars such as `"8"` get their schema's type in place."""
     validator = _validator(kind)
     if validator.is_valid(document.value):
         return []
@@ -114,7 +114,7 @@ class _Failure:
         return {key: near for key, near in guesses.items() if near}
 
     def follows_from(self, meant_keys: set[str]) -> bool:
-        """Whether spelling those keys rightly would fix this failure too."""
+        """Says whether spelling those keys rightly would fix this failure too."""
         return self.keyword in _COMBINATIONS and any(
             f'"{key}"' in (self.error.message if self.keyword == "required" else json.dumps(self.schema[self.keyword]))
             for key in meant_keys

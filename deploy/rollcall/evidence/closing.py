@@ -65,7 +65,7 @@ def _keep_inputs(spec: JobSpec, folder: RunFolder, overlay_lock: Path) -> None:
 
 
 def masked(text: str) -> str:
-    """Without the values of this process's secret variables, which the job had too."""
+    """Hides the values of this process's secret variables, which the job had too."""
     return Masker(os.environ).text(text)
 
 
@@ -78,7 +78,7 @@ def _mask_result(folder: RunFolder, masker: Masker) -> bool:
 
 
 def _mask_log(path: Path, masker: Masker) -> None:
-    """In place, since it may be large, and `logs -f` may be reading it."""
+    """Masks the log in place, since it may be large, and `logs -f` may be reading it."""
     if not masker or path.is_symlink() or not path.is_file():
         return
     with path.open("r+b") as file:

@@ -14,7 +14,7 @@ from rollcall.sweep.select import shown
 
 
 def differences(one: Run, other: Run, arm: Collection[str]) -> list[str]:
-    """Each as `name: one's value against the other's`."""
+    """Words each difference as `name: one's value against the other's`."""
     ours, theirs = (_identity(run, arm) for run in (one, other))
     return [
         f"{name}: {_text(ours.get(name))} against {_text(theirs.get(name))}"
@@ -24,13 +24,13 @@ def differences(one: Run, other: Run, arm: Collection[str]) -> list[str]:
 
 
 def reward_of(run: Run, scores: str) -> tuple[str, Any]:
-    """The name of what gave the run's `scores`, and a hash of its code."""
+    """Gives the name of what gave the run's `scores`, and a hash of its code."""
     known = run.spec.provenance
     return scorer(run.settings, scores), (scores == HELD_OUT and known.get("eval_reward")) or known.get("reward")
 
 
 def different_rewards(one: Run, other: Run, scores: str) -> str:
-    """Nothing where one reward gave both runs' `scores`."""
+    """Returns nothing where one reward gave both runs' `scores`."""
     (ours, our_code), (theirs, their_code) = reward_of(one, scores), reward_of(other, scores)
     if ours != theirs:
         return f"{ours} against {theirs}"
@@ -80,7 +80,7 @@ def _identity(run: Run, arm: Collection[str]) -> dict[str, Any]:
 
 
 def _own_paths(run: Run) -> dict[str, Any]:
-    """Its settings, with a chat template known by its content, since the path may point into a snapshot."""
+    """Returns the run's settings with a chat template named by content, since its path may be a snapshot's."""
     template = _contents(run).get("chat-template")
     return run.settings | ({"chat-template": _text(template)} if template else {})
 

@@ -34,7 +34,7 @@ class Evaluation(NamedTuple):
 
 
 def evaluation_files(run: Run) -> dict[int, Path]:
-    """By the steps done. One that the job left and that is gone counts too, or an earlier one would pass for it."""
+    """Maps steps done to files. A file that is gone counts too, or an earlier one would pass for it."""
     present = (f"samples/{path.name}" for path in run.folder.samples.glob("eval-*.jsonl"))
     found = filter(None, map(_FILE.fullmatch, sorted({*present, *run.inventory})))
     return {int(each[1]): run.folder.root / each[0] for each in found}

@@ -13,7 +13,7 @@ def number(value: float) -> str:
 
 
 def amount(metric: str, value: float) -> str:
-    """With the unit that the metric's name ends in."""
+    """Formats a value with the unit that the metric's name ends in."""
     if metric.endswith("_bytes"):
         return f"{value / 2**30:.2f} GiB"
     if metric.endswith("_s") and not metric.endswith("_per_s"):

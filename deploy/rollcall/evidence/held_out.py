@@ -54,7 +54,7 @@ class HeldOut:
         return _paired_means(scores, self.paired)
 
     def interval(self, alpha: float = ALPHA) -> Interval:
-        """The wider of that over problems and, where there are enough of them, that over seeds."""
+        """Returns the wider of the interval over problems and, where there are enough seeds, that over seeds."""
         differences = self.candidate - self.baseline
         problems, seeds = self.by_problem(differences), self.by_seed(differences)
         units = [problems] * (len(problems) > 1) + [seeds] * (len(seeds) >= FEWEST_SEEDS)
@@ -99,6 +99,6 @@ def _means(evaluation: Evaluation, problems: np.ndarray) -> np.ndarray:
 
 
 def _paired_means(scores: np.ndarray, paired: np.ndarray) -> np.ndarray:
-    """Of each row that has a pair."""
+    """Returns the mean of each row that has a pair."""
     counts = paired.sum(1)
     return np.asarray(np.where(paired, scores, 0).sum(1)[counts > 0] / counts[counts > 0])

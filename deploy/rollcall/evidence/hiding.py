@@ -21,7 +21,7 @@ class Hider:
         self._masker = Masker(os.environ, {*named, *(name for run in runs for name in _passed_on(run))})
 
     def __call__(self, value: T) -> T:
-        """A copy with every text masked. Do it before a text is cut short or escaped."""
+        """Returns a copy with every text masked. Call it before a text is cut short or escaped."""
         return cast(T, self._hidden(value))
 
     def _hidden(self, value: Any) -> Any:

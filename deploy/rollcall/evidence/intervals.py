@@ -51,7 +51,7 @@ def correlated_mean(series: np.ndarray, alpha: float = ALPHA, trim: float = 0.0)
 
 
 def drifting_mean(series: np.ndarray, alpha: float = ALPHA, trim: float = 0.0) -> Interval:
-    """As `correlated_mean`, widened for swings that are slower than the series is long, which it cannot see.
+    """Widens `correlated_mean` for swings that are slower than the series is long, which it cannot see.
 
     They are inferred from how alike neighbours are, as in an AR(1) series. It is for claiming a gain: a test for harm
     would get more lenient the more steadily the harm grows.
@@ -76,7 +76,7 @@ def independent_mean(values: np.ndarray, alpha: float = ALPHA) -> Interval:
 
 
 def student_p(values: np.ndarray) -> float:
-    """Two-sided, for a mean of 0."""
+    """Returns the two-sided p-value for a mean of 0."""
     if not (error := values.std(ddof=1) / math.sqrt(len(values))):
         return 0.0 if values.mean() else 1.0
     return float(2 * special.stdtr(len(values) - 1, -abs(values.mean()) / error))

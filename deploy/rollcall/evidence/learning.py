@@ -38,7 +38,7 @@ def is_evaluated_twice(run: Run) -> bool:
 
 
 def common_steps(runs: Sequence[Run]) -> int:
-    """Those of the last evaluation that all have, so that a seed which ended early still counts."""
+    """Returns the steps of the last evaluation that all runs have, so that a seed which ended early counts."""
     return max(set.intersection(*(set(evaluation_files(run)) for run in runs)))
 
 
@@ -48,7 +48,7 @@ def before_and_after(run: Run, steps: int) -> tuple[Evaluation, Evaluation]:
 
 
 def learned(seeds: Seeds, arms: int, outdated: str = "") -> tuple[int, int, Condition] | None:
-    """The problems, the failed samples and the change. The `arms` share the risk, since the best one gets picked."""
+    """Returns the problems, failed samples and change. The `arms` share the risk, since the best gets picked."""
     scores, every = HeldOut.of(seeds), [evaluation for both in seeds for evaluation in both]
     if not scores.paired.any():
         return None

@@ -56,7 +56,7 @@ def _limit(requirement: GateRequire, series: Series) -> Condition:
 
 
 def _by_problem(every: list[Steps]) -> HeldOut | None:
-    """The evaluations after the warm-up that both runs of a pair have. None if the arms share no problem."""
+    """Reads the evaluations after the warm-up that both runs of a pair have, unless the arms share no problem."""
     seeds = []
     for steps in every:
         files = {run: evaluation_files(run) for run in steps.pair}

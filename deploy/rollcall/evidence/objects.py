@@ -17,7 +17,7 @@ FIX_DAMAGE = (
 
 
 def read_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object with its line's number."""
+    """Yields each object with its line's number."""
     for number, line in enumerate(complete_lines(path).split(b"\n"), 1):
         if line.strip():
             yield number, _object(line, f"{path}:{number}", NEWEST_VERSION)

@@ -27,7 +27,7 @@ def with_origin(spec: JobSpec, project: Path, runner: Runner) -> JobSpec:
 
 @functools.cache
 def git_state(project: Path) -> dict[str, Any] | None:
-    """None outside a repository. `dirty` says that tracked files differ from the commit."""
+    """Returns None outside a repository. `dirty` says that tracked files differ from the commit."""
     git = Git.find(project)
     if not git or not git.head:
         return None
@@ -42,5 +42,5 @@ def command_line() -> list[str]:
 
 @functools.cache
 def _holds_secret(file: Path) -> bool:
-    """Of a reward's code, which a bundle would otherwise hold a copy of."""
+    """Looks into a reward's code, which a bundle would otherwise hold a copy of."""
     return file.suffix == ".py" and any(secret_spans(file.read_text(encoding="utf-8", errors="replace")))

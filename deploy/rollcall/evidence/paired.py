@@ -18,7 +18,7 @@ _DENOMINATORS = np.arange(1, 129)
 
 
 def sign_flip_p(differences: np.ndarray) -> float:
-    """Two-sided: how often the sum is as far from 0 if each prompt's difference could as well have had the other sign.
+    """Returns how often the sum is as far from 0 if each prompt's difference could have had either sign.
 
     It is exact for whole numbers and simple fractions, and for one yes-or-no outcome a prompt it is McNemar's.
     """
@@ -52,7 +52,7 @@ def fewest_pairs_for(percentile: int) -> int:
 def percentile_changes(
     baseline: np.ndarray, candidate: np.ndarray, prompts: np.ndarray, percentiles: Sequence[int], alpha: float
 ) -> list[Interval]:
-    """Each percentile's relative change, by a paired bootstrap. `prompts` numbers them in the order they were sent.
+    """Gives each percentile's relative change, by a paired bootstrap. `prompts` numbers them in sending order.
 
     Requests that wait in one queue are slow together, so runs of neighbouring prompts are drawn as a block.
     """
@@ -83,5 +83,5 @@ def percentile_changes(
 
 
 def percentile_of(values: np.ndarray, percentile: int) -> float:
-    """The same definition as in `percentile_changes`: always one of the values."""
+    """As in `percentile_changes`, a percentile is always one of the values."""
     return float(np.percentile(values, percentile, method="inverted_cdf"))

@@ -45,7 +45,7 @@ class PairedOutcomes:
         return cls(records, (int(alone[0]), int(alone[1])), len(pairs))
 
     def values(self, of: Callable[[RequestRecord], float | None], copies_as_one: bool = False) -> _Values:
-        """Of the pairs in which both have one."""
+        """Returns the values of the pairs in which both sides have one."""
         numbers: dict[str, int] = {}
         inputs = {ours.prompt: ours.input_sha256 for ours, _ in self.records} if copies_as_one else {}
         rows = [
@@ -183,7 +183,7 @@ def _latencies(values: _Values, tests: int, min_gain: float, runs: int) -> Itera
 
 
 def _percentiles(latencies: _Values) -> list[int]:
-    """Those that there are enough pairs, and enough prompts to draw from, to test. The mean is tested with them."""
+    """Picks the percentiles that there are enough pairs and prompts to test. The mean is tested with them."""
     if len(set(latencies.prompts)) < FEWEST_PROMPTS:
         return []
     return [each for each in PERCENTILES if len(latencies.prompts) >= fewest_pairs_for(each)]

@@ -20,7 +20,7 @@ def samples_per_step(settings: Mapping[str, Any]) -> int:
 
 
 def counted_as_zero(samples: Path) -> bool:
-    """Whether the file is of that release: today's rows hold the rendered prompt, and no reward beside a failure."""
+    """Says whether the file is of that release: today's rows hold the prompt, and no reward beside a failure."""
     for _, row in read_rows(samples):
         if row.get("failure") or "prompt" in row:
             return row.get("reward") is not None and "prompt" not in row

@@ -85,7 +85,7 @@ class Run:
 
     @functools.cached_property
     def inventory(self) -> dict[str, Any]:
-        """The files that the job left, by their path in its folder. It is empty until the job has ended."""
+        """Returns the files that the job left, by their path in its folder. It is empty until the job has ended."""
         files = (self.manifest or {}).get("files")
         return files if isinstance(files, dict) else {}
 
@@ -134,7 +134,7 @@ def described(settings: Mapping[str, Any]) -> str:
 
 @functools.cache
 def _gate_validator() -> Any:
-    """The config's schema, but for the arms, whose settings need not exist any more."""
+    """Builds the config's schema, but for the arms, whose settings need not exist any more."""
     definitions = source("master")["definitions"]
     own = {"requirement": definitions["requirement"], "rl-row": {"type": "object"}}
     return jsonschema_rs.Draft7Validator(definitions["rl"]["properties"]["gate"] | {"definitions": own})

@@ -52,7 +52,7 @@ class Steps:
         return Condition("finite metrics", PASS, "throughout both runs", rule, {"metrics": names})
 
     def judged(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
-        """The baseline's and the candidate's values, step by step."""
+        """Returns the baseline's and the candidate's values, step by step."""
         end = min(run.steps_done for run in self.pair)
         baseline, candidate = (run.column(metric)[self.warm_up : end] for run in self.pair)
         present = ~(np.ma.getmaskarray(baseline) | np.ma.getmaskarray(candidate))

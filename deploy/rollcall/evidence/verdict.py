@@ -55,7 +55,7 @@ class GateReport:
 
     @property
     def reason(self) -> str:
-        """One line: the first condition that stands in the way or, of a pass, the last one, which names the gain."""
+        """Words the first condition that stands in the way or, for a pass, the last one, which names the gain."""
         verdict = self.verdict
         deciding = [(each, its) for each in self.comparisons for its in each.conditions if its.verdict == verdict]
         comparison, condition = deciding[-1 if verdict == PASS else 0]
@@ -96,7 +96,7 @@ def holds(truth: object) -> Verdict:
 
 
 def below(interval: Interval, bound: float, or_equal: bool = False) -> Verdict:
-    """Whether the whole interval is below the bound, none of it, or a part."""
+    """Says whether the whole interval is below the bound, none of it, or a part."""
     if interval.high < bound or (or_equal and interval.high == bound):
         return PASS
     return FAIL if interval.low > bound or (not or_equal and interval.low == bound) else INCONCLUSIVE

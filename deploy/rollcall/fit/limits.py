@@ -34,7 +34,7 @@ class Refusal(NamedTuple):
 
 
 def rank_count(spec: JobSpec) -> int:
-    """The runner's own processes. A benchmark has one, since its servers start theirs."""
+    """Counts the runner's own processes. A benchmark has one, since its servers start theirs."""
     return (spec.gpus or spec.rl.cpu_ranks) if spec.scenario == "rl" else spec.nodes
 
 

@@ -38,7 +38,7 @@ class Memory:
         return self.settings.gpus
 
     def trainer(self) -> Terms:
-        """At its peak, as `perf/peak_vram_bytes` counts it."""
+        """Estimates the trainer's peak, as `perf/peak_vram_bytes` counts it."""
         moments = {"activations": self._backward_peak(), "update": self._update_peak()}
         fullest = max(moments, key=lambda name: moments[name])
         return self._trainer_state() | {fullest: moments[fullest], "bucket": self._bucket}
@@ -118,7 +118,7 @@ class Memory:
 
     @property
     def _parameters(self) -> float:
-        """Of one rank on the last pipeline stage."""
+        """Counts the parameters of one rank on the last pipeline stage."""
         model, tp, pp, ep = self.model, self.settings.tp, self.settings.pp, self.settings.ep
         blocks = model.layers / pp * (model.block_without_experts / tp + model.block_experts / ep)
         return float(blocks + model.embedding / tp * (1 if model.tied or pp > 1 else 2))
@@ -151,7 +151,7 @@ class Memory:
         return 4 * (self._adam_parameters * widened + self._largest_parameter)
 
     def _backward_peak(self) -> float:
-        """With the longest micro-batch that the settings allow. A pipeline's first stage holds `pp` of them."""
+        """Assumes the longest micro-batch that the settings allow. A pipeline's first stage holds `pp` of them."""
         model, settings, tp = self.model, self.settings, self.settings.tp
         length = settings.max_prompt_len + settings.max_response_len
         replicas = max(self._trainers // (tp * settings.pp), 1)
@@ -164,7 +164,7 @@ class Memory:
         return float(inputs + max(self._head(tokens), block + block_backward + weight_gradient))
 
     def _block_numbers(self) -> tuple[float, float]:
-        """For each token: what a block keeps for the backward pass, and what that pass adds for a moment."""
+        """Counts, per token, the activations that a block keeps, and those that the backward pass adds briefly."""
         model = self.model
         attention = 2 * model.hidden + model.qkv_width * (1 + model.family.qk_norm) + model.heads * model.head_size
         if not model.experts:

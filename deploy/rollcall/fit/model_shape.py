@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollcall.spec.families import FAMILIES, Family
 
 
-@dataclass(frozen=True)
-class ModelShape:
+class ModelShape(NamedTuple):
     layers: int
     hidden: int
     heads: int
@@ -69,5 +67,5 @@ class ModelShape:
 
     @property
     def parameters(self) -> int:
-        """Without norms and biases, which are under a thousandth."""
+        """The count leaves out norms and biases, which are under a thousandth."""
         return self.layers * (self.block_without_experts + self.block_experts) + self.embedding * (2 - self.tied)

@@ -95,7 +95,7 @@ def _functions_in(block: ast.Module | ast.ClassDef) -> dict[str, Function]:
 
 
 def _may_take(function: Function, count: int) -> bool:
-    """Whether a plain call with so many arguments could work."""
+    """Says whether a plain call with so many arguments could work."""
     arguments = function.args
     positional = len(arguments.posonlyargs) + len(arguments.args)
     return bool(function.decorator_list) or (
@@ -107,7 +107,7 @@ def _may_take(function: Function, count: int) -> bool:
 
 
 def _may_bind(tree: ast.Module, name: str) -> bool:
-    """Whether an import, an assignment or a conditional definition could give the module this name."""
+    """Says whether an import, an assignment or a conditional definition could give the module this name."""
     return any(
         (isinstance(node, ast.alias) and (node.asname or node.name) in (name, "*"))
         or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id == name)

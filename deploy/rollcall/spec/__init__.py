@@ -158,7 +158,7 @@ class RunFolder:
 
     @property
     def targets(self) -> Path:
-        """Of all jobs, since Prometheus can watch only one folder."""
+        """All jobs share this folder, since Prometheus can watch only one."""
         return self.root.parent / ".targets"
 
     def read_metrics(self) -> list[dict[str, Any]]:

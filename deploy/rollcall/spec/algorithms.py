@@ -5,20 +5,19 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rollcall.spec.settings import RlAlgorithm, RlLossAveraging, RlSettings
 
 Averaging = Literal[RlLossAveraging, "longest-response"]
 
 
-@dataclass(frozen=True)
-class Algorithm:
+class Algorithm(NamedTuple):
     standardises: bool  # divides advantages by their group's deviation
     ratio: Literal["token", "sequence"]  # what one importance ratio covers
     averaging: Averaging | None = None  # None leaves it to `loss-averaging`
     has_fused_loss: bool = False  # a token's loss is the clipped surrogate that `linear_grpo_loss` computes
-    defaults: Mapping[str, float] = field(default_factory=dict)  # of settings, in place of the schema's
+    defaults: Mapping[str, float] = {}  # of settings, in place of the schema's
 
 
 ALGORITHMS: dict[RlAlgorithm, Algorithm] = {

@@ -26,7 +26,7 @@ def claims_folder(folder: RunFolder) -> Path:
 
 
 def claim_numbers(folder: RunFolder) -> list[int]:
-    """Oldest first. By listing the folder, since NFS remembers for up to a minute that a name was missing."""
+    """Lists the folder, oldest claim first, since NFS remembers for up to a minute that a name was missing."""
     try:
         return sorted(int(name) for name in os.listdir(claims_folder(folder)) if name.isdecimal())  # noqa: PTH208
     except FileNotFoundError:

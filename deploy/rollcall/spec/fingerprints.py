@@ -41,7 +41,7 @@ def file_hash(path: Path, prefix: str = "") -> str:
 
 
 def former_fingerprint(path: Path) -> str:
-    """As the jobs of 0.1 hold it. Of a model's large files, that release read only samples."""
+    """Hashes as the jobs of 0.1 did. That release read only samples of a model's large files."""
     if not path.is_dir():
         return file_hash(path, prefix=f"\0{path.stat().st_size}\0")
     digest = hashlib.sha256()
@@ -56,13 +56,13 @@ def former_fingerprint(path: Path) -> str:
 
 
 def stamp_of(path: Path) -> str | None:
-    """While this stays the same, so does the content. None for what has only just been written."""
+    """While the stamp stays the same, so does the content. What has only just been written has none."""
     stamps = {file.name: _stamp(file) for file in files_of(path)}
     return hash_of_json(stamps) if all(stamps.values()) else None
 
 
 def unread_bytes(path: Path) -> int:
-    """How much `fingerprint` would have to read."""
+    """Says how much `fingerprint` would have to read."""
     return sum(file.stat().st_size for file in files_of(path) if not _recalled(file, "", _stamp(file)))
 
 
@@ -74,10 +74,10 @@ def files_of(path: Path) -> list[Path]:
 
 
 def hash_of_json(value: object) -> str:
-    return hashlib.sha256(_canonical_json(value).encode()).hexdigest()
+    return hashlib.sha256(canonical_json(value).encode()).hexdigest()
 
 
-_canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+canonical_json = json.JSONEncoder(sort_keys=True, check_circular=False, separators=(",", ":")).encode
 
 
 def _stamp(path: Path) -> list[int] | None:

@@ -59,13 +59,13 @@ def seal(root: Path, manifest: dict[str, Any]) -> None:
 
 
 def checksum(manifest: Mapping[str, Any]) -> str:
-    """Of the manifest's other fields, so that an edit of the manifest shows too."""
+    """Hashes the manifest's other fields, so that an edit of the manifest shows too."""
     fields = {name: value for name, value in manifest.items() if name != "checksum"}
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 def listed(root: Path, below: str = "") -> Iterator[str]:
-    """The paths that an inventory covers. A link is listed, and never followed."""
+    """Lists the paths that an inventory covers. A link is listed, and never followed."""
     with os.scandir(root / below) as entries:
         found = sorted((below + entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries)
     for name, is_folder in found:

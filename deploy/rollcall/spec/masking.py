@@ -58,7 +58,7 @@ class Masker:
         return self.text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
     def json(self, value: Any) -> Any:
-        """A copy with every text masked, keys too. Masking the dumped text instead could spoil a number."""
+        """Returns a copy with every text masked, keys too. Masking the dumped text instead could spoil a number."""
         if isinstance(value, str):
             return self.text(value)
         if self and isinstance(value, dict):
@@ -70,7 +70,7 @@ class Masker:
 
 @functools.cache
 def own_masker() -> Masker:
-    """For a job's processes: their variables as they were at the first call."""
+    """Masks a job's variables as they were in this process at the first call."""
     return Masker(os.environ)
 
 
@@ -97,7 +97,7 @@ def _is_path(value: str) -> bool:
 
 
 def _spellings(secret: str) -> re.Pattern[str]:
-    """Each character as it is, or as JSON, Python or a URL escapes it: libraries differ in which ones they escape."""
+    """Matches each character as it is, or as JSON, Python or a URL escapes it: libraries differ in that."""
 
     def spelled(character: str) -> str:
         if character.isascii() and character.isalnum():

@@ -39,6 +39,6 @@ class Meeting:
         return json.loads((self._root / subject).read_bytes()) if subject in self.subjects() else None
 
     def subjects(self) -> set[str]:
-        """By listing the folder, since NFS remembers for up to a minute that a name was missing."""
+        """Lists the folder, since NFS remembers for up to a minute that a name was missing."""
         self._root.mkdir(parents=True, exist_ok=True)
         return set(os.listdir(self._root))  # noqa: PTH208

@@ -25,7 +25,7 @@ def may_be_input(name: str) -> bool:
 
 
 def content_of(project: Path, name: str) -> str | None:
-    """None where it is gone or closed to us, which says nothing against a result."""
+    """Returns None where it is gone or closed to us, which says nothing against a result."""
     path = project / os.path.expanduser(name)  # noqa: PTH111 (Path's own raises for an unknown user)
     try:
         if name.endswith("/"):
@@ -42,7 +42,7 @@ def note(folder: RunFolder, rank: int, name: str, content: str | None) -> None:
 
 
 def noted_reads(folder: RunFolder) -> set[tuple[str, str]]:
-    """Each name with its content's hash."""
+    """Returns each name with its content's hash."""
     rows = set()
     for path in folder.logs.glob("reads-*.jsonl"):
         for line in path.read_bytes().splitlines():

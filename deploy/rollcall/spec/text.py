@@ -28,12 +28,12 @@ _SWALLOWED = rf"({_after_escape(_COMMANDS)})|\$(?![\s$])[^$\n]*?({_after_escape(
 
 
 def decode(content: bytes) -> str:
-    """Text with Unix line ends. Bytes that are not of the file's encoding become U+FFFD."""
+    """Returns text with Unix line ends. Bytes that are not of the file's encoding become U+FFFD."""
     return content.decode(detect_encoding(content), "replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def swallowed_latex(text: str) -> str | None:
-    """The LaTeX command whose backslash was read as an escape, as `\\b` makes a backspace of `\\boxed`."""
+    """Finds the LaTeX command whose backslash was read as an escape, as `\\b` makes a backspace of `\\boxed`."""
     found = re.search(_SWALLOWED, text)
     if not found:
         return None

@@ -12,12 +12,12 @@ from rollcall.spec.reads import content_of, noted_reads
 
 
 def uncopied_input(path: Path) -> dict[str, Any]:
-    """An item of the provenance's `uncopied`. The stamp is taken first, so that a write in between shows."""
+    """Makes an item of the provenance's `uncopied`. The stamp is taken first, so that a write in between shows."""
     return {"path": str(path.resolve()), "stamp": stamp_of(path), "sha256": fingerprint(path)}
 
 
 def is_untouched(item: dict[str, Any], path: Path) -> bool:
-    """Known without reading it."""
+    """Says whether the input is known to be unchanged, without reading it."""
     return bool(item["stamp"]) and item["stamp"] == stamp_of(path)
 
 

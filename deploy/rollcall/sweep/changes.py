@@ -36,7 +36,7 @@ class Changes:
 
 
 def works_of(spec: JobSpec) -> Iterator[str]:
-    """What the config that gave this job may ask for today. In 0.1, GSPO had the default clips of GRPO."""
+    """Yields what the config that gave this job may ask for today. In 0.1, GSPO had the default clips of GRPO."""
     identity, settings = Identity.of(spec), spec.settings
     yield identity.work
     if not identity.version and spec.setting("algorithm") == "gspo":
@@ -55,7 +55,7 @@ class Comparer:
         self._scenarios = {(entry.key, each.kind, each.name) for entry in project.entries for each in entry.scenarios}
 
     def changes(self, spec: JobSpec, folder: RunFolder, new: Identity) -> Changes | None:
-        """None where the earlier job, of `spec`, is other work: that of another entry, model or data set."""
+        """Returns None where the earlier job, of `spec`, is other work: that of another entry, model or data set."""
         old = Identity.of(spec)
         if not self._is_same_place(old, new) or old.inputs.keys() - {"image"} != new.inputs.keys() - {"image"}:
             return None
@@ -85,7 +85,7 @@ class Comparer:
         )
 
     def _differs(self, place: str, old: Identity, new: Identity) -> bool | None:
-        """None where one of the two is unknown, as a revision is after an offline submission."""
+        """Returns None where one of the two is unknown, as a revision is after an offline submission."""
         then, now = old.inputs[place], new.inputs[place]
         if not old.version and now and len(now) == 64:
             with contextlib.suppress(OSError):

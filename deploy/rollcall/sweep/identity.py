@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
 from rollcall.config.schema import Schema, declared_settings, row_schema
 from rollcall.registry.reference import parse_image
 from rollcall.spec import JobSpec
-from rollcall.spec.fingerprints import hash_of_json
+from rollcall.spec.fingerprints import canonical_json, hash_of_json
 from rollcall.spec.lookup import setting_of
 from rollcall.sweep.axes import Settings, merge
 
@@ -58,8 +59,17 @@ class Identity:
 
     @property
     def id(self) -> str:
+        return self.id_with(self.inputs_json)
+
+    @property
+    def inputs_json(self) -> str:
+        """Gives all but the request as JSON. Jobs with the same inputs can share it, which makes `plan` faster."""
         names = self.names | {"image": ""} if self.inputs.get("image") else self.names  # however it is spelt
-        return hash_of_json([self.work, names, self.inputs, self.files, self.code])[:12]
+        return canonical_json([names, self.inputs, self.files, self.code])
+
+    def id_with(self, inputs_json: str) -> str:
+        """Hashes the JSON list of `work` and the inputs."""
+        return hashlib.sha256(f'["{self.work}",{inputs_json[1:]}'.encode()).hexdigest()[:12]
 
     def fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

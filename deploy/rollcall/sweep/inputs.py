@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollcall.registry.reference import ImageRef, InvalidImageError, parse_image
 from rollcall.registry.resolved import Resolved
@@ -20,13 +18,13 @@ QUICK_BYTES = 2**30  # the most that a command which only looks will read of a m
 _LARGEST_COPY = 2**28  # of a file that a reward reads
 
 
-@dataclass(frozen=True)
-class Input:
+class Input(NamedTuple):
     content: str | None = None  # None while it is unknown
     on_hub: bool = False
     copied: tuple[str, ...] = ()  # the project's files that a bundle holds
     uncopied: tuple[dict[str, Any], ...] = ()
-    files: dict[str, str] = dataclasses.field(default_factory=dict)  # of the user's code, with their hashes
+    # The files of the user's code, with their hashes.
+    files: dict[str, str] = {}  # noqa: RUF012 (it is never changed)
 
 
 class Inputs:
@@ -77,7 +75,7 @@ class Inputs:
             from rollcall.sweep.named_files import named_files
 
             named = named_files(self._root, modules)
-        return dataclasses.replace(self.read_files(frozenset({*modules, *named})), content=code.hash_files(modules))
+        return self.read_files(frozenset({*modules, *named}))._replace(content=code.hash_files(modules))
 
     def _read_files(self, names: frozenset[str]) -> Input:
         paths = {name: local_path(self._root, name) for name in sorted(names)}

@@ -100,9 +100,8 @@ def build_jobs(project: Project, points: list[Point], resolved: Resolved, quick:
 class _Shared(NamedTuple):
     """What jobs of one scenario have in common while they name the same inputs."""
 
-    names: dict[str, str]
-    contents: dict[str, str | None]
-    code: dict[str, str]
+    identity: Identity  # without a request
+    inputs_json: str
     own_code: Input
     scorer: str
     image: ImageRef | None
@@ -130,8 +129,9 @@ class _Builder:
         entry, scenario, settings = point.entry, point.scenario, point.settings
         shared, runner = self._shared_by(point), self.project.runners.get(entry.runner)
         request = request_of(scenario.kind, entry.precision, entry.framework, settings)
-        identity = Identity(request, shared.names, shared.contents, shared.own_code.files, shared.code)
-        suffix, read = "" if all(shared.contents.values()) else PROVISIONAL, shared.own_code
+        base = shared.identity
+        identity = Identity(request, base.names, base.inputs, base.files, base.code)
+        suffix, read = "" if all(base.inputs.values()) else PROVISIONAL, shared.own_code
         files, uncopied = shared.files, shared.uncopied
         if read.files:
             identity = self._with_changed_reads(identity, suffix)
@@ -141,7 +141,7 @@ class _Builder:
             settings = with_data_sources(settings, lambda keys, source: source | shared.revisions.get(keys, {}))
         gate, limit = scenario.mapping.get("gate"), point.time_limit_minutes
         spec = JobSpec(
-            id=identity.id + suffix,
+            id=(identity.id if read.files else identity.id_with(shared.inputs_json)) + suffix,
             key=entry.key,
             scenario=scenario.kind,
             model=entry.model,
@@ -150,10 +150,10 @@ class _Builder:
             gpus=point.gpus,
             nodes=point.nodes,
             settings=settings,
-            name=shared.names["name"],
+            name=base.names["name"],
             runner=entry.runner,
-            image=entry.image if "image" in shared.names else "",
-            image_digest=shared.contents.get("image"),
+            image=entry.image if "image" in base.names else "",
+            image_digest=base.inputs.get("image"),
             model_revision=shared.model_revision,
             project_dir=self.project_dir,
             origin=shared.origin,
@@ -164,7 +164,7 @@ class _Builder:
                 "reward": shared.own_code.content,
                 "eval_reward": shared.scorer,
                 "lock": self.overlay,
-                "contents": shared.contents,
+                "contents": base.inputs,
                 "files": list(files),
                 "uncopied": list(uncopied),
                 "project": self.real_root,
@@ -196,11 +196,18 @@ class _Builder:
         used = {place: each for place, (_, each) in named.items()}
         names = {"key": entry.key, "name": scenario.name, "runner": entry.runner}
         data = {keys: used[".".join(keys)] for keys in data_paths(settings)}
-        return _Shared(
+        own_code = self.inputs.user_code(user_code(settings))
+        identity = Identity(
+            request={},
             names=names | {place: name for place, (name, _) in named.items()},
-            contents={place: each.content for place, each in used.items()},
+            inputs={place: each.content for place, each in used.items()},
+            files=own_code.files,
             code={"kit": self.kit} | ({"overlay": self.overlay} if contained else {}),
-            own_code=self.inputs.user_code(user_code(settings)),
+        )
+        return _Shared(
+            identity=identity,
+            inputs_json=identity.inputs_json,
+            own_code=own_code,
             scorer=self.inputs.scorer(held_out_scorer(settings)),
             image=image,
             model_revision=used["model"].content if used["model"].on_hub else None,

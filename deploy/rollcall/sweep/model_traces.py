@@ -65,7 +65,7 @@ class ModelTraces:
 
     @property
     def end_of_turn(self) -> str:
-        """The first line of what the template puts after a reply."""
+        """Returns the first line of what the template puts after a reply."""
         between = self.render(("user", "assistant", "user")).partition(_MARK.format(1))[2]
         return between.partition(_MARK.format(2))[0].strip().partition("\n")[0]
 
@@ -75,7 +75,7 @@ class ModelTraces:
 
     @functools.cached_property
     def _tokenizer(self) -> tuple[dict[int, str], bool]:
-        """Its special tokens, and whether it appends one to a text."""
+        """Returns the tokenizer's special tokens, and whether it appends one to a text."""
         whole = _json(self._folder / "tokenizer.json")
         special = {token["id"]: token["content"] for token in whole.get("added_tokens", ()) if token["special"]}
         last = whole.get("post_processor") or {}

@@ -17,7 +17,7 @@ _WRITERS_BY_NAME = ("shelve", "dbm", "sqlite3", "filelock", "basicConfig")
 
 
 def named_files(root: Path, modules: Mapping[str, Path]) -> set[str]:
-    """Relative to the project, or as written where they are outside it.
+    """Returns each file's path from the project's root, or as written where it is outside.
 
     Code that also writes files may be naming its own log or cache, so the job alone can tell what it reads.
     """
@@ -42,7 +42,7 @@ def _parsed(path: Path) -> ast.Module | None:
 
 
 def _texts(tree: ast.Module) -> Iterator[str]:
-    """The strings that are opened or look like a file's name, also where `/` or one call joins several."""
+    """Returns the strings that are opened or look like a file's name, also where `/` or one call joins several."""
     for node in ast.walk(tree):
         parts: list[str] = []
         for part in reversed(node.args if isinstance(node, ast.Call) else _operands(node)):

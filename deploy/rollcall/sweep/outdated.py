@@ -36,7 +36,7 @@ class Present:
         return [*self._changed_inputs(spec, identity), *self.changed_files(spec, identity, folder)]
 
     def changed_files(self, spec: JobSpec, identity: Identity, folder: RunFolder) -> list[str]:
-        """Of the reward and the environment, and those that they read."""
+        """Lists the changed files of the reward and the environment, and of those that they read."""
         if not identity.version:
             modules = tuple(name for name in spec.provenance.get("files", ()) if name.endswith(".py"))
             with contextlib.suppress(OSError):
@@ -66,7 +66,7 @@ class Present:
                     yield name if found else f"{name} (its files' dates at least; `submit` reads them)"
 
     def _fingerprint(self, name: str, version: int) -> str | None:
-        """None where it would take too long."""
+        """Returns None where it would take too long."""
         path = local_path(self.root, name)
         if not version:
             return former_fingerprint(path)

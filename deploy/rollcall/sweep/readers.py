@@ -30,14 +30,14 @@ def narrowest(several: Iterable[Readers | None]) -> Readers:
 
 
 def is_narrower_than_usual(readers: Readers) -> bool:
-    """Whether a file that we write, under the user's umask, would have more readers."""
+    """Says whether a file that we write, under the user's umask, would have more readers."""
     umask = os.umask(0o077)
     os.umask(umask)
     return readers != EVERYONE and bool(~umask & (0o044 if readers == OWNER else 0o004))
 
 
 def make_folder(path: Path, readers: Readers | None) -> None:
-    """One that exists is narrowed, and never widened."""
+    """A folder that exists is narrowed, and never widened."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.mkdir(mode=0o700 if readers == OWNER else 0o777 if readers in (None, EVERYONE) else 0o770, exist_ok=True)
     restrict(path, readers)

@@ -20,7 +20,7 @@ LOG_MATCHES = {"RUST_LOG": "warn,vllm_router_rs::policies::cache_aware=debug"}
 
 
 def read_counters(urls: Mapping[str, str], logs: Path) -> Counter[str]:
-    """Summed over labels and servers. Each server's page is kept in `logs`, under its name in `urls`."""
+    """Sums the counters over labels and servers. Each server's page is kept in `logs`, under its name in `urls`."""
     totals: Counter[str] = Counter()
     for name, url in urls.items():
         try:

@@ -22,7 +22,7 @@ def run_program(name: str, argv: Sequence[str], environment: Mapping[str, str], 
 def run_beside(
     name: str, argv: Sequence[str], environment: Mapping[str, str], log: Path, is_over: Callable[[], bool]
 ) -> None:
-    """For a program that serves another node's. If it ends well, what it left in the background serves on."""
+    """Runs a program that serves another node's. If it ends well, what it left in the background serves on."""
     program = ChildProcess(name, argv, environment, log)
     try:
         while not is_over():

@@ -33,7 +33,7 @@ def check(context: Context) -> Iterator[Problem]:
 
 
 def _cycle(start: str, waits_for: dict[str, str | None], visited: set[str]) -> list[str]:
-    """The cycle that `start` leads into, unless an earlier walk found it."""
+    """Finds the cycle that `start` leads into, unless an earlier walk found it."""
     chain: list[str] = []
     name: str | None = start
     while name in waits_for and name not in visited:

@@ -35,7 +35,7 @@ def check(context: Context) -> Iterator[Problem]:
 
 
 def _corrected(text: str) -> str | None:
-    """The reference without a scheme, spaces or capitals in its name, if that makes it valid."""
+    """Returns the reference without a scheme, spaces or capitals in its name, if that makes it valid."""
     name, colon, tag = re.sub(r"^(docker|https?)://|\s", "", text).partition(":")
     try:
         parse_image(corrected := name.lower() + colon + tag)

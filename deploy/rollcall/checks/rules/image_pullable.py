@@ -41,7 +41,7 @@ def check(context: Context) -> Iterator[Problem]:
 
 
 def _kept(context: Context, image: ImageRef) -> str | None:
-    """The digest that an unlocked tag had when it was first submitted."""
+    """Returns the digest that an unlocked tag had when it was first submitted."""
     follows_tag = not context.submitting or context.update_revisions or str(image) in context.lock
     return None if follows_tag else context.resolved.digests.get(str(image))
 

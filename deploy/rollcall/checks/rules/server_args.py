@@ -26,7 +26,7 @@ def check(context: Context) -> Iterator[Problem]:
 
 
 def _crowded(context: Context, script: Script, command: Command, server: Word) -> Problem | None:
-    """One problem for a command, on the first of its lines with several flags."""
+    """Reports one problem for a command, on the first of its lines with several flags."""
     flags: dict[int, list[Word]] = {}
     for word in command.words:
         if word.start > server.start and re.match("--?[A-Za-z]", word.text):

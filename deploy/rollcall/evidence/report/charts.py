@@ -97,7 +97,7 @@ def _curves(axes: Axes, arms: Arms, name: str, is_time: bool = False) -> Legend:
     steps, legend = np.arange(points) * width + (width - 1) / 2, []
 
     def table(jobs: Sequence[Job]) -> np.ndarray:
-        """A row for each job, of means over `width` steps."""
+        """Returns a row for each job, of means over `width` steps."""
         values = np.full((len(jobs), points * width), np.nan)
         for row, job in zip(values, jobs, strict=True):
             if job.run:

@@ -130,7 +130,7 @@ def _arms(jobs: Sequence[Job]) -> dict[str, list[Job]]:
 
 
 def _completions(job: Job, hide: Hider) -> Iterator[Completion]:
-    """The best and the worst of the job's last step. A sample that failed is neither."""
+    """Picks the best and the worst of the job's last step. A sample that failed is neither."""
     try:
         last = max((job.folder / "samples").glob("step-*.jsonl"), default=None)
         scored = [row for _, row in read_rows(last) if not row.get("failure")] if last else []

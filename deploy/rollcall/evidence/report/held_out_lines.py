@@ -22,7 +22,7 @@ def held_out_lines(arms: Mapping[str, list[Job]], drawn: int) -> Iterator[Learni
 
 
 def _seeds(jobs: list[Job]) -> dict[Run, Job]:
-    """One run for each seed, all scored by one reward."""
+    """Picks one run for each seed, all scored by one reward."""
     runs = {job.run: job for job in jobs if job.run and not job.is_damaged and is_evaluated_twice(job.run)}
     alike = [run for run in runs if reward_of(run, HELD_OUT) == reward_of([*runs][-1], HELD_OUT)]
     return {run: runs[run] for run in {str(run.spec.setting("seed")): run for run in alike}.values()}

@@ -120,7 +120,7 @@ def _figures(run: Run) -> dict[str, float | None]:
 
 
 def _of_samples(job: Job, run: Run) -> dict[str, float | None]:
-    """How many samples and problems have no part, or a doubtful one, in the job's scores."""
+    """Says how many samples and problems have no part, or a doubtful one, in the job's scores."""
     counts: dict[str, float | None] = {"failed_samples": failed_in_training(run).failed}
     try:
         counts["eval_failed_samples"] = failed_in_evaluations(run).failed
@@ -140,7 +140,7 @@ def _latest(run: Run, name: str) -> float | None:
 
 
 def steady(run: Run, name: str) -> np.ndarray:
-    """Without the warm-up steps, if there are others."""
+    """Leaves out the warm-up steps, if there are others."""
     column = run.column(name)
     return np.asarray(column[WARM_UP if len(column) > WARM_UP else 0 :].compressed())
 

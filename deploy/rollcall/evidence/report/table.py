@@ -63,7 +63,7 @@ def row(job: Job) -> dict[str, Any]:
 
 
 def as_csv(jobs: Sequence[Job]) -> str:
-    """With a column for each setting."""
+    """The CSV has a column for each setting."""
     rows = [row(job) | {f"settings.{k}": v for k, v in flatten(job.settings or {}).items()} for job in jobs]
     writer = csv.DictWriter(text := io.StringIO(), list({name: None for each in rows for name in each}))
     writer.writeheader()

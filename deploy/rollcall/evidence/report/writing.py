@@ -61,7 +61,7 @@ def as_json(content: Content) -> dict[str, Any]:
 
 
 def _quoted(job: Job) -> list[Path]:
-    """The job's files that a report draws on. Each may have been closed to others by hand."""
+    """Lists the job's files that a report draws on. Each may have been closed to others by hand."""
     folder = RunFolder(job.folder)
     samples = sorted(folder.samples.glob("step-*.jsonl"))[-1:]
     return [folder.spec, folder.result, folder.metrics, folder.requests, folder.logs / "job.log", *samples]
