@@ -127,7 +127,10 @@ def test_cancel_waits_for_a_save_unless_told_not_to(project, options, settings, 
 
 
 def test_ctrl_c_cancels_a_local_run(project):
-    process = project.configure(script=["hold=1"]).start("run", start_new_session=True)
+    def hear_ctrl_c():  # a shell's background commands ignore it, and their children inherit that
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    process = project.configure(script=["hold=1"]).start("run", start_new_session=True, preexec_fn=hear_ctrl_c)
     while not (line := process.stdout.readline()).startswith("step 1/3"):
         assert line
     process.send_signal(signal.SIGINT)

@@ -6,7 +6,7 @@ import pytest
 from tests.support.sweeps import SLURM
 
 from rollcall.cluster.host.records import create_record, read_record
-from rollcall.cluster.host.tails import Follower, last_metrics
+from rollcall.cluster.host.tails import LineReader, last_metrics
 from rollcall.cluster.node.task import run_slurm_job
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.spec import UserError
@@ -55,7 +55,7 @@ def test_a_disk_that_fills_during_submit_loses_and_doubles_nothing(site, monkeyp
 
 def test_a_follower_gives_whole_lines_once_and_survives_a_rewrite(tmp_path):
     path = tmp_path / "metrics.jsonl"
-    follower = Follower(path)
+    follower = LineReader(path)
     assert follower.new_lines() == []
     path.write_text('{"step": 0}\n{"step": 1}\n{"st')
     assert follower.new_lines() == ['{"step": 0}', '{"step": 1}']

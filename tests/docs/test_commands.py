@@ -20,22 +20,30 @@ pytestmark = pytest.mark.slow
 FIRST_PROJECT, INFERENCEX = REPO / "docs/first-project.md", REPO / "docs/inferencex.md"
 LOCAL = {"executor": "local", "launcher": "none", "gpus-per-node": 8}
 AUTHORSHIP = [f"GIT_{who}_{field}" for who in ("AUTHOR", "COMMITTER") for field in ("NAME", "EMAIL")]
-NO_VERDICT = re.compile(r"^(INCONCLUSIVE: |The gate of \S+ says inconclusive)", re.MULTILINE)
+# The last line of each command that ends with a verdict, where that is inconclusive.
+NO_VERDICT = {"rollcall compare ": "INCONCLUSIVE: ", "rollcall run ": r"The gate of \S+ says inconclusive: "}
 
 
 def commands(page):
+    """Returns the commands of a line one by one, so that a verdict's exit status hides none that follows it."""
     lines = [line for block in blocks("sh", "console", pages=[page]) for line in block.text.splitlines()]
-    return [line.removeprefix("$ ") for line in lines if line.removeprefix("$ ").startswith("rollcall ")]
+    lines = [line.removeprefix("$ ") for line in lines if line.removeprefix("$ ").startswith("rollcall ")]
+    return [command for line in lines for command in re.split(r"(?: &&|;) +(?=rollcall )", line.partition("  #")[0])]
+
+
+def expected_status(command, output):
+    """The scripted runner's metrics are too few for any gate, and a command that ends with that verdict exits 1."""
+    last = output.rstrip().rpartition("\n")[2]
+    return int(any(command.startswith(start) and re.match(verdict, last) for start, verdict in NO_VERDICT.items()))
 
 
 def bash(script, project, folder):
-    """The scripted runner's metrics are too few for any gate, so a command may end with that verdict."""
     path = f"{Path(sys.executable).parent}:{project.environment['PATH']}"
     own = {"PATH": path, "PRE_COMMIT_HOME": str(project.root.parent / "hooks"), "GIT_CONFIG_GLOBAL": "/dev/null"}
     environment = project.environment | own | dict.fromkeys(AUTHORSHIP, "test@example.invalid")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     done = subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, text=True, timeout=400, **pipes)
-    assert done.returncode == 0 or NO_VERDICT.search(done.stdout), f"{script}:\n{done.stdout}"
+    assert done.returncode == expected_status(script, done.stdout), f"{script}:\n{done.stdout}"
     assert not re.search(r"Traceback|^rollcall: | failed \(", done.stdout, re.MULTILINE), f"{script}:\n{done.stdout}"
     return done.stdout
 

@@ -72,7 +72,7 @@ def test_yaml(project, block):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("block", blocks("python"), ids=str)
+@pytest.mark.parametrize("block", [each for each in blocks("python") if each.page != "python.md"], ids=str)
 def test_python(block):
     import torch
 

@@ -8,7 +8,7 @@ from tests.support.hub import hub, serve  # noqa: F401
 from tests.support.project import project  # noqa: F401
 from tests.support.registry import registry  # noqa: F401
 
-from rollcall.cli import submit
+from rollcall.api import submitting
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.store import Store
 from rollcall.spec import JobResult
@@ -68,7 +68,7 @@ def site(project, tmp_path, monkeypatch):  # noqa: F811
         monkeypatch.delenv(name)
     for name, value in slurm.environment.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(submit, "refusals", lambda *_: [])
+    monkeypatch.setattr(submitting, "refusals", lambda *_: [])
     project.edit("org/tiny", "./model")
     project.write("model/model.safetensors", bytes(2**22))
     project.write("model/config.json", json.dumps(TINY))

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from tests.support.project import KEY, MASTER
 
-from rollcall.cli import submit
+from rollcall.api import submitting
 from rollcall.spec import JobResult
 from rollcall.sweep import code
 
@@ -83,7 +83,7 @@ def test_a_change_of_code_alone_is_asked_about_and_outdates_nothing(site, upgrad
 def test_work_that_is_not_queued_is_not_judged_again(site, upgrade, monkeypatch):
     site.rollcall("submit")
     site.finish()
-    monkeypatch.setattr(submit, "refusals", lambda jobs, *_: [f"{len(jobs)} doomed"])
+    monkeypatch.setattr(submitting, "refusals", lambda jobs, *_: [f"{len(jobs)} doomed"])
     assert "Nothing to queue" in site.rollcall("submit")
     upgrade()
     assert "1 doomed" in site.rollcall("submit", status=1)

@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from rollcall.cluster.host.tails import Follower, tail
+from rollcall.cluster.host.tails import LineReader, tail
 
 REPOSITORY = Path(__file__).parents[2]
 INSTALLED = REPOSITORY / ".tools" / "guest"
@@ -77,7 +77,7 @@ class Guest:
 
     def lines(self, name, patience_s=float("inf")):
         """The lines of a file of EXCHANGE as they come, until the guest ends or adds none for `patience_s`."""
-        follower, heard = Follower(self.exchange / name), time.monotonic()
+        follower, heard = LineReader(self.exchange / name), time.monotonic()
         while self._qemu.poll() is None and time.monotonic() - heard < patience_s:
             time.sleep(0.2)
             for line in follower.new_lines():

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
+from rollcall.cluster.advance import queue_missing
 from rollcall.cluster.host import processes, records, slurm
 from rollcall.cluster.node import attempt, supervisor
 from rollcall.cluster.state import batch_views, lease, ledger
@@ -225,12 +226,12 @@ class World:
         batch = Batch(
             Runner("site", {"executor": "slurm", "launcher": "none"}), 60, specs, {}, str(self.project), snapshot, {}
         )
-        Submission(ledger, jobs, [batch], RETRIED, ledger.site).queue()
+        queue_missing(Submission(ledger, jobs, [batch], RETRIED, ledger.site))
 
     def _retry(self, jobs):
         ledger = self._ledger()
         if jobs := [job for job in jobs if job.id in ledger.jobs]:
-            retry(ledger, jobs, self.project)[0].queue()
+            queue_missing(retry(ledger, jobs, self.project)[0])
 
     def _cancel(self, jobs):
         ledger = self._ledger()

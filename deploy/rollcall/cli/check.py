@@ -7,12 +7,12 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from rollcall.api.paths import project_path
 from rollcall.checks.finding import Finding, blocks
 from rollcall.checks.review import Review, review
 from rollcall.checks.rules import RULES
 from rollcall.cli.findings import print_findings, tally
 from rollcall.cli.formats import FORMATS
-from rollcall.cli.selection import project_path
 from rollcall.config.git import Git
 from rollcall.config.problem import listing
 from rollcall.spec.typos import did_you_mean

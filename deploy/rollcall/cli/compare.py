@@ -10,17 +10,11 @@ import argparse
 import json
 import math
 import re
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rollcall.api.comparing import compare_arms, parse_value
 from rollcall.cli.gate_text import gate_text
-from rollcall.cluster.state.ledger import Ledger
-from rollcall.cluster.state.store import Store
 from rollcall.config.schema import source
-from rollcall.spec import UserError
-
-if TYPE_CHECKING:
-    from rollcall.evidence.run import Run
 
 _SHARE = r"[0-9]{1,2}(\.[0-9]+)?%"
 
@@ -51,57 +45,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rollcall.evidence.comparison import compare
-    from rollcall.evidence.currency import mark_outdated
-
     if args.require and (args.gate not in (None, "metrics") or args.min_gain):
         args.refuse("--require makes a gate on metrics, which takes no other --gate and no --min-gain")
-    words = [args.baseline, *args.candidates]
-    named = [name for word in words for name in _settings(word)]
     options = {"kind": "metrics" if args.require else args.gate, "require": args.require, "min-gain": args.min_gain}
     gate = {name: value for name, value in options.items() if value}
-    arms = [_runs(word, args) for word in words]
-    mark_outdated((each for runs in arms for each in runs), args.root, Store.of_project(args.root).root)
-    report = compare(arms, gate, [*args.arm, *named])
+    report = compare_arms(args.root, [args.baseline, *args.candidates], gate, args.arm, args.among)
     print(json.dumps(report.to_json(), indent=2) if args.json else gate_text(report, with_rules=True))
     return 0 if report.verdict == "pass" else 1
-
-
-def _runs(word: str, args: argparse.Namespace) -> list[Run]:
-    from rollcall.evidence.run import Run
-
-    if Path(word).is_dir():
-        return [Run(Path(word))]
-    if not (wanted := _settings(word)):
-        return [Run(folder) for part in word.split(",") for folder in _folders(part, args.root)]
-    ledger = Ledger(Store.of_project(args.root))
-    folders = [ledger.store.run(job_id) for job_id in ledger.select([args.among] if args.among else [])]
-    runs = [Run(folder.root) for folder in folders if folder.spec.exists()]
-    if picked := [each for each in runs if each.has(wanted)]:
-        return picked
-    raise UserError(f"no started job of {args.among or ledger.last_sweep} has {word}. See `rollcall status`.")
-
-
-def _folders(word: str, project: Path) -> list[Path]:
-    if word and Path(word).is_dir():
-        return [Path(word)]
-    if "/" in word:
-        raise UserError(f"{word} is no folder. Give a run folder, a job id, or a setting such as logp=fused.")
-    ledger = Ledger(Store.of_project(project))
-    return [ledger.store.run(job_id).root for job_id in ledger.select([word])]
-
-
-def _settings(word: str) -> dict[str, Any]:
-    if Path(word).is_dir() or not re.match(r"[\w.-]+=", word):
-        return {}
-    return {name: _value(text) for name, _, text in (part.partition("=") for part in word.split(","))}
-
-
-def _value(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
 
 
 def _share(text: str) -> str:
@@ -116,7 +66,7 @@ def _requirement(text: str) -> dict[str, Any]:
     if len(words) not in (2, 3) or words[1] not in relations:
         raise argparse.ArgumentTypeError(f"write a metric, one of {', '.join(relations)}, and a margin or limit")
     metric, relation, amount = [*words, None][:3]
-    is_limit, value = words[1].startswith("at-"), _value(amount or "")
+    is_limit, value = words[1].startswith("at-"), parse_value(amount or "")
     is_number = type(value) in (int, float) and math.isfinite(value) and (is_limit or value >= 0)
     if not is_number and (is_limit or (amount and not re.fullmatch(r"[0-9]+(\.[0-9]+)?%", amount))):
         wanted = "a number" if is_limit else "nothing, a number of 0 or more, or a share such as 5%"

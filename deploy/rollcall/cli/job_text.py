@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import re
-import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rollcall.cluster.state.failures import Failure
-from rollcall.cluster.state.states import STATES, JobState
+from rollcall.cluster.state.failures import failure_body
+from rollcall.cluster.state.states import JobState, State, counts_text
 from rollcall.cluster.state.store import Store
 from rollcall.wording import plural
 
 _HEADINGS = ("JOB", "KEY", "SETTINGS", "STATE", "STEP", "REWARD", "LEFT", "SLURM", "NOTE")
 _MOST_EXPLAINED = 5
+_MOST_URGENT_FIRST: tuple[State, ...] = (
+    *("failed", "lost", "blocked", "running", "unsubmitted"),
+    *("pending", "cancelled", "private", "outdated", "succeeded"),
+)
 # What a reward's mean leaves out, or should.
 _COUNTS = {
     "failed_samples": "failed samples",
@@ -22,10 +25,6 @@ _COUNTS = {
     "dropped_prompts": "long prompts dropped",
     "eval_trained_problems": "held-out problems trained on",
 }
-
-
-def counts_text(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts.get(state))
 
 
 def tally(states: Sequence[JobState]) -> str:
@@ -40,32 +39,13 @@ def table(states: Sequence[JobState], most: int | None = None) -> str:
     """Where there are more than `most`, those that need attention are shown."""
     shown = states
     if most is not None and len(states) > most:
-        shown = sorted(states, key=lambda state: _URGENCY[state.state])[:most]
+        shown = sorted(states, key=lambda state: _MOST_URGENT_FIRST.index(state.state))[:most]
     columns = [column for column in zip(_HEADINGS, *map(_cells, shown), strict=True) if any(column[1:])]
     layout = "  ".join(f"{{:{max(map(len, column))}}}" for column in columns)
     lines = [layout.format(*row).rstrip() for row in zip(*columns, strict=True)]
     if len(shown) < len(states):
         lines.append(f"... and {len(states) - len(shown):,} more; `rollcall status --all` lists them")
     return "\n".join(lines)
-
-
-_URGENCY = {
-    state: rank
-    for rank, state in enumerate(
-        (
-            "failed",
-            "lost",
-            "blocked",
-            "running",
-            "unsubmitted",
-            "pending",
-            "cancelled",
-            "private",
-            "outdated",
-            "succeeded",
-        )
-    )
-}
 
 
 def _cells(state: JobState) -> tuple[str, ...]:
@@ -142,11 +122,6 @@ def _failure_text(group: list[JobState]) -> str:
         return f"{title(first)} was not started{others}:\n{failure_body(first.failure)}"
     heading = f"{title(first)} {'was lost' if first.state == 'lost' else 'failed'} ({first.failure.kind}){others}:"
     return f"{heading}\n{failure_body(first.failure)}\n  The whole log: rollcall logs {first.job.id}"
-
-
-def failure_body(failure: Failure) -> str:
-    lines = [failure.message, *(f"| {line}" for line in failure.lines), failure.advice]
-    return textwrap.indent("\n".join(filter(None, lines)), "  ")
 
 
 def step_text(row: Mapping[str, Any], steps: int | None) -> str:

@@ -1,90 +1,39 @@
-"""What `submit`, `run` and `retry` share: say what it costs, ask, queue, wait and sum up."""
+"""Prints what `submit`, `run` and `retry` have queued, follows the jobs, and sums them up."""
 
 from __future__ import annotations
 
-import argparse
 import signal
 import sys
-from collections import Counter
-from collections.abc import Sequence
 
+from rollcall.api.submitting import Draft, batch_text, blockage_texts, refusal_texts
 from rollcall.cli import job_text
 from rollcall.cli.gate_text import gate_text
 from rollcall.cli.watching import MOST_FOLLOWED, Progress
+from rollcall.cluster.advance import judge
 from rollcall.cluster.state.batch import Batch, Gate
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.outdated import with_outdated
 from rollcall.cluster.state.states import JobState
 from rollcall.cluster.submit.cancelling import cancel
-from rollcall.cluster.submit.gating import judge
-from rollcall.cluster.submit.submission import Submission
-from rollcall.spec import UserError
 from rollcall.wording import plural
 
 
-def add_yes_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-y", "--yes", action="store_true", help="answer yes to every question")
-
-
-def ask(question: str, without_terminal: str) -> bool:
-    if not (sys.stdin and sys.stdin.isatty()):
-        raise UserError(f"{question} There is no terminal to ask on, so nothing was done. {without_terminal}")
-    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
-
-
-def agree(submission: Submission, yes: bool) -> None:
-    print(plan_text(submission), flush=True)
-    hours: Counter[tuple[str, float]] = Counter()
-    for batch in submission.batches:
-        if batch.runner.gpu_hour_budget is not None:
-            hours[batch.runner.name, batch.runner.gpu_hour_budget] += batch.gpu_hours  # type: ignore[assignment]
-    for (runner, budget), total in hours.items():
-        question = f"{total:,.1f} GPU-hours are above runner {runner}'s gpu-hour-budget of {budget:g}. Queue them?"
-        if total > budget and not yes and not ask(question, "Pass --yes, or select fewer jobs."):
-            raise UserError("Nothing was queued.")
-
-
-def plan_text(submission: Submission) -> str:
-    batches, left = submission.batches, submission.left_alone
-    count, hours = sum(len(batch.specs) for batch in batches), sum(batch.gpu_hours for batch in batches)
-    cost = f", {hours:,.1f} GPU-hours at the time limit" if hours else ""
-    text = f"{plural(count, 'job')} to queue{cost}." if count else "Nothing to queue."
-    if left:
-        text += f" Left as they are: {job_text.counts_text(left)}."
-    return text + (" `rollcall retry` queues failed jobs again." if left["failed"] else "")
-
-
-def batch_text(batch: Batch) -> str:
-    size = f" of {plural(batch.gpus, 'GPU')}" if batch.gpus else ""
-    if batch.specs[0].nodes > 1:
-        size += f" on {batch.specs[0].nodes} nodes"
-    if batch.after:
-        size += f", {'without the gate of' if batch.after.skipped_by else 'after'} {batch.after.name},"
-    where = "on this machine" if batch.runner.executor == "local" else "in Slurm"
-    return f"{plural(len(batch.specs), 'job')}{size} for runner {batch.runner.name}, {where}"
-
-
-def queue(ledger: Ledger, submission: Submission, wait: bool, with_steps: bool, gates: Sequence[Gate] = ()) -> int:
-    """`gates` are judged at the end of the wait."""
+def queue(draft: Draft, wait: bool, with_steps: bool) -> int:
+    """Queues the draft's jobs, and returns the exit status. After a wait, it also reflects the draft's gates."""
+    submission, ledger = draft.submission, draft.submission.ledger
     progress = Progress(ledger, submission.jobs, with_steps)
-    outcome = submission.queue()
+    outcome = draft.queue()
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for batch, slurm_id in outcome.queued:
             print(f"Queued {batch_text(batch)}{f' as {slurm_id}' if slurm_id else ''}.", flush=True)
-        for batch, reason in outcome.refused:
-            print(f"rollcall: not queued: {batch_text(batch)}. {reason}", file=sys.stderr)
-        if outcome.refused:
-            print("rollcall: submit again to queue only what is missing.", file=sys.stderr)
+        for text in refusal_texts(outcome) + ([] if wait else blockage_texts(outcome)):
+            print(f"rollcall: {text}", file=sys.stderr)
         if not wait:
-            for batch, verdict in outcome.blocked:
-                advice = "Mend or complete its jobs, or pass --skip-gate."
-                print(f"rollcall: not queued: {batch_text(batch)}. The gate says {verdict}. {advice}", file=sys.stderr)
             print(f"Follow with: rollcall status {outcome.sweep}")
             return 1 if outcome.refused or outcome.blocked else 0
         status = _sum_up(ledger, with_outdated(ledger, progress.follow()))
-        return max([status, *(_judge(ledger, gate.with_jobs(submission.replaced)) for gate in gates)])
+        return max([status, *(_judge(ledger, gate) for gate in draft.gates)])
     except KeyboardInterrupt:
         if wait:
             _let_go(ledger, submission.jobs, [batch for batch, _ in outcome.queued], outcome.sweep)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
-from pathlib import Path
 
-from rollcall.config.paths import CONFIG_DIRS
+from rollcall.api.starter import write_schemas
 from rollcall.config.reference import reference
 from rollcall.config.schema import FILE_KINDS, file_schema
-from rollcall.spec import write_atomically
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,11 +26,3 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(reference() if args.markdown else json.dumps(file_schema(args.kind), indent=2, ensure_ascii=False))
     return 0
-
-
-def write_schemas(root: Path) -> Path:
-    folder = next((root / name for name in CONFIG_DIRS if (root / name).is_dir()), root / CONFIG_DIRS[0]) / "schemas"
-    folder.mkdir(parents=True, exist_ok=True)
-    for kind in FILE_KINDS:
-        write_atomically(folder / f"{kind}.json", json.dumps(file_schema(kind), ensure_ascii=False) + "\n")
-    return folder

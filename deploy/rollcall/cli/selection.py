@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import os
-from pathlib import Path
 
-from rollcall.spec import UserError
+from rollcall.api.paths import project_path
 from rollcall.sweep.select import Selection
 
 
@@ -26,14 +24,8 @@ def selection_from(args: argparse.Namespace) -> Selection:
     return Selection(args.keys, configs, args.changed, args.where, args.set)
 
 
-def project_path(root: Path, name: str) -> str:
-    """A file named on the command line, found in the current folder or the project: relative to the root if inside."""
-    found = [Path(os.path.abspath(folder / name)) for folder in (Path.cwd(), root)]  # noqa: PTH100 (keeps links)
-    found = [path.parent.resolve() / path.name for path in found if path.is_file()]
-    if not found:
-        raise UserError(f"{name}: there is no such file.")
-    inside = [path.relative_to(root) for path in found if path.is_relative_to(root)]
-    return (inside or found)[0].as_posix()
+def add_yes_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-y", "--yes", action="store_true", help="answer yes to every question")
 
 
 def _assignment(text: str) -> tuple[str, str]:

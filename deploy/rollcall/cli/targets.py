@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import sys
 
+from rollcall.api.following import find_jobs
 from rollcall.cluster.state.ledger import JobInfo, Ledger
-from rollcall.cluster.state.store import Store
 
 
 def add_targets(parser: argparse.ArgumentParser) -> None:
@@ -15,8 +15,8 @@ def add_targets(parser: argparse.ArgumentParser) -> None:
 
 
 def targeted(args: argparse.Namespace) -> tuple[Ledger, list[JobInfo]]:
-    ledger = Ledger(Store.of_project(args.root))
-    for number in ledger.damaged:
-        notice = "cannot be read, so its jobs are taken from their batches, without labels. Restore it, or remove it."
-        print(f"rollcall: {ledger.entry_path(number)} {notice}", file=sys.stderr)
-    return ledger, [ledger.jobs[job_id] for job_id in ledger.select(args.targets)]
+    return find_jobs(args.root, args.targets, lambda text: warn(f"rollcall: {text}"))
+
+
+def warn(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

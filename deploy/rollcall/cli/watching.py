@@ -8,39 +8,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from rollcall.api.following import poll
 from rollcall.cli import job_text
-from rollcall.cluster.host.slurm import SlurmError
-from rollcall.cluster.host.tails import Follower, parse_metrics, tail
+from rollcall.cli.targets import warn
+from rollcall.cluster.host.tails import LineReader, parse_metrics, tail
 from rollcall.cluster.state.ledger import JobInfo, Ledger
-from rollcall.cluster.state.states import JobState, job_states
+from rollcall.cluster.state.states import JobState
 from rollcall.wording import printable
 
 MOST_FOLLOWED = 8  # more jobs than this are told of by counts, not by steps
-_TICK_S = 0.3
-_SLOWEST_POLL_S = 30.0
-
-
-def poll(ledger: Ledger, jobs: list[JobInfo]) -> Iterator[list[JobState]]:
-    """The states a few times a second, until none is active. Slurm is asked ever more rarely."""
-    states = {state.job.id: state for state in job_states(ledger, jobs)}
-    started = asked = time.monotonic()
-    answering = True
-    while active := [state.job for state in states.values() if state.active]:
-        yield list(states.values())
-        time.sleep(_TICK_S)
-        on_slurm = any(ledger.claims[job.id][0].executor == "slurm" for job in active)
-        if on_slurm and time.monotonic() - asked < min(1 + (asked - started) / 20, _SLOWEST_POLL_S):
-            continue
-        try:
-            ledger.read_on()
-            states |= {state.job.id: state for state in job_states(ledger, active)}
-            answering = True
-        except SlurmError as error:
-            if answering:
-                print(f"{error} Still waiting.", file=sys.stderr, flush=True)
-            answering = False
-        asked = time.monotonic()
-    yield list(states.values())
 
 
 @contextlib.contextmanager
@@ -66,29 +42,29 @@ class Progress:
     def __init__(self, ledger: Ledger, jobs: list[JobInfo], with_steps: bool, quiet: bool = False) -> None:
         self._ledger, self._jobs, self._quiet = ledger, jobs, quiet
         followed = jobs if with_steps and len(jobs) <= MOST_FOLLOWED else []
-        self._followers = {job.id: Follower(ledger.store.run(job.id).metrics) for job in followed}
-        self._seen = {job_id: set(follower.new_lines()) for job_id, follower in self._followers.items()}
+        self._readers = {job.id: LineReader(ledger.store.run(job.id).metrics) for job in followed}
+        self._seen = {job_id: set(reader.new_lines()) for job_id, reader in self._readers.items()}
         self._told: dict[str, str] = {}
 
     def follow(self) -> list[JobState]:
         if self._quiet:
-            return deque(poll(self._ledger, self._jobs), maxlen=1).pop()
+            return deque(poll(self._ledger, self._jobs, warn), maxlen=1).pop()
         started = time.monotonic()
         with live_area() as draw:
-            for states in poll(self._ledger, self._jobs):
+            for states in poll(self._ledger, self._jobs, warn):
                 self._tell(states)
                 draw(lambda lines, states=states: self._foot(states, lines, time.monotonic() - started))  # type: ignore[misc]
         return states
 
     def _tell(self, states: list[JobState]) -> None:
-        if not self._followers:
+        if not self._readers:
             self._tell_change("", job_text.tally(states))
             return
         for state in states:
             prefix = f"{state.job.id}  " if len(states) > 1 else ""
             if state.active:
                 self._tell_change(state.job.id, f"{prefix}{state.state}{f' ({state.reason})' if state.reason else ''}")
-            for line in self._followers[state.job.id].new_lines():
+            for line in self._readers[state.job.id].new_lines():
                 if line not in self._seen[state.job.id] and (row := parse_metrics(line)):
                     self._seen[state.job.id].add(line)
                     state.step, state.reward = row["step"] + 1, row.get("rollout/reward_mean")

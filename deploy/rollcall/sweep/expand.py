@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from rollcall.spec.algorithms import ALGORITHMS
 import functools
 import itertools
 import math
@@ -17,6 +16,7 @@ from rollcall.config.project import Project
 from rollcall.config.runner import Runner
 from rollcall.config.schema import declared_settings, row_schema
 from rollcall.fit.serving_limits import pool_sizes, server_ranks
+from rollcall.spec.algorithms import ALGORITHMS
 from rollcall.spec.lookup import Keys, setting_of
 from rollcall.spec.settings import GateKind, ReplaySettings, RlSettings, ServingSettings, SettingKey
 from rollcall.sweep import axes

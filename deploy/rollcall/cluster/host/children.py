@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import signal
 import subprocess
 import time
@@ -11,6 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
+
+import psutil
 
 from rollcall.cluster.host.masked_log import masked_log
 from rollcall.cluster.host.processes import descendants
@@ -21,6 +22,11 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_S = 8.0
 _LEFTOVER_GRACE_S = 2.0
+
+
+class Command(NamedTuple):
+    arguments: list[str]
+    environment: dict[str, str]
 
 
 def run_to_the_end(
@@ -65,16 +71,11 @@ def _run(command: Command, folder: Path, output: IO[bytes], watch: Callable[[sub
 def _end_descendants() -> None:
     # A process stuck in the GPU driver cannot be killed, so the second wait is bounded too.
     for number, patience in ((signal.SIGTERM, _LEFTOVER_GRACE_S), (signal.SIGKILL, _GRACE_S)):
-        told: set[int] = set()
+        told: set[psutil.Process] = set()
         deadline = time.monotonic() + patience
         while (left := descendants()) and time.monotonic() < deadline:
-            for pid in set(left) - told:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, number)
+            for process in set(left) - told:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
             told.update(left)
             time.sleep(0.02)
-
-
-class Command(NamedTuple):
-    arguments: list[str]
-    environment: dict[str, str]

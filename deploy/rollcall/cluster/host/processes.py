@@ -1,12 +1,13 @@
-"""What /proc says about this machine's processes."""
+"""Identifies and lists this machine's processes."""
 
 from __future__ import annotations
 
 import os
 import pwd
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TypedDict
+
+import psutil
 
 
 class Process(TypedDict):
@@ -35,40 +36,27 @@ def is_alive(process: Process) -> bool | None:
     return _birth(process["pid"]) == process["birth"] if process["host"] == host_name() else None
 
 
-def descendants() -> list[int]:
-    """The live processes below this one."""
-    children: dict[int, list[int]] = {}
-    for pid in _process_ids():
-        if fields := _status(pid):
-            children.setdefault(int(fields[1]), []).append(pid)
-    found = list(children.get(os.getpid(), ()))
-    for pid in found:
-        found.extend(children.get(pid, ()))
-    return found
+def descendants() -> list[psutil.Process]:
+    """Returns the live processes below this one."""
+    return [process for process in psutil.Process().children(recursive=True) if _is_live(process)]
 
 
 def running_arguments() -> set[str]:
-    """Every word of every command line."""
-    return {word for pid in _process_ids() for word in _read(pid, "cmdline").split("\0")}
+    """Returns every word of every command line on this machine."""
+    return {word for process in psutil.process_iter(["cmdline"]) for word in process.info["cmdline"] or ()}
+
+
+def _is_live(process: psutil.Process) -> bool:
+    try:  # a process whose main thread has ended is listed as a zombie, though its other threads run on
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False
 
 
 def _birth(pid: int) -> str | None:
-    fields = _status(pid)
-    return fields[19] if fields else None
-
-
-def _status(pid: int) -> list[str]:
-    """The fields of /proc/PID/stat after the name; none for a process that has ended."""
-    fields = _read(pid, "stat").rpartition(")")[2].split()
-    return fields if fields and fields[0] != "Z" else []
-
-
-def _read(pid: int, name: str) -> str:
+    """Returns a live process's start in ticks since boot. psutil's `create_time` moves when the clock is set."""
     try:
-        return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes())
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
-        return ""
-
-
-def _process_ids() -> Iterator[int]:
-    return (int(path.name) for path in Path("/proc").iterdir() if path.name.isdigit())
+        return None
+    return fields[19].decode() if fields and fields[0] != b"Z" else None

@@ -34,7 +34,7 @@ def parse_metrics(line: str) -> dict[str, Any]:
     return {name: value for name, value in row.items() if isinstance(value, int | float)}
 
 
-class Follower:
+class LineReader:
     """Gives each complete line of a file once. A file that is replaced or cut back is read from its start again."""
 
     def __init__(self, path: Path) -> None:

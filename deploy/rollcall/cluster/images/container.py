@@ -22,6 +22,7 @@ from rollcall.registry.resolved import hf_home
 from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.spec.claims import CLAIM_VARIABLE
 from rollcall.spec.masking import NAMED_VARIABLE
+from rollcall.spec.settings import RunnerMonitoring
 
 _PASSED = re.compile(
     r"(HF|NCCL|VLLM|TORCH|PYTORCH|GLOO|PIP)_\w+|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS|(?i:(https?|no|all)_proxy)"
@@ -95,7 +96,7 @@ class Container:
             folder.mkdir(parents=True, exist_ok=True)
         mounts = [_same_path(path, "ro") for path in (*read_only, self.overlay, *model_paths(spec))]
         mounts += [_same_path(path, "rw") for path in (run, *hub_folders.values())]
-        if spec.monitoring.get("listen", "none") != "none":
+        if RunnerMonitoring(spec.monitoring).listen not in (None, "none"):
             RunFolder(run).targets.mkdir(exist_ok=True)
             mounts.append(_same_path(RunFolder(run).targets, "rw"))
         variables = hub_folders | {"HOME": self.home, **RUNNER_VARIABLES}

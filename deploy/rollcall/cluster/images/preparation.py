@@ -12,7 +12,7 @@ from rollcall.cluster.host.children import Command, run_to_the_end
 from rollcall.cluster.host.once import BuildFailed, build_once
 from rollcall.cluster.host.records import replace_record
 from rollcall.cluster.images.container import Container
-from rollcall.cluster.state.failures import Failure, failure
+from rollcall.cluster.state.failures import Failure, FailureKind, failure
 
 _CONTAINER_ERROR = re.compile(r"^\[ERROR\]|^enroot-\w+: |pyxis: |^srun: unrecognized|: not found$", re.MULTILINE)
 
@@ -58,7 +58,7 @@ def prepare(container: Container, worker: Worker, with_overlay: bool = True) -> 
         partial.mkdir()
         run(container.overlay_command(partial))
 
-    steps: list[tuple[str, str, Path, Callable[[Path], None]]] = [
+    steps: list[tuple[FailureKind, str, Path, Callable[[Path], None]]] = [
         ("import", "importing the image", container.squash_file, import_image),
         ("overlay", "building the overlay", container.overlay, install_overlay),
     ]

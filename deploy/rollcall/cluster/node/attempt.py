@@ -18,7 +18,7 @@ from rollcall.cluster.node.stalls import StallWatch, explain_stall
 from rollcall.cluster.node.supervisor import OutOfTime, Stopped, Supervisor
 from rollcall.cluster.node.takeover import Takeover, is_entitled
 from rollcall.cluster.state.batch_folder import BatchFolder
-from rollcall.cluster.state.failures import Failure, classify, failure
+from rollcall.cluster.state.failures import Failure, FailureKind, classify, failure
 from rollcall.cluster.state.lease import Lease
 from rollcall.cluster.state.outcomes import clear_outcome, has_succeeded, read_attempt, read_result, result_hash
 from rollcall.cluster.state.snapshot import SnapshotFolder
@@ -191,7 +191,8 @@ class Attempt:
             return failure("damaged", str(error))
         if result:
             message = result.error or "The runner gave no reason."
-            kind = "user-code" if f"{project}/" in message or f"{self._spec.origin}: " in message else "other"
+            is_users = f"{project}/" in message or f"{self._spec.origin}: " in message
+            kind: FailureKind = "user-code" if is_users else "other"
             if "ModuleNotFoundError" in message and kind == "other":
                 kind = "launch"
             return classify(message.replace(project, self._batch.project), "", kind)
@@ -215,7 +216,7 @@ class Attempt:
         self._save(state="stopped")
         sys.exit(128 + signal.SIGTERM)
 
-    def _requeue(self, kind: str, why: str) -> None:
+    def _requeue(self, kind: FailureKind, why: str) -> None:
         is_cancelled = self._cancellation() is not None
         if self._has_succeeded():
             return self._finish(None)

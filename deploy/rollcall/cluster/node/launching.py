@@ -12,7 +12,7 @@ from rollcall.cluster.host.children import Command
 from rollcall.cluster.images.container import RUNNER_VARIABLES, container_of
 from rollcall.cluster.images.preparation import Worker, prepare
 from rollcall.cluster.state.batch import Batch
-from rollcall.cluster.state.failures import Failure, classify
+from rollcall.cluster.state.failures import Failure, FailureKind, classify
 from rollcall.cluster.state.snapshot import SnapshotFolder
 from rollcall.cluster.state.store import Store
 from rollcall.fit.exposure import SHARED_NETWORK_VARIABLE
@@ -51,5 +51,5 @@ def explain_exit(folder: RunFolder, status: int, output: str) -> Failure:
     if status < 0:
         killed = f"The runner was killed by {signal.Signals(-status).name}."
         return classify(killed, output, "host-memory" if status == -signal.SIGKILL else "other")
-    kind = "other" if folder.metrics.exists() and "pyxis: " not in output else "launch"
+    kind: FailureKind = "other" if folder.metrics.exists() and "pyxis: " not in output else "launch"
     return classify(f"The runner exited with status {status} and wrote no result.", output, kind)

@@ -112,7 +112,8 @@ class Supervisor:
         if time.monotonic() >= self._next_orders:
             self._next_orders = time.monotonic() + (_ORDERS_EVERY_S if self._minutes else 0)
             if (may_save := self._cancellation()) is not None and not self._is_saving:
-                self._is_saving = can_save and self._spec.settings.get("save-interval") != 0 and has_stepped()
+                saves = self._spec.scenario != "rl" or self._spec.rl.save_interval != 0
+                self._is_saving = can_save and saves and has_stepped()
             if may_save is not None and not (may_save and self._is_saving):
                 raise Stopped
             self.warned = self.warned or self._is_saving

@@ -9,6 +9,7 @@ from rollcall.cluster.host.processes import Process
 from rollcall.cluster.host.records import Damaged, Record, has_shape, read_record
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.store import Store
+from rollcall.spec import JobSpec
 
 ENTRY_SHAPE = {"created": int | float, "uid": int, "submitter": dict, "sweep": list, "jobs": list, "batches": list}
 _NOBODY: Process = {"host": "", "pid": 0, "birth": None}
@@ -40,6 +41,11 @@ class Claim:
     user: str | None = None
 
 
+def steps_of(spec: JobSpec) -> int | None:
+    """Returns the number of training steps, or None for a benchmark."""
+    return spec.rl.steps if spec.scenario == "rl" else None
+
+
 def contents(store: Store, entry: Record) -> tuple[list[JobInfo], list[Claim]]:
     try:
         jobs = [JobInfo(*row) for row in entry["jobs"]]
@@ -55,7 +61,7 @@ def contents(store: Store, entry: Record) -> tuple[list[JobInfo], list[Claim]]:
 def recovered(folder: BatchFolder) -> tuple[list[JobInfo], Claim]:
     """From the batch's own record, which lacks only the jobs' labels."""
     batch, status = folder.read(), folder.record.stat()
-    jobs = [JobInfo(spec.id, spec.key, spec.name, spec.settings.get("steps"), spec.id) for spec in batch.specs]
+    jobs = [JobInfo(spec.id, spec.key, spec.name, steps_of(spec), spec.id) for spec in batch.specs]
     after, skipped_by = (batch.after.name, batch.after.skipped_by) if batch.after else (None, None)
     cluster = (read_record(folder.record) or {}).get("cluster")
     ids, executor = [job.id for job in jobs], batch.runner.executor

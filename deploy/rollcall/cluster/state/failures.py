@@ -3,12 +3,30 @@
 from __future__ import annotations
 
 import re
+import textwrap
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+FailureKind = Literal[
+    "gpu-memory",
+    "host-memory",
+    "disk",
+    "import",
+    "overlay",
+    "launch",
+    "time-out",
+    "node",
+    "nccl",
+    "stall",
+    "gate",
+    "user-code",
+    "damaged",
+    "stopped",
+    "other",
+]
 _SHOWN_LINES = 12
 
-_ADVICE = {
+_ADVICE: dict[FailureKind, str] = {
     "gpu-memory": "Lower max-tokens-per-gpu, max-response-len or rollout.gpu-memory-utilization, or use a larger GPU.",
     "host-memory": "If someone killed it, `rollcall retry` resumes it. Otherwise it needs more host memory: in Slurm, "
     "set the runner's `sbatch: {mem: ...}`. `optimizer: cpu-adam` takes the most.",
@@ -24,8 +42,8 @@ _ADVICE = {
     "nccl": "Set NCCL_DEBUG=INFO and `rollcall retry`; if one node keeps failing, add `sbatch: {exclude: NODE}`.",
     "stall": "Look at the place named first; logs/attempts/ has each rank's stack. If the job was only slow, raise the "
     "runner's stall-minutes and `submit --rerun-failed`.",
-    "gate": "Submit again once the gate's jobs are mended or complete, or override it with `submit --skip-gate`.",
-    "user-code": "Mend the file and submit again, which starts from the first step. If the cause has passed, such as "
+    "gate": "Submit again once the gate's jobs are fixed or complete, or override it with `submit --skip-gate`.",
+    "user-code": "Fix the file and submit again, which starts from the first step. If the cause has passed, such as "
     "a server that was down, `rollcall retry` goes on from the last checkpoint.",
     "damaged": "Restore the file, or `rollcall retry` writes it anew from the last checkpoint. The model is kept.",
     "stopped": "`rollcall retry` resumes it.",
@@ -33,7 +51,7 @@ _ADVICE = {
 }
 
 # The first that matches wins: running out of memory also breaks NCCL, for one.
-_SIGNS = {
+_SIGNS: dict[FailureKind, str] = {
     "gpu-memory": r"CUDA out of memory|OutOfMemoryError|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED"
     r"|No available memory for the cache blocks|Free memory on device .* is less than desired",
     "host-memory": r"oom[-_]kill|\bMemoryError|Cannot allocate memory|can't allocate memory|Exceeded job memory"
@@ -44,21 +62,26 @@ _SIGNS = {
     "time-out": r"DUE TO TIME LIMIT",
 }
 
-_SLURM_STATES = {"TIMEOUT": "time-out", "OUT_OF_MEMORY": "host-memory", "NODE_FAIL": "node", "BOOT_FAIL": "node"}
+_SLURM_STATES: dict[str, FailureKind] = {
+    "TIMEOUT": "time-out",
+    "OUT_OF_MEMORY": "host-memory",
+    "NODE_FAIL": "node",
+    "BOOT_FAIL": "node",
+}
 
 
 class Failure(NamedTuple):
-    kind: str
+    kind: FailureKind
     message: str
     lines: Sequence[str]
     advice: str
 
 
-def failure(kind: str, message: str, log: str = "") -> Failure:
+def failure(kind: FailureKind, message: str, log: str = "") -> Failure:
     return Failure(kind, message, _lines(log)[-_SHOWN_LINES:], _ADVICE[kind])
 
 
-def classify(message: str, log: str, otherwise: str) -> Failure:
+def classify(message: str, log: str, otherwise: FailureKind) -> Failure:
     """`log` is for a job that could not say why it ended: its last lines are then the evidence."""
     lines = _lines(log)
     for kind, sign in _SIGNS.items():
@@ -73,6 +96,11 @@ def of_vanished_job(slurm_state: str | None, log: str) -> Failure:
     if slurm_state in _SLURM_STATES:
         return failure(_SLURM_STATES[slurm_state], message, log)
     return classify(message, log, "stopped")
+
+
+def failure_body(failure: Failure) -> str:
+    lines = [failure.message, *(f"| {line}" for line in failure.lines), failure.advice]
+    return textwrap.indent("\n".join(filter(None, lines)), "  ")
 
 
 def _lines(log: str) -> list[str]:

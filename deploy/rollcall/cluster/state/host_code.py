@@ -10,11 +10,10 @@ import hashlib
 import os
 from pathlib import Path
 
-import rollcall
 from rollcall.cluster.state.store import Store
 from rollcall.spec import staged
 
-_PACKAGE = Path(rollcall.__file__).resolve().parent
+_PACKAGE = Path(__file__).resolve().parents[2]
 
 
 def host_code(store: Store) -> Path:

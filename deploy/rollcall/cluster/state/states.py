@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 from rollcall.cluster.host import slurm
 from rollcall.cluster.host.processes import is_alive
@@ -23,25 +24,17 @@ from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.outcomes import has_succeeded, read_attempt, read_result
 from rollcall.cluster.state.store import Store
 
-STATES = (
-    "running",
-    "pending",
-    "failed",
-    "lost",
-    "blocked",
-    "unsubmitted",
-    "cancelled",
-    "private",
-    "outdated",
-    "succeeded",
-)
+State = Literal[
+    "running", "pending", "failed", "lost", "blocked", "unsubmitted", "cancelled", "private", "outdated", "succeeded"
+]
+STATES: tuple[State, ...] = get_args(State)
 _FULL_BYTES = 2**20
 
 
 @dataclass(slots=True)
 class JobState:
     job: JobInfo
-    state: str
+    state: State
     step: int = 0  # steps done
     reward: float | None = None
     time_left: str | None = None
@@ -57,6 +50,10 @@ class JobState:
     @property
     def active(self) -> bool:
         return self.state in ("pending", "running")
+
+
+def counts_text(counts: Mapping[State, int]) -> str:
+    return ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts.get(state))
 
 
 def job_states(ledger: Ledger, jobs: list[JobInfo]) -> list[JobState]:

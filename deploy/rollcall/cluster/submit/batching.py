@@ -21,10 +21,11 @@ from rollcall.cluster.images.container import (
 )
 from rollcall.cluster.state import kit
 from rollcall.cluster.state.batch import Batch
+from rollcall.cluster.state.entries import steps_of
 from rollcall.cluster.state.ledger import JobInfo
 from rollcall.cluster.state.snapshot import Snapshot
 from rollcall.cluster.state.store import Store
-from rollcall.cluster.submit.gating import Gates
+from rollcall.cluster.submit.gates import Gates
 from rollcall.cluster.submit.local_queue import local_devices
 from rollcall.cluster.submit.resources import sbatch_options
 from rollcall.config.paths import CONFIG_DIRS
@@ -55,7 +56,7 @@ def job_infos(store: Store, project: Path, jobs: list[Job]) -> list[JobInfo]:
             job.id,
             job.spec.key,
             one_line(f"{job.spec.name} {label(job)}"),
-            job.spec.settings.get("steps"),
+            steps_of(job.spec),
             job.identity.work,
         )
         for job in jobs

@@ -30,12 +30,12 @@ _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _USER_DEFAULTS = ("account", "partition", "qos", "reservation", "wckey")
 
 
-def start_local_queue(folder: BatchFolder, batch: Batch) -> None:
-    """Detached, so that closing the shell does not end it."""
+def start_detached(folder: BatchFolder, module: str) -> None:
+    """Runs `module` on the batch in a session of its own, so that closing the shell does not end it."""
     copy_host_code(folder.store)
     with folder.queue_log.open("ab") as log:
         subprocess.Popen(
-            [sys.executable, "-m", "rollcall.cluster.submit.local_queue", str(folder.path)],
+            [sys.executable, "-m", module, str(folder.path)],
             env={
                 **os.environ,
                 "PYTHONPATH": os.pathsep.join([str(host_code(folder.store)), *_inherited_python_path()]),

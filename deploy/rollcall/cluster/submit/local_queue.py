@@ -1,4 +1,4 @@
-"""`python -m rollcall.cluster.submit.local_queue BATCH`: starts a batch's jobs in turn, as GPUs come free.
+"""Starts a local batch's jobs in turn, as GPUs come free.
 
 submitit's local executor has no queue: it would start every job at once, on the same GPUs.
 """
@@ -8,17 +8,14 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from rollcall.cluster.node.task import run_local_job
-from rollcall.cluster.state.batch import Batch, Gate
+from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.batch_folder import BatchFolder
-from rollcall.cluster.state.ledger import Ledger
-from rollcall.cluster.submit import gating
 from rollcall.config.runner import Runner
 
 if TYPE_CHECKING:
@@ -34,12 +31,7 @@ def local_devices(runner: Runner) -> list[str]:
     return [device.strip() for device in devices if device.strip() not in ("", "-1")][: runner.gpus_per_node]
 
 
-def serve(folder: BatchFolder) -> None:
-    if not folder.confirm(None):
-        return
-    batch = folder.read()
-    if batch.after and not _passes(folder, batch, batch.after):
-        return
+def serve(folder: BatchFolder, batch: Batch) -> None:
     waiting = list(range(len(batch.specs)))
     running: list[tuple[submitit.Job[None], Slots]] = []
     while (waiting or running) and folder.path.exists():  # submitit would make a folder that has moved anew
@@ -51,17 +43,6 @@ def serve(folder: BatchFolder) -> None:
         while waiting and (taken := _take_room(folder, batch)):
             running.append((_start(folder, waiting.pop(0), [name for name in taken if name]), taken))
         time.sleep(0.1)
-
-
-def _passes(folder: BatchFolder, batch: Batch, gate: Gate) -> bool:
-    ledger = Ledger(folder.store)
-    while folder.path.exists() and not folder.verdict() and len(folder.cancelled()) < len(batch.specs):
-        ledger.read_on()
-        if gating.unfinished(ledger, gate):
-            time.sleep(1)
-        else:
-            folder.record_verdict(gating.judge(folder.store, gate))
-    return folder.may_start()
 
 
 def _start(folder: BatchFolder, index: int, devices: list[str]) -> submitit.Job[None]:
@@ -107,7 +88,3 @@ def _lock(name: str) -> IO[bytes] | None:
 def _release(slots: Slots) -> None:
     for lock in slots.values():
         lock.close()
-
-
-if __name__ == "__main__":
-    serve(BatchFolder(Path(sys.argv[1])))

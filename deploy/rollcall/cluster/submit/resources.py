@@ -9,6 +9,7 @@ from typing import Any
 from rollcall.cluster.host import slurm
 from rollcall.cluster.host.site import Site
 from rollcall.cluster.node.deadline import SHORTEST_LIMIT_MINUTES
+from rollcall.cluster.state.batch import Batch
 from rollcall.config.runner import Runner
 from rollcall.spec import JobSpec, UserError
 
@@ -16,6 +17,9 @@ from rollcall.spec import JobSpec, UserError
 _CPUS_PER_GPU, _MIB_PER_GPU = 8, 64 * 1024
 _USABLE_PERCENT = 95  # sinfo's figure includes what MemSpecLimit keeps from jobs
 _LEAST_REAL_MIB = 256  # a node whose memory was never configured reports 1 MiB
+_JUDGE_MINUTES = 10
+_BILLING = ("account", "wckey")
+_PLACEMENT = ("partition", "qos", "reservation")
 _RESERVED = (
     *("array", "chdir", "clusters", "error", "export", "export-file", "job-name", "no-requeue", "nodes", "ntasks"),
     *("ntasks-per-node", "open-mode", "output", "parsable", "quiet", "requeue", "signal", "test-only", "time"),
@@ -62,6 +66,16 @@ def import_options(runner: Runner, site: Site) -> dict[str, Any]:
     if (memory_mib := min([16 * 1024, *(kind.memory_mib for kind in nodes)])) >= _LEAST_REAL_MIB:
         options["mem"] = f"{memory_mib}M"
     return {name: value for name, value in options.items() if value is not None}
+
+
+def judge_options(batch: Batch) -> dict[str, Any]:
+    """One CPU for some minutes, where the runner's jobs without GPUs go."""
+    elsewhere = batch.runner.import_partition
+    kept = _BILLING if elsewhere else _BILLING + _PLACEMENT
+    options = {name: value for name, value in batch.sbatch.items() if name in kept}
+    options |= {"partition": elsewhere} if elsewhere else {}
+    options |= {"mem": "1024M"} if "mem" in batch.sbatch else {}
+    return options | {"cpus-per-task": 1, "time": min(_JUDGE_MINUTES, batch.minutes), "requeue": True}
 
 
 def _share_of_node(runner: Runner, gpus: int, nodes: list[slurm.NodeKind]) -> tuple[int, int]:

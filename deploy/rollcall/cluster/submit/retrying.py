@@ -2,38 +2,50 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
 
 from rollcall.cluster.host.records import Damaged
 from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.entries import Claim, JobInfo
 from rollcall.cluster.state.ledger import Ledger
-from rollcall.cluster.state.relocation import relocated
-from rollcall.cluster.state.states import job_states
+from rollcall.cluster.state.states import State, job_states
+from rollcall.cluster.submit.relocation import relocated
 from rollcall.cluster.submit.submission import WITHOUT_RESULT, Submission
 from rollcall.spec import UserError
 from rollcall.spec.uncopied import check_unchanged
 
-RETRIED = WITHOUT_RESULT | {"failed"}
+RETRIED: frozenset[State] = WITHOUT_RESULT | {"failed"}
 
 
-def retry(ledger: Ledger, jobs: list[JobInfo], project: Path) -> tuple[Submission, list[str]]:
-    """Also gives the reasons why some of the jobs cannot be retried. The submission leaves those out."""
+def retry(
+    ledger: Ledger,
+    jobs: list[JobInfo],
+    project: Path | None,
+    wanted: Collection[State] = RETRIED,
+    among: Collection[str] | None = None,
+) -> tuple[Submission, list[str]]:
+    """Returns a submission of the stored jobs, and the reasons why it leaves some of them out.
+
+    It covers the jobs whose state is `wanted`, and whose id is `among` these if any are given.
+    """
     by_claim: dict[Claim | None, list[JobInfo]] = {}
     for job in jobs:
-        by_claim.setdefault(ledger.claims.get(job.id, (None, 0))[0], []).append(job)
+        if among is None or job.id in among:
+            by_claim.setdefault(ledger.claims.get(job.id, (None, 0))[0], []).append(job)
     candidates, problems = [], []
     for claim, its in by_claim.items():
         try:
-            candidates.append(relocated(_stored(claim, its), ledger.store, project))
+            batch = _stored(claim, its)
+            candidates.append(relocated(batch, ledger.store, project or Path(batch.project)))
         except Damaged as error:
-            if stuck := [state.job.id for state in job_states(ledger, its) if state.state in RETRIED]:
+            if stuck := [state.job.id for state in job_states(ledger, its) if state.state in wanted]:
                 problems.append(f"{_named(stuck)}: {error}")
-    submission = Submission(ledger, jobs, candidates, RETRIED, ledger.site)
+    submission = Submission(ledger, jobs, candidates, wanted, ledger.site)
     if doomed := _with_changed_inputs(ledger, submission.batches):
         problems += [f"{_named(ids)}: {cause}" for cause, ids in doomed.items()]
         sound = {job.id for job in jobs}.difference(*doomed.values())
-        submission = Submission(ledger, jobs, [batch.only(sound) for batch in candidates], RETRIED, ledger.site)
+        submission = Submission(ledger, jobs, [batch.only(sound) for batch in candidates], wanted, ledger.site)
     return submission, problems
 
 

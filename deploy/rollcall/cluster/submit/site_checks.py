@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rollcall.cluster.host import slurm
 from rollcall.cluster.host.records import create_record
@@ -26,7 +26,7 @@ _UNPACKED_IMAGE_GIB = 50
 
 
 class Observation(NamedTuple):
-    level: str  # ok, warning or problem
+    level: Literal["ok", "warning", "problem"]
     subject: str
     text: str
 

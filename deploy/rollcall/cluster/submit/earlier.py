@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from rollcall.cluster.host.records import names_in
+from rollcall.cluster.state.entries import steps_of
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.states import JobState, job_states
 from rollcall.cluster.state.stored_specs import StoredSpecs
@@ -43,7 +44,7 @@ def earlier_work(
             continue
         for job in (job for work in works_of(spec) for job in by_work.get(work, ())):
             if changes := comparer.changes(spec, store.run(old), job.identity):
-                unlisted = JobInfo(old, spec.key, spec.name, spec.settings.get("steps"), Identity.of(spec).work)
+                unlisted = JobInfo(old, spec.key, spec.name, steps_of(spec), Identity.of(spec).work)
                 pairs.append((job.id, ledger.jobs.get(old, unlisted), changes))
     infos = list({info.id: info for _, info, _ in pairs}.values())
     states = {state.job.id: state for state in job_states(ledger, infos)} if infos else {}

@@ -1,18 +1,17 @@
-"""Before a submission repeats earlier work: says what has changed, asks, and offers to cancel what is superseded."""
+"""Decides which earlier work a submission repeats, which it keeps, and which superseded jobs it cancels."""
 
 from __future__ import annotations
 
-import argparse
-import sys
 from collections import Counter
+from pathlib import Path
 
-from rollcall.cli import job_text, queueing
-from rollcall.cluster.state.earlier import Earlier, earlier_work
-from rollcall.cluster.state.ledger import Ledger
-from rollcall.cluster.state.states import job_states
+from rollcall.api.dialogue import Dialogue
+from rollcall.api.options import Options
+from rollcall.cluster.state.states import counts_text, job_states
 from rollcall.cluster.submit.batching import job_infos
 from rollcall.cluster.submit.cancelling import cancel
-from rollcall.cluster.submit.gating import Gates
+from rollcall.cluster.submit.earlier import Earlier, earlier_work
+from rollcall.cluster.submit.gates import Gates
 from rollcall.cluster.submit.submission import Submission
 from rollcall.spec import UserError
 from rollcall.sweep.changes import Comparer
@@ -22,34 +21,26 @@ from rollcall.wording import plural, printable
 _MOST_REASONS = 5
 
 
-def add_repeat_options(parser: argparse.ArgumentParser) -> None:
-    for flag, summary in {
-        "--keep-finished": "repeat no finished, queued or checkpointed work, whatever has changed",
-        "--rerun-outdated": "repeat work that a changed input or a corrected fault touched, and keep the rest",
-        "--cancel-superseded": "cancel the queued and running jobs that these replace",
-        "--update-revisions": "follow the Hub and unlocked image tags, in place of the revisions first used",
-    }.items():
-        parser.add_argument(flag, action="store_true", help=summary)
-
-
 class Repeats:
     def __init__(
         self,
-        args: argparse.Namespace,
-        ledger: Ledger,
+        root: Path,
         submission: Submission,
         jobs: list[Job],
         gates: Gates,
         comparer: Comparer,
+        options: Options,
+        dialogue: Dialogue,
     ) -> None:
-        self._args, self._ledger, self._submission = args, ledger, submission
+        self._submission, self._options, self._dialogue = submission, options, dialogue
+        self._ledger = ledger = submission.ledger
         self._missing = {spec.id for batch in submission.batches for spec in batch.specs}
         selected = {job.id for job in jobs}
         # A gate covers its whole scenario, so earlier work may have to stand in for jobs that are not selected.
-        others = [job for job in getattr(gates, "jobs", []) if job.id not in selected]
-        states = job_states(ledger, job_infos(ledger.store, args.root, others)) if others else []
+        others = [job for job in gates.jobs if job.id not in selected]
+        states = job_states(ledger, job_infos(ledger.store, root, others)) if others else []
         self._in_gates = {each.job.id for each in states if not each.active and each.state != "succeeded"}
-        wanted = (selected if args.cancel_superseded else self._missing) | self._in_gates
+        wanted = (selected if options.cancel_superseded else self._missing) | self._in_gates
         everything = [*jobs, *others]
         current = {job.id for job in everything}
         self._earlier = earlier_work(ledger, [job for job in everything if job.id in wanted], comparer, current)
@@ -78,11 +69,10 @@ class Repeats:
         if not jobs:
             return
         fact = f"This supersedes {plural(len(jobs), 'job')} still queued or running"
-        may_ask = not self._args.yes and sys.stdin and sys.stdin.isatty()
-        if self._args.cancel_superseded or (may_ask and queueing.ask(f"{fact}. Cancel?", "")):
-            print(f"Cancelled {plural(len(cancel(self._ledger, jobs)), 'superseded job')}.")
+        if self._options.cancel_superseded or (not self._options.yes and self._dialogue.offer(f"{fact}. Cancel?")):
+            self._dialogue.tell(f"Cancelled {plural(len(cancel(self._ledger, jobs)), 'superseded job')}.")
         else:
-            print(f"{fact}, left to go on. To stop that, submit again with --cancel-superseded.", file=sys.stderr)
+            self._dialogue.warn(f"{fact}, left to go on. To stop that, submit again with --cancel-superseded.")
 
     def _stand_ins(self) -> dict[str, Earlier]:
         """No earlier job stands in for two."""
@@ -97,21 +87,23 @@ class Repeats:
 
     def _was_agreed(self, job_id: str, earlier: Earlier) -> bool:
         """A job that was queued before, and has failed or was cancelled since, needs no second answer."""
-        is_open = self._args.keep_finished or earlier.state.active or job_id in self._in_gates
+        is_open = self._options.keep_finished or earlier.state.active or job_id in self._in_gates
         return job_id in self._ledger.claims and not is_open
 
     def _may_repeat(self, group: list[Earlier], outdated: bool) -> bool:
-        args = self._args
-        if args.rerun_outdated or args.keep_finished:
-            return outdated and args.rerun_outdated
-        counts = job_text.counts_text(Counter(each.state.state for each in group))
+        options = self._options
+        if options.rerun_outdated or options.keep_finished:
+            return outdated and options.rerun_outdated
+        counts = counts_text(Counter(each.state.state for each in group))
         why = "which is outdated" if outdated else "for a change of code alone"
         fact = f"{plural(len(group), 'job')} would repeat earlier work ({counts}), {why}:\n{_reasons(group)}"
-        if args.dry_run or args.yes:
-            print(fact, file=sys.stderr)
+        if options.dry_run or options.yes:
+            self._dialogue.warn(fact)
             return True
         flag = "--rerun-outdated" if outdated else "--yes"
-        return queueing.ask(f"{fact}\nRun again, from the start?", f"Pass {flag} to run again, or --keep-finished.")
+        return self._dialogue.ask(
+            f"{fact}\nRun again, from the start?", f"Pass {flag} to run again, or --keep-finished."
+        )
 
     def _refuse_outdated_gates(self) -> None:
         outdated = {each.state.job.id: each for each in self._kept.values() if each.changes.outdating}
@@ -125,11 +117,15 @@ class Repeats:
     def _tell_of_kept(self) -> None:
         kept = [each for job_id, each in self._kept.items() if job_id not in self._in_gates]
         if same := [each for each in kept if not each.changes.text]:
-            print(f"Kept {plural(len(same), 'earlier job')}: the same work, as far as is known, under another id.")
+            self._dialogue.tell(
+                f"Kept {plural(len(same), 'earlier job')}: the same work, as far as is known, under another id."
+            )
         if outdated := [each for each in kept if each.changes.outdating]:
-            print(f"Kept {plural(len(outdated), 'outdated job')}:\n{_reasons(outdated)}")
+            self._dialogue.tell(f"Kept {plural(len(outdated), 'outdated job')}:\n{_reasons(outdated)}")
         if stopped := [each for each in kept if each.is_stopped]:
-            print(f"`rollcall retry` resumes {plural(len(stopped), 'earlier job')} from a checkpoint, as submitted.")
+            self._dialogue.tell(
+                f"`rollcall retry` resumes {plural(len(stopped), 'earlier job')} from a checkpoint, as submitted."
+            )
 
 
 def _reasons(group: list[Earlier]) -> str:

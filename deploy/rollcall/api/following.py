@@ -1,0 +1,81 @@
+"""Finds submitted jobs, and follows their states and logs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from rollcall.cluster.host.slurm import SlurmError
+from rollcall.cluster.host.tails import LineReader
+from rollcall.cluster.state.ledger import JobInfo, Ledger
+from rollcall.cluster.state.states import JobState, job_states
+from rollcall.cluster.state.store import Store
+from rollcall.spec.masking import own_masker
+
+Warn = Callable[[str], None]
+_TICK_S = 0.3
+_SLOWEST_POLL_S = 30.0
+
+
+def find_jobs(root: Path, targets: Sequence[str], warn: Warn) -> tuple[Ledger, list[JobInfo]]:
+    """Reads the ledger, and selects jobs by sweep, job id or entry key. No target means the last sweep."""
+    ledger = Ledger(Store.of_project(root))
+    for number in ledger.damaged:
+        notice = "cannot be read, so its jobs are taken from their batches, without labels. Restore it, or remove it."
+        warn(f"{ledger.entry_path(number)} {notice}")
+    return ledger, [ledger.jobs[job_id] for job_id in ledger.select(list(targets))]
+
+
+def poll(ledger: Ledger, jobs: list[JobInfo], warn: Warn) -> Iterator[list[JobState]]:
+    """Yields the jobs' states a few times a second, until none is active. Slurm is asked ever more rarely."""
+    states = {state.job.id: state for state in job_states(ledger, jobs)}
+    started = asked = time.monotonic()
+    answering = True
+    while active := [state.job for state in states.values() if state.active]:
+        yield list(states.values())
+        time.sleep(_TICK_S)
+        on_slurm = any(ledger.claims[job.id][0].executor == "slurm" for job in active)
+        if on_slurm and time.monotonic() - asked < min(1 + (asked - started) / 20, _SLOWEST_POLL_S):
+            continue
+        try:
+            ledger.read_on()
+            states |= {state.job.id: state for state in job_states(ledger, active)}
+            answering = True
+        except SlurmError as error:
+            if answering:
+                warn(f"{error} Still waiting.")
+            answering = False
+        asked = time.monotonic()
+    yield list(states.values())
+
+
+def read_logs(
+    ledger: Ledger, jobs: list[JobInfo], node: int, follow: bool, warn: Warn
+) -> Iterator[tuple[str, list[str]]]:
+    """Yields job ids with new lines of their logs, with secrets masked. A job without a log comes once, with none."""
+    readers = {job.id: LineReader(ledger.store.log(job.id, node)) for job in jobs}
+    for states in poll(ledger, jobs, warn) if follow else ():
+        for state in states:
+            job_id = state.job.id
+            is_open = state.state != "pending" and job_id in readers
+            if is_open and (lines := readers[job_id].new_lines(to_the_end=not state.active)):
+                yield job_id, _masked(ledger, job_id, lines)
+            if not state.active and ledger.store.log(job_id, node).exists():
+                readers.pop(job_id, None)
+    for job_id, reader in readers.items():
+        lines = reader.new_lines(to_the_end=True) or ([] if node else _executor_lines(ledger, job_id))
+        yield job_id, lines and _masked(ledger, job_id, lines)
+
+
+def _masked(ledger: Ledger, job_id: str, lines: list[str]) -> list[str]:
+    masker = ledger.claims[job_id][0].folder.masker if job_id in ledger.claims else own_masker()
+    return masker.text("\n".join(lines)).split("\n")
+
+
+def _executor_lines(ledger: Ledger, job_id: str) -> list[str]:
+    """Reads the scheduler's log, which is all there is of a job that died before its own log began."""
+    if job_id not in ledger.claims:
+        return []
+    claim, index = ledger.claims[job_id]
+    return LineReader(claim.folder.executor_log(index)).new_lines(to_the_end=True)

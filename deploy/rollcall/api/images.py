@@ -1,0 +1,83 @@
+"""Imports images ahead of their jobs, and lists and prunes the imported ones."""
+
+from __future__ import annotations
+
+import platform
+import textwrap
+from pathlib import Path
+
+from rollcall.api.dialogue import Dialogue
+from rollcall.checks.submission import plan_jobs, prepare_submission
+from rollcall.cluster.images import cache
+from rollcall.cluster.images.prefetching import prefetch, with_distinct_inputs
+from rollcall.cluster.images.preparation import LogWorker, prepare
+from rollcall.cluster.state.failures import failure_body
+from rollcall.cluster.state.store import Store
+from rollcall.registry.resolved import hf_home
+from rollcall.spec import UserError
+from rollcall.spec.lookup import data_paths
+from rollcall.sweep.job import Job
+from rollcall.sweep.select import Selection
+
+
+def import_images(root: Path, selection: Selection, with_inputs: bool, dialogue: Dialogue) -> bool:
+    """Returns whether all went well. It ends every child of this process, so call it only in one that has none."""
+    checked = prepare_submission(root, selection, offline=False)
+    dialogue.stop_if_blocked(checked.findings)
+    containers = cache.containers_of(root, checked.jobs)
+    if not containers:
+        dialogue.tell("No selected job uses a container.")
+    checked.record()
+    failed = False
+    for container in containers:
+        container.cache.mkdir(parents=True, exist_ok=True)
+        dialogue.tell(f"{container.reference} for {container.runner.arch}")
+        log = container.cache / "import.log"
+        worker = LogWorker(log, lambda stage, log=log: dialogue.tell(f"  {stage}; see {log}"))  # type: ignore[misc]
+        runs_here = container.runner.arch == platform.machine()
+        if problem := prepare(container, worker, with_overlay=runs_here):
+            dialogue.warn(failure_body(problem))
+            failed = True
+        else:
+            dialogue.tell(f"  ready: {container.squash_file}")
+            if not container.is_ready:
+                dialogue.tell(
+                    "  its overlay needs a machine of its architecture: run this on one, or leave it to a job"
+                )
+    if with_inputs and not failed:
+        failed = not _prefetch(root, checked.jobs, dialogue)
+    return not failed
+
+
+def cached_images(root: Path, dialogue: Dialogue) -> list[cache.Cached]:
+    plan = plan_jobs(root, Selection())
+    dialogue.show(plan.findings)
+    if plan.blocked:
+        raise UserError("The configs must be readable, to tell what is in use.")
+    return cache.cached(plan.project, plan.jobs)
+
+
+def prune_images(root: Path, unused: list[cache.Cached], yes: bool, dialogue: Dialogue) -> bool:
+    """Removes the items, and returns whether it did. It asks first if one lies in a cache that others may share."""
+    own = Store.of_project(root).cache
+    shared = any(not item.path.is_relative_to(own) for item in unused)
+    question = "Other projects may share this cache-dir, and their jobs cannot be seen from here. Remove these?"
+    if shared and not yes and not dialogue.ask(question, "Pass --yes."):
+        return False
+    for item in unused:
+        cache.prune(item)
+    return True
+
+
+def _prefetch(project: Path, jobs: list[Job], dialogue: Dialogue) -> bool:
+    """Downloads the jobs' models and data, and returns whether all went well."""
+    log, problems = Store.of_project(project).cache / "import.log", []
+    for job in with_distinct_inputs(jobs):
+        inputs = " and ".join([job.spec.model, *data_paths(job.spec.settings).values()])
+        dialogue.tell(f"{inputs}\n  downloading; see {log}")
+        if problem := prefetch(project, job, LogWorker(log)):
+            dialogue.warn(textwrap.indent(f"{job.spec.origin}: {problem}", "  "))
+            problems.append(problem)
+    if not problems:
+        dialogue.tell(f"Models and data are in {hf_home()}. Submit with that HF_HOME and HF_HUB_OFFLINE=1.")
+    return not problems

@@ -1,0 +1,164 @@
+"""The Python API, which docs/python.md describes. Each method does what the command of its name does."""
+
+from __future__ import annotations
+
+import json
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollcall.api.dialogue import Blocked, Dialogue
+from rollcall.api.following import find_jobs, poll
+from rollcall.api.options import Options
+from rollcall.api.paths import project_path
+from rollcall.api.results import Result, results_of
+from rollcall.api.submitting import Draft, blockage_texts, draft_retry, draft_submission, refusal_texts
+from rollcall.checks.finding import Finding
+from rollcall.checks.review import review
+from rollcall.checks.rules import RULES
+from rollcall.checks.submission import plan_jobs
+from rollcall.cluster.state.states import job_states
+from rollcall.cluster.submit.cancelling import cancel
+from rollcall.config.paths import find_root
+from rollcall.config.project import load_project
+from rollcall.spec import UserError
+from rollcall.sweep.job import Job
+from rollcall.sweep.select import Selection, shown
+
+_log = logging.getLogger("rollcall")
+_log.addHandler(logging.NullHandler())  # otherwise Python prints warnings that nobody has asked for
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What a submission did. Its `name`, such as `sweep-3`, selects its jobs in other calls and commands."""
+
+    name: str
+    jobs: list[str]  # the ids of all of its jobs, including those that had finished or were queued already
+    queued: list[str]  # the ids of those that this call queued
+    findings: list[Finding]  # warnings and notes
+    notes: list[str]  # what the command would have printed
+
+
+def load(folder: str | Path | None = None) -> Project:
+    """Opens the project in `folder`. By default it is looked for in the current folder and above."""
+    root = find_root(Path.cwd()) if folder is None else Path(folder).expanduser().resolve()
+    if not root.is_dir():
+        raise UserError(f"{folder}: there is no such folder.")
+    load_project(root)
+    return Project(root)
+
+
+@dataclass(frozen=True)
+class Project:
+    """A project's folder. Every call reads its files anew, and so sees the edits made since the last one."""
+
+    root: Path
+
+    def check(self, *, base: str | None = None, offline: bool = False, strict: bool = False) -> list[Finding]:
+        """Runs every rule, and returns the findings. A blocking one is returned too, not raised."""
+        return review(self.root, RULES, [], base, offline=offline, strict=strict).findings
+
+    def plan(
+        self,
+        *keys: str,
+        where: Mapping[str, Any] | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        configs: Sequence[str | Path] = (),
+        changed: bool = False,
+    ) -> list[Job]:
+        """Lists the jobs of the entries that match `keys`, without network or cluster."""
+        plan = plan_jobs(self.root, self._selection(keys, where, overrides, configs, changed))
+        if plan.blocked:
+            raise Blocked(plan.findings)
+        return plan.jobs
+
+    def submit(
+        self,
+        *keys: str,
+        where: Mapping[str, Any] | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        configs: Sequence[str | Path] = (),
+        changed: bool = False,
+        yes: bool = False,
+        keep_finished: bool = False,
+        rerun_outdated: bool = False,
+        rerun_failed: bool = False,
+        cancel_superseded: bool = False,
+        update_revisions: bool = False,
+        skip_gate: bool = False,
+        offline: bool = False,
+    ) -> Sweep:
+        """Checks the selected jobs, and queues those that have no result and are not queued already."""
+        options = Options(
+            yes=yes,
+            keep_finished=keep_finished,
+            rerun_outdated=rerun_outdated,
+            rerun_failed=rerun_failed,
+            cancel_superseded=cancel_superseded,
+            update_revisions=update_revisions,
+            skip_gate=skip_gate,
+            offline=offline,
+        )
+        selection = self._selection(keys, where, overrides, configs, changed)
+        if not (draft := draft_submission(self.root, selection, options, Dialogue())):
+            raise UserError("No jobs are selected.")
+        return _queue(draft)
+
+    def results(self, *targets: str) -> list[Result]:
+        """Reads the jobs of sweeps, job ids or globs on entry keys. No target means the last sweep."""
+        ledger, jobs = find_jobs(self.root, targets, _log.warning)
+        return results_of(ledger, job_states(ledger, jobs))
+
+    def wait(self, *targets: str, timeout: float | None = None) -> list[Result]:
+        """Waits until the jobs have ended, and returns their results. After a timeout or Ctrl-C, they go on."""
+        ledger, jobs = find_jobs(self.root, targets, _log.warning)
+        started = time.monotonic()
+        for states in poll(ledger, jobs, _log.warning):
+            if timeout is not None and time.monotonic() - started >= timeout and any(each.active for each in states):
+                raise TimeoutError(f"Jobs are still pending or running after {timeout:g} s. They go on.")
+        return results_of(ledger, states)
+
+    def cancel(self, *targets: str, now: bool = False) -> list[Result]:
+        """Stops the jobs that are pending or running, and returns those. Unless `now`, they save first."""
+        ledger, jobs = find_jobs(self.root, targets, _log.warning)
+        stopped = [state.job for state in cancel(ledger, jobs, now=now)]
+        return results_of(ledger, job_states(ledger, stopped))
+
+    def retry(self, *targets: str, yes: bool = False) -> Sweep:
+        """Queues failed, lost and cancelled jobs again, as they were submitted."""
+        ledger, jobs = find_jobs(self.root, targets, _log.warning)
+        return _queue(draft_retry(self.root, ledger, jobs, Options(yes=yes), Dialogue()))
+
+    def _selection(
+        self,
+        keys: Sequence[str],
+        where: Mapping[str, Any] | None,
+        overrides: Mapping[str, Any] | None,
+        configs: Sequence[str | Path],
+        changed: bool,
+    ) -> Selection:
+        names = [configs] if isinstance(configs, str | Path) else configs
+        filters = [(name, shown(list(v) if isinstance(v, tuple | range) else v)) for name, v in (where or {}).items()]
+        settings = [(name, _as_typed(value)) for name, value in (overrides or {}).items()]
+        return Selection(keys, [project_path(self.root, name) for name in names], changed, filters, settings)
+
+
+def _as_typed(value: Any) -> str:
+    """Writes a value as it would follow `--set name=`. JSON's quotes keep a comma inside its string."""
+    if isinstance(value, list | tuple | range | dict):
+        return json.dumps(value if isinstance(value, dict) else list(value), ensure_ascii=False, default=str)
+    return shown(value)
+
+
+def _queue(draft: Draft) -> Sweep:
+    outcome = draft.queue()
+    queued = [spec.id for batch, _ in outcome.queued for spec in batch.specs]
+    if problems := [*draft.left_out, *blockage_texts(outcome), *refusal_texts(outcome)]:
+        rest = [f"The other jobs were queued, as {outcome.sweep}."] if queued else []
+        raise UserError("\n".join([*problems, *rest]))
+    jobs = [job.id for job in draft.submission.jobs]
+    return Sweep(outcome.sweep, jobs, queued, draft.dialogue.findings, draft.dialogue.notes)

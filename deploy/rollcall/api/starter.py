@@ -1,0 +1,81 @@
+"""Writes a working project, and the schemas for editors."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollcall.config.changelog_edit import with_entry
+from rollcall.config.paths import CHANGELOG, CONFIG_DIRS, kit_dir
+from rollcall.config.project import Project
+from rollcall.config.schema import FILE_KINDS, file_schema
+from rollcall.config.tree import WorkTree
+from rollcall.spec import write_atomically
+
+_STARTER_FILES = ("configs/*-master.yaml", "configs/runners.yaml", "configs/policy.yaml", "configs/data/demo.jsonl")
+_CHANGELOG_HEADER = b"""\
+# yaml-language-server: $schema=configs/schemas/changelog.json
+# What changed in the master configs, oldest first. `rollcall changelog add` appends an entry.
+"""
+_PRE_COMMIT_CONFIG = """\
+repos:
+- repo: local
+  hooks:
+  - id: rollcall-check
+    name: rollcall check
+    entry: rollcall check
+    language: system
+    pass_filenames: false
+    always_run: true
+    verbose: true  # show warnings too
+"""
+
+
+@dataclass(frozen=True)
+class Started:
+    is_new: bool  # whether the folder had no master file
+    files: dict[str, bool]  # whether each was written, and not kept as it was
+    schemas: Path
+    additions: dict[str, str]  # the text that the user must add to each kept file
+
+
+def write_project(root: Path) -> Started:
+    """Overwrites none of the user's files. A project that has master files keeps its entries, runners and history."""
+    is_new, written = not Project(root, WorkTree(root)).master_paths, {}
+    files = dict(_files(is_new))
+    for name, content in files.items():
+        path = root / name
+        written[name] = not path.exists()
+        if written[name]:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+            if path.suffix == ".sh":
+                path.chmod(0o755)
+    additions = {
+        name: files[name].decode()
+        for name, needed in {".gitignore": "runs", ".pre-commit-config.yaml": "rollcall"}.items()
+        if needed not in (root / name).read_text(errors="replace")
+    }
+    return Started(is_new, written, write_schemas(root), additions)
+
+
+def write_schemas(root: Path) -> Path:
+    folder = next((root / name for name in CONFIG_DIRS if (root / name).is_dir()), root / CONFIG_DIRS[0]) / "schemas"
+    folder.mkdir(parents=True, exist_ok=True)
+    for kind in FILE_KINDS:
+        write_atomically(folder / f"{kind}.json", json.dumps(file_schema(kind), ensure_ascii=False) + "\n")
+    return folder
+
+
+def _files(is_new: bool) -> Iterator[tuple[str, bytes]]:
+    kit = kit_dir()
+    for pattern in (*(_STARTER_FILES if is_new else ()), "runners/launch_*.sh"):
+        yield from ((path.relative_to(kit).as_posix(), path.read_bytes()) for path in sorted(kit.glob(pattern)))
+    if is_new:
+        keys = [entry.key for entry in Project(kit, WorkTree(kit)).entries]
+        changelog = with_entry(CHANGELOG, _CHANGELOG_HEADER, keys, ["Start from Rollcall's example entries"], "TBD")
+        yield CHANGELOG, changelog.rstrip() + b"  # rollcall: allow changelog -- written by `rollcall init`\n"
+    yield ".pre-commit-config.yaml", _PRE_COMMIT_CONFIG.encode()
+    yield ".gitignore", b"/runs/\n"

@@ -1,0 +1,139 @@
+"""Submits and retries jobs in two steps: a draft decides what to queue, and `Draft.queue` queues it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollcall.api.dialogue import Dialogue
+from rollcall.api.options import Options
+from rollcall.api.repeats import Repeats
+from rollcall.checks.submission import Submission as Checked
+from rollcall.checks.submission import prepare_submission
+from rollcall.cluster.advance import Outcome, queue_missing
+from rollcall.cluster.host.processes import user_name
+from rollcall.cluster.host.site import Site
+from rollcall.cluster.state.batch import Batch, Gate
+from rollcall.cluster.state.ledger import JobInfo, Ledger
+from rollcall.cluster.state.states import counts_text
+from rollcall.cluster.state.store import Store
+from rollcall.cluster.submit.batching import batches_of, job_infos, refusals
+from rollcall.cluster.submit.gates import Gates
+from rollcall.cluster.submit.retrying import RETRIED, retry
+from rollcall.cluster.submit.submission import WITHOUT_RESULT, Submission
+from rollcall.spec import UserError
+from rollcall.sweep.changes import Comparer
+from rollcall.sweep.select import Selection
+from rollcall.wording import plural
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A submission that has passed every check, but is not yet in the ledger or the queue."""
+
+    submission: Submission
+    options: Options
+    dialogue: Dialogue
+    gates: Sequence[Gate] = ()  # the gates of the selected scenarios
+    left_out: Sequence[str] = ()  # why some jobs cannot be retried
+    commit: Callable[[], None] = lambda: None  # what is done only once the cost is agreed
+
+    @property
+    def summary(self) -> str:
+        batches, left = self.submission.batches, self.submission.left_alone
+        count, hours = sum(len(batch.specs) for batch in batches), sum(batch.gpu_hours for batch in batches)
+        cost = f", {hours:,.1f} GPU-hours at the time limit" if hours else ""
+        text = f"{plural(count, 'job')} to queue{cost}." if count else "Nothing to queue."
+        if left:
+            text += f" Left as they are: {counts_text(left)}."
+        return text + (" `rollcall retry` queues failed jobs again." if left["failed"] else "")
+
+    def queue(self) -> Outcome:
+        self.dialogue.tell(self.summary)
+        if not self.options.yes:
+            self._confirm_budgets()
+        self.commit()
+        return queue_missing(self.submission)
+
+    def _confirm_budgets(self) -> None:
+        hours: dict[tuple[str, float], float] = defaultdict(float)
+        for batch in self.submission.batches:
+            if batch.runner.gpu_hour_budget is not None:
+                hours[batch.runner.name, batch.runner.gpu_hour_budget] += batch.gpu_hours
+        for (runner, budget), total in hours.items():
+            question = f"{total:,.1f} GPU-hours are above runner {runner}'s gpu-hour-budget of {budget:g}. Queue them?"
+            if total > budget and not self.dialogue.ask(question, "Pass --yes, or select fewer jobs."):
+                raise UserError("Nothing was queued.")
+
+
+def draft_submission(root: Path, selection: Selection, options: Options, dialogue: Dialogue) -> Draft | None:
+    """Checks the selected jobs, and decides which of them must run. Returns None if no job is selected."""
+    checked = prepare_submission(
+        root, selection, offline=options.offline, dry_run=options.dry_run, update_revisions=options.update_revisions
+    )
+    for name in checked.context.resolved.moved:
+        dialogue.warn(f"{name} stays at the revision first used. --update-revisions takes the Hub's newer one.")
+    dialogue.stop_if_blocked(checked.findings)
+    if not (jobs := checked.jobs):
+        return None
+
+    store = Store.of_project(root)
+    site = Site(ask=not (options.dry_run and (options.offline or not Site.is_here())))
+    skipped_by = user_name() if options.skip_gate else None
+    gates = Gates(checked.project, selection, checked.context.resolved, jobs, skipped_by)
+    batches, snapshot = batches_of(store, root, jobs, site, gates)
+    ledger = Ledger(store, read=site.is_asked or all(batch.runner.executor == "local" for batch in batches))
+    wanted = RETRIED if options.rerun_failed else WITHOUT_RESULT
+    submission = Submission(ledger, job_infos(store, root, jobs), batches, wanted, site)
+    comparer = Comparer(checked.project, options.update_revisions)
+    repeats = Repeats(root, submission, jobs, gates, comparer, options, dialogue)
+    if options.keep_finished or options.rerun_outdated:  # work that is kept need not pass today's checks
+        repeats.settle()
+        _refuse_doomed(checked, submission)
+    else:  # nobody is asked about a job that cannot run
+        _refuse_doomed(checked, submission)
+        repeats.settle()
+
+    def commit() -> None:
+        snapshot.take()
+        checked.record()
+        repeats.cancel_superseded()
+
+    own_gates = [gate.with_jobs(submission.replaced) for gate in gates.of_selected]
+    return Draft(submission, options, dialogue, own_gates, commit=commit)
+
+
+def draft_retry(root: Path, ledger: Ledger, jobs: list[JobInfo], options: Options, dialogue: Dialogue) -> Draft:
+    submission, problems = retry(ledger, jobs, root)
+    return Draft(submission, options, dialogue, left_out=[f"cannot retry {problem}" for problem in problems])
+
+
+def batch_text(batch: Batch) -> str:
+    size = f" of {plural(batch.gpus, 'GPU')}" if batch.gpus else ""
+    if batch.specs[0].nodes > 1:
+        size += f" on {batch.specs[0].nodes} nodes"
+    if batch.after:
+        size += f", {'without the gate of' if batch.after.skipped_by else 'after'} {batch.after.name},"
+    where = "on this machine" if batch.runner.executor == "local" else "in Slurm"
+    return f"{plural(len(batch.specs), 'job')}{size} for runner {batch.runner.name}, {where}"
+
+
+def refusal_texts(outcome: Outcome) -> list[str]:
+    texts = [f"not queued: {batch_text(batch)}. {reason}" for batch, reason in outcome.refused]
+    return [*texts, "submit again to queue only what is missing."] if texts else []
+
+
+def blockage_texts(outcome: Outcome) -> list[str]:
+    advice = "Fix or complete its jobs, or pass --skip-gate."
+    return [f"not queued: {batch_text(batch)}. The gate says {why}. {advice}" for batch, why in outcome.blocked]
+
+
+def _refuse_doomed(checked: Checked, submission: Submission) -> None:
+    """Runs the runner's preflight. It reads all of a job's data, so only the jobs to be queued get it."""
+    context, missing = checked.context, {spec.id for batch in submission.batches for spec in batch.specs}
+    jobs = [job for job in checked.jobs if job.id in missing]
+    offline = not context.may_ask_hub or context.resolved.hub_is_silent  # its libraries would try again for minutes
+    if jobs and (problems := refusals(jobs, context.dry_run, offline)):
+        raise UserError("\nrollcall: ".join([*problems, "Nothing was queued."]))
