@@ -1,4 +1,4 @@
-"""What messages, tables and reports all do to their words."""
+"""Holds the text helpers that messages, tables and reports share."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ def plural(count: int, noun: str, many: str = "") -> str:
 
 
 def printable(text: str) -> str:
-    """Text from a file must not steer the terminal."""
+    """Replaces control characters, so that text from a file cannot steer the terminal."""
     return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
 
 

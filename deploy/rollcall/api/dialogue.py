@@ -1,4 +1,4 @@
-"""How a use case reports to its caller and asks for a decision, without knowing whether there is a terminal."""
+"""Lets a use case report to its caller and ask for a decision, without knowing whether there is a terminal."""
 
 from __future__ import annotations
 

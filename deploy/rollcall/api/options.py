@@ -1,4 +1,4 @@
-"""The options of a submission."""
+"""Defines the options of a submission."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The Python API, which docs/python.md describes. Each method does what the command of its name does."""
+"""This is the Python API, which docs/python.md describes. Each method does what the command of its name does."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _log.addHandler(logging.NullHandler())  # otherwise Python prints warnings that 
 
 @dataclass(frozen=True)
 class Sweep:
-    """What a submission did. Its `name`, such as `sweep-3`, selects its jobs in other calls and commands."""
+    """Says what a submission did. Its `name`, such as `sweep-3`, selects its jobs in other calls and commands."""
 
     name: str
     jobs: list[str]  # the ids of all of its jobs, including those that had finished or were queued already
@@ -54,7 +54,7 @@ def load(folder: str | Path | None = None) -> Project:
 
 @dataclass(frozen=True)
 class Project:
-    """A project's folder. Every call reads its files anew, and so sees the edits made since the last one."""
+    """Stands for a project's folder. Every call reads its files anew, and so sees the edits made since the last one."""
 
     root: Path
 

@@ -47,7 +47,7 @@ class Repeats:
         self._kept: dict[str, Earlier] = {}
 
     def settle(self) -> None:
-        """Earlier jobs take the place of those that are not to run."""
+        """Puts earlier jobs in the place of the new ones that are not to run."""
         best = self._stand_ins()
         self._kept = {
             job_id: each for job_id, each in best.items() if job_id in self._in_gates or not each.changes.text
@@ -75,7 +75,7 @@ class Repeats:
             self._dialogue.warn(f"{fact}, left to go on. To stop that, submit again with --cancel-superseded.")
 
     def _stand_ins(self) -> dict[str, Earlier]:
-        """No earlier job stands in for two."""
+        """Picks the best earlier job for each new one. No earlier job stands in for two."""
         best: dict[str, Earlier] = {}
         taken = set()
         for job_id, its in self._earlier.items():

@@ -61,7 +61,7 @@ def _submitted_jobs(ledger: Ledger, targets: list[str], warn: Callable[[str], No
 
 
 def _configured(root: Path) -> tuple[dict[tuple[str, str], dict[str, Any]], list[str]]:
-    """The gates, and the variables that runners pass on. Without a sound config, the jobs know their own."""
+    """Returns the gates, and the variables that runners pass on. Without a valid config, each job's own are used."""
     try:
         project = load_project(root)
         entries, runners = project.entries, project.runners

@@ -1,4 +1,4 @@
-"""What Python is told of submitted jobs."""
+"""Describes submitted jobs for the Python API."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from rollcall.spec import RunFolder
 
 @dataclass(frozen=True)
 class Result:
-    """A submitted job as it was when it was read, finished or not."""
+    """Describes a submitted job as it was when it was read, finished or not."""
 
     id: str
     key: str

@@ -31,7 +31,7 @@ from rollcall.wording import plural
 
 @dataclass(frozen=True)
 class Draft:
-    """A submission that has passed every check, but is not yet in the ledger or the queue."""
+    """Holds a submission that has passed every check, but is not yet in the ledger or the queue."""
 
     submission: Submission
     options: Options

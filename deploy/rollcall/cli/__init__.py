@@ -1,1 +1,1 @@
-"""Argument parsing and printing: one command a file."""
+"""Parses arguments and prints, with one file for each command. The use cases are in `rollcall.api`."""

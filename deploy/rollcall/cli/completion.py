@@ -25,21 +25,21 @@ def run(args: argparse.Namespace) -> int:
 
 
 def typed_words() -> list[str]:
-    """Those after `rollcall`, without the one that is being completed."""
+    """Returns the words after `rollcall`, without the one that is being completed."""
     from argcomplete.lexers import split_line
 
     return list(split_line(os.environ["COMP_LINE"], int(os.environ["COMP_POINT"]))[3][1:])
 
 
 def answer(parser: argparse.ArgumentParser) -> None:
-    """Tells the shell, and exits."""
+    """Gives the shell its completions, and exits."""
     from argcomplete import autocomplete
 
     autocomplete(parser, always_complete_options=False, default_completer=_choices)  # type: ignore[arg-type]
 
 
 def _choices(action: argparse.Action, **_: object) -> list[str]:
-    """With none, the shell offers files."""
+    """Lists the values of an argument. If there are none, the shell offers files."""
     from rollcall.cluster.state.ledger import Ledger
     from rollcall.cluster.state.store import Store
     from rollcall.config.project import load_project

@@ -1,4 +1,4 @@
-"""Findings as text for a terminal."""
+"""Prints findings as text for a terminal."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _WIDTH = 160  # of a source line
 
 
 def print_findings(findings: Sequence[Finding], file: TextIO | None = None) -> None:
-    """To standard error unless told otherwise; nothing where there is none."""
+    """Prints the findings, by default to standard error."""
     file = file or sys.stderr
     colour = file.isatty() and not os.environ.get("NO_COLOR")
     explained: set[str] = set()

@@ -1,4 +1,4 @@
-"""Findings for other programs: JSON, GitHub's annotations, SARIF and a Markdown review."""
+"""Formats findings for other programs: as JSON, GitHub's annotations, SARIF or a Markdown review."""
 
 from __future__ import annotations
 

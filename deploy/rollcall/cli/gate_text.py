@@ -1,4 +1,4 @@
-"""A gate's report as plain text."""
+"""Formats a gate's report as plain text."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`images import`, `list` and `prune`."""
+"""Adds the commands `images import`, `images list` and `images prune`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Jobs' states, failures and results as plain text."""
+"""Formats jobs' states, failures and results as plain text."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def title(state: JobState) -> str:
 
 
 def table(states: Sequence[JobState], most: int | None = None) -> str:
-    """Where there are more than `most`, those that need attention are shown."""
+    """Formats one row for each job. If there are more than `most`, it shows those that need attention."""
     shown = states
     if most is not None and len(states) > most:
         shown = sorted(states, key=lambda state: _MOST_URGENT_FIRST.index(state.state))[:most]
@@ -103,7 +103,7 @@ def outdated_text(states: Sequence[JobState]) -> str:
 
 
 def failures_text(states: Sequence[JobState]) -> str:
-    """Each distinct cause once, so that a thousand jobs with one fault read as one fault."""
+    """Explains each distinct cause once, so that a thousand jobs with one fault read as one fault."""
     alike: dict[tuple[str, str], list[JobState]] = {}
     for state in states:
         if state.failure:

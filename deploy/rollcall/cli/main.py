@@ -73,7 +73,7 @@ def _common_options() -> argparse.ArgumentParser:
 
 
 def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
-    """It knows the options of the command that `words` begin with."""
+    """Builds the parser, with the options of only the command that `words` begin with."""
     description = "Check, plan and run RL post-training sweeps on Slurm or on this machine."
     parser = argparse.ArgumentParser(prog="rollcall", description=description, parents=[_common_options()])
     parser.add_argument("--version", action="version", version=_version() if "--version" in words else "")

@@ -11,7 +11,6 @@ from rollcall.cli.findings import print_findings
 from rollcall.cli.selection import add_selection_options, selection_from
 from rollcall.cluster.submit.exclusion import why_exclusive
 from rollcall.fit.memory import GIB
-from rollcall.spec.settings import ServingSettings
 from rollcall.sweep.job import Job
 from rollcall.wording import plural, printable
 
@@ -81,8 +80,7 @@ def _table(jobs: list[Job]) -> Iterator[str]:
 
 
 def _heading(job: Job) -> str:
-    spec, lengths = job.spec, ""
-    if spec.scenario != "rl" and "isl" not in job.siblings.varying and (serving := ServingSettings(spec.settings)).isl:
-        lengths = f"{serving.isl}/{serving.osl}"
+    spec, isl = job.spec, job.spec.setting("isl")
+    lengths = f"{isl}/{spec.setting('osl')}" if isl and "isl" not in job.siblings.varying else ""
     words = [spec.scenario, spec.name, lengths, f"after {job.after}" if job.after else "", f"on {spec.runner}"]
     return f"{spec.key}: {' '.join(filter(None, words))}"

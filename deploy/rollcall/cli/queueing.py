@@ -36,13 +36,13 @@ def queue(draft: Draft, wait: bool, with_steps: bool) -> int:
         return max([status, *(_judge(ledger, gate) for gate in draft.gates)])
     except KeyboardInterrupt:
         if wait:
-            _let_go(ledger, submission.jobs, [batch for batch, _ in outcome.queued], outcome.sweep)
+            _on_interrupt(ledger, submission.jobs, [batch for batch, _ in outcome.queued], outcome.sweep)
         raise
     finally:
         signal.signal(signal.SIGTERM, usual)
 
 
-def _let_go(ledger: Ledger, jobs: list[JobInfo], queued: list[Batch], sweep: str) -> None:
+def _on_interrupt(ledger: Ledger, jobs: list[JobInfo], queued: list[Batch], sweep: str) -> None:
     """Ctrl-C stops what this command started here. A place in Slurm's queue is too dear to lose to a key press."""
     local = {spec.id for batch in queued if batch.runner.executor == "local" for spec in batch.specs}
     own = [job for job in jobs if job.id in local]

@@ -1,4 +1,4 @@
-"""The options that `plan`, `submit` and `run` share."""
+"""Adds the options that several commands share, and reads the selection of jobs from them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The argument that `status`, `logs`, `cancel` and `retry` share."""
+"""Adds and resolves the argument that `status`, `logs`, `cancel` and `retry` share."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ MOST_FOLLOWED = 8  # more jobs than this are told of by counts, not by steps
 
 @contextlib.contextmanager
 def live_area() -> Iterator[Callable[[Callable[[int], str]], None]]:
-    """Gives a function that redraws the foot of a terminal with make(most_lines). Piped, it does nothing."""
+    """Yields a function that redraws the foot of a terminal with `make(most_lines)`. In a pipe, that does nothing."""
     if not sys.stdout.isatty():
         yield lambda make: None
         return
@@ -37,7 +37,7 @@ def live_area() -> Iterator[Callable[[Callable[[int], str]], None]]:
 
 
 class Progress:
-    """Make it before the jobs are queued: steps that are on file by then belong to earlier attempts."""
+    """Prints jobs' progress. Create it before they are queued, since it skips the steps that are on file by then."""
 
     def __init__(self, ledger: Ledger, jobs: list[JobInfo], with_steps: bool, quiet: bool = False) -> None:
         self._ledger, self._jobs, self._quiet = ledger, jobs, quiet

@@ -95,7 +95,10 @@ def settle_gate(ledger: Ledger, folder: BatchFolder, gate: Gate) -> list[JobStat
 
 
 def judge(store: Store, gate: Gate, show: Callable[[GateReport], None] = lambda report: None) -> Record:
-    """Its `verdict` and `reason`. A scenario that has no `gate` passes when all of its jobs have succeeded."""
+    """Returns the gate's `verdict` and `reason`.
+
+    A scenario without a `gate` passes if all of its jobs have succeeded.
+    """
     from rollcall.evidence.gates import judge_gate  # not on top: its libraries take longer than a submission
 
     folders = [store.run(job_id) for job_id in gate.jobs]
@@ -212,7 +215,7 @@ class _Handover:
             return executors.queue_call(folder, folder.judge, options, run_judge_job)
 
     def _import_job(self, folder: BatchFolder, batch: Batch) -> str | None:
-        """The id of a job without GPUs that prepares the batch's images, where the site has a place for one."""
+        """Queues a job without GPUs that prepares the images, if the site has a place for one. Returns its id."""
         if not batch.runner.import_partition:
             return None
         containers = [container_of(folder.store, batch, image) for image in batch.images]

@@ -32,7 +32,9 @@ class Command(NamedTuple):
 def run_to_the_end(
     command: Command, folder: Path, log: Path, watch: Callable[[subprocess.Popen[bytes]], None]
 ) -> tuple[int, str]:
-    """The exit status and the end of the output. `watch` is called twice a second, and stops the command by raising.
+    """Runs a command, and returns its exit status and the end of its output.
+
+    `watch` is called twice a second, and may raise to stop the command.
 
     Every process below this one is ended afterwards, so the caller must have no other children.
     """

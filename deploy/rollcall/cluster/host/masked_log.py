@@ -1,4 +1,4 @@
-"""A command's output on its way to a log, with secrets masked before they reach the disk."""
+"""Copies a command's output to a log, masking secrets before they reach the disk."""
 
 from __future__ import annotations
 

@@ -22,11 +22,17 @@ SILENCE_S = 120.0  # well above NFS's attribute cache
 
 
 class BuildFailed(Exception):
-    """Holds the build's last output. Those who waited for the build get it too, instead of failing one by one."""
+    """A build failed, with this output.
+
+    Processes that waited for it get the same error, instead of each trying again.
+    """
 
 
 def build_once(target: Path, build: Callable[[Path], None], pause: Callable[[], None]) -> None:
-    """`build` makes the path that it is given, which is renamed to `target`. `pause` is called while another builds."""
+    """Has `build` write a temporary path, and renames that to `target`.
+
+    `pause` is called while another process builds.
+    """
     turns = target.with_name(f".{target.name}.turns")
     while target.name not in names_in(target.parent):
         turns.mkdir(parents=True, exist_ok=True)

@@ -32,7 +32,7 @@ def this_process() -> Process:
 
 
 def is_alive(process: Process) -> bool | None:
-    """None for a process of another host."""
+    """Returns whether the process still runs, or None if it is on another host."""
     return _birth(process["pid"]) == process["birth"] if process["host"] == host_name() else None
 
 

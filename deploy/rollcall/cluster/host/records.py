@@ -1,4 +1,4 @@
-"""The versioned JSON files that hold all state. They need no lock: each appears whole, by a rename or a link."""
+"""Reads and writes the versioned JSON files that hold all state. Each appears atomically, so none needs a lock."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Record = dict[str, Any]
 
 
 class Damaged(UserError):
-    """A file that is not what Rollcall wrote. Whoever reads it knows what it means for which job."""
+    """A file is not as Rollcall wrote it. The caller decides what that means for which job."""
 
 
 def read_record(path: Path | str, shape: Mapping[str, Any] | None = None) -> Record | None:
@@ -35,7 +35,7 @@ def read_record(path: Path | str, shape: Mapping[str, Any] | None = None) -> Rec
 
 
 def has_shape(record: Record, shape: Mapping[str, Any]) -> bool:
-    """`shape` gives the type of each field that must be there."""
+    """Returns whether the record has each field of `shape`, with the type given there."""
     return all(name in record and isinstance(record[name], kind) for name, kind in shape.items())
 
 
@@ -44,12 +44,12 @@ def replace_record(path: Path, record: Record) -> None:
 
 
 def create_record(path: Path, record: Record) -> bool:
-    """Of all who try, exactly one gets True."""
+    """Creates the file unless it exists. Of all processes that try, exactly one gets True."""
     return create_atomically(path, _text(record))
 
 
 def names_in(folder: Path) -> list[str]:
-    """Listing a folder also makes an NFS client forget what it had cached about it."""
+    """Lists a folder's visible names. That also makes an NFS client drop what it had cached about the folder."""
     try:
         return [name for name in os.listdir(folder) if not name.startswith(".")]  # noqa: PTH208
     except FileNotFoundError:

@@ -15,7 +15,7 @@ _DEFAULT_ARRAY_SIZE = 1001
 
 
 class Site:
-    """What Slurm says of itself, asked at most once; a site that is not to be asked has Slurm's defaults."""
+    """Caches Slurm's configuration. With `ask=False`, it gives Slurm's defaults and runs no command."""
 
     def __init__(self, ask: bool) -> None:
         self.is_asked = ask
@@ -34,7 +34,7 @@ class Site:
 
     @property
     def hides_jobs(self) -> bool:
-        """Whether squeue leaves out other users' jobs."""
+        """Returns whether squeue leaves out other users' jobs."""
         return "jobs" in self._settings.get("PrivateData", "")
 
     @functools.cached_property

@@ -1,4 +1,7 @@
-"""Slurm's client commands. None needs accounting: squeue knows the live jobs, and the run folders know the rest."""
+"""Runs Slurm's client commands.
+
+None needs accounting: squeue knows the live jobs, and the run folders know the rest.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _ENDED = frozenset(
 
 
 class SlurmError(UserError):
-    """Slurm refused, or did not answer. It says nothing about any job."""
+    """Slurm refused a command, or did not answer. That implies nothing about any job."""
 
 
 class Queued(NamedTuple):
@@ -65,7 +68,7 @@ def no_answer(command: str) -> SlurmError:
 
 
 def queue(user_ids: Iterable[int]) -> dict[tuple[str, int], Queued]:
-    """These users' jobs by name and array index, in one query. Ended jobs stay in it for some minutes."""
+    """Returns these users' jobs by name and array index, from one query. Slurm lists ended jobs for some minutes."""
     return _listing(f"--user={','.join(map(str, sorted(set(user_ids))))}")
 
 
@@ -74,7 +77,7 @@ def find(batch_name: str, slurm_id: str) -> Queued | None:
 
 
 def cancel(batch_name: str, slurm_ids: list[str] | None, *options: str) -> None:
-    """None means the whole batch. Its name is always given, since an old id may be another job's by now."""
+    """Cancels these jobs, or with None the whole batch. The name is always passed, since Slurm reuses old ids."""
     parts = [slurm_ids[at : at + _IDS_PER_CALL] for at in range(0, len(slurm_ids), _IDS_PER_CALL)] if slurm_ids else []
     for part in [[]] if slurm_ids is None else parts:
         ask("scancel", "--quiet", f"--name={job_name(batch_name)}", *options, *part)
@@ -102,15 +105,15 @@ def node_kinds() -> list[NodeKind]:
     kinds = []
     for line in ask("sinfo", "--noheader", "--all", "--exact", "--format=%P|%c|%m|%l|%G").splitlines():
         partition, cpus, memory, limit, gres = line.split("|", 4)
-        cards = re.findall(r"(?:^|,)(gpu(?::[\w.-]*[A-Za-z][\w.-]*)?):(\d+)", gres)
+        gpu_types = re.findall(r"(?:^|,)(gpu(?::[\w.-]*[A-Za-z][\w.-]*)?):(\d+)", gres)
         kinds.append(
             NodeKind(
                 partition.rstrip("*"),
                 partition.endswith("*"),
                 int(cpus.rstrip("+")),
                 int(memory.rstrip("+")),
-                cards[0][0] if len(cards) == 1 else "gpu",
-                sum(int(count) for _, count in cards),
+                gpu_types[0][0] if len(gpu_types) == 1 else "gpu",
+                sum(int(count) for _, count in gpu_types),
                 _minutes(limit),
             )
         )
@@ -118,7 +121,7 @@ def node_kinds() -> list[NodeKind]:
 
 
 def in_partition(kinds: list[NodeKind], partition: str | None) -> list[NodeKind]:
-    """`partition` may list several, with commas; None means the site's default."""
+    """Returns the kinds of node in a partition, or in several joined by commas. None means the default partition."""
     return [kind for kind in kinds if (kind.partition in partition.split(",") if partition else kind.is_default)]
 
 
@@ -131,13 +134,13 @@ def _minutes(duration: str) -> int | None:
 
 
 def own_id() -> str:
-    """Inside a job. The last task of an array shares its plain id with the whole array, so the index is needed."""
+    """Returns this job's id with its array index, since an array's last task shares its plain id with the array."""
     array = os.environ.get("SLURM_ARRAY_JOB_ID")
     return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else os.environ["SLURM_JOB_ID"]
 
 
 def own_address() -> str:
-    """Inside a job: how Slurm reaches this node, which need not be by its name."""
+    """Returns the address at which Slurm reaches this job's node, which need not be the host name."""
     with contextlib.suppress(SlurmError, KeyError):
         if found := re.search(r"\bNodeAddr=(\S+)", ask("scontrol", "show", "node", os.environ["SLURMD_NODENAME"])):
             return found[1]

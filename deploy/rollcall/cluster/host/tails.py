@@ -9,7 +9,7 @@ from typing import Any
 
 
 def tail(path: Path | str, size: int = 65536, start: int = 0) -> str:
-    """At most the last `size` bytes, and none before `start`."""
+    """Returns at most the last `size` bytes of a file, and none before the offset `start`."""
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             file.seek(max(start, file.seek(0, os.SEEK_END) - size))
@@ -24,7 +24,7 @@ def last_metrics(path: Path | str) -> dict[str, Any]:
 
 
 def parse_metrics(line: str) -> dict[str, Any]:
-    """Empty for a line that a crash or a full disk has torn."""
+    """Returns the numbers in a line of metrics.jsonl, or none if a crash or a full disk has cut the line."""
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
@@ -43,7 +43,7 @@ class LineReader:
         self._last_line = b""
 
     def new_lines(self, to_the_end: bool = False) -> list[str]:
-        """`to_the_end` is for the last call: it also gives a line that has no line break."""
+        """Returns the lines added since the last call. `to_the_end` includes a last line that has no line break."""
         try:
             with self._path.open("rb") as file:
                 file.seek(self._offset - len(self._last_line))

@@ -1,4 +1,4 @@
-"""The imported images and overlays of a project's cache folders: filling them ahead, listing and pruning them."""
+"""Lists and prunes the imported images and overlays in a project's cache folders."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Cached(NamedTuple):
 
 
 def containers_of(project: Path, jobs: list[Job]) -> list[Container]:
-    """One for each digest, architecture and cache folder."""
+    """Returns one container for each digest, architecture and cache folder that the jobs use."""
     store = Store.of_project(project)
     wanted = {(job.image, job.spec.image_digest, job.runner) for job in jobs}
     containers = [
@@ -51,7 +51,7 @@ def cache_folders(project: Project) -> list[Path]:
 
 
 def cached(project: Project, planned: list[Job]) -> list[Cached]:
-    """An item is used if a job of today's configs, or a pending or running one, needs it."""
+    """Lists the caches' items. One is in use if a job of today's configs, or a pending or running job, needs it."""
     needed = [*containers_of(project.root, planned), *_of_active_jobs(Store.of_project(project.root))]
     used = {path for container in needed for path in (container.squash_file, container.overlay)}
     found = []

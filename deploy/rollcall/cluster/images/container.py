@@ -1,4 +1,4 @@
-"""What a launcher script is told: the image's files in the cache, the mounts and the variables."""
+"""Builds a launcher script's commands, with the image's cached files, the mounts and the variables."""
 
 from __future__ import annotations
 
@@ -22,7 +22,6 @@ from rollcall.registry.resolved import hf_home
 from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.spec.claims import CLAIM_VARIABLE
 from rollcall.spec.masking import NAMED_VARIABLE
-from rollcall.spec.settings import RunnerMonitoring
 
 _PASSED = re.compile(
     r"(HF|NCCL|VLLM|TORCH|PYTORCH|GLOO|PIP)_\w+|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS|(?i:(https?|no|all)_proxy)"
@@ -57,7 +56,7 @@ class Container:
 
     @property
     def name(self) -> str:
-        """Equal for one digest and architecture, whichever registry or tag led to it."""
+        """Names the image by its digest and architecture, whichever registry or tag led to it."""
         return f"sha256-{self.reference.rpartition(':')[2]}-{self.runner.arch}"
 
     @property
@@ -71,7 +70,7 @@ class Container:
 
     @property
     def home(self) -> Path:
-        """The container's home folder, where Triton and vLLM keep what they compile."""
+        """Returns the container's home folder, where Triton and vLLM cache what they compile."""
         return self.cache / "homes" / self.name
 
     @property
@@ -96,7 +95,7 @@ class Container:
             folder.mkdir(parents=True, exist_ok=True)
         mounts = [_same_path(path, "ro") for path in (*read_only, self.overlay, *model_paths(spec))]
         mounts += [_same_path(path, "rw") for path in (run, *hub_folders.values())]
-        if RunnerMonitoring(spec.monitoring).listen not in (None, "none"):
+        if spec.telemetry.listen != "none":
             RunFolder(run).targets.mkdir(exist_ok=True)
             mounts.append(_same_path(RunFolder(run).targets, "rw"))
         variables = hub_folders | {"HOME": self.home, **RUNNER_VARIABLES}
@@ -144,7 +143,7 @@ def passed_variables(runner: Runner) -> list[str]:
 
 
 def model_paths(spec: JobSpec) -> set[Path]:
-    """A model's folder, and the folders that its links lead to."""
+    """Returns a local model's folder, and the folders that its symbolic links lead to."""
     folder = model_folder(spec)
     return {folder} | {file.resolve().parent for file in folder.iterdir() if file.exists()} if folder else set()
 
@@ -167,7 +166,7 @@ def _configured_mount(text: str) -> Mount:
 
 
 def enroot_reference(image: ImageRef, digest: str | None) -> str:
-    """The one form that every enroot since 3.0.1 reads. Only a dry run lacks the digest."""
+    """Writes an image in the one form that every enroot since 3.0.1 reads. Only a dry run lacks the digest."""
     return f"{image.registry}#{image.repository}:{digest or image.tag}"
 
 

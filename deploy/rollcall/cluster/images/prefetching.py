@@ -27,11 +27,11 @@ def with_distinct_inputs(jobs: list[Job]) -> list[Job]:
         spec, data = job.spec, data_sources(job.spec.settings).values()
         return json.dumps([spec.model, spec.model_revision, spec.image, *data])
 
-    return list({inputs(job): job for job in jobs if "script" not in job.spec.settings}.values())
+    return list({inputs(job): job for job in jobs if not job.spec.setting("script")}.values())
 
 
 def prefetch(project: Path, job: Job, worker: Worker) -> str | None:
-    """What went wrong, if anything. The job's image and overlay must be ready."""
+    """Downloads a job's inputs, and returns the error if that fails. The job's image and overlay must be ready."""
     store = Store.of_project(project)
     store.cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=store.cache, prefix=".prefetch-") as scratch:

@@ -23,11 +23,11 @@ class Worker(Protocol):
     def pause(self) -> None: ...
 
     def execute(self, command: Command) -> tuple[int, str]:
-        """The exit status and the end of the output."""
+        """Runs the command, and returns its exit status and the end of its output."""
 
 
 class LogWorker:
-    """Prepares outside any job, with the output going to a file."""
+    """Prepares images outside any job, and writes the output to a file."""
 
     def __init__(self, log: Path, announce: Callable[[str], None] = lambda stage: None) -> None:
         self._log, self._announce = log, announce

@@ -1,4 +1,4 @@
-"""One attempt at one job, on its first node: claims the run folder, runs the runner and records the outcome."""
+"""Runs one attempt at a job on its first node: claims the run folder, runs the runner and records the outcome."""
 
 from __future__ import annotations
 
@@ -36,11 +36,11 @@ _LOCAL_REQUEUE_STATUS = 144  # submitit's local controller starts such a task ag
 
 
 class _Stalled(Exception):
-    """Holds the failure."""
+    """The job has stopped making progress. The argument is its Failure."""
 
 
 class Attempt:
-    """On the job's first node, or its only one."""
+    """Supervises a job on its first node, which alone writes the job's state."""
 
     def __init__(self, batch_folder: BatchFolder, index: int, slurm_id: str | None, name: str) -> None:
         self._batch_folder, self._store, self._slurm_id = batch_folder, batch_folder.store, slurm_id
@@ -74,10 +74,10 @@ class Attempt:
             if self._spec.nodes > 1 and self._batch_folder.path.exists():
                 self._meeting.post("over")
             if lease:
-                lease.give_back()
+                lease.release()
 
     def _take_over(self, lease: Lease) -> bool:
-        """Nothing is written to the run folder until every earlier attempt has left it."""
+        """Waits until every earlier attempt has left the run folder. Returns whether this one may go on."""
         self._takeover = Takeover(self._folder, lease)
         try:
             while not self._takeover.is_clear():
@@ -146,7 +146,7 @@ class Attempt:
                 return command
             self._save(stage=None)
             watch = StallWatch(self._folder, self._batch.runner.stall_minutes)
-            self._supervisor.lookout = lambda: self._watch_for_stall(watch)
+            self._supervisor.watchdog = lambda: self._watch_for_stall(watch)
             status, output = self.execute(command, can_save=True)
             self._status = status
         except _Stalled as stall:
@@ -158,7 +158,7 @@ class Attempt:
         except (UserError, OSError) as error:
             return classify(str(error), "", "launch")
         finally:
-            self._supervisor.lookout = None
+            self._supervisor.watchdog = None
         if self._has_succeeded():
             return None
         # Some sites signal every process of a job, so a failure after the warning may be the warning's doing.
@@ -171,7 +171,10 @@ class Attempt:
             raise _Stalled(explain_stall(self._spec, self._meeting, idle_s))
 
     def _dismiss_followers(self) -> list[int]:
-        """The nodes that do not answer. Slurm takes minutes to notice a dead node; its peers fail long before."""
+        """Tells the other nodes to leave, and returns those that do not answer.
+
+        Slurm takes minutes to notice a dead node.
+        """
         absent, deadline = list(range(1, self._spec.nodes)), time.monotonic() + LEAVING_S
         if absent:
             self._meeting.post("over")

@@ -1,4 +1,4 @@
-"""When a job must be told to save, so that its checkpoint is whole before Slurm's time limit."""
+"""Computes when a job must be told to save, so that its checkpoint is complete before Slurm's time limit."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ _WRITE_BYTES_PER_S = 300e6  # one writer on a busy shared filesystem
 
 
 def base_warning_s(limit_minutes: int) -> int:
-    """What Slurm is asked for. It shrinks with the limit, so that a short job has time to get somewhere."""
+    """Returns the notice that Slurm is asked to give. It shrinks with the limit, so that a short job makes progress."""
     return min(_BASE_WARNING_S, limit_minutes * 15)
 
 
 def warning_s(limit_minutes: int, weight_bytes: int, step_s: float) -> float:
-    """Time to finish the step in hand, even a slow one, and to save; at most half the limit."""
+    """Returns the time needed to finish a slow step and save a checkpoint, up to half the limit."""
     needed = 1.5 * step_s + weight_bytes * _CHECKPOINT_PER_WEIGHT_BYTE / _WRITE_BYTES_PER_S
     return min(base_warning_s(limit_minutes) + needed, limit_minutes * 30)

@@ -1,4 +1,4 @@
-"""An attempt on a node other than the job's first. It runs its ranks; the first node decides and records the rest."""
+"""Supervises a job's ranks on a node other than its first. The first node makes all decisions and records them."""
 
 from __future__ import annotations
 
@@ -25,12 +25,15 @@ class Follower:
         log, minutes = self._store.log(spec.id, node), self._batch.minutes
         self._supervisor = Supervisor(spec, self._folder, log, minutes, self._cancellation)
         self._batch_folder = batch_folder
-        self._supervisor.lookout = self._leave_when_over
+        self._supervisor.watchdog = self._leave_when_over
         self.pause, self.execute = self._supervisor.pause, self._supervisor.execute
         self.announce = self._supervisor.note
 
     def run(self) -> None:
-        """It never exits with a failure, at which srun would kill the first node before that has written the result."""
+        """Runs this node's ranks.
+
+        It never fails, since srun would then kill the first node before that wrote the result.
+        """
         with suppress(Stopped, OutOfTime):
             while "begun" not in self._meeting.subjects():
                 self.pause()
@@ -44,7 +47,7 @@ class Follower:
                 self._meeting.post(f"left-{self._node}")
 
     def _cancellation(self) -> bool | None:
-        """Whether there is anything to save is for the first node to decide."""
+        """Reports only a cancellation without saving. The first node decides whether there is anything to save."""
         is_stopped = self._batch_folder.cancelled().get(self._spec.id) is False or not self._batch_folder.path.exists()
         return False if is_stopped else None
 

@@ -32,7 +32,7 @@ def enter(batch: Batch) -> None:
 def runner_command(
     store: Store, batch: Batch, spec: JobSpec, meeting: Meeting, node: int, worker: Worker
 ) -> Command | Failure:
-    """`worker` first prepares the image, if that is still to be done."""
+    """Returns the command that starts the runner. `worker` first prepares the image, unless it is ready."""
     run, snapshot = store.run(spec.id).root, SnapshotFolder(Path(batch.snapshot))
     arguments = ["-m", "rollcall_runner", str(run), f"--meeting={meeting.name}"]
     if spec.nodes > 1:

@@ -16,7 +16,7 @@ _NAMED_RANKS = 8
 
 
 class StallWatch:
-    """Progress is a new step, a growing checkpoint, or an engine that reports on its work."""
+    """Watches a job for progress: a new step, a growing checkpoint, or an engine that logs its work."""
 
     def __init__(self, folder: RunFolder, minutes: float) -> None:
         self._folder, self._least_s = folder, minutes * 60
@@ -25,7 +25,10 @@ class StallWatch:
         self._idle_s = self._longest_s = 0.0
 
     def stalled_s(self) -> float | None:
-        """The time without progress, once it is too long. Call it about every second."""
+        """Returns the seconds without progress once they exceed the limit, and None before.
+
+        Call it about every second.
+        """
         every_s = min(self._least_s / 4, 20)
         if (passed_s := time.monotonic() - self._looked) < every_s:
             return None
@@ -41,7 +44,7 @@ class StallWatch:
         return None
 
     def _sizes(self) -> tuple[int, int]:
-        """Of the metrics, and of the rest."""
+        """Returns the size of metrics.jsonl, and the total size of the engines' logs and the checkpoints."""
         metrics = rest = 0
         with suppress(OSError):
             metrics = self._folder.metrics.stat().st_size
@@ -53,7 +56,7 @@ class StallWatch:
 
 
 def explain_stall(spec: JobSpec, meeting: Meeting, idle_s: float) -> Failure:
-    """Call it while the ranks still live. The likeliest cause comes first: a silent rank, then a busy one."""
+    """Collects stack dumps, so call it while the ranks live. A silent rank is named first, and then a busy one."""
     meeting.post("stalled")
     ranks, deadline = range(rank_count(spec)), time.monotonic() + _ANSWER_S
     while {f"place-{rank}" for rank in ranks} - meeting.subjects() and time.monotonic() < deadline:

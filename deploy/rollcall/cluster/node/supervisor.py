@@ -20,7 +20,7 @@ from rollcall.cluster.state.model_files import weight_bytes
 from rollcall.spec import JobSpec, RunFolder
 
 _ESTIMATE_EVERY_S = 10
-_ORDERS_EVERY_S = 2  # in Slurm, where a thousand jobs may ask one file server
+_CANCEL_CHECK_EVERY_S = 2  # in Slurm, where a thousand jobs may ask one file server
 _ASK_AGAIN_S = 5  # a container that is still starting ignores the request
 
 
@@ -33,7 +33,7 @@ class OutOfTime(Exception):
 
 
 class Supervisor:
-    """`minutes` is the Slurm time limit, and None for a local job, which has none.
+    """Runs a job's commands within its time limit. `minutes` is Slurm's limit, or None for a local job.
 
     `cancellation` gives None, or for a cancelled job whether it may save first. It may also end the work by raising.
     """
@@ -42,12 +42,14 @@ class Supervisor:
         self, spec: JobSpec, folder: RunFolder, log: Path, minutes: int | None, cancellation: Callable[[], bool | None]
     ) -> None:
         self.warned = False
-        self.lookout: Callable[[], None] | None = None  # called twice a second; it ends the work by raising
+        self.watchdog: Callable[[], None] | None = None  # called twice a second; it ends the work by raising
         self._spec, self._folder, self._log, self._minutes = spec, folder, log, minutes
         self._cancellation = cancellation
         self._terminated = self._is_saving = False
         self._end = math.inf
-        self._warning_s = self._slowest_step_s = self._next_estimate = self._next_request = self._next_orders = 0.0
+        self._warning_s = self._slowest_step_s = self._next_estimate = self._next_request = self._next_cancel_check = (
+            0.0
+        )
         if minutes:
             self._end = float(os.environ.get("SLURM_JOB_END_TIME") or time.time() + minutes * 60)
             self._warning_s = base_warning_s(minutes)
@@ -63,7 +65,7 @@ class Supervisor:
     def pause(self) -> None:
         time.sleep(0.5)
         self._check(can_save=False)
-        self._look_out()
+        self._run_watchdog()
 
     def execute(self, command: Command, can_save: bool = False) -> tuple[int, str]:
         def has_stepped() -> bool:
@@ -71,7 +73,7 @@ class Supervisor:
 
         def watch(process: subprocess.Popen[bytes]) -> None:
             self._check(can_save, has_stepped)
-            self._look_out()
+            self._run_watchdog()
             if self.warned and time.monotonic() >= self._next_request:
                 if not self._next_request:
                     self.note("asking the runner to save and stop")
@@ -83,19 +85,19 @@ class Supervisor:
         first_row = last_metrics(self._folder.metrics)
         status, output = run_to_the_end(command, Path(self._spec.project_dir), self._log, watch)
         if status:
-            self._next_orders = 0.0
+            self._next_cancel_check = 0.0
             self._check(can_save, has_stepped)  # a signal may have reached the command before we noticed it
         return status, output
 
     def may_go_on(self) -> bool:
-        """Requeueing a job that is being cancelled would bring it back to life."""
+        """Returns whether the job may be requeued. Requeueing one that is being cancelled would revive it."""
         if self._cancellation() is not None:
             return False
         return self._minutes is None or slurm.own_state() == "RUNNING"
 
-    def _look_out(self) -> None:
-        if self.lookout:
-            self.lookout()
+    def _run_watchdog(self) -> None:
+        if self.watchdog:
+            self.watchdog()
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGUSR2:
@@ -109,11 +111,10 @@ class Supervisor:
             if self._minutes is None or not self.may_go_on():
                 raise Stopped
             self.warned = True  # still running after a SIGTERM: this is the grace time before a preemption
-        if time.monotonic() >= self._next_orders:
-            self._next_orders = time.monotonic() + (_ORDERS_EVERY_S if self._minutes else 0)
+        if time.monotonic() >= self._next_cancel_check:
+            self._next_cancel_check = time.monotonic() + (_CANCEL_CHECK_EVERY_S if self._minutes else 0)
             if (may_save := self._cancellation()) is not None and not self._is_saving:
-                saves = self._spec.scenario != "rl" or self._spec.rl.save_interval != 0
-                self._is_saving = can_save and saves and has_stepped()
+                self._is_saving = can_save and self._spec.setting("save-interval") != 0 and has_stepped()
             if may_save is not None and not (may_save and self._is_saving):
                 raise Stopped
             self.warned = self.warned or self._is_saving

@@ -1,4 +1,4 @@
-"""Whether an attempt may claim its run folder, and whether an earlier one is still at work there."""
+"""Decides whether an attempt may claim its run folder, and whether an earlier one still writes there."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ ASK_EVERY_S = 10.0
 
 
 def is_entitled(batch: BatchFolder, job_id: str) -> bool:
-    """Either the cancellation or the ledger is enough to stop a job that has been queued again."""
+    """Returns whether this batch may still run the job. A cancellation, or a newer batch in the ledger, forbids it."""
     attempt = read_attempt(batch.store.run(job_id).root)
     if job_id in batch.cancelled() or (attempt.get("batch") == batch.name and "failure" in attempt):
         return False
@@ -29,7 +29,7 @@ def is_entitled(batch: BatchFolder, job_id: str) -> bool:
 
 
 class Takeover:
-    """A supervisor without a claim, which is what release 0.1 has, is known only by its attempt.json."""
+    """Watches for rival attempts. A job queued by release 0.1 takes no claim, so only its attempt.json shows it."""
 
     def __init__(self, folder: RunFolder, lease: Lease) -> None:
         self._folder, self._lease = folder, lease
@@ -42,12 +42,15 @@ class Takeover:
         return not self._lease.has_live_predecessor()
 
     def is_lost(self, has_begun: bool) -> bool:
-        """`has_begun` says that this attempt has written its attempt.json."""
+        """Returns whether another attempt has taken over. `has_begun` says that this one has written attempt.json."""
         attempt = read_attempt(self._folder.root) if has_begun else {}
         return not self._lease.is_held() or (bool(attempt) and "claim" not in attempt)
 
     def _may_live(self, attempt: Record) -> bool:
-        """It cannot stop itself, so it is cancelled until Slurm lists it as ended, or it has long written nothing."""
+        """Cancels an attempt that has no claim.
+
+        It counts as alive until Slurm lists it as ended, or it is long silent.
+        """
         alive = is_alive(attempt["process"])
         if alive is False:
             return False

@@ -1,4 +1,4 @@
-"""What submitit calls on the node, from a copy of the code that queued the job."""
+"""Holds the functions that submitit calls on a node, from a copy of the code that queued the job."""
 
 from __future__ import annotations
 

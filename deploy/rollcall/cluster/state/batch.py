@@ -1,4 +1,4 @@
-"""A batch: jobs with equal resources that are handed over together, as one Slurm array or one local queue."""
+"""A batch is a set of jobs with equal resources that are queued together, as one Slurm array or one local queue."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Gate:
 
 @dataclass(frozen=True)
 class Batch:
-    """All that its jobs need when they start, whatever has happened to the project since."""
+    """Holds all that its jobs need when they start, whatever has happened to the project since."""
 
     runner: Runner
     minutes: int

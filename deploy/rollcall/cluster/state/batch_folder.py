@@ -1,4 +1,4 @@
-"""A batch's files. Damage to one of them never stops a command, and never lets a job run twice."""
+"""Reads and writes a batch's files. Damage to one of them never stops a command, and never lets a job run twice."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ _RESUBMIT = "`rollcall submit --rerun-failed` queues its jobs from the configs, 
 
 
 class BatchFolder:
-    """The receipt settles whether the batch counts.
+    """Gives access to one batch's files. Its receipt settles whether the batch is valid.
 
     The submitter writes it once sbatch has answered, and so does each job as it starts; whoever finds the submitter
-    dead writes one that voids the batch. Only the first is kept.
+    dead writes one that voids the batch. Only the first receipt is kept.
     """
 
     def __init__(self, path: Path) -> None:
@@ -42,7 +42,7 @@ class BatchFolder:
         replace_record(self.record, fields | {"after": batch.after and vars(batch.after), "cluster": cluster})
 
     def read(self) -> Batch:
-        """Another release may have written it, with fields that this one lacks, or without some that it has."""
+        """Reads the batch. Another release may have written it, with more or fewer fields than this one has."""
         try:
             fields = read_record(self.record, {"specs": list, "snapshot": str, "project": str, "minutes": int})
             if fields is None:
@@ -58,29 +58,29 @@ class BatchFolder:
 
     @functools.cached_property
     def masker(self) -> Masker:
-        """For what no supervisor has masked: Slurm's own logs, and those of release 0.1."""
+        """Masks secrets in the logs that no supervisor has masked: Slurm's own, and those of release 0.1."""
         try:
             return Masker(os.environ, self.read().runner.env)
         except UserError:
             return Masker(os.environ)
 
     def receipt(self) -> Record | None:
-        """A damaged one counts: a job that has been queued anew since is stopped by the ledger."""
+        """Reads the receipt. A damaged one is valid, since the ledger stops any job that was queued anew."""
         try:
             return read_record(self.path / "receipt.json", {"void": bool})
         except Damaged:
             return {"void": False}
 
     def confirm(self, slurm_id: str | None) -> bool:
-        """Whether the batch counts."""
+        """Marks the batch as valid unless it is void already. Returns whether it is valid."""
         return self._settle({"void": False, "slurm_id": slurm_id, "host": host_name()})["void"] is False
 
     def void(self) -> bool:
-        """Whether the batch does not count."""
+        """Marks the batch as void unless it is confirmed already. Returns whether it is void."""
         return self._settle({"void": True})["void"] is True
 
     def verdict(self) -> Record | None:
-        """Of the gate that the batch waits for."""
+        """Returns the verdict of the gate that the batch waits for, once there is one."""
         if "verdict.json" not in names_in(self.path):
             return None
         try:
@@ -89,23 +89,23 @@ class BatchFolder:
             return {"verdict": "inconclusive", "reason": str(error)}
 
     def record_verdict(self, verdict: Record) -> Record:
-        """Only the first is kept, and that one is returned."""
+        """Records a verdict unless there is one already. Returns the one that is kept."""
         create_record(self.path / "verdict.json", verdict)
         return self.verdict() or verdict
 
     def may_start(self) -> bool:
-        """For a batch with `after`."""
+        """Returns whether the gate that the batch waits for has passed or was skipped."""
         return (self.verdict() or {}).get("verdict") in ("pass", "skipped")
 
     def cancel(self, job_ids: list[str], save: bool = False) -> None:
-        """The jobs of every release read this before they start or requeue themselves."""
+        """Records a cancellation, which the jobs of every release read before they start or requeue themselves."""
         self.path.mkdir(parents=True, exist_ok=True)
         number = 0
         while not create_record(self.path / f"cancel-{number}.json", {"jobs": job_ids, "save": save}):
             number += 1
 
     def cancelled(self) -> dict[str, bool]:
-        """The cancelled jobs, and whether each may save first."""
+        """Returns the cancelled jobs' ids, and for each whether it may save first."""
         with contextlib.suppress(OSError):  # opening a folder makes NFS forget which names it lacked
             os.close(os.open(self.path, os.O_RDONLY))
         found: dict[str, bool] = {}
@@ -118,7 +118,7 @@ class BatchFolder:
         return found
 
     def executor_log(self, index: int) -> Path:
-        """Holds what Slurm or the local queue said about a job, and a crash before the job's own log began."""
+        """Returns the path of the scheduler's log, which also shows a crash before the job's own log began."""
         return self.path / f"{index}.log"
 
     def _settle(self, receipt: Record) -> Record:

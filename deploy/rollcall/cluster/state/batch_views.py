@@ -1,4 +1,4 @@
-"""What the receipts, this machine's processes and Slurm say of batches, before any run folder is read."""
+"""Collects what the receipts, this machine's processes and Slurm say of batches, before any run folder is read."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class BatchView:
 
     @functools.cached_property
     def blockage(self) -> Failure | None:
-        """Why the gate has stopped the batch. Ask only once its jobs have left the queue."""
+        """Returns why the gate has stopped the batch, if it has. Ask only once the batch's jobs have left the queue."""
         folder, name = self.claim.folder, self.claim.after
         if not name or folder.may_start():
             return None
@@ -53,7 +53,7 @@ class BatchView:
 
 
 def look_at(ledger: Ledger, wanted: dict[Claim, list[int]]) -> dict[Claim, BatchView]:
-    """`wanted` has the indices of the jobs in question."""
+    """Returns a view of each batch. `wanted` has the array indices of the jobs in question."""
     unproven = any(claim.executor == "local" or claim.folder.receipt() is None for claim in wanted)
     in_use = _batches_in_use() if unproven else set()
     views = {claim: BatchView(claim, in_use) for claim in wanted}

@@ -1,4 +1,4 @@
-"""What a ledger entry says of jobs and batches, and how that is found again when the entry is damaged or gone."""
+"""Reads the jobs and batches of a ledger entry, and recovers them when the entry is damaged or gone."""
 
 from __future__ import annotations
 
@@ -9,14 +9,13 @@ from rollcall.cluster.host.processes import Process
 from rollcall.cluster.host.records import Damaged, Record, has_shape, read_record
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.store import Store
-from rollcall.spec import JobSpec
 
 ENTRY_SHAPE = {"created": int | float, "uid": int, "submitter": dict, "sweep": list, "jobs": list, "batches": list}
 _NOBODY: Process = {"host": "", "pid": 0, "birth": None}
 
 
 class JobInfo(NamedTuple):
-    """A row of an entry. Jobs of release 0.1 may still read the ledger, and they refuse a longer row."""
+    """Describes a job in a ledger entry. Pending jobs of release 0.1 read the ledger, and refuse a longer row."""
 
     id: str
     key: str
@@ -27,7 +26,7 @@ class JobInfo(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Claim:
-    """A batch, as the ledger knows it."""
+    """Describes a batch in a ledger entry."""
 
     folder: BatchFolder
     executor: str
@@ -39,11 +38,6 @@ class Claim:
     gate_skipped_by: str | None
     cluster: str | None = None  # Slurm's ClusterName
     user: str | None = None
-
-
-def steps_of(spec: JobSpec) -> int | None:
-    """Returns the number of training steps, or None for a benchmark."""
-    return spec.rl.steps if spec.scenario == "rl" else None
 
 
 def contents(store: Store, entry: Record) -> tuple[list[JobInfo], list[Claim]]:
@@ -59,9 +53,9 @@ def contents(store: Store, entry: Record) -> tuple[list[JobInfo], list[Claim]]:
 
 
 def recovered(folder: BatchFolder) -> tuple[list[JobInfo], Claim]:
-    """From the batch's own record, which lacks only the jobs' labels."""
+    """Rebuilds a batch's part of the ledger from the batch's own record, which lacks only the jobs' labels."""
     batch, status = folder.read(), folder.record.stat()
-    jobs = [JobInfo(spec.id, spec.key, spec.name, steps_of(spec), spec.id) for spec in batch.specs]
+    jobs = [JobInfo(spec.id, spec.key, spec.name, spec.setting("steps"), spec.id) for spec in batch.specs]
     after, skipped_by = (batch.after.name, batch.after.skipped_by) if batch.after else (None, None)
     cluster = (read_record(folder.record) or {}).get("cluster")
     ids, executor = [job.id for job in jobs], batch.runner.executor
@@ -69,7 +63,7 @@ def recovered(folder: BatchFolder) -> tuple[list[JobInfo], Claim]:
 
 
 def newest(job_id: str, *claims: Claim) -> Claim:
-    """For claims whose order the ledger has lost. Whoever queues a job again cancels it in the batch before."""
+    """Picks a job's latest claim when the ledger has lost their order. Requeueing cancels a job in its old batch."""
 
     def rank(claim: Claim) -> tuple[bool, float]:
         is_void = (claim.folder.receipt() or {}).get("void")

@@ -1,4 +1,4 @@
-"""Sorts a failure into a kind, with the log lines that show it and what to change."""
+"""Classifies a failure, and gives the log lines that show it and what to change."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def failure(kind: FailureKind, message: str, log: str = "") -> Failure:
 
 
 def classify(message: str, log: str, otherwise: FailureKind) -> Failure:
-    """`log` is for a job that could not say why it ended: its last lines are then the evidence."""
+    """Finds a failure's class in its message or log. If no known sign is there, the class is `otherwise`."""
     lines = _lines(log)
     for kind, sign in _SIGNS.items():
         shown = [line for line in lines if re.search(sign, line)]

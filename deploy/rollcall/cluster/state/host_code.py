@@ -1,4 +1,4 @@
-"""The copy of today's `rollcall` that supervises a batch's jobs, whichever release their runner comes from.
+"""Copies today's `rollcall` to supervise a batch's jobs, whichever release their runner comes from.
 
 It is a copy so that an upgrade cannot change it under a job that is pending.
 """
@@ -17,7 +17,7 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 
 
 def host_code(store: Store) -> Path:
-    """The folder for PYTHONPATH. It is named by its content and its user, since another may not be able to read it."""
+    """Returns the copy's folder. Its name hashes the content and the user, since another user may not read it."""
     return store.batches.with_name("hosts") / _package()[0]
 
 

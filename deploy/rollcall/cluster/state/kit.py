@@ -1,4 +1,4 @@
-"""Where Rollcall's own code, launchers and overlay lock are: in a wheel, a source tree or a snapshot."""
+"""Finds Rollcall's own code, launchers and overlay lock, in a wheel, a source tree or a snapshot."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def packages() -> dict[str, Path]:
 
 
 def kit_file(project: Path, name: str) -> Path:
-    """The project's own copy, or else the one that came with Rollcall."""
+    """Returns the project's own copy of a file, or else the one that came with Rollcall."""
     for root in (project, kit_dir()):
         if (root / name).is_file():
             return root / name

@@ -1,4 +1,4 @@
-"""An attempt's claim on its run folder: taking it, showing that its holder lives, and giving it back.
+"""Takes, renews and releases an attempt's claim on its run folder.
 
 Beside the claim `N` lie `N.TOKEN`, which its holder keeps touching, and in the end `N.over`.
 """
@@ -29,7 +29,7 @@ class Lease:
 
     @classmethod
     def take(cls, folder: RunFolder, is_entitled: Callable[[], bool]) -> Lease | None:
-        """The number is chosen before the question, so one whose answer has gone stale loses it, and asks again."""
+        """Takes the next claim. It picks the number before it asks `is_entitled`, so a stale answer loses the race."""
         while True:
             number = max(claim_numbers(folder), default=0) + 1
             if not is_entitled():
@@ -49,13 +49,13 @@ class Lease:
 
         threading.Thread(target=beat, daemon=True).start()
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         self._over.set()
         with suppress(OSError):  # on a full disk, silence ends it
             (self._claims / f"{self.number}.over").touch()
 
     def now(self) -> float:
-        """By the file server's clock, which also dates the others' files."""
+        """Returns the time by the file server's clock, which also dates the other attempts' files."""
         os.utime(self._claims / self.name)
         return (self._claims / self.name).stat().st_mtime
 
@@ -65,7 +65,7 @@ class Lease:
 
 
 def is_live(folder: RunFolder, number: int, now: float | None = None) -> bool:
-    """Whether the claim's holder may still be at work."""
+    """Returns whether the claim's holder may still be running."""
     claims = claims_folder(folder)
     names = [name for name in names_in(claims) if name.partition(".")[0] == str(number)]
     if f"{number}.over" in names:

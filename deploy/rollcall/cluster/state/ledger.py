@@ -1,4 +1,4 @@
-"""The ledger: one numbered file for each submission, never changed.
+"""The ledger has one numbered file for each submission, which never changes.
 
 A submitter decides from the entries that it has read, and then claims the next number. If another took that number
 first, it reads on and decides again. So two shells never claim the same job, and no lock can be left behind.
@@ -54,7 +54,7 @@ class Ledger:
         return self.store.ledger / f"{number:08}.json"
 
     def append(self, jobs: list[JobInfo], batches: list[tuple[BatchFolder, Batch]], cluster: str | None) -> bool:
-        """False if the ledger has grown since it was read; nothing is then claimed.
+        """Adds an entry. Returns False, and claims nothing, if the ledger has grown since it was read.
 
         Pending jobs of release 0.1 read the entry too, so only keys at its top may be added.
         """
@@ -79,7 +79,10 @@ class Ledger:
         return True
 
     def select(self, targets: list[str]) -> list[str]:
-        """The jobs that sweep names, beginnings of job ids or globs on keys mean. By default, the last sweep's."""
+        """Returns the ids that sweep names, prefixes of job ids or globs on keys match.
+
+        The default is the last sweep.
+        """
         return list(dict.fromkeys(job for target in targets or [self.last_sweep] for job in self._matches(target)))
 
     def _matches(self, target: str) -> list[str]:
@@ -119,7 +122,7 @@ class Ledger:
             self.claims.update((job_id, (claim, index)) for index, job_id in enumerate(claim.jobs))
 
     def _recover(self, folders: list[BatchFolder]) -> None:
-        """From the batches that have lost their entry, so that their jobs are not taken for new ones."""
+        """Restores the batches that have lost their entry, so that their jobs are not taken for new ones."""
         found = []
         for folder in sorted(folders, key=lambda folder: folder.name):
             self._batches.add(folder.name)

@@ -1,4 +1,4 @@
-"""Where a job's model is, as the host sees it."""
+"""Finds a job's model on the host."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def model_folder(spec: JobSpec) -> Path | None:
 
 
 def weight_bytes(spec: JobSpec) -> int:
-    """The size of the model's files, in its folder or in the Hub's cache."""
+    """Returns the size of the model's weights, in its folder or in the Hub's cache."""
     own = model_folder(spec)
     folders = [own] if own else HubRepo("model", spec.model).cache_folder.glob("snapshots/*")
     sizes = (sum(file.stat().st_size for file in each.glob("*.safetensors") if file.exists()) for each in folders)

@@ -1,4 +1,4 @@
-"""What a run folder says of its job: the supervisor's attempt.json, and whether result.json can be believed."""
+"""Reads a run folder's attempt.json, which the supervisor writes, and verifies its result.json."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _BEGUN = {"log_start": int, "stage": str | None, "stalls": int, "furthest_step":
 
 
 def read_attempt(run: Path | str) -> Record:
-    """Empty if it is missing or damaged: the queue and the result then tell what has become of the job."""
+    """Reads attempt.json. If it is missing or damaged this is empty, and the queue and the result give the state."""
     try:
         attempt = read_record(f"{run}/{ATTEMPT_FILE}", {"batch": str, "state": str})
     except UserError:
@@ -25,7 +25,7 @@ def read_attempt(run: Path | str) -> Record:
 
 
 def read_result(run: Path | str, attempt: Record) -> JobResult | None:
-    """Raises Damaged. An attempt that has ended knows its result's hash, so one changed digit shows too."""
+    """Reads result.json, or raises Damaged. An ended attempt has the result's hash, so any change is detected."""
     path = f"{run}/result.json"
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
@@ -51,7 +51,7 @@ def has_succeeded(folder: RunFolder, attempt: Record) -> bool:
 
 
 def clear_outcome(folder: RunFolder, keep_model: bool) -> Path | None:
-    """For a job that runs again. The runner would replace its trained model, so that is moved to the path returned."""
+    """Removes a job's result before it runs again. `keep_model` moves its export aside, to the path returned."""
     kept = None
     if keep_model and folder.export.exists():
         names = (folder.export.with_name(f"{folder.export.name}-earlier-{number}") for number in itertools.count(1))

@@ -1,4 +1,4 @@
-"""Which of the ledger's jobs are outdated."""
+"""Finds which of the ledger's jobs are outdated."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from rollcall.wording import printable
 
 
 def with_outdated(ledger: Ledger, states: list[JobState]) -> list[JobState]:
-    """Successes that no longer stand become `outdated`. Inputs are held against the project of the command."""
+    """Marks as `outdated` the succeeded jobs that a corrected fault, or a change in the store's project, touches."""
     specs, store = StoredSpecs(ledger), ledger.store
     present = Present(store.project) if store.project else None
 

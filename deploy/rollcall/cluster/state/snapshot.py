@@ -1,4 +1,4 @@
-"""A copy of all that a job runs, taken at submission and named by its content, so later edits cannot reach it."""
+"""A snapshot copies all that a job runs at submission. It is named by its content, so later edits cannot reach it."""
 
 from __future__ import annotations
 
@@ -35,7 +35,9 @@ class SnapshotFolder:
 
 
 class Snapshot:
-    """`inputs` are the data and reward files. The rest of the project is linked, for a reward that reads from it.
+    """Copies the code, and the data and reward files in `inputs`.
+
+    It links the rest of the project, for rewards to read.
 
     Only those who can read every input can enter it.
     """
@@ -66,11 +68,14 @@ class Snapshot:
         own = [path for path in own if path in self._places or not _is_shipped(path, project)]
         self._readers = {source: readers_of([source], beside=store.root) for source in own}
         self._admitted = narrowest(self._readers.values())
-        name = _sha256_of_text(json.dumps([content, _circle(self._admitted)]))[:16]
+        name = _sha256_of_text(json.dumps([content, _readers_name(self._admitted)]))[:16]
         self.folder = SnapshotFolder(store.snapshots / name)
 
     def rebase(self, spec: JobSpec) -> JobSpec:
-        """The spec with its paths pointing into the snapshot. A model is too large to copy, and stays where it is."""
+        """Returns the spec with its paths pointing into the snapshot.
+
+        A model is too large to copy, and stays in place.
+        """
         settings = with_data_sources(spec.settings, lambda _, data: data | {"path": self._copy_of(data["path"])})
         if template := template_file(settings):
             settings = settings | {"chat-template": self._copy_of(template)}
@@ -103,9 +108,9 @@ class Snapshot:
         return self._data_paths[path]
 
     def _stored(self, source: Path, digest: str) -> Path:
-        """Snapshots share equal files, so a large data file is kept once."""
+        """Stores a file by its hash. Snapshots share equal files, so a large data file is kept once."""
         readers = self._readers.get(source, EVERYONE)
-        stored = self._store.files / _circle(readers) / digest
+        stored = self._store.files / _readers_name(readers) / digest
         if not stored.exists():
             make_folder(stored.parent, readers)
             with staged(stored) as partial:
@@ -138,8 +143,8 @@ def _is_shipped(path: Path, project: Path) -> bool:
     return path.is_relative_to(kit_dir()) and not path.is_relative_to(project)
 
 
-def _circle(readers: Readers) -> str:
-    """Keeps apart the copies that different people may read."""
+def _readers_name(readers: Readers) -> str:
+    """Names a set of readers, so that copies with different permissions are kept apart."""
     return {EVERYONE: "", OWNER: f"user-{os.getuid()}"}.get(str(readers), f"group-{readers}")
 
 

@@ -1,4 +1,4 @@
-"""What has become of jobs, from the scheduler and their run folders.
+"""Derives each job's state from the scheduler and its run folder.
 
 The order of the reads matters. Receipts come before the queue, and the queue before the last look at a run folder,
 so a job that is handed over or that finishes meanwhile is never taken for lost.
@@ -84,7 +84,7 @@ def job_states(ledger: Ledger, jobs: list[JobInfo]) -> list[JobState]:
 
 
 def _private(ledger: Ledger, jobs: list[JobInfo], started: set[str]) -> set[str]:
-    """Another user's jobs whose folders this one may not read. Nothing is known of them, so none is queued again."""
+    """Finds other users' jobs whose folders this user cannot read. Their state is unknown, so none is queued again."""
     found, uid = set(), os.getuid()
     for job in jobs:
         claim = ledger.claims.get(job.id, (None, 0))[0]
@@ -127,7 +127,7 @@ def _listed(store: Store, job: JobInfo, view: BatchView, queued: slurm.Queued, s
 
 
 def _unlisted(store: Store, job: JobInfo, view: BatchView) -> JobState | None:
-    """What Slurm says is a hint: a job that shows signs of life is running."""
+    """Returns the state of a live job that Slurm does not list. A job that shows signs of life is running."""
     if view.submitting:
         return JobState(job, "pending", reason="being submitted")
     attempt, is_local = _attempt(store, job, view.claim), view.holds_local_jobs()
@@ -170,13 +170,13 @@ def _ended_state(store: Store, job: JobInfo, view: BatchView, index: int, queued
 
 
 def _attempt(store: Store, job: JobInfo, claim: Claim) -> Record:
-    """What the job last said of itself in this batch."""
+    """Returns the job's attempt.json if this batch wrote it, and otherwise an empty record."""
     attempt = read_attempt(f"{store.root}/{job.id}")
     return attempt if attempt.get("batch") == claim.folder.name else {}
 
 
 def _has_ended_unrecorded(store: Store, job: JobInfo) -> bool:
-    """attempt.json may be damaged, or an older attempt that was frozen as it wrote may have replaced it."""
+    """Detects a result that attempt.json omits, because that is damaged or a frozen older attempt replaced it."""
     folder = store.run(job.id)
     return folder.result.exists() and (not (attempt := read_attempt(folder.root)) or has_succeeded(folder, attempt))
 
@@ -198,7 +198,10 @@ def _settled(store: Store, job: JobInfo, attempt: Record) -> JobState | None:
 
 
 def _by_result(store: Store, job: JobInfo, view: BatchView | None) -> JobState | None:
-    """For a job whose attempt.json does not say how it ended. Beside a whole one, a failure may be an earlier one."""
+    """Derives the state from result.json.
+
+    A failure counts only without attempt.json, since it may be an earlier one's.
+    """
     root = store.run(job.id).root
     attempt = read_attempt(root)
     try:

@@ -1,4 +1,4 @@
-"""The runs folder: a folder for each job, and Rollcall's own state beside them."""
+"""Lays out the runs folder, which has a folder for each job and Rollcall's own state beside them."""
 
 from __future__ import annotations
 

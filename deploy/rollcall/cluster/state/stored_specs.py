@@ -1,4 +1,4 @@
-"""The specs of jobs that were submitted earlier."""
+"""Reads the specs of jobs that were submitted earlier."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ class StoredSpecs:
         self._of_batch = functools.cache(self._read_batch)
 
     def get(self, job_id: str) -> JobSpec | None:
-        """From its batch, which is one file for many jobs, or else its run folder. None where both are damaged."""
+        """Reads a spec from its batch, one file for many jobs, or else its run folder.
+
+        Returns None if both are damaged.
+        """
         claim, _ = self._ledger.claims.get(job_id, (None, 0))
         if claim and (spec := self._of_batch(claim).get(job_id)):
             return spec

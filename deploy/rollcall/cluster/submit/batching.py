@@ -21,7 +21,6 @@ from rollcall.cluster.images.container import (
 )
 from rollcall.cluster.state import kit
 from rollcall.cluster.state.batch import Batch
-from rollcall.cluster.state.entries import steps_of
 from rollcall.cluster.state.ledger import JobInfo
 from rollcall.cluster.state.snapshot import Snapshot
 from rollcall.cluster.state.store import Store
@@ -42,7 +41,7 @@ from rollcall.wording import one_line
 
 
 def job_infos(store: Store, project: Path, jobs: list[Job]) -> list[JobInfo]:
-    """All who share the runs folder read the ledger, so of a private config's sentences it gets only a hash."""
+    """Returns the jobs' ledger rows. Others can read the ledger, so a private config's free text becomes a hash."""
     is_private = functools.cache(lambda config: is_narrower_than_usual(readers_of([project / config], store.root)))
 
     def label(job: Job) -> str:
@@ -56,7 +55,7 @@ def job_infos(store: Store, project: Path, jobs: list[Job]) -> list[JobInfo]:
             job.id,
             job.spec.key,
             one_line(f"{job.spec.name} {label(job)}"),
-            steps_of(job.spec),
+            job.spec.setting("steps"),
             job.identity.work,
         )
         for job in jobs
@@ -64,7 +63,7 @@ def job_infos(store: Store, project: Path, jobs: list[Job]) -> list[JobInfo]:
 
 
 def refusals(jobs: list[Job], dry_run: bool, offline: bool) -> list[str]:
-    """What the runner would refuse. It is asked in a process of its own, since no import may cross to it.
+    """Returns the errors of the runner's preflight, which runs as a subprocess since this package cannot import it.
 
     A dry run may be made on a laptop, so what is installed here is not held against it.
     """
@@ -87,7 +86,7 @@ def refusals(jobs: list[Job], dry_run: bool, offline: bool) -> list[str]:
 
 
 def batches_of(store: Store, project: Path, jobs: list[Job], site: Site, gates: Gates) -> tuple[list[Batch], Snapshot]:
-    """One batch for each runner and size of job, and for each scenario near a gate. Nothing is written yet."""
+    """Groups the jobs by runner and size, and by scenario in an entry with gates. Nothing is written yet."""
     if match := re.search(r"[%:\\\x00-\x1f\x7f]", str(store.root)):
         raise UserError(
             f"The runs folder {str(store.root)!r} holds {match[0]!r}, which Slurm, submitit or PYTHONPATH would "
@@ -124,7 +123,7 @@ def _copied(job: Job) -> tuple[str, ...]:
 
 
 def _with_readers(store: Store, project: Path, jobs: list[Job]) -> list[Job]:
-    """A job's files quote its config and runner, its data and its reward, and its checkpoints are its model."""
+    """Records who may read each job's folder: those who can read its config, runners, data, reward and model."""
 
     @functools.cache
     def readers(name: str) -> Readers:

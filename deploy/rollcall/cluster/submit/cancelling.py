@@ -1,4 +1,4 @@
-"""Stops jobs. The batch's record does it, on any cluster; scancel only frees a job's place sooner."""
+"""Stops jobs. A record in the batch's folder does that on any cluster; scancel only frees a job's place sooner."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ SAVING_S = 600
 def cancel(
     ledger: Ledger, jobs: list[JobInfo], now: bool = False, on_saving: Callable[[int], None] = lambda count: None
 ) -> list[JobState]:
-    """The states of the jobs that were active. Unless `now`, they may save first, and are given time to."""
+    """Stops the active jobs, and returns their states. Unless `now`, it waits while they save."""
     states = [state for state in job_states(ledger, jobs) if state.active or state.in_slurm]
     for claim, its in _by_claim(ledger, states).items():
         claim.folder.cancel([state.job.id for state in its], save=not now)  # first, so that none requeues itself
@@ -33,7 +33,7 @@ def cancel(
 
 
 def displace(ledger: Ledger, states: list[JobState]) -> None:
-    """Call it before these jobs are queued again: Slurm may have been wrong to leave them out of its answer."""
+    """Cancels jobs in their old batches before they are queued again, in case Slurm wrongly left them out."""
     states = [state for state in states if state.job.id in ledger.claims]
     for claim, its in _by_claim(ledger, states).items():
         cancelled = claim.folder.cancelled()

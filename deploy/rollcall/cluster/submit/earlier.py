@@ -7,7 +7,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from rollcall.cluster.host.records import names_in
-from rollcall.cluster.state.entries import steps_of
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.states import JobState, job_states
 from rollcall.cluster.state.stored_specs import StoredSpecs
@@ -23,14 +22,14 @@ class Earlier:
 
     @property
     def is_stopped(self) -> bool:
-        """It waits, with a checkpoint, for a `retry`."""
+        """Returns whether the job has ended unfinished, so that `retry` would resume it."""
         return not self.state.active and self.state.state != "succeeded"
 
 
 def earlier_work(
     ledger: Ledger, jobs: list[Job], comparer: Comparer, current: Collection[str]
 ) -> dict[str, list[Earlier]]:
-    """By the id of the job that would repeat it, the best stand-in first. `current` jobs stand in for no other."""
+    """Maps each job's id to the work that it would repeat, best match first. No `current` job is a match."""
     by_work: dict[str, list[Job]] = defaultdict(list)
     for job in jobs:
         by_work[job.identity.work].append(job)
@@ -44,7 +43,7 @@ def earlier_work(
             continue
         for job in (job for work in works_of(spec) for job in by_work.get(work, ())):
             if changes := comparer.changes(spec, store.run(old), job.identity):
-                unlisted = JobInfo(old, spec.key, spec.name, steps_of(spec), Identity.of(spec).work)
+                unlisted = JobInfo(old, spec.key, spec.name, spec.setting("steps"), Identity.of(spec).work)
                 pairs.append((job.id, ledger.jobs.get(old, unlisted), changes))
     infos = list({info.id: info for _, info, _ in pairs}.values())
     states = {state.job.id: state for state in job_states(ledger, infos)} if infos else {}
@@ -53,8 +52,8 @@ def earlier_work(
         earlier = Earlier(states[info.id], changes)
         if not earlier.is_stopped or any(store.run(info.id).checkpoints.glob("step-*")):
             found[job_id].append(earlier)
-    return {job_id: sorted(its, key=_unfitness) for job_id, its in found.items()}
+    return {job_id: sorted(its, key=_rank) for job_id, its in found.items()}
 
 
-def _unfitness(earlier: Earlier) -> tuple[bool, ...]:
+def _rank(earlier: Earlier) -> tuple[bool, ...]:
     return earlier.changes.outdating, earlier.is_stopped, bool(earlier.changes.code), earlier.state.active

@@ -1,4 +1,4 @@
-"""Which jobs ask Slurm to keep other users off their nodes."""
+"""Decides which jobs ask Slurm to keep other users off their nodes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from rollcall.spec import JobSpec
 
 
 def why_exclusive(spec: JobSpec, runner: Runner) -> str | None:
-    """None too where the runner's `sbatch` says who may share a node."""
+    """Returns why the job needs its nodes to itself. It is None if the runner's `sbatch` settles the sharing."""
     if runner.executor != "slurm" or "exclusive" in runner.sbatch or runner.sbatch.get("oversubscribe"):
         return None
     if "identity" not in spec.provenance and (servers := tcp_servers(spec)):  # release 0.1 stored it

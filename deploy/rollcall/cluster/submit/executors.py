@@ -49,7 +49,7 @@ def start_detached(folder: BatchFolder, module: str) -> None:
 
 
 def queue_jobs(folder: BatchFolder, batch: Batch, importer: str | None, judge: str | None) -> str:
-    """The Slurm id. The job `importer` must end first, and `judge` must succeed."""
+    """Queues the batch, and returns its Slurm id. It waits for `importer` to end, and for `judge` to succeed."""
     options = _job_options(folder, batch)
     conditions = [options.get("dependency"), importer and f"afterany:{importer}", judge and f"afterok:{judge}"]
     if any(conditions):
@@ -148,5 +148,5 @@ def _submitting_environment(options: dict[str, Any]) -> Iterator[None]:
 
 
 def _inherited_python_path() -> list[str]:
-    """Absolute, since jobs start in another folder."""
+    """Returns PYTHONPATH as absolute paths, since jobs start in another folder."""
     return [str(Path(part).absolute()) for part in os.environ.get("PYTHONPATH", "").split(os.pathsep) if part]

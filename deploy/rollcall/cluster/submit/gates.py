@@ -13,7 +13,7 @@ from rollcall.sweep.select import Selection, select
 
 
 class Gates:
-    """The gates that the selected jobs belong to or wait for. Each covers its whole scenario, whatever is selected."""
+    """Holds the gates that the selected jobs belong to or wait for. Each covers its whole scenario, selected or not."""
 
     def __init__(
         self, project: Project, selection: Selection, resolved: Resolved, jobs: list[Job], skipped_by: str | None
@@ -37,7 +37,7 @@ class Gates:
         return self._gates[job.spec.key, job.after] if job.after else None
 
     def scenario_of(self, job: Job) -> tuple[str, str] | None:
-        """Only in an entry that has gates, whose scenarios must not share an array."""
+        """Returns the job's scenario if its entry has gates, since such scenarios must not share an array."""
         return place if (place := _scenario(job)) in self._gates else None
 
 

@@ -40,7 +40,7 @@ def serve(folder: BatchFolder, batch: Batch) -> None:
             _release(slots)
         cancelled = folder.cancelled()
         waiting = [index for index in waiting if batch.specs[index].id not in cancelled]
-        while waiting and (taken := _take_room(folder, batch)):
+        while waiting and (taken := _take_slots(folder, batch)):
             running.append((_start(folder, waiting.pop(0), [name for name in taken if name]), taken))
         time.sleep(0.1)
 
@@ -55,8 +55,8 @@ def _start(folder: BatchFolder, index: int, devices: list[str]) -> submitit.Job[
     return job
 
 
-def _take_room(folder: BatchFolder, batch: Batch) -> Slots | None:
-    """The locks of a job's GPUs by device, and under "" that of its place among the runner's jobs.
+def _take_slots(folder: BatchFolder, batch: Batch) -> Slots | None:
+    """Locks a job's GPUs, and a slot among the runner's jobs under the key "". Returns None if any is not free.
 
     GPUs are shared out among all of this user's projects. The locks are on a local disk, where flock can be trusted.
     """

@@ -1,4 +1,4 @@
-"""A stored batch, with its paths following a runs folder or a project that has moved."""
+"""Rewrites a stored batch's paths after its runs folder or its project has moved."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Moves = Mapping[str, str]  # old folder → new folder
 
 
 def relocated(batch: Batch, store: Store, project: Path) -> Batch:
-    """`project` is where the command runs. It counts if the old one is gone, or was copied with its runs folder."""
+    """Returns the batch with today's paths. `project` replaces its own if that is gone, or was copied with the runs."""
     old_runs, old_project = Path(batch.snapshot).parents[2], Path(batch.project)
     snapshot = store.snapshots / Path(batch.snapshot).name
     if not snapshot.is_dir():
@@ -49,21 +49,21 @@ def _moved(value: Any, moves: Moves) -> Any:
 
 
 def _relinked(snapshot: Path, moves: Moves) -> Path:
-    """A snapshot links to the part of the project that it has not copied. Its twin shares its files."""
-    twin = snapshot.with_name(hashlib.sha256(repr([snapshot.name, moves]).encode()).hexdigest()[:16])
-    if twin.exists():
-        return twin
+    """Copies a snapshot with its links to the project updated. The copy shares the original's files."""
+    copy = snapshot.with_name(hashlib.sha256(repr([snapshot.name, moves]).encode()).hexdigest()[:16])
+    if copy.exists():
+        return copy
     try:
-        with staged(twin) as partial:
+        with staged(copy) as partial:
             shutil.copytree(snapshot, partial, symlinks=True, copy_function=_link_or_copy)
             for link in [path for path in partial.rglob("*") if path.is_symlink()]:
                 target = _moved(str(link.readlink()), moves)
                 link.unlink()
                 link.symlink_to(target)
     except OSError:
-        if not twin.exists():  # otherwise another shell has just made it
+        if not copy.exists():  # otherwise another shell has just made it
             raise
-    return twin
+    return copy
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -1,4 +1,4 @@
-"""What a job asks Slurm for, and the refusals that would otherwise come after hours in the queue."""
+"""Computes what a job asks Slurm for, and refuses now what would otherwise fail after hours in the queue."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _ALTERNATIVES = {
 
 
 def sbatch_options(runner: Runner, spec: JobSpec, minutes: int, site: Site, host_bytes: float = 0) -> dict[str, Any]:
-    """`host_bytes` is the fit estimate for each node."""
+    """Returns a job's sbatch options. `host_bytes` is the estimate of its host memory on each node."""
     nodes = site.nodes(runner, runner.partition)
     _check_time(runner, spec, minutes, nodes)
     gpus = spec.gpus // spec.nodes
@@ -69,7 +69,7 @@ def import_options(runner: Runner, site: Site) -> dict[str, Any]:
 
 
 def judge_options(batch: Batch) -> dict[str, Any]:
-    """One CPU for some minutes, where the runner's jobs without GPUs go."""
+    """Asks for one CPU for some minutes, in the partition for the runner's jobs without GPUs."""
     elsewhere = batch.runner.import_partition
     kept = _BILLING if elsewhere else _BILLING + _PLACEMENT
     options = {name: value for name, value in batch.sbatch.items() if name in kept}
@@ -79,7 +79,7 @@ def judge_options(batch: Batch) -> dict[str, Any]:
 
 
 def _share_of_node(runner: Runner, gpus: int, nodes: list[slurm.NodeKind]) -> tuple[int, int]:
-    """Of the smallest node, so that the job may start on any. A job without GPUs counts as having one."""
+    """Returns a job's share of the smallest node's CPUs and MiB. A job without GPUs gets the share of one."""
     shares = max(runner.gpus_per_node, 1)
     declared_mib = int((runner.host_memory_gib or 0) * 1024)
     cpus = min(filter(None, [runner.cpus_per_node, *(kind.cpus for kind in nodes)]), default=_CPUS_PER_GPU * shares)

@@ -50,7 +50,7 @@ def retry(
 
 
 def _with_changed_inputs(ledger: Ledger, batches: list[Batch]) -> dict[str, list[str]]:
-    """The jobs that would stop as they start, by the cause."""
+    """Returns the ids of the jobs that would stop as they start, grouped by the cause."""
     found: dict[str, list[str]] = {}
     for spec in (spec for batch in batches for spec in batch.specs):
         try:

@@ -1,4 +1,4 @@
-"""What `doctor` looks at: this machine's Slurm, enroot, filesystems and GPU driver, against the project's runners."""
+"""Checks this machine's Slurm, enroot, filesystems and GPU driver against the project's runners, for `doctor`."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def observe(project: Path, runners: Sequence[Runner]) -> Iterator[Observation]:
 
 
 def proposed_runners() -> dict[str, dict[str, Any]]:
-    """One for each partition, sized by its smallest node with the most GPUs; without Slurm, this machine."""
+    """Proposes a runner for each partition, sized by its smallest node with the most GPUs, or else a local one."""
     try:
         kinds = sorted(slurm.node_kinds(), key=lambda kind: (kind.gpus, -kind.memory_mib))
     except slurm.SlurmError:
@@ -169,7 +169,7 @@ def _has_pyxis() -> bool:
 
 
 def _output(*command: str) -> str:
-    """Empty if the command is missing or fails."""
+    """Returns the command's output, which is empty if the command is missing or fails."""
     try:
         return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60, check=True).stdout
     except (OSError, subprocess.SubprocessError):

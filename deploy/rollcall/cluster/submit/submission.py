@@ -24,7 +24,7 @@ WITHOUT_RESULT: frozenset[State] = frozenset(("unsubmitted", "lost", "cancelled"
 
 
 class Submission:
-    """`candidates` hold every job that might be queued; those whose state is among `wanted` are."""
+    """Picks from `candidates`, which hold every job that might be queued, the jobs whose state is `wanted`."""
 
     def __init__(
         self, ledger: Ledger, jobs: list[JobInfo], candidates: list[Batch], wanted: Collection[State], site: Site
@@ -36,7 +36,7 @@ class Submission:
 
     @property
     def batches(self) -> list[Batch]:
-        """What would be queued now, split at the site's largest array."""
+        """Returns the batches that would be queued now, split at the site's largest array."""
         missing = {state.job.id for state in self._missing}
         return [part for batch in _gates_first(self._candidates) for part in self._split(batch.only(missing))]
 
@@ -77,7 +77,7 @@ class Submission:
                 yield dataclasses.replace(batch, specs=specs[start : start + size])
 
     def _try_to_claim(self) -> list[tuple[BatchFolder, Batch]] | None:
-        """None if things have changed since we looked."""
+        """Claims the missing jobs, or returns None if the ledger or a batch has changed since it was read."""
         ledger = self.ledger
         if orphans := {state.orphan for state in self._missing if state.orphan}:
             for orphan in orphans:  # a dead submitter's batch must not start once its jobs are claimed anew
@@ -106,7 +106,7 @@ def new_folder(ledger: Ledger) -> BatchFolder:
 
 
 def _gates_first(batches: list[Batch]) -> list[Batch]:
-    """Each after those that it waits for, since it needs their Slurm ids."""
+    """Sorts each batch after those that it waits for, since it needs their Slurm ids."""
     gates = {spec.id: batch.after for batch in batches if batch.after for spec in batch.specs}
 
     def depth(gate: Gate | None) -> int:
@@ -116,7 +116,7 @@ def _gates_first(batches: list[Batch]) -> list[Batch]:
 
 
 def withdraw(folder: BatchFolder, executor: str) -> bool:
-    """False if a job of the batch has started already. sbatch can time out on a job that Slurm did accept."""
+    """Voids a batch, or returns False if one of its jobs has started. sbatch can time out on a job that it queued."""
     if not folder.void():
         return False
     if executor == "slurm":
