@@ -28,7 +28,7 @@ PLANTED = [
     ("spec.rl.algorithm == 'gspo'", "gspo", "gpso"),
     ("spec.rl.steps + 1", "1", "'1'"),
     ("spec.replay.router == 'cache_aware'", "e_a", "e-a"),
-    ("spec.serving.spec_decoding in ('mtp',)", "mtp", "mpt"),
+    ("spec.serving.spec_decoding == 'mtp'", "mtp", "mpt"),
     ("spec.setting('eval.reward')", "reward", "rewards"),
     ("point.place_of('rollout-tp')", "-", "_"),
     ("point.entry.place_of('model-prefix')", "prefix", "prefx"),

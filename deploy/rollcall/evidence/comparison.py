@@ -38,7 +38,7 @@ def _own_gate(arms: Sequence[Sequence[Run]], options: Mapping[str, Any]) -> dict
     sides = ["baseline", *["candidate"] * (len(arms) - 1)]
     if not all(run.has(flatten(gate[side])) for side, runs in zip(sides, arms, strict=True) for run in runs):
         return {}
-    same_kind = options.get("kind", gate["kind"]) == gate["kind"]
+    same_kind = GateSettings(gate | dict(options)).kind == GateSettings(gate).kind
     return gate if same_kind else {side: gate[side] for side in sides}
 
 

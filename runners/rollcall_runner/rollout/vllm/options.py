@@ -17,7 +17,7 @@ def rollout_arguments(settings: RlSettings, dtype: torch.dtype, number: int, sle
         *("--gpu-memory-utilization", str(settings.rollout.gpu_memory_utilization)),
         *("--tensor-parallel-size", str(settings.rollout_tp)),
         *("--distributed-executor-backend", "mp"),  # on one GPU too: the scheduler and the worker then each have a core
-        *("--seed", str(settings.seed * 1000 + number)),
+        *("--seed", str((settings.seed * 1000 + number) % 2**32)),  # vLLM seeds NumPy, which takes 32 bits
         *("--logprobs-mode", "processed_logprobs"),  # after temperature, as the trainer computes them
         *("--generation-config", "vllm"),
         *("--worker-extension-cls", "rollcall_runner.rollout.vllm.worker.WeightReceiver"),
