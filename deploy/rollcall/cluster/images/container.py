@@ -95,7 +95,7 @@ class Container:
             folder.mkdir(parents=True, exist_ok=True)
         mounts = [_same_path(path, "ro") for path in (*read_only, self.overlay, *model_paths(spec))]
         mounts += [_same_path(path, "rw") for path in (run, *hub_folders.values())]
-        if spec.telemetry.listen != "none":
+        if spec.telemetry.listen not in (None, "none"):
             RunFolder(run).targets.mkdir(exist_ok=True)
             mounts.append(_same_path(RunFolder(run).targets, "rw"))
         variables = hub_folders | {"HOME": self.home, **RUNNER_VARIABLES}
