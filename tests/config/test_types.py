@@ -16,10 +16,11 @@ HEADER = """\
 from rollcall.config.problem import Place, Problem
 from rollcall.config.project import Project
 from rollcall.evidence.verdict import Condition
-from rollcall.spec import JobResult, JobSpec
+from rollcall.cluster.state.failures import FailureKind
+from rollcall.spec import JobResult, JobSpec, State
 from rollcall.spec.settings import GateSettings
 from rollcall.sweep.expand import Point
-spec: JobSpec; point: Point; project: Project; gate: GateSettings; place: Place
+spec: JobSpec; point: Point; project: Project; gate: GateSettings; place: Place; state: State; failure: FailureKind
 """
 # Each row is a line that is right, a part of it, and a mistake to put in that part's place.
 PLANTED = [
@@ -36,6 +37,8 @@ PLANTED = [
     ("project.runners['a'].executor == 'slurm'", "slurm", "Slurm"),
     ("project.runners['a'].gpus_per_node", "gpus", "gpu"),
     ("project.policy.severities['fit'] == 'off'", "off", "of"),
+    ("state == 'cancelled'", "lled", "led"),
+    ("failure == 'gpu-memory'", "memory", "oom"),
     ("JobResult('succeeded')", "succeeded", "success"),
     ("Problem(place, '', '', severity='warning')", "warning", "warn"),
     ("Condition('', 'pass', '')", "pass", "passed"),

@@ -9,9 +9,9 @@ from typing import Any
 from rollcall.cluster.state.failures import Failure
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.outdated import with_outdated
-from rollcall.cluster.state.states import JobState, State
+from rollcall.cluster.state.states import JobState
 from rollcall.cluster.state.stored_specs import StoredSpecs
-from rollcall.spec import RunFolder
+from rollcall.spec import RunFolder, State
 
 
 @dataclass(frozen=True)

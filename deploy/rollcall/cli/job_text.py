@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollcall.cluster.state.failures import failure_body
-from rollcall.cluster.state.states import JobState, State, counts_text
+from rollcall.cluster.state.states import JobState, counts_text
 from rollcall.cluster.state.store import Store
+from rollcall.spec import State
 from rollcall.wording import plural
 
 _HEADINGS = ("JOB", "KEY", "SETTINGS", "STATE", "STEP", "REWARD", "LEFT", "SLURM", "NOTE")

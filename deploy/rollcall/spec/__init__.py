@@ -28,6 +28,9 @@ from rollcall.spec.settings import (
 SPEC_VERSION = 1
 RESULT_VERSION = 1
 ResultStatus = Literal["succeeded", "failed"]
+State = Literal[
+    "running", "pending", "failed", "lost", "blocked", "unsubmitted", "cancelled", "private", "outdated", "succeeded"
+]
 
 # The runner's exit status after SIGUSR2 made it save and stop: the job wants to be requeued.
 EXIT_INTERRUPTED = 75

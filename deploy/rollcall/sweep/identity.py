@@ -30,7 +30,7 @@ _OLD_BEHAVIOUR: dict[str, Settings] = {
 _NAMING_AN_INPUT = frozenset(("path", "revision", "script", "chat-template"))  # see `names` and `inputs`
 
 
-@dataclass(frozen=True)
+@dataclass
 class Identity:
     request: dict[str, Any]  # the scenario's kind, the precision, the framework and the settings
     names: dict[str, str]  # of the entry, the scenario, the runner and each of `inputs`

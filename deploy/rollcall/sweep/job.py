@@ -51,7 +51,7 @@ class Siblings(list[Settings]):
         return {key for key in differing if not key.endswith("additional-settings")}  # too long to show
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     spec: JobSpec
     identity: Identity

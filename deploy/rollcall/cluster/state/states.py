@@ -10,7 +10,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from rollcall.cluster.host import slurm
 from rollcall.cluster.host.processes import is_alive
@@ -23,10 +23,8 @@ from rollcall.cluster.state.failures import Failure, classify, failure, of_vanis
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.outcomes import has_succeeded, read_attempt, read_result
 from rollcall.cluster.state.store import Store
+from rollcall.spec import State
 
-State = Literal[
-    "running", "pending", "failed", "lost", "blocked", "unsubmitted", "cancelled", "private", "outdated", "succeeded"
-]
 STATES: tuple[State, ...] = get_args(State)
 _FULL_BYTES = 2**20
 

@@ -9,10 +9,10 @@ from rollcall.cluster.host.records import Damaged
 from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.entries import Claim, JobInfo
 from rollcall.cluster.state.ledger import Ledger
-from rollcall.cluster.state.states import State, job_states
+from rollcall.cluster.state.states import job_states
 from rollcall.cluster.submit.relocation import relocated
 from rollcall.cluster.submit.submission import WITHOUT_RESULT, Submission
-from rollcall.spec import UserError
+from rollcall.spec import State, UserError
 from rollcall.spec.uncopied import check_unchanged
 
 RETRIED: frozenset[State] = WITHOUT_RESULT | {"failed"}

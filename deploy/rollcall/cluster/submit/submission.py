@@ -15,10 +15,10 @@ from rollcall.cluster.state.batch import Batch, Gate
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.outdated import with_outdated
-from rollcall.cluster.state.states import JobState, State, job_states
+from rollcall.cluster.state.states import JobState, job_states
 from rollcall.cluster.submit.cancelling import displace
 from rollcall.cluster.submit.exclusion import why_exclusive
-from rollcall.spec import JobSpec
+from rollcall.spec import JobSpec, State
 
 WITHOUT_RESULT: frozenset[State] = frozenset(("unsubmitted", "lost", "cancelled", "blocked"))
 

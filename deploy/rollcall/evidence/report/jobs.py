@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from rollcall.evidence.hiding import Hider
 from rollcall.evidence.outcomes import read_outcomes, read_serving
 from rollcall.evidence.paired import percentile_of
 from rollcall.evidence.run import Run, described
-from rollcall.spec import UserError
+from rollcall.spec import State, UserError
 from rollcall.spec.serving import ServingSummary
 
 _LONGEST_NOTE = 1000
@@ -37,7 +37,8 @@ class Job:
     id: str
     folder: Path
     key: str = ""
-    state: str = ""  # as the scheduler has it; without one, the folder tells
+    # The scheduler gives the state. Where it has none, the folder tells.
+    state: Literal[State, "", "not started", "unfinished", "unreadable"] = ""
     note: str = ""
     label: str = ""  # its scenario's name, and the settings that tell it from the scenario's other jobs
     arm: str = ""  # as `label`, without those that only repeat an experiment, and with the key where there are several
@@ -83,7 +84,7 @@ def _read(job: Job) -> None:
         return
     job.run = run = Run(job.folder)
     job.id, job.key = run.id, run.spec.key
-    job.state = job.state or (str(run.result.status) if run.result else "unfinished")
+    job.state = job.state or (run.result.status if run.result else "unfinished")
     if not job.note and run.result and run.result.error:
         job.note = str(run.result.error)
     requests = read_outcomes(run).values()
