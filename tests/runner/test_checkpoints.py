@@ -171,3 +171,12 @@ def test_only_intact_rows_of_earlier_steps_are_kept(tmp_path):
     lines = [b'{"step": 1}', b'{"step": 0}', b"\0\xff", b"[]", b'{"step": 2, "a": "x"}', b'{"step": 1}', b'{"step": 3}']
     run.metrics.write_bytes(b"\n".join(lines))
     assert MetricsFile(run, run.metrics, 3).rows == run.read_metrics() == [{"step": 0}, {"step": 1}]
+
+
+def test_a_checkpoint_that_names_adams_class_loads_as_those_of_cpu_adam_do(model_folder, tmp_path):
+    saving = trainer_for(model_folder)
+    for group in saving.optimizer._adam.param_groups:
+        group["cpu_optimizer_cls"] = torch.optim.AdamW
+    Checkpoints(tmp_path, 1, "fp32").save(saving, 1)
+    assert any(b"AdamW" in file.read_bytes() for file in tmp_path.glob("*/*.distcp"))
+    assert Checkpoints(tmp_path, 1, "fp32").restore(trainer_for(model_folder)) == 1

@@ -26,6 +26,16 @@ _IN_METADATA = {
     "pathlib": {"PosixPath"},
     "pathlib._local": {"PosixPath"},  # its place in Python 3.13
 }
+# With `cpu-adam`, Megatron saves these classes among the settings of each parameter group, which a restore ignores.
+_OPTIMIZER_CLASSES = (
+    "torch.optim.adamw.AdamW",
+    "transformer_engine.pytorch.optimizers.fused_adam.FusedAdam",
+    "apex.optimizers.fused_adam.FusedAdam",
+)
+
+
+class _Unused:
+    """Stands in for a class that a checkpoint names, and runs none of its code."""
 
 
 def send_objects_as_json() -> None:
@@ -63,7 +73,10 @@ def restricted_unpickling() -> Iterator[None]:
     earlier = {name: os.environ.get(name, "0") for name in variables}
     os.environ.update(variables)
     try:
-        with mock.patch("torch.distributed.checkpoint.filesystem.pickle", SimpleNamespace(load=load_metadata)):
+        with (
+            mock.patch("torch.distributed.checkpoint.filesystem.pickle", SimpleNamespace(load=load_metadata)),
+            torch.serialization.safe_globals([(_Unused, name) for name in _OPTIMIZER_CLASSES]),
+        ):
             yield
     finally:
         os.environ.update(earlier)
