@@ -122,9 +122,14 @@ def nobody_gets_in(root):
     outcomes, metrics_ports, is_over = {}, set(), threading.Event()
 
     def try_new_sockets():
+        """Trials wait on silent sockets, so they run apart: a short-lived server would otherwise be missed."""
+        trials = []
         while not is_over.wait(0.5):
             if new := listeners(family_of(root)) - outcomes.keys():
-                outcomes.update(try_as_a_stranger(new))
+                outcomes.update(dict.fromkeys(new, "untried"))
+                trials.append(threads.submit(lambda new=new: outcomes.update(try_as_a_stranger(new))))
+        for trial in trials:
+            trial.result()
 
     def note_metrics_ports():
         """In a thread of its own, since a short job may end, and remove these files, while its sockets are tried."""
@@ -133,14 +138,14 @@ def nobody_gets_in(root):
                 with contextlib.suppress(OSError):
                     metrics_ports.add(int(json.loads(file.read_text())[0]["targets"][0].rpartition(":")[2]))
 
-    with ThreadPoolExecutor() as threads:
+    with ThreadPoolExecutor(16) as threads:
         watchers = [threads.submit(each) for each in (try_new_sockets, note_metrics_ports)]
         try:
             yield outcomes
         finally:
             is_over.set()
-    for watcher in watchers:
-        watcher.result()
+        for watcher in watchers:
+            watcher.result()
     print(*sorted(map(str, outcomes.items())), sep="\n")
     assert outcomes, "no socket was seen"
     found = ways_in(outcomes, metrics_ports)
