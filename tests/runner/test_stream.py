@@ -17,6 +17,7 @@ import torch
 from tests.support.jobs import rl_settings, small_job
 from tests.support.mock_vllm import MockVllm, reply
 from tests.support.models import tiny_chat, tiny_tokenizer
+from tests.support.rewards import scorer_of
 from tests.support.samples import as_in_a_checkpoint, copied, reference_logprobs, reference_model
 from tests.support.trainers import team, trainer_for
 
@@ -55,7 +56,7 @@ def environment(make, **changes):
 
 
 def task_with(reward=lambda text, answer: len(text), sampling=SAMPLING, **changes):
-    return dataclasses.replace(Task(tiny_chat(), sampling, reward, 60, "stop"), **changes)
+    return dataclasses.replace(Task(tiny_chat(), sampling, scorer_of(reward), "stop"), **changes)
 
 
 @contextmanager
@@ -128,7 +129,7 @@ def test_an_evaluation_asks_for_no_logprobs(model_folder, tmp_path):
         spec = small_job(
             tmp_path, model_folder, eval={"data": {"path": "prompts.jsonl"}, "samples-per-prompt": 2, "max-prompts": 3}
         )
-        work = prepare_workload(spec, team(), tmp_path)
+        work = prepare_workload(spec, team(), tmp_path, ExitStack())
         metrics = Evaluation(producer, work.held_out, work.eval_task, spec.rl, RunFolder(tmp_path)).before(0)
     assert [body["sampling_params"]["logprobs"] for _, body in server.asked] == [None] * 6
     assert metrics["eval_initial/response_len_mean"] == 2
@@ -225,14 +226,18 @@ def failing_with(fault, part):
 
     Faulty.closed = []
     if part == "reward":
-        return {"reward": lambda text, _: act(text, len(text)), "reward_timeout": 0.3}
+        return {"reward": lambda text, _: act(text, len(text))}
     return {"environment": environment(Faulty, timeout=0.3)}
 
 
-@pytest.mark.parametrize("part", ["reward", "environment"])
 @pytest.mark.parametrize(
-    ("fault", "message"),
-    [(hang, "took over 0.3 s"), (lambda: 1 / 0, "raised ZeroDivisionError"), (lambda: [1], r"returned \[1\]")],
+    ("part", "fault", "message"),
+    [
+        ("environment", hang, "took over 0.3 s"),
+        ("environment", lambda: 1 / 0, "raised ZeroDivisionError"),
+        ("environment", lambda: [1], r"returned \[1\]"),
+        ("reward", lambda: None, "returned None"),
+    ],
 )
 def test_a_failure_stops_the_job_or_is_counted_and_moves_no_advantage(part, fault, message):
     three, changes = dataclasses.replace(SAMPLING, samples_per_prompt=3), failing_with(fault, part)
@@ -246,14 +251,9 @@ def test_a_failure_stops_the_job_or_is_counted_and_moves_no_advantage(part, faul
     assert (metrics[f"rollout/{part}_failures"], metrics["rollout/reward_mean"]) == (1, 6)
 
 
-def test_no_reward_is_called_after_one_has_stopped_the_job_and_a_rollout_of_only_failures_stops_it():
-    calls = []
-    with saying("a") as server:
-        with pytest.raises(UserError, match="returned None"):
-            first_batch(server, task_with(lambda *_: calls.append(1)), count=4, per_step=4)
-        assert calls == [1]
-        with pytest.raises(UserError, match="all 2 samples of a rollout failed"):
-            first_group(server, reward=lambda *_: None, on_failure="skip")
+def test_a_rollout_of_only_failures_stops_the_job():
+    with saying("a") as server, pytest.raises(UserError, match="all 2 samples of a rollout failed"):
+        first_group(server, reward=lambda *_: None, on_failure="skip")
 
 
 def test_a_job_that_is_cancelled_during_a_reward_logs_no_traceback(caplog):

@@ -17,8 +17,9 @@ from rollcall_runner.tasks.data.dataset import Problem
 from rollcall_runner.tasks.data.messages import Messages
 from rollcall_runner.tasks.environments import Environment, Instance
 from rollcall_runner.tasks.prompts import Prompt
+from rollcall_runner.tasks.rewards.attempt import Attempt, Peers
 from rollcall_runner.tasks.rewards.final_answer import Reply
-from rollcall_runner.tasks.rewards.scoring import Reward, score
+from rollcall_runner.tasks.rewards.scoring import Scorer
 from rollcall_runner.tasks.user_code import UserCodeFailed
 from rollcall_runner.training.sample import Sample
 
@@ -31,8 +32,7 @@ class Task:
 
     chat: Chat
     sampling: Sampling
-    reward: Reward
-    reward_timeout: float
+    scorer: Scorer
     on_failure: RlOnFailure
     environment: Environment | None = None
     environment_scores: bool = True  # whether its `reward()`, if it has one, stands in for `reward`
@@ -50,35 +50,33 @@ class Episodes:
     def __init__(self, task: Task, connection: Connection, version: int) -> None:
         self._task, self._connection, self._sampling, self._version = task, connection, task.sampling, version
         self._slots = asyncio.Semaphore(task.environment.concurrency if task.environment else 1)
-        self._broken = False
         self.last_reply_at = time.perf_counter()
 
-    async def play(self, prompt: Prompt, session: str, with_logprobs: bool) -> Sample:
+    async def play(self, prompt: Prompt, session: str, with_logprobs: bool, peers: Peers) -> Sample:
         """Runs one episode and scores it at once, while the engine works on the others."""
         sample = Sample(prompt.ids, prompt.index)
         try:
-            await self._play(sample, prompt.problem, functools.partial(self._reply, sample, session, with_logprobs))
-        except BaseException as error:
-            self._broken = True  # rewards that are already due would run before a cancellation reached them
-            if isinstance(error, SystemExit):
-                raise Exiting(error.code) from None
-            raise
+            await self._play(sample, prompt, functools.partial(self._reply, sample, session, with_logprobs), peers)
+        except SystemExit as error:
+            raise Exiting(error.code) from None
         return sample
 
-    async def _play(self, sample: Sample, problem: Problem, ask: Ask) -> None:
+    async def _play(self, sample: Sample, prompt: Prompt, ask: Ask, peers: Peers) -> None:
         reply = Reply("")
         try:
             if self._task.environment:
-                reply = await self._converse(sample, problem, ask, self._task.environment)
+                reply = await self._converse(sample, prompt.problem, ask, self._task.environment)
             else:
                 reply = await ask(self._sampling.max_response_len)
         except UserCodeFailed as error:
             self._note(sample, error)
         self._connection.end_session()
-        await asyncio.sleep(0)  # replies that came with this one are clocked before a reward holds the loop
+        if sample.reward is not None or sample.failure:
+            peers.excuse()
+            return
+        attempt = Attempt(prompt.problem, reply, prompt.text, sample.response_ids, sample.turns, self._version)
         try:
-            if sample.reward is None and not (sample.failure or self._broken):
-                sample.reward = score(self._task.reward, reply, problem, self._task.reward_timeout)
+            sample.reward, sample.reward_parts = await self._task.scorer.score(attempt, peers)
         except UserCodeFailed as error:
             self._note(sample, error)
 

@@ -46,12 +46,12 @@ def run_rl(
     start = newest_whole(folder.checkpoints, team)
     precision = start.precision if start else team.on_first(lambda: usable_precision(spec.precision, team.device))
     dtype, steps_done = DTYPES[precision], start.steps_done if start else 0
-    work = prepare_workload(spec, team, private)
-    model, prompts = work.model, work.prompts
-    log.info("%d prompts; model %s on %d × %s", len(prompts), spec.model, team.size, team.device.type)
     only_exports = bool(start and start.evaluated and steps_done == settings.steps)
 
     with ExitStack() as cleanup:
+        work = prepare_workload(spec, team, private, cleanup)
+        model, prompts = work.model, work.prompts
+        log.info("%d prompts; model %s on %d × %s", len(prompts), spec.model, team.size, team.device.type)
         monitor = Monitor(spec, folder, team.is_first, cleanup)
         step_log = StepLog(team, folder, start, monitor, SampleFiles(folder, "step", prompts))
         folders = Folders(model, folder.logs, private)

@@ -19,6 +19,7 @@ from rollcall_runner.runtime.child_process import deaths_interrupt
 from rollcall_runner.runtime.failures import Failure
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.tasks.prompts import Prompt
+from rollcall_runner.tasks.rewards.attempt import Peers
 from rollcall_runner.training.sample import Group, Sample
 
 T = TypeVar("T")
@@ -98,9 +99,9 @@ class Producer:
         count, connection = task.sampling.samples_per_prompt, self._connection
         started, retries = time.perf_counter(), connection.retries
         connection.begin_sessions(count * len(prompts), seed)
-        episodes = Episodes(task, connection, version)
+        episodes, peers = Episodes(task, connection, version), [Peers(count) for _ in prompts]
         playing = [
-            episodes.play(prompt, f"{seed}/{number * count + n:06}", n < with_logprobs)
+            episodes.play(prompt, f"{seed}/{number * count + n:06}", n < with_logprobs, peers[number])
             for number, prompt in enumerate(prompts)
             for n in range(count)
         ]

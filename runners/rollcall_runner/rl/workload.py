@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from rollcall_runner.tasks.data.dataset import Problem, data_sources, load_probl
 from rollcall_runner.tasks.environments import load_environment
 from rollcall_runner.tasks.prompt_sets import check_held_out, check_problems, prompt_sets
 from rollcall_runner.tasks.prompts import Prompt
-from rollcall_runner.tasks.rewards.scoring import load_reward
+from rollcall_runner.tasks.rewards.scoring import Scorer
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +37,9 @@ class Workload:
     trained_problems: int
 
 
-def prepare_workload(spec: JobSpec, team: Team, private: Path) -> Workload:
+def prepare_workload(spec: JobSpec, team: Team, private: Path, cleanup: ExitStack) -> Workload:
     settings, project = spec.rl, Path(spec.project_dir)
-    reward = load_reward(settings.reward, project)
-    eval_reward = load_reward(name, project) if (name := settings.eval.reward) else None
+    scorer, eval_reward = cleanup.enter_context(Scorer(settings, project)), settings.eval.reward
     environment = load_environment(settings.environment, project) if settings.environment else None
     problems = _checked_problems(settings, project) if team.is_first else []
     source = team.on_first(lambda: fetch_model(spec))
@@ -52,8 +52,7 @@ def prepare_workload(spec: JobSpec, team: Team, private: Path) -> Workload:
     task = Task(
         chat,
         _sampling(spec, settings, chat),
-        reward,
-        settings.reward_timeout,
+        scorer,
         settings.on_failure,
         environment,
         standardises=ALGORITHMS[settings.algorithm].standardises,
@@ -65,7 +64,7 @@ def prepare_workload(spec: JobSpec, team: Team, private: Path) -> Workload:
         sets.training,
         task,
         sets.held_out,
-        replace(eval_task, reward=eval_reward, environment_scores=False) if eval_reward else eval_task,
+        replace(eval_task, scorer=scorer.using(eval_reward), environment_scores=False) if eval_reward else eval_task,
         sets.dropped,
         sets.trained_problems,
     )

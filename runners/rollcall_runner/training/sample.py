@@ -30,6 +30,7 @@ class Sample:
     truncated: bool = False
     turns: list[dict[str, Any]] = field(default_factory=list)  # the response as text, for rewards and people
     reward: float | None = None  # a sample that failed has none
+    reward_parts: dict[str, float] = field(default_factory=dict)  # each is logged as reward/NAME
     failed_part: str | None = None
     failure: str | None = None
     advantage: float = 0.0

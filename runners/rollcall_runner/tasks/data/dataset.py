@@ -49,6 +49,9 @@ class Problem:
     answer: Any
     spellings: list[str] = field(default_factory=list)  # each text that the answer offers, as its file has it
     decimal_comma: bool = False
+    row: dict[str, Any] = field(default_factory=dict)  # all its columns, as they were read
+    reward: str | None = None  # None for the job's
+    is_text: bool = False  # its file has the prompt as text, and not as messages
 
 
 def data_sources(settings: Mapping[str, Any]) -> list[DataSource]:
@@ -57,13 +60,14 @@ def data_sources(settings: Mapping[str, Any]) -> list[DataSource]:
     return [DataSource.of(common | source) for source in lookup.data_sources(settings).values()]
 
 
-def load_problems(source: DataSource, project: Path) -> list[Problem]:
+def load_problems(source: DataSource, project: Path, needs_answer: bool = True) -> list[Problem]:
+    """Without `needs_answer`, a row that has no answer gets None, unless `answer-key` names a column."""
     if file := local_file(source, project):
         rows = _in_split(_in_subset(read_rows(file, source.prompt_key), source.subset), source, file)
     else:
         table: Any = hub_rows(HubData(source.path, source.split, source.subset, source.revision))
         rows = arrow_rows(source.path, table.with_format("arrow").iter(BATCH_ROWS))
-    problems = [_problem(row, source, is_editable=bool(file)) for row in rows]
+    problems = [_problem(row, source, bool(file), needs_answer) for row in rows]
     if not problems:
         where = f"its subset `{source.subset}`" if source.subset else "it"
         raise UserError(f"{file or source.path}: there is no prompt in {where}. Add a row for each.")
@@ -115,14 +119,21 @@ def _in_split(rows: Iterator[Row], source: DataSource, file: Path) -> Iterator[R
         raise UserError(f"{file}: no row has the split `{source.split}`, only {known}. Set `split` to one of them.")
 
 
-def _problem(row: Row, source: DataSource, is_editable: bool) -> Problem:
-    prompt, answer = _cell(row, source.prompt_key, "prompt-key"), _cell(row, source.answer_key, "answer-key")
-    if row.is_text and "\n" not in answer and not answer.startswith(("  ", "\t")):
+def _problem(row: Row, source: DataSource, is_editable: bool, needs_answer: bool) -> Problem:
+    prompt, answer = _cell(row, source.prompt_key, "prompt-key"), None
+    try:
+        answer = _cell(row, source.answer_key, "answer-key")
+    except UserError:
+        if needs_answer or source.answer_key != "answer":
+            raise
+    if row.is_text and answer and "\n" not in answer and not answer.startswith(("  ", "\t")):
         answer = answer.strip()
     messages = as_messages(_plain(prompt, row.place, is_editable), row.place)
     if source.system_prompt is not None and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": source.system_prompt}, *messages]
-    return Problem(row.place, messages, _plain(answer, row.place, is_editable), _spellings(answer), row.decimal_comma)
+    is_text = isinstance(prompt, str) and messages[-1]["content"] == prompt
+    answer, spellings = _plain(answer, row.place, is_editable), _spellings(answer)
+    return Problem(row.place, messages, answer, spellings, row.decimal_comma, row.values, is_text=is_text)
 
 
 def _column(row: Row, key: str) -> str | None:
