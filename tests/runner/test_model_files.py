@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tests.support.jobs import small_job
 from tests.support.models import tiny_model
-from tests.support.samples import made_up_samples, reference_logprobs, reference_model
+from tests.support.samples import MOE, made_up_samples, reference_logprobs, reference_model
 from tests.support.trainers import trainer_for
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -113,3 +113,17 @@ def test_the_export_is_prompted_and_stops_as_it_was_trained(tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "hf").chat_template == "mine"
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "hf").generation_config.eos_token_id == [0, 2]
     assert not any(path.is_symlink() for path in (tmp_path / "hf").iterdir())
+
+
+def test_experts_that_are_stored_as_one_tensor_are_refused_with_advice_that_works(tmp_path):
+    folder = tiny_model(tmp_path / "fused", "qwen3_moe", **MOE)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.save_pretrained(folder, save_original_format=False)
+    (problem,) = problems(small_job(tmp_path, folder))
+    assert "holds all experts of a layer" in problem
+    again = tmp_path / "again"
+    AutoTokenizer.from_pretrained(folder).save_pretrained(again)
+    rebuilt = AutoModelForCausalLM.from_config(model.config)
+    rebuilt.load_state_dict(AutoModelForCausalLM.from_pretrained(folder).state_dict())
+    rebuilt.save_pretrained(again)
+    assert not list(problems(small_job(tmp_path, again)))

@@ -305,7 +305,7 @@ def test_a_resume_skips_none_of_the_prompts_that_were_generated_ahead():
     with saying("a") as server:
         taken, versions, metrics = zip(*run(8, {}), strict=True)
         assert versions == (0, *range(7)) and [each["rollout/staleness"] for each in metrics] == [0] + [1] * 7
-        salts = [body["cache_salt"] for _, body in server.asked]
+        salts = [body["cache_salt"].partition("-")[2] for _, body in server.asked]
         assert salts == [f"weights-{version}" for version in versions for _ in range(4)]
         state = {}
         assert tuple(indices for indices, *_ in [*run(4, state), *run(4, state)]) == taken

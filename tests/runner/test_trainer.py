@@ -280,3 +280,18 @@ def test_a_restored_trainer_takes_its_hyperparameters_from_the_settings(model_fo
     assert change.abs().mean() > 1e-3
     expected = 2 * change - 0.02 * 0.5 * saved
     torch.testing.assert_close(change_after_restoring(lr=0.02, weight_decay=0.5), expected, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("updates", [1, 2])
+def test_a_withheld_sync_stops_the_job_before_any_weight_changes(model_folder, updates):
+    engine = reference_model(model_folder)
+    batch = [
+        dataclasses.replace(each, logprobs=reference_logprobs(engine, each).tolist()) for each in made_up_samples()
+    ]
+    trainer = trainer_for(model_folder, lr=0.003, global_batch_size=4 // updates)
+    assert trainer.update(batch, are_current=True)["train/updates"] == updates
+    before = copied(trainer.weights())
+    with pytest.raises(JobError, match=r"over the limit of 0\.15.*no longer reach the engine"):
+        trainer.update(batch, are_current=True)
+    torch.testing.assert_close(copied(trainer.weights()), before, atol=0, rtol=0)
+    assert trainer.update(batch, are_current=False)["train/rollout_logprob_abs_diff"] > 0.15

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -21,6 +22,15 @@ _SIZES = (
 )
 _OWN_ENGINE_FLAGS = ("--host", "--port", "--uds", "--worker-extension-cls", "--api-key")
 _OWN_ROUTER_FLAGS = ("--host", "--port", "--worker-urls", "--prometheus-host", "--prometheus-port", "--policy")
+# These would give the engine another model than the trainer's.
+_MODEL_CHANGING_FLAGS = ("--quantization", "-q", "--quantization-config")
+# Only vLLM or only transformers reads each of these, and so would scale RoPE otherwise than the other.
+_ONE_SIDED_YARN_KEYS = {
+    "attn_factor": 1,
+    "extrapolation_factor": 1,
+    "apply_yarn_scaling": True,
+    "attention_factor": None,
+}
 _OTHER_MODEL = "Choose another model."
 
 
@@ -89,6 +99,9 @@ def _unsupported_rollout(nodes: int, settings: RlSettings) -> Iterator[Refusal]:
         yield Refusal("rollout.router", "a router reaches only the engines of its own node.", "Use `router: direct`.")
     yield from _own_flags("rollout.extra-args", rollout.extra_args, _OWN_ENGINE_FLAGS)
     yield from _own_flags("rollout.router-args", rollout.router_args, _OWN_ROUTER_FLAGS)
+    for flag in _flags_among(rollout.extra_args, _MODEL_CHANGING_FLAGS):
+        cause = f"with `{flag}` vLLM keeps its weights in another form, which a sync of the trainer's would corrupt."
+        yield Refusal("rollout.extra-args", cause, "Drop it from `rollout.extra-args`.")
     if settings.overlap and not settings.rollout_gpus:
         cause = "`overlap` generates during training, so the engines need GPUs of their own."
         yield Refusal("overlap", cause, "Set `rollout-gpus`, or drop `overlap`.")
@@ -98,10 +111,14 @@ def _unsupported_rollout(nodes: int, settings: RlSettings) -> Iterator[Refusal]:
 
 
 def _own_flags(name: RlKey, words: Sequence[str], flags: tuple[str, ...]) -> Iterator[Refusal]:
-    for word in words:
-        if (flag := word.partition("=")[0].replace("_", "-")) in flags:
-            cause = f"with `{flag}` the job could not reach or steer what it starts."
-            yield Refusal(name, cause, f"Drop it from `{name}`.")
+    for flag in _flags_among(words, flags):
+        cause = f"with `{flag}` the job could not reach or steer what it starts."
+        yield Refusal(name, cause, f"Drop it from `{name}`.")
+
+
+def _flags_among(words: Sequence[str], flags: tuple[str, ...]) -> list[str]:
+    """vLLM also takes underscores in a flag, and `--flag.key` for a key of its JSON value."""
+    return [flag for word in words if (flag := re.split("[=.]", word)[0].replace("_", "-")) in flags]
 
 
 def unsupported_model(config: Mapping[str, Any], settings: RlSettings) -> Iterator[Refusal]:
@@ -124,12 +141,21 @@ def unsupported_model(config: Mapping[str, Any], settings: RlSettings) -> Iterat
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     if rope_type not in _FIXED_ROPE_TYPES:
         yield Refusal("model", f"its RoPE type is `{rope_type}`.", f"The trainer knows {', '.join(_FIXED_ROPE_TYPES)}.")
+    if rope_type == "yarn" and (one_sided := _one_sided_yarn_key(rope)):
+        cause = f"its YaRN settings have `{one_sided}`, which only one of vLLM and the trainer would apply."
+        yield Refusal("model", cause, "Remove it from config.json, in a copy of the model.")
     longest = settings.max_prompt_len + settings.max_response_len
     positions = config.get("max_position_embeddings") or longest
     if rope_type == "default" and longest > positions:
         cause = f"it has {positions} positions, but max-prompt-len + max-response-len is {longest}."
         yield Refusal("max-response-len", cause, "Lower them.")
     yield from _uneven_splits(config, settings)
+
+
+def _one_sided_yarn_key(rope: Mapping[str, Any]) -> str | None:
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return "mscale"
+    return next((key for key, neutral in _ONE_SIDED_YARN_KEYS.items() if rope.get(key, neutral) != neutral), None)
 
 
 def _uneven_splits(config: Mapping[str, Any], settings: RlSettings) -> Iterator[Refusal]:

@@ -122,6 +122,7 @@ class RlSettings(Typed):
     kl_coef: float = 0.0
     entropy_coef: float = 0.0
     importance_cap: float = 0.0
+    max_logprob_gap: float = 0.15
     routing_replay: bool = False
     recompute: bool = False
     eval: RlEval = RlEval({})
@@ -421,6 +422,7 @@ RlKey = Literal[
     "kl-coef",
     "entropy-coef",
     "importance-cap",
+    "max-logprob-gap",
     "routing-replay",
     "recompute",
     "eval",

@@ -49,6 +49,11 @@ def check_weights(folder: Path, config: Mapping[str, Any], is_trained: bool) -> 
     tensors = stored_tensors(folder)
     if not is_trained:  # a server takes families whose tensors have other names
         return
+    if fused := next((name for name in tensors if name.endswith("experts.gate_up_proj")), None):
+        raise UserError(
+            f"{folder}: {fused} holds all experts of a layer, and the trainer and vLLM read them one by one. Build a "
+            "model with from_config(), give it these weights with load_state_dict(), and call its save_pretrained()."
+        )
     ends = [name for name in (EMBEDDING, HEAD) if name in tensors]
     needed = [f"model.layers.{n}.input_layernorm.weight" for n in range(config.get("num_hidden_layers") or 0)]
     needed += [] if ends and config.get("tie_word_embeddings") else [EMBEDDING, HEAD]

@@ -47,7 +47,8 @@ class Loop:
             groups, of_rollout = self.stream.take(count)
         with clock.phase("train"):
             self.placement.to_trainer()
-            of_update = self.progress.try_update([sample for group in groups for sample in group])
+            samples = [sample for group in groups for sample in group]
+            of_update = self.progress.try_update(samples, are_current=not of_rollout.get("rollout/staleness"))
         with clock.phase("rollout"), suppress(Halted):
             self.stream.run_ahead(count)
         with clock.phase("weight_sync"):

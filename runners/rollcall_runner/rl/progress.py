@@ -9,7 +9,7 @@ from typing import Literal
 
 from rollcall_runner.rl.step_log import StepLog
 from rollcall_runner.rollout.placement import Placement
-from rollcall_runner.runtime.errors import JobError, NotFinite
+from rollcall_runner.runtime.errors import JobError, UpdateRefused
 from rollcall_runner.runtime.failures import Halted, failure_of
 from rollcall_runner.runtime.interrupts import TimeWarning
 from rollcall_runner.runtime.team import Team
@@ -47,15 +47,15 @@ class Progress:
                 (failure,) = halted.args
                 raise replace(failure, message=failure.message + self._save_after_failure()).error() from None
 
-    def try_update(self, samples: list[Sample]) -> dict[str, float] | None:
+    def try_update(self, samples: list[Sample], are_current: bool) -> dict[str, float] | None:
         """Trains with the trainer on the GPUs. Returns None after a failure that changed nothing and hung no rank."""
         if not (trainer := self.trainer):
             return {}
         begun = trainer.updates_begun
         try:
-            return trainer.update(samples)
+            return trainer.update(samples, are_current)
         except Exception as error:
-            if trainer.updates_begun > begun or (trainer.team.size > 1 and not isinstance(error, NotFinite)):
+            if trainer.updates_begun > begun or (trainer.team.size > 1 and not isinstance(error, UpdateRefused)):
                 raise
             self.team.failures.report(failure_of(error))
         return None

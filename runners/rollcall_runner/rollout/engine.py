@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
@@ -40,7 +41,8 @@ class Request:
     @property
     def cache_salt(self) -> str:
         """Returns a salt for this version of the weights, so that no prefix cached under older ones can match."""
-        return f"{self.sampling.cache_salt}/weights-{self.version}".removeprefix("/")
+        # From 0.30 on, vLLM takes at most 128 characters and no slash or @, so the job's own salt is hashed.
+        return f"{hashlib.sha256(self.sampling.cache_salt.encode()).hexdigest()[:16]}-weights-{self.version}"
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ log = logging.getLogger("rollcall_runner")
 _LONGEST_TEMP_FOLDER = 40  # a socket's path has at most 107 bytes, and vLLM's own have long names
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # the first one wins
 _EXPANDABLE = "expandable_segments:True"
+trainers_variables: set[str] = set()  # set for the trainer alone; an engine on a GPU chooses its own
 
 
 def log_to_stdout() -> None:
@@ -33,7 +34,9 @@ def prepare_environment(gpus: int, ranks: int, nodes: int) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # its port would describe the job to anyone on the node
     if ranks > 1:
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) * nodes // ranks)))
+        if "OMP_NUM_THREADS" not in os.environ:
+            os.environ["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) * nodes // ranks))
+            trainers_variables.add("OMP_NUM_THREADS")
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's sequence parallelism counts on it
     if gpus == 0:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

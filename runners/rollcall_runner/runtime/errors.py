@@ -5,8 +5,8 @@ class JobError(Exception):
     """The job cannot go on, for a cause that the message gives in full; no traceback is shown."""
 
 
-class NotFinite(JobError):
-    """A loss or gradient is not finite. Every trainer rank raises this at the same point."""
+class UpdateRefused(JobError):
+    """An update would damage the weights, and is not made. Every trainer rank raises this at the same point."""
 
 
 class ChildDied(BaseException):

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from rollcall.spec.settings import RlSettings
-from rollcall_runner.runtime.errors import NotFinite
+from rollcall_runner.runtime.errors import UpdateRefused
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.batches import MicroBatch
+from rollcall_runner.training.logprob_gap import check_gap
 from rollcall_runner.training.logprobs import LogprobHead
 from rollcall_runner.training.loss import kl_estimate
 from rollcall_runner.training.model.policy import Policy
@@ -41,10 +42,13 @@ class Trainer:
         self.counters = self._head.counters
         self.logp_backend = self._head.backend(like=torch.empty(8, 64, dtype=dtype, device=team.device))
 
-    def update(self, samples: list[Sample]) -> dict[str, float]:
-        """Makes one optimizer update for each global batch that has a gradient. Only the first rank's samples count."""
+    def update(self, samples: list[Sample], are_current: bool = False) -> dict[str, float]:
+        """Makes one optimizer update for each global batch that has a gradient. Only the first rank's arguments count.
+
+        Samples that `are_current` came from these very weights, so the engine's log-probs must agree with ours.
+        """
         shares = deal(samples, self.settings, self._groups.dp.size()) if self.team.is_first else []
-        share = self.team.scatter(shares, self._replica_of_rank)
+        share, are_current = self.team.scatter([(each, are_current) for each in shares], self._replica_of_rank)
         updates, idle = list(map(self._packed, share.updates)), self._packed(share.forward_only)
         everything = idle + [batch for batches in updates for batch in batches]
 
@@ -55,12 +59,20 @@ class Trainer:
         if self._reference:
             for batch, logprobs in zip(everything, self._reference.run(everything, self._head.logprobs), strict=False):
                 batch.reference_logprobs = logprobs
-        losses, grad_norms = zip(*[self._optimize(batches) for batches in updates] or [(0.0, 0.0)], strict=True)
+        # The first backward pass completes the old log-probs, which are judged before any weight changes.
+        losses, grad_norms = [self._backward(batches) for batches in updates[:1]], []
+        of_logprobs = self._logprob_metrics(everything)
+        if are_current:
+            check_gap(of_logprobs["train/rollout_logprob_abs_diff"], self.settings, self.updates_begun == 0)
+        for number, batches in enumerate(updates):
+            losses += [self._backward(batches)] if number else []
+            self.updates_begun += 1
+            grad_norms.append(self.optimizer.step())
         return {
-            "train/loss": statistics.fmean(losses),
-            "train/grad_norm": statistics.fmean(grad_norms),
+            "train/loss": statistics.fmean(losses or [0.0]),
+            "train/grad_norm": statistics.fmean(grad_norms or [0.0]),
             "train/updates": len(updates),
-            **self._logprob_metrics(everything),
+            **of_logprobs,
             **self.from_last_stage(self.counters.report() | {"perf/logprob_s": self._head.timer.take()}),
         }
 
@@ -110,14 +122,13 @@ class Trainer:
     def _packed(self, bins: Bins) -> list[MicroBatch]:
         return [MicroBatch.of(samples, self.team.device, self._groups.tp.size()) for samples in bins]
 
-    def _optimize(self, batches: list[MicroBatch]) -> tuple[float, float]:
+    def _backward(self, batches: list[MicroBatch]) -> float:
         self.optimizer.zero_gradients()
         losses = self.policy.run(batches, self._head.loss, trained=self.optimizer.wrapped)
         loss, gradient = self._summed([float(sum(losses)) if self._reports else 0.0, self.optimizer.gradient_sum()])
         if not math.isfinite(loss + gradient):
-            raise NotFinite(f"the loss ({loss}) or its gradient is not finite, so no update was made. {_ADVICE}")
-        self.updates_begun += 1
-        return loss, self.optimizer.step()
+            raise UpdateRefused(f"the loss ({loss}) or its gradient is not finite, so no update was made. {_ADVICE}")
+        return loss
 
     def _logprob_metrics(self, batches: list[MicroBatch]) -> dict[str, float]:
         sums = torch.zeros(5, dtype=torch.float64, device=self.team.device)
@@ -129,7 +140,7 @@ class Trainer:
                 sums += torch.stack([torch.ones_like(ours), ours, kl_estimate(ours, reference), known, gaps]).sum(1)
         tokens, logprob, kl, compared, gap = self._summed(sums.tolist())
         if not math.isfinite(logprob):
-            raise NotFinite(f"the trainer's log-probs are not finite. {_ADVICE}")
+            raise UpdateRefused(f"the trainer's log-probs are not finite. {_ADVICE}")
         metrics = {"train/logprob_mean": logprob / tokens, "train/rollout_logprob_abs_diff": gap / compared}
         return metrics | ({"train/kl": kl / tokens} if self._reference else {})
 

@@ -19,6 +19,7 @@ import rollcall_runner
 from rollcall.spec import UserError
 from rollcall_runner.rollout.vllm import guard
 from rollcall_runner.runtime.child_process import ChildProcess
+from rollcall_runner.runtime.environment import trainers_variables
 from rollcall_runner.runtime.errors import ChildDied
 from rollcall_runner.runtime.ports import LOOPBACK, reserved_port
 from rollcall_runner.runtime.private_network import is_private, tcp_socket
@@ -125,5 +126,6 @@ def server_environment(gpus: Sequence[int], private_folder: Path) -> dict[str, s
     if gpus:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         required["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus)
-    inherited = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}  # we would not send it
+    withheld = {"VLLM_API_KEY", *(trainers_variables if gpus else ())}  # we would not send the key
+    inherited = {name: value for name, value in os.environ.items() if name not in withheld}
     return defaults | inherited | required
