@@ -83,3 +83,9 @@
   description:
     - "Train the GSM8K learning run with three seeds of 100 steps, since a gain is judged over seeds"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - smollm2-bf16-gpu-vllm-tools
+  description:
+    - "Add a tool-calling task for SmolLM2-360M that is scored before and after"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

@@ -99,6 +99,34 @@ smollm2-bf16-gpu-vllm-learning:
       search-space:
       - { gpus: 1, lr: 2e-5, seed: [0, 1, 2] }
 
+smollm2-bf16-gpu-vllm-tools:
+  image: vllm/vllm-openai:v0.26.0
+  model: HuggingFaceTB/SmolLM2-360M-Instruct
+  model-prefix: smollm2
+  runner: gpu
+  precision: bf16
+  framework: vllm
+  multinode: false
+  scenarios:
+    rl:
+    - name: warehouse
+      data: { path: examples/warehouse/train.jsonl }
+      eval: { data: { path: examples/warehouse/test.jsonl }, interval: 5 }
+      chat-template: examples/warehouse/template.jinja
+      tools: examples.warehouse.tools:TOOLS
+      tool-calls: { max-rounds: 2 }
+      reward: math
+      steps: 30
+      prompts-per-step: 16
+      samples-per-prompt: 16
+      max-prompt-len: 192
+      max-response-len: 128
+      max-tokens-per-gpu: 16384
+      lr: 2e-5
+      rollout: { gpu-memory-utilization: 0.1, extra-args: [--kv-cache-memory-bytes, 4G] }
+      search-space:
+      - { gpus: 1, seed: 0 }
+
 smollm2-bf16-gpu-vllm-serving:
   image: vllm/vllm-openai:v0.26.0
   model: HuggingFaceTB/SmolLM2-135M-Instruct

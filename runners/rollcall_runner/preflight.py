@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.fit.limits import unsupported_job
-from rollcall.fit.user_modules import check_environment, check_reward
+from rollcall.fit.user_modules import check_environment, check_reward, from_disk
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.settings import SettingKey
 from rollcall_runner.bench.script_check import check_script
@@ -26,13 +26,14 @@ from rollcall_runner.models.files import SMALL_FILES, check_model, local_model
 from rollcall_runner.models.hub import NotAtHand, download_model
 from rollcall_runner.runtime.needs import unmet_needs
 from rollcall_runner.tasks.chat.loading import load_chat, own_template
+from rollcall_runner.tasks.chat.tool_schemas import schemas_from_source
 from rollcall_runner.tasks.data.dataset import DataSource, Problem, data_sources, load_problems
 from rollcall_runner.tasks.prompt_sets import check_answers, check_held_out, check_problems, prompt_sets
 
 # A sweep's jobs mostly differ in other settings than these, and then share one reading of their data and model.
 _TASK_SETTINGS: tuple[SettingKey, ...] = (
     *("data", "eval", "reward", "environment", "chat-template", "chat-template-kwargs", "max-prompt-len"),
-    *("stop-token-ids", "rows-per-session", "sessions", "max-response-len"),
+    *("tools", "stop-token-ids", "rows-per-session", "sessions", "max-response-len"),
 )
 _MODEL_SETTINGS: tuple[SettingKey, ...] = (
     *("tp", "pp", "ep", "rollout-tp", "routing-replay", "max-prompt-len", "max-response-len", "isl", "osl"),
@@ -47,7 +48,11 @@ def problems(spec: JobSpec) -> Iterator[str]:
     rewards = dict.fromkeys(filter(None, (spec.setting("reward"), spec.setting("eval.reward"))))
     modules = [_complaint(check_reward, name, project) for name in rewards]
     if environment := spec.setting("environment.class"):
-        modules.append(_complaint(check_environment, environment, project))
+        modules.append(
+            _complaint(check_environment, environment, project, from_disk, spec.setting("environment.args") or {})
+        )
+    if tools := spec.setting("tools"):
+        modules.append(_complaint(schemas_from_source, tools, project))
     if script := spec.setting("script"):
         found.append(_complaint(check_script, script, project))
     else:

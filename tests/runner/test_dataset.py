@@ -193,7 +193,7 @@ def test_each_spelling_of_a_chat_gives_the_same_messages(tmp_path, prompt):
         (repr(CHAT).replace("}, {", "} ... {"), "looks like a list of messages"),
         ([{"role": "usr", "content": "Hi"}], "the role `usr`"),
         ([{"role": "user", "content": [{"type": "image", "url": "a.png"}]}], "messages of text"),
-        ("[{'role': 'assistant', 'content': '4'}]", "ends with the assistant's reply"),
+        ("[{'role': 'assistant', 'content': '4'}]", "only the assistant's reply"),
     ],
 )
 def test_a_chat_that_a_template_would_misread_is_refused(tmp_path, prompt, message):

@@ -60,7 +60,7 @@ def test_a_doomed_job_is_refused(tmp_path, changes, message):
         ("class Gamer: pass", "game.py: there is no class `Game` in it. Did you mean `Gamer`"),
         ("class Game:\n def __init__(self, m, a): pass", r"game.py:1: `Game` needs `def step\(self, reply\)`"),
         ("class Game:\n def __init__(self): pass", r"game.py:2: write it as `def __init__\(self, messages, answer"),
-        ("class Game(Base):\n async def step(self, reply): pass", "game.py:2: write it as `def step"),
+        ("class Game(Base):\n async def step(self): pass", "game.py:2: write it as `def step"),
     ],
 )
 def test_an_environment_is_judged_without_running_it(tmp_path, source, message):

@@ -14,7 +14,10 @@ from rollcall.config.schema import FILE_KINDS, file_schema
 from rollcall.config.tree import WorkTree
 from rollcall.spec import write_atomically
 
-_STARTER_FILES = ("configs/*-master.yaml", "configs/runners.yaml", "configs/policy.yaml", "configs/data/demo.jsonl")
+_STARTER_FILES = (
+    *("configs/*-master.yaml", "configs/runners.yaml", "configs/policy.yaml", "configs/data/demo.jsonl"),
+    "examples/warehouse/*.*",
+)
 _CHANGELOG_HEADER = b"""\
 # yaml-language-server: $schema=configs/schemas/changelog.json
 # What changed in the master configs, oldest first. `rollcall changelog add` appends an entry.

@@ -5,7 +5,7 @@ the image. `check` asks, then `submit`, and the job again when it starts.
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from rollcall.spec import UserError
@@ -28,11 +28,11 @@ class NoModule(Mistake):
     """Its file is not there."""
 
 
-def _from_disk(path: Path) -> bytes | None:
+def from_disk(path: Path) -> bytes | None:
     return path.read_bytes() if path.is_file() else None
 
 
-def check_reward(name: str, project: Path, read: Read = _from_disk) -> None:
+def check_reward(name: str, project: Path, read: Read = from_disk) -> None:
     if ":" not in name:  # a built-in one
         return
     path, tree = parse_module("reward", name, project, read)
@@ -44,37 +44,70 @@ def check_reward(name: str, project: Path, read: Read = _from_disk) -> None:
                 f"{path}:{function.lineno}: write the reward as `def {wanted}(completion, answer)`.",
                 "It is called once for each sample, with its text and the row's answer, and returns a number.",
             )
-    elif not _may_bind(tree, wanted):
+    elif not may_bind(tree, wanted):
         cause = f"{path}: there is no function `{wanted}` in it.{did_you_mean(wanted, functions)}"
         raise Mistake(cause, f"Correct `reward: {name}`.")
 
 
-def check_environment(name: str, project: Path, read: Read = _from_disk) -> None:
+def check_environment(
+    name: str, project: Path, read: Read = from_disk, arguments: Collection[str] | None = None
+) -> None:
+    """`arguments` are the names in `environment.args`, where they are known."""
     path, tree = parse_module("environment", name, project, read)
     wanted = name.split(":")[1]
     classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
     if not (found := classes.get(wanted)):
-        if _may_bind(tree, wanted):
+        if may_bind(tree, wanted):
             return
         cause = f"{path}: there is no class `{wanted}` in it.{did_you_mean(wanted, classes)}"
         raise Mistake(cause, "Correct `environment.class`.")
     methods = _functions_in(found)
     for method, parameters in _METHODS.items():
         form = f"`def {method}({parameters})`"
-        if method in methods and not _may_take(methods[method], parameters.count(",") + 1):
+        if method in methods and not _may_be_method(methods[method], parameters.count(",") + 1):
             raise Mistake(f"{path}:{methods[method].lineno}: write it as {form}.", "That is how it is called.")
         if method in ("__init__", "step") and not (method in methods or found.bases or found.decorator_list):
             raise Mistake(f"{path}:{found.lineno}: `{wanted}` needs {form}.", "Add it.")
+    if arguments is not None and (made_by := methods.get("__init__")) and not made_by.decorator_list:
+        _check_arguments(made_by, arguments, f"{path}:{made_by.lineno}: `{wanted}`")
+
+
+def _may_be_method(function: Function, count: int) -> bool:
+    """All but `__init__` may be async, and only that may ask for more than its first arguments."""
+    arguments, is_init = function.args, function.name == "__init__"
+    takes_all = len(arguments.posonlyargs + arguments.args) >= count or arguments.vararg is not None
+    fits = isinstance(function, ast.FunctionDef) if is_init else not _required_after(function, count)
+    return bool(function.decorator_list) or (takes_all and fits)
+
+
+def _required_after(function: Function, count: int) -> list[str]:
+    arguments = function.args
+    positional = arguments.posonlyargs + arguments.args
+    named = [each for each, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if not default]
+    return [each.arg for each in positional[count : len(positional) - len(arguments.defaults)] + named]
+
+
+def _check_arguments(init: Function, given: Collection[str], owner: str) -> None:
+    taken = [each.arg for each in (init.args.posonlyargs + init.args.args)[3:] + init.args.kwonlyargs]
+    if "row" in given:
+        raise Mistake(
+            f"{owner} gets the data's row as `row`.", "Give that argument another name in `environment.args`."
+        )
+    if not init.args.kwarg and (unknown := [name for name in given if name not in taken]):
+        cause = f"{owner} takes no `{unknown[0]}`.{did_you_mean(unknown[0], taken)}"
+        raise Mistake(cause, "Add it to `__init__`, or correct `environment.args`.")
+    if missing := [name for name in _required_after(init, 3) if name not in (*given, "row")]:
+        raise Mistake(f"{owner} needs `{missing[0]}`.", "Set it in `environment.args`, or give it a default.")
 
 
 def environment_may_score(name: str, project: Path) -> bool:
     """False only where the class surely has no `reward()`, so that the job's `reward` judges its samples."""
     _, tree = parse_module("environment", name, project)
     found = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == name.split(":")[1]]
-    return not found or bool(found[-1].bases) or _may_bind(ast.Module([*found[-1].body], []), "reward")
+    return not found or bool(found[-1].bases) or may_bind(ast.Module([*found[-1].body], []), "reward")
 
 
-def parse_module(part: str, name: str, project: Path, read: Read = _from_disk) -> tuple[Path, ast.Module]:
+def parse_module(part: str, name: str, project: Path, read: Read = from_disk) -> tuple[Path, ast.Module]:
     """`name` is the `module:name` of the setting `part`."""
     module, _, attribute = name.partition(":")
     stem = project.joinpath(*module.split("."))
@@ -106,7 +139,7 @@ def _may_take(function: Function, count: int) -> bool:
     )
 
 
-def _may_bind(tree: ast.Module, name: str) -> bool:
+def may_bind(tree: ast.Module, name: str) -> bool:
     """Says whether an import, an assignment or a conditional definition could give the module this name."""
     return any(
         (isinstance(node, ast.alias) and (node.asname or node.name) in (name, "*"))

@@ -21,8 +21,15 @@ class RlData(Typed):
     shuffle: bool = True
 
 
+class RlToolCalls(Typed):
+    max_rounds: int = 8
+    timeout: float = 60
+    concurrency: int = 64
+
+
 class RlEnvironment(Typed):
     class_: str
+    args: Mapping[str, Any] | None = None
     max_turns: int = 8
     max_turn_len: int | None = None
     timeout: float = 600
@@ -95,6 +102,8 @@ class RlSettings(Typed):
     chat_template_kwargs: Mapping[str, Any] | None = None
     reward: str = "math"
     reward_timeout: float = 600
+    tools: str | None = None
+    tool_calls: RlToolCalls = RlToolCalls({})
     environment: RlEnvironment | None = None
     on_failure: RlOnFailure = "stop"
     steps: int = 100
@@ -109,6 +118,7 @@ class RlSettings(Typed):
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     bad_words: Sequence[str] = ()
     seed: int = 0
@@ -142,7 +152,13 @@ class RlSettings(Typed):
     rollout_gpus: int = 0
     rollout_tp: int = 1
     rollout: RlRollout = RlRollout({})
-    nested: ClassVar = {"data": RlData, "environment": RlEnvironment, "eval": RlEval, "rollout": RlRollout}
+    nested: ClassVar = {
+        "data": RlData,
+        "tool-calls": RlToolCalls,
+        "environment": RlEnvironment,
+        "eval": RlEval,
+        "rollout": RlRollout,
+    }
 
 
 class ReplayData(Typed):
@@ -390,8 +406,14 @@ RlKey = Literal[
     "chat-template-kwargs",
     "reward",
     "reward-timeout",
+    "tools",
+    "tool-calls",
+    "tool-calls.max-rounds",
+    "tool-calls.timeout",
+    "tool-calls.concurrency",
     "environment",
     "environment.class",
+    "environment.args",
     "environment.max-turns",
     "environment.max-turn-len",
     "environment.timeout",
@@ -409,6 +431,7 @@ RlKey = Literal[
     "temperature",
     "top-p",
     "top-k",
+    "stop",
     "stop-token-ids",
     "bad-words",
     "seed",

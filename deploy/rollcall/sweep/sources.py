@@ -18,7 +18,8 @@ def template_file(settings: Settings) -> str | None:
 
 def user_code(settings: Settings) -> tuple[str, ...]:
     """Returns the names of all that scores or answers a job's samples: built-in ones, and `module:name`."""
-    return tuple(dict.fromkeys((*_training_scorer(settings), *held_out_scorer(settings))))
+    tools = filter(None, [setting_of(settings, "tools")])
+    return tuple(dict.fromkeys((*_training_scorer(settings), *held_out_scorer(settings), *tools)))
 
 
 def held_out_scorer(settings: Settings) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from rollcall.spec.settings import RlSettings
 from rollcall_runner.rl.advantages import is_tied, mean_reward
+from rollcall_runner.rl.conversation import tool_metrics
 from rollcall_runner.rl.episodes import Task
 from rollcall_runner.rl.producer import Draw, Producer
 from rollcall_runner.tasks.prompts import Prompt, PromptOrder
@@ -70,6 +71,7 @@ def _metrics(groups: list[Group], draws: list[Draw], version: int) -> dict[str, 
         "rollout/response_len_mean": statistics.fmean(sample.generated_length for sample in first),
         "rollout/truncated_share": statistics.fmean(sample.truncated for sample in first),
         "rollout/turns_mean": statistics.fmean(sum(t["role"] == "assistant" for t in each.turns) for each in first),
+        **tool_metrics(first),
         "rollout/tied_groups": tied,
         "rollout/replaced_groups": sum(map(is_tied, draws[0].groups)) - tied,
         "rollout/tokens_per_s": sum(sample.generated_length for sample in everything) / seconds,

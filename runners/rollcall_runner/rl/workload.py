@@ -22,6 +22,7 @@ from rollcall_runner.tasks.environments import load_environment
 from rollcall_runner.tasks.prompt_sets import check_held_out, check_problems, prompt_sets
 from rollcall_runner.tasks.prompts import Prompt
 from rollcall_runner.tasks.rewards.scoring import Scorer
+from rollcall_runner.tasks.tools import load_tools
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +42,10 @@ def prepare_workload(spec: JobSpec, team: Team, private: Path, cleanup: ExitStac
     settings, project = spec.rl, Path(spec.project_dir)
     scorer, eval_reward = cleanup.enter_context(Scorer(settings, project)), settings.eval.reward
     environment = load_environment(settings.environment, project) if settings.environment else None
+    tools = load_tools(settings.tools, settings.tool_calls, project) if settings.tools else None
     problems = _checked_problems(settings, project) if team.is_first else []
     source = team.on_first(lambda: fetch_model(spec))
-    chat = load_chat(source, settings, project)
+    chat = load_chat(source, settings, project, tools.schemas if tools else None)
     sets = team.on_first(lambda: prompt_sets(problems, chat, settings))
     if not chat.template:
         log.info("There is no chat template: prompts go in as plain text.")
@@ -57,6 +59,7 @@ def prepare_workload(spec: JobSpec, team: Team, private: Path, cleanup: ExitStac
         environment,
         standardises=ALGORITHMS[settings.algorithm].standardises,
         logprob_samples=None if settings.importance_cap else settings.rollout.logprob_samples,
+        tools=tools,
     )
     eval_task = replace(task, sampling=_sampling(spec, settings.eval, chat), logprob_samples=0)
     return Workload(

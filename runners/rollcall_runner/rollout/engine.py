@@ -25,6 +25,7 @@ class Sampling:
     bad_words: list[str] = field(default_factory=list)  # vLLM's HTTP routes take them only as text
     bad_words_token_ids: list[list[int]] = field(default_factory=list)  # the same words, for the other engines
     cache_salt: str = ""
+    stop: list[str] = field(default_factory=list)  # an engine may write past these, and its reply is then cut
 
 
 @dataclass(frozen=True)

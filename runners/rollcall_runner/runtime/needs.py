@@ -49,7 +49,8 @@ def _missing_here(spec: JobSpec) -> Iterator[str]:
             yield f"{lacks} Dynamo. Install `ai-dynamo`."
     if (router := _router(spec)) and not _is_installed(router.replace("-", "_")):
         yield f"{lacks} the router. Install `{router}`."
-    for name in filter(None, (spec.setting("reward"), spec.setting("eval.reward"), spec.setting("environment.class"))):
+    answering = spec.setting("environment.class"), spec.setting("tools")
+    for name in filter(None, (spec.setting("reward"), spec.setting("eval.reward"), *answering)):
         for place, module in _imports_from_outside(name, Path(spec.project_dir)) if ":" in name else ():
             if not _is_installed(module):
                 yield f"{place} imports `{module}`, but {lacks} it. Install it."

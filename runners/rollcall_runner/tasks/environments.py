@@ -4,50 +4,65 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rollcall.fit.user_modules import check_environment
+from rollcall.spec import UserError
 from rollcall.spec.settings import RlEnvironment
 from rollcall_runner.tasks import user_code
 from rollcall_runner.tasks.data.dataset import Problem
 from rollcall_runner.tasks.data.messages import Messages
+from rollcall_runner.tasks.math_verify_threads import allow_math_verify_in_threads
+from rollcall_runner.tasks.side_calls import call_aside
 from rollcall_runner.tasks.user_code import UserCodeFailed
 
 
 @dataclass(frozen=True)
 class Environment:
-    make: Callable[[Messages, Any], Any]
+    make: Callable[..., Any]
     project: Path
     max_turns: int
     max_turn_len: int | None
     timeout: float
     concurrency: int
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    takes_row: bool = False
 
 
 def load_environment(options: RlEnvironment, project: Path) -> Environment:
-    check_environment(options.class_, project)
+    arguments = options.args or {}
+    check_environment(options.class_, project, arguments=arguments)
+    allow_math_verify_in_threads()
     make = user_code.import_named("environment", "class", options.class_, project)
     limits = options.max_turns, options.max_turn_len, options.timeout, options.concurrency
-    return Environment(make, project, *limits)
+    signature = inspect.signature(make)
+    takes_row = "row" in list(signature.parameters)[2:]  # the first two go by position, whatever they are called
+    try:
+        signature.bind(None, None, **arguments, **({"row": None} if takes_row else {}))
+    except TypeError as error:
+        cause = f"{options.class_} cannot be made from the messages, the answer and `environment.args`: {error}."
+        raise UserError(f"{cause} Correct them, or its `__init__`.") from error
+    return Environment(make, project, *limits, arguments, takes_row)
 
 
 class Instance:
-    """Runs one sample's environment. Each call has its own thread, so that a slow tool delays only that sample."""
+    """Runs one sample's environment, whose methods may be plain or `async`."""
 
     def __init__(self, environment: Environment, problem: Problem, slots: asyncio.Semaphore) -> None:
-        self._environment, self._problem, self._slots = environment, problem, slots
+        self.environment, self._problem, self._slots = environment, problem, slots
         self._made: Any = None
 
     async def step(self, reply: str) -> Messages:
         """Returns the environment's answer to a reply. An empty answer ends the conversation."""
         if self._made is None:
-            arguments = copy.deepcopy((self._problem.messages, self._problem.answer))
-            self._made = await self._call("__init__", lambda: self._environment.make(*arguments))
+            environment, problem = self.environment, self._problem
+            named = {**environment.arguments, **({"row": problem.row} if environment.takes_row else {})}
+            messages, answer, named = copy.deepcopy((problem.messages, problem.answer, named))
+            self._made = await self._call("__init__", lambda: environment.make(messages, answer, **named))
         said = await self._call("step", lambda: self._made.step(reply))
         if isinstance(said, str):
             return [{"role": "user", "content": said}]
@@ -76,28 +91,13 @@ class Instance:
         return UserCodeFailed("environment", message)
 
     async def _call(self, method: str, action: Callable[[], Any]) -> Any:
-        outcome: Future[tuple[Any, BaseException | None]] = Future()
-        outcome.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                outcome.set_result((action(), None))
-            except BaseException as error:  # a tool may well call sys.exit
-                outcome.set_result((None, error))
-
         async with self._slots:
-            # Not a pool's thread: one that never returns would keep its place there, and the process from exiting.
-            threading.Thread(target=run, daemon=True).start()
-            awaited = asyncio.wrap_future(outcome)
-            try:
-                await asyncio.wait([awaited], timeout=self._environment.timeout)
-            finally:
-                awaited.cancel()  # the loop may be closed by the time that a late call returns
-        if not outcome.done():
-            raise self.failure(f"{method} took over {self._environment.timeout:g} s", "Raise `environment.timeout`.")
-        value, error = outcome.result()
+            outcome = await call_aside(action, self.environment.timeout)
+        if outcome is None:
+            raise self.failure(f"{method} took over {self.environment.timeout:g} s", "Raise `environment.timeout`.")
+        value, error = outcome
         if error:
-            line = user_code.where(error, self._environment.project)
+            line = user_code.where(error, self.environment.project)
             raise self.failure(
                 f"{method} raised {user_code.describe(error)}", "Make it take any text.", line
             ) from error

@@ -61,17 +61,20 @@ def finite_number(value: Any) -> float | None:
 
 def import_named(part: str, kind: str, name: str, project: Path) -> Any:
     """Imports the function or class, as `kind` says, that the setting `part` names."""
-    module_name, attribute = name.split(":")
-    if str(project) not in sys.path:
-        sys.path.insert(0, str(project))
-    try:
-        module = importlib.import_module(module_name)
-    except Exception as error:
-        raise UserError(f"{where(error, project)}importing the {part} {name} raised {describe(error)}") from error
+    module, attribute = import_module_of(part, name, project), name.split(":")[1]
     found = getattr(module, attribute, None)
     if not callable(found):
         raise UserError(f"{module.__file__}: there is no {kind} `{attribute}` in it. Correct `{part}: {name}`.")
     return found
+
+
+def import_module_of(part: str, name: str, project: Path) -> Any:
+    if str(project) not in sys.path:
+        sys.path.insert(0, str(project))
+    try:
+        return importlib.import_module(name.split(":")[0])
+    except Exception as error:
+        raise UserError(f"{where(error, project)}importing the {part} {name} raised {describe(error)}") from error
 
 
 def where(error: BaseException, folder: Path) -> str:

@@ -19,6 +19,11 @@ class Span(NamedTuple):
     version: int = 0
 
 
+class ToolUse(NamedTuple):
+    calls: int = 0
+    errors: int = 0  # calls that were answered with an error
+
+
 @dataclass
 class Sample:
     prompt_ids: list[int]
@@ -33,6 +38,7 @@ class Sample:
     reward_parts: dict[str, float] = field(default_factory=dict)  # each is logged as reward/NAME
     failed_part: str | None = None
     failure: str | None = None
+    tool_use: ToolUse | None = None  # None in a job without tools
     advantage: float = 0.0
     loss_weight: float = 0.0  # of each generated token
 

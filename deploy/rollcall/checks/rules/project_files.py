@@ -15,7 +15,7 @@ from rollcall.spec.settings import SettingKey
 
 SEVERITY = BLOCKING
 WHY = "`submit` would refuse the job, perhaps when someone else needs it."
-_USER_CODE: tuple[SettingKey, ...] = ("reward", "eval.reward", "environment.class")
+_USER_CODE: tuple[SettingKey, ...] = ("reward", "eval.reward", "environment.class", "tools")
 
 
 def check(context: Context) -> Iterator[Problem]:
@@ -41,8 +41,9 @@ def _data_file(context: Context, path: str, place: Place) -> Iterator[Problem]:
 
 def _module(context: Context, setting: SettingKey, name: str, place: Place) -> Iterator[Problem]:
     from rollcall.fit.user_modules import Mistake, NoModule, check_environment, check_reward
+    from rollcall.fit.user_tools import check_tools
 
-    judge = check_environment if setting == "environment.class" else check_reward
+    judge = check_environment if setting == "environment.class" else check_tools if setting == "tools" else check_reward
     try:
         judge(name, Path(), lambda path: context.whole_file(path.as_posix()))
     except NoModule as error:

@@ -48,6 +48,9 @@ class VllmDialect:
             "detokenize": False,
             "output_kind": _FINAL_ONLY,
         }
+        if sampling.stop:  # vLLM seeks them in the text, which must then be spelt as ours is
+            parameters |= {"stop": sampling.stop, "detokenize": True}
+            parameters |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
         if sampling.bad_words:
             parameters["bad_words"] = sampling.bad_words
         if request.prompt_logprobs:

@@ -5,21 +5,28 @@ from __future__ import annotations
 import bisect
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from rollcall_runner.tasks.chat.calls import Call, CallReader, with_calls_as_text
 from rollcall_runner.tasks.chat.template import ChatTemplate, TemplateRefuses
 from rollcall_runner.tasks.data.messages import Messages
 
 
 class Chat:
     def __init__(
-        self, tokenizer: Any, template: ChatTemplate | None, embedding_rows: int, eos_ids: Collection[int]
+        self,
+        tokenizer: Any,
+        template: ChatTemplate | None,
+        embedding_rows: int,
+        eos_ids: Collection[int],
+        stop: Sequence[str] = (),
+        call_reader: CallReader | None = None,
     ) -> None:
         """Finds the stop tokens. Without a template, messages are plain text with a blank line between them."""
         self.tokenizer = tokenizer
         self.template = template
-        self._embedding_rows = embedding_rows
+        self._embedding_rows, self._stop, self._call_reader = embedding_rows, stop, call_reader
         added = tokenizer.added_tokens_decoder
         self._special = {number for number, token in added.items() if token.special}
         ending = template.end_of_turn if template else ""
@@ -31,11 +38,12 @@ class Chat:
         # A turn that ends in plain text, such as "\nUser:", has no id at which an engine could stop.
         line = re.search(r"\n?[^\S\n]*\S[^\n]+\S", ending) if turn_end is None else None
         self.stop_text = line[0] if line else None
+        self.stop_strings = [*stop, *filter(None, [self.stop_text])]
 
     def prompt_text(self, messages: Messages) -> str:
         if self.template:
             return self.template.prompt(messages)
-        text = "\n\n".join(message["content"] for message in messages)
+        text = "\n\n".join(message["content"] for message in with_calls_as_text(messages))
         return text if text.startswith(self._opening) else self._opening + text
 
     def encode(self, texts: list[str]) -> list[list[int]]:
@@ -54,20 +62,31 @@ class Chat:
         )
 
     def reply_text(self, ids: list[int], truncated: bool) -> str:
-        """Decodes a reply without its stop token. Other special tags, such as `</think>`, stay."""
+        """Decodes a reply without what ends any turn. A `stop` string stays, as do special tags such as `</think>`."""
         has_stop_token = not truncated and (ids[-1] in self._special or ids[-1] in self.stop_ids)
+        if has_stop_token and ids[-1] not in self.stop_ids and self._stop:
+            has_stop_token = not self._holds(ids, self._stop)
         text = self._decode(ids[:-1] if has_stop_token else ids)
-        return text.partition(self.stop_text)[0] if self.stop_text else text
+        text = text.partition(self.stop_text)[0] if self.stop_text else text
+        return text[: min((text.index(stop) + len(stop) for stop in self._stop if stop in text), default=None)]
 
     def length_of_turn(self, ids: list[int]) -> int | None:
-        """Counts the ids up to the end of the text that ends a turn, or returns None if there is no such text."""
-        stop = self.stop_text
-        if not stop or stop not in self._decode(ids):
+        """Counts the ids up to the one that completes the first stop string, or returns None if there is none."""
+        stops = self.stop_strings
+        if not stops or not self._holds(ids, stops):
             return None
-        return bisect.bisect_left(range(len(ids)), True, key=lambda length: stop in self._decode(ids[:length]))
+        return bisect.bisect_left(range(len(ids)), True, key=lambda length: self._holds(ids[:length], stops))
 
-    def opens_thinking(self, ids: list[int]) -> bool:
-        return self._decode(ids[-16:]).rstrip().endswith("<think>")
+    def opens_thinking(self, ids: list[int], prefill: str = "") -> bool:
+        """Says whether the reply to `ids` starts in thinking. They end with `prefill`, the reply's start."""
+        if "think>" in prefill:
+            return prefill.rfind("<think>") > prefill.rfind("</think>")
+        ending = self._decode(ids[-16 - len(prefill.encode()) :]).removesuffix(prefill)
+        return ending.rstrip().endswith("<think>")
+
+    def calls_in(self, reply: str) -> list[Call]:
+        """Returns a reply's tool calls, or raises `MalformedCall`."""
+        return self._call_reader.calls(reply) if self._call_reader else []
 
     def between_replies(self, written: list[int], messages: Messages) -> list[int]:
         """Returns the ids that close the reply in `written`, hold `messages`, and open the next reply."""
@@ -97,6 +116,10 @@ class Chat:
         """Returns the beginning-of-text token, where the tokenizer puts one before plain text."""
         whole, (bare,) = self.tokenizer.encode("a"), self.encode(["a"])
         return self._decode(whole[: whole.index(bare[0])]) if bare else ""
+
+    def _holds(self, ids: list[int], strings: Sequence[str]) -> bool:
+        text = self._decode(ids)
+        return any(string in text for string in strings)
 
     def _decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

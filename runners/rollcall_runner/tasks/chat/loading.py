@@ -13,23 +13,33 @@ from rollcall.spec.settings import RlSettings
 from rollcall.spec.typos import did_you_mean
 from rollcall_runner.models.files import read_config
 from rollcall_runner.models.weight_files import refuse_pointer
+from rollcall_runner.tasks.chat.calls import CallReader, Schemas
 from rollcall_runner.tasks.chat.codec import Chat
-from rollcall_runner.tasks.chat.template import ChatTemplate
+from rollcall_runner.tasks.chat.template import ChatTemplate, TemplateRefuses
+from rollcall_runner.tasks.chat.tool_schemas import schemas_from_source
 from rollcall_runner.tasks.data.rows import read_text
 
 _SWITCHES = ("true", "false", "yes", "no", "on", "off")
 
 
-def load_chat(model: Path, settings: RlSettings | None = None, project: Path = Path()) -> Chat:
+def load_chat(
+    model: Path, settings: RlSettings | None = None, project: Path = Path(), tools: Schemas | None = None
+) -> Chat:
+    """Without `tools`, those that the settings name are described from their source."""
     tokenizer, config = load_tokenizer(model), read_config(model / "config.json")
     source = own_template(settings, project) if settings else None
     if not (settings and settings.chat_template) and tokenizer.chat_template:
-        source = _checked(_default_template(tokenizer, model), f"{model}'s chat template")
+        source = _checked(
+            _default_template(tokenizer, model, bool(settings and settings.tools)), f"{model}'s chat template"
+        )
     variables = (settings.chat_template_kwargs if settings else None) or {}
     for name, value in variables.items():
         _check_variable(name, value, source or "", tokenizer)
-    template = None if source is None else ChatTemplate(tokenizer, source, variables)
-    chat = Chat(tokenizer, template, config.get("vocab_size", len(tokenizer)), _eos_ids(model, tokenizer))
+    if settings and settings.tools and not tools:
+        tools = schemas_from_source(settings.tools, project)
+    template = None if source is None else ChatTemplate(tokenizer, source, variables, tools)
+    stop, reader = settings.stop if settings else (), _call_reader(template, model) if tools else None
+    chat = Chat(tokenizer, template, config.get("vocab_size", len(tokenizer)), _eos_ids(model, tokenizer), stop, reader)
     if chat.added_stop_ids and (fault := chat.fault_of(chat.added_stop_ids)):
         raise UserError(f"{model}: the chat template ends a turn with a token that the model cannot write: {fault}")
     return chat
@@ -70,9 +80,18 @@ def _loaded(kind: Any, model: Path) -> Any:
         raise UserError(f"{model}: the tokenizer does not load ({error}). Save or download it again.") from error
 
 
-def _default_template(tokenizer: Any, model: Path) -> str:
+def _call_reader(template: ChatTemplate | None, model: Path) -> CallReader:
+    if not template:
+        raise UserError(f"{model}: `tools` need a chat template that describes them. Name one with `chat-template`.")
     try:
-        return tokenizer.get_chat_template()
+        return template.call_reader()
+    except TemplateRefuses as error:
+        raise UserError(f"{model} cannot use `tools`: {error}") from error
+
+
+def _default_template(tokenizer: Any, model: Path, has_tools: bool) -> str:
+    try:
+        return tokenizer.get_chat_template(tools=[] if has_tools else None)  # some keep another for tools
     except ValueError as error:
         cause = f"{model}: of its chat templates ({', '.join(tokenizer.chat_template)}), none is the default."
         raise UserError(f"{cause} Put one in a file, and name that with `chat-template`.") from error

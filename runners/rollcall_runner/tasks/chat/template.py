@@ -8,13 +8,17 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from rollcall_runner.tasks.data.messages import Messages
+from rollcall_runner.tasks.chat.calls import Call, CallReader, Schemas, reader_of, with_calls_as_text
+from rollcall_runner.tasks.data.messages import Messages, as_tool_call, prefill_of
 
 # Templates that ask for the date get this one, which is Llama 3's own fallback, so that a job is the same on any day.
 _TODAY = datetime(2024, 7, 26)
 _MARKER = "ROLLCALL{}MESSAGE"
 _THINKING = re.compile(r"<think>\s*(?:</think>)?")
 _TAG = re.compile(r"[<\[]\S+[>\]]")
+_CALL = Call("rollcall_probe", {"text": "ROLLCALL ARGUMENT"})
+_RESULT = {"role": "tool", "tool_call_id": "call00000", "name": _CALL.name, "content": _MARKER.format(2)}
+_OTHER_TEMPLATE = "Name one that knows tools with `chat-template`, as examples/warehouse/template.jinja does."
 
 
 class TemplateRefuses(Exception):
@@ -22,8 +26,8 @@ class TemplateRefuses(Exception):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, source: str, variables: Mapping[str, Any]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, source: str, variables: Mapping[str, Any], tools: Schemas | None = None) -> None:
+        self._tokenizer, self._tools = tokenizer, tools
         self._options = {"strftime_now": _TODAY.strftime, **variables, "chat_template": source}
         self._left_out = functools.cache(self._first_left_out)
 
@@ -34,8 +38,51 @@ class ChatTemplate:
                     f"the prompt holds `{mark}`, a mark of the chat template, which would wrap it a second time. Give "
                     "the bare text, or set `chat-template: none` if the prompts are ready as they are."
                 )
-        self._keeps_all(messages)
-        return self._render(messages)
+        prefill = prefill_of(messages)
+        history = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+        self._keeps_all(history)
+        if any(message.get("tool_calls") for message in history) and not self._shows_calls:
+            history = with_calls_as_text(history)
+        # With `continue_final_message`, many templates would open the reply otherwise than the model's own.
+        rendered = self._render(history)
+        if prefill.lstrip().startswith("<think>") and rendered.rstrip().endswith("<think>"):
+            rendered = rendered.rstrip().removesuffix("<think>")
+        return rendered + prefill
+
+    def call_reader(self) -> CallReader:
+        """Learns how the model writes a call, from the way in which the template writes one."""
+        tools, question = self._tools or [], _stand_ins(("user",))
+        described = self._render(question)
+        if described == self._render(question, tools=None):
+            raise TemplateRefuses(f"the chat template never tells the model of its tools. {_OTHER_TEMPLATE}")
+        if self._shows_calls:
+            written = self._written_call(described)
+        else:  # such a template tells the model the format in words
+            written = with_calls_as_text([_calling()])[0]["content"] if "<tool_call>" in described else ""
+        own = getattr(self._tokenizer, "response_template", None)
+        if not (reader := reader_of(written, _CALL, own, tools)):
+            raise TemplateRefuses(
+                f"the chat template writes a tool call as {written[:200]!r}, which no known format reads. Give the "
+                "tokenizer a `response_template`, or name another template with `chat-template`."
+            )
+        if _RESULT["content"] not in self.after_reply([_RESULT]):
+            raise TemplateRefuses(f"the chat template leaves out a tool's result. {_OTHER_TEMPLATE}")
+        return reader
+
+    def _written_call(self, prompt: str) -> str:
+        """Returns the reply that the template makes of a call, as the model would write it after `prompt`."""
+        whole = self._render([*_stand_ins(("user",)), _calling(), _RESULT])
+        opening, rest = (_THINKING.sub("", text.partition(_MARKER.format(0))[2]) for text in (prompt, whole))
+        start, argument, end = rest.removeprefix(opening.rstrip()).partition(_CALL.arguments["text"])
+        closer = re.search(r"<[^<>]+>|\S+", self.end_of_turn)
+        return start + argument + end.partition(closer[0] if closer else _RESULT["content"])[0]
+
+    @functools.cached_property
+    def _shows_calls(self) -> bool:
+        try:
+            return _CALL.arguments["text"] in self._render([*_stand_ins(("user",)), _calling(), _RESULT])
+        except TemplateRefuses:  # the real messages may have what it asks for, and will be refused if not
+            return True
 
     def after_reply(self, messages: Messages) -> str:
         """Returns the text that closes a reply, holds `messages`, and opens the next reply.
@@ -86,10 +133,10 @@ class ChatTemplate:
             return None
         return next((role for number, role in enumerate(roles) if _MARKER.format(number) not in rendered), None)
 
-    def _render(self, messages: Messages) -> str:
-        render = self._tokenizer.apply_chat_template
+    def _render(self, messages: Messages, **changes: Any) -> str:
+        render, options = self._tokenizer.apply_chat_template, {"tools": self._tools, **self._options, **changes}
         try:
-            return render(messages, add_generation_prompt=True, tokenize=False, **self._options)
+            return render(messages, add_generation_prompt=True, tokenize=False, **options)
         except Exception as error:  # a template is a program, and may raise anything
             fix = "Correct them, or name another template with `chat-template`."
             raise TemplateRefuses(f"the chat template refuses these messages ({error}). {fix}") from error
@@ -97,3 +144,8 @@ class ChatTemplate:
 
 def _stand_ins(roles: tuple[str, ...]) -> Messages:
     return [{"role": role, "content": _MARKER.format(number)} for number, role in enumerate(roles)]
+
+
+def _calling() -> dict[str, Any]:
+    call = as_tool_call(_CALL.name, _CALL.arguments) | {"id": _RESULT["tool_call_id"]}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}

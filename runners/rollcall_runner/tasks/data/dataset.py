@@ -16,7 +16,7 @@ from rollcall.spec.text import swallowed_latex
 from rollcall.spec.typos import did_you_mean
 from rollcall_runner.models.hub import HubData, hub_rows
 from rollcall_runner.tasks.data.arrow_rows import BATCH_ROWS, arrow_rows
-from rollcall_runner.tasks.data.messages import as_messages
+from rollcall_runner.tasks.data.messages import as_messages, refuse_given_answer
 from rollcall_runner.tasks.data.rows import DEEPEST_VALUE, Row, WrittenFloat, column_name, too_deep
 from rollcall_runner.tasks.data.tables import READERS, read_rows
 
@@ -129,6 +129,7 @@ def _problem(row: Row, source: DataSource, is_editable: bool, needs_answer: bool
     if row.is_text and answer and "\n" not in answer and not answer.startswith(("  ", "\t")):
         answer = answer.strip()
     messages = as_messages(_plain(prompt, row.place, is_editable), row.place)
+    refuse_given_answer(messages, _spellings(answer), row.place)
     if source.system_prompt is not None and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": source.system_prompt}, *messages]
     is_text = isinstance(prompt, str) and messages[-1]["content"] == prompt
