@@ -14,6 +14,7 @@ from tests.support.project import ENTRY, KEY, MASTER
 from rollcall.cli.main import COMMANDS
 from rollcall.config.other_names import our_name
 from rollcall.config.schema import settings_group
+from rollcall_runner.tasks.chat.tool_schemas import schema_of
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 OPTION = re.compile(r"(?<!\S)--?[a-z][\w-]*")
@@ -81,6 +82,8 @@ def test_python(block):
     exec(block.text, names := names | {"target_ids": torch.randint(50, (2, 5))})
     if reward := re.match(r"# rewards.py.*\ndef (\w+)", block.text):
         assert names[reward[1]]("It is 4.", "4") > names[reward[1]]("It is 5.", "4")
+    elif "TOOLS" in names:
+        assert [schema_of(tool, "")["function"]["name"] for tool in names["TOOLS"]] == ["stock"]
     else:
         assert names["logp"].shape == (2, 5)
 
