@@ -51,3 +51,11 @@ def test_a_gate_is_judged_only_once_its_jobs_have_ended(site):
     site.end(1)
     assert advanced(site) == 0
     assert site.start_task(3).wait(100) == 0, "the promotion starts on that verdict, without the judge's job"
+
+
+def test_jobs_that_were_cancelled_while_refused_or_blocked_stay_cancelled(site):
+    site.configure(SLURM, scenarios=gated(passing=True))
+    (site.slurm / "refuse-sbatch-1").touch()
+    site.rollcall("submit", status=1)
+    assert "Cancelled 3 jobs" in site.rollcall("cancel")
+    assert (advanced(site), site.project.states()) == (0, ["cancelled"] * 3)

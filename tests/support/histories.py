@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
-from rollcall.cluster.advance import queue_missing
+from rollcall.cluster.advance import advance, queue_missing
 from rollcall.cluster.host import processes, records, slurm
 from rollcall.cluster.node import attempt, supervisor
 from rollcall.cluster.state import batch_views, lease, ledger
@@ -152,7 +152,7 @@ class World:
 
     def open_shell(self, command=None):
         jobs = self.random.sample(JOBS, self.random.randint(1, len(JOBS)))
-        commands = [self._submit, self._submit, self._retry, self._cancel]
+        commands = [self._submit, self._submit, self._retry, self._cancel, self._advance]
         command, cluster = command or self.random.choice(commands), self.random.choices(CLUSTERS, (4, 1))[0]
         shell = Process(self, self.random.choice(["login-1", "login-2"]), cluster, lambda: command(jobs))
         self.story.append(f"{shell.pid}: {command.__name__} {[job.id for job in jobs]} on {cluster}")
@@ -232,6 +232,9 @@ class World:
         ledger = self._ledger()
         if jobs := [job for job in jobs if job.id in ledger.jobs]:
             queue_missing(retry(ledger, jobs, self.project)[0])
+
+    def _advance(self, jobs):
+        advance(self._ledger(), jobs)
 
     def _cancel(self, jobs):
         ledger = self._ledger()

@@ -12,7 +12,7 @@ from rollcall.api.options import Options
 from rollcall.api.repeats import Repeats
 from rollcall.checks.submission import Submission as Checked
 from rollcall.checks.submission import prepare_submission
-from rollcall.cluster.advance import Outcome, queue_missing
+from rollcall.cluster.advance import queue_missing
 from rollcall.cluster.host.processes import user_name
 from rollcall.cluster.host.site import Site
 from rollcall.cluster.state.batch import Batch, Gate
@@ -21,6 +21,7 @@ from rollcall.cluster.state.states import counts_text
 from rollcall.cluster.state.store import Store
 from rollcall.cluster.submit.batching import batches_of, job_infos, refusals
 from rollcall.cluster.submit.gates import Gates
+from rollcall.cluster.submit.handover import Outcome
 from rollcall.cluster.submit.retrying import RETRIED, retry
 from rollcall.cluster.submit.submission import WITHOUT_RESULT, Submission
 from rollcall.spec import UserError
@@ -122,6 +123,12 @@ def batch_text(batch: Batch) -> str:
 
 def refusal_texts(outcome: Outcome) -> list[str]:
     texts = [f"not queued: {batch_text(batch)}. {reason}" for batch, reason in outcome.refused]
+    texts += [f"not queued: {problem}" for problem in outcome.left_out]
+    if outcome.stranded:
+        texts.append(
+            f"not queued: {plural(outcome.stranded, 'job')}. Your submit limit has no room for them, nor for the job "
+            "that would queue them later. Wait until one of your jobs has ended."
+        )
     return [*texts, "submit again to queue only what is missing."] if texts else []
 
 

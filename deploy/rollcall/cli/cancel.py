@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
     finished = sum(state.state == "succeeded" for state in states)
     ending = 0 if args.now else sum(state.active for state in states)
     if not states:
-        print("Nothing to cancel: none of these jobs is pending or running.")
+        print("Nothing to cancel: all of these jobs have ended.")
     if finished:
         print(f"{plural(finished, 'job')} finished meanwhile.")
     if len(states) > finished:

@@ -9,12 +9,12 @@ from rollcall.api.submitting import Draft, batch_text, blockage_texts, refusal_t
 from rollcall.cli import job_text
 from rollcall.cli.gate_text import gate_text
 from rollcall.cli.watching import MOST_FOLLOWED, Progress
-from rollcall.cluster.advance import judge
 from rollcall.cluster.state.batch import Batch, Gate
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.outdated import with_outdated
 from rollcall.cluster.state.states import JobState
 from rollcall.cluster.submit.cancelling import cancel
+from rollcall.cluster.submit.judging import judge
 from rollcall.wording import plural
 
 
@@ -27,11 +27,13 @@ def queue(draft: Draft, wait: bool, with_steps: bool) -> int:
     try:
         for batch, slurm_id in outcome.queued:
             print(f"Queued {batch_text(batch)}{f' as {slurm_id}' if slurm_id else ''}.", flush=True)
+        if outcome.held:
+            print(f"The submit limit holds back {plural(outcome.held, 'job')}. A small Slurm job queues them in turn.")
         for text in refusal_texts(outcome) + ([] if wait else blockage_texts(outcome)):
             print(f"rollcall: {text}", file=sys.stderr)
         if not wait:
             print(f"Follow with: rollcall status {outcome.sweep}")
-            return 1 if outcome.refused or outcome.blocked else 0
+            return 1 if refusal_texts(outcome) or outcome.blocked else 0
         status = _sum_up(ledger, with_outdated(ledger, progress.follow()))
         return max([status, *(_judge(ledger, gate) for gate in draft.gates)])
     except KeyboardInterrupt:

@@ -339,6 +339,8 @@ RunnerExecutor = Literal["local", "slurm"]
 
 RunnerArch = Literal["x86_64", "aarch64"]
 
+RunnerGpuRequest = Literal["gres", "gpus-per-node", "gpus"]
+
 RunnerMonitoringListen = Literal["none", "loopback", "node"]
 
 RunnerMonitoringWandbMode = Literal["online", "offline"]
@@ -370,9 +372,11 @@ class RunnerSettings(Typed):
     qos: str | None = None
     constraint: str | None = None
     gres: str = "gpu"
+    gpu_request: RunnerGpuRequest = "gres"
     time_limit_minutes: int = 240
     stall_minutes: float = 20
     max_parallel: int | None = None
+    max_submit: int | None = None
     gpu_hour_budget: float | None = None
     cache_dir: str | None = None
     import_partition: str | None = None

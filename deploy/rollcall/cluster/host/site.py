@@ -37,6 +37,11 @@ class Site:
         """Returns whether squeue leaves out other users' jobs."""
         return "jobs" in self._settings.get("PrivateData", "")
 
+    @property
+    def enforces_limits(self) -> bool:
+        """Returns whether associations and QOSs can limit the number of a user's jobs."""
+        return "limits" in self._settings.get("AccountingStorageEnforce", "")
+
     @functools.cached_property
     def array_size(self) -> int:
         size = int(self._settings.get("MaxArraySize", _DEFAULT_ARRAY_SIZE))

@@ -18,6 +18,7 @@ TIMEOUT_S = 120
 # A user's default filters and formats would hide jobs from us, and SLURM_CLUSTERS would ask where sbatch did not go.
 _HIDDEN = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS")
 _IDS_PER_CALL = 500
+_LISTED = re.compile(r"^(.*?)\|(\d+|N/A)\|([\d_+]+)\|(\w+)\|([^|\n]*)\|(.*)$", re.MULTILINE)
 _ENDED = frozenset(
     ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT")
 )
@@ -28,6 +29,8 @@ class SlurmError(UserError):
 
 
 class Queued(NamedTuple):
+    name: str
+    task: int  # its index in its array
     slurm_id: str
     state: str
     time_left: str
@@ -67,13 +70,23 @@ def no_answer(command: str) -> SlurmError:
     return SlurmError(f"{command} gave no answer in {TIMEOUT_S} s. Try again when Slurm answers.")
 
 
-def queue(user_ids: Iterable[int]) -> dict[tuple[str, int], Queued]:
-    """Returns these users' jobs by name and array index, from one query. Slurm lists ended jobs for some minutes."""
+def is_over_limit(refusal: str) -> bool:
+    """Recognises the reasons that Slurm gives for a submit limit, such as QOSMaxSubmitJobPerUserLimit."""
+    return bool(re.search(r"(Max|Grp)SubmitJob", refusal))
+
+
+def own_jobs() -> list[Queued]:
+    """Returns all that count against this user's submit limit, whether they are Rollcall's or not."""
+    return [job for job in queue([os.getuid()]) if not job.ended]
+
+
+def queue(user_ids: Iterable[int]) -> list[Queued]:
+    """Returns these users' jobs, from one query. Slurm lists ended jobs for some minutes."""
     return _listing(f"--user={','.join(map(str, sorted(set(user_ids))))}")
 
 
 def find(batch_name: str, slurm_id: str) -> Queued | None:
-    return next((row for row in _listing(f"--name={job_name(batch_name)}").values() if row.slurm_id == slurm_id), None)
+    return next((row for row in _listing(f"--name={job_name(batch_name)}") if row.slurm_id == slurm_id), None)
 
 
 def cancel(batch_name: str, slurm_ids: list[str] | None, *options: str) -> None:
@@ -83,10 +96,9 @@ def cancel(batch_name: str, slurm_ids: list[str] | None, *options: str) -> None:
         ask("scancel", "--quiet", f"--name={job_name(batch_name)}", *options, *part)
 
 
-def _listing(which: str) -> dict[tuple[str, int], Queued]:
+def _listing(which: str) -> list[Queued]:
     listing = ask("squeue", "--noheader", "--all", "--array", "--states=all", which, "--format=%j|%K|%i|%T|%L|%r")
-    rows = (line.split("|", 5) for line in listing.splitlines() if line.startswith("rollcall-"))
-    return {(row[0], int(row[1]) if row[1].isdigit() else 0): Queued(*row[2:]) for row in rows if len(row) == 6}
+    return [Queued(name, int(task) if task.isdigit() else 0, *rest) for name, task, *rest in _LISTED.findall(listing)]
 
 
 def job_name(batch_name: str) -> str:
@@ -95,6 +107,10 @@ def job_name(batch_name: str) -> str:
 
 def judge_name(batch_name: str) -> str:
     return f"gate-{job_name(batch_name)}"
+
+
+def feeder_name(batch_name: str) -> str:
+    return f"feed-{job_name(batch_name)}"
 
 
 def settings() -> dict[str, str]:

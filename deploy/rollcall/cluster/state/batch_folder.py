@@ -34,6 +34,7 @@ class BatchFolder:
         self.record = path / "batch.json"
         self.queue_log = path / "queue.log"  # of the local queue itself
         self.judge = path / "gate"  # the folder of the Slurm job that judges its `after`
+        self.feeder = path / "feeder"  # that of the job that queues what a submit limit holds back
         self.store = Store(path.parents[2])
 
     def write(self, batch: Batch, cluster: str | None = None) -> None:

@@ -31,6 +31,7 @@ class BatchView:
         self.receipt = claim.folder.receipt()
         self.void = bool(self.receipt and self.receipt["void"])
         self.submitting = self.receipt is None and (submitter_alive or self.in_use)
+        self.is_fed = False  # its feeder is pending or running
         self.cancelled = claim.folder.cancelled()
         self.gate_wait = f"waiting for {claim.after}" if claim.after and not claim.folder.verdict() else None
 
@@ -63,7 +64,7 @@ def look_at(ledger: Ledger, wanted: dict[Claim, list[int]]) -> dict[Claim, Batch
         views |= {claim: BatchView(claim, in_use) for claim in doubted}
     asked = []
     for claim, view in views.items():
-        if claim.executor == "slurm" and not view.void:
+        if claim.executor == "slurm" and (not view.void or claim.feeder):
             if claim.cluster and claim.cluster != ledger.site.cluster:
                 view.elsewhere = f"on cluster {claim.cluster}"
             else:
@@ -72,21 +73,27 @@ def look_at(ledger: Ledger, wanted: dict[Claim, list[int]]) -> dict[Claim, Batch
     # One answer that lacks a job is not enough to call it lost.
     _ask_slurm([view for view in asked if _lacks_a_job(view, wanted[view.claim])])
     for view in asked:
-        if view.claim.uid != os.getuid() and not view.queue and ledger.site.hides_jobs:
+        if view.claim.uid != os.getuid() and not (view.queue or view.is_fed) and ledger.site.hides_jobs:
             view.elsewhere = f"queued by {view.claim.user or f'user {view.claim.uid}'}, whose jobs Slurm hides"
     return views
 
 
 def _lacks_a_job(view: BatchView, indices: list[int]) -> bool:
     missing = (view.claim.jobs[index] for index in indices if index not in view.queue)
-    return not view.submitting and any(job_id not in view.cancelled for job_id in missing)
+    return not (view.submitting or (view.void and view.is_fed)) and any(
+        job_id not in view.cancelled for job_id in missing
+    )
 
 
 def _ask_slurm(views: list[BatchView]) -> None:
     by_name = {slurm.job_name(view.claim.folder.name): view for view in views}
-    for (name, index), queued in slurm.queue(view.claim.uid for view in views).items() if views else ():
-        if name in by_name:
-            by_name[name].queue[index] = queued
+    listed = slurm.queue(view.claim.uid for view in views) if views else []
+    for queued in listed:
+        if queued.name in by_name:
+            by_name[queued.name].queue[queued.task] = queued
+    live = {queued.name for queued in listed if not queued.ended}
+    for view in views:
+        view.is_fed = view.claim.feeder is not None and slurm.feeder_name(view.claim.feeder) in live
 
 
 def _batches_in_use() -> set[str]:

@@ -38,6 +38,7 @@ class Claim:
     gate_skipped_by: str | None
     cluster: str | None = None  # Slurm's ClusterName
     user: str | None = None
+    feeder: str | None = None  # the name of the feeder that queues its jobs, if a submit limit held them back
 
 
 def contents(store: Store, entry: Record) -> tuple[list[JobInfo], list[Claim]]:
@@ -79,4 +80,5 @@ def _claim(store: Store, entry: Record, batch: Record) -> Claim:
     known = (batch["name"], batch["executor"], list(batch["jobs"]))
     gate = (batch.get("after"), batch.get("gate_skipped_by"))
     folder = BatchFolder(store.batches / known[0])
-    return Claim(folder, *known[1:], *origin, *gate, entry.get("cluster"), entry.get("user"))
+    feeder = entry.get("feeder") if known[1] == "slurm" else None
+    return Claim(folder, *known[1:], *origin, *gate, entry.get("cluster"), entry.get("user"), feeder)

@@ -53,16 +53,24 @@ class Ledger:
     def entry_path(self, number: int) -> Path:
         return self.store.ledger / f"{number:08}.json"
 
-    def append(self, jobs: list[JobInfo], batches: list[tuple[BatchFolder, Batch]], cluster: str | None) -> bool:
+    def append(
+        self,
+        jobs: list[JobInfo],
+        batches: list[tuple[BatchFolder, Batch]],
+        cluster: str | None,
+        feeder: str | None = None,
+    ) -> bool:
         """Adds an entry. Returns False, and claims nothing, if the ledger has grown since it was read.
 
-        Pending jobs of release 0.1 read the entry too, so only keys at its top may be added.
+        `jobs` become a sweep, if there are any. Pending jobs of release 0.1 read the entry too, so only keys at its
+        top may be added.
         """
         entry = {
             "created": time.time(),
             "uid": os.getuid(),
             "user": user_name(),
             "cluster": cluster,
+            "feeder": feeder,
             "submitter": this_process(),
             "sweep": [job.id for job in jobs],
             "jobs": [job for job in jobs if job.id not in self.jobs],
@@ -116,7 +124,8 @@ class Ledger:
         jobs, claims = entries.contents(self.store, entry)
         self._count = number
         self.jobs.update((job.id, job) for job in jobs)
-        self.sweeps[f"sweep-{number}"] = entry["sweep"]
+        if entry["sweep"]:
+            self.sweeps[f"sweep-{number}"] = entry["sweep"]
         for claim in claims:
             self._batches.add(claim.folder.name)
             self.claims.update((job_id, (claim, index)) for index, job_id in enumerate(claim.jobs))

@@ -44,10 +44,15 @@ class JobState:
     summary: dict[str, Any] | None = None  # of a job that has succeeded
     in_slurm: bool | None = None  # whether this cluster has it pending or running; None where that is not certain
     stopping: bool = False  # it runs, but has been told to stop without saving
+    feeder: str | None = None  # the feeder that will queue it, while a submit limit holds it back
 
     @property
     def active(self) -> bool:
         return self.state in ("pending", "running")
+
+    @property
+    def awaits_queueing(self) -> bool:
+        return self.state == "unsubmitted" or self.feeder is not None
 
 
 def counts_text(counts: Mapping[State, int]) -> str:
@@ -67,6 +72,8 @@ def job_states(ledger: Ledger, jobs: list[JobInfo]) -> list[JobState]:
         elif claim is None:  # a run folder may have been copied here, or have outlived the ledger
             found[job.id] = (job.id in started and _by_result(store, job, None)) or JobState(job, "unsubmitted")
         elif job.id in started and (state := _settled(store, job, _attempt(store, job, claim))):
+            if state.state == "unsubmitted" and job.id in claim.folder.cancelled():
+                state.state = "cancelled"
             found[job.id] = state
         else:
             unsettled.setdefault(claim, {})[index] = job
@@ -98,6 +105,9 @@ def _state(store: Store, job: JobInfo, view: BatchView, index: int, started: boo
     if view.void:
         if job.id in view.cancelled:
             return JobState(job, "cancelled", in_slurm=False)
+        if (view.is_fed or view.elsewhere) and not view.blockage:
+            why = view.elsewhere or view.gate_wait or "held back by the submit limit"
+            return JobState(job, "pending", reason=why, in_slurm=False, feeder=view.claim.feeder)
         return JobState(job, "blocked" if view.blockage else "unsubmitted", failure=view.blockage, in_slurm=False)
     queued = view.queue.get(index)
     state = _listed(store, job, view, queued, started) if queued else _unlisted(store, job, view)

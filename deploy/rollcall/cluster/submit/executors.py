@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -19,11 +20,15 @@ from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.host_code import copy_host_code, host_code
 from rollcall.cluster.submit.exclusion import why_exclusive
+from rollcall.cluster.submit.resources import gpu_options
+from rollcall.spec import staged
 
 if TYPE_CHECKING:
     import submitit
 
 _TASK_PICKLE = "task.pkl"
+# A site's wrapper may print further lines, or the number alone as --parsable does.
+_JOB_ID = re.compile(r"Submitted batch job (\d+)|^\s*(\d+)(?:;\S+)?\s*$", re.MULTILINE)
 _TIMED_OUT = (124, -9)  # how `timeout` ends
 _SCHEDULER_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SUBMITIT_")
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
@@ -59,6 +64,33 @@ def queue_jobs(folder: BatchFolder, batch: Batch, importer: str | None, judge: s
     return queue_call(folder, folder.path, options, run_slurm_job)
 
 
+def queue_helper(
+    batch_folder: BatchFolder, batch: Batch, folder: Path, options: dict[str, Any], function: Callable[[str], None]
+) -> str:
+    """Queues a job that needs no GPU. If sbatch refuses it, it tries once more in the form that other sites need."""
+    try:
+        return queue_call(batch_folder, folder, options, function)
+    except slurm.SlurmError:
+        if batch.runner.import_partition:  # a QOS may be for the GPUs' partition alone
+            other = {name: value for name, value in options.items() if name != "qos"}
+        else:  # many sites refuse a job without a GPU
+            other = options | gpu_options(batch.runner, min(batch.gpus, 1))
+        if other == options:
+            raise
+        return queue_call(batch_folder, folder, other, function)
+
+
+def trial(options: dict[str, Any]) -> str | None:
+    """Returns sbatch's refusal of a job with these options, if any. Nothing is queued."""
+    flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
+    with _submitting_environment(options):
+        try:
+            slurm.ask("sbatch", "--test-only", *flags, "--wrap=true")
+        except slurm.SlurmError as error:
+            return str(error)
+    return None
+
+
 def queue_call(batch: BatchFolder, folder: Path, options: dict[str, Any], function: Callable[[str], None]) -> str:
     """Has Slurm call `function` with the batch's path. Its script and logs go to `folder`."""
     import submitit
@@ -66,7 +98,8 @@ def queue_call(batch: BatchFolder, folder: Path, options: dict[str, Any], functi
 
     copy_host_code(batch.store)
     folder.mkdir(exist_ok=True)
-    submitit.helpers.DelayedSubmission(function, str(batch.path)).dump(folder / _TASK_PICKLE)
+    with staged(folder / _TASK_PICKLE) as partial:  # a feeder's runs share it
+        submitit.helpers.DelayedSubmission(function, str(batch.path)).dump(partial)
     # submitit prints sbatch's refusal as well as raising it.
     with _submitting_environment(options), contextlib.redirect_stderr(io.StringIO()):
         try:
@@ -104,6 +137,12 @@ def _executor(batch: BatchFolder, folder: Path, options: dict[str, Any]) -> subm
         def _make_submission_command(self, submission_file_path: Path) -> list[str]:
             # submitit would wait for ever. This limit also holds for an sbatch that outlives its submitter.
             return ["timeout", "--kill-after=5", str(slurm.TIMEOUT_S), "sbatch", str(submission_file_path)]
+
+        @staticmethod
+        def _get_job_id_from_submission_command(string: bytes | str) -> str:
+            if not (ids := _JOB_ID.findall(answer := os.fsdecode(string))):
+                raise slurm.SlurmError(f"sbatch named no job in its answer: {answer.strip()!r}")
+            return "".join(max(reversed(ids), key=lambda found: bool(found[0])))
 
     in_array = "array" in options
     slurm_id = "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}" if in_array else "${SLURM_JOB_ID}"
@@ -148,5 +187,6 @@ def _submitting_environment(options: dict[str, Any]) -> Iterator[None]:
 
 
 def _inherited_python_path() -> list[str]:
-    """Returns PYTHONPATH as absolute paths, since jobs start in another folder."""
-    return [str(Path(part).absolute()) for part in os.environ.get("PYTHONPATH", "").split(os.pathsep) if part]
+    """Returns PYTHONPATH as absolute paths, since jobs start in another folder. Each run of a feeder repeats one."""
+    parts = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return list(dict.fromkeys(str(Path(part).absolute()) for part in parts))

@@ -18,8 +18,12 @@ _CPUS_PER_GPU, _MIB_PER_GPU = 8, 64 * 1024
 _USABLE_PERCENT = 95  # sinfo's figure includes what MemSpecLimit keeps from jobs
 _LEAST_REAL_MIB = 256  # a node whose memory was never configured reports 1 MiB
 _JUDGE_MINUTES = 10
-_BILLING = ("account", "wckey")
-_PLACEMENT = ("partition", "qos", "reservation")
+_PLACEMENT = ("constraint", "nodelist", "prefer", "reservation")
+# These size or time the batch's own jobs, or send mail about each.
+_OF_THE_WORK = re.compile(
+    r"gres|gpu|mem|cpus|mincpus|cores|sockets|threads|ntasks|tres|tmp|exclusive|switches|segment|licenses|time-min"
+    r"|begin|dependency|hold|mail"
+)
 _RESERVED = (
     *("array", "chdir", "clusters", "error", "export", "export-file", "job-name", "no-requeue", "nodes", "ntasks"),
     *("ntasks-per-node", "open-mode", "output", "parsable", "quiet", "requeue", "signal", "test-only", "time"),
@@ -29,6 +33,8 @@ _ALTERNATIVES = {
     "mem": ("mem-per-cpu", "mem-per-gpu"),
     "cpus-per-task": ("cpus-per-gpu",),
     "gres": ("gpus", "gpus-per-node", "gpus-per-task"),
+    "gpus": ("gpus-per-node", "gpus-per-task"),
+    "gpus-per-node": ("gpus", "gpus-per-task"),
 }
 
 
@@ -44,38 +50,50 @@ def sbatch_options(runner: Runner, spec: JobSpec, minutes: int, site: Site, host
         "account": runner.account,
         "qos": runner.qos,
         "constraint": runner.constraint,
-        "gres": f"{runner.gres}:{gpus}" if gpus else None,
+        **gpu_options(runner, gpus, spec.nodes),
         "cpus-per-task": cpus,
         "mem": f"{memory_mib}M" if memory_mib >= _LEAST_REAL_MIB else None,
     }
     for ours, theirs in _ALTERNATIVES.items():
         if any(runner.sbatch.get(name) for name in theirs):
-            del options[ours]
+            options.pop(ours, None)
     options |= _extra_options(runner)
     return {name: value for name, value in options.items() if value is not None and value is not False}
 
 
-def import_options(runner: Runner, site: Site) -> dict[str, Any]:
-    nodes = site.nodes(runner, runner.import_partition)
-    options = {
-        "partition": runner.import_partition,
-        "account": runner.account,
+def gpu_options(runner: Runner, gpus: int, nodes: int = 1) -> dict[str, str]:
+    """Asks for `gpus` on each node, in the form that the site takes."""
+    if not gpus:
+        return {}
+    if runner.gpu_request == "gres":
+        return {"gres": f"{runner.gres}:{gpus}"}
+    count = gpus * nodes if runner.gpu_request == "gpus" else gpus
+    return {runner.gpu_request: ":".join([*runner.gres.split(":")[1:], str(count)])}
+
+
+def import_options(batch: Batch, site: Site) -> dict[str, Any]:
+    nodes = site.nodes(batch.runner, batch.runner.import_partition)
+    options = _helper_options(batch) | {
         "cpus-per-task": min([_CPUS_PER_GPU, *(kind.cpus for kind in nodes)]),
         "time": min([60, *(kind.max_minutes for kind in nodes if kind.max_minutes)]),
     }
-    if (memory_mib := min([16 * 1024, *(kind.memory_mib for kind in nodes)])) >= _LEAST_REAL_MIB:
-        options["mem"] = f"{memory_mib}M"
-    return {name: value for name, value in options.items() if value is not None}
+    memory_mib = min([16 * 1024, *(kind.memory_mib for kind in nodes)])
+    takes_memory = memory_mib >= _LEAST_REAL_MIB and batch.runner.sbatch.get("mem") is not False
+    return options | ({"mem": f"{memory_mib}M"} if takes_memory else {})
 
 
 def judge_options(batch: Batch) -> dict[str, Any]:
-    """Asks for one CPU for some minutes, in the partition for the runner's jobs without GPUs."""
-    elsewhere = batch.runner.import_partition
-    kept = _BILLING if elsewhere else _BILLING + _PLACEMENT
-    options = {name: value for name, value in batch.sbatch.items() if name in kept}
-    options |= {"partition": elsewhere} if elsewhere else {}
-    options |= {"mem": "1024M"} if "mem" in batch.sbatch else {}
+    """Asks for one CPU for some minutes."""
+    options = _helper_options(batch) | ({"mem": "1024M"} if "mem" in batch.sbatch else {})
     return options | {"cpus-per-task": 1, "time": min(_JUDGE_MINUTES, batch.minutes), "requeue": True}
+
+
+def _helper_options(batch: Batch) -> dict[str, Any]:
+    """Returns the batch's options that also hold for a small job, in the partition for the jobs without GPUs."""
+    options = {name: value for name, value in batch.sbatch.items() if not _OF_THE_WORK.match(name)}
+    if elsewhere := batch.runner.import_partition:
+        return {name: value for name, value in options.items() if name not in _PLACEMENT} | {"partition": elsewhere}
+    return options
 
 
 def _share_of_node(runner: Runner, gpus: int, nodes: list[slurm.NodeKind]) -> tuple[int, int]:

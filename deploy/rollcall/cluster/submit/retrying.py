@@ -19,20 +19,12 @@ RETRIED: frozenset[State] = WITHOUT_RESULT | {"failed"}
 
 
 def retry(
-    ledger: Ledger,
-    jobs: list[JobInfo],
-    project: Path | None,
-    wanted: Collection[State] = RETRIED,
-    among: Collection[str] | None = None,
+    ledger: Ledger, jobs: list[JobInfo], project: Path | None, wanted: Collection[State] = RETRIED
 ) -> tuple[Submission, list[str]]:
-    """Returns a submission of the stored jobs, and the reasons why it leaves some of them out.
-
-    It covers the jobs whose state is `wanted`, and whose id is `among` these if any are given.
-    """
+    """Returns a submission of the stored jobs whose state is `wanted`, and the reasons why it leaves some out."""
     by_claim: dict[Claim | None, list[JobInfo]] = {}
     for job in jobs:
-        if among is None or job.id in among:
-            by_claim.setdefault(ledger.claims.get(job.id, (None, 0))[0], []).append(job)
+        by_claim.setdefault(ledger.claims.get(job.id, (None, 0))[0], []).append(job)
     candidates, problems = [], []
     for claim, its in by_claim.items():
         try:

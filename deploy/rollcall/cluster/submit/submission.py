@@ -13,6 +13,7 @@ from rollcall.cluster.host import slurm
 from rollcall.cluster.host.site import Site
 from rollcall.cluster.state.batch import Batch, Gate
 from rollcall.cluster.state.batch_folder import BatchFolder
+from rollcall.cluster.state.entries import Claim
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.outdated import with_outdated
 from rollcall.cluster.state.states import JobState, job_states
@@ -32,6 +33,9 @@ class Submission:
         self.ledger, self._candidates, self._wanted, self.site = ledger, candidates, wanted, site
         self.jobs = jobs
         self.replaced: dict[str, str] = {}  # job id → the id of the earlier job that stands in for it
+        self.is_held = False  # its Slurm batches are only claimed, for a feeder to queue
+        self.feeder: str | None = None  # that feeder's name, once they are
+        self._is_sweep = True
         self._look()
 
     @property
@@ -53,6 +57,11 @@ class Submission:
         ]
         self._look()
 
+    def go_on_from(self, claim: Claim) -> None:
+        """Makes this a further part of the claim's submission: it is no new sweep, and it takes the feeder's jobs."""
+        self.feeder, self._is_sweep = claim.feeder, False
+        self._look()
+
     def claim(self) -> list[tuple[BatchFolder, Batch]]:
         """Enters the missing jobs in the ledger. The caller must hand over or withdraw each batch that it gets."""
         while (claimed := self._try_to_claim()) is None:
@@ -65,6 +74,8 @@ class Submission:
         self._missing = [state for state in self._states if self._wants(state)]
 
     def _wants(self, state: JobState) -> bool:
+        if state.feeder:
+            return state.feeder == self.feeder
         return ("cancelled" if state.stopping else state.state) in self._wanted
 
     def _split(self, batch: Batch) -> Iterator[Batch]:
@@ -84,9 +95,13 @@ class Submission:
                 withdraw(orphan.folder, orphan.executor)
             return None
         claimed = [(new_folder(ledger), batch) for batch in self.batches]
-        if not claimed and ledger.sweeps and ledger.sweeps[ledger.last_sweep] == [job.id for job in self.jobs]:
+        sweep = self.jobs if self._is_sweep else []
+        is_repeated = ledger.sweeps and ledger.sweeps[ledger.last_sweep] == [job.id for job in sweep]
+        if not claimed and (is_repeated or not sweep):
             return []
-        cluster = self.site.cluster if any(batch.runner.executor == "slurm" for _, batch in claimed) else None
+        on_slurm = [folder.name for folder, batch in claimed if batch.runner.executor == "slurm"]
+        cluster = self.site.cluster if on_slurm else None
+        feeder = on_slurm[0] if on_slurm and self.is_held else self.feeder
         queued = {spec.id for _, batch in claimed for spec in batch.specs}
         appended = False
         try:
@@ -94,11 +109,14 @@ class Submission:
                 folder.write(batch, cluster)
             # Before the entry: whoever comes after it knows only the new batch, and would leave the old one be.
             displace(ledger, [state for state in self._missing if state.job.id in queued])
-            appended = ledger.append(self.jobs, claimed, cluster)
+            appended = ledger.append(sweep, claimed, cluster, feeder)
         finally:
             for folder, _ in [] if appended else claimed:
                 shutil.rmtree(folder.path, ignore_errors=True)
-        return claimed if appended else None
+        if not appended:
+            return None
+        self.feeder = feeder
+        return claimed
 
 
 def new_folder(ledger: Ledger) -> BatchFolder:
