@@ -79,6 +79,7 @@ def commands(checkout: Path, scratch: Path) -> dict[str, list[str]]:
         "plan": rollcall(single, "plan"),
         "check --offline": rollcall(single, "check", "--offline"),
         "check --offline, edited, in git": rollcall(edited, "check", "--offline", "--base", "HEAD"),
+        "plan --base HEAD, edited, in git": rollcall(edited, "plan", "--base", "HEAD"),
         "plan --json, 10x": rollcall(tenfold, "plan", "--json"),
         "check --offline, 10x": rollcall(tenfold, "check", "--offline"),
         "plan, own configs": rollcall(REPO, "plan"),

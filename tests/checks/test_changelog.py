@@ -23,7 +23,7 @@ def repo(project):
 
 def unrecorded(project, *arguments):
     findings = project.check("--select", "changelog", *arguments)
-    return [finding["message"].split("`")[1] for finding in findings if finding["severity"] == "blocking"]
+    return [key for each in findings if each["severity"] == "blocking" for key in each["message"].split("`")[1::2]]
 
 
 def changed(project):

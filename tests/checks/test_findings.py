@@ -78,6 +78,14 @@ def test_sarif(output):
     }
 
 
+def test_sarif_describes_each_rule_and_has_no_placeholder_or_link(project):
+    project.edit("steps: 24", "logp: '{0} [a](1)'")
+    run = json.loads(project.run("check", "--offline", "--format", "sarif").out)["runs"][0]
+    assert r"`{{0}} \[a\](1)`" in run["results"][0]["message"]["text"]
+    (rule,) = run["tool"]["driver"]["rules"]
+    assert all(rule[name]["text"].endswith(".") for name in ("shortDescription", "fullDescription", "help"))
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [

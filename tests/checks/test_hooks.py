@@ -1,6 +1,7 @@
 """Real commits, through the real pre-commit."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -56,13 +57,23 @@ def test_the_published_hook_installs_from_a_git_url(project, pre_commit, tmp_pat
     commits_only_with_a_changelog_entry(project)
 
 
-def test_the_hook_that_init_writes_works_in_a_worktree(project, pre_commit, tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", PATH)
+def test_the_hook_that_init_writes_works_in_a_worktree_outside_our_environment(
+    project, pre_commit, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PATH", os.defpath)  # as in an editor, or a shell where the environment is not active
     project.run("init")
     project.commit()
     pre_commit("install")
     project.git("worktree", "add", "-b", "work", tmp_path / "tree")
     commits_only_with_a_changelog_entry(project.at(tmp_path / "tree"))
+
+
+def test_the_hook_that_init_writes_finds_a_project_below_the_top(project, pre_commit, tmp_path):
+    project.run("init")
+    project.write("../.gitignore", "/pre-commit/\n")
+    project.at(tmp_path).commit()
+    pre_commit("install")
+    commits_only_with_a_changelog_entry(project)
 
 
 def test_this_repositorys_own_config_is_valid(pre_commit):
@@ -78,4 +89,14 @@ def test_the_workflows_step_annotates_and_fails(project, tmp_path, base):
     environment = os.environ | {"PATH": PATH, "BASE": base, "GITHUB_STEP_SUMMARY": str(tmp_path / "summary")}
     done = subprocess.run(["bash", "-ec", step], cwd=project.root, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout.startswith(f"::error file={MASTER},line=1,")) == (1, True)
-    assert "Blocking: `changelog`" in (tmp_path / "summary").read_text()
+    summary = (tmp_path / "summary").read_text()
+    assert "Blocking: `changelog`" in summary
+    assert ("| invalidated | `steps: 24 -> 25` |" in summary) == (base == "HEAD~1")
+
+
+def test_the_workflows_actions_run_on_node_24():
+    first_on_node_24 = {"actions/checkout": 5, "actions/setup-python": 6}
+    used = re.findall(r"uses: (\S+)@v(\d+)", (REPO / ".github/workflows/configs.yaml").read_text())
+    assert {name: int(version) >= first_on_node_24[name] for name, version in used} == dict.fromkeys(
+        first_on_node_24, True
+    )

@@ -43,7 +43,8 @@ def test_a_failed_gate_blocks_the_promotion_until_it_is_skipped(project):
     assert "The gate of pregate says fail" in project.rollcall("run", "--where", "name=pregate", status=1)
     assert len(project.starts()) == 2
 
-    project.rollcall("run", "--skip-gate")
+    project.rollcall("run", "--skip-gate", "--where", "name=promotion")
+    assert "The gate of pregate says fail" in project.rollcall("run", "--skip-gate", status=1)
     promotion = project.jobs()[0]
     assert promotion["state"] == "succeeded"
     assert provenance(project, promotion)["after"]["verdict"] == "skipped"

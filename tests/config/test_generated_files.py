@@ -8,7 +8,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
-from tests.support.project import MASTER
+from tests.support.project import ENTRY, MASTER
 
 from rollcall.config.python_types import module_text
 from rollcall.config.schema import FILE_KINDS, file_schema
@@ -43,6 +43,32 @@ def test_another_validator_reads_the_master_schema_alike(project):
     validator = jsonschema.Draft7Validator(file_schema("master"))
     assert validator.is_valid(yaml.safe_load(project.read(MASTER)))
     assert not validator.is_valid(yaml.safe_load(project.read(MASTER).replace("tp: 2", "tp: [2, many]")))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "in_yaml_12", "is_valid"),
+    [
+        ("multinode: false", "multinode: no", "no", True),
+        ("multinode: false", "multinode: maybe", "maybe", False),
+        ("steps: 24", "steps: 1_000", "1_000", True),
+        ("steps: 24", "steps: '8'", "8", True),
+        ("steps: 24", "steps: 0x10", 16, True),
+        ("steps: 24", "steps: 0o17", 15, True),
+        ("steps: 24", "steps: '2.5'", "2.5", False),
+        ("steps: 24", "steps: 0", 0, False),
+        ("steps: 24", "lr: '1e-6'", "1e-6", True),
+        ("steps: 24", "time-limit: 1_000", "1_000", True),
+        ("steps: 24", "chat-template: true", True, True),
+        ("steps: 24", "reward: 7", 7, False),
+        ("name: first", "name: 2024", 2024, True),
+        ("name: first", "name: my first", "my first", False),
+    ],
+)
+def test_an_editor_and_check_agree(project, old, new, in_yaml_12, is_valid):
+    as_the_editor_reads = yaml.safe_load(ENTRY.replace(old, f"{new.partition(':')[0]}: {json.dumps(in_yaml_12)}"))
+    project.edit(old, new)
+    editor = jsonschema.Draft7Validator(json.loads((REPO / "configs/schemas/master.json").read_text()))
+    assert (editor.is_valid(as_the_editor_reads), not project.check("--select", "schema")) == (is_valid, is_valid)
 
 
 def test_the_shipped_configs_pass(project):

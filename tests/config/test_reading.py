@@ -19,6 +19,7 @@ SAVED = {
     "quoted number": ENTRY.replace("gpus: 2", 'gpus: "2"').encode(),
     "underscore": ENTRY.replace("steps: 24", "steps: 2_4").encode(),
     "leading zero": ENTRY.replace("steps: 24", "steps: 024").encode(),
+    "hexadecimal": ENTRY.replace("steps: 24", "steps: 0x18").encode(),
     "whole float": ENTRY.replace("steps: 24", "steps: 2.4e1").encode(),
     "no": ENTRY.replace("multinode: false", "multinode: no").encode(),
     "quoted boolean": ENTRY.replace("multinode: false", 'multinode: "False"').encode(),

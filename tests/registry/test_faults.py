@@ -2,7 +2,9 @@
 
 import threading
 
+import httpx
 import pytest
+from tests.support.registry import digest_of
 
 from rollcall.registry import http
 from rollcall.registry.lock import Pin, read_lock, write_lock
@@ -97,6 +99,36 @@ def test_no_request_goes_to_a_host_outside_the_policy(project, serve, route):
     assert outside.host in project.run("images", "lock").err
     assert project.submission().blocked == (route != "blob")
     assert outside.requests == []
+
+
+@pytest.mark.parametrize(
+    ("store", "sent", "words"),
+    [
+        ("images.s3.dualstack.us-east-1.amazonaws.com", b"", "is built for `aarch64`"),
+        ("images.0a1b.r2.cloudflarestorage.com", b"", "is built for `aarch64`"),
+        ("images.s3.amazonaws.com", b" ", "has another digest"),
+    ],
+)
+def test_an_architecture_kept_in_an_object_store_is_judged_before_the_queue(project, monkeypatch, store, sent, words):
+    config = b'{"architecture": "arm64", "os": "linux"}'
+
+    def respond(request):
+        if request.url.host == store:
+            assert "Authorization" not in request.headers
+            return httpx.Response(200, content=config + sent)
+        if request.url.path == "/token":
+            return httpx.Response(200, json={"token": "t"})
+        if "Authorization" not in request.headers:
+            return httpx.Response(401, headers={"WWW-Authenticate": 'Bearer realm="https://registry.test/token"'})
+        if "manifests" in request.url.path:
+            return httpx.Response(200, json={"config": {"digest": digest_of(config)}})
+        return httpx.Response(307, headers={"Location": f"https://{store}/blob"})
+
+    monkeypatch.setattr(http, "_client", lambda direct: httpx.Client(transport=httpx.MockTransport(respond)))
+    project.use_images("registry.test", "a:b")
+    submission = project.submission()
+    assert submission.blocked
+    assert words in submission.findings[0].message
 
 
 def test_a_token_does_not_follow_a_redirect_to_another_host(project, serve):

@@ -14,6 +14,7 @@ from rollcall.api.dialogue import Blocked, Dialogue
 from rollcall.api.following import find_jobs, poll
 from rollcall.api.options import Options
 from rollcall.api.paths import project_path
+from rollcall.api.planning import make_plan
 from rollcall.api.results import Result, results_of
 from rollcall.api.submitting import Draft, blockage_texts, draft_retry, draft_submission, refusal_texts
 from rollcall.checks.finding import Finding
@@ -26,6 +27,7 @@ from rollcall.config.paths import find_root
 from rollcall.config.project import load_project
 from rollcall.spec import UserError
 from rollcall.sweep.job import Job
+from rollcall.sweep.pairing import JobChange
 from rollcall.sweep.select import Selection, shown
 
 _log = logging.getLogger("rollcall")
@@ -75,6 +77,12 @@ class Project:
         if plan.blocked:
             raise Blocked(plan.findings)
         return plan.jobs
+
+    def changes(self, base: str, *keys: str) -> list[JobChange]:
+        """Says which jobs are added, kept, invalidated or removed since the commit `base`, and why."""
+        comparison = make_plan(self.root, Selection(keys), base).comparison
+        assert comparison
+        return comparison.changes
 
     def submit(
         self,

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import json
+import shlex
+import sys
+import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollcall.api.changelog import ATTRIBUTES, union_attribute
 from rollcall.config.changelog_edit import with_entry
+from rollcall.config.editor_schema import editor_schema
 from rollcall.config.paths import CHANGELOG, CONFIG_DIRS, kit_dir
 from rollcall.config.project import Project
-from rollcall.config.schema import FILE_KINDS, file_schema
+from rollcall.config.schema import FILE_KINDS
 from rollcall.config.tree import WorkTree
 from rollcall.spec import write_atomically
 
@@ -22,13 +27,15 @@ _CHANGELOG_HEADER = b"""\
 # yaml-language-server: $schema=configs/schemas/changelog.json
 # What changed in the master configs, oldest first. `rollcall changelog add` appends an entry.
 """
+_NEEDED = {".gitignore": "runs", ".pre-commit-config.yaml": "rollcall", ATTRIBUTES: "perf-changelog"}
 _PRE_COMMIT_CONFIG = """\
 repos:
 - repo: local
   hooks:
   - id: rollcall-check
     name: rollcall check
-    entry: rollcall check
+    # git may run outside the environment that has Rollcall, so its folder is searched after PATH.
+    entry: {entry}
     language: system
     pass_filenames: false
     always_run: true
@@ -46,8 +53,9 @@ class Started:
 
 def write_project(root: Path) -> Started:
     """Overwrites none of the user's files. A project that has master files keeps its entries, runners and history."""
-    is_new, written = not Project(root, WorkTree(root)).master_paths, {}
-    files = dict(_files(is_new))
+    project = Project(root, WorkTree(root))
+    is_new, written = not project.master_paths, {}
+    files = dict(_files(is_new, project.changelog_path))
     for name, content in files.items():
         path = root / name
         written[name] = not path.exists()
@@ -58,7 +66,7 @@ def write_project(root: Path) -> Started:
                 path.chmod(0o755)
     additions = {
         name: files[name].decode()
-        for name, needed in {".gitignore": "runs", ".pre-commit-config.yaml": "rollcall"}.items()
+        for name, needed in _NEEDED.items()
         if needed not in (root / name).read_text(errors="replace")
     }
     return Started(is_new, written, write_schemas(root), additions)
@@ -68,17 +76,27 @@ def write_schemas(root: Path) -> Path:
     folder = next((root / name for name in CONFIG_DIRS if (root / name).is_dir()), root / CONFIG_DIRS[0]) / "schemas"
     folder.mkdir(parents=True, exist_ok=True)
     for kind in FILE_KINDS:
-        write_atomically(folder / f"{kind}.json", json.dumps(file_schema(kind), ensure_ascii=False) + "\n")
+        write_atomically(folder / f"{kind}.json", json.dumps(editor_schema(kind), ensure_ascii=False) + "\n")
     return folder
 
 
-def _files(is_new: bool) -> Iterator[tuple[str, bytes]]:
+def _files(is_new: bool, changelog_path: str) -> Iterator[tuple[str, bytes]]:
     kit = kit_dir()
     for pattern in (*(_STARTER_FILES if is_new else ()), "runners/launch_*.sh"):
         yield from ((path.relative_to(kit).as_posix(), path.read_bytes()) for path in sorted(kit.glob(pattern)))
     if is_new:
         keys = [entry.key for entry in Project(kit, WorkTree(kit)).entries]
-        changelog = with_entry(CHANGELOG, _CHANGELOG_HEADER, keys, ["Start from Rollcall's example entries"], "TBD")
-        yield CHANGELOG, changelog.rstrip() + b"  # rollcall: allow changelog -- written by `rollcall init`\n"
-    yield ".pre-commit-config.yaml", _PRE_COMMIT_CONFIG.encode()
+        changelog = with_entry(
+            CHANGELOG, _CHANGELOG_HEADER, keys, ["Start from Rollcall's example entries"], "TBD", "init"
+        )
+        yield CHANGELOG, changelog.replace(b"TBD", b"TBD  # rollcall: allow changelog -- written by `rollcall init`")
+    yield ".pre-commit-config.yaml", _PRE_COMMIT_CONFIG.format(entry=_hook_entry()).encode()
     yield ".gitignore", b"/runs/\n"
+    yield ATTRIBUTES, union_attribute(changelog_path)
+
+
+def _hook_entry() -> str:
+    program = Path(sys.argv[0])
+    folder = program.absolute().parent if program.name == "rollcall" else sysconfig.get_path("scripts")
+    command = f"sh -c 'PATH=$PATH:$0; exec rollcall check' {shlex.quote(str(folder))}"
+    return json.dumps(command, ensure_ascii=False)

@@ -20,8 +20,8 @@ from rollcall.spec.text import decode
 from rollcall.sweep.expand import Point, TooManyJobsError, expand
 
 if TYPE_CHECKING:
+    from rollcall.checks.history import Base
     from rollcall.checks.shell import Script
-    from rollcall.config.history import Base
     from rollcall.registry.answer import Answer
 
 

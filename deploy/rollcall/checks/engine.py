@@ -33,14 +33,11 @@ def as_findings(context: Context, name: str, problems: Iterable[Problem]) -> lis
     return [finding for finding in findings if finding]
 
 
-def new_since_base(context: Context, findings: list[Finding]) -> list[Finding]:
+def new_since(then: Project, context: Context, findings: list[Finding]) -> list[Finding]:
     """Leave out what the same rule found at the base, on a line that read the same.
 
     Looking at changed lines alone would miss a fault that an edit causes elsewhere, such as a deleted runner.
     """
-    if not context.base or not context.base.project:
-        return findings
-    then = context.base.project
     if context.project is not context.project.whole:
         then = Project(then.root, then.tree, context.project.master_paths)
     before = Context(then, is_base=True, answers=context.answers)  # offline: old images are not looked up

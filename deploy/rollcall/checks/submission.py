@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollcall.checks.causes import by_cause
 from rollcall.checks.context import Context
 from rollcall.checks.engine import as_findings, run_rules
 from rollcall.checks.finding import Finding, blocks
@@ -44,31 +45,33 @@ def prepare_submission(
         load_project(root, selection.configs), offline=offline, dry_run=dry_run, update_revisions=update_revisions
     )
     find_base(context)
-    findings = _select(context, selection) or run_rules(context, CONFIG_RULES)
+    findings = _select(context, selection) or by_cause(context.project, run_rules(context, CONFIG_RULES))
     jobs = [] if blocks(findings) else build_jobs(context.project, context.points, context.resolved)
     return Submission(context, findings, list({job.id: job for job in jobs}.values()))
 
 
-def plan_jobs(root: Path, selection: Selection) -> Submission:
+def plan_jobs(root: Path, selection: Selection, base: str | None = None, online: bool = False) -> Submission:
     """Lists the jobs that a submission would have, from what is known here. Only unreadable files stop it."""
-    context = Context(load_project(root, selection.configs))
-    if selection.changed:
-        find_base(context)
+    context = Context(load_project(root, selection.configs), offline=not online)
+    if selection.changed or base is not None:
+        find_base(context, base)
     findings = as_findings(context, "schema", context.project.problems) or _select(context, selection)
     if selection.changed and not findings:
         findings = run_rules(context, ["schema"])
+    if online and not findings:
+        run_rules(context, ["hub", "fit"])  # for the revisions and the models' configs that they fetch
     jobs = [] if findings else build_jobs(context.project, context.points, context.resolved, quick=True)
-    return Submission(context, findings, jobs)
+    return Submission(context, by_cause(context.project, findings) if findings else [], jobs)
 
 
-def find_base(context: Context) -> None:
+def find_base(context: Context, name: str | None = None) -> None:
+    from rollcall.checks.history import base_at, default_base
     from rollcall.config.git import Git
-    from rollcall.config.history import default_base
-    from rollcall.registry.resolved import last_submitted_commit
 
-    root = context.project.root
-    if git := Git.find(root):
-        context.base = default_base(git, context.project, last_submitted_commit(root))
+    if git := Git.find(context.project.root):
+        context.base = default_base(git, context.project) if name is None else base_at(git, context.project, name)
+    elif name is not None:
+        raise UserError(f"--base {name}: the project is not in a git repository.")
 
 
 def _select(context: Context, selection: Selection) -> list[Finding]:

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from rollcall.api.paths import project_path
 from rollcall.checks.finding import Finding, blocks
-from rollcall.checks.review import Review, review
+from rollcall.checks.review import Review, review, roots_to_review
 from rollcall.checks.rules import RULES
 from rollcall.cli.findings import print_findings, tally
 from rollcall.cli.formats import FORMATS
 from rollcall.config.git import Git
 from rollcall.config.problem import listing
 from rollcall.spec.typos import did_you_mean
-from rollcall.wording import plural
+from rollcall.wording import plural, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,13 +30,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    files = [project_path(args.root, name) for name in args.files]
-    result = review(args.root, args.select, files, args.base, offline=args.offline, strict=args.strict)
+    if args.project or args.files:
+        return _check(args.root, args)
+    statuses = []
+    for root in roots_to_review(args.root):
+        if root != args.root:
+            print(f"In {printable(str(root.relative_to(args.root)))}/:", file=sys.stderr, flush=True)
+        statuses.append(_check(root, args))
+        sys.stdout.flush()
+    return max(statuses)
+
+
+def _check(root: Path, args: argparse.Namespace) -> int:
+    files = [project_path(root, name) for name in args.files]
+    result = review(root, args.select, files, args.base, offline=args.offline, strict=args.strict)
     if args.format == "text":
         print_findings(result.findings, sys.stdout)
         print(_summary(result))
     elif args.format in ("github", "sarif"):
-        print(FORMATS[args.format](_from_repository_root(result.findings, args.root)))
+        print(FORMATS[args.format](_from_repository_root(result.findings, root)))
     else:
         print(FORMATS[args.format](result.findings))
     return 1 if blocks(result.findings) else 0
@@ -45,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
 def _from_repository_root(findings: list[Finding], root: Path) -> list[Finding]:
     """Annotations find their line only by the path in the repository, of which the project may be a folder."""
     git = Git.find(root)
-    prefix = Path(git.ask("rev-parse", "--show-prefix") if git else "")
+    prefix = Path(git.prefix if git else "")
     return [replace(f, place=replace(f.place, file=(prefix / f.place.file).as_posix())) for f in findings]
 
 
@@ -59,7 +71,7 @@ def _summary(result: Review) -> str:
     line = f"{tally(result.findings)} in {scope}."
     if not context.base:
         return f"{line} Without git, changes were not compared with the changelog."
-    return f"{line} Not shown: {result.older} from before {context.base.name}." if result.older else line
+    return f"{line} Not shown: {result.older} from before {result.since}." if result.older else line
 
 
 def _rules(text: str) -> list[str]:

@@ -9,9 +9,10 @@ from typing import Any
 from urllib.parse import quote
 
 from rollcall.checks.finding import Finding
+from rollcall.checks.rules import load_rule
 from rollcall.cli.findings import tally
+from rollcall.cli.markdown import fenced, prose
 from rollcall.config.problem import BLOCKING, INFO, WARNING
-from rollcall.wording import printable
 
 
 def as_json(findings: Sequence[Finding]) -> str:
@@ -45,14 +46,28 @@ def as_github(findings: Sequence[Finding]) -> str:
 
 
 def as_sarif(findings: Sequence[Finding]) -> str:
-    whys = {finding.rule: finding.why for finding in findings}
-    driver = {
-        "name": "rollcall",
-        "rules": [{"id": rule, "fullDescription": {"text": why}} for rule, why in whys.items()],
-    }
+    driver = {"name": "rollcall", "rules": [*map(_sarif_rule, dict.fromkeys(finding.rule for finding in findings))]}
     run = {"tool": {"driver": driver}, "columnKind": "unicodeCodePoints", "results": list(map(_sarif_result, findings))}
     schema = "https://json.schemastore.org/sarif-2.1.0.json"
     return json.dumps({"$schema": schema, "version": "2.1.0", "runs": [run]}, indent=2)
+
+
+def _sarif_rule(name: str) -> dict[str, Any]:
+    """GitHub wants all three descriptions."""
+    rule = load_rule(name)
+    summary = (rule.__doc__ or name).partition("\n")[0]
+    return {
+        "id": name,
+        "shortDescription": _sarif_text(summary),
+        "fullDescription": _sarif_text(rule.WHY),
+        "help": _sarif_text(f"{summary} {rule.WHY} Rollcall's docs/rules.md has an example under `{name}`."),
+    }
+
+
+def _sarif_text(text: str) -> dict[str, str]:
+    """In SARIF, `{0}` is a placeholder and `[text](0)` a link (sections 3.11.5 and 3.11.6 of version 2.1.0)."""
+    unlinked = re.sub(r"\[([^][]*)\](?=\()", r"\\[\1\\]", text)
+    return {"text": re.sub("[{}]", r"\g<0>\g<0>", unlinked)}
 
 
 def _sarif_result(finding: Finding) -> dict[str, Any]:
@@ -63,7 +78,7 @@ def _sarif_result(finding: Finding) -> dict[str, Any]:
     result: dict[str, Any] = {
         "ruleId": finding.rule,
         "level": {BLOCKING: "error", WARNING: "warning", INFO: "note"}[finding.severity],
-        "message": {"text": f"{finding.message} {finding.fix}"},
+        "message": _sarif_text(f"{finding.message} {finding.fix}"),
         "locations": [{"physicalLocation": {"artifactLocation": artifact, "region": region}}],
     }
     if finding.suggestion is not None:
@@ -75,26 +90,14 @@ def _sarif_result(finding: Finding) -> dict[str, Any]:
 def as_markdown(findings: Sequence[Finding]) -> str:
     parts = [f"**rollcall check**: {tally(findings)}."]
     for finding in findings:
-        parts.append(_prose(f"### {finding.severity.capitalize()}: `{finding.rule}` at `{finding.place}`"))
-        parts.append(_prose(finding.message[:1].upper() + finding.message[1:]))
+        parts.append(prose(f"### {finding.severity.capitalize()}: `{finding.rule}` at `{finding.place}`"))
+        parts.append(prose(finding.message[:1].upper() + finding.message[1:]))
         if finding.source.strip():
-            parts.append(_fenced(finding.source, "sh" if finding.place.file.endswith(".sh") else "yaml"))
-        parts.append(f"**Why it matters:** {finding.why}\n\n**Fix:** {_prose(finding.fix)}")
+            parts.append(fenced(finding.source, "sh" if finding.place.file.endswith(".sh") else "yaml"))
+        parts.append(f"**Why it matters:** {finding.why}\n\n**Fix:** {prose(finding.fix)}")
         if finding.suggestion is not None:
-            parts.append(_fenced(finding.suggestion, "suggestion"))
+            parts.append(fenced(finding.suggestion, "suggestion"))
     return "\n\n".join(parts)
-
-
-def _prose(text: str) -> str:
-    """Outside code spans, what a config holds must not become HTML, a link or a mention."""
-    pieces = re.split(r"((?<!`)`[^`]+`(?!`))", printable(text))
-    pieces[::2] = [re.sub(r"[<>&\[\]*_@`\\]", lambda found: f"&#{ord(found[0])};", piece) for piece in pieces[::2]]
-    return "".join(pieces)
-
-
-def _fenced(code: str, language: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
-    return f"{fence}{language}\n{code}\n{fence}"
 
 
 FORMATS: dict[str, Callable[[Sequence[Finding]], str]] = {

@@ -31,7 +31,7 @@ COMMANDS = {
     "report": "draw a sweep as HTML, Markdown, CSV and JSON",
     "verify": "check a run or report against its SHA-256 inventory",
     "images": "lock, import, list or prune container images",
-    "changelog": "add an entry to perf-changelog.yaml",
+    "changelog": "add or restore entries of perf-changelog.yaml",
     "doctor": "check this site's Slurm, enroot and filesystems",
     "schema": "print the JSON Schemas, or write them for editors",
     "completion": "print the shell's completion script",

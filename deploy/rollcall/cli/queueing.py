@@ -62,7 +62,7 @@ def _judge(ledger: Ledger, gate: Gate) -> int:
     print()
     verdict = judge(ledger.store, gate, show=lambda report: print(gate_text(report).rpartition("\n")[0]))
     print(f"The gate of {gate.name} says {verdict['verdict']}: {verdict['reason']}", flush=True)
-    return 0 if verdict["verdict"] == "pass" or gate.skipped_by else 1
+    return 0 if verdict["verdict"] == "pass" else 1
 
 
 def _sum_up(ledger: Ledger, states: list[JobState]) -> int:

@@ -6,8 +6,9 @@ import argparse
 import json
 
 from rollcall.api.starter import write_schemas
+from rollcall.config.editor_schema import editor_schema
 from rollcall.config.reference import reference
-from rollcall.config.schema import FILE_KINDS, file_schema
+from rollcall.config.schema import FILE_KINDS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,5 +25,5 @@ def run(args: argparse.Namespace) -> int:
         print(f"Wrote {folder.relative_to(args.root)}/. For completion in an editor, start each master file with:")
         print("# yaml-language-server: $schema=schemas/master.json")
     else:
-        print(reference() if args.markdown else json.dumps(file_schema(args.kind), indent=2, ensure_ascii=False))
+        print(reference() if args.markdown else json.dumps(editor_schema(args.kind), indent=2, ensure_ascii=False))
     return 0

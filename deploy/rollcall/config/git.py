@@ -1,4 +1,7 @@
-"""The little that Rollcall asks of git. Nothing here changes a repository."""
+"""The little that Rollcall asks of git. Nothing here changes a repository.
+
+Only plumbing commands are used, since a user's settings, such as `log.showSignature`, change what the others print.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,10 @@ class Git:
         self.root = root
         # A hook gets these relative to the folder that it starts in, and GIT_DIR alone makes any folder the top.
         paths = {name: os.environ[name] for name in ("GIT_DIR", "GIT_INDEX_FILE") if os.environ.get(name)}
-        self.env = os.environ | {name: str(Path(path).absolute()) for name, path in paths.items()}
+        self.env = {name: value for name, value in os.environ.items() if not name.endswith("_PATHSPECS")}
+        self.env |= {name: str(Path(path).absolute()) for name, path in paths.items()}
+        self.env |= {"GIT_LITERAL_PATHSPECS": "1", "LC_ALL": "C"}
+        self.is_merging = False
         if "GIT_DIR" in paths:
             self.env.setdefault("GIT_WORK_TREE", str(Path.cwd()))
 
@@ -29,12 +35,14 @@ class Git:
             return None
         git = cls(root)
         try:
-            answer = git.run("rev-parse", "--is-inside-work-tree")
+            answer = git.run("rev-parse", "--is-inside-work-tree", "--git-path", "MERGE_HEAD")
         except FileNotFoundError:
             return None
         if b"dubious ownership" in answer.stderr:  # history that exists must not be skipped in silence
             raise UserError(f"git refuses to read this repository:\n{answer.stderr.decode(errors='replace').strip()}")
-        return git if answer.stdout.strip() == b"true" else None
+        inside, _, merge_head = os.fsdecode(answer.stdout).removesuffix("\n").partition("\n")
+        git.is_merging = (root / merge_head).is_file()
+        return git if inside == "true" else None
 
     def run(self, *arguments: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
         return subprocess.run(["git", *arguments], cwd=self.root, env=self.env, input=stdin, capture_output=True)
@@ -50,6 +58,15 @@ class Git:
     @functools.cached_property
     def head(self) -> str:
         return self.commit("HEAD")
+
+    @functools.cached_property
+    def prefix(self) -> str:
+        """Gives the project's folder within the repository."""
+        return self.ask("rev-parse", "--show-prefix")
+
+    def last_change(self, paths: Iterable[str]) -> list[str]:
+        """Returns the newest commit that changed one of the files, followed by its parents."""
+        return self.ask("rev-list", "-1", "--first-parent", "--format=%P", "HEAD", "--", *paths).split()[1:]
 
     @functools.cached_property
     def shallow(self) -> bool:

@@ -18,7 +18,7 @@ from rollcall.spec.typos import nearest
 
 ValuePath = tuple[Any, ...]
 
-_TYPE_NAMES = {
+TYPE_NAMES = {
     "array": "a list",
     "boolean": "true or false",
     "integer": "a whole number",
@@ -173,7 +173,7 @@ class _Failure:
         return Problem(self.place, f"{self.name} is not valid: {self.error.message[:200]}.", "See `rollcall schema`.")
 
     def wrong_type(self) -> Problem:
-        wanted = " or ".join(_TYPE_NAMES[name] for name in self.types if name != "null")
+        wanted = " or ".join(TYPE_NAMES[name] for name in self.types if name != "null")
         message = f"{self.name} must be {wanted}, not {self.shown}."
         if "array" in self.types and isinstance(self.value, dict):
             return Problem(self.place, message, "Start each of its items with `- `.")

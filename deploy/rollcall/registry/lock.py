@@ -44,6 +44,17 @@ def read_lock(root: Path, tree: Tree | None = None) -> dict[str, Pin]:
     return pins
 
 
+def moved_pins(root: Path, then: Tree, now: Tree) -> set[str]:
+    """Returns the images that both trees lock, at different digests. A damaged lock is for `read_lock` to report."""
+    if then.read(IMAGE_LOCK) == now.read(IMAGE_LOCK):
+        return set()
+    try:
+        old, new = read_lock(root, then), read_lock(root, now)
+    except UserError:
+        return set()
+    return {name for name in old.keys() & new.keys() if old[name].digest != new[name].digest}
+
+
 def write_lock(root: Path, pins: Mapping[str, Pin]) -> None:
     images = {name: {"digest": pin.digest, "architectures": pin.architectures} for name, pin in pins.items()}
     (root / IMAGE_LOCK).parent.mkdir(exist_ok=True)

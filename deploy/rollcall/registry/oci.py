@@ -34,6 +34,11 @@ _OWN_HOSTS = {
     "ghcr.io": ("pkg-containers.githubusercontent.com",),
     "quay.io": ("*.quay.io",),
 }
+# Registries keep blobs in object stores. An image's config is fetched from one without a token, and checked by digest.
+_OBJECT_STORES = (
+    *("s3.amazonaws.com", "*.s3.amazonaws.com", "s3[.-]*.amazonaws.com", "*.s3[.-]*.amazonaws.com"),
+    *("*.cloudfront.net", "*.r2.cloudflarestorage.com", "storage.googleapis.com", "*.blob.core.windows.net"),
+)
 
 
 class _RefusedError(Exception):
@@ -71,7 +76,7 @@ class _Lookup:
 
     def resolve(self) -> Answer:
         body = self.get(f"manifests/{self.image.digest or self.image.tag}")
-        digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
+        digest = _digest_of(body)
         if self.image.digest not in (None, digest):
             raise http.UnreachableError("the manifest that it sent has another digest")
         manifest = json.loads(body)
@@ -82,17 +87,25 @@ class _Lookup:
         if not re.fullmatch(DIGEST, config := manifest["config"]["digest"]):
             raise ValueError(config)
         try:
-            return Answer(FOUND, Pin(digest, _architectures([json.loads(self.get(f"blobs/{config}"))])))
+            blob = self.get(f"blobs/{config}", also=_OBJECT_STORES)
         except http.ForbiddenHostError as error:
             return Answer(FOUND, Pin(digest, ()), f"they are kept at {error.host}, which the policy does not list")
+        if _digest_of(blob) != config:
+            raise http.UnreachableError("the image's config that it sent has another digest")
+        return Answer(FOUND, Pin(digest, _architectures([json.loads(blob)])))
 
-    def get(self, path: str, method: str = "GET") -> bytes:
+    def get(self, path: str, method: str = "GET", also: Iterable[str] = ()) -> bytes:
+        """`also` has patterns of further hosts to which a redirect may lead."""
+
+        def allowed(host: str) -> bool:
+            return self.allowed(host) or any(fnmatchcase(host, pattern) for pattern in also)
+
         scheme = "http" if http.is_loopback(self.image.registry) else "https"
         url = f"{scheme}://{self.image.registry}/v2/{self.image.repository}/{path}"
-        reply = http.request(method, url, self.headers, self.allowed)
+        reply = http.request(method, url, self.headers, allowed)
         if reply.status == 401 and "Authorization" not in self.headers:
             self.headers["Authorization"] = f"Bearer {self.token(reply.headers.get('www-authenticate', ''))}"
-            reply = http.request(method, url, self.headers, self.allowed)
+            reply = http.request(method, url, self.headers, allowed)
         return _body(reply)
 
     def token(self, challenge: str) -> str:
@@ -110,6 +123,10 @@ class _Lookup:
     def allowed(self, host: str) -> bool:
         own = _OWN_HOSTS.get(self.image.registry, ())
         return host in self.registries or any(fnmatchcase(host, pattern) for pattern in own)
+
+
+def _digest_of(content: bytes) -> str:
+    return f"sha256:{hashlib.sha256(content).hexdigest()}"
 
 
 def _body(reply: http.Reply) -> bytes:

@@ -1,4 +1,4 @@
-"""Each entry whose meaning changed is named by a new entry of perf-changelog.yaml."""
+"""Each entry whose meaning changed is named by a new entry of perf-changelog.yaml, which loses none."""
 
 from __future__ import annotations
 
@@ -6,16 +6,23 @@ import re
 from collections.abc import Iterator
 from fnmatch import filter as matching
 
-from rollcall.checks.changes import REMOVED, unrecorded_changes
+from rollcall.checks.causes import key_listing
+from rollcall.checks.changes import REMOVED, lost_entries, unrecorded_changes
 from rollcall.checks.context import Context
-from rollcall.config.changelog import ChangelogEntry
+from rollcall.checks.history import Base
+from rollcall.config.changelog import RESTORE, ChangelogEntry
+from rollcall.config.entry import Entry
+from rollcall.config.git import GitTree
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem, listing
+from rollcall.config.project import Project
 from rollcall.spec.typos import nearest
+from rollcall.wording import plural
 
 SEVERITY = BLOCKING
 WHY = "The changelog says why results moved, and tells `--changed` what to run."
 
 _ADD = 'Run `rollcall changelog add -m "what and why"`'
+_SHOWN = 80  # characters of a description
 _LINK = re.compile(r"https?://[^\s/]+/\S*\d\S*")
 
 
@@ -29,6 +36,8 @@ def check(context: Context) -> Iterator[Problem]:
         yield Problem(Place(document.path), message, base.caveat[1], severity=WARNING)
     if not document.readable:  # the schema rule reports it
         return
+    if not document.problems:  # else an entry may only be misread
+        yield from _removed_entries(project, base)
     if base.project is None:  # where history starts, nothing has moved yet
         if changes := unrecorded_changes(project, None):
             message = (
@@ -36,21 +45,54 @@ def check(context: Context) -> Iterator[Problem]:
             )
             yield Problem(changes[0].entry.place, message, f"{_ADD}.", severity=WARNING)
         return
-    reported = set()
-    for compared in filter(None, (base, base.earlier)):
-        for change in unrecorded_changes(project, compared.project):
-            if (key := change.entry.key) in reported:
-                continue
-            reported.add(key)
-            message = f"`{key}` {change.kind} since {compared.name}, but no new entry of {document.path} names it."
-            fix = f"{_ADD}, and stage the changelog too." if base.name == "HEAD" else f"{_ADD}."
-            if change.kind == REMOVED:
-                yield Problem(Place(document.path), message, fix, severity=WARNING)
-            else:
-                yield Problem(change.entry.place, message, fix)
+    yield from _unrecorded(project, base)
     for entry in context.new_changes:
         if isinstance(entry.value, dict):
             yield from _judge(context, entry)
+
+
+def _unrecorded(project: Project, base: Base) -> Iterator[Problem]:
+    """Gives one problem for each cause."""
+    causes: dict[tuple[str, str, tuple[str, ...]], list[Entry]] = {}
+    reported = set()
+    for compared in filter(None, (base, base.earlier)):
+        changes = unrecorded_changes(project, compared.project)
+        # What a mistyped entry means is known only once the `schema` rule's finding is fixed.
+        reported |= _faulty_keys(project) - _faulty_keys(compared.project) if changes and compared.project else set()
+        for change in (change for change in changes if change.entry.key not in reported):
+            reported.add(change.entry.key)
+            causes.setdefault((compared.name, change.kind, change.causes), []).append(change.entry)
+    path = project.changelog_path
+    fix = f"{_ADD}{', and stage what it writes' if isinstance(project.tree, GitTree) else ''}."
+    for (since, kind, names), entries in causes.items():
+        verb, them = ("were", "them") if entries[1:] else ("was", "it")
+        what = f" ({', '.join(names)})" if names else ""
+        keys = key_listing(entry.key for entry in entries)
+        message = f"{keys} {verb} {kind} since {since}{what}, but no new entry of {path} names {them}."
+        if kind == REMOVED:
+            yield Problem(Place(path), message, fix, severity=WARNING)
+        else:
+            yield Problem(entries[0].place, message, fix)
+
+
+def _faulty_keys(project: Project) -> set[str]:
+    return {path[0] for master in project.masters for path, _ in master.failures if path}
+
+
+def _removed_entries(project: Project, base: Base) -> Iterator[Problem]:
+    """The history of entries that are gone may be pruned, and a typo may be corrected."""
+    document = project.changelog_file.document
+    for then, removed, reworded in lost_entries(project, base):
+        for old, new in reworded:
+            message = f"this entry was rewritten since {then.name}, where it read `{old.text[:_SHOWN]}`."
+            fix = "Nothing, if this corrects it. For another change, put it back and add an entry."
+            yield Problem(document.key_place(document.value, new.index), message, fix, severity=WARNING)
+        if removed:
+            count, texts = plural(len(removed), "entry", "entries"), listing((old.text[:_SHOWN] for old in removed), 5)
+            is_in_use = any(old.names(entry.key) for old in removed for entry in project.entries)
+            message = f"{document.path} has lost {count} since {then.name}: {texts}."
+            fix = f"{RESTORE}, which puts back what was removed."
+            yield Problem(Place(document.path), message, fix, severity=None if is_in_use else WARNING)
 
 
 def _judge(context: Context, entry: ChangelogEntry) -> Iterator[Problem]:

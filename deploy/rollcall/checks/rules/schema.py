@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
+from rollcall.checks.causes import key_listing
 from rollcall.checks.context import Context
 from rollcall.checks.rules import RULES
+from rollcall.config.changelog import changelog_problems
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem, listing
+from rollcall.config.project import Project
 from rollcall.spec.typos import nearest
 
 SEVERITY = BLOCKING
@@ -15,7 +19,7 @@ WHY = "A file that is misread runs other jobs than its author meant, or none."
 
 def check(context: Context) -> Iterator[Problem]:
     project = context.project
-    yield from project.problems
+    yield from _with_entries(project)
     yield from context.expansion[1]
     for document in (master.document for master in project.masters):
         if document.readable and not document.text.strip():
@@ -24,10 +28,21 @@ def check(context: Context) -> Iterator[Problem]:
     yield from project.policy_file.problems
     yield from _unknown_rules(context)
     changelog = project.changelog_file
-    yield from changelog.document.problems
+    yield from changelog_problems(changelog.document)
     new = {change.index for change in context.new_changes} if changelog.failures else set()
     # Old entries are history, which nobody should have to rewrite.
     yield from (problem for path, problem in changelog.failures if not path or not context.base or path[0] in new)
+
+
+def _with_entries(project: Project) -> Iterator[Problem]:
+    """A fault in an anchor names the entries that it reaches."""
+    reached: dict[Problem, dict[str, None]] = {}
+    for path, problem in (failure for master in project.masters for failure in master.failures):
+        reached.setdefault(problem, {}).update(dict.fromkeys(path[:1]))
+    for problem in dict.fromkeys(project.problems):
+        keys = reached.get(problem, {})
+        fix = f"{problem.fix} It reaches {key_listing(keys)}."
+        yield dataclasses.replace(problem, fix=fix) if len(keys) > 1 else problem
 
 
 def _unknown_rules(context: Context) -> Iterator[Problem]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 import re
 import time
 from collections.abc import Callable
@@ -68,7 +69,15 @@ def prepare(container: Container, worker: Worker, with_overlay: bool = True) -> 
             try:
                 build_once(target, build, worker.pause)
             except BuildFailed as error:
+                if kind == "overlay" and "Exec format error" in str(error):  # enroot imports such an image
+                    return _wrong_architecture(container, str(error))
                 if kind == "overlay" and _CONTAINER_ERROR.search(str(error)):
                     return failure("launch", f"No container of {container.reference} could be started.", str(error))
                 return failure(kind, f"The {kind} of {container.reference} failed.", str(error))
     return None
+
+
+def _wrong_architecture(container: Container, log: str) -> Failure:
+    message = f"{container.reference} is not built for this machine's CPU architecture, {platform.machine()}."
+    advice = f"Use an image for the runner's `arch`, {container.runner.arch}, and import it on a machine of that kind."
+    return failure("import", message, log)._replace(advice=advice)

@@ -26,10 +26,10 @@ class Earlier:
         return not self.state.active and self.state.state != "succeeded"
 
 
-def earlier_work(
+def matching_work(
     ledger: Ledger, jobs: list[Job], comparer: Comparer, current: Collection[str]
-) -> dict[str, list[Earlier]]:
-    """Maps each job's id to the work that it would repeat, best match first. No `current` job is a match."""
+) -> list[tuple[str, JobInfo, Changes]]:
+    """Pairs each job's id with the earlier jobs, in any state, that did its work. No `current` job is a match."""
     by_work: dict[str, list[Job]] = defaultdict(list)
     for job in jobs:
         by_work[job.identity.work].append(job)
@@ -45,6 +45,14 @@ def earlier_work(
             if changes := comparer.changes(spec, store.run(old), job.identity):
                 unlisted = JobInfo(old, spec.key, spec.name, spec.setting("steps"), Identity.of(spec).work)
                 pairs.append((job.id, ledger.jobs.get(old, unlisted), changes))
+    return pairs
+
+
+def earlier_work(
+    ledger: Ledger, jobs: list[Job], comparer: Comparer, current: Collection[str]
+) -> dict[str, list[Earlier]]:
+    """Maps each job's id to the work that it would repeat, best match first."""
+    pairs, store = matching_work(ledger, jobs, comparer, current), ledger.store
     infos = list({info.id: info for _, info, _ in pairs}.values())
     states = {state.job.id: state for state in job_states(ledger, infos)} if infos else {}
     found: dict[str, list[Earlier]] = defaultdict(list)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import os
 from dataclasses import dataclass
 
 from rollcall.config.git import Git, GitTree
+from rollcall.config.paths import IMAGE_LOCK
 from rollcall.config.project import Project
+from rollcall.registry.lock import moved_pins
+from rollcall.registry.resolved import last_submitted_commit
 from rollcall.spec import UserError
 
 _DEEPEN = "Run `git fetch --unshallow`; in GitHub Actions, check out with `fetch-depth: 0`."
@@ -16,8 +21,10 @@ _DEEPEN = "Run `git fetch --unshallow`; in GitHub Actions, check out with `fetch
 class Base:
     project: Project | None  # None before the project's first commit
     name: str  # for messages, such as "HEAD"
+    commit: str = ""
     # Uncommitted edits are compared with HEAD, which must not hide a commit before them that skipped the hook.
     earlier: Base | None = None
+    head: Base | None = None  # on the default branch, whose committed changelog entries are history at once
     caveat: tuple[str, str] | None = None  # why this is not the base that was wanted, and the fix
     default_branch_head: str | None = None  # HEAD, where that is on the default branch
 
@@ -31,41 +38,59 @@ def base_at(git: Git, project: Project, reference: str) -> Base:
         fix = _DEEPEN if git.shallow else "Check the name, or run `git fetch`."
         raise UserError(f"--base {reference}: git knows no such commit. {fix}")
     fork = commit if commit == git.head else git.ask("merge-base", commit, "HEAD")
-    return Base(_project_at(git, project, fork or commit), reference)
+    return Base(_project_at(git, project, fork or commit), reference, fork or commit)
 
 
-def default_base(git: Git, project: Project, last_submitted: str | None) -> Base:
+def default_base(git: Git, project: Project) -> Base:
     if not git.head:
         return Base(None, "the first commit")
-    branch = git.ask("symbolic-ref", "--quiet", "--short", "HEAD")
+    branch = git.ask("symbolic-ref", "--quiet", "HEAD").removeprefix("refs/heads/")
     default, references = _default_branch(git, project, branch)
     if branch != default:
-        # Of the local branch and the remote's, the one that is further on gives the later fork.
-        fork = git.ask("merge-base", "HEAD", *references) if references else ""
-        if not fork:
+        if not (fork := _fork(git, references)):
             fix = _DEEPEN if git.shallow else "Fetch it, or set `default-branch` in policy.yaml."
             caveat = f"this clone has no history in common with `{default}`", fix
-            return Base(_project_at(git, project, git.head), "HEAD", caveat=caveat)
+            return Base(_project_at(git, project, git.head), "HEAD", git.head, caveat=caveat)
         if branch or fork != git.head:  # else a detached checkout of the default branch, as CI makes
-            return Base(_project_at(git, project, fork), f"the merge base with {default}")
-    return _on_default_branch(git, project, last_submitted)
+            return Base(_project_at(git, project, fork), f"the merge base with {default}", fork)
+    return _on_default_branch(git, project, last_submitted_commit(project.root))
+
+
+def _fork(git: Git, references: list[str]) -> str:
+    """Of the local branch and the remote's, the one that is further on gives the later fork."""
+    fork = git.ask("merge-base", "HEAD", *references) if references else ""
+    if fork and git.is_merging:  # the base is that of the commit which will end the merge
+        merged = git.ask("merge-base", "MERGE_HEAD", *references)
+        return merged if git.ask("merge-base", fork, merged) == fork else fork
+    return fork
 
 
 def _on_default_branch(git: Git, project: Project, last_submitted: str | None) -> Base:
-    def base(commit: str, name: str, earlier: Base | None = None, caveat: tuple[str, str] | None = None) -> Base:
-        return Base(_project_at(git, project, commit) if commit else None, name, earlier, caveat, git.head)
+    @functools.cache
+    def at(commit: str) -> Project | None:
+        return _project_at(git, project, commit) if commit else None
+
+    head = Base(at(git.head), "HEAD", git.head, default_branch_head=git.head)
+
+    def base(commit: str, name: str) -> Base:
+        return Base(at(commit), name, commit, head=head, default_branch_head=git.head)
+
+    def is_relocked(then: Project | None, now: Project | None) -> bool:
+        return bool(then and now and moved_pins(project.root, then.tree, now.tree))
 
     # After an amend or a rebase that commit is no ancestor, but it is still what was last checked and submitted.
-    if last_submitted and git.commit(last_submitted):
+    if last_submitted and (last_submitted == git.head or git.commit(last_submitted)):
         return base(last_submitted, f"the last submission ({last_submitted[:7]})")
     masters = project.whole.master_paths
-    found = git.ask("log", "-1", "--first-parent", "--format=%H %P", "--", *masters).split() if masters else []
+    found = git.last_change([*masters, IMAGE_LOCK]) if masters else []
+    if found[1:] and project.tree.read(IMAGE_LOCK) and not is_relocked(at(found[1]), at(found[0])):
+        found = git.last_change(masters)
     if len(found) == 1 and git.shallow:
-        return base(git.head, "HEAD", caveat=("this clone is too shallow to show the last change", _DEEPEN))
+        return dataclasses.replace(head, caveat=("this clone is too shallow to show the last change", _DEEPEN))
     before = base(found[1], f"commit {found[1][:7]}") if len(found) > 1 else base("", "the first commit")
-    head = base(git.head, "HEAD", earlier=before if before.project else None)
-    if head.project and any(head.project.tree.read(path) != project.tree.read(path) for path in masters):
-        return head
+    is_edited = head.project and any(head.project.tree.read(path) != project.tree.read(path) for path in masters)
+    if is_edited or is_relocked(head.project, project):
+        return dataclasses.replace(head, earlier=before if before.project else None)
     return before
 
 
@@ -87,5 +112,5 @@ def _project_at(git: Git, project: Project, commit: str) -> Project | None:
     """Returns None where the commit is older than the project."""
     # With the master files of that time, so that an entry is found again after its file was renamed or split.
     then = Project(project.root, GitTree(git, commit))
-    then.tree.prefetch([*then.master_paths, project.changelog_path])
+    then.tree.prefetch([*then.master_paths, project.changelog_path, IMAGE_LOCK])
     return then if then.master_paths else None
