@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from tests.support.project import MASTER
+from tests.support.project import KEY, MASTER, change_entry
 
 from rollcall.checks.rules import RULES, load_rule
 
@@ -25,7 +25,8 @@ def apply(project, example, sign):
         project.write(MASTER, entry + textwrap.indent(text, " " * 6))
     else:
         project.write(MASTER, ENTRY)
-        project.write(where.removeprefix("# "), text)
+        old = change_entry(KEY) if where == "# perf-changelog.yaml" else ""  # it may lose no entry
+        project.write(where.removeprefix("# "), old + text)
 
 
 def test_every_rule_is_on_the_page_with_its_severity():

@@ -158,16 +158,16 @@ def test_plan_says_what_is_done_without_asking_slurm(site, monkeypatch):
     project = site.project
     project.edit("tp: 2", "tp: 2, seed: [0, 1], time-limit: 16h")
     site.rollcall("submit")
-    assert [job["done"] for job in project.plan()] == [False, False]
+    assert [job.get("done") for job in project.plan()] == [None, None]
     site.finish()
     JobResult("failed").write(site.ledger.store.run(site.specs()[1].id).result)
     monkeypatch.setenv("PATH", "")
     project.edit("[0, 1]", "[0, 1, 2]")
-    assert [job["done"] for job in project.plan()] == [True, False, False]
+    assert [job.get("done") for job in project.plan()] == [True, None, None]
     project.edit(KEY, OTHER)
     assert "Already done: 1 job. Left to run: at most 64.0 GPU-hours." in project.run("plan").out
     project.append("rewards.py", "# edited\n")
-    assert [(job["done"], job.get("repeats")) for job in project.plan()[:2]] == [
-        (False, "rewards.py has changed"),
-        (False, None),
+    assert [(job.get("done"), job.get("repeats")) for job in project.plan()[:2]] == [
+        (None, "rewards.py has changed"),
+        (None, None),
     ]

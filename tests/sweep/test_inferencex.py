@@ -37,4 +37,5 @@ def test_check_blocks_nothing_with_or_without_git(project, tmp_path):
     copy.commit()
     assert {severity for _, severity, _ in copy.found()} == {"warning", "info"}
     copy.edit("conc-list: [90]", "conc-list: [91]", "configs/nvidia-master.yaml")
-    assert copy.found("--base", "HEAD") == [("changelog", "blocking", line) for line in (1, 2577, 6537)]
+    (finding,) = copy.check("--base", "HEAD")
+    assert (finding["rule"], finding["severity"], finding["message"].count("`")) == ("changelog", "blocking", 2 * 3)

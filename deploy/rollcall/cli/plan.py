@@ -72,11 +72,12 @@ def _rows(plan: Plan, with_removed: bool) -> list[_Row]:
 def _record(plan: Plan, row: _Row) -> dict[str, object]:
     job = row.job
     record = {name: getattr(job.spec, name) for name in ("id", "key", "scenario", "gpus", "nodes", "settings")}
-    record["gpu_hours"], record["done"] = job.gpu_hours, job.id in plan.done
+    if job.id in plan.done:
+        record["done"] = True
     if job.id in plan.repeats:
         record["repeats"] = plan.repeats[job.id]
     if row.change:
-        record |= {"change": row.change, "causes": row.causes}
+        record |= {"change": row.change, "causes": row.causes, "gpu_hours": job.gpu_hours}
     if reason := _why_exclusive(job):
         record["exclusive"] = reason
     if job.fit:
