@@ -32,6 +32,7 @@ def compare(name: str, tokens: int, rounds: int) -> dict[str, dict[str, float]]:
     team, batch = workload.team(), workload.mixed_lengths(tokens)
     groups = process_groups(team, Layout(tp=1, pp=1, ep=1))
     policy = Policy(workload.checkpoint(name), team.device, torch.bfloat16, groups, recompute=False)
+    policy.load()
     local, packed = local_layers(policy.module), MicroBatch.of(batch, team.device)
     padded = pad_sequence(list(packed.tokens.split(packed.lengths)), batch_first=True)
 

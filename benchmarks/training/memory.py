@@ -7,7 +7,6 @@ import argparse
 import json
 from typing import Any
 
-import psutil
 import torch
 from benchmarks.training import workload
 
@@ -32,7 +31,7 @@ def measure(name: str, tokens: int, changes: dict[str, Any]) -> dict[str, Any]:
     settings = workload.settings_for(batch, changes | {"gpus": 1, "rollout": {"engine": "embedded"}})
     workload.release_memory()
     torch.cuda.reset_peak_memory_stats()
-    before, host_before = torch.cuda.memory_allocated(), psutil.Process().memory_info().rss
+    before = torch.cuda.memory_allocated()
     trainer = Trainer(workload.team(), folder, torch.bfloat16, settings)
     for _ in range(2):
         trainer.update(batch)
@@ -41,8 +40,6 @@ def measure(name: str, tokens: int, changes: dict[str, Any]) -> dict[str, Any]:
         "estimate": sum(size for term, size in memory.trainer().items() if term != "bucket"),  # there is no engine
         "measured": torch.cuda.max_memory_allocated() - before,
         "reserved": torch.cuda.max_memory_reserved() - before,
-        "host_adam_estimate": memory.host(1).get("Adam", 0),
-        "host_growth": psutil.Process().memory_info().rss - host_before,
     }
     return {"model": name, "tokens": tokens, **changes} | {f"{k}_gib": round(v / GIB, 2) for k, v in sizes.items()}
 

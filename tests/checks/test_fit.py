@@ -1,5 +1,7 @@
 import json
 import re
+import shutil
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -7,6 +9,7 @@ from tests.support.project import MASTER, QWEN3_30B, REVISION
 
 from rollcall.cluster.host import slurm
 from rollcall.cluster.host.site import Site
+from rollcall.cluster.submit.disk_room import disk_refusals
 from rollcall.cluster.submit.resources import sbatch_options
 from rollcall.config.paths import kit_dir
 from rollcall.fit.memory import GIB, Memory
@@ -94,7 +97,7 @@ def test_a_model_that_never_fits_is_told_so(project):
 
 
 def test_plan_shows_each_phase_and_slurm_is_asked_for_the_hosts_memory(project):
-    with_row(project, FRUGAL)
+    with_row(project, FRUGAL, host=1000)
     (planned,) = project.plan()
     assert list(planned["memory"]["gpu_gib"]) == ["training", "weight sync", "generation"]
     assert planned["memory"]["fits"]
@@ -102,7 +105,23 @@ def test_plan_shows_each_phase_and_slurm_is_asked_for_the_hosts_memory(project):
     (job,) = project.submission(offline=True).jobs
     asked = sbatch_options(job.runner, job.spec, 60, Site(ask=False), job.fit.host_bytes)["mem"]
     assert int(asked[:-1]) / 1024 == pytest.approx(planned["memory"]["host_gib"], abs=0.1)
-    assert planned["memory"]["host_gib"] > 2000 / 4  # its two GPUs' share of the node
+    assert planned["memory"]["host_gib"] > 1000 / 4  # its two GPUs' share of the node
+
+
+def test_jobs_whose_checkpoints_would_fill_the_disk_are_refused(project, monkeypatch, tmp_path):
+    with_row(project, f"{FRUGAL}, save-interval: 8, seed: [0, 1]")
+    jobs = project.submission(offline=True).jobs
+    assert sum(job.fit.disk.kept for job in jobs) / 1e12 == pytest.approx(1.83, abs=0.01)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2 * 10**12))
+    (refusal,) = disk_refusals(tmp_path / "runs", jobs)
+    assert "of 2 jobs need 2,047 GiB" in refusal and not list(disk_refusals(tmp_path / "runs", jobs[:1]))
+    (saved := tmp_path / "runs" / jobs[0].id / "checkpoints/step-000008").mkdir(parents=True)
+    with (saved / "__0_0.distcp").open("wb") as sparse:
+        sparse.truncate(427 * 10**9)
+    assert not list(disk_refusals(tmp_path / "runs", jobs))
+    project.edit("save-interval: 8", "save-interval: 0")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=130 * 10**9))
+    assert not list(disk_refusals(tmp_path / "runs", project.submission(offline=True).jobs))
 
 
 def test_a_job_that_no_node_has_the_memory_for_is_refused(project, monkeypatch):

@@ -43,10 +43,10 @@ def folder(two_saved, tmp_path):
 
 
 def zero_the_middle(path):
-    size = path.stat().st_size
-    with path.open("r+b") as file:
-        file.seek(size // 2)
-        file.write(bytes(min(512, size // 4)))
+    """Zeroes the first bytes past the middle that are not zero already, as those of Adam's fresh moments are."""
+    data = path.read_bytes()
+    start, count = len(data) - len(data[len(data) // 2 :].lstrip(b"\0")), min(512, len(data) // 4)
+    path.write_bytes((data[:start] + bytes(count) + data[start + count :])[: len(data)])
 
 
 def names(folder):

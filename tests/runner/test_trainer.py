@@ -104,11 +104,11 @@ def test_replayed_routes_are_followed(tmp_path, dtype, tolerance):
         assert (ours - gradients[name]).norm() <= tolerance * gradients[name].norm(), name
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("grad_dtype", ["fp32", "bf16"])
-def test_adam_on_the_host_takes_the_same_steps(model_folder, grad_dtype):
+def test_adam_on_the_host_takes_the_same_steps(model_folder, grad_dtype, monkeypatch):
+    monkeypatch.setattr("rollcall_runner.training.host_adam.HOST_ADAM_CHUNK", 1024)
     trainers = [
-        trainer_for(model_folder, torch.bfloat16, optimizer=name, grad_dtype=grad_dtype)
+        trainer_for(model_folder, torch.bfloat16, optimizer=name, grad_dtype=grad_dtype, weight_decay=0.1)
         for name in ("adam", "cpu-adam")
     ]
     start = copied(trainers[0].weights())
@@ -116,7 +116,8 @@ def test_adam_on_the_host_takes_the_same_steps(model_folder, grad_dtype):
         trainer.update(made_up_samples())
     plain, hosted = (copied(trainer.weights()) for trainer in trainers)
     for name, weight in hosted.items():
-        assert (weight - plain[name]).float().norm() < 0.1 * (plain[name] - start[name]).float().norm(), name
+        allowed = 0.1 * (plain[name] - start[name]).float().norm() if weight.is_cuda else 0
+        assert (weight - plain[name]).float().norm() <= allowed and not weight.equal(start[name]), name
 
 
 @pytest.mark.gpu
@@ -191,7 +192,7 @@ def test_strict_mode_fails_instead(model_folder, refusing_kernel):
         trainer_for(model_folder).update(made_up_samples())
 
 
-@pytest.mark.parametrize("optimizer", ["adam", pytest.param("cpu-adam", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("optimizer", ["adam", "cpu-adam"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_restored_trainer_goes_on_bit_for_bit(model_folder, tmp_path, dtype, optimizer):
     batch, checkpoints = made_up_samples((9, 12), (1.0, -1.0)), Checkpoints(tmp_path, interval=1, precision="fp32")

@@ -20,6 +20,7 @@ from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.states import counts_text
 from rollcall.cluster.state.store import Store
 from rollcall.cluster.submit.batching import batches_of, job_infos, refusals
+from rollcall.cluster.submit.disk_room import disk_refusals
 from rollcall.cluster.submit.gates import Gates
 from rollcall.cluster.submit.handover import Outcome
 from rollcall.cluster.submit.retrying import RETRIED, retry
@@ -142,5 +143,7 @@ def _refuse_doomed(checked: Checked, submission: Submission) -> None:
     context, missing = checked.context, {spec.id for batch in submission.batches for spec in batch.specs}
     jobs = [job for job in checked.jobs if job.id in missing]
     offline = not context.may_ask_hub or context.resolved.hub_is_silent  # its libraries would try again for minutes
-    if jobs and (problems := refusals(jobs, context.dry_run, offline)):
+    will_run_here = submission.site.is_asked or not context.dry_run
+    problems = list(disk_refusals(submission.ledger.store.root, jobs)) if will_run_here else []
+    if jobs and (problems := problems or refusals(jobs, context.dry_run, offline)):
         raise UserError("\nrollcall: ".join([*problems, "Nothing was queued."]))

@@ -6,7 +6,7 @@ The terms follow the tensors that the trainer keeps. docs/fit.md compares their 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollcall.fit.model_shape import ModelShape
 from rollcall.spec.algorithms import Objective
@@ -14,6 +14,9 @@ from rollcall.spec.settings import RlSettings
 
 GIB = 2**30
 BUCKET_BYTES = 512 * 2**20
+EXPORT_SHARD_BYTES = 4 * 10**9
+HOST_ADAM_CHUNK = 2**26  # parameters that `cpu-adam` moves and updates at once
+FIXED_SAMPLE_SHARES = (1 / 8, 1 / 4, 1 / 2, 1)  # of a micro-batch; the kernel gate takes the largest that fits
 Terms = dict[str, float]
 
 # Outside PyTorch's count: what CUDA and its libraries hold in each process, NCCL's buffers between GPUs, and blocks
@@ -22,8 +25,15 @@ _ENGINE_CONTEXT, _TRAINER_CONTEXT, _NCCL, _FRAGMENTATION = 1.0 * GIB, 2.0 * GIB,
 _SLEEPING_ENGINE = 1.5 * GIB
 _ENGINE_WORKSPACE = 2 * GIB
 _HOST_PER_PROCESS = 5 * GIB
-_PINNED_ROUNDING = 4 / 3  # PyTorch rounds pinned blocks up to a power of two
 _FUSED_LOSS_BUDGET, _LEAN_KERNEL = 1.5 * GIB, 0.3 * GIB
+
+
+def may_double(activations: float, room: float) -> bool:
+    return 2 * activations <= 0.85 * room
+
+
+def _largest(terms: Terms) -> Terms:
+    return dict([max(terms.items(), key=lambda term: term[1])])
 
 
 @dataclass(frozen=True)
@@ -39,9 +49,18 @@ class Memory:
 
     def trainer(self) -> Terms:
         """Estimates the trainer's peak, as `perf/peak_vram_bytes` counts it."""
-        moments = {"activations": self._backward_peak(), "update": self._update_peak()}
-        fullest = max(moments, key=lambda name: moments[name])
-        return self._trainer_state() | {fullest: moments[fullest], "bucket": self._bucket}
+        return self._trainer_state() | _largest(self.trainer_moments()) | {"bucket": self._bucket}
+
+    def trainer_moments(self) -> Terms:
+        """Says what the trainer holds for a moment, on top of its state. A start or a save adds less than an update."""
+        model = self.model
+        gate_and_up = 0 if model.experts else model.layers / self.settings.pp * 2 * model.hidden * model.inner
+        return {
+            "activations": self._backward_peak(),
+            "update": self._update_peak(),
+            "gathered weights": self._gathered,  # for a sync or the export
+            "resume": gate_and_up / self.settings.tp * self._width * self._saves,  # Megatron joins them in a copy
+        }
 
     def engine_minimum(self) -> Terms:
         """vLLM refuses to start unless its share of the GPU holds this."""
@@ -61,7 +80,7 @@ class Memory:
         if (offload := self.settings.rollout.offload) != "auto":
             return offload == "always"
         # Taking turns is slower, but a wrong guess here would end the job.
-        return sum(self._training(self.engine_share).values()) > 0.9 * self.gpu_bytes
+        return sum(self._with_others(self.trainer(), self.engine_share).values()) > 0.9 * self.gpu_bytes
 
     def phases(self) -> dict[str, Terms]:
         overhead, bucket = self._process_overhead, self._bucket
@@ -69,23 +88,33 @@ class Memory:
         if not self._is_colocated:
             generation["bucket"] *= 2  # one to receive in, and one that vLLM reads
             engines = {"generation": generation} if self.settings.rollout.engine == "vllm" else {}
-            return {"training": self._training(0)} | engines
+            return self._trainers_phases(0) | engines
         if not self.takes_turns:
-            return {"training": self._training(self.engine_share + _ENGINE_CONTEXT)}
+            return self._trainers_phases(self.engine_share + _ENGINE_CONTEXT)
         sync = {"weights": self._parameters * self._width, "vLLM": self._engine_weights + _SLEEPING_ENGINE}
         sync |= {"bucket": bucket + self._gathered, "overhead": overhead}
-        return {"training": self._training(_SLEEPING_ENGINE), "weight sync": sync, "generation": generation}
+        return self._trainers_phases(_SLEEPING_ENGINE) | {"weight sync": sync, "generation": generation}
 
     def host(self, gpus_on_node: int) -> Terms:
         state, trainers = self._trainer_state(), min(gpus_on_node, self._trainers)
         terms: Terms = {"processes": _HOST_PER_PROCESS * (1 + 2 * gpus_on_node)}
-        if self.settings.optimizer == "cpu-adam":  # two moments; master weights and gradients, both pinned
-            terms["Adam"] = trainers * self._adam_parameters * (8 + 8 * _PINNED_ROUNDING)
-        else:  # a checkpoint is written from a copy in host memory
-            terms["Adam's copy"] = trainers * state["Adam"]
-        if self.takes_turns:
-            terms["weights"] = trainers * (state["weights"] * _PINNED_ROUNDING + state.get("reference", 0))
-        return terms
+        if self.settings.optimizer == "cpu-adam":
+            terms["Adam"] = trainers * (12 * self._adam_parameters + 4 * HOST_ADAM_CHUNK)
+        if self.takes_turns:  # PyTorch rounds each pinned buffer up to a power of two
+            buffers = [count * self._width for count in self._dense_and_experts if count]
+            terms["weights"] = trainers * sum(2 ** math.ceil(math.log2(size)) for size in buffers)
+        # One replica's weights are copied for a checkpoint, with a tensor of each of Adam's three kinds.
+        copied = min(trainers * state["weights"], self.model.parameters * self._width)
+        moments = {
+            "checkpoint": (copied + trainers * 12 * self._largest_parameter * ("Adam" in state)) * self._saves,
+            "export": 2 * min(EXPORT_SHARD_BYTES, self.model.parameters * self._width),
+            "offloaded": trainers * (state.get("Adam", 0) + state.get("reference", 0)) * self.takes_turns,
+        }
+        return terms | _largest(moments)
+
+    @property
+    def _saves(self) -> bool:
+        return self.settings.save_interval > 0
 
     @property
     def _is_colocated(self) -> bool:
@@ -118,10 +147,16 @@ class Memory:
 
     @property
     def _parameters(self) -> float:
-        """Counts the parameters of one rank on the last pipeline stage."""
+        return sum(self._dense_and_experts)
+
+    @property
+    def _dense_and_experts(self) -> tuple[float, float]:
+        """Counts the parameters in the two buffers of one rank on the last pipeline stage."""
         model, tp, pp, ep = self.model, self.settings.tp, self.settings.pp, self.settings.ep
-        blocks = model.layers / pp * (model.block_without_experts / tp + model.block_experts / ep)
-        return float(blocks + model.embedding / tp * (1 if model.tied or pp > 1 else 2))
+        embeddings = model.embedding * (1 if model.tied or pp > 1 else 2)
+        dense = (model.layers / pp * model.block_without_experts + embeddings) / tp
+        experts = model.layers / pp * model.block_experts / ep
+        return (dense + experts, 0) if tp == ep == 1 else (dense, experts)
 
     @property
     def _adam_parameters(self) -> float:
@@ -131,8 +166,19 @@ class Memory:
     def _largest_parameter(self) -> float:
         return float(max(self.model.embedding / self.settings.tp, self.model.block_experts * 2 / 3 / self.settings.ep))
 
-    def _training(self, engine: float) -> Terms:
-        trainer = self.trainer()
+    def _trainers_phases(self, engine: float) -> dict[str, Terms]:
+        training = {"training": self._with_others(self.trainer(), engine)}
+        if not self.settings.fixed_samples:
+            return training
+        native = replace(self, settings=RlSettings({**self.settings.mapping, "logp": "native"}))
+        resident = self._trainer_state() | {"bucket": self._bucket}
+        room = self.gpu_bytes - sum(resident.values()) - engine - self._process_overhead
+        for share in FIXED_SAMPLE_SHARES:
+            if not may_double(activations := native._backward_peak(share), room):
+                break
+        return training | {"fixed samples": self._with_others(resident | {"activations": activations}, engine)}
+
+    def _with_others(self, trainer: Terms, engine: float) -> Terms:
         overhead = self._process_overhead + _FRAGMENTATION * sum(trainer.values())
         return trainer | ({"vLLM": engine} if engine else {}) | {"overhead": overhead}
 
@@ -150,12 +196,12 @@ class Memory:
         widened = self.settings.optimizer == "adam" and self.settings.grad_dtype == "bf16" and self._width == 2
         return 4 * (self._adam_parameters * widened + self._largest_parameter)
 
-    def _backward_peak(self) -> float:
-        """Assumes the longest micro-batch that the settings allow. A pipeline's first stage holds `pp` of them."""
+    def _backward_peak(self, share: float = 1) -> float:
+        """Assumes that share of the longest micro-batch allowed. A pipeline's first stage holds `pp` of them."""
         model, settings, tp = self.model, self.settings, self.settings.tp
         length = settings.max_prompt_len + settings.max_response_len
         replicas = max(self._trainers // (tp * settings.pp), 1)
-        tokens = min(settings.max_tokens_per_gpu, math.ceil(settings.global_batch_size / replicas) * length)
+        tokens = share * min(settings.max_tokens_per_gpu, math.ceil(settings.global_batch_size / replicas) * length)
         block, block_backward = (tokens * self._width * each / tp for each in self._block_numbers())
         weight_gradient = self._largest_parameter * self._width
         if not settings.recompute:
@@ -172,7 +218,7 @@ class Memory:
         routed = model.experts_per_token * (model.hidden + 3 * model.inner)
         return attention + 2 * model.hidden + routed, model.experts_per_token * 2 * model.hidden
 
-    def _head(self, tokens: int) -> float:
+    def _head(self, tokens: float) -> float:
         settings, width = self.settings, self._width
         logits, head = tokens * self.model.vocabulary / settings.tp, self.model.embedding / settings.tp
         rows = tokens * self.model.hidden * (3 * width + 4)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.config.runner import Runner
+from rollcall.fit.disk import Disk
 from rollcall.fit.memory import GIB, Memory, Terms
 from rollcall.fit.model_shape import ModelShape
 from rollcall.registry.model_configs import folder_config, hub_config
@@ -56,6 +57,10 @@ class Fit:
     def host_bytes(self) -> float:
         """Gives the host memory of each node."""
         return sum(self._host.values())
+
+    @property
+    def disk(self) -> Disk:
+        return Disk.of(self.memory.model, self.memory.settings, self.memory.precision)
 
     def shortfall(self) -> str | None:
         memory, runner = self.memory, self.runner

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rollcall.fit.memory import FIXED_SAMPLE_SHARES, may_double
 from rollcall.spec.algorithms import Objective
 from rollcall.spec.settings import RlSettings
 from rollcall_runner.kernel_check.exact_head import HeadResult, exact_head, sketch
@@ -24,8 +25,6 @@ from rollcall_runner.training.trainer import Trainer
 
 PATHS = ("native", "fused")
 REPEATS = 24
-_SHARES_OF_A_MICRO_BATCH = (1 / 8, 1 / 4, 1 / 2, 1)
-_USABLE_SHARE_OF_MEMORY = 0.85
 
 
 class _WholePass(NamedTuple):
@@ -76,7 +75,7 @@ class PathTrial:
 
     def _largest_that_fits(self, samples_of: Callable[[float], list[Sample]]) -> tuple[MicroBatch, float, _WholePass]:
         """Doubles the micro-batch while that is sure to fit, since one rank out of memory would hang the others."""
-        for share in _SHARES_OF_A_MICRO_BATCH:
+        for share in FIXED_SAMPLE_SHARES:
             samples = with_loss_weights(self._objective, samples_of(share))
             batch = MicroBatch.of(samples, self._team.device, self._policy.module.pg_collection.tp.size())
             native = self._whole_pass("native", batch)
@@ -141,7 +140,7 @@ def _has_room_to_double(peak_bytes: int | None) -> bool:
         return True
     resident = torch.cuda.memory_allocated()
     room = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - resident
-    return 2 * (peak_bytes - resident) <= _USABLE_SHARE_OF_MEMORY * room
+    return may_double(peak_bytes - resident, room)
 
 
 def _over_ranks(ranks: list[dict[str, Any]]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
 from torch.distributed.checkpoint import CheckpointException
 
 from rollcall.spec import UserError, write_json
@@ -59,7 +60,9 @@ class Checkpoints:
         progress["stream"] = stream
         with atomic_folder(target, team) as folder:
             try:
-                dist_checkpointing.save(trainer.sharded_state(), str(folder))
+                # With one thread, torch would pin a copy of all the weights, and never give it back.
+                strategy = TorchDistSaveShardedStrategy(thread_count=2)
+                dist_checkpointing.save(trainer.sharded_state(), str(folder), strategy)
             except CheckpointException as error:
                 raise JobError(f"{target} could not be saved ({_cause(error)}). Check its disk's space.") from error
             team.on_first(lambda: (folder / METRICS_FILE).write_text(metrics, encoding="utf-8"))

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from rollcall.fit.memory import EXPORT_SHARD_BYTES
 from rollcall.spec import write_json
 from rollcall_runner.models.files import read_config
 from rollcall_runner.runtime.team import Team
@@ -22,7 +23,9 @@ _DESCRIPTIONS = (
 _Weights = Iterable[tuple[str, torch.Tensor]]
 
 
-def export_model(team: Team, weights: _Weights, source: Path, target: Path, shard_bytes: int = 4 * 10**9) -> None:
+def export_model(
+    team: Team, weights: _Weights, source: Path, target: Path, shard_bytes: int = EXPORT_SHARD_BYTES
+) -> None:
     """Exports the model. The first rank writes one shard at a time, and the others only hand it their parts."""
     with atomic_folder(target, team) as folder:
         if not team.is_first:
@@ -36,6 +39,7 @@ def export_model(team: Team, weights: _Weights, source: Path, target: Path, shar
             files |= dict.fromkeys(shard, file)
             size += sum(tensor.nbytes for tensor in shard.values())
             dtype = next(iter(shard.values())).dtype
+            shard.clear()  # or it would be held while the next one fills
         if number == 1:
             (folder / file).rename(folder / "model.safetensors")
         else:

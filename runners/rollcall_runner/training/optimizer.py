@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,19 +10,22 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from rollcall.spec.settings import RlSettings
+from rollcall_runner.training import host_adam
 
 
 class Optimizer:
-    def __init__(self, module: Any, settings: RlSettings) -> None:
-        """Builds the optimizer. Load the weights first, since the master copies are taken now."""
+    def __init__(self, module: Any, settings: RlSettings, load_weights: Callable[[], None]) -> None:
+        """Moves the module's parameters into the buffers, has them loaded there, and takes their master copies."""
         config, groups = module.config, module.pg_collection
-        self._on_host = settings.optimizer == "cpu-adam" and next(module.parameters()).is_cuda  # else it is anyway
+        self._on_host = settings.optimizer == "cpu-adam"
         self._has_master_copy = config.bf16
         self._settings = settings
         buffers = DistributedDataParallelConfig(
             use_distributed_optimizer=True, grad_reduce_in_fp32=settings.grad_dtype == "fp32"
         )
+        _release(module)
         self.wrapped = DistributedDataParallel(config, buffers, module, pg_collection=groups)
+        load_weights()
         self._buffers = self.wrapped.buffers + self.wrapped.expert_parallel_buffers
         config.finalize_model_grads_func = finalize_model_grads
         adam = OptimizerConfig(
@@ -32,9 +36,9 @@ class Optimizer:
             params_dtype=config.params_dtype,
             use_distributed_optimizer=True,
             optimizer_cpu_offload=self._on_host,
-            optimizer_offload_fraction=float(self._on_host),
             use_precision_aware_optimizer=self._on_host,
         )
+        host_adam.install()
         self._adam = get_megatron_optimizer(adam, [self.wrapped], use_gloo_process_groups=False, pg_collection=groups)
         for group in self._adam.param_groups:
             group["fused"] = True  # without Transformer Engine, Megatron takes PyTorch's Adam at its slow default
@@ -85,6 +89,9 @@ class Optimizer:
         self._offload_buffers(move_params=False)
 
     def offload_weights(self) -> None:
+        for buffer in self._buffers:
+            if buffer.param_data_cpu is None:  # Megatron would make one copy, and then pin another
+                buffer.param_data_cpu = torch.empty_like(buffer.param_data, device="cpu", pin_memory=True)
         self._offload_buffers(move_params=True)
 
     def reload(self) -> None:
@@ -110,12 +117,20 @@ class Optimizer:
         PyTorch makes its state at the first update, but Megatron cannot save or load without it. And Megatron's load
         leaves all parameters one step counter, which PyTorch would then advance once for each.
         """
-        for part in self._adam.chained_optimizers:
-            for adam in getattr(part.optimizer, "sub_optimizers", [part.optimizer]):
-                for parameter in (parameter for group in adam.param_groups for parameter in group["params"]):
-                    state = adam.state[parameter]
-                    state["step"] = torch.tensor(float(state.get("step", 0)), device=parameter.device)
-                    for moment in ("exp_avg", "exp_avg_sq") if len(state) == 1 else ():
-                        state[moment] = torch.zeros_like(parameter)
-            if self._on_host:
-                part.optimizer._sync_sub_optimizers_state_to_hdo()
+        for adam in (part.optimizer for part in self._adam.chained_optimizers):
+            for parameter in (parameter for group in adam.param_groups for parameter in group["params"]):
+                state = adam.state[parameter]
+                if self._on_host and not state:
+                    state[host_adam.MASTER] = parameter.to("cpu", torch.float32, copy=True)
+                master = state.get(host_adam.MASTER, parameter)
+                state["step"] = torch.tensor(float(state.get("step", 0)), device=master.device)
+                for moment in ("exp_avg", "exp_avg_sq"):
+                    if moment not in state:
+                        state[moment] = torch.zeros_like(master)
+
+
+def _release(module: torch.nn.Module) -> None:
+    """Leaves each parameter its shape and one element, since Megatron allocates its buffers before it frees them."""
+    for parameter in module.parameters():
+        parameter.data = parameter.new_empty_strided(parameter.shape, [0] * parameter.dim())
+    torch.cuda.empty_cache()

@@ -34,8 +34,10 @@ class Trainer:
         self._groups = groups = process_groups(team, settings.tp, settings.pp, settings.ep)
         self._replica_of_rank = team.gather(groups.dp.rank())
         self.policy = Policy(folder, team.device, dtype, groups, settings.recompute)
+        self.optimizer = Optimizer(self.policy.module, settings, self.policy.load)
         self._reference = Policy(folder, team.device, dtype, groups, recompute=False) if settings.kl_coef else None
-        self.optimizer = Optimizer(self.policy.module, settings)
+        if self._reference:
+            self._reference.load()
         self._head = LogprobHead(settings, self.policy.vocabulary, team.device)
         # Losses and log-probs arise on the last stage, alike on each of its tensor-parallel ranks.
         self._reports = self.policy.module.post_process and groups.tp.rank() == 0

@@ -31,6 +31,7 @@ class Policy:
     def __init__(
         self, folder: Path, device: torch.device, dtype: torch.dtype, groups: ProcessGroupCollection, recompute: bool
     ) -> None:
+        """Builds the model without its weights, which `load` then reads."""
         hf_config = AutoConfig.from_pretrained(folder)
         config = _transformer_config(hf_config, device, dtype, groups, recompute)
         stage = ("*E" if config.num_moe_experts else "*-") * (hf_config.num_hidden_layers // groups.pp.size())
@@ -48,11 +49,14 @@ class Policy:
             pg_collection=groups,
         ).to(device)
         self.weights = WeightMap(self.module, self.vocabulary)
-        self.weights.load(folder)
+        self._folder = folder
         self._groups = groups
         self._like = torch.empty(0, dtype=dtype, device=device)
         # The RoPE tables are transformers' own, so that each scaling rule is the checkpoint's, in every family.
         self._rope = LlamaRotaryEmbedding(hf_config).to(device)
+
+    def load(self) -> None:
+        self.weights.load(self._folder)
 
     def forward(self, batch: MicroBatch, head: Head, wrapped: Any = None) -> torch.Tensor:
         """Runs this pipeline stage's part of one forward pass."""

@@ -1,0 +1,31 @@
+"""The shipped Qwen3-30B-A3B entries' trainers, built whole on meta tensors, stay within the estimate."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from tests.support.manual import REPO
+from tests.support.project import QWEN3_30B
+
+import rollcall
+from rollcall.fit.memory import GIB, Memory
+from rollcall.fit.model_shape import ModelShape
+
+
+@pytest.mark.slow
+def test_the_reference_workloads_hold_their_weights_and_adam_once(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B))
+    jobs = [job.spec.rl for job in rollcall.load(REPO).plan("qwen3moe-bf16-h100-vllm", where={"logp": "fused"})]
+    assert [settings.gpus for settings in jobs] == [2, 8]
+    command = [sys.executable, "-m", "tests.support.meta_trainer", tmp_path, *(json.dumps(j.mapping) for j in jobs)]
+    done = subprocess.run(command, cwd=REPO, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    for settings, phases in zip(jobs, json.loads(done.stdout.splitlines()[-1]), strict=True):
+        memory = Memory(ModelShape.of(QWEN3_30B), settings, "bf16", 79 * GIB)
+        state = memory.trainer()["weights"] + memory.trainer()["gradients"]
+        adam = memory.host(settings.gpus)["Adam"] / settings.gpus
+        extra = {"start-up": 0, "resume": 0, "sync": memory.trainer_moments()["gathered weights"]}
+        for phase, peak in phases.items():
+            assert state * 0.99 < peak["gpu"] < state * 1.01 + extra[phase], (phase, peak["gpu"] / GIB)
+            assert adam * 0.98 < peak["host"] <= adam, (phase, peak["host"] / GIB)
