@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
+from rollcall.fit.data_files import names_a_file
 from rollcall.spec import JobSpec, UserError
 from rollcall_runner.models.files import fetch_draft_model, fetch_model
-from rollcall_runner.tasks.data.dataset import data_sources, load_problems
-from rollcall_runner.tasks.data.tables import READERS
+from rollcall_runner.tasks.data.dataset import hub_table
+from rollcall_runner.tasks.data.sources import data_sources, local_files
 
 
 def main() -> None:
@@ -17,8 +18,8 @@ def main() -> None:
         fetch_model(spec)
         fetch_draft_model(spec)
         for source in data_sources(spec.settings):
-            if Path(source.path).suffix.lower() not in READERS:  # a file needs no download
-                load_problems(source, Path(spec.project_dir))
+            if not names_a_file(source.path) and not local_files(source, Path(spec.project_dir)):
+                hub_table(source)
     except UserError as error:
         sys.exit(str(error))
     except ModuleNotFoundError as error:

@@ -7,7 +7,6 @@ The same code judges a job when it starts, so the two cannot disagree. Nothing h
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
 import sys
@@ -16,9 +15,11 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from rollcall.fit.data_limits import data_refusals
 from rollcall.fit.limits import unsupported_job
 from rollcall.fit.user_modules import check_environment, check_reward, from_disk
 from rollcall.spec import JobSpec, UserError
+from rollcall.spec.lookup import own_rewards
 from rollcall.spec.settings import SettingKey
 from rollcall_runner.bench.script_check import check_script
 from rollcall_runner.bench.sessions import as_sessions, session_prompts
@@ -27,8 +28,9 @@ from rollcall_runner.models.hub import NotAtHand, download_model
 from rollcall_runner.runtime.needs import unmet_needs
 from rollcall_runner.tasks.chat.loading import load_chat, own_template
 from rollcall_runner.tasks.chat.tool_schemas import schemas_from_source
-from rollcall_runner.tasks.data.dataset import DataSource, Problem, data_sources, load_problems
-from rollcall_runner.tasks.prompt_sets import check_answers, check_held_out, check_problems, prompt_sets
+from rollcall_runner.tasks.data.dataset import Problem, load_problems
+from rollcall_runner.tasks.data.sources import DataSource
+from rollcall_runner.tasks.prompt_sets import check_answers, check_held_out, check_problems, load_tables, prompt_sets
 
 # A sweep's jobs mostly differ in other settings than these, and then share one reading of their data and model.
 _TASK_SETTINGS: tuple[SettingKey, ...] = (
@@ -37,7 +39,7 @@ _TASK_SETTINGS: tuple[SettingKey, ...] = (
 )
 _MODEL_SETTINGS: tuple[SettingKey, ...] = (
     *("tp", "pp", "ep", "rollout-tp", "routing-replay", "max-prompt-len", "max-response-len", "isl", "osl"),
-    *("dp-attn", "model-revision"),
+    *("dp-attn", "model-revision", "eval"),
 )
 _task_complaints: dict[str, str | None] = {}
 
@@ -45,7 +47,8 @@ _task_complaints: dict[str, str | None] = {}
 def problems(spec: JobSpec) -> Iterator[str]:
     project = Path(spec.project_dir)
     found: list[str | None] = [*unsupported_job(spec)]
-    rewards = dict.fromkeys(filter(None, (spec.setting("reward"), spec.setting("eval.reward"))))
+    own = own_rewards(spec.settings).values()
+    rewards = dict.fromkeys(filter(None, (spec.setting("reward"), spec.setting("eval.reward"), *own)))
     modules = [_complaint(check_reward, name, project) for name in rewards]
     if environment := spec.setting("environment.class"):
         modules.append(
@@ -57,12 +60,16 @@ def problems(spec: JobSpec) -> Iterator[str]:
         found.append(_complaint(check_script, script, project))
     else:
         found.append(_complaint(_model, spec))
-    if spec.setting("data") and not any(modules):
+    if spec.setting("data") and not any(modules) and not _has_unsound_data(spec):
         task = [spec.scenario, spec.model, spec.model_revision, spec.project_dir, *map(spec.setting, _TASK_SETTINGS)]
         if (key := json.dumps(task)) not in _task_complaints:
             _task_complaints[key] = _complaint(_check_task, spec)
         found.append(_task_complaints[key])
     yield from (f"{spec.origin or spec.key}: {problem}" for problem in dict.fromkeys(found + modules) if problem)
+
+
+def _has_unsound_data(spec: JobSpec) -> bool:
+    return spec.scenario == "rl" and any(data_refusals(spec.rl))
 
 
 def _complaint(check: Callable[..., Any], *arguments: object) -> str | None:
@@ -74,32 +81,26 @@ def _complaint(check: Callable[..., Any], *arguments: object) -> str | None:
 
 
 def _check_task(spec: JobSpec) -> None:
+    """A Hub data set that cannot be fetched from here is left to its job, which checks it as it starts."""
     project = Path(spec.project_dir)
-    if spec.scenario == "rl":
-        own_template(spec.rl, project)
-    loaded = [_problems(source, project) for source in data_sources(spec.settings)]
-    if not (sets := [each for each in loaded if each]) or not loaded[0]:
-        return
     if spec.scenario == "replay":
-        settings = spec.replay
-        sessions = as_sessions(sets[0], settings)
-        check_answers([turn for session in sessions for turn in session if turn.answer is not None], settings.reward)
-        if model := _model(spec):
-            session_prompts(sessions, model, load_chat(model), settings.max_response_len)
+        with contextlib.suppress(NotAtHand):
+            _check_sessions(spec, load_problems(DataSource.of(spec.replay.data.mapping), project))
         return
-    check_problems(sets, spec.rl, project)
-    check_held_out(sets, spec.rl)
+    own_template(spec.rl, project)
+    tables = load_tables(spec.rl, project, only_at_hand=True)
+    check_problems(tables, spec.rl, project)
+    check_held_out(tables, spec.rl)
+    if any(tables) and (model := _model(spec)):
+        prompt_sets(tables, load_chat(model, spec.rl, project), spec.rl)
+
+
+def _check_sessions(spec: JobSpec, rows: list[Problem]) -> None:
+    settings = spec.replay
+    sessions = as_sessions(rows, settings)
+    check_answers([turn for session in sessions for turn in session if turn.answer is not None], settings.reward)
     if model := _model(spec):
-        prompt_sets(sets, load_chat(model, spec.rl, project), spec.rl)
-
-
-@functools.lru_cache(maxsize=2)
-def _problems(source: DataSource, project: Path) -> list[Problem] | None:
-    """Returns None where a Hub data set cannot be fetched from here. Its job then checks it as it starts."""
-    try:
-        return load_problems(source, project)
-    except NotAtHand:
-        return None
+        session_prompts(sessions, model, load_chat(model), settings.max_response_len)
 
 
 _checked_models: dict[str, Path | None] = {}

@@ -14,7 +14,8 @@ from rollcall.evidence.gates import judge_gate
 from rollcall_runner.bench.servers import gpus_of_servers
 from rollcall_runner.bench.sessions import as_sessions
 from rollcall_runner.runtime.errors import ChildDied, JobError
-from rollcall_runner.tasks.data.dataset import data_sources, load_problems
+from rollcall_runner.tasks.data.dataset import load_problems
+from rollcall_runner.tasks.data.sources import data_sources
 
 ARMS = ["direct", "cache_aware", "consistent_hash"]
 GATE = {"kind": "paired", "baseline": {"router": "direct"}, "candidate": {"router": ARMS[1:]}}

@@ -5,6 +5,7 @@ import pytest
 ARMS = "baseline: { lr: 1e-6 }, candidate: { lr: 2e-6 }"
 LRS, SEEDS, EVAL = "lr: [1e-6, 2e-6]", "seed: [0, 1, 2]", "eval: { data: { path: held-out.jsonl } }"
 BY_REWARD = "baseline: { reward: math }, candidate: { reward: exact }"
+SETS = "eval: { sets: { a: { data: { path: held-out.jsonl }, samples-per-prompt: 2, pass-at: [2] } } }"
 COMMON = "eval: { data: { path: held-out.jsonl }, reward: math }"
 
 
@@ -25,6 +26,10 @@ def configure(project, gate, *rows, awaited=False):
         (f"kind: paired, {ARMS}", f"{LRS}, {SEEDS}, {EVAL}", None, ""),
         (f"kind: paired, {ARMS}", f"{LRS}, {SEEDS}", "blocking", "no `eval.data`"),
         (metrics("eval/reward_mean"), f"{LRS}, {SEEDS}", "blocking", "no `eval.data`"),
+        (metrics("eval/a/pass_at_2"), f"{LRS}, {SEEDS}, {SETS}, epochs: 1", None, ""),
+        (metrics("eval/a/pass_at_4"), f"{LRS}, {SEEDS}, {SETS}", "blocking", "does not log"),
+        (metrics("eval/pass_at_2"), f"{LRS}, {SEEDS}, {SETS}", "blocking", "no held-out set"),
+        (metrics("eval/a/reward_mean", arms=BY_REWARD), f"reward: [math, exact], {SEEDS}, {SETS}", "blocking", "exact"),
         (metrics("eval_initial/reward_mean"), f"{LRS}, {SEEDS}, {EVAL}", "blocking", "only at the first step"),
         (f"kind: paired, {BY_REWARD}", f"reward: [math, exact], {SEEDS}, {EVAL}", "blocking", "math against exact"),
         (f"kind: paired, {BY_REWARD}", f"reward: [math, exact], {SEEDS}, {COMMON}", None, ""),

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollcall.spec import UserError
-from rollcall_runner.tasks.data.dataset import DataSource, load_problems
+from rollcall_runner.tasks.data.dataset import load_problems
+from rollcall_runner.tasks.data.sources import DataSource
 from rollcall_runner.tasks.rewards.built_in import BUILT_IN, exact_reward, math_reward
 from rollcall_runner.tasks.rewards.final_answer import Reply
 

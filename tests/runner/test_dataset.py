@@ -5,7 +5,8 @@ import json
 import pytest
 
 from rollcall.spec import UserError
-from rollcall_runner.tasks.data.dataset import DataSource, load_problems
+from rollcall_runner.tasks.data.dataset import load_problems
+from rollcall_runner.tasks.data.sources import DataSource
 
 EXPECTED = [("Café, 2 + 2?", "4"), ('Say "hi";\nthen stop', "hi")]
 ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in EXPECTED]

@@ -11,8 +11,9 @@ from tests.support.models import CHAT_TEMPLATE, tiny_tokenizer
 from rollcall.spec import UserError
 from rollcall_runner.tasks.chat.codec import Chat
 from rollcall_runner.tasks.chat.template import ChatTemplate
-from rollcall_runner.tasks.data.dataset import DataSource, load_problems
+from rollcall_runner.tasks.data.dataset import load_problems
 from rollcall_runner.tasks.data.messages import as_messages, as_tool_call, refuse_given_answer
+from rollcall_runner.tasks.data.sources import DataSource
 
 pytestmark = pytest.mark.slow
 USER = {"role": "user", "content": "Q"}

@@ -130,7 +130,7 @@ def test_an_evaluation_asks_for_no_logprobs(model_folder, tmp_path):
             tmp_path, model_folder, eval={"data": {"path": "prompts.jsonl"}, "samples-per-prompt": 2, "max-prompts": 3}
         )
         work = prepare_workload(spec, team(), tmp_path, ExitStack())
-        metrics = Evaluation(producer, work.held_out, work.eval_task, spec.rl, RunFolder(tmp_path)).before(0)
+        metrics = Evaluation(producer, work.held_out, spec.rl, RunFolder(tmp_path)).before(0)
     assert [body["sampling_params"]["logprobs"] for _, body in server.asked] == [None] * 6
     assert metrics["eval_initial/response_len_mean"] == 2
 

@@ -27,6 +27,11 @@ class Dialogue:
         self.notes: list[str] = []
         self.findings: list[Finding] = []
 
+    @property
+    def terminal(self) -> int | None:
+        """Gives a file descriptor on which progress bars may be drawn."""
+        return None
+
     def tell(self, text: str) -> None:
         self.notes.append(text)
 

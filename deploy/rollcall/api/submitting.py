@@ -93,9 +93,9 @@ def draft_submission(root: Path, selection: Selection, options: Options, dialogu
     repeats = Repeats(root, submission, jobs, gates, comparer, options, dialogue)
     if options.keep_finished or options.rerun_outdated:  # work that is kept need not pass today's checks
         repeats.settle()
-        _refuse_doomed(checked, submission)
+        _refuse_doomed(checked, submission, dialogue)
     else:  # nobody is asked about a job that cannot run
-        _refuse_doomed(checked, submission)
+        _refuse_doomed(checked, submission, dialogue)
         repeats.settle()
 
     def commit() -> None:
@@ -138,12 +138,12 @@ def blockage_texts(outcome: Outcome) -> list[str]:
     return [f"not queued: {batch_text(batch)}. The gate says {why}. {advice}" for batch, why in outcome.blocked]
 
 
-def _refuse_doomed(checked: Checked, submission: Submission) -> None:
+def _refuse_doomed(checked: Checked, submission: Submission, dialogue: Dialogue) -> None:
     """Runs the runner's preflight. It reads all of a job's data, so only the jobs to be queued get it."""
     context, missing = checked.context, {spec.id for batch in submission.batches for spec in batch.specs}
     jobs = [job for job in checked.jobs if job.id in missing]
     offline = not context.may_ask_hub or context.resolved.hub_is_silent  # its libraries would try again for minutes
     will_run_here = submission.site.is_asked or not context.dry_run
     problems = list(disk_refusals(submission.ledger.store.root, jobs)) if will_run_here else []
-    if jobs and (problems := problems or refusals(jobs, context.dry_run, offline)):
+    if jobs and (problems := problems or refusals(jobs, context.dry_run, offline, dialogue.terminal)):
         raise UserError("\nrollcall: ".join([*problems, "Nothing was queued."]))

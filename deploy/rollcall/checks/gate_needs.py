@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from rollcall.config.schema import row_schema
+from rollcall.spec.eval_sets import Measure, key_of
 from rollcall.spec.lookup import setting_of
 from rollcall.spec.settings import GateRequireIs, GateSettings, SettingKey
 from rollcall.sweep.axes import Settings, combinations, flatten
@@ -24,7 +25,8 @@ _TIMING = re.compile(r".*(_s|_s_delta|_s_total|/seconds)")
 _OF_THE_MACHINERY = re.compile(
     r"perf/.*|train/(rl_kernel_.*|updates|rollout_logprob_abs_diff)|rollout/(retries|staleness)"
 )
-_SCORES = {"rollout/reward_mean": TRAINING, "eval/reward_mean": HELD_OUT, "eval_initial/reward_mean": HELD_OUT}
+_TRAINING_SCORE = re.compile(r"rollout/([^/]+/)?reward_mean")
+_SET_PATH = re.compile(r"(eval\.sets\.[^.]+\.data)\.path")
 _WITHOUT_EFFECT: tuple[SettingKey, ...] = ("fixed-samples",)
 _ROLLOUT_SIZES: tuple[SettingKey, ...] = ("prompts-per-step", "samples-per-prompt")
 _SCORERS: tuple[SettingKey, ...] = ("environment.class", "reward")
@@ -32,6 +34,7 @@ _SCORERS: tuple[SettingKey, ...] = ("environment.class", "reward")
 FOLLOWS = {
     "reward": ("reward code",),
     "eval.reward": ("reward code",),
+    "data.mix": ("reward code",),
     "environment.class": ("reward code",),
     "logp": ("logp-strict",),
     "algorithm": ("clip-low", "clip-high"),
@@ -63,6 +66,7 @@ def settings_outside(settings: Mapping[str, Any], arm: Collection[str]) -> dict[
 
 def without(values: Mapping[str, Any], arm: Collection[str]) -> dict[str, Any]:
     dropped = {*arm, *_WITHOUT_EFFECT, *(follower for name in arm for follower in FOLLOWS.get(name, ()))}
+    dropped |= {found[1] + end for found in map(_SET_PATH.fullmatch, arm) if found for end in (" content", ".revision")}
     below = tuple(name + separator for name in dropped for separator in "." + " " * (name == "package"))
     return {name: value for name, value in values.items() if name not in dropped and not name.startswith(below)}
 
@@ -84,14 +88,24 @@ def compared_metrics(gate: GateSettings) -> list[str]:
 
 
 def compared_scores(gate: GateSettings) -> list[str]:
-    return list(dict.fromkeys(_SCORES[metric] for metric in compared_metrics(gate) if metric in _SCORES))
+    scores = (metric for metric in compared_metrics(gate) if Measure.of(metric) or _TRAINING_SCORE.fullmatch(metric))
+    return list(dict.fromkeys(HELD_OUT if Measure.of(metric) else TRAINING for metric in scores))
+
+
+def set_names(settings: Mapping[str, Any]) -> list[str]:
+    """Names the `eval.sets` of a job, from its flat settings."""
+    return sorted({name.split(".")[2] for name in settings if name.startswith("eval.sets.")})
 
 
 def scorer(settings: Mapping[str, Any], scores: str) -> str:
     """Names what gives a job's `scores`, from its flat settings. An environment may have a `reward()` of its own."""
-    if scores == HELD_OUT and (own := setting_of(settings, "eval.reward")):
-        return str(own)
-    return " or ".join(str(settings[name]) for name in _SCORERS if name in settings) or "none"
+    of_job = " or ".join(str(settings[name]) for name in _SCORERS if name in settings) or "none"
+    if scores == HELD_OUT:
+        common = setting_of(settings, "eval.reward") or of_job
+        rewards = [settings.get(key_of(name, "reward"), common) for name in set_names(settings)] or [common]
+    else:
+        rewards = [source.get("reward", of_job) for source in setting_of(settings, "data.mix") or [{}]]
+    return " and ".join(map(str, rewards if len(set(map(str, rewards))) > 1 else rewards[:1]))
 
 
 def one_reward_fix(scores: str) -> str:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rollcall.checks import gate_needs as needs
+from rollcall.spec.eval_sets import Measure, key_of
 from rollcall.spec.lookup import setting_of
 from rollcall.spec.settings import GateSettings
 from rollcall.sweep.axes import Settings
@@ -52,12 +54,14 @@ def causes(gate: GateSettings, pairs: Pairs, arm: Sequence[str], is_training: bo
         return
     metrics = [each.metric for each in gate.require or ()]
     is_on_evaluations = gate.kind == "paired" or any(name.startswith(("eval/", "eval_initial/")) for name in metrics)
-    if is_on_evaluations and not all(setting_of(job, "eval.data.path") for job in jobs):
+    if is_on_evaluations and not all(setting_of(job, "eval.data.path") or needs.set_names(job) for job in jobs):
         yield Cause("it judges held-out scores, and a job has no `eval.data`.", "Add `eval: { data: { path: … } }`.")
+    elif absent := next(filter(None, (_not_logged(metric, job) for metric in metrics for job in jobs)), None):
+        yield absent
     min_steps, warm_up = needs.required_steps(gate)
     if warm_up and (early := next((name for name in metrics if name.startswith("eval_initial/")), None)):
         yield Cause(f"`{early}` is logged only at the first step, which is warm-up.", "Set `warm-up: 0` in the gate.")
-    least, fewest = max(min_steps, warm_up + 1), min(setting_of(job, "steps") for job in jobs)
+    least, fewest = max(min_steps, warm_up + 1), min(setting_of(job, "steps") or math.inf for job in jobs)
     if gate.kind != "paired" and fewest < least:
         yield Cause(f"it needs {least} steps a job, and one has {fewest}.", f"Set `steps: {least}` or more.", True)
     if gate.kind != "kernel" and any(map(needs.is_learned, needs.compared_metrics(gate))):
@@ -68,6 +72,20 @@ def causes(gate: GateSettings, pairs: Pairs, arm: Sequence[str], is_training: bo
         if (count := min(seeds.values())) < needs.FEWEST_SEEDS:
             message = f"it has {plural(count, 'seed')}, and comparing what arms learn takes {needs.FEWEST_SEEDS}."
             yield Cause(message, "Add `seed: [0, 1, 2]` to `search-space`.", True)
+
+
+def _not_logged(metric: str, job: Settings) -> Cause | None:
+    """Finds a held-out score of a set or a k that the job does not have."""
+    measure, sets = Measure.of(metric), needs.set_names(job)
+    if not measure or measure == Measure():
+        return None
+    if measure.set not in (sets or [""]):
+        meant = " or ".join(f"`{measure._replace(set=name).metric(metric.partition('/')[0])}`" for name in sets or [""])
+        return Cause(f"no held-out set of a job logs `{metric}`.", f"Name {meant}.")
+    key = key_of(measure.set, "pass-at")
+    if measure.k and measure.k not in job.get(key, setting_of(job, "eval.pass-at") or ()):
+        return Cause(f"a job does not log `{metric}`.", f"Add {measure.k} to `{key}`.")
+    return None
 
 
 def _outside(job: Settings, arm: Sequence[str]) -> tuple[str, ...]:

@@ -56,7 +56,7 @@ def _cells(state: JobState) -> tuple[str, ...]:
         job.key,
         job.label,
         state.state,
-        f"{state.step}/{job.steps}" if job.steps else "",
+        f"{state.step}/{job.steps}" if job.steps else str(state.step or ""),
         "" if state.reward is None else f"{state.reward:.3f}",
         state.time_left or "",
         state.slurm_id or "",
@@ -134,6 +134,7 @@ def step_text(row: Mapping[str, Any], steps: int | None) -> str:
         ("grad norm", "train/grad_norm", "{:6.3f}"),
         ("log-prob gap", "train/rollout_logprob_abs_diff", "{:.4f}"),
         ("took", "perf/step_s", "{:.1f} s"),
+        ("epoch", "rollout/epoch", "{:.2f}"),
         ("held-out before", "eval_initial/reward_mean", "{:.3f}"),
         ("held-out", "eval/reward_mean", "{:.3f}"),
     ):

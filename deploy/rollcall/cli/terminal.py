@@ -12,6 +12,10 @@ from rollcall.spec import UserError
 
 
 class Terminal(Dialogue):
+    @property
+    def terminal(self) -> int | None:
+        return sys.stderr.fileno() if sys.stderr and sys.stderr.isatty() else None
+
     def tell(self, text: str) -> None:
         print(text, flush=True)
 

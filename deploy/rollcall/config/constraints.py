@@ -40,15 +40,19 @@ def _repeated_names(entry: Entry) -> Iterator[Problem]:
 
 
 def _row_with_data(entry: Entry, scenario: Scenario, row: dict[str, Any], place: Place) -> Iterator[Problem]:
-    for setting in DATA_PLACES:
+    for setting in (place for place in DATA_PLACES if "*" not in place):  # the schema asks the others for a path
         levels = [
             sources
             for mapping in map(scenario.sound, (row, scenario.mapping))
             if (sources := mappings_at(mapping, setting))
         ]
-        if (levels or setting == ("data",)) and not any(all("path" in one for one in level) for level in levels):
+        if (levels or setting == ("data",)) and not any(all(map(_names_data, level)) for level in levels):
             fix = "Write `data: {path: FILE}`, with a file of prompts or the name of a Hub data set."
             yield Problem(scenario.place, f"the scenario lacks `{'.'.join(setting)}` with a `path`.", fix)
+
+
+def _names_data(source: dict[str, Any]) -> bool:
+    return "path" in source or "mix" in source
 
 
 def _serving_row(entry: Entry, scenario: Scenario, row: dict[str, Any], place: Place) -> Iterator[Problem]:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 _OURS = {
     "lr": "learning-rate",
     "steps": "max-steps num-rollout total-training-steps",
+    "epochs": "num-train-epochs total-epochs num-epoch",
     "prompts-per-step": "rollout-batch-size train-batch-size",
     "samples-per-prompt": "num-generations n-samples-per-prompt group-size n",
     "max-response-len": "max-completion-length rollout-max-response-len max-new-tokens max-tokens",

@@ -65,13 +65,16 @@ def data_places(schema: Schema, place: tuple[str, ...] = ()) -> Iterator[tuple[s
 
 def _class(name: str, prefix: str, schema: Schema) -> Iterator[str]:
     """Yields the definitions that the class needs, and then the class."""
-    lines, nested = [], []
+    lines, nested, named = [], [], []
     for key, setting in schema["properties"].items():
         own_name = prefix + key.title().replace("-", "")
         inner = resolve(setting.get("items", setting), source("master"))
         if "properties" in inner:
             yield from _class(own_name, own_name, inner)
             nested.append(f"{json.dumps(key)}: {own_name}")
+        elif "properties" in (each := _each_value(setting)):
+            yield from _class(own_name, own_name, each)
+            named.append(f"{json.dumps(key)}: {own_name}")
         elif "enum" in inner:
             yield f"{own_name} = {_literal(inner['enum'])}"
         annotation = _annotation(setting, own_name)
@@ -82,6 +85,7 @@ def _class(name: str, prefix: str, schema: Schema) -> Iterator[str]:
             optional = "" if key in schema.get("required", ()) else " | None = None"
             lines.append(f"{attribute_of(key)}: {annotation}{optional}")
     lines += [f"nested: ClassVar = {{{', '.join(nested)}}}"] if nested else []
+    lines += [f"named: ClassVar = {{{', '.join(named)}}}"] if named else []
     yield "\n    ".join([f"class {name}(Typed):", *lines])
 
 
@@ -96,9 +100,16 @@ def _annotation(schema: Schema, own_name: str) -> str:
 def _type(name: str, schema: Schema, own_name: str) -> str:
     if name == "array":
         return f"Sequence[{_annotation(schema['items'], own_name)}]"
-    if isinstance(each := schema.get("additionalProperties"), dict) and "enum" in each:
+    if "properties" in (each := _each_value(schema)):
+        return f"Mapping[str, {own_name}]"
+    if "enum" in each:
         return f"Mapping[str, {_literal(each['enum'])}]"
     return _SCALARS.get(name, "Mapping[str, Any]")
+
+
+def _each_value(schema: Schema) -> Schema:
+    """Describes the values of a mapping whose keys are the user's."""
+    return each if isinstance(each := schema.get("additionalProperties"), dict) else {}
 
 
 def _default(schema: Schema, own_name: str) -> str:

@@ -47,6 +47,7 @@ def _rows(schema: Schema, prefix: str = "") -> Iterator[str]:
         meaning = setting.get("description", "").replace("|", "\\|")
         yield f"| `{prefix}{key}` | {_value(setting)} | {default} | {meaning} |"
         yield from _rows(setting, f"{prefix}{key}.")
+        yield from _rows(setting.get("items", {}), f"{prefix}{key}[].")
         if isinstance(each := setting.get("additionalProperties"), dict):
             yield from _rows(each, f"{prefix}{key}.NAME.")
 

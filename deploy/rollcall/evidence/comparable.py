@@ -52,7 +52,8 @@ def settings_outside(run: Run, arm: Collection[str]) -> dict[str, Any]:
     """A path counts by its content where that is known, since it may point into a snapshot."""
     hashed = {f"{name}.path" for name, content in _contents(run).items() if content}
     settings = {name: value for name, value in _own_paths(run).items() if name not in hashed}
-    contents = {f"{name} content": content for name, content in _contents(run).items() if name.endswith("data")}
+    of_data = {name: content for name, content in _contents(run).items() if name.startswith(("data", "eval."))}
+    contents = {f"{name} content": content for name, content in of_data.items()}
     return gate_needs.settings_outside(settings | contents, arm)
 
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import numpy as np
 from rollcall.evidence.objects import FIX_DAMAGE, read_rows
 from rollcall.evidence.run import Run
 from rollcall.spec import UserError
+from rollcall.spec.eval_sets import Measure, key_of, pass_at
 
 _FILE = re.compile(r"samples/eval-([0-9]{6})\.jsonl")
 
@@ -32,6 +33,17 @@ class Evaluation(NamedTuple):
     def with_failed_as(self, score: float) -> Evaluation:
         return Evaluation(self.problems, np.nan_to_num(self.scores, nan=score))
 
+    def pass_at(self, k: int) -> Evaluation:
+        """Gives each problem one score, its pass@k. With 0 for `k` the scores stay as they are."""
+        if not k:
+            return self
+        problems, places = np.unique(self.problems, return_inverse=True)
+        counts = (np.bincount(places[each], None, len(problems)) for each in (~np.isnan(self.scores), self.scores >= 1))
+        return Evaluation(problems, np.array([pass_at(k, *each) for each in zip(*counts, strict=True)], float))
+
+
+_EMPTY = Evaluation(np.empty(0, np.int64), np.empty(0))
+
 
 def evaluation_files(run: Run) -> dict[int, Path]:
     """Maps steps done to files. A file that is gone counts too, or an earlier one would pass for it."""
@@ -40,18 +52,33 @@ def evaluation_files(run: Run) -> dict[int, Path]:
     return {int(each[1]): run.folder.root / each[0] for each in found}
 
 
-def read_evaluation(run: Run, path: Path) -> Evaluation:
-    samples = [_sample(row, run.spec.setting("data.system-prompt"), f"{path}:{line}") for line, row in read_rows(path)]
+def read_sets(run: Run, path: Path) -> dict[str, Evaluation]:
+    """Returns each held-out set by its name. That of `eval.data` has none."""
+    samples: dict[str, list[tuple[int, float]]] = {}
+    for line, row in read_rows(path):
+        name = str(row.get("source", ""))
+        system_prompt = run.settings.get(key_of(name, "data.system-prompt"), run.spec.setting("data.system-prompt"))
+        samples.setdefault(name, []).append(_sample(row, system_prompt, f"{path}:{line}"))
     run.check_intact(path)
     if not samples:
         raise UserError(f"{path}: it holds no sample. {FIX_DAMAGE}")
-    problems, scores = zip(*samples, strict=True)
-    return Evaluation(np.array(problems, dtype=np.int64), np.array(scores, dtype=float))
+    columns = {name: list(zip(*its, strict=True)) for name, its in samples.items()}
+    return {name: Evaluation(np.array(its[0], np.int64), np.array(its[1], float)) for name, its in columns.items()}
 
 
-def last_evaluation(run: Run) -> Evaluation | None:
+def of_set(sets: Mapping[str, Evaluation], name: str) -> Evaluation:
+    """Without a name it gives all sets as one. A set that is not there has no sample."""
+    return together([_EMPTY, *(each for its_name, each in sets.items() if name in ("", its_name))])
+
+
+def last_sets(run: Run) -> dict[str, Evaluation]:
     files = evaluation_files(run)
-    return read_evaluation(run, files[max(files)]) if files else None
+    return read_sets(run, files[max(files)]) if files else {}
+
+
+def tested_measures(runs: Iterable[Run]) -> list[Measure]:
+    """Leaves out pass@1, which for a reward of 0 or 1 is the mean again."""
+    return list(dict.fromkeys(measure for run in runs for measure in run.measures if measure.k != 1))
 
 
 def together(evaluations: Sequence[Evaluation]) -> Evaluation:
@@ -62,7 +89,9 @@ def _sample(row: dict[str, Any], system_prompt: Any, place: str) -> tuple[int, f
     """Its messages and answer name a problem, without the job's system prompt, which an arm may change."""
     try:
         own = [each for each in row["messages"] if each != {"role": "system", "content": system_prompt}]
-        digest = hashlib.sha256(json.dumps([own, row["answer"]], sort_keys=True).encode()).digest()
+        digest = hashlib.sha256(
+            json.dumps([own, row["answer"], *filter(None, [row.get("source")])], sort_keys=True).encode()
+        ).digest()
         # Release 0.1 wrote a reward of 0 beside a failure.
         score = math.nan if row.get("failure") else row["reward"]
         is_scored = type(score) in (int, float) and abs(score) < 1e150

@@ -9,7 +9,7 @@ import numpy as np
 
 from rollcall.evidence import run as metric
 from rollcall.evidence.arms import Pair
-from rollcall.evidence.evaluations import evaluation_files, read_evaluation
+from rollcall.evidence.evaluations import evaluation_files, of_set, read_sets
 from rollcall.evidence.rescoring import samples_per_step
 from rollcall.evidence.run import Run
 from rollcall.evidence.verdict import INCONCLUSIVE, PASS, Condition
@@ -28,14 +28,14 @@ def failed_in_training(run: Run) -> Failed:
     return Failed(int(count), max(int(count), run.steps_done * samples_per_step(run.settings)))
 
 
-def failed_in_evaluations(run: Run, every: bool = False) -> Failed:
+def failed_in_evaluations(run: Run, every: bool = False, name: str = "") -> Failed:
     """Counts in the last evaluation, or in `every` one. A file is not read if the metrics show no failure in it."""
     files, count, size = evaluation_files(run), 0, 0
     judged = sorted(files) if every else sorted(files)[-1:]
     for done in judged:
         logged = run.column(metric.EVAL_FAILURES)[done - 1 : done] if done else run.column(metric.FAILURES_BEFORE)[:1]
         if logged.filled(1).tolist() != [0]:
-            evaluation = read_evaluation(run, files[done])
+            evaluation = of_set(read_sets(run, files[done]), name)
             count, size = count + evaluation.failed, len(evaluation.scores)
     return Failed(count, size * len(judged))
 
@@ -48,6 +48,8 @@ def failed_samples(pairs: Sequence[Pair], gate: GateSettings) -> Iterator[Condit
         "training": [failed_in_training(run) for _, run in runs],
         "held-out": [failed_in_evaluations(run, every) for _, run in runs],
     }
+    for name in dict.fromkeys(measure.set for _, run in runs for measure in run.measures if measure.set):
+        found[f"held-out {name}"] = [failed_in_evaluations(run, every, name) for _, run in runs]
     totals = {where: [sum(each.failed for each in its[side::2]) for side in (0, 1)] for where, its in found.items()}
     if not any(map(any, totals.values())):
         return

@@ -11,9 +11,9 @@ from typing import Any
 
 from rollcall.checks.gate_needs import FEWEST_SEEDS, REPEAT_SETTINGS, arm_settings, compared_scores
 from rollcall.evidence.arms import Experiment, Pair, experiments, unreadable
-from rollcall.evidence.evaluations import last_evaluation
+from rollcall.evidence.evaluations import last_sets, of_set, tested_measures
 from rollcall.evidence.failed_samples import failed_samples
-from rollcall.evidence.held_out_gate import held_out_conditions
+from rollcall.evidence.held_out_gate import conditions_of_measures
 from rollcall.evidence.hiding import Hider
 from rollcall.evidence.kernel_gate import MIN_GAIN, kernel_conditions
 from rollcall.evidence.metrics_gate import fraction, metrics_conditions
@@ -83,11 +83,14 @@ def _judge(gate: GateSettings, every: list[Experiment]) -> Judge:
 
 
 def _held_out(pairs: list[Pair], tests: int) -> Iterable[Condition]:
-    last = [(last_evaluation(pair.baseline), last_evaluation(pair.candidate)) for pair in pairs]
-    seeds = [(ours, theirs) for ours, theirs in last if ours and theirs]
-    if len(seeds) < len(pairs):
+    last = [(last_sets(pair.baseline), last_sets(pair.candidate)) for pair in pairs]
+    if not all(map(all, last)):
         return [Condition("outcomes", INCONCLUSIVE, "a run has no evaluation; add `eval`, or use a gate on metrics")]
-    return held_out_conditions(seeds, tests)
+    seeds = {
+        measure: [(of_set(ours, measure.set), of_set(theirs, measure.set)) for ours, theirs in last]
+        for measure in tested_measures(run for pair in pairs for run in pair)
+    }
+    return conditions_of_measures(seeds, tests)
 
 
 def _comparisons(gate: GateSettings, title: str, experiment: Experiment, judge: Judge) -> Iterator[Comparison]:

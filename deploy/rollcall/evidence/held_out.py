@@ -32,12 +32,13 @@ class HeldOut:
     name: str = "accuracy"
 
     @classmethod
-    def of(cls, seeds: Seeds) -> HeldOut:
-        every = [evaluation for both in seeds for evaluation in both]
+    def of(cls, seeds: Seeds, k: int = 0) -> HeldOut:
+        """With `k`, a problem's score is its pass@k."""
+        every = [evaluation.pass_at(k) for both in seeds for evaluation in both]
         problems = np.unique(np.concatenate([each.problems for each in every]))
         means = np.array([_means(each, problems) for each in every])
         is_accuracy = all(np.isin(np.nan_to_num(each.scores), (0, 1)).all() for each in every)
-        return cls(means[0::2], means[1::2], "accuracy" if is_accuracy else "mean score")
+        return cls(means[0::2], means[1::2], f"pass@{k}" if k else "accuracy" if is_accuracy else "mean score")
 
     @property
     def paired(self) -> np.ndarray:

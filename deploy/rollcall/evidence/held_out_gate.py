@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,14 +11,36 @@ from rollcall.checks.gate_needs import FEWEST_SEEDS
 from rollcall.evidence.held_out import HeldOut, Seeds
 from rollcall.evidence.paired_gate import MOST_UNPAIRED
 from rollcall.evidence.verdict import ALIKE, BETTER, FAIL, INCONCLUSIVE, PASS, WORSE, Condition
+from rollcall.spec.eval_sets import Measure
 from rollcall.wording import plural
 
 ADD_SEEDS = f"it takes {FEWEST_SEEDS} seeds to tell an arm from a lucky run, such as `seed: [0, 1, 2]`"
 
 
-def held_out_conditions(seeds: Seeds, tests: int) -> Iterator[Condition]:
+def conditions_of_measures(seeds: Mapping[Measure, Seeds], comparisons: int) -> Iterator[Condition]:
+    """Judges each set and each pass@k on its own, so that a large set cannot hide a loss on a small one."""
+    tests = comparisons * len(seeds)
+    judged = {measure: list(held_out_conditions(its, tests, measure.k)) for measure, its in seeds.items()}
+    if len(judged) == 1:
+        yield from judged.popitem()[1]
+        return
+    results = {}
+    for measure, conditions in judged.items():
+        results[" ".join(filter(None, [measure.set, f"pass@{measure.k}" * bool(measure.k)])) or "mean"] = conditions[-1]
+        for each in conditions:
+            if each.name != "result" and not (measure.k and each.verdict == PASS):
+                yield replace(each, name=f"{measure.set} {each.name}".strip())
+    found = {name: each for name, each in results.items() if each.figures != ALIKE}
+    verdicts = {each.verdict for each in found.values()}
+    verdict = FAIL if FAIL in verdicts else PASS if verdicts == {PASS} else INCONCLUSIVE
+    figures = "; ".join(f"{name}: {each.figures}" for name, each in found.items()) or ALIKE
+    rule = f"better in one measure and worse in none, at a risk of 5% over {plural(tests, 'test')}"
+    yield Condition("result", verdict, figures, rule, {"tests": tests})
+
+
+def held_out_conditions(seeds: Seeds, tests: int, k: int = 0) -> Iterator[Condition]:
     """`tests` counts the gate's comparisons, which share the 5% risk equally (Bonferroni)."""
-    scores = HeldOut.of(seeds)
+    scores = HeldOut.of(seeds, k)
     yield (pairing := _pairing(scores))
     if not scores.paired.any():
         return
@@ -29,7 +52,7 @@ def held_out_conditions(seeds: Seeds, tests: int) -> Iterator[Condition]:
         verdict, figures = INCONCLUSIVE, f"{plural(count, 'seed')}; {ADD_SEEDS}"
     elif pairing.verdict != PASS:
         verdict, figures = INCONCLUSIVE, "too few of the problems are paired"
-    elif finding != ALIKE and not survives_failures(seeds, tests, finding):
+    elif finding != ALIKE and not survives_failures(seeds, tests, finding, k):
         verdict, figures = INCONCLUSIVE, f"{finding} among the scored samples, but those that failed could undo that"
     rule = f"significantly better over at least {FEWEST_SEEDS} seeds, at a risk of 5% over {plural(tests, 'test')}"
     yield Condition("result", verdict, figures, rule, {"tests": tests})
@@ -47,7 +70,7 @@ def _pairing(scores: HeldOut) -> Condition:
     return Condition("outcomes", PASS if enough else INCONCLUSIVE, figures, rule, values)
 
 
-def survives_failures(seeds: Seeds, tests: int, finding: str) -> bool:
+def survives_failures(seeds: Seeds, tests: int, finding: str, k: int = 0) -> bool:
     """Samples may fail just where they are wrong, so a finding must hold whatever those would have scored."""
     scores = np.concatenate([evaluation.scores for both in seeds for evaluation in both])
     if not np.isnan(scores).any():
@@ -55,4 +78,4 @@ def survives_failures(seeds: Seeds, tests: int, finding: str) -> bool:
     lowest, highest = np.nanmin(scores), np.nanmax(scores)
     ours, theirs = (highest, lowest) if finding == BETTER else (lowest, highest)
     adverse = [(baseline.with_failed_as(ours), candidate.with_failed_as(theirs)) for baseline, candidate in seeds]
-    return bool(HeldOut.of(adverse).change(tests).values["finding"] == finding)
+    return bool(HeldOut.of(adverse, k).change(tests).values["finding"] == finding)

@@ -9,14 +9,14 @@ import numpy as np
 
 from rollcall.checks.gate_needs import LIMITS, is_learned, is_timing, required_steps
 from rollcall.evidence.arms import Pair
-from rollcall.evidence.evaluations import evaluation_files, read_evaluation, together
+from rollcall.evidence.evaluations import evaluation_files, of_set, read_sets, together
 from rollcall.evidence.figures import amount, change
 from rollcall.evidence.held_out import HeldOut
 from rollcall.evidence.held_out_gate import ADD_SEEDS
 from rollcall.evidence.intervals import FEWEST_VALUES, RUN_TO_RUN, Interval, drifting_mean, independent_mean
-from rollcall.evidence.run import EVAL
 from rollcall.evidence.steps import Steps, means, too_few
 from rollcall.evidence.verdict import INCONCLUSIVE, PASS, Condition, below, holds, mirrored
+from rollcall.spec.eval_sets import Measure
 from rollcall.spec.settings import GateRequire, GateSettings
 
 Series = list[tuple[np.ndarray, np.ndarray]]  # for each seed, the baseline's and the candidate's values
@@ -35,7 +35,7 @@ def metrics_conditions(pairs: Sequence[Pair], gate: GateSettings) -> Iterator[Co
             if requirement.is_ in LIMITS:
                 yield _limit(requirement, series)
             else:
-                yield compared(requirement, series, _by_problem(every) if requirement.metric == EVAL else None)
+                yield compared(requirement, series, _by_problem(every, requirement.metric))
 
 
 def fraction(value: float | str) -> float:
@@ -55,14 +55,19 @@ def _limit(requirement: GateRequire, series: Series) -> Condition:
     return Condition(name, holds(worst <= limit if is_ceiling else worst >= limit), figures, rule, {"worst": worst})
 
 
-def _by_problem(every: list[Steps]) -> HeldOut | None:
+def _by_problem(every: list[Steps], metric: str) -> HeldOut | None:
     """Reads the evaluations after the warm-up that both runs of a pair have, unless the arms share no problem."""
+    if not (metric.startswith("eval/") and (measure := Measure.of(metric))):
+        return None
     seeds = []
     for steps in every:
         files = {run: evaluation_files(run) for run in steps.pair}
         if not (done := [each for each in set.intersection(*map(set, files.values())) if each > steps.warm_up]):
             return None
-        ours, theirs = (together([read_evaluation(run, files[run][each]) for each in done]) for run in steps.pair)
+        ours, theirs = (
+            together([of_set(read_sets(run, files[run][each]), measure.set).pass_at(measure.k) for each in done])
+            for run in steps.pair
+        )
         seeds.append((ours, theirs))
     scores = HeldOut.of(seeds)
     return scores if scores.paired.any(1).all() else None

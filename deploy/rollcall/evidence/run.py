@@ -15,6 +15,8 @@ from rollcall.evidence import rescoring
 from rollcall.evidence.columns import Column, read_columns
 from rollcall.evidence.objects import FIX_DAMAGE, read_object, typed
 from rollcall.spec import RESULT_VERSION, JobResult, JobSpec, RunFolder, UserError
+from rollcall.spec.eval_sets import Measure, measures
+from rollcall.spec.lookup import Keys, Source, planned_steps, with_data_sources
 from rollcall.spec.manifest import MANIFEST_VERSION, file_entry
 from rollcall.sweep.axes import flatten
 from rollcall.sweep.select import shown
@@ -55,7 +57,11 @@ class Run:
         if self.gate is not None and not _gate_validator().is_valid(self.gate):
             raise UserError(f"{self.folder.spec}: its `gate` is none that this Rollcall knows. {FIX_DAMAGE}")
         self.id = self.spec.id
-        self.settings = flatten(self.spec.settings)
+        try:
+            self.settings = flatten(with_data_sources(self.spec.settings, self._as_written))
+            self.measures = (measures(self.spec.rl) if self.spec.scenario == "rl" else []) or [Measure()]
+        except (TypeError, AttributeError, ValueError) as error:
+            raise UserError(f"{self.folder.spec}: its settings cannot be read ({error}). {FIX_DAMAGE}") from error
         self.outdated = ""  # why its results are no longer current, which `mark_outdated` fills in
         self._columns: dict[str, Column] = {}
 
@@ -100,10 +106,15 @@ class Run:
     def has(self, settings: Mapping[str, Any]) -> bool:
         return all(self.settings.get(name) == value for name, value in settings.items())
 
+    def _as_written(self, keys: Keys, source: Source) -> Source:
+        """The spec's path may point into a snapshot, and a mix has its revisions added. An arm names neither."""
+        path = self.spec.provenance.get("paths", {}).get(".".join(keys), source["path"])
+        return {key: value for key, value in source.items() if key != "revision" or "mix" not in keys} | {"path": path}
+
     def _read_metrics(self, name: str) -> dict[str, Column]:
         # Both are read before the metrics, since the job may end meanwhile.
         has_ended, succeeded = bool(self.inventory), self.result and self.result.succeeded
-        path, planned = self.folder.metrics, self.spec.setting("steps")
+        path, planned = self.folder.metrics, planned_steps(self.spec.settings)
         columns = read_columns(path, (*_READ_TOGETHER, name))
         steps = columns["step"].data
         if (astray := np.flatnonzero(steps != np.arange(len(steps)))).size:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -30,7 +31,7 @@ class Steps:
         return Condition("steps", verdict, figures, rule, dict(zip(Pair._fields, done, strict=True)))
 
     def finite(self, metrics: Iterable[str], in_words: str = "") -> Condition:
-        """Warm-up steps count too. Only `eval` metrics may skip steps."""
+        """Warm-up steps count too. Only `eval` metrics and those of a mix's source may skip steps."""
         names = list(dict.fromkeys(metrics))
         rule = f"every step has a finite {in_words or ', '.join(names)}"
         for role, run in reversed(self.pair._asdict().items()):
@@ -46,7 +47,7 @@ class Steps:
                     return Condition(
                         "finite metrics", INCONCLUSIVE, f"the {role} has no {name}{_hint(run, name)}", rule
                     )
-                if missing.size and not name.startswith("eval"):
+                if missing.size and not re.match("eval|rollout/.*/", name):
                     figures = f"the {role} lacks {name} at step {missing[0] + 1}"
                     return Condition("finite metrics", INCONCLUSIVE, figures, rule)
         return Condition("finite metrics", PASS, "throughout both runs", rule, {"metrics": names})

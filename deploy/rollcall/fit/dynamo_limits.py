@@ -43,6 +43,7 @@ def dynamo_refusals(framework: str, gpus: int, nodes: int, settings: RlSettings)
     temperatures: dict[RlKey, float] = {
         "temperature": settings.temperature,
         "eval.temperature": settings.eval.temperature,
+        "eval.sets": max((own.temperature or 0 for own in (settings.eval.sets or {}).values()), default=0),
     }
     for name, value in temperatures.items():
         if value > _HIGHEST_TEMPERATURE:

@@ -7,9 +7,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from rollcall.fit.data_limits import data_refusals
 from rollcall.fit.dynamo_limits import DYNAMO, dynamo_refusals
 from rollcall.fit.serving_limits import unsupported_benchmark
 from rollcall.spec import JobSpec
+from rollcall.spec.eval_sets import longest_sequence
 from rollcall.spec.families import FAMILIES
 from rollcall.spec.settings import RlKey, RlSettings
 
@@ -62,6 +64,7 @@ def unsupported_training(
     if framework not in ("vllm", DYNAMO):
         yield Refusal("framework", f"`rl` cannot generate with `{framework}`.", f"Use `framework: vllm` or `{DYNAMO}`.")
     yield from map(Refusal._make, dynamo_refusals(framework, gpus, nodes, settings))
+    yield from map(Refusal._make, data_refusals(settings))
     if precision not in PRECISIONS:
         yield Refusal("precision", f"the trainer has no precision `{precision}`.", f"Use {' or '.join(PRECISIONS)}.")
     if nodes > 1 and (share := (gpus or settings.cpu_ranks) // nodes) % settings.rollout_tp:
@@ -144,11 +147,13 @@ def unsupported_model(config: Mapping[str, Any], settings: RlSettings) -> Iterat
     if rope_type == "yarn" and (one_sided := _one_sided_yarn_key(rope)):
         cause = f"its YaRN settings have `{one_sided}`, which only one of vLLM and the trainer would apply."
         yield Refusal("model", cause, "Remove it from config.json, in a copy of the model.")
-    longest = settings.max_prompt_len + settings.max_response_len
+    longest = longest_sequence(settings)
     positions = config.get("max_position_embeddings") or longest
     if rope_type == "default" and longest > positions:
-        cause = f"it has {positions} positions, but max-prompt-len + max-response-len is {longest}."
-        yield Refusal("max-response-len", cause, "Lower them.")
+        is_held_out = longest > settings.max_prompt_len + settings.max_response_len
+        where = " in `eval`" * is_held_out
+        cause = f"it has {positions} positions, but max-prompt-len + max-response-len is {longest}{where}."
+        yield Refusal("eval" if is_held_out else "max-response-len", cause, "Lower them.")
     yield from _uneven_splits(config, settings)
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from rollcall.fit.model_shape import ModelShape
 from rollcall.spec.algorithms import Objective
+from rollcall.spec.eval_sets import longest_sequence
 from rollcall.spec.settings import RlSettings
 
 GIB = 2**30
@@ -66,7 +67,7 @@ class Memory:
         """vLLM refuses to start unless its share of the GPU holds this."""
         model, ranks = self.model, self.settings.rollout_tp
         per_token = 2 * model.layers * math.ceil(model.kv_heads / ranks) * model.head_size * self._width
-        cache = per_token * (self.settings.max_prompt_len + self.settings.max_response_len)
+        cache = per_token * longest_sequence(self.settings)
         return {"weights": self._engine_weights, "one sequence's cache": cache, "workspace": _ENGINE_WORKSPACE}
 
     @property

@@ -34,6 +34,7 @@ State = Literal[
 
 # The runner's exit status after SIGUSR2 made it save and stop: the job wants to be requeued.
 EXIT_INTERRUPTED = 75
+TERMINAL_VARIABLE = "ROLLCALL_TERMINAL_FD"  # where a process whose output is captured may draw progress bars
 
 MEND_RUN = (
     "Restore the file, or remove the job's result.json and `rollcall retry` it: it resumes from its last checkpoint, "

@@ -35,6 +35,19 @@ def data_paths(settings: Mapping[str, Any]) -> dict[Keys, str]:
     return {keys: source["path"] for keys, source in data_sources(settings).items()}
 
 
+def own_rewards(settings: Mapping[str, Any]) -> dict[Keys, str]:
+    """Returns the rewards that the sources of a mix and the named held-out sets have for themselves."""
+    mix = enumerate(setting_of(settings, "data.mix") or ())
+    owners: dict[Keys, Source] = {("data", "mix", str(number)): source for number, source in mix}
+    owners |= {("eval", "sets", name): own for name, own in (setting_of(settings, "eval.sets") or {}).items()}
+    return {(*keys, "reward"): owner["reward"] for keys, owner in owners.items() if "reward" in owner}
+
+
+def planned_steps(settings: Mapping[str, Any]) -> int | None:
+    """Returns None where `epochs` leaves them to the size of the data."""
+    return None if setting_of(settings, "epochs") else setting_of(settings, "steps")
+
+
 def with_data_sources(
     settings: dict[str, Any], change: Callable[[Keys, Source], Source], places: Sequence[Keys] = DATA_PLACES
 ) -> dict[str, Any]:

@@ -7,11 +7,25 @@ from typing import Any, ClassVar, Literal
 
 from rollcall.spec.typed import Typed
 
+
+class RlDataMix(Typed):
+    path: str
+    name: str | None = None
+    weight: float = 1.0
+    reward: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    prompt_key: str | None = None
+    answer_key: str | None = None
+    system_prompt: str | None = None
+
+
 RlDataLongPrompts = Literal["drop"]
 
 
 class RlData(Typed):
-    path: str
+    path: str | None = None
+    mix: Sequence[RlDataMix] | None = None
     subset: str | None = None
     split: str = "train"
     prompt_key: str = "prompt"
@@ -19,6 +33,7 @@ class RlData(Typed):
     system_prompt: str | None = None
     long_prompts: RlDataLongPrompts | None = None
     shuffle: bool = True
+    nested: ClassVar = {"mix": RlDataMix}
 
 
 class RlToolCalls(Typed):
@@ -47,6 +62,32 @@ class RlEvalData(Typed):
     path: str
     subset: str | None = None
     split: str = "test"
+    prompt_key: str | None = None
+    answer_key: str | None = None
+    system_prompt: str | None = None
+
+
+class RlEvalSetsData(Typed):
+    path: str
+    subset: str | None = None
+    split: str = "test"
+    prompt_key: str | None = None
+    answer_key: str | None = None
+    system_prompt: str | None = None
+
+
+class RlEvalSets(Typed):
+    data: RlEvalSetsData | None = None
+    reward: str | None = None
+    max_prompts: int | None = None
+    samples_per_prompt: int | None = None
+    pass_at: Sequence[int] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    max_prompt_len: int | None = None
+    max_response_len: int | None = None
+    nested: ClassVar = {"data": RlEvalSetsData}
 
 
 RlEvalTrainedProblems = Literal["drop", "allow"]
@@ -54,6 +95,10 @@ RlEvalTrainedProblems = Literal["drop", "allow"]
 
 class RlEval(Typed):
     data: RlEvalData | None = None
+    sets: Mapping[str, RlEvalSets] | None = None
+    max_prompt_len: int | None = None
+    max_response_len: int | None = None
+    pass_at: Sequence[int] | None = None
     interval: int = 0
     before_training: bool = True
     max_prompts: int | None = None
@@ -65,6 +110,7 @@ class RlEval(Typed):
     reward: str | None = None
     trained_problems: RlEvalTrainedProblems | None = None
     nested: ClassVar = {"data": RlEvalData}
+    named: ClassVar = {"sets": RlEvalSets}
 
 
 RlGradDtype = Literal["fp32", "bf16"]
@@ -107,6 +153,7 @@ class RlSettings(Typed):
     environment: RlEnvironment | None = None
     on_failure: RlOnFailure = "stop"
     steps: int = 100
+    epochs: float | None = None
     prompts_per_step: int = 8
     samples_per_prompt: int = 8
     resample_tied: int = 0
@@ -399,6 +446,7 @@ class PolicySettings(Typed):
 RlKey = Literal[
     "data",
     "data.path",
+    "data.mix",
     "data.subset",
     "data.split",
     "data.prompt-key",
@@ -424,6 +472,7 @@ RlKey = Literal[
     "environment.concurrency",
     "on-failure",
     "steps",
+    "epochs",
     "prompts-per-step",
     "samples-per-prompt",
     "resample-tied",
@@ -457,6 +506,13 @@ RlKey = Literal[
     "eval.data.path",
     "eval.data.subset",
     "eval.data.split",
+    "eval.data.prompt-key",
+    "eval.data.answer-key",
+    "eval.data.system-prompt",
+    "eval.sets",
+    "eval.max-prompt-len",
+    "eval.max-response-len",
+    "eval.pass-at",
     "eval.interval",
     "eval.before-training",
     "eval.max-prompts",
@@ -590,4 +646,9 @@ EntryKey = Literal[
 
 SettingKey = Literal[RlKey, ReplayKey, ServingKey]
 
-DATA_PLACES: tuple[tuple[str, ...], ...] = (("data",), ("eval", "data"))
+DATA_PLACES: tuple[tuple[str, ...], ...] = (
+    ("data",),
+    ("data", "mix", "*"),
+    ("eval", "data"),
+    ("eval", "sets", "*", "data"),
+)

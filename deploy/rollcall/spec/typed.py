@@ -18,6 +18,7 @@ class Typed:
     """Wraps a mapping that has passed its schema. A key that it lacks, as an older job's may, has the default."""
 
     nested: ClassVar[Mapping[str, type[Typed]]] = {}  # the keys that hold a mapping, or a list of them
+    named: ClassVar[Mapping[str, type[Typed]]] = {}  # those that hold several, under names of the user's
 
     def __init__(self, mapping: Mapping[str, Any]) -> None:
         self.mapping = mapping
@@ -25,6 +26,8 @@ class Typed:
         for key in filter(mapping.__contains__, self.nested):
             kind, value = self.nested[key], mapping[key]
             setattr(self, attribute_of(key), list(map(kind, value)) if isinstance(value, list) else kind(value))
+        for key in filter(mapping.__contains__, self.named):
+            setattr(self, attribute_of(key), {name: self.named[key](each) for name, each in mapping[key].items()})
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Typed) and (type(self), self.mapping) == (type(other), other.mapping)

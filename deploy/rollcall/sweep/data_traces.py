@@ -29,9 +29,9 @@ def first_samples(folder: RunFolder) -> list[dict[str, Any]]:
 def data_files(spec: JobSpec, folder: RunFolder) -> list[tuple[Path, str]]:
     """Returns the copies that the job read, each with the split that was asked of it."""
     found = []
-    for source in map(RlData, data_sources(spec.settings).values()):
-        copies = (root / source.path for root in (Path(spec.project_dir), folder.inputs))
-        found += [(file, source.split) for file in copies if file.is_file()][:1]
+    for source in data_sources(spec.settings).values():
+        copies = (root / source["path"] for root in (Path(spec.project_dir), folder.inputs))
+        found += [(file, RlData(source).split) for file in copies if file.is_file()][:1]
     return found
 
 

@@ -64,13 +64,13 @@ class Point:
 
     def place_of(self, name: SettingKey) -> Place:
         """Finds where a setting's value is written. A default, or a value from `--set`, has the row's place."""
-        return self._place_at(tuple(name.split(".")))
+        return self.place_at(tuple(name.split(".")))
 
     def place_of_data(self, source: Keys) -> Place:
         """Finds where the path of one of the job's data sources is written."""
-        return self._place_at((*source, "path"))
+        return self.place_at((*source, "path"))
 
-    def _place_at(self, path: Keys) -> Place:
+    def place_at(self, path: Keys) -> Place:
         for container in (self.row, self.scenario.mapping):
             place = _find(self.entry, container, self.settings, path)
             if place:
@@ -150,6 +150,8 @@ def _points(
         if algorithm := setting_of(choice, "algorithm"):
             choice = {**ALGORITHMS[algorithm].defaults, **choice}
         settings = axes.with_defaults(choice, declared_settings(scenario.kind, bool(setting_of(choice, "prefill"))))
+        if setting_of(choice, "epochs") and not setting_of(choice, "steps"):
+            del settings["steps"]  # the job works them out from its data
         pools = _fill_in_sizes(scenario.kind, settings, per_node)
         nodes = sum(math.ceil(gpus / per_node) for gpus in pools) if entry.multinode and per_node else 1
         if entry.multinode and scenario.kind == "rl" and not any(pools):
@@ -176,8 +178,11 @@ def _fill_in_sizes(kind: str, settings: Settings, per_node: int) -> list[int]:
     return [setting_of(settings, "gpus")]
 
 
-def _find(entry: Entry, container: Settings, settings: Settings, path: tuple[str, ...]) -> Place | None:
+def _find(entry: Entry, container: Any, settings: Any, path: tuple[str, ...]) -> Place | None:
     key, rest = path[0], path[1:]
+    if isinstance(container, list):  # a mix, in which the key is an item's number
+        is_chosen = container == settings and bool(rest)
+        return _find(entry, container[int(key)], settings[int(key)], rest) if is_chosen else None
     if key not in container or key not in settings:
         return None
     written = container[key]
@@ -185,7 +190,7 @@ def _find(entry: Entry, container: Settings, settings: Settings, path: tuple[str
         [(written, index) for index in range(len(written))] if isinstance(written, list) else []
     )
     for holder, slot in [(container, key), *slots]:
-        if rest and isinstance(holder[slot], dict):
+        if rest and isinstance(holder[slot], type(settings[key])):
             if place := _find(entry, holder[slot], settings[key], rest):
                 return place
         elif not rest and holder[slot] == settings[key]:

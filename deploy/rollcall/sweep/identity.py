@@ -11,7 +11,7 @@ from rollcall.config.schema import Schema, declared_settings, row_schema
 from rollcall.registry.reference import parse_image
 from rollcall.spec import JobSpec
 from rollcall.spec.fingerprints import canonical_json, hash_of_json
-from rollcall.spec.lookup import setting_of
+from rollcall.spec.lookup import Keys, Source, setting_of, with_data_sources
 from rollcall.sweep.axes import Settings, merge
 
 IDENTITY_VERSION = 1
@@ -78,6 +78,10 @@ class Identity:
 
 def request_of(kind: str, precision: str, framework: str, settings: Settings) -> dict[str, Any]:
     stated = _without(settings, _absent_values(kind, bool(setting_of(settings, "prefill"))))
+    if "data" in stated or "eval" in stated:
+        stated = with_data_sources(stated, _without_names)  # those in a mix or a named set still have theirs
+    if setting_of(settings, "epochs") and (steps := setting_of(settings, "steps")):
+        stated["steps"] = steps  # it is then a limit, even at its default
     if setting_of(settings, "chat-template") == "none":
         stated["chat-template"] = "none"
     return {"scenario": kind, "precision": precision, "framework": framework, "settings": stated}
@@ -85,6 +89,10 @@ def request_of(kind: str, precision: str, framework: str, settings: Settings) ->
 
 _ANY = object()
 _OPTIONAL = "(optional)"  # marks a mapping that means something by being there
+
+
+def _without_names(_: Keys, source: Source) -> Source:
+    return {key: value for key, value in source.items() if key not in _NAMING_AN_INPUT}
 
 
 def _without(settings: Settings, absent: Settings) -> Settings:

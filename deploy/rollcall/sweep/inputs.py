@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollcall.fit.data_files import shards_of
 from rollcall.registry.reference import ImageRef, InvalidImageError, parse_image
 from rollcall.registry.resolved import Resolved
 from rollcall.spec.fingerprints import file_hash, hash_of_json, unread_bytes
@@ -59,7 +60,12 @@ class Inputs:
     def _data(self, path: str) -> Input:
         if repo := hub_dataset(self._root, path):
             return Input(self._resolved.revision(repo), on_hub=True)
-        return self.file(path)
+        if not (shards := shards_of(local_path(self._root, path))):
+            return self.file(path)
+        files = {name: shards.folder / name for name in shards.names}
+        content = hash_of_json({name: file_hash(file) for name, file in files.items()}) if files else None
+        inside = (file.relative_to(self._root).as_posix() for file in files.values() if _is_inside(path))
+        return Input(content, copied=tuple(inside))
 
     def _file(self, path: str) -> Input:
         file = local_path(self._root, path)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rollcall.fit.data_files import names_a_file
 from rollcall.registry.resolved import HubRepo
-from rollcall.spec.lookup import setting_of
+from rollcall.spec.lookup import own_rewards, setting_of
 from rollcall.sweep.axes import Settings
 
 
@@ -19,12 +19,14 @@ def template_file(settings: Settings) -> str | None:
 def user_code(settings: Settings) -> tuple[str, ...]:
     """Returns the names of all that scores or answers a job's samples: built-in ones, and `module:name`."""
     tools = filter(None, [setting_of(settings, "tools")])
-    return tuple(dict.fromkeys((*_training_scorer(settings), *held_out_scorer(settings), *tools)))
+    own = own_rewards(settings).values()
+    return tuple(dict.fromkeys((*_training_scorer(settings), *held_out_scorer(settings), *tools, *own)))
 
 
 def held_out_scorer(settings: Settings) -> tuple[str, ...]:
-    own = setting_of(settings, "eval.reward")
-    return (own,) if own else _training_scorer(settings)
+    common = (own,) if (own := setting_of(settings, "eval.reward")) else _training_scorer(settings)
+    sets = (setting_of(settings, "eval.sets") or {"": {}}).values()
+    return tuple(name for each in sets for name in ([each["reward"]] if "reward" in each else common))
 
 
 def _training_scorer(settings: Settings) -> tuple[str, ...]:

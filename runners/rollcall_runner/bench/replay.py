@@ -26,7 +26,8 @@ from rollcall_runner.models.files import fetch_model
 from rollcall_runner.models.view import model_view
 from rollcall_runner.runtime.errors import JobError
 from rollcall_runner.tasks.chat.loading import load_chat
-from rollcall_runner.tasks.data.dataset import DataSource, load_problems
+from rollcall_runner.tasks.data.dataset import load_problems
+from rollcall_runner.tasks.data.sources import DataSource
 from rollcall_runner.tasks.prompts import Prompt
 from rollcall_runner.tasks.rewards import final_answer
 from rollcall_runner.tasks.rewards.scoring import Reward, load_reward, score

@@ -7,7 +7,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class FixedSamples:
     """Continues the data set's first prompts with more of its text, so that likely and unlikely tokens occur."""
 
-    prompts: list[Prompt]
+    prompts: Sequence[Prompt]
     encode: Callable[[str], list[int]]
     count: int  # samples that one replica gets of a global batch
     max_response_len: int
@@ -56,7 +56,7 @@ class FixedSamples:
 
 
 def try_both_paths(
-    trainer: Trainer, prompts: list[Prompt], tokenizer: Any, settings: RlSettings, folder: RunFolder
+    trainer: Trainer, prompts: Sequence[Prompt], tokenizer: Any, settings: RlSettings, folder: RunFolder
 ) -> None:
     started, replicas = time.perf_counter(), trainer.team.size // (settings.tp * settings.pp)
     fixed = FixedSamples(

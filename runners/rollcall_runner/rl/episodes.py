@@ -55,7 +55,7 @@ class Episodes:
 
     async def play(self, prompt: Prompt, session: str, with_logprobs: bool, peers: Peers) -> Sample:
         """Runs one episode and scores it at once, while the engine works on the others."""
-        sample = Sample(prompt.ids, prompt.index)
+        sample = Sample(prompt.ids, prompt.index, prompt.source)
         ask = functools.partial(self._reply, sample, prefill_of(prompt.problem.messages), session, with_logprobs)
         try:
             await self._play(sample, prompt, ask, peers)
@@ -103,7 +103,7 @@ class Episodes:
             return await conversation.play()
         try:
             reply = await conversation.play()
-            sample.reward = await instance.reward() if task.environment_scores else None
+            sample.reward = await instance.reward() if task.environment_scores and not problem.reward else None
         except UserCodeFailed:
             await asyncio.gather(instance.close(), return_exceptions=True)  # the first failure is the one to tell
             raise

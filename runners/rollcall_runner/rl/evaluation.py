@@ -5,26 +5,36 @@ from __future__ import annotations
 import logging
 import statistics
 import time
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from rollcall.spec import RunFolder
+from rollcall.spec.eval_sets import Measure, pass_at
 from rollcall.spec.settings import RlSettings
 from rollcall_runner.rl.advantages import mean_reward
 from rollcall_runner.rl.episodes import Task
 from rollcall_runner.rl.producer import Producer
 from rollcall_runner.rl.sample_files import SampleFiles
 from rollcall_runner.tasks.prompts import Prompt
+from rollcall_runner.training.sample import Group
 
 log = logging.getLogger(__name__)
 
 
+class HeldOutSet(NamedTuple):
+    prompts: list[Prompt]
+    task: Task
+    pass_at: Sequence[int] = ()
+
+
 class Evaluation:
-    """Evaluates on the held-out prompts, if any. Every rank makes the same calls, and the first gets the metrics."""
+    """Evaluates on the held-out sets, if any. Every rank makes the same calls, and the first gets the metrics."""
 
     def __init__(
-        self, producer: Producer, prompts: list[Prompt], task: Task, settings: RlSettings, folder: RunFolder
+        self, producer: Producer, sets: dict[str, HeldOutSet], settings: RlSettings, folder: RunFolder
     ) -> None:
-        self._producer, self._prompts, self._task, self._settings = producer, prompts, task, settings
-        self._files = SampleFiles(folder, "eval", prompts)
+        self._producer, self._sets, self._settings = producer, sets, settings
+        self._files = SampleFiles(folder, "eval", lambda sample: sets[sample.source].prompts[sample.prompt_index])
 
     def before(self, step: int) -> dict[str, float]:
         return self._run(0, "eval_initial") if step == 0 and self._settings.eval.before_training else {}
@@ -34,20 +44,40 @@ class Evaluation:
         return self._run(done, "eval") if done == self._settings.steps or (interval and done % interval == 0) else {}
 
     def _run(self, steps_done: int, prefix: str) -> dict[str, float]:
-        if not self._prompts:
+        started, metrics, every = time.perf_counter(), dict[str, float](), []
+        for name, (prompts, task, ks) in self._sets.items():
+            own = self._producer.produce(prompts, task, steps_done, f"{steps_done}-{name}".removesuffix("-"))
+            for draw in self._producer.collect([own]):
+                every += draw.groups
+                metrics |= _means(draw.groups, f"{prefix}/{name}".removesuffix("/"))
+                metrics |= {
+                    Measure(name, k).metric(prefix): p for k in ks if (p := _pass_at(draw.groups, k)) is not None
+                }
+                reward, of_set = metrics[Measure(name).metric(prefix)], f" of {name}" if name else ""
+                log.info(
+                    "Reward on %d held-out prompts%s after %d steps: %.3f", len(prompts), of_set, steps_done, reward
+                )
+        if not every:
             return {}
-        started = time.perf_counter()
-        own = self._producer.produce(self._prompts, self._task, steps_done, str(steps_done))
-        if not (draws := self._producer.collect([own])):
-            return {}
-        self._producer.team.failures.attempt(lambda: self._files.write(steps_done, draws[0].groups))
-        samples = draws[0].samples
-        reward = mean_reward(samples)
-        log.info("Reward on %d held-out prompts after %d steps: %.3f", len(self._prompts), steps_done, reward)
-        return {
-            f"{prefix}/reward_mean": reward,
-            f"{prefix}/response_len_mean": statistics.fmean(sample.generated_length for sample in samples),
-            f"{prefix}/truncated_share": statistics.fmean(sample.truncated for sample in samples),
-            f"{prefix}/failures": sum(bool(sample.failure) for sample in samples),
-            f"{prefix}/seconds": time.perf_counter() - started,
-        }
+        self._producer.team.failures.attempt(lambda: self._files.write(steps_done, every))
+        if len(self._sets) > 1:  # each prompt counts once, however many replies its set asks for
+            scored = [group for group in every if any(sample.reward is not None for sample in group)]
+            metrics[Measure().metric(prefix)] = statistics.fmean(map(mean_reward, scored))
+        return _means(every, prefix) | metrics | {f"{prefix}/seconds": time.perf_counter() - started}
+
+
+def _means(groups: list[Group], prefix: str) -> dict[str, float]:
+    samples = [sample for group in groups for sample in group]
+    return {
+        f"{prefix}/reward_mean": mean_reward(samples),
+        f"{prefix}/response_len_mean": statistics.fmean(sample.generated_length for sample in samples),
+        f"{prefix}/truncated_share": statistics.fmean(sample.truncated for sample in samples),
+        f"{prefix}/failures": sum(bool(sample.failure) for sample in samples),
+    }
+
+
+def _pass_at(groups: list[Group], k: int) -> float | None:
+    """Leaves out the prompts that failed samples have left with fewer than k scores."""
+    scored = ([sample.reward >= 1 for sample in group if sample.reward is not None] for group in groups)
+    chances = [pass_at(k, len(are_right), sum(are_right)) for are_right in scored if len(are_right) >= k]
+    return statistics.fmean(chances) if chances else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,18 +43,22 @@ def run_rl(
     spec: JobSpec, folder: RunFolder, team: Team, private: Path, time_warning: TimeWarning
 ) -> dict[str, Any] | None:
     """Runs an `rl` job and returns its summary, or None if it saved and stopped on request."""
-    started, settings = time.monotonic(), spec.rl
+    started = time.monotonic()
     start = newest_whole(folder.checkpoints, team)
     precision = start.precision if start else team.on_first(lambda: usable_precision(spec.precision, team.device))
     dtype, steps_done = DTYPES[precision], start.steps_done if start else 0
-    only_exports = bool(start and start.evaluated and steps_done == settings.steps)
 
     with ExitStack() as cleanup:
         work = prepare_workload(spec, team, private, cleanup)
-        model, prompts = work.model, work.prompts
+        spec = replace(spec, settings=spec.settings | {"steps": work.steps})  # `epochs` leaves them to the data
+        model, prompts, settings = work.model, work.prompts, spec.rl
+        only_exports = bool(start and start.evaluated and steps_done == settings.steps)
         log.info("%d prompts; model %s on %d × %s", len(prompts), spec.model, team.size, team.device.type)
+        if settings.epochs:
+            log.info("With `epochs: %g`, the job has %d steps.", settings.epochs, settings.steps)
         monitor = Monitor(spec, folder, team.is_first, cleanup)
-        step_log = StepLog(team, folder, start, monitor, SampleFiles(folder, "step", prompts))
+        samples = SampleFiles(folder, "step", lambda sample: prompts.with_index(sample.prompt_index))
+        step_log = StepLog(team, folder, start, monitor, samples)
         folders = Folders(model, folder.logs, private)
         engine = None if only_exports else _start_engine(spec, team, dtype, folders, monitor, cleanup)
         checkpoints = Checkpoints(folder.checkpoints, settings.save_interval, precision, settings.save_minutes)
@@ -72,7 +77,7 @@ def run_rl(
             resumed = (start.steps_done, start.evaluated, start.stream) if start else ()
             progress = Progress(team, trainer, placement, checkpoints, step_log, time_warning, *resumed)
             stream = SampleStream(producer, prompts, work.task, settings, progress.stream_state)
-            evaluation = Evaluation(producer, work.held_out, work.eval_task, settings, folder)
+            evaluation = Evaluation(producer, work.held_out, settings, folder)
             if not Loop(settings, stream, placement, evaluation, progress, step_log).run():
                 return None
     if trainer:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from rollcall.spec import RunFolder, write_atomically
@@ -16,12 +16,12 @@ SAMPLES_VERSION = 1
 
 
 class SampleFiles:
-    def __init__(self, folder: RunFolder, prefix: str, prompts: Sequence[Prompt]) -> None:
-        self._folder, self._prefix = folder, prefix
-        self._prompts = {prompt.index: prompt for prompt in prompts}
+    def __init__(self, folder: RunFolder, prefix: str, prompt_of: Callable[[Sample], Prompt]) -> None:
+        self._folder, self._prefix, self._prompt_of = folder, prefix, prompt_of
 
     def write(self, step: int, groups: list[Group]) -> None:
-        rows = (_row(step, self._prompts[sample.prompt_index], sample) for group in groups for sample in group)
+        prompts = (self._prompt_of(group[0]) for group in groups)
+        rows = (_row(step, prompt, sample) for prompt, group in zip(prompts, groups, strict=True) for sample in group)
         text = "".join(json.dumps(own_masker().json(row), default=str) + "\n" for row in rows)
         require_claim(self._folder)
         self._folder.samples.mkdir(exist_ok=True)
@@ -33,6 +33,7 @@ def _row(step: int, prompt: Prompt, sample: Sample) -> dict[str, Any]:
         "version": SAMPLES_VERSION,
         "step": step,
         "prompt_index": prompt.index,
+        **({"source": prompt.source} if prompt.source else {}),
         "messages": prompt.problem.messages,
         "prompt": prompt.text,
         "answer": prompt.problem.answer,

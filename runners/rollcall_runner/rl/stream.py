@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import statistics
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rollcall.spec.settings import RlSettings
 from rollcall_runner.rl.advantages import is_tied, mean_reward
 from rollcall_runner.rl.conversation import tool_metrics
 from rollcall_runner.rl.episodes import Task
 from rollcall_runner.rl.producer import Draw, Producer
-from rollcall_runner.tasks.prompts import Prompt, PromptOrder
-from rollcall_runner.training.sample import Group
+from rollcall_runner.tasks.prompt_order import prompt_order
+from rollcall_runner.tasks.prompts import Prompt
+from rollcall_runner.training.sample import Group, Sample
 
 
 class SampleStream:
     """Streams samples to the first rank; every rank makes the same calls. On-policy training has no lead."""
 
     def __init__(
-        self, producer: Producer, prompts: list[Prompt], task: Task, settings: RlSettings, state: Mapping[str, int]
+        self, producer: Producer, prompts: Sequence[Prompt], task: Task, settings: RlSettings, state: Mapping[str, int]
     ) -> None:
         self._producer, self._task, self._settings = producer, task, settings
-        self._order = PromptOrder(prompts, settings.seed, settings.data.shuffle)
+        self._order = prompt_order(prompts, settings.seed, settings.data.shuffle)
+        self._epoch_size = len(prompts)
         self._batches_taken = state.get("batches_taken", 0)
         self._prompts_taken = state.get("prompts_taken", self._batches_taken * settings.prompts_per_step)
         self._ready: deque[list[Draw]] = deque()
@@ -42,7 +44,8 @@ class SampleStream:
         # Tied groups stay where nothing replaces them, so that the batch keeps its size.
         spares = (group for draw in draws[1:] for group in draw.groups if not is_tied(group))
         groups = [next(spares, group) if is_tied(group) else group for group in draws[0].groups]
-        return groups, _metrics(groups, draws, version)
+        epochs = {"rollout/epoch": self._prompts_taken / self._epoch_size} if self._settings.epochs else {}
+        return groups, _metrics(groups, draws, version) | epochs
 
     def run_ahead(self, count: int) -> None:
         """Generates ahead, between the update and the weight sync. Ranks that do not train begin at once."""
@@ -72,6 +75,7 @@ def _metrics(groups: list[Group], draws: list[Draw], version: int) -> dict[str, 
         "rollout/truncated_share": statistics.fmean(sample.truncated for sample in first),
         "rollout/turns_mean": statistics.fmean(sum(t["role"] == "assistant" for t in each.turns) for each in first),
         **tool_metrics(first),
+        **_by_source(first),
         "rollout/tied_groups": tied,
         "rollout/replaced_groups": sum(map(is_tied, draws[0].groups)) - tied,
         "rollout/tokens_per_s": sum(sample.generated_length for sample in everything) / seconds,
@@ -81,3 +85,15 @@ def _metrics(groups: list[Group], draws: list[Draw], version: int) -> dict[str, 
         "rollout/staleness": version - min(span.version for sample in everything for span in sample.generated),
         "perf/reward_s": sum(draw.scoring_s for draw in draws),
     }
+
+
+def _by_source(samples: list[Sample]) -> dict[str, float]:
+    """Returns the means of each source of a mix that has a scored sample in this step."""
+    metrics = {}
+    for name in dict.fromkeys(sample.source for sample in samples if sample.source and not sample.failure):
+        own = [sample for sample in samples if sample.source == name]
+        metrics[f"rollout/{name}/share"] = len(own) / len(samples)
+        metrics[f"rollout/{name}/reward_mean"] = mean_reward(own)
+        metrics[f"rollout/{name}/response_len_mean"] = statistics.fmean(sample.generated_length for sample in own)
+        metrics[f"rollout/{name}/truncated_share"] = statistics.fmean(sample.truncated for sample in own)
+    return metrics

@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from typing import Any
 
+from rollcall.spec.eval_sets import Measure
 from rollcall_runner.rl.workload import Workload
 
 
@@ -29,4 +30,18 @@ def summarize(rows: list[dict[str, Any]], work: Workload) -> dict[str, Any]:
         }
         | {name: value for name, value in evaluations.items() if value is not None}
         | {name: n for name, n in counts.items() if n}
+        | {name: value for name, value in rows[-1].items() if _is_further_score(name)}
+        | _by_source(rows, work)
     )
+
+
+def _is_further_score(metric: str) -> bool:
+    """Says whether it is a named set's reward after training, or a pass@k."""
+    return metric.startswith("eval/") and Measure.of(metric) not in (None, Measure())
+
+
+def _by_source(rows: list[dict[str, Any]], work: Workload) -> dict[str, float]:
+    """Averages each source's reward over the last fifth of the steps that have one."""
+    names = (f"rollout/{part.source.name}/reward_mean" for part in work.prompts.parts)
+    rewards = {name: [row[name] for row in rows if name in row] for name in names}
+    return {name: statistics.fmean(each[-max(1, len(each) // 5) :]) for name, each in rewards.items() if each}

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import logging
+import math
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 
 from rollcall.spec import JobSpec
 from rollcall.spec.algorithms import ALGORITHMS
+from rollcall.spec.eval_sets import eval_sets, lengths_of
+from rollcall.spec.lookup import setting_of
 from rollcall.spec.settings import RlEval, RlSettings
 from rollcall_runner.models.files import fetch_model
 from rollcall_runner.models.view import model_view
 from rollcall_runner.rl.episodes import Task
+from rollcall_runner.rl.evaluation import HeldOutSet
 from rollcall_runner.rollout.engine import Sampling
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.tasks.chat.codec import Chat
 from rollcall_runner.tasks.chat.loading import load_chat, own_template
-from rollcall_runner.tasks.data.dataset import Problem, data_sources, load_problems, local_file
 from rollcall_runner.tasks.environments import load_environment
-from rollcall_runner.tasks.prompt_sets import check_held_out, check_problems, prompt_sets
-from rollcall_runner.tasks.prompts import Prompt
+from rollcall_runner.tasks.prompt_sets import Tables, check_held_out, check_problems, load_tables, prompt_sets
+from rollcall_runner.tasks.prompts import TrainingPrompts
 from rollcall_runner.tasks.rewards.scoring import Scorer
 from rollcall_runner.tasks.tools import load_tools
 
@@ -30,30 +34,32 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Workload:
     model: Path
-    prompts: list[Prompt]
+    prompts: TrainingPrompts
+    steps: int
     task: Task
-    held_out: list[Prompt]
-    eval_task: Task
+    held_out: dict[str, HeldOutSet]
     dropped_prompts: int
     trained_problems: int
 
 
 def prepare_workload(spec: JobSpec, team: Team, private: Path, cleanup: ExitStack) -> Workload:
     settings, project = spec.rl, Path(spec.project_dir)
-    scorer, eval_reward = cleanup.enter_context(Scorer(settings, project)), settings.eval.reward
+    scorer = cleanup.enter_context(Scorer(settings, project))
     environment = load_environment(settings.environment, project) if settings.environment else None
     tools = load_tools(settings.tools, settings.tool_calls, project) if settings.tools else None
-    problems = _checked_problems(settings, project) if team.is_first else []
+    tables = _checked_tables(settings, project) if team.is_first else None
     source = team.on_first(lambda: fetch_model(spec))
     chat = load_chat(source, settings, project, tools.schemas if tools else None)
-    sets = team.on_first(lambda: prompt_sets(problems, chat, settings))
+    sets = prompt_sets(tables, chat, settings) if tables else None
+    team.barrier()  # the other ranks find in the cache what the first had to work out
+    sets = sets or prompt_sets(load_tables(settings, project), chat, settings)
     if not chat.template:
         log.info("There is no chat template: prompts go in as plain text.")
     if sets.dropped:
         log.warning("%d training prompts are longer than max-prompt-len, and are dropped.", sets.dropped)
     task = Task(
         chat,
-        _sampling(spec, settings, chat),
+        _sampling(spec, settings, chat, settings.max_response_len),
         scorer,
         settings.on_failure,
         environment,
@@ -61,33 +67,50 @@ def prepare_workload(spec: JobSpec, team: Team, private: Path, cleanup: ExitStac
         logprob_samples=None if settings.importance_cap else settings.rollout.logprob_samples,
         tools=tools,
     )
-    eval_task = replace(task, sampling=_sampling(spec, settings.eval, chat), logprob_samples=0)
+    held_out = {
+        name: HeldOutSet(sets.held_out[name], _eval_task(spec, own, task), own.pass_at or ())
+        for name, own in eval_sets(settings).items()
+    }
     return Workload(
         model_view(source, private, own_template(settings, project), chat.added_stop_ids),
         sets.training,
+        _steps(settings, len(sets.training)),
         task,
-        sets.held_out,
-        replace(eval_task, scorer=scorer.using(eval_reward), environment_scores=False) if eval_reward else eval_task,
+        held_out,
         sets.dropped,
         sets.trained_problems,
     )
 
 
-def _checked_problems(settings: RlSettings, project: Path) -> list[list[Problem]]:
-    sources = data_sources(settings.mapping)
-    problems = [load_problems(source, project) for source in sources]
-    check_problems(problems, settings, project)
-    if not all(local_file(source, project) for source in sources):  # `submit` has seen files, but maybe not the Hub
-        check_held_out(problems, settings)
-    return problems
+def _checked_tables(settings: RlSettings, project: Path) -> Tables:
+    tables = load_tables(settings, project)
+    check_problems(tables, settings, project)
+    # `submit` has seen files, but maybe not the Hub.
+    if not all(table.is_local for table in (*tables.training, *tables.held_out)):
+        check_held_out(tables, settings)
+    return tables
 
 
-def _sampling(spec: JobSpec, own: RlSettings | RlEval, chat: Chat) -> Sampling:
+def _steps(settings: RlSettings, prompts: int) -> int:
+    """With `epochs`, the last step is filled up from the next epoch, and `steps` counts only where it was given."""
+    if not settings.epochs:
+        return settings.steps
+    steps = math.ceil(Fraction(str(settings.epochs)) * prompts / settings.prompts_per_step)
+    return min(steps, setting_of(settings.mapping, "steps") or steps)
+
+
+def _eval_task(spec: JobSpec, own: RlEval, training: Task) -> Task:
+    _, longest_reply = lengths_of(own, spec.rl)
+    task = replace(training, sampling=_sampling(spec, own, training.chat, longest_reply), logprob_samples=0)
+    return replace(task, scorer=task.scorer.using(own.reward), environment_scores=False) if own.reward else task
+
+
+def _sampling(spec: JobSpec, own: RlSettings | RlEval, chat: Chat, max_response_len: int) -> Sampling:
     """Builds the sampling parameters. `own` holds the settings in which training and evaluation differ."""
     settings, bad_words = spec.rl, list(own.bad_words or ())
     return Sampling(
         own.samples_per_prompt,
-        settings.max_response_len,
+        max_response_len,
         own.temperature,
         own.top_p or 1.0,
         own.top_k or 0,

@@ -14,6 +14,7 @@ from pathlib import Path
 from rollcall.fit.dynamo_limits import DYNAMO
 from rollcall.fit.user_modules import parse_module
 from rollcall.spec import JobSpec, UserError
+from rollcall.spec.lookup import own_rewards
 from rollcall.spec.settings import RunnerSettings
 
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
@@ -49,7 +50,7 @@ def _missing_here(spec: JobSpec) -> Iterator[str]:
             yield f"{lacks} Dynamo. Install `ai-dynamo`."
     if (router := _router(spec)) and not _is_installed(router.replace("-", "_")):
         yield f"{lacks} the router. Install `{router}`."
-    answering = spec.setting("environment.class"), spec.setting("tools")
+    answering = spec.setting("environment.class"), spec.setting("tools"), *own_rewards(spec.settings).values()
     for name in filter(None, (spec.setting("reward"), spec.setting("eval.reward"), *answering)):
         for place, module in _imports_from_outside(name, Path(spec.project_dir)) if ":" in name else ():
             if not _is_installed(module):

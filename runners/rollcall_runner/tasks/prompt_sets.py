@@ -2,47 +2,82 @@
 
 from __future__ import annotations
 
-import json
+import functools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from rollcall.fit.user_modules import environment_may_score
 from rollcall.spec import UserError
+from rollcall.spec.eval_sets import eval_sets, key_of, lengths_of
 from rollcall.spec.settings import RlSettings
+from rollcall_runner.models.hub import NotAtHand
 from rollcall_runner.tasks.chat.codec import Chat
 from rollcall_runner.tasks.data.dataset import Problem
-from rollcall_runner.tasks.prompts import Prompt, tokenize
+from rollcall_runner.tasks.data.progress import with_bar
+from rollcall_runner.tasks.data.sources import DataSource, held_out_sources, training_sources
+from rollcall_runner.tasks.data.table import Table
+from rollcall_runner.tasks.prompts import Prompt, SourcePrompts, TrainingPrompts, prompt_lengths, tokenize
 from rollcall_runner.tasks.rewards.built_in import BUILT_IN
 
 _MOST_DROPPED = 0.01
 
 
+class Tables(NamedTuple):
+    training: list[Table]
+    held_out: list[Table]
+
+
 @dataclass(frozen=True)
 class PromptSets:
-    training: list[Prompt]
-    held_out: list[Prompt]
+    training: TrainingPrompts
+    held_out: dict[str, list[Prompt]]  # by the set's name
     dropped: int  # training prompts that are too long
     trained_problems: int  # held-out problems that are trained on too
 
 
-def check_problems(sets: list[list[Problem]], settings: RlSettings, project: Path) -> None:
-    """Runs the checks that need no tokenizer. `sets` holds the training problems, then any held-out ones."""
-    training, held_out = _parted(sets, settings)
+def load_tables(settings: RlSettings, project: Path, only_at_hand: bool = False) -> Tables:
+    """With `only_at_hand`, it leaves out the Hub data sets that cannot be fetched from here."""
+
+    def opened(sources: list[DataSource]) -> list[Table]:
+        tables = []
+        for source in sources:
+            try:
+                tables.append(Table(source, project))
+            except NotAtHand:
+                if not only_at_hand:
+                    raise
+        return tables
+
+    return Tables(opened(training_sources(settings.mapping)), opened(held_out_sources(settings.mapping)))
+
+
+def check_problems(tables: Tables, settings: RlSettings, project: Path) -> None:
+    """Runs the checks that need no tokenizer."""
     environment = settings.environment and settings.environment.class_
-    reward = None if environment and environment_may_score(environment, project) else settings.reward
-    check_answers(training, reward)
-    check_answers(held_out, settings.eval.reward or reward)
+    of_job = None if environment and environment_may_score(environment, project) else settings.reward
+    for table in tables.training:
+        if (reward := table.source.reward or of_job) in BUILT_IN:
+            table.remembered(["answers", reward], functools.partial(_check_all_answers, table, str(reward)))
+    for table in tables.held_out:
+        check_answers(table.first(_most_prompts(table, settings)), table.source.reward or of_job)
 
 
-def check_held_out(sets: list[list[Problem]], settings: RlSettings) -> None:
-    training, held_out = _parted(sets, settings)
-    if not settings.eval.trained_problems and (shared := _shared(training, held_out)):
-        first, copy = shared[0]
-        raise UserError(
-            f"{len(shared)} of {len(held_out)} held-out problems are trained on too; the first, {first.place}, is "
-            f"{copy.place}. Give `eval.data` other rows or another `split`; or set `eval.trained-problems` to `drop` "
-            "them from training, or to `allow` them."
-        )
+def check_held_out(tables: Tables, settings: RlSettings) -> None:
+    for table in () if settings.eval.trained_problems else tables.held_out:
+        keys = _held_out_keys(table, settings)
+        if (shared := np.flatnonzero(_among(keys, [each.problem_keys() for each in tables.training]))).size:
+            first, data = shared[0], key_of(table.source.name, "data")
+            copies = (
+                each[row] for each in tables.training for row in np.flatnonzero(each.problem_keys() == keys[first])
+            )
+            raise UserError(
+                f"{len(shared)} of {len(keys)} held-out problems are trained on too; the first, {table[first].place}, "
+                f"is {next(copies).place}. Give `{data}` other rows or another `split`; or set "
+                "`eval.trained-problems` to `drop` them from training, or to `allow` them."
+            )
 
 
 def check_answers(problems: list[Problem], reward: str | None) -> None:
@@ -50,49 +85,70 @@ def check_answers(problems: list[Problem], reward: str | None) -> None:
         BUILT_IN[str(reward)].right_answers(problem)
 
 
-def prompt_sets(sets: list[list[Problem]], chat: Chat, settings: RlSettings) -> PromptSets:
+def prompt_sets(tables: Tables, chat: Chat, settings: RlSettings) -> PromptSets:
     if unknown := [token for token in settings.stop_token_ids if chat.fault_of([token])]:
         raise UserError(f"the model has no token with the id {unknown[0]}. Correct `stop-token-ids`.")
-    problems, held_out_problems = _parted(sets, settings)
-    prompts, held_out = tokenize(problems, chat), tokenize(held_out_problems, chat)
-    shared, limit = _shared(problems, held_out_problems), settings.max_prompt_len
-    if settings.eval.trained_problems == "drop":
-        keys, shared = {_key(problem) for problem, _ in shared}, []
-        if not (prompts := [prompt for prompt in prompts if _key(prompt.problem) not in keys]):
-            raise UserError("every training problem is held out too, so none is left. Give `eval.data` other rows.")
-    if long := [prompt for prompt in held_out if len(prompt.ids) > limit]:
-        raise _too_long(long, f"{len(held_out)} held-out", limit, "since a score must cover them all")
-    long = [prompt for prompt in prompts if len(prompt.ids) > limit]
-    if len(long) == len(prompts):
-        raise _too_long(long, f"{len(prompts)} training", limit, "or nothing is left to train on")
-    if len(long) > _MOST_DROPPED * len(prompts) and settings.data.long_prompts != "drop":
-        raise _too_long(long, f"{len(prompts)} training", limit, "or set `data.long-prompts: drop` to train without")
-    return PromptSets([prompt for prompt in prompts if len(prompt.ids) <= limit], held_out, len(long), len(shared))
+    held_out = {table.source.name: _held_out_prompts(table, chat, settings) for table in tables.held_out}
+    keys = [_held_out_keys(table, settings) for table in tables.held_out]
+    drops_shared = settings.eval.trained_problems == "drop"
+    parts, dropped, first_index = [], 0, 0
+    for table in tables.training:
+        rows = np.flatnonzero(~_among(table.problem_keys(), keys if drops_shared else []))
+        if not rows.size:
+            cause = f"every training problem of {table.source.path} is held out too, so none is left."
+            raise UserError(f"{cause} Give the evaluation other rows.")
+        kept = _short_enough(table, rows, chat, settings)
+        parts.append(SourcePrompts(table, kept, chat, first_index))
+        dropped, first_index = dropped + len(rows) - len(kept), first_index + len(table)
+    trained = [] if drops_shared else [table.problem_keys() for table in tables.training]
+    return PromptSets(TrainingPrompts(parts), held_out, dropped, sum(int(_among(each, trained).sum()) for each in keys))
 
 
-def _parted(sets: list[list[Problem]], settings: RlSettings) -> tuple[list[Problem], list[Problem]]:
-    return sets[0], sets[1][: settings.eval.max_prompts] if len(sets) > 1 else []
+def _check_all_answers(table: Table, reward: str) -> None:
+    for problem in with_bar(table, f"Checking the answers of {table.source.path}", len(table)):
+        BUILT_IN[reward].right_answers(problem)
 
 
-def _too_long(long: list[Prompt], among: str, limit: int, alternative: str) -> UserError:
-    longest = max(long, key=lambda prompt: len(prompt.ids))
-    return UserError(
-        f"{len(long)} of {among} prompts are longer than max-prompt-len {limit}; the longest, "
-        f"{longest.problem.place}, has {len(longest.ids)} tokens. Set `max-prompt-len: {len(longest.ids)}`, "
-        f"{alternative}."
+def _most_prompts(table: Table, settings: RlSettings) -> int | None:
+    return eval_sets(settings)[table.source.name].max_prompts
+
+
+def _held_out_keys(table: Table, settings: RlSettings) -> np.ndarray:
+    return table.problem_keys()[: _most_prompts(table, settings)]
+
+
+def _among(keys: np.ndarray, others: list[np.ndarray]) -> np.ndarray:
+    """Marks the keys that any of the others has. `np.isin` would take ten times the memory of the larger side."""
+    found = np.zeros(len(keys), bool)
+    for other in map(np.sort, others):
+        found |= other.take(other.searchsorted(keys), mode="clip") == keys
+    return found
+
+
+def _held_out_prompts(table: Table, chat: Chat, settings: RlSettings) -> list[Prompt]:
+    name = table.source.name
+    own = eval_sets(settings)[name]
+    prompts = tokenize(table.first(own.max_prompts), chat, source=name)
+    lengths, (limit, _) = np.array([len(prompt.ids) for prompt in prompts]), lengths_of(own, settings)
+    if lengths.max() > limit:
+        cause = _too_long("held-out", lengths, limit, table[lengths.argmax()])
+        fix = f"Set `{key_of(name, 'max-prompt-len')}: {lengths.max()}`, since a score must cover them all."
+        raise UserError(f"{cause} {fix}")
+    return prompts
+
+
+def _short_enough(table: Table, rows: np.ndarray, chat: Chat, settings: RlSettings) -> np.ndarray:
+    lengths, limit = prompt_lengths(table, chat)[rows], settings.max_prompt_len
+    kept = rows[lengths <= limit]
+    if kept.size and (len(rows) - len(kept) <= _MOST_DROPPED * len(rows) or settings.data.long_prompts == "drop"):
+        return kept
+    cause = _too_long("training", lengths, limit, table[rows[lengths.argmax()]])
+    otherwise = "set `data.long-prompts: drop` to train without" if kept.size else "nothing is left to train on"
+    raise UserError(f"{cause} Set `max-prompt-len: {lengths.max()}`, or {otherwise}.")
+
+
+def _too_long(kind: str, lengths: np.ndarray, limit: int, longest: Problem) -> str:
+    return (
+        f"{(lengths > limit).sum()} of {len(lengths)} {kind} prompts are longer than max-prompt-len {limit}; the "
+        f"longest, {longest.place}, has {lengths.max()} tokens."
     )
-
-
-def _shared(training: list[Problem], held_out: list[Problem]) -> list[tuple[Problem, Problem]]:
-    """Returns each held-out problem that is trained on, with its first copy among the training problems."""
-    copies: dict[str, Problem | None] = dict.fromkeys(map(_key, held_out))
-    for problem in training if copies else ():
-        if copies.get(key := _key(problem), problem) is None:
-            copies[key] = problem
-    return [(problem, copy) for problem in held_out if (copy := copies[_key(problem)])]
-
-
-def _key(problem: Problem) -> str:
-    """Returns a problem's key in any file: 4, 4.0 and "4" are one answer, and spaces at the ends do not count."""
-    turns = [message | {"content": message["content"].strip()} for message in problem.messages]
-    return json.dumps([turns, problem.spellings[-1:] or problem.answer], sort_keys=True, default=str)

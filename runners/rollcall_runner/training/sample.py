@@ -28,6 +28,7 @@ class ToolUse(NamedTuple):
 class Sample:
     prompt_ids: list[int]
     prompt_index: int = 0  # the prompt's row in its data set
+    source: str = ""  # the name of that data set in a mix or among `eval.sets`
     response_ids: list[int] = field(default_factory=list)  # the engine's own ids, and those that an environment added
     generated: list[Span] = field(default_factory=list)  # the loss mask: only these tokens are trained on
     logprobs: list[float] = field(default_factory=list)  # the engine's, of those tokens; empty if it was not asked

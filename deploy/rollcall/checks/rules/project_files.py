@@ -9,8 +9,8 @@ from pathlib import Path
 from rollcall.checks.context import Context
 from rollcall.config.entry import INFERENCEX_KINDS
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
-from rollcall.fit.data_files import meant_file, names_a_file
-from rollcall.spec.lookup import data_paths
+from rollcall.fit.data_files import meant_file, names_a_file, shards_of
+from rollcall.spec.lookup import data_paths, own_rewards
 from rollcall.spec.settings import SettingKey
 
 SEVERITY = BLOCKING
@@ -26,11 +26,16 @@ def check(context: Context) -> Iterator[Problem]:
         for name, point in {point.setting(setting): point for point in points}.items():
             if name and ":" in name:
                 yield from _module(context, setting, name, point.place_of(setting))
+    for (keys, name), point in {named: p for p in points for named in own_rewards(p.settings).items()}.items():
+        if ":" in name:
+            yield from _module(context, "reward", name, point.place_at(keys))
 
 
 def _data_file(context: Context, path: str, place: Place) -> Iterator[Problem]:
     """Data is often not committed, and a path outside the project may exist only on the cluster."""
     if path.startswith(("/", "~", "..")) or os.path.exists(context.project.root / path):  # noqa: PTH110 (never raises)
+        return
+    if (shards := shards_of(context.project.root / path)) and shards.names:
         return
     near = meant_file(context.project.root / path)
     if near or names_a_file(path):

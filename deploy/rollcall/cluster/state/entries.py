@@ -9,6 +9,7 @@ from rollcall.cluster.host.processes import Process
 from rollcall.cluster.host.records import Damaged, Record, has_shape, read_record
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.store import Store
+from rollcall.spec.lookup import planned_steps
 
 ENTRY_SHAPE = {"created": int | float, "uid": int, "submitter": dict, "sweep": list, "jobs": list, "batches": list}
 _NOBODY: Process = {"host": "", "pid": 0, "birth": None}
@@ -56,7 +57,7 @@ def contents(store: Store, entry: Record) -> tuple[list[JobInfo], list[Claim]]:
 def recovered(folder: BatchFolder) -> tuple[list[JobInfo], Claim]:
     """Rebuilds a batch's part of the ledger from the batch's own record, which lacks only the jobs' labels."""
     batch, status = folder.read(), folder.record.stat()
-    jobs = [JobInfo(spec.id, spec.key, spec.name, spec.setting("steps"), spec.id) for spec in batch.specs]
+    jobs = [JobInfo(spec.id, spec.key, spec.name, planned_steps(spec.settings), spec.id) for spec in batch.specs]
     after, skipped_by = (batch.after.name, batch.after.skipped_by) if batch.after else (None, None)
     cluster = (read_record(folder.record) or {}).get("cluster")
     ids, executor = [job.id for job in jobs], batch.runner.executor

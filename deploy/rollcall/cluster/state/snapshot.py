@@ -15,12 +15,13 @@ from rollcall.cluster.state.model_files import model_folder
 from rollcall.cluster.state.store import Store
 from rollcall.config.paths import kit_dir
 from rollcall.config.runner import Runner
+from rollcall.fit.data_files import shards_of
 from rollcall.spec import JobSpec, UserError, staged
 from rollcall.spec.fingerprints import file_hash
 from rollcall.spec.lookup import with_data_sources
 from rollcall.spec.manifest import file_entry
 from rollcall.sweep.readers import EVERYONE, OWNER, Readers, make_folder, narrowest, readers_of, restrict
-from rollcall.sweep.sources import template_file
+from rollcall.sweep.sources import local_path, template_file
 
 
 class SnapshotFolder:
@@ -42,7 +43,10 @@ class Snapshot:
     Only those who can read every input can enter it.
     """
 
-    def __init__(self, store: Store, project: Path, runners: Iterable[Runner], inputs: Iterable[Path]) -> None:
+    def __init__(
+        self, store: Store, project: Path, runners: Iterable[Runner], inputs: Iterable[Path], data: Iterable[str] = ()
+    ) -> None:
+        """Each folder or glob among the paths in `data` gets a folder of its own, which no later file can join."""
         self._store = store
         self._project = project
         self._models: dict[str, Path | None] = {}
@@ -60,6 +64,7 @@ class Snapshot:
                 self._sources[layout.overlay_lock] = kit.kit_file(project, kit.OVERLAY_LOCK)
         self._places = {file: self._place(file) for file in map(_normal, inputs)}
         self._sources.update((place, file) for file, place in self._places.items())
+        self._shard_places = {path: place for path in data if (place := self._add_shards(path))}
         self._digests = {place: file_hash(source) for place, source in self._sources.items()}
         self._links = self._rest_of_project(layout.project)
         content = [sorted((str(k), str(v)) for k, v in part.items()) for part in (self._digests, self._links)]
@@ -102,10 +107,20 @@ class Snapshot:
                 raise
 
     def _copy_of(self, path: str) -> str:
+        if path in self._shard_places:
+            return str(self.folder.root / self._shard_places[path])
         if path not in self._data_paths:
             place = self._places.get(_normal(self._project / Path(path).expanduser()))
             self._data_paths[path] = str(self.folder.root / place) if place and place != Path("project", path) else path
         return self._data_paths[path]
+
+    def _add_shards(self, path: str) -> Path | None:
+        if not (shards := shards_of(local_path(self._project, path))):
+            return None
+        name = shards.folder.name if shards.folder != self._project and shards.folder.name != ".." else "data"
+        folder = Path("data", _sha256_of_text(path)[:8], name)
+        self._sources.update((folder / each, shards.folder / each) for each in shards.names)
+        return folder / shards.pattern
 
     def _stored(self, source: Path, digest: str) -> Path:
         """Stores a file by its hash. Snapshots share equal files, so a large data file is kept once."""

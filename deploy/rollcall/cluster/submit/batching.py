@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -9,6 +10,7 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from rollcall.cluster.host.site import Site
@@ -30,10 +32,11 @@ from rollcall.cluster.submit.resources import sbatch_options
 from rollcall.config.paths import CONFIG_DIRS
 from rollcall.config.runner import Runner
 from rollcall.evidence.origin import with_origin
+from rollcall.fit.data_files import data_files
 from rollcall.registry.resolved import hf_home
-from rollcall.spec import JobSpec, UserError
+from rollcall.spec import TERMINAL_VARIABLE, JobSpec, UserError
 from rollcall.spec.fingerprints import files_of, hash_of_json
-from rollcall.spec.lookup import data_paths
+from rollcall.spec.lookup import data_paths, planned_steps
 from rollcall.sweep.job import Job
 from rollcall.sweep.readers import Readers, is_narrower_than_usual, narrowest, readers_of
 from rollcall.sweep.sources import local_path, template_file
@@ -55,34 +58,49 @@ def job_infos(store: Store, project: Path, jobs: list[Job]) -> list[JobInfo]:
             job.id,
             job.spec.key,
             one_line(f"{job.spec.name} {label(job)}"),
-            job.spec.setting("steps"),
+            planned_steps(job.spec.settings),
             job.identity.work,
         )
         for job in jobs
     ]
 
 
-def refusals(jobs: list[Job], dry_run: bool, offline: bool) -> list[str]:
+def refusals(jobs: list[Job], dry_run: bool, offline: bool, terminal: int | None = None) -> list[str]:
     """Returns the errors of the runner's preflight, which runs as a subprocess since this package cannot import it.
 
-    A dry run may be made on a laptop, so what is installed here is not held against it.
+    A dry run may be made on a laptop, so what is installed here is not held against it. Progress bars go to
+    the file descriptor `terminal`.
     """
     specs = [
         vars(job.spec) | {"provenance": {"runner": {"executor": job.runner and job.runner.executor}}} for job in jobs
     ]
     paths = [str(folder.parent) for folder in kit.packages().values()]
     python_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *paths]))
-    done = subprocess.run(
-        [sys.executable, "-m", "rollcall_runner.preflight", *([] if dry_run else ["--installed"])],
-        input=json.dumps(specs),
-        env={**os.environ, "PYTHONPATH": python_path, "PYTHONSAFEPATH": "1"}
-        | dict.fromkeys(("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE") if offline else (), "1"),
-        capture_output=True,
-        text=True,
-    )
+    env = {**os.environ, "PYTHONPATH": python_path, "PYTHONSAFEPATH": "1"}
+    env |= dict.fromkeys(("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE") if offline else (), "1")
+    with _inheritable(terminal) as descriptors:
+        done = subprocess.run(
+            [sys.executable, "-m", "rollcall_runner.preflight", *([] if dry_run else ["--installed"])],
+            input=json.dumps(specs),
+            env=env | {TERMINAL_VARIABLE: "".join(map(str, descriptors))},
+            pass_fds=descriptors,
+            capture_output=True,
+            text=True,
+        )
     if done.returncode:
         raise UserError(f"The jobs could not be checked, so none was queued:\n{done.stderr.strip()[-2000:]}")
     return list(json.loads(done.stdout))
+
+
+@contextlib.contextmanager
+def _inheritable(descriptor: int | None) -> Iterator[list[int]]:
+    """Yields a copy, since the child's own standard streams take the first three numbers."""
+    copies = [] if descriptor is None else [os.dup(descriptor)]
+    try:
+        yield copies
+    finally:
+        for copy in copies:
+            os.close(copy)
 
 
 def batches_of(store: Store, project: Path, jobs: list[Job], site: Site, gates: Gates) -> tuple[list[Batch], Snapshot]:
@@ -97,7 +115,8 @@ def batches_of(store: Store, project: Path, jobs: list[Job], site: Site, gates: 
         assert job.runner, "the checks stop a job without a runner"
         size = (job.runner, job.spec.gpus, job.spec.nodes, job.time_limit_minutes, gates.scenario_of(job))
         groups.setdefault(size, []).append(job)
-    snapshot = Snapshot(store, project, {size[0] for size in groups}, _inputs(project, jobs))
+    data = {path for job in jobs for path in data_paths(job.spec.settings).values()}
+    snapshot = Snapshot(store, project, {size[0] for size in groups}, _inputs(project, jobs), data)
     batches = [
         dataclasses.replace(_batch(store, project, size[0], group, snapshot, site), after=gates.awaited_by(group[0]))
         for size, group in groups.items()
@@ -130,12 +149,17 @@ def _with_readers(store: Store, project: Path, jobs: list[Job]) -> list[Job]:
         path = local_path(project, name)
         return readers_of([path, *files_of(path)], beside=store.root)
 
+    @functools.cache
+    def data_readers(name: str) -> Readers:
+        return readers_of(data_files(local_path(project, name)), beside=store.root)
+
     runners_files = [str(path) for name in CONFIG_DIRS for path in project.glob(f"{name}/runners.y*ml")]
 
     def of(job: Job) -> Job:
         spec = job.spec
         names = (_config_of(job), *runners_files, spec.model, *_copied(job), *job.identity.files)
-        known = spec.provenance | {"readers": narrowest(map(readers, names))}
+        of_data = map(data_readers, data_paths(spec.settings).values())
+        known = spec.provenance | {"readers": narrowest([*map(readers, names), *of_data])}
         return dataclasses.replace(job, spec=dataclasses.replace(spec, provenance=known))
 
     return [of(job) for job in jobs]

@@ -10,6 +10,7 @@ from rollcall.cluster.host.records import names_in
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.states import JobState, job_states
 from rollcall.cluster.state.stored_specs import StoredSpecs
+from rollcall.spec.lookup import planned_steps
 from rollcall.sweep.changes import Changes, Comparer, works_of
 from rollcall.sweep.identity import WORK_PREFIX, Identity
 from rollcall.sweep.job import Job
@@ -43,7 +44,7 @@ def matching_work(
             continue
         for job in (job for work in works_of(spec) for job in by_work.get(work, ())):
             if changes := comparer.changes(spec, store.run(old), job.identity):
-                unlisted = JobInfo(old, spec.key, spec.name, spec.setting("steps"), Identity.of(spec).work)
+                unlisted = JobInfo(old, spec.key, spec.name, planned_steps(spec.settings), Identity.of(spec).work)
                 pairs.append((job.id, ledger.jobs.get(old, unlisted), changes))
     return pairs
 

@@ -96,7 +96,7 @@ def _without_replaced(runs: list[Run]) -> list[Run]:
     """An outdated run stays in its gate, which it makes inconclusive, until a current one has taken its place."""
 
     def asked_for(run: Run) -> str:
-        settings = without(run.settings, ["data.path", "eval.data.path", "chat-template"])  # they are a snapshot's
+        settings = without(run.settings, ["chat-template"])  # its path is a snapshot's
         return repr([sorted(settings.items()), run.spec.provenance.get("paths")])
 
     current = {asked_for(run) for run in runs if not run.outdated}

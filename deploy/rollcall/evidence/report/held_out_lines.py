@@ -1,4 +1,4 @@
-"""The report's answer to "did training help?": a line for each arm that is drawn, over all of its seeds."""
+"""The report's answer to "did training help?": a line for each drawn arm and held-out measure, over all seeds."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from rollcall.checks.gate_needs import HELD_OUT
 from rollcall.evidence.comparable import reward_of
+from rollcall.evidence.evaluations import of_set, tested_measures
 from rollcall.evidence.learning import Learning, before_and_after, common_steps, is_evaluated_twice, learned
 from rollcall.evidence.report.jobs import Job
 from rollcall.evidence.run import Run
@@ -15,10 +16,10 @@ from rollcall.spec import UserError
 def held_out_lines(arms: Mapping[str, list[Job]], drawn: int) -> Iterator[Learning]:
     """The arms that are not drawn count in the correction too, since the drawn ones are the best of them."""
     seeds = {arm: _seeds(jobs) for arm, jobs in arms.items()}
-    tests = sum(map(bool, seeds.values()))
+    tests = sum(len(tested_measures(runs)) for runs in seeds.values())
     for arm, runs in list(seeds.items())[:drawn]:
-        if runs and (line := _line(arm, arms[arm], runs, tests)):
-            yield line
+        if runs:
+            yield from _lines(arm, arms[arm], runs, tests)
 
 
 def _seeds(jobs: list[Job]) -> dict[Run, Job]:
@@ -28,7 +29,7 @@ def _seeds(jobs: list[Job]) -> dict[Run, Job]:
     return {run: runs[run] for run in {str(run.spec.setting("seed")): run for run in alike}.values()}
 
 
-def _line(arm: str, jobs: list[Job], runs: dict[Run, Job], tests: int) -> Learning | None:
+def _lines(arm: str, jobs: list[Job], runs: dict[Run, Job], tests: int) -> Iterator[Learning]:
     steps, read = common_steps(list(runs)), {}
     for run, job in runs.items():
         try:
@@ -36,9 +37,10 @@ def _line(arm: str, jobs: list[Job], runs: dict[Run, Job], tests: int) -> Learni
         except (UserError, OSError) as error:
             job.note = job.note or f"Its evaluations cannot be read: {error}"
     outdated = next((run.outdated for run in read if run.outdated), "")
-    if not (steps and read and (found := learned(list(read.values()), tests, outdated))):
-        return None
     covered = {str(run.spec.setting("seed")) for run in read}
     left_out = [job.id for job in jobs if job.run and str(job.run.spec.setting("seed")) not in covered]
-    problems, failed, change = found
-    return Learning(arm, [run.id for run in read], left_out, problems, steps, failed, change)
+    for measure in tested_measures(read) if steps else ():
+        seeds = [(of_set(before, measure.set), of_set(after, measure.set)) for before, after in read.values()]
+        if found := learned(seeds, tests, outdated, measure.k):
+            problems, failed, change = found
+            yield Learning(arm, [run.id for run in read], left_out, problems, steps, failed, change, *measure)

@@ -18,6 +18,7 @@ from rollcall.evidence.outcomes import read_outcomes, read_serving
 from rollcall.evidence.paired import percentile_of
 from rollcall.evidence.run import Run, described
 from rollcall.spec import State, UserError
+from rollcall.spec.eval_sets import Measure
 from rollcall.spec.serving import ServingSummary
 
 _LONGEST_NOTE = 1000
@@ -90,7 +91,9 @@ def _read(job: Job) -> None:
     requests = read_outcomes(run).values()
     job.latencies = np.array([record.latency_s for record in requests if record.latency_s and not record.error])
     job.serving = read_serving(run)
-    job.figures = _figures(run) | (_of_samples(job, run) if run.spec.scenario == "rl" else {})
+    job.figures = _figures(run) | (
+        _of_samples(job, run) | _of_sets_and_sources(run) if run.spec.scenario == "rl" else {}
+    )
     if requests:
         job.figures["failed_requests"] = sum(bool(record.error) for record in requests)
     if job.latencies.size:
@@ -118,6 +121,12 @@ def _figures(run: Run) -> dict[str, float | None]:
         "logprob_gap_max": _of(np.max, run.column(metric.GAP).compressed()),
         "fallbacks": _of(np.max, run.column(metric.FALLBACKS).compressed()),
     } | {name: summary.get(name) for name in _SERVING_FIGURES}
+
+
+def _of_sets_and_sources(run: Run) -> dict[str, float | None]:
+    """These figures go by their metrics' names."""
+    held_out = {each.metric(): _latest(run, each.metric()) for each in run.measures if each != Measure()}
+    return held_out | {name: value for name, value in _summary(run).items() if name.startswith("rollout/")}
 
 
 def _of_samples(job: Job, run: Run) -> dict[str, float | None]:

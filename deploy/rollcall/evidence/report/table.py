@@ -9,6 +9,7 @@ from typing import Any
 
 from rollcall.evidence.figures import amount
 from rollcall.evidence.report.jobs import Job
+from rollcall.spec.lookup import planned_steps
 from rollcall.sweep.axes import flatten
 
 HEADINGS = {
@@ -44,7 +45,20 @@ def used_figures(jobs: Sequence[Job]) -> dict[str, str]:
     def is_used(name: str) -> bool:
         return any(job.figures.get(name) not in (None, 0 if name in _MISHAPS else None) for job in jobs)
 
-    return {name: text for name, text in HEADINGS.items() if is_used(name)}
+    names = list(HEADINGS)
+    place = names.index("eval_reward") + 1
+    names[place:place] = dict.fromkeys(name for job in jobs for name in _own_figures(job))
+    return {name: HEADINGS.get(name) or _heading(name) for name in names if is_used(name)}
+
+
+def _own_figures(job: Job) -> list[str]:
+    """Names the figures of a job's held-out sets and sources."""
+    return [name for name in job.figures if "/" in name]
+
+
+def _heading(metric: str) -> str:
+    kind, *names = metric.removesuffix("/reward_mean").replace("/pass_at_", "/pass@").split("/")
+    return f"last {'eval' if kind == 'eval' else 'reward'}, {' '.join(names)}"
 
 
 def cell(job: Job, figure: str) -> str:
@@ -52,14 +66,14 @@ def cell(job: Job, figure: str) -> str:
         return ""
     if "_share" in figure:
         return f"{value:.1%}"
-    planned = job.run.spec.setting("steps") if job.run and figure == "steps" else None
+    planned = planned_steps(job.run.spec.settings) if job.run and figure == "steps" else None
     return f"{value:,}/{planned:,}" if isinstance(planned, int) else amount(figure, value)
 
 
 def row(job: Job) -> dict[str, Any]:
     scenario = (job.run.spec.name or job.run.spec.scenario) if job.run else ""
     named = {"id": job.id, "key": job.key, "scenario": scenario, "label": job.label, "state": job.state}
-    return named | {name: job.figures.get(name) for name in HEADINGS} | {"note": job.note}
+    return named | {name: job.figures.get(name) for name in (*HEADINGS, *_own_figures(job))} | {"note": job.note}
 
 
 def as_csv(jobs: Sequence[Job]) -> str:

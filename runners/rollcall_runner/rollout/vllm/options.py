@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from rollcall.spec.eval_sets import longest_sequence
 from rollcall.spec.settings import RlSettings
 
 CONTROL_ROUTES_ON = {"VLLM_SERVER_DEV_MODE": "1"}
@@ -13,7 +14,7 @@ def rollout_arguments(settings: RlSettings, dtype: torch.dtype, number: int, sle
     """Gives the flags of the job's engine `number`. The user's come last, where vLLM lets them override ours."""
     return [
         *("--dtype", str(dtype).removeprefix("torch.")),
-        *("--max-model-len", str(settings.max_prompt_len + settings.max_response_len)),
+        *("--max-model-len", str(longest_sequence(settings))),
         *("--gpu-memory-utilization", str(settings.rollout.gpu_memory_utilization)),
         *("--tensor-parallel-size", str(settings.rollout_tp)),
         *("--distributed-executor-backend", "mp"),  # on one GPU too: the scheduler and the worker then each have a core

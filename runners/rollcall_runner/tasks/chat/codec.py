@@ -26,7 +26,7 @@ class Chat:
         """Finds the stop tokens. Without a template, messages are plain text with a blank line between them."""
         self.tokenizer = tokenizer
         self.template = template
-        self._embedding_rows, self._stop, self._call_reader = embedding_rows, stop, call_reader
+        self.embedding_rows, self._stop, self._call_reader = embedding_rows, stop, call_reader
         added = tokenizer.added_tokens_decoder
         self._special = {number for number, token in added.items() if token.special}
         ending = template.end_of_turn if template else ""
@@ -54,10 +54,10 @@ class Chat:
         """Says why the model could not read these ids, or returns None if it can."""
         if not ids:
             return "the prompt has no token. Check its text and the chat template."
-        if (highest := max(ids)) < self._embedding_rows:
+        if (highest := max(ids)) < self.embedding_rows:
             return None
         return (
-            f"the token `{self._decode([highest])}` has the id {highest}, past the {self._embedding_rows} rows of the "
+            f"the token `{self._decode([highest])}` has the id {highest}, past the {self.embedding_rows} rows of the "
             "model's embedding. Call resize_token_embeddings(len(tokenizer)) on the model, and save it again."
         )
 

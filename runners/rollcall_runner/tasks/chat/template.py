@@ -29,6 +29,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, source: str, variables: Mapping[str, Any], tools: Schemas | None = None) -> None:
         self._tokenizer, self._tools = tokenizer, tools
         self._options = {"strftime_now": _TODAY.strftime, **variables, "chat_template": source}
+        self.inputs = [source, dict(variables), tools]  # what a rendered prompt depends on, beside the tokenizer
         self._left_out = functools.cache(self._first_left_out)
 
     def prompt(self, messages: Messages) -> str:

@@ -1,4 +1,4 @@
-"""Reads rows from Arrow tables, which hold Parquet files and Hub data sets."""
+"""Reads rows from Arrow tables, which hold Parquet files, `save_to_disk` folders and Hub data sets."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import UserError
-from rollcall_runner.tasks.data.rows import Row
+from rollcall_runner.tasks.data.rows import CHUNK_BYTES, Row
 
-BATCH_ROWS = 4096
+BATCH_ROWS = 1024
 
 
 def parquet_rows(path: Path, _: str) -> Iterator[Row]:
@@ -17,9 +17,27 @@ def parquet_rows(path: Path, _: str) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        yield from arrow_rows(str(path), pyarrow.parquet.ParquetFile(path).iter_batches(BATCH_ROWS))
+        # Without a buffer's size, each column of a row group is read whole.
+        file = pyarrow.parquet.ParquetFile(path, buffer_size=CHUNK_BYTES, pre_buffer=False)
+        yield from arrow_rows(str(path), file.iter_batches(BATCH_ROWS, use_threads=False))
     except pyarrow.ArrowException as error:
         raise UserError(f"{path}: this is not a whole Parquet file ({error}). Copy or export it again.") from error
+
+
+def arrow_file_rows(path: Path, _: str) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.ipc
+
+    try:
+        with pyarrow.OSFile(str(path)) as file:
+            has_index = file.read(6) == b"ARROW1"
+            file.seek(0)
+            reader = (pyarrow.ipc.open_file if has_index else pyarrow.ipc.open_stream)(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches)) if has_index else reader
+            parts = (each.slice(start, BATCH_ROWS) for each in batches for start in range(0, len(each), BATCH_ROWS))
+            yield from arrow_rows(str(path), parts)
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{path}: this is not a whole Arrow file ({error}). Copy or save it again.") from error
 
 
 def arrow_rows(source: str, batches: Iterable[Any]) -> Iterator[Row]:

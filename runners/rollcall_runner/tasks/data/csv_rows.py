@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import csv
-import io
+import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from rollcall.spec import UserError
-from rollcall_runner.tasks.data.rows import Row, column_name, read_text
+from rollcall_runner.tasks.data.rows import Row, column_name, text_lines
 
 _DELIMITERS = ",\t;|"
+_FENCE = re.compile(r"```+\w*")
+_TOTAL = re.compile(r"(grand |sub-?)?totals?:?", re.IGNORECASE)
 _Record = tuple[int, list[str]]  # its first line, and its cells
 
 
 def csv_rows(path: Path, wanted_column: str) -> Iterator[Row]:
-    lines = io.StringIO(read_text(path).replace("\n\ufeff", "\n")).readlines()
+    """Goes through the file more than once, since how a row is read depends on all the others."""
     csv.field_size_limit(2**31 - 1)
-    skipped, delimiter = _find_header(lines, wanted_column)
-    records = _tab_records(path, lines, skipped) if delimiter == "\t" else _records(path, lines, skipped, delimiter)
-    if not records:
+    skipped, delimiter = _find_header(list(islice(_lines(path), 20)), wanted_column)
+    read = _bare_records if delimiter == "\t" and _is_bare(path, skipped) else _records
+    if not (first := next(read(path, skipped, delimiter), None)):
         return
-    header = _header(path, *records[0])
+    header = _header(path, *first)
     # Some programs end each row with a delimiter. One row that is wider than the others has a stray one instead.
-    widths = Counter(len(cells) for _, cells in records[1:])
+    widths = Counter(len(cells) for _, cells in _without_total(path, islice(read(path, skipped, delimiter), 1, None)))
     widest = max([len(header), *(width for width, rows in widths.items() if 2 * rows > widths.total())])
-    for line, cells in records[1:]:
+    for line, cells in islice(read(path, skipped, delimiter), 1, None):
         if _names(cells) == _names(header):  # the header of a file that was joined on
             header = _header(path, line, cells)
         elif len(cells) > widest or any(cell.strip() for cell in cells[len(header) :]):
@@ -39,7 +42,7 @@ def csv_rows(path: Path, wanted_column: str) -> Iterator[Row]:
 
 
 def _find_header(lines: list[str], wanted_column: str) -> tuple[int, str]:
-    for number, line in enumerate(lines[:20]):
+    for number, line in enumerate(lines):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
             names = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
             if column_name(wanted_column) in names and len(names) > 1:
@@ -57,34 +60,59 @@ def _header(path: Path, line: int, cells: list[str]) -> list[str]:
     return cells[: max(place for place, cell in enumerate(cells, 1) if cell.strip())]
 
 
-def _records(path: Path, lines: list[str], skipped: int, delimiter: str) -> list[_Record]:
+def _lines(path: Path) -> Iterator[str]:
+    return (line.removeprefix("\ufeff") for line in text_lines(path))
+
+
+def _is_row(cells: list[str]) -> bool:
+    """Blank lines are no rows, nor is the Markdown fence of a table that was copied from a chat."""
+    filled = [cell for cell in cells if cell.strip()]
+    return len(filled) > 1 or (bool(filled) and not _FENCE.fullmatch(cells[0].strip()))
+
+
+def _without_total(path: Path, records: Iterator[_Record]) -> Iterator[_Record]:
+    """Refuses a last row that alone is labelled as a spreadsheet's sum."""
+    totals, line = [], 0
+    for line, cells in records:
+        if _TOTAL.fullmatch(label := next(cell.strip() for cell in cells if cell.strip())):
+            totals.append((line, label))
+        yield line, cells
+    if [at for at, _ in totals] == [line]:
+        fix = "Remove it, or move it up if it is a problem."
+        raise UserError(f"{path}:{line}: the last row, `{totals[0][1]}`, looks like a spreadsheet's sum. {fix}")
+
+
+def _records(path: Path, skipped: int, delimiter: str) -> Iterator[_Record]:
     """Splits lines into cells. Spaces belong to their cell, unless the file has one after each delimiter."""
-    body = [line for line in lines[skipped : skipped + 2] if delimiter in line]
+    body = [line for line in islice(_lines(path), skipped, skipped + 2) if delimiter in line]
     is_padded = any(line.count(delimiter) == line.count(f"{delimiter} ") for line in body)
-    reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=is_padded, strict=True)
-    records, line = [], skipped + 1
+    lines, line = islice(_lines(path), skipped, None), skipped + 1
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                records.append((line, [cell.rstrip(" ") for cell in cells] if is_padded else cells))
+            if _is_row(cells):
+                yield line, [cell.rstrip(" ") for cell in cells] if is_padded else cells
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}:{line}: broken quoting ({error}). Close the quote, and double any inside.") from error
-    return records
 
 
-def _tab_records(path: Path, lines: list[str], skipped: int) -> list[_Record]:
-    """Splits TSV lines into cells, quoted as a spreadsheet writes them or bare as a script does."""
-    unquoted = [(n, line.rstrip("\n").split("\t")) for n, line in enumerate(lines, 1) if n > skipped and line.strip()]
-    if len({len(cells) for _, cells in unquoted}) > 1:
-        return _records(path, lines, skipped, "\t")
+def _bare_records(path: Path, skipped: int, delimiter: str) -> Iterator[_Record]:
+    records = ((number, line.rstrip("\n").split(delimiter)) for number, line in enumerate(_lines(path), 1))
+    return ((number, cells) for number, cells in records if number > skipped and _is_row(cells))
+
+
+def _is_bare(path: Path, skipped: int) -> bool:
+    """Says whether a TSV file's cells are bare, as a script writes them, and not quoted as a spreadsheet does."""
+    if len({len(cells) for _, cells in _bare_records(path, skipped, "\t")}) > 1:
+        return False
     try:
-        quoted = _records(path, lines, skipped, "\t")
+        swallowing = min((n for n, cells in _records(path, skipped, "\t") if "\t" in "".join(cells)), default=None)
     except UserError:
-        return unquoted
-    if swallowing := next((line for line, cells in quoted if any("\t" in cell for cell in cells)), None):
+        return True
+    if swallowing:
         raise UserError(
             f"{path}:{swallowing}: a double quote opens here and closes on a later line, so these lines may be one row "
             "or several. Put each cell that holds a quote in quotes, and double those inside; or use JSONL."
         )
-    return quoted
+    return False

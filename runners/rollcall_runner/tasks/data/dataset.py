@@ -2,44 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from rollcall.fit.data_files import meant_file, names_a_file
-from rollcall.spec import UserError, lookup
-from rollcall.spec.lookup import setting_of
-from rollcall.spec.settings import RlData
+from rollcall.spec import UserError
 from rollcall.spec.text import swallowed_latex
 from rollcall.spec.typos import did_you_mean
 from rollcall_runner.models.hub import HubData, hub_rows
 from rollcall_runner.tasks.data.arrow_rows import BATCH_ROWS, arrow_rows
 from rollcall_runner.tasks.data.messages import as_messages, refuse_given_answer
+from rollcall_runner.tasks.data.progress import bars_on_terminal
 from rollcall_runner.tasks.data.rows import DEEPEST_VALUE, Row, WrittenFloat, column_name, too_deep
-from rollcall_runner.tasks.data.tables import READERS, read_rows
+from rollcall_runner.tasks.data.sources import DEFAULT_SPLITS, DataSource, Files, local_files
+from rollcall_runner.tasks.data.tables import read_rows
 
 _LONGEST_TEXT = 16_000_000  # characters
-_DEFAULT_SPLITS = ("train", "test")
-_NOT_INHERITED = ("subset", "revision")
-
-
-@dataclass(frozen=True)
-class DataSource:
-    path: str
-    split: str
-    prompt_key: str
-    answer_key: str
-    subset: str | None = None
-    revision: str | None = None
-    system_prompt: str | None = None
-
-    @classmethod
-    def of(cls, source: Mapping[str, Any]) -> DataSource:
-        """`submit` adds the `revision`, which is no key of the schema."""
-        data, revision = RlData(source), source.get("revision")
-        return cls(data.path, data.split, data.prompt_key, data.answer_key, data.subset, revision, data.system_prompt)
 
 
 @dataclass(frozen=True)
@@ -54,37 +35,31 @@ class Problem:
     is_text: bool = False  # its file has the prompt as text, and not as messages
 
 
-def data_sources(settings: Mapping[str, Any]) -> list[DataSource]:
-    """Returns the training data, then any held-out data, which is read as `data` is unless it says otherwise."""
-    common = {key: value for key, value in (setting_of(settings, "data") or {}).items() if key not in _NOT_INHERITED}
-    return [DataSource.of(common | source) for source in lookup.data_sources(settings).values()]
-
-
 def load_problems(source: DataSource, project: Path, needs_answer: bool = True) -> list[Problem]:
+    return list(read_problems(source, project, needs_answer))
+
+
+def read_problems(source: DataSource, project: Path, needs_answer: bool = True) -> Iterator[Problem]:
     """Without `needs_answer`, a row that has no answer gets None, unless `answer-key` names a column."""
-    if file := local_file(source, project):
-        rows = _in_split(_in_subset(read_rows(file, source.prompt_key), source.subset), source, file)
+    if files := local_files(source, project):
+        rows = _in_split(lambda: _in_subset(_rows_of(files, source), source.subset), source, files)
     else:
-        table: Any = hub_rows(HubData(source.path, source.split, source.subset, source.revision))
-        rows = arrow_rows(source.path, table.with_format("arrow").iter(BATCH_ROWS))
-    problems = [_problem(row, source, bool(file), needs_answer) for row in rows]
-    if not problems:
+        rows = arrow_rows(source.path, hub_table(source).with_format("arrow").iter(BATCH_ROWS))
+    row = None
+    for row in rows:
+        yield _problem(row, source, bool(files), needs_answer)
+    if row is None:
         where = f"its subset `{source.subset}`" if source.subset else "it"
-        raise UserError(f"{file or source.path}: there is no prompt in {where}. Add a row for each.")
-    return problems
+        raise UserError(f"{files.root if files else source.path}: there is no prompt in {where}. Add a row for each.")
 
 
-def local_file(source: DataSource, project: Path) -> Path | None:
-    """Returns None where the path is a Hub name."""
-    path = project / Path(source.path).expanduser()
-    if path.suffix.lower() in READERS and path.is_file():
-        return path
-    near = None if path.exists() else meant_file(path)
-    if near or path.suffix.lower() in READERS:
-        raise UserError(f"data file {path} does not exist.{f' Did you mean `{near}`?' if near else ''}")
-    if path.exists() or names_a_file(source.path):
-        raise UserError(f"data path {path} is not a file that Rollcall reads. Give one of {', '.join(READERS)}.")
-    return None
+def hub_table(source: DataSource) -> Any:
+    with bars_on_terminal():
+        return hub_rows(HubData(source.path, source.split, source.subset, source.revision))
+
+
+def _rows_of(files: Files, source: DataSource) -> Iterator[Row]:
+    return (row for file in files.paths for row in read_rows(file, source.prompt_key))
 
 
 def _in_subset(rows: Iterator[Row], subset: str | None) -> Iterator[Row]:
@@ -95,22 +70,21 @@ def _in_subset(rows: Iterator[Row], subset: str | None) -> Iterator[Row]:
             yield row
 
 
-def _in_split(rows: Iterator[Row], source: DataSource, file: Path) -> Iterator[Row]:
+def _in_split(rows: Callable[[], Iterator[Row]], source: DataSource, files: Files) -> Iterator[Row]:
     """A file of one split, or without that column, is taken whole, unless another split is asked for by name."""
-    wanted, firsts, others = column_name(source.split), dict[str, str](), []
-    for row in rows:
+    wanted, firsts, file = column_name(source.split), dict[str, str](), files.root
+    takes_any = wanted in DEFAULT_SPLITS or files.are_of_split
+    for row in rows():
         split = column_name(row.values.get(_column(row, "split") or "") or "")
         firsts.setdefault(split, row.place)
-        if split == wanted or (not split and wanted in _DEFAULT_SPLITS):
+        if split == wanted or (not split and takes_any):
             yield row
-        elif len(firsts) == 1:
-            others.append(row)
     if "" in firsts and len(firsts) > 1:
         raise UserError(f"{firsts['']}: the row has no `split`, which others have. Fill it in.")
-    if not firsts or wanted in firsts:
+    if not firsts or wanted in firsts or ("" in firsts and takes_any):
         return
-    if len(firsts) == 1 and wanted in _DEFAULT_SPLITS:
-        yield from others
+    if len(firsts) == 1 and takes_any:
+        yield from rows()
     elif "" in firsts:
         fix = "Remove `split`, or add that column."
         raise UserError(f"{file}: it has no `split` column, so `split: {source.split}` selects nothing. {fix}")
@@ -134,11 +108,16 @@ def _problem(row: Row, source: DataSource, is_editable: bool, needs_answer: bool
         messages = [{"role": "system", "content": source.system_prompt}, *messages]
     is_text = isinstance(prompt, str) and messages[-1]["content"] == prompt
     answer, spellings = _plain(answer, row.place, is_editable), _spellings(answer)
-    return Problem(row.place, messages, answer, spellings, row.decimal_comma, row.values, is_text=is_text)
+    return Problem(row.place, messages, answer, spellings, row.decimal_comma, row.values, source.reward, is_text)
 
 
 def _column(row: Row, key: str) -> str | None:
-    return key if key in row.values else next((n for n in row.values if column_name(n) == column_name(key)), None)
+    return key if key in row.values else _named_alike(tuple(row.values), key)
+
+
+@functools.lru_cache(maxsize=256)
+def _named_alike(columns: tuple[str, ...], key: str) -> str | None:
+    return next((name for name in columns if column_name(name) == column_name(key)), None)
 
 
 def _cell(row: Row, key: str, setting: str) -> Any:

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import UserError
-from rollcall_runner.tasks.data.rows import Row, WrittenFloat, column_name, read_text, too_deep
+from rollcall_runner.tasks.data.rows import CHUNK_BYTES, Row, WrittenFloat, column_name, text_chunks, too_deep
 
 _LONGEST_NUMBER = 1000  # digits
-_GAP = re.compile(r"[\s\ufeff]*")
+_LONGEST_WORD = 16  # characters of `-Infinity` or an escape, either of which a chunk may end in
+_NO_GAP = re.compile(r"[^\s\ufeff]")
 
 
 class _Unreadable(Exception):
@@ -21,15 +22,17 @@ class _Unreadable(Exception):
 
 
 def json_rows(path: Path, wanted_column: str) -> Iterator[Row]:
-    values = _values(path)
-    first_two = list(itertools.islice(values, 2))
-    for line, value in itertools.chain(first_two, values):
-        if isinstance(value, dict) and len(first_two) == 1:
+    text, is_first = _Text(path), True
+    while opening := text.peek():
+        line = text.line
+        value = text.items() if opening == "[" else text.value()
+        if is_first and isinstance(value, dict) and not text.peek():
             value = _as_table(value, wanted_column, path)
-        if isinstance(value, list):
+        if isinstance(value, list | Iterator):
             yield from (_row(f"{path}, row {number}", item) for number, item in enumerate(value, 1))
         else:
             yield _row(f"{path}:{line}", value)
+        is_first = False
 
 
 def _row(place: str, value: Any) -> Row:
@@ -38,26 +41,70 @@ def _row(place: str, value: Any) -> Row:
     return Row(place, value)
 
 
-def _values(path: Path) -> Iterator[tuple[int, Any]]:
-    """Yields each value at the top of the file, with its line."""
-    text = read_text(path)
-    decoder = json.JSONDecoder(parse_float=WrittenFloat, parse_int=_integer, object_pairs_hook=_object)
-    position, line = 0, 1
-    while (gap := _GAP.match(text, position)) and (start := gap.end()) < len(text):
-        line += text.count("\n", position, start)
-        try:
-            value, position = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            # A row that lacks its closing brace is noticed only on the next line.
-            at = line if text[start] == "{" and error.lineno == line + 1 and error.colno == 1 else error.lineno
-            fix = "Double each backslash that is meant as one." if "escape" in error.msg else "Write one object a line."
-            raise UserError(f"{path}:{at}: this is not JSON ({error.msg}). {fix}") from error
-        except _Unreadable as error:
-            raise UserError(f"{path}:{line}: {error}") from error
-        except RecursionError as error:
-            raise too_deep(f"{path}:{line}") from error
-        yield line, value
-        line += text.count("\n", start, position)
+class _Text:
+    """Reads one JSON value after another, and holds little more of the file than the value at hand."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._chunks = path, text_chunks(path)
+        self._decoder = json.JSONDecoder(parse_float=WrittenFloat, parse_int=_integer, object_pairs_hook=_object)
+        self._text, self._position, self.line = "", 0, 1
+
+    def peek(self) -> str:
+        """Skips spaces and returns the next character, or nothing at the end."""
+        while not (found := _NO_GAP.search(self._text, self._position)):
+            self._move_to(len(self._text))
+            if not self._read_on():
+                return ""
+        self._move_to(found.start())
+        return found[0]
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - _LONGEST_WORD
+                if not (may_be_cut and self._read_on()):
+                    raise self._no_json(error.msg, error.pos) from error
+            except _Unreadable as error:
+                raise UserError(f"{self._path}:{self.line}: {error}") from error
+            except RecursionError as error:
+                raise too_deep(f"{self._path}:{self.line}") from error
+            else:
+                self._move_to(end)
+                return value
+
+    def items(self) -> Iterator[Any]:
+        """Yields the items of the array that opens here."""
+        self._position += 1
+        goes_on = self.peek() != "]"
+        while goes_on:
+            self.peek()
+            yield self.value()
+            if self.peek() not in (",", "]"):
+                raise self._no_json("Expecting ',' delimiter", self._position)
+            goes_on = self.peek() == ","
+            self._position += goes_on
+        self._position += 1
+
+    def _move_to(self, position: int) -> None:
+        self.line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_on(self) -> bool:
+        """Doubles what is held, so that a long value is not parsed anew for each chunk of it."""
+        rest = self._text[self._position :]
+        if more := "".join(itertools.islice(self._chunks, 1 + len(rest) // CHUNK_BYTES)):
+            self._text, self._position = rest + more, 0
+        return bool(more)
+
+    def _no_json(self, cause: str, position: int) -> UserError:
+        read = self._text[self._position : position]
+        # A row that lacks its closing brace is noticed only on the next line.
+        is_unclosed = read.startswith("{") and read.count("\n") == 1 and read.endswith("\n")
+        line = self.line + (0 if is_unclosed else read.count("\n"))
+        fix = "Double each backslash that is meant as one." if "escape" in cause else "Write one object a line."
+        return UserError(f"{self._path}:{line}: this is not JSON ({cause}). {fix}")
 
 
 def _integer(digits: str) -> int:

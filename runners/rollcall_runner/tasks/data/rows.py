@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import codecs
+import importlib
+import io
+from collections.abc import Iterator
 from json import detect_encoding
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollcall.fit.data_files import COMPRESSIONS
 from rollcall.spec import UserError
 
+CHUNK_BYTES = 2**20
 DEEPEST_VALUE = 64  # lists and objects inside each other
 
 
@@ -39,13 +45,55 @@ def too_deep(place: str) -> UserError:
 
 
 def read_text(path: Path) -> str:
-    raw = path.read_bytes()
-    encoding = detect_encoding(raw)
+    return "".join(text_chunks(path))
+
+
+def text_lines(path: Path) -> Iterator[str]:
+    rest = ""
+    for chunk in text_chunks(path):
+        *lines, rest = (rest + chunk).split("\n")
+        yield from (line + "\n" for line in lines)
+    if rest:
+        yield rest
+
+
+def text_chunks(path: Path) -> Iterator[str]:
+    """Yields a file's text piece by piece, unpacked, and with every kind of line end as a line feed."""
+    with _opened(path) as file:
+        raw, line = _read(file, path), 1
+        encoding = detect_encoding(raw)
+        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+        while True:
+            try:
+                text = decoder.decode(raw, final=not raw)
+            except UnicodeDecodeError as error:
+                raise _no_text(path, line + error.object.count(b"\n", 0, error.start)) from error
+            if "\0" in text:
+                raise _no_text(path, line + text.count("\n", 0, text.index("\0")))
+            if text:
+                yield text
+            if not raw:
+                return
+            raw, line = _read(file, path), line + text.count("\n")
+
+
+def _no_text(path: Path, line: int) -> UserError:
+    return UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.")
+
+
+def _opened(path: Path) -> Any:
+    if path.suffix.lower() == ".zst":
+        import pyarrow
+
+        return pyarrow.input_stream(str(path), compression="zstd")
+    module = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}.get(path.suffix.lower())
+    return importlib.import_module(module).open(path) if module else path.open("rb")
+
+
+def _read(file: Any, path: Path) -> bytes:
     try:
-        text = raw.decode(encoding)
-        if "\0" in text:
-            raise UnicodeDecodeError(encoding, raw, raw.index(b"\0"), 0, "NUL")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        return file.read(CHUNK_BYTES)
+    except Exception as error:  # each unpacker has errors of its own
+        if path.suffix.lower() not in COMPRESSIONS:
+            raise
+        raise UserError(f"{path}: this is not a whole {path.suffix} file ({error}). Copy or pack it again.") from error
