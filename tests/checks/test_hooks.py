@@ -44,7 +44,7 @@ def commits_only_with_a_changelog_entry(project):
 
 def test_the_published_hook_installs_from_a_git_url(project, pre_commit, tmp_path):
     kit = project.at(tmp_path / "kit")
-    for folder in ("deploy", "runners", "kernels", "configs", "images"):
+    for folder in ("deploy", "runners", "kernels", "configs", "images", "examples"):
         shutil.copytree(REPO / folder, kit.root / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", ".pre-commit-hooks.yaml", *(p.name for p in REPO.glob("LICENSE*"))):
         shutil.copy(REPO / name, kit.root)
