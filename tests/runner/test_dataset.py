@@ -235,3 +235,10 @@ def test_a_subset_selects_rows_only_where_the_file_has_that_column(tmp_path):
     assert pairs(load(tmp_path, "a.csv", mixed, subset="geometry")) == [("b", "2")]
     with pytest.raises(UserError, match="no prompt in its subset `calculus`"):
         load(tmp_path, "a.csv", mixed, subset="calculus")
+
+
+def test_a_fence_is_no_row_and_a_sum_is_refused(tmp_path):
+    assert pairs(load(tmp_path, "a.csv", f"```csv\n{CSV}```\n")) == EXPECTED
+    with pytest.raises(UserError, match=r"a.csv:5: the last row, `Total`"):
+        load(tmp_path, "a.csv", f"{CSV}Total,4\n")
+    assert len(load(tmp_path, "a.csv", f"{CSV}Total,4\n1 + 1?,2\n")) == 4
