@@ -16,6 +16,18 @@ import)
 start)
     shift
     export ENROOT_LOGIN_SHELL=no # it would reset the image's PATH
+    if [[ -z ${SLURMD_NODENAME-} ]]; then
+        # `images import` runs outside any job. Like pyxis, this unpacks the image, so it needs no squashfuse.
+        ENROOT_DATA_PATH=$(mktemp -d -p "${ENROOT_TEMP_PATH:-${TMPDIR:-/tmp}}")
+        export ENROOT_DATA_PATH
+        trap 'enroot remove --force image; rmdir "$ENROOT_DATA_PATH"' EXIT
+        enroot create --name image "$SQUASH_FILE"
+        options=()
+        for name in $CONTAINER_ENV; do options+=(--env "$name"); done
+        for mount in $CONTAINER_MOUNTS; do options+=(--mount "${mount%:*}:none:x-create=auto,rbind,${mount##*:}"); done
+        enroot start --rw --rc "$CONTAINER_RC" "${options[@]}" image "$@"
+        exit
+    fi
     # Sites change pyxis's defaults, so each is spelled out. The step shares its CPUs with the one that supervises it.
     exec srun --overlap --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" --unbuffered \
         ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \

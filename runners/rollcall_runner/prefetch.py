@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from rollcall_runner.tasks.data.sources import data_sources, local_files
 
 
 def main() -> None:
+    for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TRANSFORMERS_OFFLINE") if "--online" in sys.argv else ():
+        os.environ.pop(name, None)  # they are meant for the nodes; no library has read them yet
     try:
         spec = JobSpec.read(Path(sys.argv[1]))
         fetch_model(spec)

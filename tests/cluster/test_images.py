@@ -15,9 +15,11 @@ from tests.support.hub import scripted_server
 from tests.support.images import overlay_wheel
 from tests.support.jobs import run_folder, small_job
 from tests.support.models import tiny_model
+from tests.support.registry import running_registry
 from tests.support.sweeps import LOCAL, SweepProject, wait_for
 
 pytestmark = pytest.mark.slow
+REVISION = "1" * 40
 # A test may put a fault of its own before the import.
 LAUNCHER = """
 echo "$*" >> "$LAUNCHER_TEST/calls"
@@ -115,19 +117,23 @@ def test_images_are_imported_ahead_listed_and_pruned(project):
     assert listed() == []
 
 
-def test_a_model_is_downloaded_ahead_for_a_node_without_internet(tmp_path, registry):
-    revision = "1" * 40
+def hub_with_a_model(tmp_path):
     files = {file.name: file.read_bytes() for file in tiny_model(tmp_path / "tiny").iterdir()}
 
     def respond(request):
         if "/tree/" in request.path:
             return 200, {}, [{"type": "file", "path": name, "size": len(files[name]), "oid": name} for name in files]
         if request.path.startswith("/api/"):
-            return 200, {}, {"id": "org/tiny", "sha": revision, "siblings": [{"rfilename": name} for name in files]}
+            return 200, {}, {"id": "org/tiny", "sha": REVISION, "siblings": [{"rfilename": name} for name in files]}
         if (content := files.get(request.path.rpartition("/")[2])) is None:
             return 404, {}, b""
-        return 200, {"X-Repo-Commit": revision, "ETag": hashlib.sha256(content).hexdigest()}, content
+        return 200, {"X-Repo-Commit": REVISION, "ETag": hashlib.sha256(content).hexdigest()}, content
 
+    return files, respond
+
+
+def test_a_model_is_downloaded_ahead_for_a_node_without_internet(tmp_path, registry):
+    files, respond = hub_with_a_model(tmp_path)
     project = ImageProject(tmp_path, registry, scripted=False).configure(model="org/tiny", max_response_len=8)
     with scripted_server(respond) as hub:
         project.environment |= {"HF_ENDPOINT": f"http://{hub.host}", "HF_HUB_OFFLINE": "0"}
@@ -143,6 +149,21 @@ def test_a_model_is_downloaded_ahead_for_a_node_without_internet(tmp_path, regis
         assert "org/tiny\n  downloading" in project.rollcall("images", "import", "--with-inputs")
     assert "rollcall_runner.prefetch" in project.calls("start")[-1]
 
-    spec = dataclasses.replace(small_job(tmp_path / "job", "org/tiny"), model_revision=revision)
+    spec = dataclasses.replace(small_job(tmp_path / "job", "org/tiny"), model_revision=REVISION)
     offline = [sys.executable, "-m", "rollcall_runner.prefetch", run_folder(tmp_path / "run", spec).spec]
     subprocess.run(offline, env=project.environment | {"HF_HUB_OFFLINE": "1"}, check=True)
+
+
+@pytest.mark.long
+def test_once_the_registry_and_the_hub_are_gone_a_job_still_gets_to_its_report(tmp_path):
+    small = {"prompts_per_step": 1, "samples_per_prompt": 2, "max_prompt_len": 64, "max_response_len": 8}
+    with running_registry(tmp_path) as registry, scripted_server(hub_with_a_model(tmp_path)[1]) as hub:
+        project = ImageProject(tmp_path, registry, scripted=False)
+        runner = LOCAL | {"variables": {"HF_HUB_OFFLINE": 1}}
+        project.configure(runner, model="org/tiny", rollout={"engine": "embedded"}, **small)
+        project.environment |= {"HF_ENDPOINT": f"http://{hub.host}", "HF_HUB_OFFLINE": "0"}
+        project.rollcall("images", "import", "--with-inputs")
+    shutil.rmtree(tmp_path / "wheels")
+    assert "step 3/3" in project.rollcall("run", "--offline", patience_s=600)
+    project.rollcall("report")
+    assert list(project.root.rglob("*.html"))

@@ -162,3 +162,41 @@ def test_slurm_jobs_start_in_the_imported_image_and_get_their_signals(project, l
     wait_for(lambda: not slurm.queue(), "an empty queue")
     pids = [start[name] for start in project.starts() for name in ("pid", "child") if name in start]
     assert not any(is_running(pid, slurm.sandbox.proc) for pid in pids)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not shutil.which("apptainer"), reason="needs Apptainer on PATH")
+def test_apptainer_starts_a_job_in_its_image_and_passes_its_signals_on(project):
+    # The guest's kernel has neither FUSE nor loop devices, so Apptainer unpacks the image for each start.
+    project.write("site.sh", "export APPTAINER_NOHTTPS=true APPTAINER_UNSQUASH=true NCCL_FROM_SETUP=yes")
+    project.environment |= {"MY_SECRET": "s3cret, $(value)", "NOT_PASSED": "1"}
+    runner = SLURM | {"setup": "site.sh", "env": ["MY_SECRET"]}
+    script = ["hold=2", "import=from_overlay"]
+    project.configure(runner, "apptainer", script=script, variables={"MINE": "'$(id)'"}).rollcall("submit")
+    project.await_steps(2)
+    (start,), (job,) = project.starts(), project.jobs()
+    seen = [start["environment"].get(name) for name in ("FROM_THE_IMAGE", "NCCL_FROM_SETUP", "MY_SECRET", "MINE")]
+    assert seen == ["yes", "yes", "s3cret, $(value)", "'$(id)'"]
+    assert "NOT_PASSED" not in start["environment"]
+    assert "/overlays/" in start["imported"]
+    project.site.slurm.run("scancel", "--signal=USR2", job["slurm_id"])
+    project.site.slurm.hurry([job["slurm_id"]])
+    assert [job["state"] for job in project.jobs("--watch")] == ["succeeded"], project.rollcall("logs")
+    assert "warnings: 1" in project.rollcall("logs")
+    assert project.steps() == [0, 1, 2]
+
+
+@pytest.mark.long
+def test_a_sweep_over_max_submit_drains_though_its_jobs_are_killed(project):
+    slurm = project.site.slurm
+    SweepProject.configure(
+        project, SLURM | {"max-submit": 3, "gpu-request": "gpus-per-node"}, jobs=4, script=["hold=0"]
+    )
+    assert "holds back 2 jobs" in project.rollcall("submit")
+    wait_for(lambda: len(project.starts()) == 2, "the first jobs")
+    assert slurm.queue("%r", "--states=PENDING") == ["Dependency"]
+    slurm.run("scancel", "--signal=KILL", "--full", *slurm.queue("%i", "--states=RUNNING"))
+    wait_for(lambda: len(project.starts()) == 3, "the third job")
+    assert [job["state"] for job in project.finish()][2:] == ["succeeded"] * 2
+    assert len(project.starts()) == 4
+    wait_for(lambda: not slurm.queue(), "an empty queue")

@@ -38,6 +38,7 @@ squeue) case $* in *--jobs=*) echo RUNNING ;; *) cat "$FAKE_SLURM/queue" ;; esac
 sinfo) printf '%s\n' 'gpu*|64|512000|1-00:00:00|gpu:h100:8(S:0-1)' 'cpu|16|64000|infinite|(null)' ;;
 scontrol)
     printf '%s\n' "ClusterName             = ${FAKE_CLUSTER:-test}" 'MaxArraySize            = 1001' 'SLURM_VERSION           = 24.11.5'
+    [ ! -e "$FAKE_SLURM/nodes" ] || cat "$FAKE_SLURM/nodes"
     [ ! -e "$FAKE_SLURM/max-submit" ] || echo 'AccountingStorageEnforce = associations,limits,qos'
     ;;
 scancel)

@@ -256,7 +256,7 @@ class World:
             raise slurm.SlurmError(fault)
         return answer
 
-    def _sbatch(self, batch, folder, options, function):
+    def _sbatch(self, batch, folder, options, function, python):
         def accept():
             last = int(options.get("array", "0-0").partition("-")[2])
             place = (self.current.cluster, options["job-name"], array)

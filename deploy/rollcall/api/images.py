@@ -9,10 +9,11 @@ from pathlib import Path
 from rollcall.api.dialogue import Dialogue
 from rollcall.checks.submission import plan_jobs, prepare_submission
 from rollcall.cluster.images import cache
-from rollcall.cluster.images.prefetching import prefetch, with_distinct_inputs
+from rollcall.cluster.images.prefetching import as_on_a_node, prefetch, with_distinct_inputs
 from rollcall.cluster.images.preparation import LogWorker, prepare
 from rollcall.cluster.state.failures import failure_body
 from rollcall.cluster.state.store import Store
+from rollcall.cluster.submit.batching import check_images
 from rollcall.registry.resolved import hf_home
 from rollcall.spec import UserError
 from rollcall.spec.lookup import data_paths
@@ -24,6 +25,7 @@ def import_images(root: Path, selection: Selection, with_inputs: bool, dialogue:
     """Returns whether all went well. It ends every child of this process, so call it only in one that has none."""
     checked = prepare_submission(root, selection, offline=False)
     dialogue.stop_if_blocked(checked.findings)
+    check_images(checked.jobs)
     containers = cache.containers_of(root, checked.jobs)
     if not containers:
         dialogue.tell("No selected job uses a container.")
@@ -35,7 +37,9 @@ def import_images(root: Path, selection: Selection, with_inputs: bool, dialogue:
         log = container.cache / "import.log"
         worker = LogWorker(log, lambda stage, log=log: dialogue.tell(f"  {stage}; see {log}"))  # type: ignore[misc]
         runs_here = container.runner.arch == platform.machine()
-        if problem := prepare(container, worker, with_overlay=runs_here):
+        with as_on_a_node(root, container.runner):
+            problem = prepare(container, worker, with_overlay=runs_here)
+        if problem:
             dialogue.warn(failure_body(problem))
             failed = True
         else:
@@ -71,13 +75,19 @@ def prune_images(root: Path, unused: list[cache.Cached], yes: bool, dialogue: Di
 
 def _prefetch(project: Path, jobs: list[Job], dialogue: Dialogue) -> bool:
     """Downloads the jobs' models and data, and returns whether all went well."""
-    log, problems = Store.of_project(project).cache / "import.log", []
+    log, problems, homes = Store.of_project(project).cache / "import.log", [], set()
     for job in with_distinct_inputs(jobs):
         inputs = " and ".join([job.spec.model, *data_paths(job.spec.settings).values()])
         dialogue.tell(f"{inputs}\n  downloading; see {log}")
-        if problem := prefetch(project, job, LogWorker(log)):
+        assert job.runner, "the checks stop a job without a runner"
+        with as_on_a_node(project, job.runner, job.spec):
+            problem = prefetch(project, job, LogWorker(log))
+            homes.add(str(hf_home()))
+        if problem:
             dialogue.warn(textwrap.indent(f"{job.spec.origin}: {problem}", "  "))
             problems.append(problem)
-    if not problems:
-        dialogue.tell(f"Models and data are in {hf_home()}. Submit with that HF_HOME and HF_HUB_OFFLINE=1.")
+    if homes and not problems:
+        dialogue.tell(
+            f"Models and data are in {' and '.join(sorted(homes))}. Submit with that HF_HOME and HF_HUB_OFFLINE=1."
+        )
     return not problems

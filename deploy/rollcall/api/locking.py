@@ -11,7 +11,7 @@ from rollcall.checks.engine import as_findings, run_rules
 from rollcall.checks.finding import Finding, blocks
 from rollcall.config.problem import Problem
 from rollcall.config.project import load_project
-from rollcall.registry.images import container_images
+from rollcall.registry.images import allows_private_images, container_images
 from rollcall.registry.lock import Pin, write_lock
 from rollcall.registry.reference import allowed_registries
 
@@ -38,7 +38,7 @@ def lock_images(root: Path, update: bool) -> Locked:
     allowed = allowed_registries(project.policy.registries)
     pins = {str(image): context.lock[str(image)] for image in users if str(image) in context.lock}
     wanted = [image for image in users if image.registry in allowed and (update or str(image) not in pins)]
-    answers = look_up_all(wanted, allowed, {})
+    answers = look_up_all(wanted, allowed, {}, allows_private_images(project))
     pins |= {name: answer.pin for name, answer in answers.items() if answer.pin}
     if pins != context.lock:
         write_lock(root, pins)

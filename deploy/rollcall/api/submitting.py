@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -54,6 +55,9 @@ class Draft:
 
     def queue(self) -> Outcome:
         self.dialogue.tell(self.summary)
+        for runner in dict.fromkeys(batch.runner for batch in self.submission.batches):
+            if not runner.setup and (unset := [name for name in runner.env if name not in os.environ]):
+                self.dialogue.warn(f"runner {runner.name} passes on {', '.join(unset)}, which this shell has not set.")
         if not self.options.yes:
             self._confirm_budgets()
         self.commit()

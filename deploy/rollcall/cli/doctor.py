@@ -1,4 +1,4 @@
-"""Check this machine's Slurm, enroot, filesystems and GPU driver, and propose runners for configs/runners.yaml."""
+"""Check this machine's Slurm, containers, filesystems and GPU driver, and propose runners for configs/runners.yaml."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import json
 
 import yaml
 
-from rollcall.cluster.submit.site_checks import observe, proposed_runners
+from rollcall.cluster.submit.proposals import proposed_runners
+from rollcall.cluster.submit.site_checks import observe
 from rollcall.config.project import load_project
 
 
@@ -17,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     observations = list(observe(args.root, list(load_project(args.root).runners.values())))
-    runners = proposed_runners()
+    runners = proposed_runners(args.root)
     if args.json:
         print(json.dumps({"checks": [each._asdict() for each in observations], "runners": runners}))
     else:

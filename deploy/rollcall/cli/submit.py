@@ -13,7 +13,9 @@ from rollcall.api.submitting import Draft, batch_text, draft_submission
 from rollcall.cli import queueing
 from rollcall.cli.selection import add_selection_options, add_yes_option, selection_from
 from rollcall.cli.terminal import Terminal
-from rollcall.cluster.images.container import cache_folder, passed_variables
+from rollcall.cluster.images.container import cache_folder
+from rollcall.cluster.images.environment import variables_of
+from rollcall.cluster.images.passing import passed_variables
 from rollcall.cluster.submit.executors import sbatch_script
 from rollcall.cluster.submit.submission import new_folder
 
@@ -69,7 +71,12 @@ def _print_scripts(draft: Draft) -> None:
             print(sbatch_script(new_folder(ledger), batch))
         print(f"# {batch_text(batch)}")
         for reference in batch.images.values():
-            print(f"# image: docker://{reference}, by the launcher {batch.runner.launcher}")
+            scheme = "" if reference.startswith("/") else "docker://"
+            print(f"# image: {scheme}{reference}, by the launcher {batch.runner.launcher}")
+        if batch.runner.setup:
+            print(f"# setup: {batch.runner.setup}")
+        if names := dict.fromkeys(name for spec in batch.specs for name in variables_of(batch.runner, spec)):
+            print(f"# variables set: {' '.join(names)}")
         if batch.images:
             runner = batch.runner
             print(f"# image cache: {cache_folder(ledger.store, Path(batch.project), runner)}")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollcall.spec.settings import RunnerSettings
@@ -10,6 +11,11 @@ from rollcall.spec.typed import Typed
 
 _ATTRIBUTES = [name for name in RunnerSettings.__annotations__ if name != "nested"]
 _REQUIRED = {name for name in _ATTRIBUTES if not hasattr(RunnerSettings, name)}
+_RESERVED_OPTIONS = (
+    *("array", "chdir", "clusters", "error", "export", "export-file", "job-name", "no-requeue", "nodes", "ntasks"),
+    *("ntasks-per-node", "open-mode", "output", "parsable", "quiet", "requeue", "signal", "test-only", "time"),
+    *("wait", "wrap"),
+)
 
 
 class Runner(RunnerSettings):
@@ -27,6 +33,17 @@ class Runner(RunnerSettings):
     @property
     def uses_container(self) -> bool:
         return self.launcher != "none"
+
+    def sbatch_faults(self) -> Iterator[tuple[str, str]]:
+        """Yields each key of `sbatch` that a job's script cannot have, with the cause."""
+        for name, value in self.sbatch.items():
+            if name in _RESERVED_OPTIONS:
+                yield name, f"Rollcall sets sbatch's --{name} itself."
+            elif re.search(r"[\x00-\x1f\x7f\\]", f"{name}{value}"):
+                yield (
+                    name,
+                    f"`{name}` holds a line break, a control character or a backslash, which an #SBATCH line cannot.",
+                )
 
     def stored(self) -> dict[str, Any]:
         """A batch stores the defaults too, so that it keeps them when a later release changes one."""

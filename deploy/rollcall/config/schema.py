@@ -36,6 +36,7 @@ def declared_settings(kind: str, multinode: bool = False) -> dict[str, Schema]:
     """Returns the settings that a job of this kind of scenario has, in their order."""
     groups = {"rl": ["rl"], "replay": ["replay", "server"]}.get(kind)
     groups = groups or [*_SERVING_GROUPS[kind], "multi-node" if multinode else "single-node", "serving"]
+    groups.append("variables")
     return {key: schema for group in groups for key, schema in settings_group(group)["properties"].items()}
 
 

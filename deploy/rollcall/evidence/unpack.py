@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from rollcall.registry.reference import IMAGE_FILES
 from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.spec.lookup import Keys, Source, with_data_sources
 from rollcall.spec.settings import RunnerSettings
@@ -50,7 +51,7 @@ def _entry(spec: JobSpec) -> dict[str, Any]:
     if template := known.get("identity", {}).get("names", {}).get("chat-template"):
         settings["chat-template"] = template
     image = known["image"]
-    if spec.image_digest and "@" not in image:
+    if spec.image_digest and "@" not in image and not image.endswith(IMAGE_FILES):
         image += f"@{spec.image_digest}"
     scenario = {"name": spec.name} if spec.name else {}
     return {

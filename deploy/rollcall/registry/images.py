@@ -9,6 +9,12 @@ from rollcall.config.project import Project
 from rollcall.registry.reference import ImageRef, InvalidImageError, parse_image
 
 
+def allows_private_images(project: Project) -> bool:
+    return any(
+        project.policy.severities.get(rule, "blocking") != "blocking" for rule in ("image-public", "image-pullable")
+    )
+
+
 def container_images(project: Project, entries: Iterable[Entry]) -> dict[ImageRef, list[Entry]]:
     """Returns each valid image, with the entries that start a container from it."""
     users: dict[ImageRef, list[Entry]] = {}

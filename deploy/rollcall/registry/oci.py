@@ -1,4 +1,4 @@
-"""Looks images up as an anonymous client does, following the OCI distribution protocol."""
+"""Looks images up as an anonymous client does, or with the user's login, following the OCI distribution protocol."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from urllib.parse import urlencode
 from rollcall.registry import http
 from rollcall.registry.answer import FOUND, MISSING, PRIVATE, RATE_LIMITED, UNREACHABLE, Answer
 from rollcall.registry.lock import Pin
+from rollcall.registry.logins import basic_login
 from rollcall.registry.reference import DIGEST, DOCKER_HUB, ImageRef
 
 _AT_ONCE = 16
@@ -45,19 +46,22 @@ class _RefusedError(Exception):
     """The registry refused a request. The argument is the Answer's status."""
 
 
-def look_up_all(images: Iterable[ImageRef], registries: Collection[str], pins: Mapping[str, Pin]) -> dict[str, Answer]:
+def look_up_all(
+    images: Iterable[ImageRef], registries: Collection[str], pins: Mapping[str, Pin], log_in: bool = False
+) -> dict[str, Answer]:
     """Returns answers by reference. A pinned image is asked for only by digest, which Docker Hub does not count."""
     distinct = list(dict.fromkeys(images))
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        answers = pool.map(lambda image: _Lookup(image, registries).answer(pins.get(str(image))), distinct)
+        answers = pool.map(lambda image: _Lookup(image, registries, log_in).answer(pins.get(str(image))), distinct)
         return dict(zip(map(str, distinct), answers, strict=True))
 
 
 class _Lookup:
-    def __init__(self, image: ImageRef, registries: Collection[str]) -> None:
+    def __init__(self, image: ImageRef, registries: Collection[str], log_in: bool) -> None:
         self.image = image
         self.registries = registries
         self.headers = {"Accept": _ACCEPT}
+        self.login = basic_login(image.registry) if log_in else None
 
     def answer(self, pin: Pin | None) -> Answer:
         try:
@@ -104,21 +108,25 @@ class _Lookup:
         url = f"{scheme}://{self.image.registry}/v2/{self.image.repository}/{path}"
         reply = http.request(method, url, self.headers, allowed)
         if reply.status == 401 and "Authorization" not in self.headers:
-            self.headers["Authorization"] = f"Bearer {self.token(reply.headers.get('www-authenticate', ''))}"
+            self.headers["Authorization"] = self.authorization(reply.headers.get("www-authenticate", ""))
             reply = http.request(method, url, self.headers, allowed)
         return _body(reply)
 
-    def token(self, challenge: str) -> str:
+    def authorization(self, challenge: str) -> str:
         pairs = re.findall(r'(\w+)=(?:"([^"]*)"|([^\s,]*))', challenge)
         parameters = {name.lower(): quoted or bare for name, quoted, bare in pairs}
         if "bearer" not in challenge.lower().split() or "realm" not in parameters:
+            if self.login:
+                return self.login
             raise _RefusedError(PRIVATE)  # it wants a password
         parameters.setdefault("scope", f"repository:{self.image.repository}:pull")
         query = urlencode({name: parameters[name] for name in ("service", "scope") if name in parameters})
         realm = parameters["realm"]
-        reply = http.request("GET", f"{realm}{'&' if '?' in realm else '?'}{query}", {}, self.allowed)
+        is_safe = realm.startswith("https:") or http.is_loopback(self.image.registry)
+        headers = {"Authorization": self.login} if self.login and is_safe else {}
+        reply = http.request("GET", f"{realm}{'&' if '?' in realm else '?'}{query}", headers, self.allowed)
         granted = json.loads(_body(reply))
-        return str(granted.get("token") or granted["access_token"])
+        return f"Bearer {granted.get('token') or granted['access_token']}"
 
     def allowed(self, host: str) -> bool:
         own = _OWN_HOSTS.get(self.image.registry, ())

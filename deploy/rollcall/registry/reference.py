@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 DOCKER_HUB = "registry-1.docker.io"
 PUBLIC_REGISTRIES = (DOCKER_HUB, "nvcr.io", "ghcr.io", "quay.io")
+IMAGE_FILES = (".sqsh", ".squashfs", ".sif")
 DIGEST = r"sha256:[0-9a-f]{64}"
 
 _DOCKER_HUB_ALIASES = ("docker.io", "index.docker.io", "registry.hub.docker.com")
@@ -41,7 +42,7 @@ class ImageRef:
 
 
 def parse_image(text: str) -> ImageRef:
-    if text.startswith(("/", ".", "~", "$", "file:")) or text.endswith((".sqsh", ".squashfs", ".sif", ".tar")):
+    if text.startswith(("/", ".", "~", "$", "file:")) or text.endswith((*IMAGE_FILES, ".tar")):
         raise InvalidImageError("is a local file")
     if "://" in text:
         raise InvalidImageError("starts with a scheme")

@@ -199,6 +199,7 @@ class RlSettings(Typed):
     rollout_gpus: int = 0
     rollout_tp: int = 1
     rollout: RlRollout = RlRollout({})
+    variables: Mapping[str, Any] | None = None
     nested: ClassVar = {
         "data": RlData,
         "tool-calls": RlToolCalls,
@@ -240,6 +241,7 @@ class ReplaySettings(Typed):
     gpus: int
     model_revision: str | None = None
     server: ReplayServer | None = None
+    variables: Mapping[str, Any] | None = None
     nested: ClassVar = {"data": ReplayData, "server": ReplayServer}
 
 
@@ -307,6 +309,7 @@ class ServingSettings(Typed):
     spec_decoding: ServingSpecDecoding = "none"
     router: ServingRouter | None = None
     kv_p2p_transfer: str | None = None
+    variables: Mapping[str, Any] | None = None
     prefill: ServingPrefill | None = None
     decode: ServingDecode | None = None
     trace_source: str | None = None
@@ -355,6 +358,7 @@ class FixedLengthsSettings(Typed):
     spec_decoding: FixedLengthsSpecDecoding = "none"
     router: FixedLengthsRouter | None = None
     kv_p2p_transfer: str | None = None
+    variables: Mapping[str, Any] | None = None
     conc: int
     nested: ClassVar = {"server": FixedLengthsServer, "router": FixedLengthsRouter}
 
@@ -409,6 +413,8 @@ class RunnerMonitoring(Typed):
 class RunnerSettings(Typed):
     executor: RunnerExecutor
     launcher: str
+    setup: str | None = None
+    python: str | None = None
     arch: RunnerArch = "x86_64"
     gpus_per_node: int = 0
     gpu_memory_gib: float | None = None
@@ -429,6 +435,7 @@ class RunnerSettings(Typed):
     import_partition: str | None = None
     mounts: Sequence[str] = ()
     env: Sequence[str] = ()
+    variables: Mapping[str, Any] = {}
     private_network: bool = True
     monitoring: RunnerMonitoring = RunnerMonitoring({})
     sbatch: Mapping[str, Any] = {}
@@ -550,6 +557,7 @@ RlKey = Literal[
     "rollout.logprob-samples",
     "rollout.cache-salt",
     "rollout.extra-args",
+    "variables",
 ]
 
 ReplayKey = Literal[
@@ -575,6 +583,7 @@ ReplayKey = Literal[
     "server.gpu-memory-utilization",
     "server.enforce-eager",
     "server.extra-args",
+    "variables",
 ]
 
 ServingKey = Literal[
@@ -600,6 +609,7 @@ ServingKey = Literal[
     "router.name",
     "router.version",
     "kv-p2p-transfer",
+    "variables",
     "prefill",
     "prefill.num-worker",
     "prefill.tp",

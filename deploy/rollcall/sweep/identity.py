@@ -118,4 +118,5 @@ def _absent_values(kind: str, multinode: bool) -> Settings:
                 values[key] = schema["default"]
         return values
 
-    return dict(merge(defaults(declared_settings(kind, multinode)), _OLD_BEHAVIOUR.get(kind, {}), row_schema(kind)))
+    former: Settings = _OLD_BEHAVIOUR.get(kind, {}) | {"variables": {}}
+    return dict(merge(defaults(declared_settings(kind, multinode)), former, row_schema(kind)))

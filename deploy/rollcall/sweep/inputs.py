@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollcall.fit.data_files import shards_of
-from rollcall.registry.reference import ImageRef, InvalidImageError, parse_image
+from rollcall.registry.reference import IMAGE_FILES, ImageRef, InvalidImageError, parse_image
 from rollcall.registry.resolved import Resolved
 from rollcall.spec.fingerprints import file_hash, hash_of_json, unread_bytes
 from rollcall.spec.uncopied import uncopied_input
@@ -41,12 +41,18 @@ class Inputs:
         self.read_files = functools.cache(self._read_files)
         self.scorer = functools.cache(lambda names: hash_of_json([names, self.user_code(names).files])[:12])
 
-    def _image(self, text: str) -> tuple[ImageRef | None, str | None]:
+    def _image(self, text: str) -> tuple[ImageRef | Path | None, Input]:
+        if text.endswith(IMAGE_FILES):
+            file = local_path(self._root, text).resolve()
+            if not file.is_file() or (self._quick and unread_bytes(file) > QUICK_BYTES):
+                return file, Input()
+            item = uncopied_input(file)
+            return file, Input(f"sha256:{item['sha256']}", uncopied=(item,))
         try:
             image = parse_image(text)
         except InvalidImageError:  # the image-public rule reports it
-            return None, None
-        return image, self._resolved.digest(image)
+            return None, Input()
+        return image, Input(self._resolved.digest(image))
 
     def _model(self, model: str) -> Input:
         if repo := hub_model(self._root, model):

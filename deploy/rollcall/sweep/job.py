@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollcall.config.entry import Entry, Scenario
@@ -59,7 +60,7 @@ class Job:
     spec: JobSpec
     identity: Identity
     runner: Runner | None  # None where runners.yaml lacks it, which stops a submission
-    image: ImageRef | None  # None where no container is used
+    image: ImageRef | Path | None  # None where no container is used
     time_limit_minutes: int
     after: str | None
     gate: dict[str, Any] | None
@@ -107,7 +108,7 @@ class _Shared(NamedTuple):
     inputs_json: str
     own_code: Input
     scorer: str
-    image: ImageRef | None
+    image: ImageRef | Path | None
     model_revision: str | None
     revisions: dict[Keys, Source]  # to add to each data source on the Hub
     files: tuple[str, ...]
@@ -192,9 +193,9 @@ class _Builder:
 
     def _look_up(self, entry: Entry, scenario: Scenario, settings: Settings) -> _Shared:
         contained = self.project.uses_container(entry)
-        image, digest = self.inputs.image(entry.image) if contained else (None, None)
+        image, content = self.inputs.image(entry.image) if contained else (None, Input())
         named = self._named_inputs(entry, settings) | (
-            {"image": (str(image or entry.image), Input(digest))} if contained else {}
+            {"image": (str(image or entry.image), content)} if contained else {}
         )
         used = {place: each for place, (_, each) in named.items()}
         names = {"key": entry.key, "name": scenario.name, "runner": entry.runner}

@@ -34,6 +34,10 @@ def exit_on_termination() -> None:
             signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGTERM
         ):  # a signal that nohup has ignored stays ignored
             signal.signal(number, _terminate)
+    # Under pyxis the runner is a task of a Slurm step. Each gets SIGTERM as a preemption's grace time begins, and its
+    # supervisor kills the step if it is to stop at once.
+    if os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
+        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGUSR2))
 
 
 def _terminate(number: int, frame: FrameType | None) -> NoReturn:

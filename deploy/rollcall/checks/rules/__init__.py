@@ -19,6 +19,7 @@ CONFIG_RULES = (
     "model-prefix",
     "topology",
     "runner",
+    "sbatch",
     "hub",
     "fit",
     "truncated-sampling",

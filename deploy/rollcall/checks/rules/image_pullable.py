@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from rollcall.checks.context import Context
 from rollcall.config.entry import Entry
 from rollcall.config.problem import BLOCKING, WARNING, Problem, listing
-from rollcall.registry.answer import MISSING
-from rollcall.registry.images import container_images
+from rollcall.registry.answer import MISSING, PRIVATE
+from rollcall.registry.images import allows_private_images, container_images
 from rollcall.registry.lock import Pin
 from rollcall.registry.reference import ImageRef, allowed_registries
 
@@ -17,6 +17,7 @@ SEVERITY = BLOCKING
 WHY = "A job whose image cannot be imported fails only after its wait in the queue."
 
 _LOCK_IT = "Run `rollcall images lock` where there is internet, and commit images/lock.json."
+_LOG_IN = "Check its name, and put your login in ~/.config/enroot/.credentials, or use `apptainer registry login`."
 
 
 def check(context: Context) -> Iterator[Problem]:
@@ -31,13 +32,14 @@ def check(context: Context) -> Iterator[Problem]:
         asked = {
             str(image): dataclasses.replace(image, digest=image.digest or _kept(context, image)) for image in wanted
         }
-        answers = look_up_all(asked.values(), allowed, context.lock)
+        answers = look_up_all(asked.values(), allowed, context.lock, allows_private_images(context.project))
         context.answers.update({name: answers[str(image)] for name, image in asked.items()})
     for image, entries in users.items():
         if image.registry in allowed:
             yield from _judge(context, image, entries)
-        elif context.submitting and str(image) not in context.lock and not _blocked_as_private(context):
-            yield _unknown(context, entries[0], f"{image} is not locked, and the policy allows no look-up.", _LOCK_IT)
+        elif context.submitting and not (image.digest or str(image) in context.lock or _blocked_as_private(context)):
+            fix = f"Add {image.registry} to the policy's `registries`, or end the name with its `@sha256:` digest."
+            yield _unknown(context, entries[0], f"{image} is not locked, and the policy allows no look-up.", fix)
 
 
 def _kept(context: Context, image: ImageRef) -> str | None:
@@ -52,11 +54,15 @@ def _judge(context: Context, image: ImageRef, entries: list[Entry]) -> Iterator[
     if answer and answer.status == MISSING and (kept := _kept(context, image)):
         message = f"{image} was first submitted as {kept[:19]}, which {image.registry} no longer has."
         yield Problem(entries[0].place_of("image"), message, "Pass --update-revisions, to follow the tag.")
+    elif answer and answer.status == PRIVATE and allows_private_images(context.project):
+        yield Problem(entries[0].place_of("image"), f"{image.registry} refuses {image} to you.", _LOG_IN)
     elif answer and answer.refused:
         yield from (Problem(entry.place_of("image"), *answer.explain(image)) for entry in entries)
     elif pin:
         context.resolved.digests[str(image)] = pin.digest
         yield from _architecture(context, image, pin, entries)
+    elif _kept(context, image):  # `images import` or an earlier submission has pinned it, where there was internet
+        return
     elif answer:
         yield _unknown(context, entries[0], *answer.explain(image))
     else:

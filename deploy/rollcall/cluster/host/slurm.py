@@ -18,7 +18,11 @@ TIMEOUT_S = 120
 # A user's default filters and formats would hide jobs from us, and SLURM_CLUSTERS would ask where sbatch did not go.
 _HIDDEN = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS")
 _IDS_PER_CALL = 500
+# A site's wrappers may print other lines around these.
 _LISTED = re.compile(r"^(.*?)\|(\d+|N/A)\|([\d_+]+)\|(\w+)\|([^|\n]*)\|(.*)$", re.MULTILINE)
+_NODE_KIND = re.compile(r"^(\S+?)\|(\d+)\+?\|(\d+)\+?\|([^|\n]*)\|(.*)$", re.MULTILINE)
+_GPUS = re.compile(r"(?:^|,)(gpu(?::[\w.+-]+)?):(\d+)(?=$|[,(\s])")
+_MIG_SLICE = re.compile(r"\dg\.\d+gb")
 _ENDED = frozenset(
     ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT")
 )
@@ -44,11 +48,16 @@ class Queued(NamedTuple):
 class NodeKind(NamedTuple):
     partition: str
     is_default: bool
-    cpus: int
+    cpus: int  # that jobs may take, as with the memory
     memory_mib: int
-    gres: str
-    gpus: int
+    cards: tuple[tuple[str, int], ...]  # each name of a GPU, such as `gpu:h100`, with its count
     max_minutes: int | None
+
+    def gpus(self, gres: str = "gpu") -> int:
+        """Counts the GPUs of this name. A MIG slice counts only for a job that asks for it by its type."""
+        if ":" in gres:
+            return sum(count for name, count in self.cards if name == gres)
+        return sum(count for name, count in self.cards if not _MIG_SLICE.search(name))
 
 
 def ask(*command: str) -> str:
@@ -118,22 +127,29 @@ def settings() -> dict[str, str]:
 
 
 def node_kinds() -> list[NodeKind]:
-    kinds = []
-    for line in ask("sinfo", "--noheader", "--all", "--exact", "--format=%P|%c|%m|%l|%G").splitlines():
-        partition, cpus, memory, limit, gres = line.split("|", 4)
-        gpu_types = re.findall(r"(?:^|,)(gpu(?::[\w.-]*[A-Za-z][\w.-]*)?):(\d+)", gres)
+    kinds, kept_back = [], _kept_back()
+    listing = ask("sinfo", "--noheader", "--all", "--exact", "--format=%P|%c|%m|%l|%G")
+    for partition, cpus, mib, limit, gres in _NODE_KIND.findall(listing):
+        name = partition.rstrip("*")
+        kept_cpus, kept_mib = kept_back.get((name, int(cpus), int(mib)), (0, 0))
+        cards = tuple((kind, int(count)) for kind, count in _GPUS.findall(gres))
         kinds.append(
-            NodeKind(
-                partition.rstrip("*"),
-                partition.endswith("*"),
-                int(cpus.rstrip("+")),
-                int(memory.rstrip("+")),
-                gpu_types[0][0] if len(gpu_types) == 1 else "gpu",
-                sum(int(count) for _, count in gpu_types),
-                _minutes(limit),
-            )
+            NodeKind(name, name != partition, int(cpus) - kept_cpus, int(mib) - kept_mib, cards, _minutes(limit))
         )
     return kinds
+
+
+def _kept_back() -> dict[tuple[str, int, int], tuple[int, int]]:
+    """Returns the CPUs and MiB that CoreSpecCount and MemSpecLimit keep from jobs, which sinfo's figures include."""
+    found: dict[tuple[str, int, int], tuple[int, int]] = {}
+    for line in ask("scontrol", "--all", "--oneliner", "show", "node").splitlines():
+        node = dict(re.findall(r"\b(CPUTot|CPUEfctv|RealMemory|MemSpecLimit)=(\d+)", line))
+        if (partitions := re.search(r"\bPartitions=(\S+)", line)) and {"CPUTot", "RealMemory"} <= node.keys():
+            cpus, mib = int(node["CPUTot"]), int(node["RealMemory"])
+            kept = cpus - int(node.get("CPUEfctv", cpus)), int(node.get("MemSpecLimit", 0))
+            for name in partitions[1].split(","):
+                found[name, cpus, mib] = max(kept, found.get((name, cpus, mib), kept))
+    return found
 
 
 def in_partition(kinds: list[NodeKind], partition: str | None) -> list[NodeKind]:
@@ -164,7 +180,6 @@ def own_address() -> str:
 
 
 def own_state() -> str | None:
-    try:
-        return ask("squeue", "--noheader", "--states=all", f"--jobs={own_id()}", "--format=%T").strip()
-    except SlurmError:
-        return None
+    """Returns this job's state, or None if Slurm does not list it."""
+    listing = ask("squeue", "--noheader", "--states=all", f"--jobs={own_id()}", "--format=%T")
+    return next(reversed(re.findall(r"^[A-Z_]+$", listing, re.MULTILINE)), None)

@@ -56,7 +56,7 @@ def cached(project: Project, planned: list[Job]) -> list[Cached]:
     used = {path for container in needed for path in (container.squash_file, container.overlay)}
     found = []
     for cache in cache_folders(project):
-        images = [("image", path, path.stem) for path in sorted((cache / "images").glob("[!.]*.sqsh"))]
+        images = [("image", path, path.stem) for path in sorted((cache / "images").glob("[!.]*.s[qi]*"))]
         overlays = [cache / "overlays" / name for name in sorted(names_in(cache / "overlays"))]
         for kind, path, name in [*images, *(("overlay", path, path.name.rpartition("-")[0]) for path in overlays)]:
             image = (read_record(cache / "images" / f"{name}.json") or {}).get("image", name)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from rollcall.cluster.host.children import Command
+from rollcall.cluster.images.environment import variables_of
+from rollcall.cluster.images.machine import amd_devices, compile_caches, device_variables
+from rollcall.cluster.images.passing import host_environment, named_files, passed_variables, pip_settings
 from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.model_files import model_folder
 from rollcall.cluster.state.snapshot import SnapshotFolder
@@ -23,9 +26,6 @@ from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.spec.claims import CLAIM_VARIABLE
 from rollcall.spec.masking import NAMED_VARIABLE
 
-_PASSED = re.compile(
-    r"(HF|NCCL|VLLM|TORCH|PYTORCH|GLOO|PIP)_\w+|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS|(?i:(https?|no|all)_proxy)"
-)
 # Code tells a library from the user's own by this name. Without it dill, and so `datasets`, fails on pyarrow's tables.
 _PACKAGES = "site-packages"
 # Runs in the container: keeps the image's own PYTHONPATH, which only a shell in there can see.
@@ -48,7 +48,7 @@ def cache_folder(store: Store, project: Path, runner: Runner) -> Path:
 
 @dataclass(frozen=True)
 class Container:
-    reference: str  # REGISTRY#REPOSITORY:sha256:HEX
+    reference: str  # REGISTRY#REPOSITORY:sha256:HEX, or /PATH:sha256:HEX for the user's own file
     runner: Runner
     launcher: Path
     overlay_lock: Path
@@ -60,8 +60,14 @@ class Container:
         return f"sha256-{self.reference.rpartition(':')[2]}-{self.runner.arch}"
 
     @property
+    def is_file(self) -> bool:
+        return self.reference.startswith("/")
+
+    @property
     def squash_file(self) -> Path:
-        return self.cache / "images" / f"{self.name}.sqsh"
+        if self.is_file:
+            return Path(self.reference.rpartition(":sha256:")[0])
+        return self.cache / "images" / f"{self.name}{'.sif' if self.runner.launcher == 'apptainer' else '.sqsh'}"
 
     @property
     def overlay(self) -> Path:
@@ -70,7 +76,7 @@ class Container:
 
     @property
     def home(self) -> Path:
-        """Returns the container's home folder, where Triton and vLLM cache what they compile."""
+        """Returns the container's home folder, where libraries keep their caches."""
         return self.cache / "homes" / self.name
 
     @property
@@ -78,49 +84,60 @@ class Container:
         return self.squash_file.exists() and self.overlay.exists()
 
     def import_command(self, output: Path) -> Command:
-        return Command(["bash", str(self.launcher), "import"], self._environment() | {"SQUASH_FILE": str(output)})
+        environment = {**os.environ, **self._contract(), "SQUASH_FILE": str(output)}
+        return Command(["bash", str(self.launcher), "import"], environment)
 
     def overlay_command(self, output: Path) -> Command:
         install = ["python3", "-m", "pip", "install", "--no-deps", "--require-hashes", "--no-cache-dir"]
         install += ["--disable-pip-version-check", "--target", str(output / _PACKAGES), "-r", str(self.overlay_lock)]
-        mounts = [_same_path(output, "rw"), _same_path(self.overlay_lock, "ro")]
-        return self._start(["env", f"HOME={self.home}", *install], mounts, gpus=False)
+        index = {name: os.environ.get(name, value) for name, value in pip_settings().items()}
+        links = map(Path, index.get("PIP_FIND_LINKS", os.environ.get("PIP_FIND_LINKS", "")).split())
+        mounts = [
+            _same_path(path, "ro") for path in (self.overlay_lock, *links) if path.is_absolute() and path.exists()
+        ]
+        command = ["env", f"HOME={self.home}", *_assignments(variables_of(self.runner)), *install]
+        return self._start(command, [*mounts, _same_path(output, "rw")], gpus=False, passed=index)
 
     def runner_command(
         self, spec: JobSpec, run: Path, code: Path, read_only: Iterable[Path], arguments: Sequence[str]
     ) -> Command:
-        hub_folders = {"HF_HOME": hf_home()}
-        hub_folders |= {name: Path(value) for name in _HUB_CACHES if (value := os.environ.get(name))}
-        for folder in hub_folders.values():
+        own = variables_of(self.runner, spec)
+        folders = {"HF_HOME": hf_home()}
+        folders |= compile_caches(self.name) if self.runner.executor == "slurm" else {}
+        for name in _CACHES:
+            if value := os.environ.get(name):
+                folders[name] = Path(os.path.expandvars(value)).expanduser().absolute()
+        for folder in folders.values():
             folder.mkdir(parents=True, exist_ok=True)
-        mounts = [_same_path(path, "ro") for path in (*read_only, self.overlay, *model_paths(spec))]
-        mounts += [_same_path(path, "rw") for path in (run, *hub_folders.values())]
+        # The runner sees to it that an image file is still the one that was submitted.
+        read_only = [*read_only, self.overlay, *model_paths(spec), *([self.squash_file] if self.is_file else [])]
+        mounts = [_same_path(path, "ro") for path in read_only]
+        mounts += [_same_path(path, "rw") for path in (run, *folders.values())]
         if spec.telemetry.listen not in (None, "none"):
             RunFolder(run).targets.mkdir(exist_ok=True)
             mounts.append(_same_path(RunFolder(run).targets, "rw"))
-        variables = hub_folders | {"HOME": self.home, **RUNNER_VARIABLES}
+        variables = own | folders | {"HOME": self.home, **RUNNER_VARIABLES}
         variables |= {name: os.environ.get(name, "") for name in _OF_ATTEMPT}
         command = ["sh", "-c", _ENTER, "sh", spec.project_dir, f"{code}:{self.overlay / _PACKAGES}"]
-        command += [f"{name}={value}" for name, value in variables.items()]
-        return self._start([*command, "python3", *arguments], mounts, gpus=spec.gpus > 0)
+        return self._start([*command, *_assignments(variables), "python3", *arguments], mounts, spec.gpus > 0, {})
 
-    def _start(self, command: Sequence[str], mounts: list[Mount], gpus: bool) -> Command:
+    def _start(self, command: Sequence[str], mounts: list[Mount], gpus: bool, passed: dict[str, str]) -> Command:
+        """`passed` are further variables that go in by name, since their values may be secrets."""
         self.home.mkdir(parents=True, exist_ok=True)
-        mounts = [*mounts, _same_path(self.home, "rw"), *map(_configured_mount, self.runner.mounts)]
-        by_target = {mount.target: mount for mount in mounts}
-        environment = self._environment() | {
-            "NVIDIA_VISIBLE_DEVICES": "all" if gpus else "void",  # CUDA_VISIBLE_DEVICES picks the job's own
-            "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
-        }
-        names = [*passed_variables(self.runner), "NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES"]
+        environment = host_environment(self.runner) | self._contract()
+        files = named_files(environment | passed)
+        passed = passed | device_variables(gpus) | {name: str(path) for name, path in files.items()}
+        mounts = [*(_same_path(path, "ro") for path in files.values()), *mounts, _same_path(self.home, "rw")]
+        mounts += [_same_path(path, "rw") for path in amd_devices() if gpus]
+        by_target = {mount.target: mount for mount in (*mounts, *map(_configured_mount, self.runner.mounts))}
+        environment |= passed
         environment["CONTAINER_RC"] = str(Path(__file__).with_name("no_entrypoint.sh"))
-        environment["CONTAINER_ENV"] = " ".join(dict.fromkeys(names))
+        environment["CONTAINER_ENV"] = " ".join(dict.fromkeys([*passed_variables(self.runner), *passed]))
         environment["CONTAINER_MOUNTS"] = "\n".join(":".join(by_target[target]) for target in sorted(by_target))
         return Command(["bash", str(self.launcher), "start", *command], environment)
 
-    def _environment(self) -> dict[str, str]:
+    def _contract(self) -> dict[str, str]:
         return {
-            **os.environ,
             NAMED_VARIABLE: " ".join(self.runner.env),
             "IMAGE": self.reference,
             "IMAGE_ARCH": self.runner.arch,
@@ -129,17 +146,9 @@ class Container:
 
 
 _OF_ATTEMPT = (NAMED_VARIABLE, CLAIM_VARIABLE, SHARED_NETWORK_VARIABLE)
-_HUB_CACHES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE")
+_CACHES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_XET_CACHE", "TRITON_CACHE_DIR", "VLLM_CACHE_ROOT")
 # The safe path keeps a project's own files, such as a random.py, from hiding the libraries.
 RUNNER_VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1"}
-
-
-def passed_variables(runner: Runner) -> list[str]:
-    names = [name for name in sorted(os.environ) if name in runner.env or _PASSED.fullmatch(name)]
-    for name in names:
-        if "\n" in os.environ[name]:
-            raise UserError(f"The variable {name} spans lines, which a container cannot be given. Unset or encode it.")
-    return names
 
 
 def model_paths(spec: JobSpec) -> set[Path]:
@@ -151,8 +160,12 @@ def model_paths(spec: JobSpec) -> set[Path]:
 def check_mountable(path: Path) -> None:
     if match := re.search(r"[\s:,\\]", str(path)):
         raise UserError(
-            f"{str(path)!r} holds {match[0]!r}, and enroot and pyxis cannot mount such a path. Rename the folder."
+            f"{str(path)!r} holds {match[0]!r}, and a container cannot mount such a path. Rename the folder."
         )
+
+
+def _assignments(variables: Mapping[str, object]) -> list[str]:
+    return [f"{name}={value}" for name, value in variables.items()]
 
 
 def _same_path(path: Path, mode: str) -> Mount:
@@ -165,8 +178,10 @@ def _configured_mount(text: str) -> Mount:
     return Mount(source, *(rest or [source]))
 
 
-def enroot_reference(image: ImageRef, digest: str | None) -> str:
+def enroot_reference(image: ImageRef | Path, digest: str | None) -> str:
     """Writes an image in the one form that every enroot since 3.0.1 reads. Only a dry run lacks the digest."""
+    if isinstance(image, Path):
+        return f"{image}:{digest}"
     return f"{image.registry}#{image.repository}:{digest or image.tag}"
 
 

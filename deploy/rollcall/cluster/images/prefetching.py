@@ -10,22 +10,31 @@ import json
 import os
 import sys
 import tempfile
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from rollcall.cluster.host.children import Command
 from rollcall.cluster.images.cache import containers_of
 from rollcall.cluster.images.container import RUNNER_VARIABLES
+from rollcall.cluster.images.environment import site_environment, variables_of
 from rollcall.cluster.images.preparation import Worker
+from rollcall.cluster.state.kit import setup_script
 from rollcall.cluster.state.snapshot import Snapshot
 from rollcall.cluster.state.store import Store
+from rollcall.config.runner import Runner
+from rollcall.spec import JobSpec
 from rollcall.spec.lookup import data_sources
 from rollcall.sweep.job import Job
+
+
+def as_on_a_node(project: Path, runner: Runner, spec: JobSpec | None = None) -> AbstractContextManager[None]:
+    return site_environment(setup_script(project, runner), variables_of(runner, spec), project)
 
 
 def with_distinct_inputs(jobs: list[Job]) -> list[Job]:
     def inputs(job: Job) -> str:
         spec, data = job.spec, data_sources(job.spec.settings).values()
-        return json.dumps([spec.model, spec.model_revision, spec.image, *data])
+        return json.dumps([spec.model, spec.model_revision, spec.image, spec.runner, *data])
 
     return list({inputs(job): job for job in jobs if not job.spec.setting("script")}.values())
 
@@ -37,7 +46,7 @@ def prefetch(project: Path, job: Job, worker: Worker) -> str | None:
     with tempfile.TemporaryDirectory(dir=store.cache, prefix=".prefetch-") as scratch:
         spec, file = dataclasses.replace(job.spec, gpus=0), Path(scratch, "spec.json")
         spec.write(file)
-        arguments = ["-m", "rollcall_runner.prefetch", str(file)]
+        arguments = ["-m", "rollcall_runner.prefetch", str(file), "--online"]
         command = Command([sys.executable, *arguments], {**os.environ, **RUNNER_VARIABLES})
         for container in containers_of(project, [job]):
             if not container.is_ready:

@@ -15,7 +15,10 @@ from rollcall.cluster.host.records import replace_record
 from rollcall.cluster.images.container import Container
 from rollcall.cluster.state.failures import Failure, FailureKind, failure
 
-_CONTAINER_ERROR = re.compile(r"^\[ERROR\]|^enroot-\w+: |pyxis: |^srun: unrecognized|: not found$", re.MULTILINE)
+_CONTAINER_ERROR = re.compile(
+    r"^\[ERROR\]|^enroot-\w+: |pyxis: |^srun: unrecognized|^FATAL: |: not found$", re.MULTILINE
+)
+_IMPORT_TRIES = 4
 
 
 class Worker(Protocol):
@@ -50,7 +53,17 @@ def prepare(container: Container, worker: Worker, with_overlay: bool = True) -> 
             raise BuildFailed(output[-4000:])
 
     def import_image(partial: Path) -> None:
-        run(container.import_command(partial))
+        if container.is_file:
+            raise BuildFailed(f"{container.squash_file} is not on this machine.")
+        # enroot never renews its token, which a slow pull outlasts. It keeps the layers that it has got.
+        for tries_left in reversed(range(_IMPORT_TRIES)):
+            try:
+                run(container.import_command(partial))
+                break
+            except BuildFailed as error:
+                if not (tries_left and re.search(r"\b401\b", str(error))):
+                    raise
+                partial.unlink(missing_ok=True)
         if not partial.exists():
             raise BuildFailed("The launcher's `import` succeeded, but wrote nothing to $SQUASH_FILE.")
         replace_record(container.squash_file.with_suffix(".json"), {"image": container.reference})

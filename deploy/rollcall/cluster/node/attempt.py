@@ -15,7 +15,7 @@ from rollcall.cluster.host.records import Damaged, Record, replace_record
 from rollcall.cluster.host.tails import last_metrics
 from rollcall.cluster.node.launching import enter, explain_exit, runner_command
 from rollcall.cluster.node.stalls import StallWatch, explain_stall
-from rollcall.cluster.node.supervisor import OutOfTime, Stopped, Supervisor
+from rollcall.cluster.node.supervisor import OutOfTime, Stopped, Supervisor, insist
 from rollcall.cluster.node.takeover import Takeover, is_entitled
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.failures import Failure, FailureKind, classify, failure
@@ -239,9 +239,9 @@ class Attempt:
         return None
 
     def _queue_again(self) -> None:
-        if not self._slurm_id:
+        if not (slurm_id := self._slurm_id):
             sys.exit(_LOCAL_REQUEUE_STATUS)
-        slurm.ask("scontrol", "requeue", self._slurm_id)
+        insist(lambda: slurm.ask("scontrol", "requeue", slurm_id))
 
     def _cancellation(self) -> bool | None:
         self._require_claim()

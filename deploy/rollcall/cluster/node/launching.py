@@ -10,6 +10,8 @@ from pathlib import Path
 from rollcall.cluster.host import slurm
 from rollcall.cluster.host.children import Command
 from rollcall.cluster.images.container import RUNNER_VARIABLES, container_of
+from rollcall.cluster.images.environment import site_environment, variables_of
+from rollcall.cluster.images.machine import amd_devices, compile_caches
 from rollcall.cluster.images.preparation import Worker, prepare
 from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.failures import Failure, FailureKind, classify
@@ -27,19 +29,31 @@ def enter(batch: Batch) -> None:
     os.environ[NAMED_VARIABLE] = " ".join(batch.runner.env)
     os.environ[SHARED_NETWORK_VARIABLE] = "" if batch.runner.private_network else "1"
     os.environ.pop(CLAIM_VARIABLE, None)  # of a job that submitted this one
+    if "ROCR_VISIBLE_DEVICES" in os.environ and batch.runner.executor == "slurm" and amd_devices():
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Slurm may set both, and HIP would apply one after the other
 
 
 def runner_command(
     store: Store, batch: Batch, spec: JobSpec, meeting: Meeting, node: int, worker: Worker
 ) -> Command | Failure:
     """Returns the command that starts the runner. `worker` first prepares the image, unless it is ready."""
+    setup = SnapshotFolder(Path(batch.snapshot)).setup(batch.runner)
+    with site_environment(setup, variables_of(batch.runner, spec), Path(spec.project_dir)):
+        return _command(store, batch, spec, meeting, node, worker)
+
+
+def _command(
+    store: Store, batch: Batch, spec: JobSpec, meeting: Meeting, node: int, worker: Worker
+) -> Command | Failure:
     run, snapshot = store.run(spec.id).root, SnapshotFolder(Path(batch.snapshot))
     arguments = ["-m", "rollcall_runner", str(run), f"--meeting={meeting.name}"]
     if spec.nodes > 1:
         arguments += [f"--node={node}", f"--address={slurm.own_address()}"]
     if not batch.runner.uses_container:
         python_path = os.pathsep.join(filter(None, [str(snapshot.code), os.environ.get("PYTHONPATH")]))
-        return Command([sys.executable, *arguments], {**os.environ, **RUNNER_VARIABLES, "PYTHONPATH": python_path})
+        caches = compile_caches("host") if batch.runner.executor == "slurm" else {}
+        environment = {name: str(folder) for name, folder in caches.items()} | os.environ
+        return Command([sys.executable, *arguments], {**environment, **RUNNER_VARIABLES, "PYTHONPATH": python_path})
     container = container_of(store, batch, spec.image)
     if problem := prepare(container, worker):
         return problem

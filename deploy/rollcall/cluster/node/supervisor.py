@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
+from typing import TypeVar
 
 from rollcall.cluster.host import slurm
 from rollcall.cluster.host.children import Command, run_to_the_end
@@ -22,6 +23,8 @@ from rollcall.spec import JobSpec, RunFolder
 _ESTIMATE_EVERY_S = 10
 _CANCEL_CHECK_EVERY_S = 2  # in Slurm, where a thousand jobs may ask one file server
 _ASK_AGAIN_S = 5  # a container that is still starting ignores the request
+_PAUSES_S = (1, 2)  # before Slurm is asked again; little time is left
+T = TypeVar("T")
 
 
 class Stopped(Exception):
@@ -30,6 +33,15 @@ class Stopped(Exception):
 
 class OutOfTime(Exception):
     """The job must give up its allocation now, saved or not."""
+
+
+def insist(command: Callable[[], T]) -> T:
+    """Repeats a Slurm command that fails, since a job's future hangs on it."""
+    for pause_s in _PAUSES_S:
+        with suppress(slurm.SlurmError):
+            return command()
+        time.sleep(pause_s)
+    return command()
 
 
 class Supervisor:
@@ -45,7 +57,7 @@ class Supervisor:
         self.watchdog: Callable[[], None] | None = None  # called twice a second; it ends the work by raising
         self._spec, self._folder, self._log, self._minutes = spec, folder, log, minutes
         self._cancellation = cancellation
-        self._terminated = self._is_saving = False
+        self._terminated = self._was_terminated = self._is_saving = False
         self._end = math.inf
         self._warning_s = self._slowest_step_s = self._next_estimate = self._next_request = self._next_cancel_check = (
             0.0
@@ -93,7 +105,10 @@ class Supervisor:
         """Returns whether the job may be requeued. Requeueing one that is being cancelled would revive it."""
         if self._cancellation() is not None:
             return False
-        return self._minutes is None or slurm.own_state() == "RUNNING"
+        try:
+            return self._minutes is None or insist(slurm.own_state) == "RUNNING"
+        except slurm.SlurmError:
+            return not self._was_terminated  # scancel would have sent SIGTERM
 
     def _run_watchdog(self) -> None:
         if self.watchdog:
@@ -103,7 +118,7 @@ class Supervisor:
         if number == signal.SIGUSR2:
             self.warned = True
         else:
-            self._terminated = True
+            self._terminated = self._was_terminated = True
 
     def _check(self, can_save: bool, has_stepped: Callable[[], bool] = lambda: False) -> None:
         if self._terminated:

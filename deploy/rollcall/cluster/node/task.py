@@ -9,10 +9,12 @@ from pathlib import Path
 
 from rollcall.cluster.host import slurm
 from rollcall.cluster.images.container import container_of
+from rollcall.cluster.images.environment import site_environment, variables_of
 from rollcall.cluster.images.preparation import LogWorker, prepare
 from rollcall.cluster.node.attempt import Attempt
 from rollcall.cluster.node.follower import Follower
 from rollcall.cluster.state.batch_folder import BatchFolder
+from rollcall.cluster.state.snapshot import SnapshotFolder
 
 
 def run_slurm_job(batch_path: str) -> None:
@@ -33,6 +35,8 @@ def run_import_job(batch_path: str) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # submitit would ignore a cancellation
     folder = BatchFolder(Path(batch_path))
     batch = folder.read()
-    for image in batch.images:
-        if problem := prepare(container_of(folder.store, batch, image), LogWorker(folder.path / "import" / "0.log")):
-            sys.exit(problem.message)
+    snapshot, worker = SnapshotFolder(Path(batch.snapshot)), LogWorker(folder.path / "import" / "0.log")
+    with site_environment(snapshot.setup(batch.runner), variables_of(batch.runner), snapshot.project):
+        for image in batch.images:
+            if problem := prepare(container_of(folder.store, batch, image), worker):
+                sys.exit(problem.message)

@@ -33,7 +33,17 @@ def kit_file(project: Path, name: str) -> Path:
 def launcher_script(project: Path, runner: Runner) -> Path:
     if not runner.launcher.endswith(".sh"):
         return kit_file(project, f"runners/launch_{runner.launcher}.sh")
-    script = project / Path(runner.launcher).expanduser()
+    return _own_script(project, runner, "launcher", runner.launcher)
+
+
+def setup_script(project: Path, runner: Runner) -> Path | None:
+    return _own_script(project, runner, "setup", runner.setup) if runner.setup else None
+
+
+def _own_script(project: Path, runner: Runner, key: str, name: str) -> Path:
+    script = project / Path(name).expanduser()
     if not script.is_file():
-        raise UserError(f"runner {runner.name}: its launcher {script} does not exist. Correct `launcher`.")
+        raise UserError(f"runner {runner.name}: its {key} {script} does not exist. Correct `{key}`.")
+    if b"\r\n" in script.read_bytes():
+        raise UserError(f"{script} has Windows line ends, which bash takes for parts of words. Save it with LF.")
     return script

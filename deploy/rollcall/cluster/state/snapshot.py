@@ -32,7 +32,13 @@ class SnapshotFolder:
         self.overlay_lock = root / "overlay-requirements.txt"
 
     def launcher(self, runner: Runner) -> Path:
-        return self.root / "launchers" / f"{_sha256_of_text(runner.launcher)[:8]}-{Path(runner.launcher).name}"
+        return self._script(runner.launcher)
+
+    def setup(self, runner: Runner) -> Path | None:
+        return self._script(runner.setup) if runner.setup else None
+
+    def _script(self, name: str) -> Path:
+        return self.root / "launchers" / f"{_sha256_of_text(name)[:8]}-{Path(name).name}"
 
 
 class Snapshot:
@@ -59,6 +65,8 @@ class Snapshot:
             if file.is_file() and "__pycache__" not in file.parts and not file.name.startswith(".")
         }
         for runner in runners:
+            if (copy := layout.setup(runner)) and (script := kit.setup_script(project, runner)):
+                self._sources[copy] = script
             if runner.uses_container:
                 self._sources[layout.launcher(runner)] = kit.launcher_script(project, runner)
                 self._sources[layout.overlay_lock] = kit.kit_file(project, kit.OVERLAY_LOCK)

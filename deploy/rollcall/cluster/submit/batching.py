@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import json
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -19,8 +20,8 @@ from rollcall.cluster.images.container import (
     check_mountable,
     enroot_reference,
     model_paths,
-    passed_variables,
 )
+from rollcall.cluster.images.passing import passed_variables
 from rollcall.cluster.state import kit
 from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.ledger import JobInfo
@@ -110,6 +111,7 @@ def batches_of(store: Store, project: Path, jobs: list[Job], site: Site, gates: 
             f"The runs folder {str(store.root)!r} holds {match[0]!r}, which Slurm, submitit or PYTHONPATH would "
             "misread. Set ROLLCALL_RUNS to a folder without it."
         )
+    check_images(jobs)
     groups: dict[tuple[Runner, int, int, int, object], list[Job]] = {}
     for job in _with_readers(store, project, jobs):
         assert job.runner, "the checks stop a job without a runner"
@@ -122,6 +124,21 @@ def batches_of(store: Store, project: Path, jobs: list[Job], site: Site, gates: 
         for size, group in groups.items()
     ]
     return batches, snapshot
+
+
+def check_images(jobs: list[Job]) -> None:
+    """Refuses the images that a relaxed policy lets through, but that no node could start."""
+    for job in {(job.spec.image, job.runner): job for job in jobs if job.spec.image}.values():
+        place, launcher = f"{job.spec.origin}: the image {job.spec.image}", job.runner and job.runner.launcher
+        if job.image is None:
+            raise UserError(f"{place} is neither a registry's image nor a .sqsh or .sif file. Correct it.")
+        if isinstance(job.image, Path):
+            if not job.spec.image_digest:
+                raise UserError(f"{place} does not exist: there is no file {job.image}. Correct it.")
+            wanted = {"enroot": ".sqsh", "pyxis": ".sqsh", "apptainer": ".sif"}.get(str(launcher))
+            if wanted and (wanted == ".sif") != (job.image.suffix == ".sif"):
+                raise UserError(f"{place} is not for {launcher}, which starts {wanted} files. Use another launcher.")
+            check_mountable(job.image)
 
 
 def _inputs(project: Path, jobs: list[Job]) -> set[Path]:
@@ -169,6 +186,8 @@ def _batch(store: Store, project: Path, runner: Runner, group: list[Job], snapsh
     spec, minutes = group[0].spec, group[0].time_limit_minutes
     if runner.executor == "local":
         _check_local(runner, spec)
+    elif site.is_asked:
+        _check_python(runner)
     if runner.uses_container:
         _check_container(store, project, runner, [job.spec for job in group])
     host_bytes = max(job.fit.host_bytes if job.fit else 0 for job in group)
@@ -197,6 +216,17 @@ def _check_local(runner: Runner, spec: JobSpec) -> None:
         raise UserError(
             f"{place}: the job needs {spec.gpus} GPUs, but {limit} gives the local runner {runner.name} {devices}. "
             "Lower `gpus`, or use another runner."
+        )
+
+
+def _check_python(runner: Runner) -> None:
+    if runner.python and not os.path.lexists(runner.python):
+        raise UserError(f"runner {runner.name}: its `python`, {runner.python}, does not exist. Correct it.")
+    is_stated = runner.uses_container or runner.arch != Runner.arch
+    if is_stated and runner.arch != platform.machine() and not runner.python:
+        raise UserError(
+            f"runner {runner.name}: its nodes are {runner.arch}, where this machine's Python cannot run. Install "
+            "Rollcall on one of them, in a folder that all see, and give that environment's Python as `python`."
         )
 
 

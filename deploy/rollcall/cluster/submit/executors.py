@@ -61,7 +61,7 @@ def queue_jobs(folder: BatchFolder, batch: Batch, importer: str | None, judge: s
         options["dependency"] = ",".join(filter(None, conditions))
     if judge:  # by default, Slurm keeps a job whose dependency has failed pending for ever
         options["kill-on-invalid-dep"] = "yes"
-    return queue_call(folder, folder.path, options, run_slurm_job)
+    return queue_call(folder, folder.path, options, run_slurm_job, batch.runner.python)
 
 
 def queue_helper(
@@ -69,7 +69,7 @@ def queue_helper(
 ) -> str:
     """Queues a job that needs no GPU. If sbatch refuses it, it tries once more in the form that other sites need."""
     try:
-        return queue_call(batch_folder, folder, options, function)
+        return queue_call(batch_folder, folder, options, function, batch.runner.python)
     except slurm.SlurmError:
         if batch.runner.import_partition:  # a QOS may be for the GPUs' partition alone
             other = {name: value for name, value in options.items() if name != "qos"}
@@ -77,7 +77,7 @@ def queue_helper(
             other = options | gpu_options(batch.runner, min(batch.gpus, 1))
         if other == options:
             raise
-        return queue_call(batch_folder, folder, other, function)
+        return queue_call(batch_folder, folder, other, function, batch.runner.python)
 
 
 def trial(options: dict[str, Any]) -> str | None:
@@ -91,7 +91,9 @@ def trial(options: dict[str, Any]) -> str | None:
     return None
 
 
-def queue_call(batch: BatchFolder, folder: Path, options: dict[str, Any], function: Callable[[str], None]) -> str:
+def queue_call(
+    batch: BatchFolder, folder: Path, options: dict[str, Any], function: Callable[[str], None], python: str | None
+) -> str:
     """Has Slurm call `function` with the batch's path. Its script and logs go to `folder`."""
     import submitit
     from submitit.core.utils import FailedJobError, FailedSubmissionError
@@ -103,7 +105,7 @@ def queue_call(batch: BatchFolder, folder: Path, options: dict[str, Any], functi
     # submitit prints sbatch's refusal as well as raising it.
     with _submitting_environment(options), contextlib.redirect_stderr(io.StringIO()):
         try:
-            return _executor(batch, folder, options).submit(function, str(batch.path)).job_id
+            return _executor(batch, folder, options, python).submit(function, str(batch.path)).job_id
         except (FailedJobError, FailedSubmissionError) as error:
             if getattr(error.__cause__, "returncode", None) in _TIMED_OUT:
                 raise slurm.no_answer("sbatch") from error
@@ -111,7 +113,7 @@ def queue_call(batch: BatchFolder, folder: Path, options: dict[str, Any], functi
 
 
 def sbatch_script(folder: BatchFolder, batch: Batch) -> str:
-    executor = _executor(folder, folder.path, _job_options(folder, batch))
+    executor = _executor(folder, folder.path, _job_options(folder, batch), batch.runner.python)
     return executor._make_submission_file_text(executor._submitit_command_str, "")
 
 
@@ -126,7 +128,7 @@ def _job_options(folder: BatchFolder, batch: Batch) -> dict[str, Any]:
     return options
 
 
-def _executor(batch: BatchFolder, folder: Path, options: dict[str, Any]) -> submitit.SlurmExecutor:
+def _executor(batch: BatchFolder, folder: Path, options: dict[str, Any], python: str | None) -> submitit.SlurmExecutor:
     import submitit
 
     class Executor(submitit.SlurmExecutor):
@@ -153,7 +155,7 @@ def _executor(batch: BatchFolder, folder: Path, options: dict[str, Any]) -> subm
     if options.get("nodes", 1) > 1:  # a supervisor that dies must not leave the other nodes waiting
         srun_options.append("--kill-on-bad-exit=1")
     options = options | {"output": log, "chdir": str(folder), "export": "ALL", "ntasks-per-node": 1}
-    executor = Executor(folder)
+    executor = Executor(folder, python=shlex.quote(python or sys.executable))
     executor.update_parameters(
         signal_delay_s=base_warning_s(options["time"]),
         wckey=None,

@@ -15,7 +15,7 @@ from rollcall.spec import JobSpec, UserError
 
 # Asked for where neither the runner nor Slurm describes a node, as in a dry run on a laptop.
 _CPUS_PER_GPU, _MIB_PER_GPU = 8, 64 * 1024
-_USABLE_PERCENT = 95  # sinfo's figure includes what MemSpecLimit keeps from jobs
+_USABLE_PERCENT = 95  # a site may keep some memory back in ways that Slurm does not show
 _LEAST_REAL_MIB = 256  # a node whose memory was never configured reports 1 MiB
 _JUDGE_MINUTES = 10
 _PLACEMENT = ("constraint", "nodelist", "prefer", "reservation")
@@ -23,11 +23,6 @@ _PLACEMENT = ("constraint", "nodelist", "prefer", "reservation")
 _OF_THE_WORK = re.compile(
     r"gres|gpu|mem|cpus|mincpus|cores|sockets|threads|ntasks|tres|tmp|exclusive|switches|segment|licenses|time-min"
     r"|begin|dependency|hold|mail"
-)
-_RESERVED = (
-    *("array", "chdir", "clusters", "error", "export", "export-file", "job-name", "no-requeue", "nodes", "ntasks"),
-    *("ntasks-per-node", "open-mode", "output", "parsable", "quiet", "requeue", "signal", "test-only", "time"),
-    *("wait", "wrap"),
 )
 _ALTERNATIVES = {
     "mem": ("mem-per-cpu", "mem-per-gpu"),
@@ -43,7 +38,8 @@ def sbatch_options(runner: Runner, spec: JobSpec, minutes: int, site: Site, host
     nodes = site.nodes(runner, runner.partition)
     _check_time(runner, spec, minutes, nodes)
     gpus = spec.gpus // spec.nodes
-    cpus, memory_mib = _share_of_node(runner, gpus, [kind for kind in nodes if kind.gpus >= gpus] or nodes)
+    nodes = [kind for kind in nodes if kind.gpus(runner.gres) >= gpus] or nodes
+    cpus, memory_mib = _share_of_node(runner, gpus, nodes)
     memory_mib = _raised_to_estimate(runner, spec, memory_mib, math.ceil(host_bytes / 2**20), nodes)
     options: dict[str, Any] = {
         "partition": runner.partition,
@@ -135,12 +131,6 @@ def _check_time(runner: Runner, spec: JobSpec, minutes: int, nodes: list[slurm.N
 
 
 def _extra_options(runner: Runner) -> dict[str, Any]:
-    for name, value in runner.sbatch.items():
-        if name in _RESERVED:
-            raise UserError(f"runner {runner.name}: Rollcall sets sbatch's --{name} itself. Remove it from `sbatch`.")
-        if re.search(r"[\x00-\x1f\x7f\\]", f"{name}{value}"):
-            raise UserError(
-                f"runner {runner.name}: `sbatch: {{{name}: {value!r}}}` holds a line break, a control character or a "
-                "backslash, which an #SBATCH line cannot. Remove it."
-            )
+    for _, cause in runner.sbatch_faults():  # the rule has reported it, unless the policy turns that off
+        raise UserError(f"runner {runner.name}: {cause} Remove it from `sbatch`.")
     return dict(runner.sbatch)

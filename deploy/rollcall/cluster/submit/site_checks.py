@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import os
-import platform
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from rollcall.cluster.host import slurm
 from rollcall.cluster.host.records import create_record
 from rollcall.cluster.images.container import cache_folder
+from rollcall.cluster.images.machine import enroot_setting
 from rollcall.cluster.state.store import Store
+from rollcall.cluster.submit.proposals import (
+    SETUP_FILE,
+    allows_private_networks,
+    has_pyxis,
+    missing_enroot_helpers,
+    module_commands,
+    output_of,
+)
 from rollcall.config.runner import Runner
 
 MOUNT_TABLE = Path("/proc/self/mounts")
-_ENROOT_CONFIGS = (Path("/etc/enroot/enroot.conf"), Path("/usr/local/etc/enroot/enroot.conf"))
 _NETWORK_FILESYSTEMS = re.compile(r"nfs4?|lustre|gpfs|beegfs|wekafs|ceph|cifs|smb3|panfs|virtiofs|fuse\..+")
 _UNPACKED_IMAGE_GIB = 50
 
@@ -40,34 +46,23 @@ def observe(project: Path, runners: Sequence[Runner]) -> Iterator[Observation]:
     if on_slurm and shutil.which("sbatch"):
         yield from _shared([store.root, project, Path(sys.prefix), *sorted(caches - {store.cache})])
     if any(runner.launcher in ("enroot", "pyxis") for runner in runners) or shutil.which("enroot"):
-        yield from _enroot()
-    if any(runner.launcher == "pyxis" for runner in runners) and shutil.which("srun") and not _has_pyxis():
+        yield from _enroot(is_used=any(runner.launcher == "enroot" for runner in runners))
+    if any(runner.launcher == "apptainer" for runner in runners):
+        version = output_of("apptainer", "--version").strip()
+        absent = "it does not run here. If a module provides it, load that in the runner's `setup`."
+        yield Observation("ok" if version else "warning", "Apptainer", version or absent)
+    if (commands := module_commands()) and not any(runner.setup for runner in runners):
+        text = f"jobs get the modules of the shell that queues them. To keep these, write `{commands}` to {SETUP_FILE}."
+        yield Observation("ok", "setup", text)
+    if not allows_private_networks() and (names := [runner.name for runner in runners if runner.private_network]):
+        text = (
+            "this machine refuses user namespaces, so a job with a router, Dynamo or a benchmark's vLLM would fail as "
+            f"it starts. If the nodes do too, give these runners `private-network: false`: {', '.join(names)}."
+        )
+        yield Observation("warning", "namespaces", text)
+    if any(runner.launcher == "pyxis" for runner in runners) and shutil.which("srun") and not has_pyxis():
         yield Observation("problem", "pyxis", "srun has no --container-image. Use `launcher: enroot`.")
     yield from _driver(sorted(file for cache in caches for file in (cache / "images").glob("[!.]*.sqsh")))
-
-
-def proposed_runners() -> dict[str, dict[str, Any]]:
-    """Proposes a runner for each partition, sized by its smallest node with the most GPUs, or else a local one."""
-    try:
-        kinds = sorted(slurm.node_kinds(), key=lambda kind: (kind.gpus, -kind.memory_mib))
-    except slurm.SlurmError:
-        gpus = len(re.findall(r"^GPU \d", _output("nvidia-smi", "--list-gpus"), re.MULTILINE))
-        return {"gpu" if gpus else "cpu": {"executor": "local", "launcher": "none", "gpus-per-node": gpus}}
-    launcher = "enroot" if shutil.which("enroot") else "pyxis" if _has_pyxis() else "none"
-    return {
-        kind.partition: {
-            "executor": "slurm",
-            "launcher": launcher,
-            "partition": kind.partition,
-            "arch": platform.machine(),
-            "gpus-per-node": kind.gpus,
-            "gres": kind.gres,
-            "cpus-per-node": kind.cpus,
-            **({"host-memory-gib": kind.memory_mib // 1024} if kind.memory_mib >= 1024 else {}),
-            "time-limit-minutes": min(kind.max_minutes or Runner.time_limit_minutes, Runner.time_limit_minutes),
-        }
-        for kind in kinds
-    }
 
 
 def _runs_folder(root: Path) -> Observation:
@@ -102,10 +97,11 @@ def _partition(runner: Runner, kinds: list[slurm.NodeKind]) -> Observation:
     if not nodes:
         known = ", ".join(sorted({kind.partition for kind in kinds}))
         return Observation("problem", subject, f"Slurm has no partition {runner.partition or 'by default'}: {known}.")
-    gpus = max(kind.gpus for kind in nodes)
-    if gpus < runner.gpus_per_node:
-        return Observation("problem", subject, f"gpus-per-node is {runner.gpus_per_node}, but its nodes have {gpus}.")
-    return Observation("ok", subject, f"partition {nodes[0].partition}: {gpus} GPUs and {nodes[0].cpus} CPUs a node")
+    node = max(nodes, key=lambda kind: kind.gpus(runner.gres))
+    if (gpus := node.gpus(runner.gres)) < runner.gpus_per_node:
+        text = f"gpus-per-node is {runner.gpus_per_node}, but its nodes have {gpus} of `{runner.gres}`."
+        return Observation("problem", subject, text)
+    return Observation("ok", subject, f"partition {node.partition}: {gpus} GPUs and {node.cpus} CPUs a node")
 
 
 def _shared(paths: list[Path]) -> Iterator[Observation]:
@@ -115,8 +111,8 @@ def _shared(paths: list[Path]) -> Iterator[Observation]:
             yield Observation("warning", "shared files", text)
 
 
-def _enroot() -> Iterator[Observation]:
-    version = _output("enroot", "version").strip()
+def _enroot(is_used: bool) -> Iterator[Observation]:
+    version = output_of("enroot", "version").strip()
     if not version:
         text = "it does not run here. If only the compute nodes have it, check there: srun rollcall doctor"
         yield Observation("warning", "enroot", text)
@@ -126,16 +122,13 @@ def _enroot() -> Iterator[Observation]:
         yield Observation("warning", "enroot", f"{version} cannot import images with OCI manifests; 3.4.1 can.")
     else:
         yield Observation("ok", "enroot", version)
-    helpers = ["mksquashfs", "unsquashfs", "squashfuse", *(["fuse-overlayfs"] if release < (4, 1) else [])]
-    if missing := [name for name in helpers if not shutil.which(name)]:
+    if missing := missing_enroot_helpers(version, to_start=is_used):
         yield Observation("problem", "enroot", f"it needs {', '.join(missing)} to import and start an image.")
     yield _enroot_temp()
 
 
 def _enroot_temp() -> Observation:
-    configs = "".join(path.read_text(errors="replace") for path in _ENROOT_CONFIGS if os.access(path, os.R_OK))
-    configured = re.search(r"^ENROOT_TEMP_PATH[ \t=]+(.+)$", configs, re.MULTILINE)
-    name = os.environ.get("ENROOT_TEMP_PATH") or (configured[1] if configured else os.environ.get("TMPDIR", "/tmp"))
+    name = enroot_setting("ENROOT_TEMP_PATH") or os.environ.get("TMPDIR", "/tmp")
     folder = _existing(Path(os.path.expandvars(name.strip())))
     kind, free = _filesystem(folder), _free_gib(folder)
     fix = "Point ENROOT_TEMP_PATH at a node-local disk"
@@ -148,7 +141,7 @@ def _enroot_temp() -> Observation:
 
 
 def _driver(squash_files: list[Path]) -> Iterator[Observation]:
-    driver = re.search(r"CUDA Version: *(\d+)\.(\d+)", _output("nvidia-smi"))
+    driver = re.search(r"CUDA Version: *(\d+)\.(\d+)", output_of("nvidia-smi"))
     if not driver:
         yield Observation(
             "ok", "GPU driver", "no NVIDIA driver here; `srun --gres=gpu:1 rollcall doctor` checks a node's"
@@ -157,23 +150,11 @@ def _driver(squash_files: list[Path]) -> Iterator[Observation]:
     has = f"the driver runs CUDA {driver[1]}.{driver[2]}"
     yield Observation("ok", "GPU driver", has + ("" if squash_files else "; no image is imported to compare it with"))
     for file in squash_files:
-        environment = _output("unsquashfs", "-cat", str(file), "etc/environment")
+        environment = output_of("unsquashfs", "-cat", str(file), "etc/environment")
         wanted = re.search(r"^NVIDIA_REQUIRE_CUDA=.*?cuda>=(\d+)\.(\d+)", environment, re.MULTILINE)
         if wanted and (int(wanted[1]), int(wanted[2])) > (int(driver[1]), int(driver[2])):
             text = f"{has}, but {file.name} asks for {wanted[1]}.{wanted[2]}. Use an image built for an older CUDA."
             yield Observation("warning", "GPU driver", text)
-
-
-def _has_pyxis() -> bool:
-    return "--container-image" in _output("srun", "--help")
-
-
-def _output(*command: str) -> str:
-    """Returns the command's output, which is empty if the command is missing or fails."""
-    try:
-        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""
 
 
 def _filesystem(path: Path) -> str:
