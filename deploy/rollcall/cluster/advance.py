@@ -98,6 +98,9 @@ def _start_feeding(ledger: Ledger, feeder: Feeder, handover: Handover) -> None:
         outcome.refused.append((feeder.folder.read(), f"Slurm refused the job that would queue them in turn: {error}"))
         return
     left = _feed(ledger, feeder, handover, can_requeue=False)
+    for folder in {claim.folder for claim, _ in ledger.claims.values() if claim.feeder == feeder.folder.name}:
+        if (verdict := folder.verdict()) and not folder.may_start():
+            outcome.blocked.append((folder.read(), f"{verdict['verdict']}: {verdict['reason']}"))
     if outcome.refused or outcome.left_out:
         feeder.dismiss_next()
     elif feeder.next_id:
