@@ -121,6 +121,8 @@ def hub_with_a_model(tmp_path):
     files = {file.name: file.read_bytes() for file in tiny_model(tmp_path / "tiny").iterdir()}
 
     def respond(request):
+        if "Authorization" in request.headers:  # the only token here has expired
+            return 401, {}, b""
         if "/tree/" in request.path:
             return 200, {}, [{"type": "file", "path": name, "size": len(files[name]), "oid": name} for name in files]
         if request.path.startswith("/api/"):
@@ -137,6 +139,7 @@ def test_a_model_is_downloaded_ahead_for_a_node_without_internet(tmp_path, regis
     project = ImageProject(tmp_path, registry, scripted=False).configure(model="org/tiny", max_response_len=8)
     with scripted_server(respond) as hub:
         project.environment |= {"HF_ENDPOINT": f"http://{hub.host}", "HF_HUB_OFFLINE": "0"}
+        project.environment["HF_TOKEN"] = "expired"
         tokenizer = {name: files.pop(name) for name in ("tokenizer.json", "tokenizer_config.json")}
         assert "has no tokenizer" in project.rollcall("images", "import", "--with-inputs", status=1)
         shutil.rmtree(tmp_path / "hf")

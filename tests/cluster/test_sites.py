@@ -142,7 +142,6 @@ def test_retry_keeps_setup_and_variables_and_takes_env_from_its_own_shell(site, 
     site.rollcall("submit")
     site.rollcall("cancel")
     site.configure(EIGHT).write("runners/site.sh", "exit 1")
-    monkeypatch.delenv("MY_KEY")
     site.rollcall("retry")
     monkeypatch.setenv("MY_KEY", "second-secret")
     assert site.start_task(2).wait(100) == 0
@@ -155,8 +154,13 @@ def test_retry_keeps_setup_and_variables_and_takes_env_from_its_own_shell(site, 
     assert not [path for path in stored if re.search(b"(first|second)-secret", path.read_bytes())]
 
 
+def test_a_name_in_env_that_the_shell_lacks_is_warned_of(site):
+    site.configure(EIGHT | {"env": ["NEVER_SET", "PATH"]})
+    assert "passes on NEVER_SET, which this shell has not set" in site.rollcall("submit")
+
+
 def test_a_setup_that_fails_is_the_jobs_failure(site):
-    site.configure(EIGHT | {"setup": "site.sh", "env": ["NEVER_SET"]})
+    site.configure(EIGHT | {"setup": "site.sh"})
     assert "site.sh does not exist" in site.rollcall("submit", status=1)
     site.project.write("site.sh", "module load cuda\r\n")
     assert "Windows line ends" in site.rollcall("submit", status=1)

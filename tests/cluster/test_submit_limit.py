@@ -172,3 +172,7 @@ def test_a_promotion_takes_no_place_until_its_gate_has_passed(limited, site, pas
     limited.feed()
     assert limited.states() == {"succeeded": 2, "pending" if passing else "blocked": 1}
     assert (len(limited.rows("rollcall-")), limited.rows("feed-")) == (int(passing), [])
+    if not passing:
+        (site.slurm / "max-submit").write_text("1")
+        assert "The gate says fail" in site.rollcall("submit", status=1)
+        assert not limited.rows("")

@@ -129,6 +129,13 @@ def test_a_passing_fault_or_an_expired_token_does_not_cost_the_revision(project,
     assert ("Authorization" in hub.requests[len(faults)].headers) == (faults != [401])
 
 
+def test_no_token_is_sent_where_the_user_forbids_that(project, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "mine")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    project.submission()
+    assert {"Authorization" in request.headers for request in hub.requests} == {False}
+
+
 @pytest.mark.parametrize(
     ("token", "body", "cause"),
     [("sécret-words", b"", "characters that HTTP"), ("", b"<html>", "no revision"), ("", b"[]", "no revision")],

@@ -34,6 +34,8 @@ def rows_of(revision):
 
 
 def respond(request):
+    if "Authorization" in request.headers:  # as the Hub answers an expired token, even for what is public
+        return 401, {}, b""
     path = request.path.partition("?")[0]
     revision = (re.findall("[0-9a-f]{40}", path) or [NEW])[0]
     listed = {"type": "file", "path": "train.jsonl", "size": len(rows_of(revision)), "oid": revision}
@@ -57,7 +59,7 @@ def test_offline_each_revision_is_its_own(tmp_path):
         return json.loads(done.stdout)
 
     with scripted_server(respond) as hub:
-        online = {"HF_ENDPOINT": f"http://{hub.host}"}
+        online = {"HF_ENDPOINT": f"http://{hub.host}", "HF_TOKEN": "expired"}
         old, new, misspelt = fetch(("data", OLD), ("data", NEW), ("data", NEW, "trian"), **online)
     assert (old, new, misspelt["as wrong"]) == ([OLD], [NEW], True)
 

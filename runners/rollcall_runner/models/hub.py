@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ def download_model(spec: JobSpec, patterns: list[str]) -> Path:
 
     download = functools.partial(snapshot_download, spec.model, revision=spec.model_revision, allow_patterns=patterns)
     try:
-        return Path(download())
+        return Path(_despite_a_stale_token(download))
     except (OSError, ValueError, httpx.HTTPError) as error:
         # Unless it is told not to, the library asks the Hub for a commit's files even where it has them all.
         with contextlib.suppress(OSError, ValueError):
@@ -53,7 +54,7 @@ def hub_rows(source: HubData) -> Any:
     cache = str(Path(datasets.config.HF_DATASETS_CACHE, "revisions", source.revision)) if source.revision else None
     load = functools.partial(datasets.load_dataset, name=source.subset, split=source.split, cache_dir=cache)
     try:
-        return load(source.path, revision=source.revision)
+        return _despite_a_stale_token(functools.partial(load, source.path, revision=source.revision))
     except Exception as error:  # datasets has no common base for a wrong name, subset or split, or a failed download
         with contextlib.suppress(Exception):
             return load(_downloaded_files(source))
@@ -63,6 +64,19 @@ def hub_rows(source: HubData) -> Any:
             f"data set {source.path}{_at(source.revision)} could not be loaded ({' '.join(str(error).split())}). "
             f"Check `path`, `subset` and `split`; {_PREFETCH}"
         ) from error
+
+
+def _despite_a_stale_token(fetch: Callable[..., Any]) -> Any:
+    """Fetches once more without the token if the Hub refuses it, since an expired one closes even what is public."""
+    try:
+        return fetch()
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and getattr(getattr(cause, "response", None), "status_code", None) != 401:
+            cause = cause.__cause__ or cause.__context__
+        if cause:
+            return fetch(token=False)
+        raise
 
 
 def _downloaded_files(source: HubData) -> str:
