@@ -146,3 +146,16 @@ def test_the_settings_of_0_1_keep_their_meaning():
         "fixed-seq-len": {"conc", "isl", "osl", "tp"},
     }
     assert [stated["rl"][name] for name in ("data", "eval", "rollout")] == [{}, {"data": {}}, {"engine": "embedded"}]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["shards", "shards/**/*.jsonl"])
+def test_a_result_is_outdated_by_a_change_to_its_shards_alone(site, path):
+    site.project.write("shards/train/0.jsonl", '{"prompt": "1 + 1", "answer": "2"}\n')
+    site.project.edit("prompts.jsonl", f"'{path}'")
+    site.rollcall("submit")
+    site.finish()
+    site.project.write("shards/notes.txt", "These are no rows.")
+    assert site.states() == ["succeeded"]
+    site.project.write("shards/train/1.jsonl", '{"prompt": "1 + 2", "answer": "3"}\n')
+    assert site.states() == ["outdated"]

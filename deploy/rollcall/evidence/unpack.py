@@ -8,11 +8,13 @@ from typing import Any
 
 import yaml
 
+from rollcall.fit.data_files import data_files
 from rollcall.registry.reference import IMAGE_FILES
 from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.spec.lookup import Keys, Source, with_data_sources
 from rollcall.spec.settings import RunnerSettings
 from rollcall.sweep.readers import make_folder, readers_of
+from rollcall.sweep.sources import local_path
 
 
 def unpack(root: Path, project: Path) -> list[str]:
@@ -73,7 +75,7 @@ def _needs(spec: JobSpec, project: Path) -> list[str]:
         content = known["contents"].get(name)
         if content and len(content) == 40:  # a commit of the Hub's; files have longer hashes
             needs.append(f"{path} at revision {content} (`submit` takes the Hub's newest)")
-        elif path not in known["files"] and not (project / Path(path).expanduser()).exists():
+        elif path not in known["files"] and not ((place := local_path(project, path)).exists() or data_files(place)):
             needs.append(f"the {name} {path}")
     if (launcher := RunnerSettings(known["runner"]).launcher).endswith(".sh"):
         needs.append(f"the site's launcher {launcher}")

@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from rollcall.spec.fingerprints import file_hash, hash_of_json
 from rollcall.spec.typos import nearest
 
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
@@ -26,6 +27,9 @@ class Shards(NamedTuple):
     folder: Path
     pattern: str  # below the folder; empty for all of it
     names: list[str]  # from the folder, sorted
+
+    def fingerprint(self) -> str | None:
+        return hash_of_json({name: file_hash(self.folder / name) for name in self.names}) if self.names else None
 
 
 def names_a_file(path: str) -> bool:

@@ -89,5 +89,5 @@ class Comparer:
         then, now = old.inputs[place], new.inputs[place]
         if not old.version and now and len(now) == 64:
             with contextlib.suppress(OSError):
-                now = self._present.fingerprint(new.names[place], old.version)
+                now = self._present.fingerprint(place, new.names[place], old.version)
         return then != now if then and now else None

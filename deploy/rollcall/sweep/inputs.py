@@ -68,10 +68,8 @@ class Inputs:
             return Input(self._resolved.revision(repo), on_hub=True)
         if not (shards := shards_of(local_path(self._root, path))):
             return self.file(path)
-        files = {name: shards.folder / name for name in shards.names}
-        content = hash_of_json({name: file_hash(file) for name, file in files.items()}) if files else None
-        inside = (file.relative_to(self._root).as_posix() for file in files.values() if _is_inside(path))
-        return Input(content, copied=tuple(inside))
+        inside = [shards.folder / name for name in shards.names] if _is_inside(path) else []
+        return Input(shards.fingerprint(), copied=tuple(file.relative_to(self._root).as_posix() for file in inside))
 
     def _file(self, path: str) -> Input:
         file = local_path(self._root, path)

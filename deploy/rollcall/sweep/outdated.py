@@ -7,9 +7,10 @@ import functools
 from collections.abc import Iterator
 from pathlib import Path
 
+from rollcall.fit.data_files import shards_of
 from rollcall.registry.resolved import HubRepo, Resolved
 from rollcall.spec import JobSpec, RunFolder
-from rollcall.spec.fingerprints import fingerprint, former_fingerprint, stamp_of, unread_bytes
+from rollcall.spec.fingerprints import file_hash, fingerprint, former_fingerprint, stamp_of, unread_bytes
 from rollcall.spec.reads import content_of, noted_reads
 from rollcall.sweep import code
 from rollcall.sweep.faults import faults_of
@@ -62,14 +63,16 @@ class Present:
             with contextlib.suppress(OSError):
                 if place == "model" and self._stamp(name) in stamps:
                     continue
-                if (found := self.fingerprint(name, identity.version)) != then:
+                if (found := self.fingerprint(place, name, identity.version)) != then:
                     yield name if found else f"{name} (its files' dates at least; `submit` reads them)"
 
-    def _fingerprint(self, name: str, version: int) -> str | None:
+    def _fingerprint(self, place: str, name: str, version: int) -> str | None:
         """Returns None where it would take too long."""
         path = local_path(self.root, name)
         if not version:
             return former_fingerprint(path)
+        if place != "model" and (shards := shards_of(path)):
+            return shards.fingerprint() or file_hash(path)  # which raises, as for any input that is gone
         return None if path.is_dir() and unread_bytes(path) > QUICK_BYTES else fingerprint(path)
 
 
