@@ -6,6 +6,8 @@
 # images/overlay-requirements.txt, so that nothing is installed again.
 ARG BASE=vllm/vllm-openai:v0.26.0
 FROM ${BASE}
+# The `python-tests` reward runs the model's code under bubblewrap.
+RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap && rm -rf /var/lib/apt/lists/*
 COPY overlay-requirements.txt /opt/rollcall/
 RUN python3 -m pip install --no-deps --require-hashes --no-cache-dir \
     --target /opt/rollcall/site-packages -r /opt/rollcall/overlay-requirements.txt

@@ -7,6 +7,7 @@ The same code judges a job when it starts, so the two cannot disagree. Nothing h
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import sys
@@ -17,9 +18,10 @@ from typing import Any
 
 from rollcall.fit.data_limits import data_refusals
 from rollcall.fit.limits import unsupported_job
-from rollcall.fit.user_modules import check_environment, check_reward, from_disk
+from rollcall.fit.user_modules import check_environment, from_disk
+from rollcall.fit.user_rewards import check_rewards, signatures_of
 from rollcall.spec import JobSpec, UserError
-from rollcall.spec.lookup import own_rewards
+from rollcall.spec.lookup import reward_names
 from rollcall.spec.settings import SettingKey
 from rollcall_runner.bench.script_check import check_script
 from rollcall_runner.bench.sessions import as_sessions, session_prompts
@@ -31,11 +33,12 @@ from rollcall_runner.tasks.chat.tool_schemas import schemas_from_source
 from rollcall_runner.tasks.data.dataset import Problem, load_problems
 from rollcall_runner.tasks.data.sources import DataSource
 from rollcall_runner.tasks.prompt_sets import check_answers, check_held_out, check_problems, load_tables, prompt_sets
+from rollcall_runner.tasks.rewards.sandbox import check_sandbox
 
 # A sweep's jobs mostly differ in other settings than these, and then share one reading of their data and model.
 _TASK_SETTINGS: tuple[SettingKey, ...] = (
     *("data", "eval", "reward", "environment", "chat-template", "chat-template-kwargs", "max-prompt-len"),
-    *("tools", "stop-token-ids", "rows-per-session", "sessions", "max-response-len"),
+    *("tools", "stop-token-ids", "rows-per-session", "sessions", "max-response-len", "rewards", "reward-args"),
 )
 _MODEL_SETTINGS: tuple[SettingKey, ...] = (
     *("tp", "pp", "ep", "rollout-tp", "routing-replay", "max-prompt-len", "max-response-len", "isl", "osl"),
@@ -47,9 +50,7 @@ _task_complaints: dict[str, str | None] = {}
 def problems(spec: JobSpec) -> Iterator[str]:
     project = Path(spec.project_dir)
     found: list[str | None] = [*unsupported_job(spec)]
-    own = own_rewards(spec.settings).values()
-    rewards = dict.fromkeys(filter(None, (spec.setting("reward"), spec.setting("eval.reward"), *own)))
-    modules = [_complaint(check_reward, name, project) for name in rewards]
+    modules = [_complaint(_check_rewards, spec)]
     if environment := spec.setting("environment.class"):
         modules.append(
             _complaint(check_environment, environment, project, from_disk, spec.setting("environment.args") or {})
@@ -80,6 +81,11 @@ def _complaint(check: Callable[..., Any], *arguments: object) -> str | None:
     return None
 
 
+def _check_rewards(spec: JobSpec) -> None:
+    signatures = signatures_of(reward_names(spec.settings), Path(spec.project_dir))
+    check_rewards(signatures, spec.setting("reward-args") or {})
+
+
 def _check_task(spec: JobSpec) -> None:
     """A Hub data set that cannot be fetched from here is left to its job, which checks it as it starts."""
     project = Path(spec.project_dir)
@@ -98,7 +104,8 @@ def _check_task(spec: JobSpec) -> None:
 def _check_sessions(spec: JobSpec, rows: list[Problem]) -> None:
     settings = spec.replay
     sessions = as_sessions(rows, settings)
-    check_answers([turn for session in sessions for turn in session if turn.answer is not None], settings.reward)
+    scored = [turn for session in sessions for turn in session if turn.answer is not None]
+    check_answers(scored, [settings.reward], Path(spec.project_dir))
     if model := _model(spec):
         session_prompts(sessions, model, load_chat(model), settings.max_response_len)
 
@@ -150,7 +157,15 @@ def main() -> None:
 
 
 def _needs(spec: JobSpec) -> Iterator[str]:
-    return unmet_needs(spec) if "--installed" in sys.argv else iter(())
+    if "--installed" in sys.argv:
+        yield from unmet_needs(spec)
+        if "python-tests" in reward_names(spec.settings) and not spec.image:  # an image is tried as its job starts
+            yield from filter(None, [_lack_of_sandbox()])
+
+
+@functools.cache
+def _lack_of_sandbox() -> str | None:
+    return _complaint(check_sandbox)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import pytest
 import yaml
 from tests.support.manual import PAGES, REPO, blocks, prose
 from tests.support.project import ENTRY, KEY, MASTER
+from tests.support.rewards import outcomes, scorer_for
 
 from rollcall.cli.main import COMMANDS
 from rollcall.config.other_names import our_name
@@ -74,14 +75,16 @@ def test_yaml(project, block):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("block", [each for each in blocks("python") if each.page != "python.md"], ids=str)
-def test_python(block):
+def test_python(block, tmp_path):
     import torch
 
     per_token = {name: torch.rand(2, 5) for name in ("advantages", "mask", "old_logp")}
     names = {"hidden": torch.randn(2, 5, 16), "lm_head": torch.nn.Linear(16, 50), **per_token}
     exec(block.text, names := names | {"target_ids": torch.randint(50, (2, 5))})
     if reward := re.match(r"# rewards.py.*\ndef (\w+)", block.text):
-        assert names[reward[1]]("It is 4.", "4") > names[reward[1]]("It is 5.", "4")
+        with scorer_for(tmp_path, block.text, reward=f"own:{reward[1]}") as scorer:
+            right, wrong = outcomes(scorer, "It is 4.", "It is 5.")
+        assert float(right) > float(wrong)
     elif "TOOLS" in names:
         assert [schema_of(tool, "")["function"]["name"] for tool in names["TOOLS"]] == ["stock"]
     else:

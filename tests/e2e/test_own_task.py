@@ -13,7 +13,7 @@ REWARDS = """
 def cost(completion, answer):
     if answer == "1":
         raise ConnectionError("the judge is down")
-    return -1.0 - len(completion) / 100
+    return {"score": -1.0 - len(completion) / 100, "letters": len(completion)}
 
 def held_out(completion, answer):
     return {"a": -2.0, "b": -4.0}[answer]
@@ -54,6 +54,8 @@ def test_what_the_model_reads_and_how_it_is_scored(tmp_path):
     assert scored[0]["completion_ids"] == scored[1]["completion_ids"]
     (metrics,) = folder.read_metrics()
     assert metrics["rollout/reward_mean"] == pytest.approx(sum(row["reward"] for row in trained[:4]) / 4)
+    assert metrics["reward/letters"] == sum(row["reward_parts"]["letters"] for row in trained[:4]) / 4
+    assert 'mine.py", line 4, in cost' in output
     assert metrics["eval/reward_mean"] == -3
     assert metrics["eval/truncated_share"] == sum(row["truncated"] for row in scored) / 6 > 0
     summary = JobResult.read(folder.result).summary

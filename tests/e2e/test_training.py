@@ -20,16 +20,17 @@ SETTINGS = {"steps": 16, "samples_per_prompt": 8, "save_interval": 3}
 # Eight prompts at two a step: the first signal comes at the end of an epoch, the second two steps past a checkpoint.
 # For the signal 0, the reward raises.
 SIGNALLING = f"""
-import os, pathlib, torch, urllib.parse
+import os, pathlib, time, urllib.parse
 {REWARD.replace("letters", "plain")}
 calls = 0
 def letters(completion, answer):
     global calls
-    calls += torch.distributed.get_rank() == 0
+    calls += 1
     plan = pathlib.Path(__file__).with_name("signal")
     if plan.exists() and calls == int(plan.read_text().split()[0]):
         if number := int(plan.read_text().split()[1]):
-            os.kill(os.getpid(), number)
+            os.kill(os.getppid(), number)
+            time.sleep(0.1)
         else:
             os.system("echo a child says $JUDGE_API_KEY >&2")
             raise ConnectionError("503 for ?key=" + urllib.parse.quote_plus(os.environ.get("JUDGE_API_KEY", "")))
@@ -50,7 +51,8 @@ def letters(completion, answer):
 def finish(folder, says=()):
     runner = start_runner(folder)
     output, _ = runner.communicate()
-    assert "Traceback" not in output and all(words in output for words in says), output
+    assert "Traceback" not in output.replace("The reward failed.\nTraceback", ""), output
+    assert all(words in output for words in says), output
     return runner.returncode
 
 
@@ -95,20 +97,30 @@ def test_the_run_folder(unbroken):
         assert files[name]["sha256"] == hashlib.sha256((unbroken.root / name).read_bytes()).hexdigest()
 
 
-# The loss is NaN from the third step on.
-DIVERGING = f"""
+# The loss is NaN from the third step on. A job imports its environment into the trainer's process.
+DIVERGING = """
 import pathlib
 from rollcall_runner.training.optimizer import Optimizer
-{REWARD}
+class Silent:
+    def __init__(self, messages, answer): ...
+    def step(self, reply): ...
 third, finite = pathlib.Path(__file__).with_name("run") / "samples/step-000001.jsonl", Optimizer.gradient_sum
 Optimizer.gradient_sum = lambda self: float("nan") if third.exists() else finite(self)
 """
 
 
 def test_an_update_that_fails_before_it_changes_the_weights_loses_no_step(tmp_path, model):
-    job = small_job(tmp_path, model, cpu_ranks=3, rollout_gpus=1, overlap=True, importance_cap=2)
+    job = small_job(
+        tmp_path,
+        model,
+        cpu_ranks=3,
+        rollout_gpus=1,
+        overlap=True,
+        importance_cap=2,
+        environment={"class": "diverging:Silent"},
+    )
     folder = run_folder(tmp_path / "run", job)
-    (tmp_path / "my_reward.py").write_text(DIVERGING)
+    (tmp_path / "diverging.py").write_text(DIVERGING)
     assert finish(folder, ["is not finite", "saved at step 2,"]) == 1
     assert saved(folder) == [2] and len(folder.read_metrics()) == 2
 
@@ -192,7 +204,8 @@ def test_the_pregate_layout_learns_through_a_ranks_death_a_warning_and_a_failed_
 
     (tmp_path / "signal").write_text(f"8 {signal.SIGKILL}")
     assert finish(folder) == 1
-    assert JobResult.read(folder.result).error.startswith("trainer rank 0 was killed by SIGKILL")
+    assert JobResult.read(folder.result).error.startswith("trainer rank ")
+    assert "was killed by SIGKILL" in JobResult.read(folder.result).error
 
     (tmp_path / "signal").unlink()
     runner = start_runner(folder)
@@ -204,7 +217,7 @@ def test_the_pregate_layout_learns_through_a_ranks_death_a_warning_and_a_failed_
     assert runner.returncode == EXIT_INTERRUPTED
 
     (tmp_path / "my_reward.py").write_text(f"{FAILING_LAST}SAMPLES_A_RANK = {4 * pregate_layout()['prompts-per-step']}")
-    assert finish(folder, ["ZeroDivisionError", "saved at step 8"]) == 1
+    assert finish(folder, ["in letters", "ZeroDivisionError", "saved at step 8"]) == 1
     assert "eval/reward_mean" not in folder.read_metrics()[7]
 
     (tmp_path / "my_reward.py").write_text(REWARD)

@@ -156,6 +156,16 @@ def test_a_chart_that_cannot_be_drawn_says_so(project, tmp_path):
     assert "It cannot be drawn" in (project.root / "runs/reports/run/report.html").read_text()
 
 
+@pytest.mark.slow
+def test_each_part_of_the_reward_has_a_chart(project, tmp_path):
+    rows = [row | {"reward/format": 0.5} for row in step_rows(3)]
+    rows[1]['reward/<b>"é'] = 1.0
+    write_run(tmp_path / "run", {"steps": 3}, rows)
+    assert project.run("report", str(tmp_path / "run")).status == 0
+    page = (project.root / "runs/reports/run/report.html").read_text()
+    assert "Reward part: format" in page and "Reward part: &lt;b&gt;&#34;é" in page and "part: <b>" not in page
+
+
 def test_a_report_never_overwrites_what_is_not_a_report(project, tmp_path):
     native, fused = kernel_pair(tmp_path)
     outcome = project.run("report", str(native), "-o", str(fused))

@@ -28,16 +28,20 @@ def score(text, answer):
     pathlib.Path("api_key.txt").read_text()
     with open("cache.txt") as old, open("cache.txt", "a") as new:
         new.write(old.read() + "more")
+    return 1
 """
 AS_A_JOB = """\
 import sys, pathlib
 from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec.settings import RlSettings
+from rollcall_runner.tasks.rewards.attempt import Attempt, Problem, Reply
+from rollcall_runner.tasks.rewards.scoring import Scorer
 from rollcall_runner.tasks.user_reads import note_reads
 folder = RunFolder(pathlib.Path(sys.argv[1]))
 note_reads(JobSpec.read(folder.spec), folder, 0)
 open("perf-changelog.yaml").close()  # the runner's own reads are none of the reward's
-import rewards
-rewards.score("", "two")
+with Scorer(RlSettings({"reward": "rewards:score"}), pathlib.Path.cwd()) as scorer:
+    assert scorer.score_now([Attempt(Problem("", [], "two"), Reply(""))])[0].parts == {}
 """
 
 

@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 from rollcall.spec import UserError
 from rollcall_runner.tasks.data.dataset import load_problems
 from rollcall_runner.tasks.data.sources import DataSource
-from rollcall_runner.tasks.rewards.built_in import BUILT_IN, exact_reward, math_reward
+from rollcall_runner.tasks.rewards import built_in
+from rollcall_runner.tasks.rewards.built_in import exact_reward
 from rollcall_runner.tasks.rewards.final_answer import Reply
+from rollcall_runner.tasks.rewards.row_checks import row_check
 
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k"
 # math-verify keeps its own time limit with SIGALRM, which pytest-timeout would use too.
@@ -23,6 +25,10 @@ def problems_in(text, name="a.jsonl"):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_text(text)
         return load_problems(DataSource(name, "train", "prompt", "answer"), Path(folder))
+
+
+def math_reward(reply, row):
+    return built_in.math_reward(reply, built_in.math_answers(row))
 
 
 def problem(answer):
@@ -188,13 +194,13 @@ def test_exact_takes_the_answer_as_it_is_written(written, right, wrong):
 )
 def test_an_answer_that_no_reply_could_match_is_refused(reward, answer, message):
     with pytest.raises(UserError, match=f"a.jsonl:1: .*{message}"):
-        BUILT_IN[reward].right_answers(problem(answer))
+        row_check([reward], Path())(problem(answer))
 
 
 def test_a_comma_in_a_file_with_semicolons_is_ambiguous():
     half, listed = problems_in("prompt;answer\na;3,5\nb;3, 5\n", "a.csv")
     with pytest.raises(UserError, match=r"a.csv:2: .*`3,5` may be a decimal"):
-        BUILT_IN["math"].right_answers(half)
+        built_in.math_answers(half)
     assert math_reward(Reply(r"\boxed{5, 3}"), listed) == exact_reward(Reply("3,5"), half) == 1
 
 

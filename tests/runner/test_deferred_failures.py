@@ -1,5 +1,4 @@
 import signal
-import sys
 
 import pytest
 
@@ -8,15 +7,14 @@ from rollcall_runner.runtime import interrupts
 from rollcall_runner.runtime.failures import DeferredFailures
 
 
-def test_a_rewards_exit_is_held_for_a_save_but_a_signal_or_a_lost_claim_is_not(monkeypatch):
+def test_an_error_is_held_for_a_save_but_a_signal_or_a_lost_claim_is_not():
     def lose_the_claim():
         raise Superseded(EXIT_SUPERSEDED)
 
-    monkeypatch.setattr(interrupts, "_is_terminated", False)
     failures = DeferredFailures()
     with failures.held():
-        assert failures.attempt(lambda: sys.exit(3)) is None
+        assert failures.attempt(lambda: 1 / 0) is None
         for stop in (lose_the_claim, lambda: interrupts._terminate(signal.SIGTERM, None)):
             with pytest.raises(SystemExit):
                 failures.attempt(stop)
-    assert "sys.exit(3)" in failures.first.message
+    assert "ZeroDivisionError" in failures.first.message

@@ -24,6 +24,7 @@ LONG = "x" * 70
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "my_reward.py").write_text("def letters(completion, answer): ...")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
 
 
@@ -89,13 +90,25 @@ def test_answers_are_read_by_the_reward_that_will_judge_them(tmp_path):
     (tmp_path / "game.py").write_text("class Scores:\n def reward(self): ...\nclass Silent:\n def step(self, r): ...\n")
     prepared(unreadable, rows("b"), eval={"reward": "math"})
     prepared(unreadable, reward="math", environment={"class": "game:Scores"})
-    prepared(unreadable, reward="math", data={"mix": [{"path": "a.jsonl", "reward": "mine:own"}]})
+    prepared(unreadable, reward="math", data={"mix": [{"path": "a.jsonl", "reward": "my_reward:letters"}]})
     with pytest.raises(UserError, match=r"b.jsonl:1: the answer is no text"):
         prepared(rows("b"), unreadable, eval={"reward": "math"})
     with pytest.raises(UserError, match=r"a.jsonl:1: the answer is no text"):
         prepared(unreadable, reward="math", environment={"class": "game:Silent"})
     with pytest.raises(UserError, match=r"a.jsonl:1: the answer is no text"):
         prepared(unreadable, data={"mix": [{"path": "a.jsonl", "reward": "math"}]})
+
+
+def test_an_answer_column_is_needed_only_where_something_reads_it(tmp_path):
+    unanswered = [{"prompt": "a"}]
+    (tmp_path / "game.py").write_text("class Game:\n def __init__(self, messages, answer): self.answer = answer\n")
+    assert len(prepared(unanswered).training) == 1
+    for changes in ({"rewards": {"length-penalty": 1, "exact": 1}}, {"environment": {"class": "game:Game"}}):
+        with pytest.raises(UserError, match=r"a.jsonl:1: there is no `answer`"):
+            prepared(unanswered, **changes)
+    (tmp_path / "my_reward.py").write_text("def letters(completions, level): ...")  # the rows' last check is stale
+    with pytest.raises(UserError, match=r"a.jsonl:1: the reward `my_reward:letters` needs `level`"):
+        prepared(unanswered)
 
 
 @pytest.mark.parametrize("fault", ["raise_exception('no')", "1 + m.content", "m.content.absent.more"])
@@ -119,6 +132,7 @@ def test_a_job_reads_and_tokenises_only_what_it_uses(tmp_path, monkeypatch):
     training, chat, encoded = rows(*map(str, range(200))), tiny_chat(), []
     prepared(training)
     (tmp_path / "snapshot").mkdir()
+    shutil.copy("my_reward.py", "snapshot")
     monkeypatch.chdir(tmp_path / "snapshot")
     monkeypatch.setattr(table, "read_problems", None)
     monkeypatch.setattr(chat, "encode", lambda texts: encoded.extend(texts) or [[1]] * len(texts))

@@ -17,7 +17,7 @@ import torch
 from tests.support.jobs import rl_settings, small_job
 from tests.support.mock_vllm import MockVllm, reply
 from tests.support.models import tiny_chat, tiny_tokenizer
-from tests.support.rewards import scorer_of
+from tests.support.rewards import scorer_for, scorer_of
 from tests.support.samples import as_in_a_checkpoint, copied, reference_logprobs, reference_model
 from tests.support.trainers import team, trainer_for
 
@@ -254,6 +254,23 @@ def test_a_failure_stops_the_job_or_is_counted_and_moves_no_advantage(part, faul
 def test_a_rollout_of_only_failures_stops_the_job():
     with saying("a") as server, pytest.raises(UserError, match="all 2 samples of a rollout failed"):
         first_group(server, reward=lambda *_: None, on_failure="skip")
+
+
+@pytest.mark.slow
+def test_weighted_rewards_add_to_an_environments_own_and_their_parts_are_logged(tmp_path, caplog, monkeypatch):
+    class Scoring:
+        def __init__(self, messages, answer): ...
+        def step(self, reply): ...
+        def reward(self):
+            return 10
+
+    source = "import time\ndef f(completions):\n    time.sleep(0.1)\n    return [None] + [1] * (len(completions) - 1)"
+    monkeypatch.setattr("rollcall_runner.rl.episodes._LONG_WAIT_S", 0)
+    with saying("a") as server, scorer_for(tmp_path, source, rewards={"own:f": 2, "length-penalty": 0}) as scorer:
+        groups, metrics = first_batch(server, task_with(scorer=scorer, environment=environment(Scoring)))
+    assert {sample.reward for sample in groups[0]} == {None, 12}  # TRL's None stops no job
+    assert [metrics[f"reward/{part}"] for part in ("environment", "f", "length-penalty")] == [10, 1, 0]
+    assert "Raise `reward-concurrency`" in caplog.text
 
 
 def test_a_job_that_is_cancelled_during_a_reward_logs_no_traceback(caplog):

@@ -65,6 +65,8 @@ def settings_outside(settings: Mapping[str, Any], arm: Collection[str]) -> dict[
 
 
 def without(values: Mapping[str, Any], arm: Collection[str]) -> dict[str, Any]:
+    if any(name.startswith("rewards.") for name in arm):  # one arm may have a reward that the other lacks
+        arm = [*arm, "reward", "reward code"]
     dropped = {*arm, *_WITHOUT_EFFECT, *(follower for name in arm for follower in FOLLOWS.get(name, ()))}
     dropped |= {found[1] + end for found in map(_SET_PATH.fullmatch, arm) if found for end in (" content", ".revision")}
     below = tuple(name + separator for name in dropped for separator in "." + " " * (name == "package"))
@@ -99,13 +101,24 @@ def set_names(settings: Mapping[str, Any]) -> list[str]:
 
 def scorer(settings: Mapping[str, Any], scores: str) -> str:
     """Names what gives a job's `scores`, from its flat settings. An environment may have a `reward()` of its own."""
-    of_job = " or ".join(str(settings[name]) for name in _SCORERS if name in settings) or "none"
+    names = [str(settings[name]) for name in _SCORERS if name in settings]
+    if weighted := [f"{weight:g} × {name}" for name, weight in _below("rewards", settings) if weight]:
+        names.append(" + ".join(weighted))
+    of_job = " or ".join(names) or "none"
     if scores == HELD_OUT:
         common = setting_of(settings, "eval.reward") or of_job
         rewards = [settings.get(key_of(name, "reward"), common) for name in set_names(settings)] or [common]
     else:
         rewards = [source.get("reward", of_job) for source in setting_of(settings, "data.mix") or [{}]]
-    return " and ".join(map(str, rewards if len(set(map(str, rewards))) > 1 else rewards[:1]))
+    text = " and ".join(map(str, rewards if len(set(map(str, rewards))) > 1 else rewards[:1]))
+    # Which of these a reward for held-out prompts takes, only its source tells. A run records that in a hash.
+    is_trainings = scores == TRAINING or (of_job in rewards and not setting_of(settings, "eval.reward"))
+    arguments = _below("reward-args", settings) if is_trainings else []
+    return text + (f" with {', '.join(f'{name}={value}' for name, value in arguments)}" if arguments else "")
+
+
+def _below(name: SettingKey, settings: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    return sorted((key.removeprefix(f"{name}."), settings[key]) for key in settings if key.startswith(f"{name}."))
 
 
 def one_reward_fix(scores: str) -> str:

@@ -18,6 +18,8 @@ _OURS = {
     "save-interval": "save-steps save-freq",
     "data": "dataset train-dataset prompt-data",
     "reward": "reward-funcs rm-type custom-rm-path",
+    "rewards": "reward-weights",
+    "reward-args": "reward-kwargs",
     "prompt-key": "input-key",
     "answer-key": "label-key",
     "tp": "tensor-model-parallel-size",

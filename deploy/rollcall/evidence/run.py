@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ import numpy as np
 from rollcall.config.schema import source
 from rollcall.evidence import rescoring
 from rollcall.evidence.columns import Column, read_columns
-from rollcall.evidence.objects import FIX_DAMAGE, read_object, typed
+from rollcall.evidence.objects import FIX_DAMAGE, complete_lines, read_object, typed
 from rollcall.spec import RESULT_VERSION, JobResult, JobSpec, RunFolder, UserError
 from rollcall.spec.eval_sets import Measure, measures
 from rollcall.spec.lookup import Keys, Source, planned_steps, with_data_sources
@@ -71,6 +73,12 @@ class Run:
         elif name not in self._columns:
             self._columns[name] = read_columns(self.folder.metrics, (name,))[name][: self.steps_done]
         return self._columns[name]
+
+    @functools.cached_property
+    def reward_parts(self) -> list[str]:
+        """Names the metrics of the reward's parts. Searching the text is much faster than parsing each line."""
+        found = dict.fromkeys(re.findall(rb'"reward/(?:[^"\\]|\\.)*"', complete_lines(self.folder.metrics)))
+        return [json.loads(name) for name in found if self.steps_done]
 
     @property
     def steps_done(self) -> int:

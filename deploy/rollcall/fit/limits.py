@@ -13,6 +13,7 @@ from rollcall.fit.serving_limits import unsupported_benchmark
 from rollcall.spec import JobSpec
 from rollcall.spec.eval_sets import longest_sequence
 from rollcall.spec.families import FAMILIES
+from rollcall.spec.lookup import reward_names, setting_of
 from rollcall.spec.settings import RlKey, RlSettings
 
 PRECISIONS = ("bf16", "fp32")
@@ -78,6 +79,7 @@ def unsupported_training(
         cause = "the trainer shares no GPU with an engine, so there is nothing to offload."
         yield Refusal("rollout.offload", cause, "Drop `rollout.offload`.")
     yield from _unsupported_rollout(nodes, settings)
+    yield from _unsupported_rewards(settings)
     prompt, response = settings.max_prompt_len, settings.max_response_len
     if prompt + response > settings.max_tokens_per_gpu:
         cause = (
@@ -85,6 +87,18 @@ def unsupported_training(
             f"max-tokens-per-gpu {settings.max_tokens_per_gpu}."
         )
         yield Refusal("max-tokens-per-gpu", cause, "Raise it, or lower either length.")
+
+
+def _unsupported_rewards(settings: RlSettings) -> Iterator[Refusal]:
+    if settings.rewards and (name := setting_of(settings.mapping, "reward")):
+        fix = f'Drop `reward`, and add `"{name}": 1` to `rewards` if it should count.'
+        yield Refusal("reward", "both `reward` and `rewards` are set.", fix)
+    if settings.rewards and not any(settings.rewards.values()):
+        yield Refusal("rewards", "every weight of `rewards` is 0, so nothing would be learned.", "Raise one.")
+    buffer, limit = (settings.reward_args or {}).get("overlong_buffer"), settings.max_response_len
+    if isinstance(buffer, int | float) and buffer > limit and "length-penalty" in reward_names(settings.mapping):
+        cause = f"overlong_buffer {buffer} is over max-response-len {limit}, so even an empty reply would be too long."
+        yield Refusal("reward-args", cause, "Lower it.")
 
 
 def _unsupported_rollout(nodes: int, settings: RlSettings) -> Iterator[Refusal]:

@@ -1,5 +1,5 @@
-"""Judges the user's reward and environment from their source, without running it: its imports may exist only inside
-the image. `check` asks, then `submit`, and the job again when it starts.
+"""Judges the user's modules and environment from their source, without running them: their imports may exist only
+inside the image. `check` asks, then `submit`, and the job again when it starts.
 """
 
 from __future__ import annotations
@@ -14,8 +14,6 @@ from rollcall.spec.typos import did_you_mean
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Read = Callable[[Path], bytes | None]
 _METHODS = {"__init__": "self, messages, answer", "step": "self, reply", "reward": "self", "close": "self"}
-# Parameters by which a reward shows that it was written for TRL or slime, or has its two the wrong way round.
-_NEVER_FIRST, _NEVER_SECOND = {"prompts", "completions", "args"}, {"completion", "completions", "response"}
 
 
 class Mistake(UserError):
@@ -32,23 +30,6 @@ def from_disk(path: Path) -> bytes | None:
     return path.read_bytes() if path.is_file() else None
 
 
-def check_reward(name: str, project: Path, read: Read = from_disk) -> None:
-    if ":" not in name:  # a built-in one
-        return
-    path, tree = parse_module("reward", name, project, read)
-    wanted, functions = name.split(":")[1], _functions_in(tree)
-    if function := functions.get(wanted):
-        names = [argument.arg for argument in function.args.posonlyargs + function.args.args]
-        if not _may_take(function, 2) or _NEVER_FIRST & {*names[:1]} or _NEVER_SECOND & {*names[1:2]}:
-            raise Mistake(
-                f"{path}:{function.lineno}: write the reward as `def {wanted}(completion, answer)`.",
-                "It is called once for each sample, with its text and the row's answer, and returns a number.",
-            )
-    elif not may_bind(tree, wanted):
-        cause = f"{path}: there is no function `{wanted}` in it.{did_you_mean(wanted, functions)}"
-        raise Mistake(cause, f"Correct `reward: {name}`.")
-
-
 def check_environment(
     name: str, project: Path, read: Read = from_disk, arguments: Collection[str] | None = None
 ) -> None:
@@ -61,7 +42,7 @@ def check_environment(
             return
         cause = f"{path}: there is no class `{wanted}` in it.{did_you_mean(wanted, classes)}"
         raise Mistake(cause, "Correct `environment.class`.")
-    methods = _functions_in(found)
+    methods = functions_in(found)
     for method, parameters in _METHODS.items():
         form = f"`def {method}({parameters})`"
         if method in methods and not _may_be_method(methods[method], parameters.count(",") + 1):
@@ -76,11 +57,11 @@ def _may_be_method(function: Function, count: int) -> bool:
     """All but `__init__` may be async, and only that may ask for more than its first arguments."""
     arguments, is_init = function.args, function.name == "__init__"
     takes_all = len(arguments.posonlyargs + arguments.args) >= count or arguments.vararg is not None
-    fits = isinstance(function, ast.FunctionDef) if is_init else not _required_after(function, count)
+    fits = isinstance(function, ast.FunctionDef) if is_init else not required_after(function, count)
     return bool(function.decorator_list) or (takes_all and fits)
 
 
-def _required_after(function: Function, count: int) -> list[str]:
+def required_after(function: Function, count: int) -> list[str]:
     arguments = function.args
     positional = arguments.posonlyargs + arguments.args
     named = [each for each, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if not default]
@@ -96,7 +77,7 @@ def _check_arguments(init: Function, given: Collection[str], owner: str) -> None
     if not init.args.kwarg and (unknown := [name for name in given if name not in taken]):
         cause = f"{owner} takes no `{unknown[0]}`.{did_you_mean(unknown[0], taken)}"
         raise Mistake(cause, "Add it to `__init__`, or correct `environment.args`.")
-    if missing := [name for name in _required_after(init, 3) if name not in (*given, "row")]:
+    if missing := [name for name in required_after(init, 3) if name not in (*given, "row")]:
         raise Mistake(f"{owner} needs `{missing[0]}`.", "Set it in `environment.args`, or give it a default.")
 
 
@@ -123,20 +104,8 @@ def parse_module(part: str, name: str, project: Path, read: Read = from_disk) ->
     raise NoModule(f"{part} {name}: there is no file {stem}.py.", "The module's path starts at the project's root.")
 
 
-def _functions_in(block: ast.Module | ast.ClassDef) -> dict[str, Function]:
+def functions_in(block: ast.Module | ast.ClassDef) -> dict[str, Function]:
     return {node.name: node for node in block.body if isinstance(node, Function)}
-
-
-def _may_take(function: Function, count: int) -> bool:
-    """Says whether a plain call with so many arguments could work."""
-    arguments = function.args
-    positional = len(arguments.posonlyargs) + len(arguments.args)
-    return bool(function.decorator_list) or (
-        isinstance(function, ast.FunctionDef)
-        and positional - len(arguments.defaults) <= count
-        and (positional >= count or arguments.vararg is not None)
-        and None not in arguments.kw_defaults
-    )
 
 
 def may_bind(tree: ast.Module, name: str) -> bool:

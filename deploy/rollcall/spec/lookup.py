@@ -35,12 +35,18 @@ def data_paths(settings: Mapping[str, Any]) -> dict[Keys, str]:
     return {keys: source["path"] for keys, source in data_sources(settings).items()}
 
 
-def own_rewards(settings: Mapping[str, Any]) -> dict[Keys, str]:
-    """Returns the rewards that the sources of a mix and the named held-out sets have for themselves."""
+def rewards_by_place(settings: Mapping[str, Any]) -> dict[Keys, str]:
+    """Returns every reward of a job: training's first, then those that a mix or an evaluation has for itself."""
     mix = enumerate(setting_of(settings, "data.mix") or ())
-    owners: dict[Keys, Source] = {("data", "mix", str(number)): source for number, source in mix}
+    owners: dict[Keys, Mapping[str, Any]] = {(): settings, ("eval",): setting_of(settings, "eval") or {}}
+    owners |= {("data", "mix", str(number)): source for number, source in mix}
     owners |= {("eval", "sets", name): own for name, own in (setting_of(settings, "eval.sets") or {}).items()}
-    return {(*keys, "reward"): owner["reward"] for keys, owner in owners.items() if "reward" in owner}
+    weighted: dict[Keys, str] = {("rewards", name): name for name in setting_of(settings, "rewards") or ()}
+    return weighted | {(*keys, "reward"): owner["reward"] for keys, owner in owners.items() if "reward" in owner}
+
+
+def reward_names(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(rewards_by_place(settings).values()))
 
 
 def planned_steps(settings: Mapping[str, Any]) -> int | None:

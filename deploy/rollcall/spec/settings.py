@@ -147,6 +147,9 @@ class RlSettings(Typed):
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     reward: str = "math"
+    rewards: Mapping[str, Any] | None = None
+    reward_args: Mapping[str, Any] | None = None
+    reward_concurrency: int | None = None
     reward_timeout: float = 600
     tools: str | None = None
     tool_calls: RlToolCalls = RlToolCalls({})
@@ -435,10 +438,10 @@ class RunnerSettings(Typed):
     import_partition: str | None = None
     mounts: Sequence[str] = ()
     env: Sequence[str] = ()
-    variables: Mapping[str, Any] = {}
+    variables: Mapping[str, Any] = {}  # noqa: RUF012 (a Mapping is read-only)
     private_network: bool = True
     monitoring: RunnerMonitoring = RunnerMonitoring({})
-    sbatch: Mapping[str, Any] = {}
+    sbatch: Mapping[str, Any] = {}  # noqa: RUF012 (a Mapping is read-only)
     nested: ClassVar = {"monitoring": RunnerMonitoring}
 
 
@@ -446,7 +449,7 @@ class PolicySettings(Typed):
     model_prefixes: Sequence[str] = ()
     registries: Sequence[str] = ()
     watched_files: Sequence[str] = ()
-    severities: Mapping[str, Literal["blocking", "warning", "info", "off"]] = {}
+    severities: Mapping[str, Literal["blocking", "warning", "info", "off"]] = {}  # noqa: RUF012 (a Mapping is read-only)
     default_branch: str | None = None
 
 
@@ -464,6 +467,9 @@ RlKey = Literal[
     "chat-template",
     "chat-template-kwargs",
     "reward",
+    "rewards",
+    "reward-args",
+    "reward-concurrency",
     "reward-timeout",
     "tools",
     "tool-calls",

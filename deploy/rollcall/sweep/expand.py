@@ -152,6 +152,8 @@ def _points(
         settings = axes.with_defaults(choice, declared_settings(scenario.kind, bool(setting_of(choice, "prefill"))))
         if setting_of(choice, "epochs") and not setting_of(choice, "steps"):
             del settings["steps"]  # the job works them out from its data
+        if setting_of(choice, "rewards") and not setting_of(choice, "reward"):
+            del settings["reward"]  # so that a job has both only if both were written
         pools = _fill_in_sizes(scenario.kind, settings, per_node)
         nodes = sum(math.ceil(gpus / per_node) for gpus in pools) if entry.multinode and per_node else 1
         if entry.multinode and scenario.kind == "rl" and not any(pools):

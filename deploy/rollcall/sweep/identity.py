@@ -23,6 +23,7 @@ WORK_PREFIX = f"v{IDENTITY_VERSION}-"
 _OLD_BEHAVIOUR: dict[str, Settings] = {
     "rl": {
         "chat-template-kwargs": {},
+        "reward-args": {},
         "environment": {"args": {}},
         "data": {"long-prompts": "drop"},
         "eval": {"top-p": 1.0, "top-k": 0, "bad-words": [], "trained-problems": "allow"},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from rollcall.fit.data_files import shards_of
 from rollcall.registry.reference import IMAGE_FILES, ImageRef, InvalidImageError, parse_image
 from rollcall.registry.resolved import Resolved
+from rollcall.spec import UserError
 from rollcall.spec.fingerprints import file_hash, hash_of_json, unread_bytes
 from rollcall.spec.uncopied import uncopied_input
 from rollcall.sweep import code
@@ -39,7 +41,17 @@ class Inputs:
         self.file = functools.cache(self._file)
         self.user_code = functools.cache(self._user_code)
         self.read_files = functools.cache(self._read_files)
-        self.scorer = functools.cache(lambda names: hash_of_json([names, self.user_code(names).files])[:12])
+
+    def scorer(self, names: tuple[str, ...], arguments: dict[str, Any]) -> str:
+        """Hashes rewards with their files, and with those of `reward-args` that they may take."""
+        taken: dict[str, Any] = {}
+        if arguments:
+            from rollcall.fit.user_rewards import arguments_for, signatures_of
+
+            with contextlib.suppress(UserError):  # the preflight reports it
+                for name, signature in signatures_of(names, self._root).items():
+                    taken |= arguments_for(name, signature, arguments)
+        return hash_of_json([names, self.user_code(names).files, *filter(None, [taken])])[:12]
 
     def _image(self, text: str) -> tuple[ImageRef | Path | None, Input]:
         if text.endswith(IMAGE_FILES):

@@ -32,7 +32,7 @@ PROVISIONAL = "-provisional"
 # Inputs are looked up from these settings alone, so a new one that names a file or the user's code belongs here.
 _NAMING_FILES: tuple[SettingKey, ...] = (
     *("model-revision", "script", "chat-template", "tools"),
-    *("reward", "eval", "environment"),
+    *("reward", "rewards", "reward-args", "eval", "environment"),
 )
 _NAMING_INPUTS = {*_NAMING_FILES, *(place[0] for place in DATA_PLACES)}
 
@@ -212,7 +212,7 @@ class _Builder:
             identity=identity,
             inputs_json=identity.inputs_json,
             own_code=own_code,
-            scorer=self.inputs.scorer(held_out_scorer(settings)),
+            scorer=self.inputs.scorer(held_out_scorer(settings), setting_of(settings, "reward-args") or {}),
             image=image,
             model_revision=used["model"].content if used["model"].on_hub else None,
             revisions={keys: {"revision": each.content} for keys, each in data.items() if each.on_hub and each.content},

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rollcall.fit.data_files import names_a_file
 from rollcall.registry.resolved import HubRepo
-from rollcall.spec.lookup import own_rewards, setting_of
+from rollcall.spec.lookup import reward_names, setting_of
 from rollcall.sweep.axes import Settings
 
 
@@ -19,8 +19,7 @@ def template_file(settings: Settings) -> str | None:
 def user_code(settings: Settings) -> tuple[str, ...]:
     """Returns the names of all that scores or answers a job's samples: built-in ones, and `module:name`."""
     tools = filter(None, [setting_of(settings, "tools")])
-    own = own_rewards(settings).values()
-    return tuple(dict.fromkeys((*_training_scorer(settings), *held_out_scorer(settings), *tools, *own)))
+    return tuple(dict.fromkeys((*_training_scorer(settings), *reward_names(settings), *tools)))
 
 
 def held_out_scorer(settings: Settings) -> tuple[str, ...]:
@@ -30,7 +29,8 @@ def held_out_scorer(settings: Settings) -> tuple[str, ...]:
 
 
 def _training_scorer(settings: Settings) -> tuple[str, ...]:
-    return tuple(filter(None, (setting_of(settings, "reward"), setting_of(settings, "environment.class"))))
+    rewards = sorted(setting_of(settings, "rewards") or ()) or [setting_of(settings, "reward")]
+    return tuple(filter(None, (*rewards, setting_of(settings, "environment.class"))))
 
 
 def local_path(root: Path, name: str) -> Path:

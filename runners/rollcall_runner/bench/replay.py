@@ -18,6 +18,7 @@ from rollcall.spec import JobSpec, RunFolder, write_atomically
 from rollcall.spec.claims import require_claim
 from rollcall.spec.masking import own_masker
 from rollcall.spec.serving import RequestRecord
+from rollcall.spec.settings import RlSettings
 from rollcall_runner.bench.cache_counters import hit_rates, read_counters
 from rollcall_runner.bench.replay_client import Reply, Request, completion_body, send_sessions
 from rollcall_runner.bench.servers import ROUTER_LOG, SERVED_NAME, start_router, start_servers
@@ -30,19 +31,26 @@ from rollcall_runner.tasks.data.dataset import load_problems
 from rollcall_runner.tasks.data.sources import DataSource
 from rollcall_runner.tasks.prompts import Prompt
 from rollcall_runner.tasks.rewards import final_answer
-from rollcall_runner.tasks.rewards.scoring import Reward, load_reward, score
+from rollcall_runner.tasks.rewards.attempt import Attempt
+from rollcall_runner.tasks.rewards.scoring import Scorer
+from rollcall_runner.tasks.user_code import UserCodeFailed
 
 log = logging.getLogger(__name__)
 Body = dict[str, Any]
 
 
 def run_replay(spec: JobSpec, folder: RunFolder, private: Path) -> dict[str, Any]:
+    with Scorer(RlSettings({"reward": spec.replay.reward, "eval": {}}), Path(spec.project_dir)) as scorer:
+        return _replay(spec, folder, private, scorer)
+
+
+def _replay(spec: JobSpec, folder: RunFolder, private: Path, scorer: Scorer) -> dict[str, Any]:
     settings, project = spec.replay, Path(spec.project_dir)
     for stale in (folder.requests, folder.logs / ROUTER_LOG):
         stale.unlink(missing_ok=True)
     max_tokens = settings.max_response_len
     recorded = as_sessions(load_problems(DataSource.of(settings.data.mapping), project), settings)
-    reward, model = load_reward(settings.reward, project), model_view(fetch_model(spec), private)
+    model = model_view(fetch_model(spec), private)
     chat = load_chat(model)
     sessions = session_prompts(recorded, model, chat, max_tokens)
     stops = chat.added_stop_ids, chat.stop_text
@@ -69,7 +77,7 @@ def run_replay(spec: JobSpec, folder: RunFolder, private: Path) -> dict[str, Any
         seconds, counted = time.perf_counter() - start, read_counters(meters, folder.logs) - before
 
     records = [
-        _record(f"session {number}, turn {turn}", settings.repeat, reward, *exchange)
+        _record(f"session {number}, turn {turn}", settings.repeat, scorer, *exchange)
         for number, sent, answered in zip(order, requests, replies, strict=True)
         for turn, exchange in enumerate(zip(sessions[number], sent, answered, strict=True))
     ]
@@ -100,21 +108,29 @@ def _warm_up(urls: Sequence[str], bodies: list[Body]) -> None:
             raise JobError(f"An engine failed a request before the replay began: {reply.error}")
 
 
-def _record(name: str, repeat: int, reward: Reward, turn: Prompt, request: Request, reply: Reply) -> RequestRecord:
+def _record(name: str, repeat: int, scorer: Scorer, turn: Prompt, request: Request, reply: Reply) -> RequestRecord:
     if reply.error:
         return RequestRecord(name, repeat, request.sha256, error=reply.error)
-    scored = final_answer.Reply(reply.text, reply.truncated, turn.text.rstrip().endswith("<think>"))
     return RequestRecord(
         name,
         repeat,
         request.sha256,
-        score=None if turn.problem.answer is None else score(reward, scored, turn.problem),
+        score=None if turn.problem.answer is None else _score(scorer, turn, reply),
         latency_s=reply.latency_s,
         first_token_s=reply.first_token_s,
         prompt_tokens=reply.prompt_tokens,
         cached_tokens=reply.cached_tokens,
         worker=reply.worker,
     )
+
+
+def _score(scorer: Scorer, turn: Prompt, reply: Reply) -> float:
+    scored = final_answer.Reply(reply.text, reply.truncated, turn.text.rstrip().endswith("<think>"))
+    (score,) = scorer.score_now([Attempt(turn.problem, scored, turn.text)])
+    if isinstance(score, UserCodeFailed):
+        log.error("The reward failed.\n%s", score.traceback)
+        raise score
+    return score.value
 
 
 def _summary(records: list[RequestRecord]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 
 from rollcall_runner.training.sample import Group, Sample
@@ -28,6 +29,15 @@ def give_advantages(group: Group, standardise: bool) -> None:
 
 def is_tied(group: Group) -> bool:
     return not any(sample.advantage for sample in group)
+
+
+def part_means(samples: list[Sample], prefix: str = "") -> dict[str, float]:
+    """Averages each part of the reward over the samples that have it."""
+    values = defaultdict(list)
+    for sample in samples:
+        for name, value in sample.reward_parts.items():
+            values[name].append(value)
+    return {f"{prefix}reward/{name}": statistics.fmean(values[name]) for name in sorted(values)}
 
 
 def mean_reward(samples: list[Sample]) -> float:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import functools
+import logging
 import time
+import traceback
 from dataclasses import dataclass
 
 from rollcall.spec import UserError
@@ -19,10 +21,13 @@ from rollcall_runner.tasks.environments import Environment, Instance
 from rollcall_runner.tasks.prompts import Prompt
 from rollcall_runner.tasks.rewards.attempt import Attempt, Peers
 from rollcall_runner.tasks.rewards.final_answer import Reply
-from rollcall_runner.tasks.rewards.scoring import Scorer
+from rollcall_runner.tasks.rewards.scoring import NoRewardApplies, Scorer
 from rollcall_runner.tasks.tools import Tools
 from rollcall_runner.tasks.user_code import UserCodeFailed
 from rollcall_runner.training.sample import Sample
+
+log = logging.getLogger(__name__)
+_LONG_WAIT_S = 60
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Task:
     scorer: Scorer
     on_failure: RlOnFailure
     environment: Environment | None = None
-    environment_scores: bool = True  # whether its `reward()`, if it has one, stands in for `reward`
+    environment_scores: bool = True  # whether its `reward()`, if it has one, counts
     standardises: bool = True  # whether advantages are divided by their group's deviation
     logprob_samples: int | None = None  # how many of a draw bring the engine's log-probs; None for all
     tools: Tools | None = None
@@ -52,6 +57,8 @@ class Episodes:
         self._slots = asyncio.Semaphore(task.environment.concurrency if task.environment else 1)
         self._tool_slots = asyncio.Semaphore(task.tools.limits.concurrency if task.tools else 1)
         self.last_reply_at = time.perf_counter()
+        self._talking = self._scoring = 0  # the episodes in each stage
+        self._has_logged_traceback = False
 
     async def play(self, prompt: Prompt, session: str, with_logprobs: bool, peers: Peers) -> Sample:
         """Runs one episode and scores it at once, while the engine works on the others."""
@@ -65,19 +72,33 @@ class Episodes:
 
     async def _play(self, sample: Sample, prompt: Prompt, ask: Ask, peers: Peers) -> None:
         reply = Reply("")
+        self._talking += 1
         try:
             reply = await self._converse(sample, prompt.problem, ask)
         except UserCodeFailed as error:
             self._note(sample, error)
         self._connection.end_session()
-        if sample.reward is not None or sample.failure:
+        self._talking -= 1
+        if not self._talking:
+            asyncio.get_running_loop().call_later(_LONG_WAIT_S, self._tell_of_wait)
+        if sample.failure or (sample.reward is not None and not self._task.scorer.adds_to_environment):
             peers.excuse()
             return
         attempt = Attempt(prompt.problem, reply, prompt.text, sample.response_ids, sample.turns, self._version)
+        self._scoring += 1
         try:
-            sample.reward, sample.reward_parts = await self._task.scorer.score(attempt, peers)
+            value, parts = await self._task.scorer.score(attempt, peers)
+            own = {} if sample.reward is None else {"environment": sample.reward}
+            sample.reward, sample.reward_parts = sum(own.values(), value), parts | own
         except UserCodeFailed as error:
             self._note(sample, error)
+        finally:
+            self._scoring -= 1
+
+    def _tell_of_wait(self) -> None:
+        if self._scoring and not self._talking:
+            wait = "The engine has been idle for %d s, and %d samples still wait for the reward."
+            log.warning(f"{wait} Raise `reward-concurrency` to score more at once.", _LONG_WAIT_S, self._scoring)
 
     async def _reply(self, sample: Sample, prefill: str, session: str, with_logprobs: bool, max_len: int) -> Reply:
         sampling = dataclasses.replace(self._sampling, max_response_len=max_len, stop=self._task.chat.stop_strings)
@@ -111,7 +132,11 @@ class Episodes:
         return reply
 
     def _note(self, sample: Sample, error: UserCodeFailed) -> None:
-        if self._task.on_failure == "stop":
+        shown = "".join(traceback.format_exception(error.__cause__)) if error.__cause__ else error.traceback
+        if shown and not self._has_logged_traceback:  # one is enough, where thousands of samples may fail alike
+            self._has_logged_traceback = True
+            log.error("The %s failed.\n%s", error.part, shown.rstrip())
+        if self._task.on_failure == "stop" and not isinstance(error, NoRewardApplies):
             raise UserError(f"{error} To go on without such samples, set `on-failure: skip`.") from error
         sample.reward, sample.failed_part, sample.failure = None, error.part, str(error)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rollcall.spec import RunFolder
 from rollcall.spec.eval_sets import Measure, pass_at
 from rollcall.spec.settings import RlSettings
-from rollcall_runner.rl.advantages import mean_reward
+from rollcall_runner.rl.advantages import mean_reward, part_means
 from rollcall_runner.rl.episodes import Task
 from rollcall_runner.rl.producer import Producer
 from rollcall_runner.rl.sample_files import SampleFiles
@@ -70,6 +70,7 @@ def _means(groups: list[Group], prefix: str) -> dict[str, float]:
     samples = [sample for group in groups for sample in group]
     return {
         f"{prefix}/reward_mean": mean_reward(samples),
+        **part_means(samples, f"{prefix}/"),
         f"{prefix}/response_len_mean": statistics.fmean(sample.generated_length for sample in samples),
         f"{prefix}/truncated_share": statistics.fmean(sample.truncated for sample in samples),
         f"{prefix}/failures": sum(bool(sample.failure) for sample in samples),

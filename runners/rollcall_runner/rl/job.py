@@ -61,6 +61,8 @@ def run_rl(
         step_log = StepLog(team, folder, start, monitor, samples)
         folders = Folders(model, folder.logs, private)
         engine = None if only_exports else _start_engine(spec, team, dtype, folders, monitor, cleanup)
+        if engine and engine.drives:
+            work.task.scorer.start(work.steps)
         checkpoints = Checkpoints(folder.checkpoints, settings.save_interval, precision, settings.save_minutes)
         trainer = None
         if team.trains:

@@ -43,7 +43,8 @@ class Draw:
 class Producer:
     """Generates samples for training and evaluation, on one event loop and connection that last the whole job.
 
-    The loop runs on the main thread, and only while that waits for samples, since rewards are timed by signals.
+    The loop runs on the main thread, and only while that waits for samples, so that the job's signals
+    interrupt it, and so that math-verify's calls from tools and environments can be timed there.
     """
 
     def __init__(self, team: Team, engine: Engine | None, cleanup: ExitStack) -> None:

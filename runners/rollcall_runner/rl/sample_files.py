@@ -42,6 +42,7 @@ def _row(step: int, prompt: Prompt, sample: Sample) -> dict[str, Any]:
         "truncated": sample.truncated,
         "reward": sample.reward,
         "advantage": sample.advantage,
+        **({"reward_parts": sample.reward_parts} if sample.reward_parts else {}),
         **({"turns": sample.turns, "own": sample.generated_positions.tolist()} if len(sample.turns) > 1 else {}),
         **({"failure": sample.failure} if sample.failure else {}),
     }

@@ -14,6 +14,7 @@ from rollcall_runner.training.checkpoint_files import METRICS_FILE, Checkpoint
 from rollcall_runner.training.sample import Group
 
 log = logging.getLogger(__name__)
+_SHORT_WAIT_S, _SMALL_SHARE = 2, 0.1  # of a step
 
 
 class StepLog:
@@ -23,7 +24,7 @@ class StepLog:
         self, team: Team, folder: RunFolder, start: Checkpoint | None, monitor: Monitor, samples: SampleFiles
     ) -> None:
         self._team, self._monitor, self._samples = team, monitor, samples
-        self._metrics = None
+        self._metrics, self._has_told_of_wait = None, False
         if team.is_first:
             has_rows = start and (start.path / METRICS_FILE).exists()  # version 1 has none
             source = start.path / METRICS_FILE if start and has_rows else folder.metrics
@@ -65,3 +66,14 @@ class StepLog:
             metrics["train/rollout_logprob_abs_diff"],
             metrics["perf/step_s"],
         )
+        if not self._has_told_of_wait and (wait := reward_wait([metrics])):
+            self._has_told_of_wait = True
+            log.warning("This step waited for the reward %s", wait)
+
+
+def reward_wait(rows: list[dict[str, Any]]) -> str | None:
+    """Words the wait for the reward after the last reply, where it is worth a change."""
+    waited, whole = (sum(row.get(name) or 0 for row in rows) for name in ("perf/reward_s", "perf/step_s"))
+    if waited < max(_SHORT_WAIT_S * len(rows), _SMALL_SHARE * whole):
+        return None
+    return f"{waited:,.1f} s of {whole:,.1f} s. Raise `reward-concurrency` to score more samples at once."

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 from rollcall.spec.settings import RlSettings
-from rollcall_runner.rl.advantages import is_tied, mean_reward
+from rollcall_runner.rl.advantages import is_tied, mean_reward, part_means
 from rollcall_runner.rl.conversation import tool_metrics
 from rollcall_runner.rl.episodes import Task
 from rollcall_runner.rl.producer import Draw, Producer
@@ -75,6 +75,7 @@ def _metrics(groups: list[Group], draws: list[Draw], version: int) -> dict[str, 
         "rollout/truncated_share": statistics.fmean(sample.truncated for sample in first),
         "rollout/turns_mean": statistics.fmean(sum(t["role"] == "assistant" for t in each.turns) for each in first),
         **tool_metrics(first),
+        **part_means(first),
         **_by_source(first),
         "rollout/tied_groups": tied,
         "rollout/replaced_groups": sum(map(is_tied, draws[0].groups)) - tied,

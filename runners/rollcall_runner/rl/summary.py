@@ -6,6 +6,7 @@ import statistics
 from typing import Any
 
 from rollcall.spec.eval_sets import Measure
+from rollcall_runner.rl.step_log import reward_wait
 from rollcall_runner.rl.workload import Workload
 
 
@@ -16,6 +17,7 @@ def summarize(rows: list[dict[str, Any]], work: Workload) -> dict[str, Any]:
     counts = {
         "failed_samples": sum(row["rollout/reward_failures"] + row["rollout/environment_failures"] for row in rows),
         "eval_failed_samples": rows[-1].get("eval/failures"),
+        "waited_for_the_reward": reward_wait(rows),
         "dropped_prompts": work.dropped_prompts,
         "eval_trained_problems": work.trained_problems,
     }

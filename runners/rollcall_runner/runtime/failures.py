@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from rollcall.spec import UserError
-from rollcall.spec.claims import Superseded
 from rollcall_runner.runtime.child_process import deaths_interrupt
 from rollcall_runner.runtime.errors import ChildDied, JobError
-from rollcall_runner.runtime.interrupts import is_terminated
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -61,10 +59,6 @@ class DeferredFailures:
             return action()
         except (Exception, ChildDied) as error:
             self.report(failure_of(error))
-        except SystemExit as error:
-            if isinstance(error, Superseded) or is_terminated():
-                raise
-            self.report(Failure(f"the reward called sys.exit({error.code!r}). Return a number, or raise.", True))
         return None
 
     def succeeds(self, action: Callable[[], object]) -> bool:

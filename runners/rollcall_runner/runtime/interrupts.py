@@ -13,7 +13,6 @@ from typing import NoReturn
 _EXIT_HOOKS_S = 15
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
-_is_terminated = False
 
 
 class TimeWarning:
@@ -41,14 +40,7 @@ def exit_on_termination() -> None:
 
 
 def _terminate(number: int, frame: FrameType | None) -> NoReturn:
-    global _is_terminated
-    _is_terminated = True
     sys.exit(128 + number)
-
-
-def is_terminated() -> bool:
-    """Tells a signal's SystemExit from one that the user's code raised."""
-    return _is_terminated
 
 
 def exit_soon(status: int) -> NoReturn:

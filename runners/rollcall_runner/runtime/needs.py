@@ -14,9 +14,10 @@ from pathlib import Path
 from rollcall.fit.dynamo_limits import DYNAMO
 from rollcall.fit.user_modules import parse_module
 from rollcall.spec import JobSpec, UserError
-from rollcall.spec.lookup import own_rewards
+from rollcall.spec.lookup import reward_names
 from rollcall.spec.settings import RunnerSettings
 
+BWRAP_VARIABLE = "ROLLCALL_BWRAP"
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
 _OVERLAY_LOCK = "images/overlay-requirements.txt"
 _OFFICIAL_IMAGE = "vllm/vllm-openai"
@@ -50,8 +51,8 @@ def _missing_here(spec: JobSpec) -> Iterator[str]:
             yield f"{lacks} Dynamo. Install `ai-dynamo`."
     if (router := _router(spec)) and not _is_installed(router.replace("-", "_")):
         yield f"{lacks} the router. Install `{router}`."
-    answering = spec.setting("environment.class"), spec.setting("tools"), *own_rewards(spec.settings).values()
-    for name in filter(None, (spec.setting("reward"), spec.setting("eval.reward"), *answering)):
+    answering = spec.setting("environment.class"), spec.setting("tools")
+    for name in filter(None, (*reward_names(spec.settings), *answering)):
         for place, module in _imports_from_outside(name, Path(spec.project_dir)) if ":" in name else ():
             if not _is_installed(module):
                 yield f"{place} imports `{module}`, but {lacks} it. Install it."
@@ -61,6 +62,11 @@ def _missing_in_image(spec: JobSpec) -> Iterator[str]:
     """Only of vLLM's own image is it known what it lacks. Rollcall's own overlay has vllm-router."""
     if spec.image.removeprefix("docker.io/").partition(":")[0] != _OFFICIAL_IMAGE:
         return
+    if "python-tests" in reward_names(spec.settings) and BWRAP_VARIABLE not in os.environ:
+        yield (
+            "`python-tests` runs the model's code only in a sandbox, and vLLM's image has no bubblewrap. Set "
+            f"{BWRAP_VARIABLE} to a `bwrap` that the runner mounts, or build an image with images/Dockerfile."
+        )
     wanted = ["smg"] if _router(spec) == "smg" else []
     wanted += ["ai-dynamo"] if spec.framework == DYNAMO and "ROLLCALL_VLLM_PYTHON" not in os.environ else []
     lock = Path(spec.project_dir, _OVERLAY_LOCK)

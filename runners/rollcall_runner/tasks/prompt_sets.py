@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollcall.fit.user_modules import environment_may_score
+from rollcall.fit.user_rewards import environment_needs_answer, needs_answer, signatures_of
 from rollcall.spec import UserError
 from rollcall.spec.eval_sets import eval_sets, key_of, lengths_of
 from rollcall.spec.settings import RlSettings
@@ -20,7 +22,7 @@ from rollcall_runner.tasks.data.progress import with_bar
 from rollcall_runner.tasks.data.sources import DataSource, held_out_sources, training_sources
 from rollcall_runner.tasks.data.table import Table
 from rollcall_runner.tasks.prompts import Prompt, SourcePrompts, TrainingPrompts, prompt_lengths, tokenize
-from rollcall_runner.tasks.rewards.built_in import BUILT_IN
+from rollcall_runner.tasks.rewards.row_checks import row_check
 
 _MOST_DROPPED = 0.01
 
@@ -40,12 +42,14 @@ class PromptSets:
 
 def load_tables(settings: RlSettings, project: Path, only_at_hand: bool = False) -> Tables:
     """With `only_at_hand`, it leaves out the Hub data sets that cannot be fetched from here."""
+    is_read = bool(settings.environment and environment_needs_answer(settings.environment.class_, project))
 
     def opened(sources: list[DataSource]) -> list[Table]:
         tables = []
         for source in sources:
+            rewards = _rewards_of(source, settings, project)
             try:
-                tables.append(Table(source, project))
+                tables.append(Table(source, project, is_read or needs_answer(rewards, project)))
             except NotAtHand:
                 if not only_at_hand:
                     raise
@@ -56,13 +60,15 @@ def load_tables(settings: RlSettings, project: Path, only_at_hand: bool = False)
 
 def check_problems(tables: Tables, settings: RlSettings, project: Path) -> None:
     """Runs the checks that need no tokenizer."""
-    environment = settings.environment and settings.environment.class_
-    of_job = None if environment and environment_may_score(environment, project) else settings.reward
+    arguments = sorted(settings.reward_args or ())
     for table in tables.training:
-        if (reward := table.source.reward or of_job) in BUILT_IN:
-            table.remembered(["answers", reward], functools.partial(_check_all_answers, table, str(reward)))
+        rewards = _rewards_of(table.source, settings, project)
+        signatures = {name: each and each._replace(place="") for name, each in signatures_of(rewards, project).items()}
+        check = functools.partial(_check_all_answers, table, rewards, project, arguments)
+        table.remembered(["answers", signatures, arguments], check)
     for table in tables.held_out:
-        check_answers(table.first(_most_prompts(table, settings)), table.source.reward or of_job)
+        rewards = _rewards_of(table.source, settings, project)
+        check_answers(table.first(_most_prompts(table, settings)), rewards, project, arguments)
 
 
 def check_held_out(tables: Tables, settings: RlSettings) -> None:
@@ -80,9 +86,12 @@ def check_held_out(tables: Tables, settings: RlSettings) -> None:
             )
 
 
-def check_answers(problems: list[Problem], reward: str | None) -> None:
-    for problem in problems if reward in BUILT_IN else ():
-        BUILT_IN[str(reward)].right_answers(problem)
+def check_answers(
+    problems: Iterable[Problem], rewards: list[str], project: Path, arguments: Collection[str] = ()
+) -> None:
+    check = row_check(rewards, project, arguments)
+    for problem in problems:
+        check(problem)
 
 
 def prompt_sets(tables: Tables, chat: Chat, settings: RlSettings) -> PromptSets:
@@ -104,9 +113,19 @@ def prompt_sets(tables: Tables, chat: Chat, settings: RlSettings) -> PromptSets:
     return PromptSets(TrainingPrompts(parts), held_out, dropped, sum(int(_among(each, trained).sum()) for each in keys))
 
 
-def _check_all_answers(table: Table, reward: str) -> None:
-    for problem in with_bar(table, f"Checking the answers of {table.source.path}", len(table)):
-        BUILT_IN[reward].right_answers(problem)
+def _rewards_of(source: DataSource, settings: RlSettings, project: Path) -> list[str]:
+    """Returns the rewards that are sure to score a source. An environment's own may take the place of `reward`."""
+    if source.reward:
+        return [source.reward]
+    environment = settings.environment
+    is_replaced = environment and not settings.rewards and environment_may_score(environment.class_, project)
+    return [] if is_replaced else list(settings.rewards or [settings.reward])
+
+
+def _check_all_answers(table: Table, rewards: list[str], project: Path, arguments: list[str]) -> None:
+    if rewards:
+        rows = with_bar(table, f"Checking the answers of {table.source.path}", len(table))
+        check_answers(rows, rewards, project, arguments)
 
 
 def _most_prompts(table: Table, settings: RlSettings) -> int | None:

@@ -1,16 +1,12 @@
-"""Imports the user's `module:name`, and calls it within a time limit."""
+"""Imports the user's `module:name`, and words its failures."""
 
 from __future__ import annotations
 
 import importlib
 import math
 import numbers
-import signal
 import sys
-import threading
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,45 +14,24 @@ from rollcall.spec import UserError
 from rollcall.spec.masking import own_masker
 
 _OURS = str(Path(__file__).parent)
-_TIME_IS_UP = signal.SIGVTALRM  # math-verify, and many a reward, take SIGALRM for themselves
 
 
 class UserCodeFailed(UserError):
     """The user's code failed for one sample. `on-failure` says whether the job goes on."""
 
-    def __init__(self, part: str, message: str) -> None:
+    def __init__(self, part: str, message: str, traceback: str = "") -> None:
         super().__init__(message)
         self.part = part  # reward or environment
-
-
-class TimeIsUp(BaseException):
-    """The time limit has passed. This must get past the `except Exception` of the code that it interrupts."""
-
-
-@contextmanager
-def time_limit(seconds: float) -> Iterator[None]:
-    """Limits the main thread's time. It interrupts Python code and waits, but not one long call into a C library."""
-    running = True
-
-    def interrupt(*_: object) -> None:
-        if running:
-            raise TimeIsUp
-
-    signal.signal(_TIME_IS_UP, interrupt)
-    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), _TIME_IS_UP))
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        running = False
-        timer.cancel()
+        self.traceback = traceback  # from another process
 
 
 def finite_number(value: Any) -> float | None:
     if hasattr(value, "item") and getattr(value, "ndim", None) == 0:
         value = value.item()
-    return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
+    try:
+        return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
+    except OverflowError:  # a whole number of over 308 digits
+        return None
 
 
 def import_named(part: str, kind: str, name: str, project: Path) -> Any:

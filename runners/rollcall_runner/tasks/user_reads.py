@@ -20,12 +20,20 @@ from rollcall.spec.reads import content_of, may_be_input, note
 
 _LISTINGS = ("os.listdir", "os.scandir")
 _EVENTS = frozenset(("open", "os.rename", "sqlite3.connect", "subprocess.Popen", *_LISTINGS))
+_watched: tuple[JobSpec, RunFolder, int] | None = None
 
 
 def note_reads(spec: JobSpec, folder: RunFolder, rank: int) -> None:
     """Records the project files that this process opens from now on."""
+    global _watched
     if spec.provenance.get("identity", {}).get("files"):
-        sys.addaudithook(_Watcher(spec, folder, rank).hook())
+        _watched = spec, folder, rank
+        sys.addaudithook(_Watcher(*_watched).hook())
+
+
+def watched() -> tuple[JobSpec, RunFolder, int] | None:
+    """Returns the arguments with which a worker of this process calls `note_reads` in its turn."""
+    return _watched
 
 
 class _Watcher:

@@ -5,30 +5,34 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rollcall.checks.context import Context
 from rollcall.config.entry import INFERENCEX_KINDS
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
 from rollcall.fit.data_files import meant_file, names_a_file, shards_of
-from rollcall.spec.lookup import data_paths, own_rewards
+from rollcall.spec.lookup import data_paths, reward_names, rewards_by_place
 from rollcall.spec.settings import SettingKey
+from rollcall.sweep.expand import Point
+
+if TYPE_CHECKING:
+    from rollcall.fit.user_modules import Mistake
 
 SEVERITY = BLOCKING
 WHY = "`submit` would refuse the job, perhaps when someone else needs it."
-_USER_CODE: tuple[SettingKey, ...] = ("reward", "eval.reward", "environment.class", "tools")
+_USER_CODE: tuple[SettingKey, ...] = ("environment.class", "tools")
 
 
 def check(context: Context) -> Iterator[Problem]:
     points = [point for point in reversed(context.points) if point.scenario.kind not in INFERENCEX_KINDS]
     for (keys, path), point in {named: p for p in points for named in data_paths(p.settings).items()}.items():
         yield from _data_file(context, path, point.place_of_data(keys))
+    for point in {repr((reward_names(p.settings), p.setting("reward-args"))): p for p in points}.values():
+        yield from _rewards(context, point)
     for setting in _USER_CODE:
         for name, point in {point.setting(setting): point for point in points}.items():
-            if name and ":" in name:
+            if name:
                 yield from _module(context, setting, name, point.place_of(setting))
-    for (keys, name), point in {named: p for p in points for named in own_rewards(p.settings).items()}.items():
-        if ":" in name:
-            yield from _module(context, "reward", name, point.place_at(keys))
 
 
 def _data_file(context: Context, path: str, place: Place) -> Iterator[Problem]:
@@ -45,13 +49,43 @@ def _data_file(context: Context, path: str, place: Place) -> Iterator[Problem]:
 
 
 def _module(context: Context, setting: SettingKey, name: str, place: Place) -> Iterator[Problem]:
-    from rollcall.fit.user_modules import Mistake, NoModule, check_environment, check_reward
+    from rollcall.fit.user_modules import Mistake, check_environment
     from rollcall.fit.user_tools import check_tools
 
-    judge = check_environment if setting == "environment.class" else check_tools if setting == "tools" else check_reward
+    judge = check_environment if setting == "environment.class" else check_tools
     try:
         judge(name, Path(), lambda path: context.whole_file(path.as_posix()))
-    except NoModule as error:
-        yield Problem(place, error.cause, f"{error.fix} If it is new, `git add` it.", severity=WARNING)
     except Mistake as error:
-        yield Problem(place, error.cause, error.fix)
+        yield _problem(error, place)
+
+
+def _rewards(context: Context, point: Point) -> Iterator[Problem]:
+    names, arguments = reward_names(point.settings), point.setting("reward-args") or {}
+    if not (arguments or any(":" in name for name in names)):
+        return
+    from rollcall.fit.user_modules import Mistake
+    from rollcall.fit.user_rewards import OFFERED, check_rewards, read_signature
+
+    signatures = dict.fromkeys(names)
+    places = {name: point.place_at(keys) for keys, name in rewards_by_place(point.settings).items() if ":" in name}
+    for name, place in places.items():
+        try:
+            signature = signatures[name] = read_signature(name, Path(), lambda p: context.whole_file(p.as_posix()))
+        except Mistake as error:
+            yield _problem(error, place)
+            continue
+        if signature and signature.form == "own" and (second := {*signature.positional[1:2]} & {*OFFERED["own"]}):
+            cause = f"{signature.place}: `{min(second)}` is the second parameter, so it gets the row's answer."
+            yield Problem(place, cause, f"To get the {min(second)}, put `*,` before it.", severity=WARNING)
+    try:
+        check_rewards(signatures, arguments)
+    except Mistake as error:
+        yield _problem(error, point.place_of("reward-args") if arguments else next(iter(places.values())))
+
+
+def _problem(error: Mistake, place: Place) -> Problem:
+    from rollcall.fit.user_modules import NoModule
+
+    if isinstance(error, NoModule):
+        return Problem(place, error.cause, f"{error.fix} If it is new, `git add` it.", severity=WARNING)
+    return Problem(place, error.cause, error.fix)

@@ -14,7 +14,7 @@ from rollcall.spec import UserError
 
 _PASSED = re.compile(
     r"(HF|NCCL|RCCL|HSA|VLLM|TORCH|PYTORCH|GLOO|PIP)_\w+|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|HUGGING_FACE_HUB_TOKEN"
-    r"|OMP_NUM_THREADS|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|(?i:(https?|no|all)_proxy)"
+    r"|OMP_NUM_THREADS|ROLLCALL_BWRAP|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|(?i:(https?|no|all)_proxy)"
 )
 # These describe the host's compilers and Pythons. pyxis would let them in, where they break Triton's and pip's work.
 _OF_THE_HOST = re.compile(

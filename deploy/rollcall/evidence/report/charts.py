@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -36,6 +38,7 @@ _COLOURS = (
 _PHASE_COLOURS = ("#4c78a8", "#9ecae9", "#f58518", "#54a24b", "#bab0ac")
 _GREY = "#c8ccd0"
 _MOST_POINTS = 200
+_MOST_PARTS = 24
 _LONGEST_TICK = 26
 _STYLE: Any = {
     "svg.fonttype": "none",  # the browser sets the text, in any script
@@ -61,6 +64,10 @@ def draw_charts(content: Content) -> list[Chart]:
     arms = content.arms
     drawings: dict[str, Callable[[Axes], Legend]] = {
         "Reward": lambda axes: _curves(axes, arms, metric.REWARD),
+        **{
+            f"Reward part: {printable(name.removeprefix('reward/'))}": functools.partial(_curves, arms=arms, name=name)
+            for name in _reward_parts(arms)
+        },
         "Held-out reward": lambda axes: _evaluations(axes, arms),
         "Loss": lambda axes: _curves(axes, arms, metric.LOSS),
         "Log-prob gap between trainer and engine": lambda axes: _curves(axes, arms, metric.GAP),
@@ -84,6 +91,12 @@ def draw_charts(content: Content) -> list[Chart]:
             except (ValueError, OverflowError) as error:  # a number too large for an axis must not cost the report
                 charts.append(Chart(title, b"", [(_GREY, f"It cannot be drawn: {error}")]))
     return charts
+
+
+def _reward_parts(arms: Arms) -> list[str]:
+    """Picks those that most of the coloured arms' jobs have."""
+    names = Counter(name for _, _, jobs in _coloured(arms) for job in jobs if job.run for name in job.run.reward_parts)
+    return sorted(name for name, _ in names.most_common(_MOST_PARTS))
 
 
 def _coloured(arms: Arms) -> Iterator[tuple[str, str, list[Job]]]:

@@ -1,16 +1,17 @@
-"""Implements the `math` and `exact` rewards, and checks that each can read the right answers."""
+"""Implements the `math`, `exact` and `length-penalty` rewards, and reads the right answers of the first two."""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from rollcall.spec import UserError
-from rollcall_runner.tasks.data.dataset import Problem
 from rollcall_runner.tasks.rewards.final_answer import Offer, Reply, marked_answers, offered_answers
 from rollcall_runner.tasks.rewards.math_equality import LONGEST_ANSWER, is_list, same_answer
+
+if TYPE_CHECKING:  # a worker has no use for the readers of data
+    from rollcall_runner.tasks.data.dataset import Problem
 
 _MOST_OFFERS = 16
 _MOST_WORDS = 6
@@ -19,12 +20,18 @@ _OWN_REWARD = "or use a reward of your own."
 
 def exact_reward(reply: Reply, problem: Problem) -> float:
     texts = {text.strip() for text in (reply.text, reply.after_thinking) if text is not None}
-    return float(bool(texts & set(_exact_answers(problem))) and reply.after_thinking is not None)
+    return float(bool(texts & set(exact_answers(problem))) and reply.after_thinking is not None)
 
 
-def math_reward(reply: Reply, problem: Problem) -> float:
+def length_penalty(length: int, limit: int, overlong_buffer: float | None = None) -> float:
+    """DAPO's soft overlong punishment falls from 0 to -1 over the limit's last tokens: a fifth, as in its paper."""
+    buffer = overlong_buffer or limit / 5
+    return max(-1.0, min(0.0, (limit - buffer - length) / buffer))
+
+
+def math_reward(reply: Reply, right_answers: list[str]) -> float:
     offers = offered_answers(reply)
-    return float(any(_offers_only(right, offers) for right in _math_answers(problem)))
+    return float(any(_offers_only(right, offers) for right in right_answers))
 
 
 def _offers_only(right: str, offers: list[Offer]) -> bool:
@@ -36,7 +43,7 @@ def _offers_only(right: str, offers: list[Offer]) -> bool:
     return len(offers) > 1 and is_list(right) and same_answer(right, ", ".join(offer[0] for offer in offers))
 
 
-def _exact_answers(problem: Problem) -> list[str]:
+def exact_answers(problem: Problem) -> list[str]:
     if not problem.spellings:
         keys = ", ".join(f"`{key}`" for key in problem.answer) if isinstance(problem.answer, dict) else ""
         fix = f"Name one of its keys, {keys}, as in `answer-key: COLUMN.KEY`," if keys else "Write it as text,"
@@ -44,7 +51,7 @@ def _exact_answers(problem: Problem) -> list[str]:
     return problem.spellings
 
 
-def _math_answers(problem: Problem) -> list[str]:
+def math_answers(problem: Problem) -> list[str]:
     answer, place = problem.answer, problem.place
     if isinstance(answer, list) and len({each for each in answer if isinstance(each, int | float)}) > 1:
         fix = 'Write one text, "3, 5", if all are asked for; or texts, ["3", "5"], if any will do.'
@@ -53,7 +60,7 @@ def _math_answers(problem: Problem) -> list[str]:
         fix = "Write a decimal with a point, thousands without a separator, and a list with a space after each comma."
         raise UserError(f"{place}: in a file with semicolons, the comma of `{answer}` may be a decimal one. {fix}")
     try:
-        return [_final_part(spelling) for spelling in _exact_answers(problem)]
+        return [_final_part(spelling) for spelling in exact_answers(problem)]
     except ValueError as error:
         fix = f"Give the final answer alone, or mark it with \\boxed{{}} or ####; {_OWN_REWARD}"
         raise UserError(f"{place}: `math` cannot read the answer {answer!r:.80}: {error}. {fix}") from error
@@ -83,11 +90,3 @@ def _final_part(answer: str) -> str:
     if not re.search(r"\w", re.sub(r"\\(?:boxed|text)", "", final)) and not re.search(r"[<>=∞∅]|\\\{", final):
         raise ValueError("it holds no value")
     return final
-
-
-class BuiltIn(NamedTuple):
-    score: Callable[[Reply, Problem], float]
-    right_answers: Callable[[Problem], list[str]]  # raises UserError for a row that no reply could match
-
-
-BUILT_IN = {"math": BuiltIn(math_reward, _math_answers), "exact": BuiltIn(exact_reward, _exact_answers)}

@@ -38,6 +38,12 @@ class Reply:
         _, closed, rest = self.text.rpartition("</think>")
         return None if "<think>" in rest or (self.starts_in_thinking and not closed) else rest
 
+    @property
+    def thinking(self) -> str:
+        """Returns the thinking without its tags, even if it never ends."""
+        thought = self.text if self.after_thinking is None else self.text.rpartition("</think>")[0]
+        return thought.split("<think>", 1)[-1].strip()
+
 
 Offer = tuple[str, ...]  # the ways to read one answer
 

@@ -1,50 +1,62 @@
-"""Scores a reply with a built-in reward, or with the user's `module:function(completion, answer)`."""
+"""Scores attempts with one reward or a weighted sum of several. Nothing slow runs on the job's event loop."""
 
 from __future__ import annotations
 
 import asyncio
 import copy
-from collections.abc import Callable, Sequence
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
 
-from rollcall.fit.user_modules import check_reward
+from rollcall.spec.lookup import reward_names
 from rollcall.spec.settings import RlSettings
-from rollcall_runner.tasks import user_code
-from rollcall_runner.tasks.data.dataset import Problem
 from rollcall_runner.tasks.rewards.attempt import Attempt, Peers, Score
-from rollcall_runner.tasks.rewards.built_in import BUILT_IN, BuiltIn
-from rollcall_runner.tasks.rewards.final_answer import Reply
-from rollcall_runner.tasks.user_code import TimeIsUp, UserCodeFailed
+from rollcall_runner.tasks.rewards.panel import Panel
+from rollcall_runner.tasks.user_code import UserCodeFailed
 
-Reward = BuiltIn | Callable[[str, Any], Any]
+
+class NoRewardApplies(UserCodeFailed):
+    """Every reward has returned None, by which TRL's say that they do not apply. That stops no job."""
 
 
 class Scorer:
-    """Scores attempts with the job's reward, or with the one that their problem names."""
+    """Scores attempts with the job's rewards, or with the one that their problem names. Use it in a `with`."""
 
     def __init__(self, settings: RlSettings, project: Path) -> None:
-        self._default, self._project, self._timeout = settings.reward, project, settings.reward_timeout
-        self._rewards = {name: load_reward(name, project) for name in (settings.reward, settings.eval.reward) if name}
+        self._weights = settings.rewards or {settings.reward: 1}
+        self.adds_to_environment = bool(settings.rewards)  # whereas an environment's own reward replaces `reward`
+        self._panel = Panel(list(dict.fromkeys([*self._weights, *reward_names(settings.mapping)])), settings, project)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Scorer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._rewards.clear()
+        self._panel.close()
+
+    def start(self, steps: int) -> None:
+        """Starts all workers in the background, so that the first of the job's `steps` waits for none."""
+        self._panel.steps = steps
+        self._panel.start_workers()
 
     def using(self, reward: str) -> Scorer:
         """Returns a view in which this reward takes the place of the job's."""
         view = copy.copy(self)
-        view._default = reward
+        view._weights = {reward: 1}
         return view
 
     async def score(self, attempt: Attempt, peers: Peers | None = None) -> Score:
-        """Raises UserCodeFailed where the reward fails."""
-        if (name := attempt.problem.reward or self._default) not in self._rewards:
-            self._rewards[name] = load_reward(name, self._project)
-        await asyncio.sleep(0)  # replies that came with this one are clocked before a reward holds the loop
-        return Score(score(self._rewards[name], attempt.reply, attempt.problem, self._timeout), {})
+        """Raises UserCodeFailed where a reward fails."""
+        weights = {attempt.problem.reward: 1.0} if attempt.problem.reward else self._weights
+        (peers := peers or Peers()).join(attempt)
+        scores = await asyncio.gather(*(self._score_by(name, attempt, peers) for name in weights))
+        given = {name: score for name, score in zip(weights, scores, strict=True) if score}
+        if not any(weights[name] for name in given):
+            raise NoRewardApplies("reward", f"every reward returned None for the prompt at {attempt.problem.place}.")
+        total = sum(weights[name] * given[name].value for name in sorted(given))
+        if not math.isfinite(total):
+            raise UserCodeFailed("reward", f"the rewards' sum overflows at {attempt.problem.place}. Scale them down.")
+        return Score(total, _parts(given, list(weights)))
 
     def score_now(self, attempts: Sequence[Attempt]) -> list[Score | UserCodeFailed]:
         """Scores a few attempts, each on its own, for code that has no event loop."""
@@ -60,30 +72,25 @@ class Scorer:
 
         return asyncio.run(every())
 
+    async def _score_by(self, name: str, attempt: Attempt, peers: Peers) -> Score | None:
+        if not self._panel.takes_batches(name):
+            return (await self._panel.score(name, [attempt]))[0]
+        await peers.complete.wait()
+        if name not in peers.calls:
+            peers.calls[name] = asyncio.ensure_future(self._panel.score(name, peers.attempts))
+        scores: list[Score | None] = await peers.calls[name]
+        return scores[peers.attempts.index(attempt)]
 
-def load_reward(name: str, project: Path) -> Reward:
-    if name in BUILT_IN:
-        return BUILT_IN[name]
-    check_reward(name, project)
-    return user_code.import_named("reward", "function", name, project)
 
-
-def score(reward: Reward, reply: Reply, problem: Problem, timeout: float = 600) -> float:
-    if isinstance(reward, BuiltIn):
-        return reward.score(reply, problem)
-    code = getattr(reward, "__code__", None)
-    try:
-        with user_code.time_limit(timeout):
-            value = reward(reply.text, copy.deepcopy(problem.answer))  # other samples are judged against it too
-    except (Exception, TimeIsUp) as error:
-        where = user_code.where(error, Path(code.co_filename).parent) if code else ""
-        cause, fix = f"raised {user_code.describe(error)}", "Make it return a number for any text."
-        if isinstance(error, TimeIsUp):
-            cause, fix = f"took over {timeout:g} s", "Raise `reward-timeout`."
-        sample = f"the prompt at {problem.place} and the completion {user_code.excerpt(reply.text)}"
-        raise UserCodeFailed("reward", f"{where}the reward {cause}, for {sample}. {fix}") from error
-    if (number := user_code.finite_number(value)) is None:
-        where = f"{code.co_filename}:{code.co_firstlineno}: " if code else ""
-        message = f"{where}the reward returned {value!r} for the prompt at {problem.place}. Return a finite number."
-        raise UserCodeFailed("reward", message)
-    return number
+def _parts(scores: Mapping[str, Score], names: list[str]) -> dict[str, float]:
+    """Of several rewards, each is a part too, by its function's name. A name that two have gets its reward's first."""
+    if len(names) == 1:
+        return scores[names[0]].parts
+    functions = [name.rpartition(":")[2] for name in names]
+    labels = {name: own if functions.count(own) == 1 else name for name, own in zip(names, functions, strict=True)}
+    uses = Counter([*labels.values(), *(part for score in scores.values() for part in score.parts)])
+    return {labels[name]: score.value for name, score in scores.items()} | {
+        part if uses[part] == 1 else f"{labels[name]}.{part}": value
+        for name, score in scores.items()
+        for part, value in score.parts.items()
+    }
