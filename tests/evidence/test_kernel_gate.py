@@ -64,7 +64,8 @@ def test_one_hiccup_does_not_hide_a_gain_and_the_margin_can_be_raised(tmp_path):
         (1, [7], "step", 6, "inconclusive", "metrics.jsonl:8: step 7 stands where step 8 belongs"),
         (1, [7], "train/loss", "high", "inconclusive", "metrics.jsonl:8: `train/loss` is 'high', not a number"),
         (1, range(24), "rollout/reward_mean", 0.05, "fail", "reward: "),
-        (1, range(24), GAP, 0.2, "fail", "log-prob gap to the engine"),
+        (1, range(24), GAP, 0.1, "fail", "log-prob gap to the engine"),
+        (0, [2], GAP, 0.2, "inconclusive", "0.2 a token at step 3"),
         (1, range(5), "rollout/reward_mean", -100, "pass", ""),
         (1, range(24), "train/grad_norm", 0, "pass", ""),
     ],
@@ -77,6 +78,15 @@ def test_what_the_steps_show(tmp_path, arm, steps, metric, value, verdict, words
     found, reason = judged(kernel_pair(tmp_path, edit=edit))
     assert found == verdict
     assert words in reason
+
+
+@pytest.mark.parametrize(("staleness", "verdict"), [(0, "fail"), (1, "pass")])
+def test_two_arms_that_are_as_far_from_their_engines_fail(tmp_path, staleness, verdict):
+    def edit(baseline, candidate):
+        for row in baseline + candidate:
+            row |= {GAP: row[GAP] + 3, "rollout/staleness": staleness}
+
+    assert judged(kernel_pair(tmp_path, edit=edit))[0] == verdict
 
 
 @pytest.mark.parametrize("steps", [0, 3, 23])

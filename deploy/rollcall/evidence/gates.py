@@ -11,6 +11,7 @@ from typing import Any
 
 from rollcall.checks.gate_needs import FEWEST_SEEDS, REPEAT_SETTINGS, arm_settings, compared_scores
 from rollcall.evidence.arms import Experiment, Pair, experiments, unreadable
+from rollcall.evidence.disagreement import disagreements
 from rollcall.evidence.evaluations import last_sets, of_set, tested_measures
 from rollcall.evidence.failed_samples import failed_samples
 from rollcall.evidence.held_out_gate import conditions_of_measures
@@ -102,7 +103,7 @@ def _comparisons(gate: GateSettings, title: str, experiment: Experiment, judge: 
         settings = pairs[0].candidate.settings if len(pairs) < len(experiment.pairs) else {}
         repeat = described({name: settings[name] for name in REPEAT_SETTINGS if name in settings})
         try:
-            conditions = list(failed_samples(pairs, gate))
+            conditions = [*disagreements(pairs), *failed_samples(pairs, gate)]
             if all(condition.verdict == PASS for condition in conditions):
                 conditions += judge(pairs)
         except (UserError, OSError) as error:
