@@ -28,7 +28,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     for item in items if not config.getoption("long") else ():
         if item.get_closest_marker("long") and not item.get_closest_marker("guest"):
-            item.add_marker(pytest.mark.skip(reason="`make test-serving` runs it"))
+            item.add_marker(pytest.mark.skip(reason="`make test-serving` or `make test-gpu` runs it"))
     for item in filter(lambda item: item.get_closest_marker("guest"), items):
         item.add_marker(pytest.mark.timeout(timeout_s(item)))
         too_long = item.get_closest_marker("long") and not config.getoption("long")
