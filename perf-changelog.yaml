@@ -89,3 +89,10 @@
   description:
     - "Add a tool-calling task for SmolLM2-360M that is scored before and after"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - qwen3-bf16-h100-dynamo-vllm
+    - qwen3moe-bf16-h100-vllm
+  description:
+    - "Run the promotion's rollouts on two engines of four GPUs, and add an entry for Dynamo"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

@@ -42,6 +42,30 @@ qwen3-bf16-h100-vllm-0.6b:
       search-space:
       - { gpus: 1, logp: [native, fused] }
 
+qwen3-bf16-h100-dynamo-vllm:
+  image: vllm/vllm-openai:v0.26.0  # the overlay brings Dynamo
+  model: Qwen/Qwen3-1.7B
+  model-prefix: qwen3
+  runner: h100
+  precision: bf16
+  framework: dynamo-vllm
+  multinode: false
+  scenarios:
+    rl:
+    - name: gsm8k
+      data: *gsm8k
+      chat-template-kwargs: { enable_thinking: false }
+      reward: math
+      steps: 100
+      prompts-per-step: 16
+      samples-per-prompt: 8
+      max-response-len: 2048
+      lr: 3e-6
+      time-limit: 2h
+      rollout: { gpu-memory-utilization: 0.85 }
+      search-space:  # Dynamo's workers cannot take turns with the trainer, so they have GPUs of their own
+      - { gpus: 4, rollout-gpus: 2 }
+
 qwen3moe-bf16-h100-vllm:
   image: vllm/vllm-openai:v0.26.0
   model: Qwen/Qwen3-30B-A3B
@@ -86,8 +110,8 @@ qwen3moe-bf16-h100-vllm:
       save-interval: 8
       time-limit: 4h
       rollout: { gpu-memory-utilization: 0.7 }
-      search-space:
-      - { gpus: 8, tp: 4, ep: 8, rollout-tp: 8, logp: [native, fused] }
+      search-space:  # two engines of 4 GPUs: one of 8 would store each of the 4 KV heads twice
+      - { gpus: 8, tp: 4, ep: 8, rollout-tp: 4, logp: [native, fused] }
       gate: *kernel-gate
 
 qwen2.5-bf16-h100-vllm-routing:
