@@ -3,7 +3,7 @@
 # because the Triton kernel is tuned and tested on NVIDIA's.
 
 qwen3-bf16-mi300x-vllm:
-  image: vllm/vllm-openai-rocm:v0.27.1
+  image: vllm/vllm-openai-rocm:v0.27.1  # rollcall: allow image-version -- never run, as said above
   model: Qwen/Qwen3-1.7B
   model-prefix: qwen3
   runner: mi300x

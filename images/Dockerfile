@@ -8,7 +8,9 @@ ARG BASE=vllm/vllm-openai:v0.26.0
 FROM ${BASE}
 # The `python-tests` reward runs the model's code under bubblewrap.
 RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap && rm -rf /var/lib/apt/lists/*
-COPY overlay-requirements.txt /opt/rollcall/
+# With a BASE of 0.36, pass --build-arg LOCK=overlay-vllm-0.36.txt.
+ARG LOCK=overlay-requirements.txt
+COPY ${LOCK} /opt/rollcall/overlay-requirements.txt
 RUN python3 -m pip install --no-deps --require-hashes --no-cache-dir \
     --target /opt/rollcall/site-packages -r /opt/rollcall/overlay-requirements.txt
 ENV PYTHONPATH=/opt/rollcall/site-packages${PYTHONPATH:+:$PYTHONPATH}

@@ -90,6 +90,10 @@ def _run_job(spec: JobSpec, folder: RunFolder, args: argparse.Namespace, time_wa
         try:
             if not args.node:
                 check_unchanged(spec, folder)
+            if not spec.setting("script"):  # which may run in any image
+                from rollcall_runner.rollout.vllm.installed import check_packages
+
+                check_packages(spec)
             if (servers := tcp_servers(spec)) and not os.environ.get(SHARED_NETWORK_VARIABLE):
                 cleanup.enter_context(private_network(servers))
             rendezvous = node.meet(args.address, folder, warned=lambda: time_warning.received)

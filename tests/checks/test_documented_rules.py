@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from tests.support.project import KEY, MASTER, change_entry
+from tests.support.project import ANY_IMAGE, KEY, MASTER, change_entry
 
 from rollcall.checks.rules import RULES, load_rule
 
@@ -45,7 +45,7 @@ def test_example_fails_and_then_passes(project, request, rule):
     if rule == "image-pullable":
         registry = request.getfixturevalue("registry")
         registry.push("team/trainer:v1")
-        project.write("configs/policy.yaml", f"registries: ['{registry.host}']")
+        project.write("configs/policy.yaml", f"registries: ['{registry.host}']\n{ANY_IMAGE}")
         example = example.replace("registry.example.org", registry.host)
 
     def findings(sign):

@@ -14,6 +14,7 @@ from rollcall.sweep.select import Selection
 
 MASTER = "configs/test-master.yaml"
 KEY = "tiny-bf16-h100-vllm"
+ANY_IMAGE = "severities: { image-version: 'off' }"
 ENTRY = """\
 tiny-bf16-h100-vllm:
   image: vllm/vllm-openai:v0.26.0
@@ -81,7 +82,7 @@ class Sandbox:
 
     def use_images(self, host, *names, also=()):
         """One entry in a container for each image of the registry at `host`, which the policy allows."""
-        self.write("configs/policy.yaml", f"registries: {json.dumps([host, *also])}")
+        self.write("configs/policy.yaml", f"registries: {json.dumps([host, *also])}\n{ANY_IMAGE}")
         entry = ENTRY.replace("runner: node", "runner: boxed")
         entries = [
             entry.replace(KEY, f"{KEY}-{number}").replace("vllm/vllm-openai:v0.26.0", f"{host}/{name}")

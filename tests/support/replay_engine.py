@@ -17,7 +17,8 @@ from aiohttp import web
 def install(folder):
     """A program to put in ROLLCALL_VLLM_PYTHON."""
     program = folder / "replay-engine"
-    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{__file__}" "$@"\n')
+    version = """case $2 in *.installed) exec echo '["0.26.0", []]';; esac"""
+    program.write_text(f'#!/bin/sh\n{version}\nexec "{sys.executable}" "{__file__}" "$@"\n')
     program.chmod(0o755)
     return str(program)
 

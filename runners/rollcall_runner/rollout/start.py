@@ -21,6 +21,7 @@ from rollcall_runner.rollout.engine import Engine
 from rollcall_runner.rollout.placement import Colocated, Offloadable, Offloading, Placement
 from rollcall_runner.rollout.router import Router, check_installed
 from rollcall_runner.rollout.vllm.engine import VllmEngine
+from rollcall_runner.rollout.vllm.installed import installed_release, vllm_python
 from rollcall_runner.rollout.vllm.options import CONTROL_ROUTES_ON, rollout_arguments
 from rollcall_runner.rollout.vllm.routed_engine import RoutedEngine
 from rollcall_runner.rollout.vllm.server import VllmServer
@@ -69,14 +70,15 @@ def start_engine(
 def _server(hosts: Team, settings: RlSettings, dtype: torch.dtype, folders: Folders, sleeps: bool) -> VllmServer:
     """Describes the vLLM server that runs on the GPUs of this rank and those that follow."""
     number, device = hosts.rank // settings.rollout_tp, hosts.device
+    release = installed_release(vllm_python())
     return VllmServer(
         folders.model,
-        rollout_arguments(settings, dtype, number, sleeps),
+        [*release.flags, *rollout_arguments(settings, dtype, number, sleeps)],
         range(device.index, device.index + settings.rollout_tp) if device.type == "cuda" else [],
         folders.private,
         folders.logs / (f"vllm-{number}.log" if number else "vllm.log"),
         socket_path=None if settings.rollout.router != "direct" else folders.private / f"vllm-{number}.sock",
-        variables=CONTROL_ROUTES_ON,
+        variables=CONTROL_ROUTES_ON | dict(release.variables),
     )
 
 

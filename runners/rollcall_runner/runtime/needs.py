@@ -15,11 +15,11 @@ from rollcall.fit.dynamo_limits import DYNAMO
 from rollcall.fit.user_modules import parse_module
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.lookup import reward_names
+from rollcall.spec.releases import release_of_image
 from rollcall.spec.settings import RunnerSettings
 
 BWRAP_VARIABLE = "ROLLCALL_BWRAP"
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
-_OVERLAY_LOCK = "images/overlay-requirements.txt"
 _OFFICIAL_IMAGE = "vllm/vllm-openai"
 
 
@@ -67,13 +67,15 @@ def _missing_in_image(spec: JobSpec) -> Iterator[str]:
             "`python-tests` runs the model's code only in a sandbox, and vLLM's image has no bubblewrap. Set "
             f"{BWRAP_VARIABLE} to a `bwrap` that the runner mounts, or build an image with images/Dockerfile."
         )
+    name = f"images/{release_of_image(spec.image).overlay}"
+    lock = Path(spec.project_dir, name)
     wanted = ["smg"] if _router(spec) == "smg" else []
-    wanted += ["ai-dynamo"] if spec.framework == DYNAMO and "ROLLCALL_VLLM_PYTHON" not in os.environ else []
-    lock = Path(spec.project_dir, _OVERLAY_LOCK)
+    if spec.framework == DYNAMO and "ROLLCALL_VLLM_PYTHON" not in os.environ:
+        wanted += ["ai-dynamo"] if lock.is_file() or not release_of_image(spec.image).has_dynamo else []
     locked = lock.read_text(errors="replace").lower().replace("_", "-") if wanted and lock.is_file() else ""
     for package in wanted:
         if not any(line.startswith((f"{package}=", f"{package} ")) for line in locked.splitlines()):
-            yield f"neither the image nor the overlay has `{package}`. Add it to the project's {_OVERLAY_LOCK}."
+            yield f"neither the image nor the overlay has `{package}`. Add it to the project's {name}."
 
 
 def _router(spec: JobSpec) -> str | None:

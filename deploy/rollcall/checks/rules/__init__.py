@@ -16,6 +16,7 @@ CONFIG_RULES = (
     "changelog",
     "image-public",
     "image-pullable",
+    "image-version",
     "model-prefix",
     "topology",
     "runner",

@@ -15,6 +15,7 @@ from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.states import job_states
 from rollcall.cluster.state.store import Store
 from rollcall.config.project import Project
+from rollcall.spec.releases import release_of_image
 from rollcall.sweep.job import Job
 
 
@@ -36,7 +37,7 @@ def containers_of(project: Path, jobs: list[Job]) -> list[Container]:
             enroot_reference(image, digest),
             runner,
             kit.launcher_script(project, runner),
-            kit.kit_file(project, kit.OVERLAY_LOCK),
+            kit.overlay_lock(project, release_of_image(str(image)).overlay),
             cache_folder(store, project, runner),
         )
         for image, digest, runner in wanted

@@ -187,5 +187,5 @@ def enroot_reference(image: ImageRef | Path, digest: str | None) -> str:
 
 def container_of(store: Store, batch: Batch, image: str) -> Container:
     snapshot = SnapshotFolder(Path(batch.snapshot))
-    cache = cache_folder(store, Path(batch.project), batch.runner)
-    return Container(batch.images[image], batch.runner, snapshot.launcher(batch.runner), snapshot.overlay_lock, cache)
+    cache, lock = cache_folder(store, Path(batch.project), batch.runner), snapshot.overlay_lock(image)
+    return Container(batch.images[image], batch.runner, snapshot.launcher(batch.runner), lock, cache)

@@ -208,7 +208,8 @@ class Attempt:
             JobResult("failed", "\n".join((problem.message, *problem.lines))).write(self._folder.result)
         step, reward = self._progress()
         self._supervisor.note(f"failed ({problem.kind})" if problem else "succeeded")
-        close_bundle(self._spec, self._folder, self._status, SnapshotFolder(Path(self._batch.snapshot)).overlay_lock)
+        lock = SnapshotFolder(Path(self._batch.snapshot)).overlay_lock(self._spec.image)
+        close_bundle(self._spec, self._folder, self._status, lock)
         self._record["result"] = result_hash(self._folder.result.read_bytes())
         self._save(state="failed" if problem else "succeeded", failure=problem, step=step, reward=reward)
         if problem:

@@ -9,7 +9,6 @@ from rollcall.config.paths import kit_dir
 from rollcall.config.runner import Runner
 from rollcall.spec import UserError
 
-OVERLAY_LOCK = "images/overlay-requirements.txt"
 _PACKAGE = Path(__file__).resolve().parents[2]
 _SOURCE_FOLDERS = {"rollcall_runner": "runners", "rollcall_kernels": "kernels"}
 
@@ -28,6 +27,10 @@ def kit_file(project: Path, name: str) -> Path:
         if (root / name).is_file():
             return root / name
     raise UserError(f"{project / name} does not exist, and Rollcall has no copy of it. Reinstall Rollcall.")
+
+
+def overlay_lock(project: Path, name: str) -> Path:
+    return kit_file(project, f"images/{name}")
 
 
 def launcher_script(project: Path, runner: Runner) -> Path:

@@ -20,6 +20,7 @@ from rollcall.spec import JobSpec, UserError, staged
 from rollcall.spec.fingerprints import file_hash
 from rollcall.spec.lookup import with_data_sources
 from rollcall.spec.manifest import file_entry
+from rollcall.spec.releases import DEFAULT_OVERLAY, OVERLAYS, release_of_image
 from rollcall.sweep.readers import EVERYONE, OWNER, Readers, make_folder, narrowest, readers_of, restrict
 from rollcall.sweep.sources import local_path, template_file
 
@@ -29,7 +30,11 @@ class SnapshotFolder:
         self.root = root
         self.code = root / "code"
         self.project = root / "project"
-        self.overlay_lock = root / "overlay-requirements.txt"
+
+    def overlay_lock(self, image: str) -> Path:
+        """A snapshot of release 0.1 has one lock for all images."""
+        lock = self.root / release_of_image(image).overlay
+        return lock if lock.exists() else self.root / DEFAULT_OVERLAY
 
     def launcher(self, runner: Runner) -> Path:
         return self._script(runner.launcher)
@@ -69,7 +74,7 @@ class Snapshot:
                 self._sources[copy] = script
             if runner.uses_container:
                 self._sources[layout.launcher(runner)] = kit.launcher_script(project, runner)
-                self._sources[layout.overlay_lock] = kit.kit_file(project, kit.OVERLAY_LOCK)
+                self._sources |= {layout.root / name: kit.overlay_lock(project, name) for name in OVERLAYS}
         self._places = {file: self._place(file) for file in map(_normal, inputs)}
         self._sources.update((place, file) for file, place in self._places.items())
         self._shard_places = {path: place for path in data if (place := self._add_shards(path))}

@@ -8,16 +8,14 @@ import re
 import secrets
 import shlex
 import socket
-import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-import rollcall.spec
-import rollcall_runner
 from rollcall.spec import UserError
 from rollcall_runner.rollout.vllm import guard
+from rollcall_runner.rollout.vllm.installed import python_path, vllm_python
 from rollcall_runner.runtime.child_process import ChildProcess
 from rollcall_runner.runtime.environment import trainers_variables
 from rollcall_runner.runtime.errors import ChildDied
@@ -106,7 +104,7 @@ class VllmServer:
 
 
 def vllm_command(module: str = "vllm.entrypoints.cli.main") -> list[str]:
-    return [os.environ.get("ROLLCALL_VLLM_PYTHON", sys.executable), "-m", module]
+    return [vllm_python(), "-m", module]
 
 
 def server_environment(gpus: Sequence[int], private_folder: Path) -> dict[str, str]:
@@ -114,10 +112,7 @@ def server_environment(gpus: Sequence[int], private_folder: Path) -> dict[str, s
     if not gpus:
         # Unbounded, the CPU back end takes most of the host's memory, and pins the cores that the trainer needs.
         defaults |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    # vLLM imports our extension and middleware, perhaps under another interpreter.
-    ours = [str(Path(rollcall_runner.__file__).parents[1]), str(Path(rollcall.spec.__file__).parents[2])]
-    path = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), *ours]
-    required = {"PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, path)))}
+    required = {"PYTHONPATH": python_path()}
     required[guard.FOLDER_VARIABLE] = tempfile.mkdtemp(prefix="engine-", dir=private_folder)
     # An engine stays on its node, though the trainer may not.
     required |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

@@ -1,0 +1,33 @@
+"""A training entry's image has a release of vLLM that Rollcall supports."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rollcall.checks.context import Context
+from rollcall.config.problem import BLOCKING, WARNING, Problem
+from rollcall.registry.reference import InvalidImageError, parse_image
+from rollcall.spec.releases import DEFAULT_OVERLAY, SUPPORTED, release_of_image
+
+SEVERITY = WARNING
+WHY = "The runner reaches into vLLM and trains on the image's PyTorch, and a mismatch shows only after the queue."
+
+_USE = f"Use `vllm/vllm-openai` at {SUPPORTED}"
+
+
+def check(context: Context) -> Iterator[Problem]:
+    training = {point.entry for point in context.points if point.scenario.kind == "rl"}
+    for entry in (entry for entry in context.entries_with_images() if entry in training):
+        try:
+            parse_image(entry.image)
+        except InvalidImageError:  # `image-public` tells
+            continue
+        release, place, has = release_of_image(entry.image), entry.place_of("image"), context.project.tree.read
+        if release.fault:
+            yield Problem(place, f"`{entry.image}` {release.fault}.", f"{_USE}.", severity=BLOCKING)
+        elif not release.is_supported:
+            fix = f"{_USE}, or try a short job first and waive this."
+            yield Problem(place, f"Rollcall is not known to train in `{entry.image}`.", fix)
+        elif has(f"images/{DEFAULT_OVERLAY}") and not has(f"images/{release.overlay}"):
+            message = f"`{entry.image}` does not get the project's images/{DEFAULT_OVERLAY}, which is for older images."
+            yield Problem(place, message, f"Copy Rollcall's images/{release.overlay}, and add your packages to it.")
