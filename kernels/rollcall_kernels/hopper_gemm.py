@@ -8,6 +8,7 @@ wait for each other, so that while one takes exponentials the other keeps the te
 import functools
 
 import torch
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -22,6 +23,7 @@ BK = gl.constexpr(64)
 STAGES = gl.constexpr(4)
 # Four stages leave shared memory for half a tile of output.
 HIDDEN_BLOCK, WEIGHT_BLOCK, OUT_BLOCK = (ROWS.value, BK.value), (BN.value, BK.value), (ROWS.value, BN.value // 2)
+_barrier = gl.thread_barrier if triton.__version__.startswith("3.6.") else gl.barrier
 
 
 def descriptor(matrix: torch.Tensor, strides: list[int], block: tuple[int, int]) -> TensorDescriptor:
@@ -54,10 +56,10 @@ def _load(hidden, weight, ring, tokens, vocab, D: gl.constexpr, GROUP: gl.conste
 @gluon.jit
 def _store(out, staging, values, row, column):
     tma.store_wait(0)
-    gl.thread_barrier()
+    _barrier()
     staging.store(values)
     hopper.fence_async_shared()
-    gl.thread_barrier()
+    _barrier()
     tma.async_copy_shared_to_global(out, [row, column], staging)
 
 

@@ -34,7 +34,7 @@ class TritonBackend:
         if dtype == torch.float32:
             return TritonBackend(False, processors, (64, 128, 32), 4, 2, "tf32x3" if nvidia else "ieee")
         # Gluon's interface still changes between releases.
-        if fits_tma and arch == "sm90" and triton.__version__.startswith("3.6."):
+        if fits_tma and arch == "sm90" and triton.__version__.startswith(("3.6.", "3.7.", "3.8.")):
             return TritonBackend(True, processors, (128, 256, 64), 4, 4, gluon=True)
         # Other GPUs with TMA (sm120) lack the shared memory for these tiles.
         if fits_tma and arch in ("sm90", "sm100", "sm103"):

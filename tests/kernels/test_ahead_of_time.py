@@ -54,7 +54,7 @@ def compile_instead_of_launching(monkeypatch, arch, backend):
 )
 def test_compiles_once_for_any_token_count(monkeypatch, arch, dtype, tma):
     backend = TritonBackend.for_gpu(arch, 132, dtype, fits_tma=True)
-    assert backend.tma == tma
+    assert (backend.tma, backend.gluon) == (tma, arch == "sm90")
     compiled = compile_instead_of_launching(monkeypatch, arch, backend)
 
     def kernels_for(tokens):
