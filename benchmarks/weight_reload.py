@@ -18,7 +18,7 @@ from tests.support.vllm_model import vllm_model
 
 LAYERS = "vllm.model_executor.layers"
 MOE = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 32, "tie_word_embeddings": False}
-MODELS = {"qwen3": {"num_hidden_layers": 28}, "qwen3_moe": {"num_hidden_layers": 2, **MOE}}
+MODELS = {"qwen3_moe": {"num_hidden_layers": 2, **MOE}, "qwen3": {"num_hidden_layers": 28}}  # the first sets up EP
 
 
 def milliseconds(action, repeats=9):

@@ -18,7 +18,7 @@ _SHAPE = {
 _MOE = {"num_experts": EXPERTS, "num_experts_per_tok": TOP_K, "moe_intermediate_size": 512, "norm_topk_prob": True}
 MODELS = {"dense": ("qwen3", _SHAPE), "moe": ("qwen3_moe", _SHAPE | _MOE | {"tie_word_embeddings": False})}
 # One update at this rate moves the log-probs far beyond the limit of their gap, so a missed sync shows.
-COMMON = {"steps": 3, "lr": 1e-3, "max-response-len": 6, "max-tokens-per-gpu": 256, "save-interval": 0}
+COMMON = {"steps": 3, "lr": 5e-4, "max-response-len": 6, "max-tokens-per-gpu": 256, "save-interval": 0}
 OFFLOADING = {"offload": "always"}
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from tests.support.models import tiny_model
 from tests.support.vllm_model import vllm_model
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 MOE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "tie_word_embeddings": False}
 
@@ -25,6 +26,16 @@ def sync(reloader, weights):
     return None
 
 
+def most_held(model, reloader, weights):
+    """The most layers that hold copies at once. The vocabulary is padded, so vLLM never finds its two complete."""
+    counts = []
+    for each in weights:
+        reloader.load([each])
+        counts.append(sum(bool(get_layerwise_info(layer).loaded_weights) for layer in model.modules()))
+    reloader.finish()
+    return max(counts)
+
+
 def outcomes(folder):
     with vllm_model(folder) as (model, reloader, weights):
         cold = {name: each.clone() for name, each in model.named_parameters() if each.numel()}
@@ -34,6 +45,7 @@ def outcomes(folder):
 
         yield "doubled", [sync(reloader, [(name, 2 * tensor) for name, tensor in weights]), unchanged()]
         yield "restored", [sync(reloader, weights), sorted(cold.keys() - unchanged()), list(cold)]
+        yield "most held", most_held(model, reloader, weights)
         yield "no norm", sync(reloader, [each for each in weights if each[0] != "model.norm.weight"])
         yield "a bias", sync(reloader, [("model.layers.0.self_attn.q_proj.bias", torch.zeros(128))])
         yield "an expert", sync(reloader, [("model.layers.0.mlp.experts.8.up_proj.weight", torch.zeros(64, 64))])

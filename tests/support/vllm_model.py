@@ -21,5 +21,5 @@ def vllm_model(folder):
             initialize_model_parallel()
         model = get_model(vllm_config=config)
         like = next(model.parameters())
-        weights = [(name, tensor.to(like)) for name, tensor in load_file(folder / "model.safetensors").items()]
+        weights = [(name, tensor.to(like)) for name, tensor in sorted(load_file(folder / "model.safetensors").items())]
         yield model, Reloader(model, config), weights

@@ -1,50 +1,80 @@
-"""Runs inside vLLM's worker: one sync through vLLM's layerwise reload, which repacks weights as its kernels want them.
+"""Runs inside vLLM's worker: a sync through vLLM's layerwise reload, which repacks weights as its kernels want them.
 
 A bare `load_weights` would write the checkpoint's layout over repacked experts, on some back ends without an error.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.model_executor.model_loader.reload import layerwise
 
 
 class Reloader:
     def __init__(self, model: Any, config: Any) -> None:
         self._model, self._config = model, config
+        # A tied head is not among them, since its parameter is listed once, under the embedding.
+        self._layers: dict[str, dict[str, torch.nn.Module]] = defaultdict(dict)  # by block and name
+        for name, _ in model.named_parameters():
+            owner = name.rpartition(".")[0]
+            self._layers[_block_of(name)][owner] = model.get_submodule(owner)
         self._known: set[str] = set()  # names that vLLM has been seen to take
-        self._stale: set[str] | None = None  # parameters that the sync under way has yet to write
+        self._blocks: list[str] = []  # those that the sync under way has begun
 
-    def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+    def load(self, weights: Sequence[tuple[str, torch.Tensor]]) -> None:
         """Loads a part of the weights. Their memory may be reused as soon as this process's copies have ended."""
-        if self._stale is None:
-            self._stale = {name for name, _ in self._model.named_parameters()}
-            initialize_layerwise_reload(self._model)
-        weights = list(weights)
+        for block, tensors in itertools.groupby(weights, lambda pair: _block_of(pair[0])):
+            self._enter(block)
+            self._load_checked(list(tensors))
+
+    def finish(self) -> None:
+        stale = [name for block in self._layers.values() for name, layer in block.items() if _elements_held(layer) == 0]
+        layerwise.finalize_layerwise_reload(self._model, self._config.model_config)
+        self._blocks = []
+        if stale:
+            raise ValueError(f"the sync wrote nothing to vLLM's {stale[0]}, so that is not the trainer's model.")
+        if self._config.model_config.hf_config.tie_word_embeddings:  # a reload misses a CPU's packed copy of the head
+            self._model.lm_head.quant_method.process_weights_after_loading(self._model.lm_head)
+
+    def _enter(self, block: str) -> None:
+        if not self._blocks:
+            layerwise.initialize_layerwise_reload(self._model)
+        elif block == self._blocks[-1]:
+            return
+        elif block in self._blocks:
+            raise ValueError(f"the sync came back to {block}, whose tensors must come together.")
+        else:  # vLLM would hold each layer that it has padded until the end, and that may be all the experts
+            for layer in filter(_elements_held, self._layers[self._blocks[-1]].values()):
+                layerwise.finalize_layerwise_processing(layer, self._config.model_config)
+        self._blocks.append(block)
+
+    def _load_checked(self, weights: Sequence[tuple[str, torch.Tensor]]) -> None:
         if all(name in self._known for name, _ in weights):
             self._load(weights)
             return
-        # vLLM skips some names in silence, and reports only parameters. So each name goes alone the first time.
+        # vLLM skips some names in silence, and reports only its own. So each goes alone the first time.
         for name, tensor in weights:
             may_be_elsewhere = self._config.parallel_config.enable_expert_parallel and ".experts." in name
             if not self._load([(name, tensor)]) and not may_be_elsewhere:
                 raise ValueError(f"vLLM did not take {name}, so it builds another model than the trainer.")
             self._known.add(name)
 
-    def finish(self) -> None:
-        stale, self._stale = self._stale, None
-        finalize_layerwise_reload(self._model, self._config.model_config)
-        if stale:
-            raise ValueError(f"the sync wrote nothing to vLLM's {min(stale)}, so that is not the trainer's model.")
-        if self._config.model_config.hf_config.tie_word_embeddings:  # a reload misses a CPU's packed copy of the head
-            self._model.lm_head.quant_method.process_weights_after_loading(self._model.lm_head)
-
-    def _load(self, weights: list[tuple[str, torch.Tensor]]) -> set[str]:
+    def _load(self, weights: Sequence[tuple[str, torch.Tensor]]) -> set[str]:
         """Passes copies, made one at a time, since vLLM holds a tensor until the rest of its layer has come."""
-        assert self._stale is not None
-        written = set(self._model.load_weights((name, tensor.clone()) for name, tensor in weights))
-        self._stale -= written
-        return written
+        return set(self._model.load_weights((name, tensor.clone()) for name, tensor in weights))
+
+
+def _block_of(name: str) -> str:
+    """Names a tensor's decoder block, or else its module."""
+    return found[0] if (found := re.match(r".*\.layers\.\d+", name)) else name.rpartition(".")[0]
+
+
+def _elements_held(layer: torch.nn.Module) -> int | None:
+    """Counts what a layer has been given and has yet to take in. It is None once the layer is done."""
+    state = layerwise.get_layerwise_info(layer)
+    return state.load_numel if state.can_load() else None
