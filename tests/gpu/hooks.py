@@ -76,8 +76,7 @@ def killed_after_the_third_update(out, spec):
 def _tensors(state, path=""):
     """Yields copies of the weights, the master weights, Adam's moments and its step counts."""
     if isinstance(state, dict):
-        padding = state.get("padding")
-        if not (isinstance(padding, LocalNonpersistentObject) and padding.unwrap()):  # which is never initialised
+        if not _unwrapped(state.get("padding")):  # which is never initialised
             for key, value in state.items():
                 yield from _tensors(value, f"{path}/{key}")
     elif isinstance(state, list):
@@ -85,4 +84,8 @@ def _tensors(state, path=""):
     elif isinstance(state, ShardedBase):
         yield from _tensors(state.data, path)
     elif isinstance(state, torch.Tensor) or path.endswith("/step"):
-        yield path, torch.as_tensor(state).detach().to("cpu", copy=True)
+        yield path, torch.as_tensor(_unwrapped(state)).detach().to("cpu", copy=True)
+
+
+def _unwrapped(value):
+    return value.unwrap() if isinstance(value, LocalNonpersistentObject) else value
