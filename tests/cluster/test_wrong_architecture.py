@@ -1,5 +1,6 @@
 """An image whose architecture no look-up could tell is judged when it is imported."""
 
+import subprocess
 from pathlib import Path
 
 from rollcall.cluster.images.container import Container
@@ -18,5 +19,7 @@ def test_an_image_that_cannot_execute_here_fails_its_import_by_name(tmp_path):
     lock.touch()
     runner = Runner("boxed", {"executor": "local", "launcher": "enroot"})
     container = Container(f"registry.test#a:sha256:{'1' * 64}", runner, launcher, lock, tmp_path / "cache")
-    failure = prepare(container, LogWorker(tmp_path / "log"))
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
+        failure = prepare(container, LogWorker(tmp_path / "log"))
+        assert bystander.poll() is None, "an import ends only what it has started"
     assert (failure.kind, "CPU architecture" in failure.message, container.is_ready) == ("import", True, False)

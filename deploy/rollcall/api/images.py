@@ -22,7 +22,7 @@ from rollcall.sweep.select import Selection
 
 
 def import_images(root: Path, selection: Selection, with_inputs: bool, dialogue: Dialogue) -> bool:
-    """Returns whether all went well. It ends every child of this process, so call it only in one that has none."""
+    """Returns whether all went well."""
     checked = prepare_submission(root, selection, offline=False)
     dialogue.stop_if_blocked(checked.findings)
     check_images(checked.jobs)

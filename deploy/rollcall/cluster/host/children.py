@@ -36,7 +36,7 @@ def run_to_the_end(
 
     `watch` is called twice a second, and may raise to stop the command.
 
-    Every process below this one is ended afterwards, so the caller must have no other children.
+    Every process that has come to be below this one meanwhile is ended afterwards, so call it on one thread at a time.
     """
     with masked_log(log, Masker(command.environment)) as output:
         start = log.stat().st_size
@@ -45,7 +45,7 @@ def run_to_the_end(
 
 
 def _run(command: Command, folder: Path, output: IO[bytes], watch: Callable[[subprocess.Popen[bytes]], None]) -> int:
-    prctl = ctypes.CDLL(None).prctl
+    prctl, earlier = ctypes.CDLL(None).prctl, psutil.Process().children()
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become ours, even those that left the session
     process = subprocess.Popen(
         command.arguments,
@@ -66,16 +66,16 @@ def _run(command: Command, folder: Path, output: IO[bytes], watch: Callable[[sub
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
             process.wait(_GRACE_S)
-        _end_descendants()
+        _end_descendants(earlier)
         process.wait()
 
 
-def _end_descendants() -> None:
+def _end_descendants(spared: list[psutil.Process]) -> None:
     # A process stuck in the GPU driver cannot be killed, so the second wait is bounded too.
     for number, patience in ((signal.SIGTERM, _LEFTOVER_GRACE_S), (signal.SIGKILL, _GRACE_S)):
         told: set[psutil.Process] = set()
         deadline = time.monotonic() + patience
-        while (left := descendants()) and time.monotonic() < deadline:
+        while (left := descendants(spared)) and time.monotonic() < deadline:
             for process in set(left) - told:
                 with suppress(psutil.Error):
                     process.send_signal(number)

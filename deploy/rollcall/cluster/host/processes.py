@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import pwd
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
@@ -36,9 +38,13 @@ def is_alive(process: Process) -> bool | None:
     return _birth(process["pid"]) == process["birth"] if process["host"] == host_name() else None
 
 
-def descendants() -> list[psutil.Process]:
-    """Returns the live processes below this one."""
-    return [process for process in psutil.Process().children(recursive=True) if _is_live(process)]
+def descendants(spared: Collection[psutil.Process] = ()) -> list[psutil.Process]:
+    """Returns the live processes below this one, but for the children in `spared` and those below them."""
+    found = [child for child in psutil.Process().children() if child not in spared]
+    for child in list(found):
+        with suppress(psutil.Error):
+            found += child.children(recursive=True)
+    return list(filter(_is_live, found))
 
 
 def running_arguments() -> set[str]:
