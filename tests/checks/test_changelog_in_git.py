@@ -234,7 +234,7 @@ def forty(project):
 @pytest.mark.parametrize(
     ("old", "new", "rules"),
     [
-        ("v0.26.0", "v0.27.0", ["image-pullable", "changelog"]),
+        ("v0.26.0", "v0.36.0", ["image-pullable", "changelog"]),
         ("steps: 24", "stpes: 24", ["schema"]),
         ("  framework: vllm\n", "", ["schema"]),
         ("prefix: tiny", "prefix: tinny", ["changelog", "model-prefix"]),
@@ -248,7 +248,7 @@ def test_a_cause_that_reaches_forty_entries_is_one_finding_that_lists_them(proje
 
 
 def test_each_cause_has_its_own_finding(repo):
-    repo.write(MASTER, repo.read(MASTER).replace("v0.26.0", "v0.27.0", 4).replace("steps: 25", "steps: 35"))
+    repo.write(MASTER, repo.read(MASTER).replace("v0.26.0", "v0.36.0", 4).replace("steps: 25", "steps: 35"))
     first, second = (finding["message"] for finding in repo.check())
     assert first.startswith(f"{', '.join(f'`{key}`' for key in KEYS[:4])} were changed since HEAD (image),")
     assert second.startswith(f"`{KEYS[5]}` was changed since HEAD (steps),")

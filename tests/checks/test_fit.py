@@ -127,7 +127,7 @@ def test_jobs_whose_checkpoints_would_fill_the_disk_are_refused(project, monkeyp
 def test_a_job_that_no_node_has_the_memory_for_is_refused(project, monkeypatch):
     with_row(project, FRUGAL)
     (job,) = project.submission(offline=True).jobs
-    monkeypatch.setattr(slurm, "node_kinds", lambda: [slurm.NodeKind("gpu", True, 64, 400 * 1024, "gpu", 8, None)])
+    monkeypatch.setattr(slurm, "node_kinds", lambda: [slurm.NodeKind("gpu", True, 64, 400 * 1024, (("gpu", 8),), None)])
     with pytest.raises(UserError, match=r"GiB of host memory, but a node of runner \w+ has 380"):
         sbatch_options(job.runner, job.spec, 60, Site(ask=True), job.fit.host_bytes)
 

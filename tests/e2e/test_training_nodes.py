@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import signal
 
 import psutil
@@ -20,13 +21,15 @@ pytestmark = pytest.mark.slow
 # Each node holds one replica, split over its two ranks.
 LAYOUT = {"cpu_ranks": 4, "tp": 2, "steps": 4, "samples_per_prompt": 8}
 HOLDING = f"""
-import pathlib, time, torch
+import pathlib, time, psutil
 {REWARD.replace("letters", "plain")}
 calls = 0
 def letters(completion, answer):
     global calls
     calls += 1
-    here, is_first = pathlib.Path(__file__).parent, torch.distributed.get_rank() == 0
+    here, rank = pathlib.Path(__file__).parent, psutil.Process().parent()
+    ranks = [each for each in rank.parent().children() if each.cmdline() == rank.cmdline()]
+    is_first = rank == min(ranks, key=lambda each: (each.create_time(), each.pid))
     if calls == 16 and not is_first:  # each of two engines has one prompt a step
         (here / "other-done").touch()
     while is_first and calls > 8 and (here / "hold").exists():
@@ -104,7 +107,7 @@ def test_two_nodes_save_resume_and_end_equal_to_one(job, tmp_path, model):
 def test_a_stall_names_the_rank_that_is_waited_for_and_a_death_ends_both_nodes(job):
     job.hold_in_the_second_step()
     stall = explain_stall(job.spec, Meeting(job.folder, "first"), 60)
-    assert f"rank 0 (node 0): at {job.project}/my_reward.py:" in stall.message
+    assert re.search(r"rank 0 \(node 0\): at \S+/rl/producer.py:", stall.message)  # it waits for its samples
     (others,) = stall.lines
     assert others.startswith("rank 1 (node 0), 2 (node 1), 3 (node 1): waiting for others at ")
 

@@ -24,7 +24,7 @@ def stored(request, project, tmp_path):
 
 
 def test_configs_and_the_lock(stored):
-    assert stored.check() == []
+    assert stored.found() == [("image-version", "warning", 31)]  # its image is not vLLM's
     assert [job["scenario"] for job in stored.plan("tiny-fp32-cpu-vllm")] == ["rl", "replay", "fixed-seq-len"]
     (pin,) = read_lock(stored.root).values()
     assert pin.digest in stored.read("images/lock.json") and pin.architectures == ("x86_64",)

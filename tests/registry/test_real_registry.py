@@ -44,11 +44,13 @@ def test_an_unlocked_image_is_resolved_at_submit_and_then_planned_alike(project,
     digest = registry.push("unlocked:v1")["digest"]
     project.use_images(registry.host, "unlocked:v1")
     assert project.plan()[0]["id"].endswith("-provisional")
+    assert project.submission(offline=True).blocked
     submission = project.submission()
     assert (submission.findings, submission.jobs[0].spec.image_digest) == ([], digest)
     submission.record()
     assert project.plan()[0]["id"] == submission.jobs[0].id
-    assert project.submission(offline=True).blocked
+    offline = project.submission(offline=True)
+    assert (offline.findings, offline.jobs[0].spec.image_digest) == ([], digest)
 
 
 def test_a_digest_in_the_reference_wins_over_its_tag(project, registry):

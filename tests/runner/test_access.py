@@ -95,6 +95,9 @@ def test_without_namespaces_only_a_job_that_needs_one_stops_for_it(tmp_path, rou
     """The others get as far as their missing model."""
     job = small_job(tmp_path, tmp_path / "missing", rollout={"engine": "vllm", "router": router})
     folder = run_folder(tmp_path / "run", job)
+    (tmp_path / "vllm-0.26.0.dist-info").mkdir()
+    (tmp_path / "vllm-0.26.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.26.0\n")
+    variables = variables | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
     runner = [sys.executable, "-m", "rollcall_runner", folder.root]
     subprocess.run(["unshare", "-Ur", "sh", "-ec", WITHOUT_NAMESPACES, "sh", *runner], env=os.environ | variables)
     assert words in JobResult.read(folder.result).error
