@@ -60,13 +60,17 @@ def problems(spec: JobSpec) -> Iterator[str]:
     if script := spec.setting("script"):
         found.append(_complaint(check_script, script, project))
     else:
-        found.append(_complaint(_model, spec))
+        found.append(_complaint(checked_model, spec))
     if spec.setting("data") and not any(modules) and not _has_unsound_data(spec):
-        task = [spec.scenario, spec.model, spec.model_revision, spec.project_dir, *map(spec.setting, _TASK_SETTINGS)]
-        if (key := json.dumps(task)) not in _task_complaints:
+        if (key := task_key(spec)) not in _task_complaints:
             _task_complaints[key] = _complaint(_check_task, spec)
         found.append(_task_complaints[key])
     yield from (f"{spec.origin or spec.key}: {problem}" for problem in dict.fromkeys(found + modules) if problem)
+
+
+def task_key(spec: JobSpec) -> str:
+    task = [spec.scenario, spec.model, spec.model_revision, spec.project_dir, *map(spec.setting, _TASK_SETTINGS)]
+    return json.dumps(task)
 
 
 def _has_unsound_data(spec: JobSpec) -> bool:
@@ -97,7 +101,7 @@ def _check_task(spec: JobSpec) -> None:
     tables = load_tables(spec.rl, project, only_at_hand=True)
     check_problems(tables, spec.rl, project)
     check_held_out(tables, spec.rl)
-    if any(tables) and (model := _model(spec)):
+    if any(tables) and (model := checked_model(spec)):
         prompt_sets(tables, load_chat(model, spec.rl, project), spec.rl)
 
 
@@ -106,14 +110,14 @@ def _check_sessions(spec: JobSpec, rows: list[Problem]) -> None:
     sessions = as_sessions(rows, settings)
     scored = [turn for session in sessions for turn in session if turn.answer is not None]
     check_answers(scored, [settings.reward], Path(spec.project_dir))
-    if model := _model(spec):
+    if model := checked_model(spec):
         session_prompts(sessions, model, load_chat(model), settings.max_response_len)
 
 
 _checked_models: dict[str, Path | None] = {}
 
 
-def _model(spec: JobSpec) -> Path | None:
+def checked_model(spec: JobSpec) -> Path | None:
     """Checks the model and returns its folder. For one on the Hub, it fetches the config and the tokenizer."""
     key = json.dumps(
         [spec.scenario, spec.model, spec.model_revision, spec.project_dir, *map(spec.setting, _MODEL_SETTINGS)]
@@ -146,12 +150,19 @@ class _WithoutTorch(PathFinder):
         return None if fullname == "torch" else super().find_spec(fullname, path, target)
 
 
+@contextlib.contextmanager
+def without_torch() -> Iterator[None]:
+    """Keeps torch out of this process for good, and libraries' chatter out of the answer on stdout."""
+    sys.meta_path[sys.meta_path.index(PathFinder)] = _WithoutTorch
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    with contextlib.redirect_stdout(sys.stderr):
+        yield
+
+
 def main() -> None:
     specs = [JobSpec(**fields) for fields in json.load(sys.stdin)]
     needs = [f"{spec.origin or spec.key}: {need}" for spec in specs for need in _needs(spec)]
-    sys.meta_path[sys.meta_path.index(PathFinder)] = _WithoutTorch
-    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-    with contextlib.redirect_stdout(sys.stderr):  # a library's chatter must not spoil the answer
+    with without_torch():
         found = [problem for spec in specs for problem in problems(spec)]
     print(json.dumps(list(dict.fromkeys(found + needs))))
 

@@ -20,10 +20,11 @@ from rollcall.cluster.state.batch import Batch, Gate
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.states import counts_text
 from rollcall.cluster.state.store import Store
-from rollcall.cluster.submit.batching import batches_of, job_infos, refusals
+from rollcall.cluster.submit.batching import batches_of, job_infos
 from rollcall.cluster.submit.disk_room import disk_refusals
 from rollcall.cluster.submit.gates import Gates
 from rollcall.cluster.submit.handover import Outcome
+from rollcall.cluster.submit.preflight import refusals
 from rollcall.cluster.submit.retrying import RETRIED, retry
 from rollcall.cluster.submit.submission import WITHOUT_RESULT, Submission
 from rollcall.spec import UserError

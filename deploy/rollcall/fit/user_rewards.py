@@ -36,6 +36,7 @@ BUILT_IN_ARGUMENTS = {
     "exact": (),
     "length-penalty": ("overlong_buffer",),
     "python-tests": ("test_timeout", "test_memory_mib"),
+    "reasoning-gym": (),
 }
 
 

@@ -51,6 +51,8 @@ def _missing_here(spec: JobSpec) -> Iterator[str]:
             yield f"{lacks} Dynamo. Install `ai-dynamo`."
     if (router := _router(spec)) and not _is_installed(router.replace("-", "_")):
         yield f"{lacks} the router. Install `{router}`."
+    if "reasoning-gym" in reward_names(spec.settings) and not _is_installed("reasoning_gym"):
+        yield f"{lacks} reasoning-gym. Install Rollcall's `gym` extra."
     answering = spec.setting("environment.class"), spec.setting("tools")
     for name in filter(None, (*reward_names(spec.settings), *answering)):
         for place, module in _imports_from_outside(name, Path(spec.project_dir)) if ":" in name else ():
@@ -70,6 +72,7 @@ def _missing_in_image(spec: JobSpec) -> Iterator[str]:
     name = f"images/{release_of_image(spec.image).overlay}"
     lock = Path(spec.project_dir, name)
     wanted = ["smg"] if _router(spec) == "smg" else []
+    wanted += ["reasoning-gym"] if "reasoning-gym" in reward_names(spec.settings) else []
     if spec.framework == DYNAMO and "ROLLCALL_VLLM_PYTHON" not in os.environ:
         wanted += ["ai-dynamo"] if lock.is_file() or not release_of_image(spec.image).has_dynamo else []
     locked = lock.read_text(errors="replace").lower().replace("_", "-") if wanted and lock.is_file() else ""

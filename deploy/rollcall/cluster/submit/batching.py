@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import json
 import os
 import platform
 import re
-import subprocess
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from rollcall.cluster.host.site import Site
@@ -22,7 +17,6 @@ from rollcall.cluster.images.container import (
     model_paths,
 )
 from rollcall.cluster.images.passing import passed_variables
-from rollcall.cluster.state import kit
 from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.ledger import JobInfo
 from rollcall.cluster.state.snapshot import Snapshot
@@ -35,7 +29,7 @@ from rollcall.config.runner import Runner
 from rollcall.evidence.origin import with_origin
 from rollcall.fit.data_files import data_files
 from rollcall.registry.resolved import hf_home
-from rollcall.spec import TERMINAL_VARIABLE, JobSpec, UserError
+from rollcall.spec import JobSpec, UserError
 from rollcall.spec.fingerprints import files_of, hash_of_json
 from rollcall.spec.lookup import data_paths, planned_steps
 from rollcall.sweep.job import Job
@@ -64,44 +58,6 @@ def job_infos(store: Store, project: Path, jobs: list[Job]) -> list[JobInfo]:
         )
         for job in jobs
     ]
-
-
-def refusals(jobs: list[Job], dry_run: bool, offline: bool, terminal: int | None = None) -> list[str]:
-    """Returns the errors of the runner's preflight, which runs as a subprocess since this package cannot import it.
-
-    A dry run may be made on a laptop, so what is installed here is not held against it. Progress bars go to
-    the file descriptor `terminal`.
-    """
-    specs = [
-        vars(job.spec) | {"provenance": {"runner": {"executor": job.runner and job.runner.executor}}} for job in jobs
-    ]
-    paths = [str(folder.parent) for folder in kit.packages().values()]
-    python_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *paths]))
-    env = {**os.environ, "PYTHONPATH": python_path, "PYTHONSAFEPATH": "1"}
-    env |= dict.fromkeys(("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE") if offline else (), "1")
-    with _inheritable(terminal) as descriptors:
-        done = subprocess.run(
-            [sys.executable, "-m", "rollcall_runner.preflight", *([] if dry_run else ["--installed"])],
-            input=json.dumps(specs),
-            env=env | {TERMINAL_VARIABLE: "".join(map(str, descriptors))},
-            pass_fds=descriptors,
-            capture_output=True,
-            text=True,
-        )
-    if done.returncode:
-        raise UserError(f"The jobs could not be checked, so none was queued:\n{done.stderr.strip()[-2000:]}")
-    return list(json.loads(done.stdout))
-
-
-@contextlib.contextmanager
-def _inheritable(descriptor: int | None) -> Iterator[list[int]]:
-    """Yields a copy, since the child's own standard streams take the first three numbers."""
-    copies = [] if descriptor is None else [os.dup(descriptor)]
-    try:
-        yield copies
-    finally:
-        for copy in copies:
-            os.close(copy)
 
 
 def batches_of(store: Store, project: Path, jobs: list[Job], site: Site, gates: Gates) -> tuple[list[Batch], Snapshot]:

@@ -19,7 +19,7 @@ from rollcall.spec import UserError
 from rollcall.spec.masking import own_masker
 from rollcall.spec.settings import RlSettings
 from rollcall_runner.tasks import user_reads
-from rollcall_runner.tasks.rewards import built_in, calls
+from rollcall_runner.tasks.rewards import built_in, calls, gym
 from rollcall_runner.tasks.rewards.attempt import Attempt, Score
 from rollcall_runner.tasks.rewards.code_tests import python_tests
 from rollcall_runner.tasks.rewards.messages import Answer, Call, Start
@@ -32,6 +32,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 _MATH = f"{built_in.__name__}:math_reward"
 _MATH_S = 600  # SymPy's calls have shorter limits of their own
+_GYM, _GYM_S = f"{gym.__name__}:gym_reward", 60
 _ASYNC_AT_ONCE, _SANDBOXES_AT_ONCE = 64, 4
 _LONGEST_FAULT = 2000  # characters
 
@@ -48,7 +49,7 @@ class Panel:
         self._start, self._functions = Start(project, user_reads.watched()), dict[str, _Function]()
         self.steps, at_once = settings.steps, settings.reward_concurrency
         self._plain = Pool(self._start, at_once or 1)
-        self._math = Pool(self._start, min(at_once or 1, len(os.sched_getaffinity(0))))
+        self._built_in = Pool(self._start, min(at_once or 1, len(os.sched_getaffinity(0))))
         self._sandboxes = asyncio.Semaphore(at_once or _SANDBOXES_AT_ONCE)
         self._loop, self._calls = asyncio.new_event_loop(), set[Any]()
         self._thread = threading.Thread(target=self._tend, daemon=True, name="reward-workers")
@@ -63,7 +64,8 @@ class Panel:
             raise
 
     def start_workers(self) -> None:
-        names: dict[Pool | SideBySide, list[str]] = {self._math: [_MATH]} if "math" in self._names else {}
+        built_ins = [code for name, code in (("math", _MATH), ("reasoning-gym", _GYM)) if name in self._names]
+        names: dict[Pool | SideBySide, list[str]] = {self._built_in: built_ins} if built_ins else {}
         for name, function in self._functions.items():
             names.setdefault(function.workers, []).append(name)
         for workers, its_names in names.items():
@@ -81,7 +83,7 @@ class Panel:
     async def score(self, name: str, attempts: Sequence[Attempt]) -> list[Score | None]:
         """Scores one attempt, or those of one prompt where the reward takes batches."""
         first, settings = attempts[0], self._settings
-        signature, workers = self._function(name) if ":" in name else (None, self._math)
+        signature, workers = self._function(name) if ":" in name else (None, self._built_in)
         arguments = arguments_for(name, signature, self._arguments)
         check_row(first.problem, name, signature, arguments)  # before the queue, not every signature can be read
         if name == "exact":
@@ -91,11 +93,15 @@ class Panel:
         if name == "python-tests":
             return [await self._aside(python_tests(first, self._sandboxes, **arguments))]
         if signature:
-            call = calls.call_of(signature, attempts, arguments, self.steps)
+            code, call = name, calls.call_of(signature, attempts, arguments, self.steps)
             timeout = settings.reward_timeout * len(attempts)
+        elif name == "reasoning-gym":
+            code, call, timeout = _GYM, Call((first.reply, gym.gym_entry(first.problem)), {}), _GYM_S
         else:
-            call, timeout = Call((first.reply, built_in.math_answers(first.problem)), {}), _MATH_S
-        answer = await self._aside(workers.call(name if signature else _MATH, call, timeout))
+            code, call, timeout = _MATH, Call((first.reply, built_in.math_answers(first.problem)), {}), _MATH_S
+        answer = await self._aside(workers.call(code, call, timeout))
+        if answer.is_late and code == _GYM:  # its scorers work out what they are given, such as 9**9**9
+            return [Score(0.0, {"scorer_timed_out": 1.0})]
         if answer.fault or answer.is_late:
             raise _failure(answer, signature.place if signature else name, first, timeout)
         return [each and Score(*each) for each in answer.value]
@@ -120,7 +126,7 @@ class Panel:
         self._loop.run_forever()
 
     async def _stop_workers(self) -> None:
-        pools = {self._plain, self._math, *(function.workers for function in self._functions.values())}
+        pools = {self._plain, self._built_in, *(function.workers for function in self._functions.values())}
         for task in (unfinished := list(self._calls)):
             task.cancel()
         await asyncio.gather(*unfinished, return_exceptions=True)

@@ -12,6 +12,7 @@ from rollcall_runner.tasks.data.dataset import Problem
 from rollcall_runner.tasks.rewards.built_in import exact_answers, math_answers
 from rollcall_runner.tasks.rewards.calls import ground_truth, trl_columns
 from rollcall_runner.tasks.rewards.code_tests import tests_of
+from rollcall_runner.tasks.rewards.gym import gym_entry
 
 # Each raises UserError for a row that no reply could match.
 _READING_ANSWERS: dict[str, Callable[[Problem], object]] = {
@@ -37,6 +38,8 @@ def check_row(problem: Problem, name: str, signature: Signature | None, argument
         if problem.answer is None:
             raise _lacking(problem, name, "answer", "Add it, or set `data.answer-key`.")
         read(problem)
+    elif name == "reasoning-gym":
+        gym_entry(problem)
     elif signature:
         _check_for_function(problem, name, signature, arguments)
 

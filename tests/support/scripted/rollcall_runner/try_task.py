@@ -1,0 +1,3 @@
+"""The scripted jobs have no task to try."""
+
+print([])
