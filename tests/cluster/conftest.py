@@ -47,7 +47,7 @@ class FakeSite:
         return (self.slurm / "queue").read_text().splitlines()
 
     def queued_job_ids(self):
-        return [self.project.job_id(*row.split("|")[:2]) for row in self.queue() if row.startswith("rollcall-")]
+        return [self.project.job_id(*row.split("|")[:2]) for row in self.queue() if "@rollcall-" in row]
 
     def start_task(self, number, node=0, index=0, before=""):
         """Does what srun would for the `number`th sbatch call. `before` is code to run first."""

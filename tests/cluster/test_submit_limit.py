@@ -59,7 +59,7 @@ class LimitedSite:
     def drain(self, ending="TIMEOUT"):
         """Ends all jobs without a word, again and again. Returns how often each was queued."""
         for _ in range(20):
-            for row in self.rows("rollcall-"):
+            for row in self.rows("tiny-"):
                 self.change(row, ending)
             if not self.rows("feed-"):
                 return Counter(self.site.queued_job_ids())
@@ -74,7 +74,7 @@ class LimitedSite:
 @pytest.mark.parametrize(("limit", "runner"), [(5, SLURM), (None, SLURM | {"max-submit": 5})], ids=["found", "given"])
 def test_a_sweep_over_the_limit_drains_and_stays_one_sweep(limited, site, limit, runner):
     assert "holds back 5 jobs" in limited.submit(limit, runner, jobs=9)
-    assert (len(limited.rows("rollcall-")), limited.states()) == (4, {"pending": 9})
+    assert (len(limited.rows("tiny-")), limited.states()) == (4, {"pending": 9})
     assert "Dependency=afterany:2_0?afterany:2_1?afterany:2_2?afterany:2_3 " in site.calls("scontrol update")[-1]
     assert "held back by the submit limit" in site.rollcall("status")
     assert "Nothing to queue" in site.rollcall("submit")
@@ -85,7 +85,7 @@ def test_a_sweep_over_the_limit_drains_and_stays_one_sweep(limited, site, limit,
 
 def test_a_sweep_within_the_limit_needs_no_feeder(limited, site):
     limited.submit(5, jobs=5)
-    assert (len(site.calls("sbatch")), len(limited.rows("rollcall-"))) == (1, 5)
+    assert (len(site.calls("sbatch")), len(limited.rows("tiny-"))) == (1, 5)
 
 
 def test_with_two_places_the_feeder_requeues_itself(limited):
@@ -113,7 +113,7 @@ def test_a_feeder_that_is_killed_doubles_and_strands_nothing(limited, monkeypatc
         raise Killed
 
     limited.submit(4, jobs=6)
-    for row in limited.rows("rollcall-"):
+    for row in limited.rows("tiny-"):
         limited.change(row, "FAILED")
     with monkeypatch.context() as patch:
         patch.setattr(executors if moment == "queue_jobs" else BatchFolder, moment, die)
@@ -124,7 +124,7 @@ def test_a_feeder_that_is_killed_doubles_and_strands_nothing(limited, monkeypatc
 def test_a_feeder_outlasts_refusals_but_not_for_ever(limited, site, monkeypatch):
     monkeypatch.setattr(advance, "MOST_FAILED_RUNS", 2)
     limited.submit(4, jobs=5)
-    for row in limited.rows("rollcall-"):
+    for row in limited.rows("tiny-"):
         limited.change(row, "FAILED")
     for number in (4, 6):  # the odd ones are the feeder's next runs
         (site.slurm / f"refuse-sbatch-{number}").touch()
@@ -157,10 +157,10 @@ def test_cancel_takes_the_feeder_out_and_retry_brings_it_back(limited, site):
 
 def test_further_arrays_keep_to_max_parallel(limited):
     limited.submit(6, SLURM | {"max-parallel": 2}, jobs=9)
-    for row in limited.rows("rollcall-")[:4]:
+    for row in limited.rows("tiny-")[:4]:
         limited.change(row, "FAILED")
     limited.feed()
-    assert len(limited.rows("rollcall-")) == 2
+    assert len(limited.rows("tiny-")) == 2
 
 
 @pytest.mark.parametrize("passing", [True, False])
@@ -171,7 +171,7 @@ def test_a_promotion_takes_no_place_until_its_gate_has_passed(limited, site, pas
     site.end(2)
     limited.feed()
     assert limited.states() == {"succeeded": 2, "pending" if passing else "blocked": 1}
-    assert (len(limited.rows("rollcall-")), limited.rows("feed-")) == (int(passing), [])
+    assert (len(limited.rows("tiny-")), limited.rows("feed-")) == (int(passing), [])
     if not passing:
         (site.slurm / "max-submit").write_text("1")
         assert "The gate says fail" in site.rollcall("submit", status=1)

@@ -41,7 +41,7 @@ class Site:
         return outcome.out + outcome.err
 
     def queued(self):
-        return sum(row.startswith("rollcall-") and "PENDING" in row for row in self.slurm.queue())
+        return sum("@rollcall-" in row and "PENDING" in row for row in self.slurm.queue())
 
     def specs(self):
         ledger = self.ledger

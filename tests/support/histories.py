@@ -345,6 +345,7 @@ class World:
         patch(signal, "signal", lambda number, handler: self.current.handlers.update({number: handler}))
         patch(processes, "os", SimpleNamespace(getuid=os.getuid, **own))
         patch(processes, "_birth", birth)
+        patch(processes, "_is_hidden", lambda pid: False)
         patch(batch_views, "running_arguments", set)
         for module in (batch_views, ledger):
             patch(module, "time", SimpleNamespace(time=lambda: time.time() + self.skipped_s))

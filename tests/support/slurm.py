@@ -11,6 +11,7 @@ from pathlib import Path
 from tests.support.sweeps import wait_for
 
 INSTALLED = Path(__file__).parents[2] / ".tools" / "slurm"
+ACCOUNTING = INSTALLED.with_name("accounting")
 NODES = ("n1", "n2")
 _CONFIG = """
 ClusterName=test
@@ -46,6 +47,34 @@ PartitionName=gpu Nodes=n1,n2 Default=YES MaxTime=600
 PartitionName=cpu Nodes=n1 MaxTime=30
 PartitionName=closed Nodes=n1,n2 State=DOWN
 """
+_ACCOUNTED = """
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=localhost
+AccountingStoragePass=/run/munge.socket
+AccountingStorageEnforce=associations,limits
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=graceful Nodes=n1 GraceTime=120
+PartitionName=urgent Nodes=n1 PriorityTier=2
+"""
+_DBD_CONFIG = """
+AuthType=auth/munge
+AuthInfo=socket=/run/munge.socket
+DbdHost=localhost
+SlurmUser=root
+PidFile=/run/slurmdbd.pid
+PluginDir={installed}/plugins:{accounting}/plugins
+MessageTimeout=60
+StorageType=accounting_storage/mysql
+StorageHost=127.0.0.1
+StorageUser=root
+"""
+_DATABASE = "--no-defaults --user=root --skip-grant-tables --datadir=/run/database --socket=/run/database/socket"
+_DATABASE += " --bind-address=127.0.0.1 --innodb-log-file-size=8M --innodb-buffer-pool-size=64M"
+
+
+def why_no_accounting():
+    return None if (ACCOUNTING / "complete").exists() else "needs the slurmdbd that .ci/install-accounting unpacks"
 
 
 def why_no_slurm():
@@ -53,16 +82,17 @@ def why_no_slurm():
 
 
 class Slurm:
-    """Jobs in the partition `closed` stay pending."""
+    """Jobs in the partition `closed` stay pending. `accounted` adds slurmdbd, and the partition `urgent`."""
 
-    def __init__(self, sandbox, folder, array_size=1001, nodes=NODES, environment=None):
+    def __init__(self, sandbox, folder, array_size=1001, nodes=NODES, environment=None, accounted=False):
         self.sandbox, self.prefix, self.folder = sandbox, sandbox.prefix, folder
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "slurm.conf").write_text(_CONFIG.format(installed=INSTALLED, array_size=array_size))
+        config = _CONFIG.format(installed=INSTALLED, array_size=array_size)
+        (folder / "slurm.conf").write_text(config + (_ACCOUNTED if accounted else ""))
         (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
         (folder / "gres.conf").write_text("AutoDetect=off\nName=gpu Type=dummy File=/run/gpu[0-1]\n")
         self.environment = {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": os.environ["PATH"]} | (environment or {})
-        self.environment["PATH"] = f"{INSTALLED / 'bin'}:{self.environment['PATH']}"
+        self.environment["PATH"] = f"{INSTALLED / 'bin'}:{ACCOUNTING / 'bin'}:{self.environment['PATH']}"
         self.run(
             "sh",
             "-c",
@@ -70,7 +100,9 @@ class Slurm:
         )
         munge_files = [f"--{name}-file=/run/munge.{name}" for name in ("key", "pid", "seed", "log")]
         self.run("munged", "--force", "--socket=/run/munge.socket", *munge_files)
-        self._start("slurmctld", "slurmctld", "-D")
+        if accounted:
+            self._start_accounting()
+        self.start_controller()
         for node in nodes:
             self._start(node, "slurmd", "-D", "-N", node, "-d", INSTALLED / "bin" / "slurmstepd")
         try:
@@ -91,6 +123,25 @@ class Slurm:
         time.sleep(2)  # a node refuses a job that starts in the second in which it ended
         for job in jobs:
             self.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+
+    def start_controller(self):
+        self._start("slurmctld", "slurmctld", "-D")
+
+    def kill_controller(self):
+        self.run("sh", "-c", "kill -KILL $(cat /run/slurmctld.pid)")
+
+    def succeeds(self, *command):
+        done = subprocess.run([*self.prefix, *command], env=os.environ | self.environment, capture_output=True)
+        return done.returncode == 0
+
+    def _start_accounting(self):
+        (self.folder / "slurmdbd.conf").write_text(_DBD_CONFIG.format(installed=INSTALLED, accounting=ACCOUNTING))
+        (self.folder / "slurmdbd.conf").chmod(0o600)
+        self.run("mkdir", "/run/database")
+        self._start("mariadbd", "mariadbd", *_DATABASE.split(), f"--lc-messages-dir={ACCOUNTING / 'share'}")
+        wait_for(lambda: "ready for connections" in (self.folder / "mariadbd.log").read_text(), "the database")
+        self._start("slurmdbd", "slurmdbd", "-D")
+        wait_for(lambda: self.succeeds("sacctmgr", "--immediate", "add", "cluster", "test"), "slurmdbd")
 
     def _start(self, name, *command):
         self.sandbox.start(*command, log=self.folder / f"{name}.log", env=os.environ | self.environment)

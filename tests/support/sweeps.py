@@ -1,5 +1,6 @@
 """A small project in a folder, and the real `rollcall` command run on it."""
 
+import copy
 import json
 import os
 import subprocess
@@ -56,6 +57,12 @@ class SweepProject:
         }
         self.environment |= {"PYTHONPATH": str(SCRIPTED_RUNNER)} if scripted else {}
         self.environment |= environment or {}
+
+    def used_by(self, user):
+        """The same project, with its commands run as that user."""
+        other = copy.copy(self)
+        other._prefix, other.environment = [*self._prefix, *user.prefix], self.environment | user.environment
+        return other
 
     def configure(self, runner=LOCAL, jobs=1, script=(), scenarios=None, **settings):
         image, model = settings.pop("image", "vllm/vllm-openai:v0.26.0"), settings.pop("model", "./model")
@@ -122,7 +129,7 @@ class SweepProject:
 
     def job_id(self, slurm_name, index):
         """From the batch's own file, not from the ledger that is on trial."""
-        batch = self.runs / ".state/batches" / slurm_name.removeprefix("rollcall-") / "batch.json"
+        batch = self.runs / ".state/batches" / slurm_name.rpartition("-")[2] / "batch.json"
         return json.loads(batch.read_text())["specs"][int(index) if index.isdigit() else 0]["id"]
 
     def result(self, job_id):

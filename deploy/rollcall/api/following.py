@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from rollcall.cluster.host.processes import user_name
 from rollcall.cluster.host.slurm import SlurmError
 from rollcall.cluster.host.tails import LineReader
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.states import JobState, job_states
 from rollcall.cluster.state.store import Store
+from rollcall.spec import UserError
 from rollcall.spec.masking import own_masker
 
 Warn = Callable[[str], None]
@@ -18,12 +21,18 @@ _TICK_S = 0.3
 _SLOWEST_POLL_S = 30.0
 
 
-def find_jobs(root: Path, targets: Sequence[str], warn: Warn) -> tuple[Ledger, list[JobInfo]]:
-    """Reads the ledger, and selects jobs by sweep, job id or entry key. No target means the last sweep."""
+def find_jobs(root: Path, targets: Sequence[str], warn: Warn, to_queue: bool = False) -> tuple[Ledger, list[JobInfo]]:
+    """Reads the ledger, and selects jobs by sweep, job id or entry key. No target means this user's last sweep."""
     ledger = Ledger(Store.of_project(root))
     for number in ledger.damaged:
         notice = "cannot be read, so its jobs are taken from their batches, without labels. Restore it, or remove it."
         warn(f"{ledger.entry_path(number)} {notice}")
+    if not (targets or ledger.is_own(sweep := ledger.last_sweep)):
+        fact = f"You have submitted nothing here, and the last sweep, {sweep}, is {user_name(ledger.owners[sweep])}'s."
+        is_copy = ledger.entry_path(int(sweep.removeprefix("sweep-"))).stat().st_uid == os.getuid()
+        if to_queue and not is_copy:
+            raise UserError(f"{fact} To run its jobs as your own, name it: `rollcall retry {sweep}`.")
+        warn(fact)
     return ledger, [ledger.jobs[job_id] for job_id in ledger.select(list(targets))]
 
 

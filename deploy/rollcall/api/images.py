@@ -8,12 +8,14 @@ from pathlib import Path
 
 from rollcall.api.dialogue import Dialogue
 from rollcall.checks.submission import plan_jobs, prepare_submission
+from rollcall.cluster.host.team_umask import team_umask
 from rollcall.cluster.images import cache
 from rollcall.cluster.images.prefetching import as_on_a_node, prefetch, with_distinct_inputs
 from rollcall.cluster.images.preparation import LogWorker, prepare
 from rollcall.cluster.state.failures import failure_body
 from rollcall.cluster.state.store import Store
 from rollcall.cluster.submit.batching import check_images
+from rollcall.config.team import make_shared, share, under_umask
 from rollcall.registry.resolved import hf_home
 from rollcall.spec import UserError
 from rollcall.spec.lookup import data_paths
@@ -32,9 +34,8 @@ def import_images(root: Path, selection: Selection, with_inputs: bool, dialogue:
     checked.record()
     failed = False
     for container in containers:
-        container.cache.mkdir(parents=True, exist_ok=True)
         dialogue.tell(f"{container.reference} for {container.runner.arch}")
-        log = container.cache / "import.log"
+        log = _import_log(container.cache)
         worker = LogWorker(log, lambda stage, log=log: dialogue.tell(f"  {stage}; see {log}"))  # type: ignore[misc]
         runs_here = container.runner.arch == platform.machine()
         with as_on_a_node(root, container.runner):
@@ -65,7 +66,7 @@ def prune_images(root: Path, unused: list[cache.Cached], yes: bool, dialogue: Di
     """Removes the items, and returns whether it did. It asks first if one lies in a cache that others may share."""
     own = Store.of_project(root).cache
     shared = any(not item.path.is_relative_to(own) for item in unused)
-    question = "Other projects may share this cache-dir, and their jobs cannot be seen from here. Remove these?"
+    question = "Other projects may share this cache-dir, and want these for jobs that they have yet to queue. Remove?"
     if shared and not yes and not dialogue.ask(question, "Pass --yes."):
         return False
     for item in unused:
@@ -73,14 +74,21 @@ def prune_images(root: Path, unused: list[cache.Cached], yes: bool, dialogue: Di
     return True
 
 
+def _import_log(folder: Path) -> Path:
+    make_shared(folder)
+    (log := folder / "import.log").touch()
+    share(log)
+    return log
+
+
 def _prefetch(project: Path, jobs: list[Job], dialogue: Dialogue) -> bool:
     """Downloads the jobs' models and data, and returns whether all went well."""
-    log, problems, homes = Store.of_project(project).cache / "import.log", [], set()
+    log, problems, homes = _import_log(Store.of_project(project).cache), [], set()
     for job in with_distinct_inputs(jobs):
         inputs = " and ".join([job.spec.model, *data_paths(job.spec.settings).values()])
         dialogue.tell(f"{inputs}\n  downloading; see {log}")
         assert job.runner, "the checks stop a job without a runner"
-        with as_on_a_node(project, job.runner, job.spec):
+        with as_on_a_node(project, job.runner, job.spec), under_umask(team_umask()):
             problem = prefetch(project, job, LogWorker(log))
             homes.add(str(hf_home()))
         if problem:

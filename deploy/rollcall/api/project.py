@@ -117,7 +117,7 @@ class Project:
         return _queue(draft)
 
     def results(self, *targets: str) -> list[Result]:
-        """Reads the jobs of sweeps, job ids or globs on entry keys. No target means the last sweep."""
+        """Reads the jobs of sweeps, job ids or globs on entry keys. No target means your last sweep."""
         ledger, jobs = find_jobs(self.root, targets, _log.warning)
         return results_of(ledger, job_states(ledger, jobs))
 
@@ -133,12 +133,12 @@ class Project:
     def cancel(self, *targets: str, now: bool = False) -> list[Result]:
         """Stops the jobs that are pending or running, and returns those. Unless `now`, they save first."""
         ledger, jobs = find_jobs(self.root, targets, _log.warning)
-        stopped = [state.job for state in cancel(ledger, jobs, now=now)]
+        stopped = [state.job for state in cancel(ledger, jobs, now=now, warn=_log.warning)]
         return results_of(ledger, job_states(ledger, stopped))
 
     def retry(self, *targets: str, yes: bool = False) -> Sweep:
         """Queues failed, lost and cancelled jobs again, as they were submitted."""
-        ledger, jobs = find_jobs(self.root, targets, _log.warning)
+        ledger, jobs = find_jobs(self.root, targets, _log.warning, to_queue=True)
         return _queue(draft_retry(self.root, ledger, jobs, Options(yes=yes), Dialogue()))
 
     def _selection(

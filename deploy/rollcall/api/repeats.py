@@ -66,6 +66,7 @@ class Repeats:
         kept = {each.state.job.id for each in self._kept.values()}
         earlier = [each.state for job_id, its in self._earlier.items() if job_id not in self._in_gates for each in its]
         jobs = list({each.job.id: each.job for each in earlier if each.active and each.job.id not in kept}.values())
+        jobs = [job for job in jobs if self._ledger.claims[job.id][0].is_own]  # a teammate may still want theirs
         if not jobs:
             return
         fact = f"This supersedes {plural(len(jobs), 'job')} still queued or running"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from rollcall.checks.submission import prepare_submission
 from rollcall.cluster.advance import queue_missing
 from rollcall.cluster.host.processes import user_name
 from rollcall.cluster.host.site import Site
+from rollcall.cluster.state.access import require_access
 from rollcall.cluster.state.batch import Batch, Gate
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.states import counts_text
@@ -55,7 +56,13 @@ class Draft:
         return text + (" `rollcall retry` queues failed jobs again." if left["failed"] else "")
 
     def queue(self) -> Outcome:
+        ledger = self.submission.ledger
+        queued = [spec.id for batch in self.submission.batches for spec in batch.specs]
+        require_access(ledger, queued)
         self.dialogue.tell(self.summary)
+        claims = [ledger.claims[job_id][0] for job_id in queued if job_id in ledger.claims]
+        for owner, count in Counter(claim.owner for claim in claims if not claim.is_own).items():
+            self.dialogue.tell(f"You take over {plural(count, 'job')} from {owner}, to run and be charged as yours.")
         for runner in dict.fromkeys(batch.runner for batch in self.submission.batches):
             if not runner.setup and (unset := [name for name in runner.env if name not in os.environ]):
                 self.dialogue.warn(f"runner {runner.name} passes on {', '.join(unset)}, which this shell has not set.")

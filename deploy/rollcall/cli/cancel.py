@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from rollcall.cli.targets import add_targets, targeted
-from rollcall.cluster.submit.cancelling import cancel
+from rollcall.cli.targets import add_targets, targeted, warn
+from rollcall.cluster.submit.cancelling import NotStopped, cancel
 from rollcall.wording import plural
 
 
@@ -15,17 +15,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    states = cancel(*targeted(args), now=args.now, on_saving=_tell_of_saving)
+    problems = []
+    try:
+        states = cancel(*targeted(args), args.now, _tell_of_saving, lambda text: warn(f"rollcall: {text}"))
+    except NotStopped as error:
+        states, problems = error.stopped, str(error).splitlines()
     finished = sum(state.state == "succeeded" for state in states)
     ending = 0 if args.now else sum(state.active for state in states)
-    if not states:
+    if not (states or problems):
         print("Nothing to cancel: all of these jobs have ended.")
     if finished:
         print(f"{plural(finished, 'job')} finished meanwhile.")
     if len(states) > finished:
         print(f"Cancelled {plural(len(states) - finished, 'job')}{f'; {ending:,} still ending' if ending else ''}.")
         print("`rollcall retry` resumes from the last checkpoint.")
-    return 0
+    for problem in problems:
+        warn(f"rollcall: {problem}")
+    return 1 if problems else 0
 
 
 def _tell_of_saving(count: int) -> None:

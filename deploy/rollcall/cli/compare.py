@@ -1,7 +1,7 @@
 """Judge candidates against a baseline. Only a pass exits 0.
 
 An arm is a run folder or a job id, several of them joined by commas, or settings such as logp=fused, which pick
-jobs of the last sweep.
+jobs of your last sweep.
 """
 
 from __future__ import annotations

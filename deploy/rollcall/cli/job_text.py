@@ -71,7 +71,7 @@ def _counts(state: JobState) -> dict[str, int]:
 
 def _note(state: JobState) -> str:
     note = state.failure.kind if state.failure else state.reason or ""
-    note = "" if state.state == "outdated" else note  # `outdated_text` has room for it
+    note = "" if state.state in ("outdated", "unsubmitted") else note  # there is room for it below the table
     counts = (f"{text} {count:,}" for text, count in _counts(state).items())
     note = ", ".join(filter(None, [note, *counts]))
     return f"{note} (gate skipped by {state.gate_skipped_by})".lstrip() if state.gate_skipped_by else note
@@ -98,9 +98,17 @@ def as_json(store: Store, state: JobState) -> dict[str, Any]:
 
 
 def outdated_text(states: Sequence[JobState]) -> str:
-    reasons = Counter(state.reason for state in states if state.state == "outdated")
+    return _reasons_text(states, "outdated", "`rollcall submit --rerun-outdated` runs these anew.")
+
+
+def unsubmitted_text(states: Sequence[JobState]) -> str:
+    return _reasons_text(states, "unsubmitted", "`rollcall submit` queues these again, once the cause is gone.")
+
+
+def _reasons_text(states: Sequence[JobState], kind: State, advice: str) -> str:
+    reasons = Counter(state.reason for state in states if state.state == kind)
     lines = [f"  {reason} ({plural(count, 'job')})" for reason, count in reasons.most_common(_MOST_EXPLAINED)]
-    return "\n".join(["Outdated:", *lines, "`rollcall submit --rerun-outdated` runs these anew."]) if lines else ""
+    return "\n".join([f"{kind.capitalize()}:", *lines, advice]) if lines else ""
 
 
 def failures_text(states: Sequence[JobState]) -> str:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    summary = "a sweep, a job id, a glob on entry keys, a run folder or a folder of them (default: the last sweep)"
+    summary = "a sweep, a job id, a glob on entry keys, a run folder or a folder of them (default: your last sweep)"
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=summary)
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: reports/SWEEP in the runs folder")
     parser.add_argument("--json", action="store_true", help="print report.json in the place of the verdicts")

@@ -35,6 +35,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"\n{'' if args.targets else f'{ledger.last_sweep}, '}{job_text.tally(states)}")
         if len(states) == 1 and states[0].state in ("succeeded", "outdated"):
             print(f"\n{job_text.result_text(ledger.store, states[0])}")
-        for causes in filter(None, (job_text.outdated_text(states), job_text.failures_text(states))):
+        for causes in filter(
+            None, (job_text.outdated_text(states), job_text.unsubmitted_text(states), job_text.failures_text(states))
+        ):
             print(f"\n{causes}")
     return 1 if any(state.failure for state in states) else 0

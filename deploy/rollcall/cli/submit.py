@@ -18,6 +18,7 @@ from rollcall.cluster.images.environment import variables_of
 from rollcall.cluster.images.passing import passed_variables
 from rollcall.cluster.submit.executors import sbatch_script
 from rollcall.cluster.submit.submission import new_folder
+from rollcall.cluster.submit.titles import titled
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
 def _print_scripts(draft: Draft) -> None:
     ledger = draft.submission.ledger
     print(draft.summary, "This is a dry run: nothing is queued.", file=sys.stderr)
-    for batch in draft.submission.batches:
+    for batch in titled(ledger, draft.submission.batches):
         if batch.runner.executor == "slurm":
             print(sbatch_script(new_folder(ledger), batch))
         print(f"# {batch_text(batch)}")

@@ -6,7 +6,6 @@ ledger gives each job to one caller, and a batch keeps the first verdict that is
 
 from __future__ import annotations
 
-import os
 import sys
 import time
 from contextlib import suppress
@@ -35,7 +34,7 @@ def queue_missing(submission: Submission) -> Outcome:
     ledger, handover = submission.ledger, Handover(submission.ledger)
     submission.is_held = not all_fit(submission.batches, submission.site)
     handover.queue(submission)
-    handover.outcome.sweep = ledger.last_sweep
+    handover.outcome.sweep = submission.sweep
     if submission.feeder:
         _start_feeding(ledger, Feeder(BatchFolder(ledger.store.batches / submission.feeder)), handover)
     return handover.outcome
@@ -52,7 +51,7 @@ def advance(ledger: Ledger, jobs: list[JobInfo], handover: Handover | None = Non
     handover = handover or Handover(ledger)
     own: dict[Claim, list[JobState]] = {}
     for state in job_states(ledger, [job for job in jobs if job.id in ledger.claims]):
-        if (claim := ledger.claims[state.job.id][0]).uid == os.getuid():
+        if (claim := ledger.claims[state.job.id][0]).is_own:
             own.setdefault(claim, []).append(state)
     unqueued = {state.job.id for states in own.values() for state in states if state.awaits_queueing}
     queued = sum(bool(state.in_slurm) for states in own.values() for state in states)

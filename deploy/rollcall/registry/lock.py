@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollcall.config.paths import IMAGE_LOCK
+from rollcall.config.team import make_shared, share
 from rollcall.config.tree import Tree, WorkTree
 from rollcall.registry.reference import DIGEST
 from rollcall.spec import UserError, write_json
@@ -57,5 +58,6 @@ def moved_pins(root: Path, then: Tree, now: Tree) -> set[str]:
 
 def write_lock(root: Path, pins: Mapping[str, Pin]) -> None:
     images = {name: {"digest": pin.digest, "architectures": pin.architectures} for name, pin in pins.items()}
-    (root / IMAGE_LOCK).parent.mkdir(exist_ok=True)
+    make_shared((root / IMAGE_LOCK).parent)
     write_json(root / IMAGE_LOCK, {"version": LOCK_VERSION, "images": images})
+    share(root / IMAGE_LOCK)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollcall.config.paths import runs_dir
+from rollcall.config.team import make_shared, share
 from rollcall.registry.lock import Pin
 from rollcall.registry.reference import ImageRef
 from rollcall.spec import write_json
@@ -88,8 +89,9 @@ class Resolved:
             record[name] = record.get(name, {}) | dict(values.items() - self._recorded.get(name, {}).items())
         if commit:
             record["commits"] = record.get("commits", {}) | {str(self.root): commit}
-        _record_path(self.root).parent.mkdir(parents=True, exist_ok=True)
+        make_shared(_record_path(self.root).parent)
         write_json(_record_path(self.root), record | {"version": RECORD_VERSION})
+        share(_record_path(self.root))
 
 
 def last_submitted_commit(root: Path) -> str | None:

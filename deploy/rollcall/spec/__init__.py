@@ -186,10 +186,12 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """Replaces a file and keeps its mode. Readers see the old content or the new, even after a kill or a full disk."""
+    """Replaces a file, with its mode and group. Readers see the old content or the new, even after a kill."""
     with staged(path) as partial, partial.open("wb") as file:
         with contextlib.suppress(OSError):  # the file is new, or its file system has no modes
-            partial.chmod(path.stat().st_mode & 0o777)
+            before = path.stat()
+            partial.chmod(before.st_mode & 0o777)
+            os.chown(partial, -1, before.st_gid)  # the mode would otherwise admit another group
         file.write(content.encode() if isinstance(content, str) else content)
         file.flush()
         os.fsync(file.fileno())

@@ -8,6 +8,8 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
+from rollcall.config.team import current_umask, has_access_list, make_shared, share, team_of
+
 EVERYONE, OWNER = "everyone", "owner"
 Readers = str | int  # one of those two, or the id of a group
 
@@ -29,18 +31,27 @@ def narrowest(several: Iterable[Readers | None]) -> Readers:
     return next((readers for readers in limits if readers is not None), EVERYONE)
 
 
-def is_narrower_than_usual(readers: Readers) -> bool:
-    """Says whether a file that we write, under the user's umask, would have more readers."""
-    umask = os.umask(0o077)
-    os.umask(umask)
+def within_umask(readers: Readers, folder: Path) -> Readers:
+    """Narrows the readers to the owner if the umask shuts the folder's team out, so that no teammate counts on it."""
+    return OWNER if current_umask() & stat.S_IRGRP and team_of(folder) is not None else readers
+
+
+def is_narrower_than_usual(readers: Readers, folder: Path) -> bool:
+    """Says whether a record that we write in the folder would have more readers. A team can read all of its own."""
+    umask = current_umask()
+    if (team := team_of(folder)) is not None and readers not in (EVERYONE, team):
+        return True
     return readers != EVERYONE and bool(~umask & (0o044 if readers == OWNER else 0o004))
 
 
 def make_folder(path: Path, readers: Readers | None) -> None:
-    """A folder that exists is narrowed, and never widened."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """A folder that exists is narrowed, and never widened. A team that may read a new one may also write to it."""
+    make_shared(path.parent)
+    is_new = not path.exists()
     path.mkdir(mode=0o700 if readers == OWNER else 0o777 if readers in (None, EVERYONE) else 0o770, exist_ok=True)
     restrict(path, readers)
+    if is_new and within_umask(readers or EVERYONE, path.parent) in (EVERYONE, team_of(path.parent)):
+        share(path)
 
 
 def restrict(path: Path, readers: Readers | None) -> None:
@@ -61,7 +72,4 @@ def _admitted(path: Path, bit: int) -> Readers:
         return OWNER
     if status.st_mode & bit:
         return EVERYONE
-    with contextlib.suppress(OSError, AttributeError):  # there is no access list, or this is not Linux
-        os.getxattr(path, "system.posix_acl_access")
-        return OWNER  # the group's bits are then the list's mask, and say nothing of the group
-    return status.st_gid
+    return OWNER if has_access_list(path) else status.st_gid

@@ -36,6 +36,7 @@ def export_model(
         for number, shard in enumerate(_shards(weights, shard_bytes), 1):
             file = f"model-{number:05}.safetensors"
             save_file(shard, folder / file, {"format": "pt"})
+            (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask, and writes 0600
             files |= dict.fromkeys(shard, file)
             size += sum(tensor.nbytes for tensor in shard.values())
             dtype = next(iter(shard.values())).dtype

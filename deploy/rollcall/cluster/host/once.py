@@ -16,6 +16,7 @@ from pathlib import Path
 
 from rollcall.cluster.host.processes import is_alive, this_process
 from rollcall.cluster.host.records import create_record, names_in, read_record, replace_record
+from rollcall.config.team import make_shared, share_tree
 
 _HEARTBEAT_S = 5.0
 SILENCE_S = 120.0  # well above NFS's attribute cache
@@ -35,7 +36,7 @@ def build_once(target: Path, build: Callable[[Path], None], pause: Callable[[], 
     """
     turns = target.with_name(f".{target.name}.turns")
     while target.name not in names_in(target.parent):
-        turns.mkdir(parents=True, exist_ok=True)
+        make_shared(turns)
         last = max(map(int, names_in(turns)), default=0)
         if last:
             _await_turn(turns / str(last), pause)
@@ -59,6 +60,7 @@ def _build(target: Path, build: Callable[[Path], None]) -> None:
     try:
         build(partial)
         if not target.exists():
+            share_tree(partial)
             partial.rename(target)
     finally:
         remove(partial)

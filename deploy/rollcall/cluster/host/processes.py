@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pwd
 from collections.abc import Collection
@@ -22,11 +23,12 @@ def host_name() -> str:
     return os.uname().nodename
 
 
-def user_name() -> str:
+def user_name(uid: int | None = None) -> str:
+    uid = os.getuid() if uid is None else uid
     try:
-        return pwd.getpwuid(os.getuid()).pw_name
+        return pwd.getpwuid(uid).pw_name
     except KeyError:
-        return f"user {os.getuid()}"
+        return f"user {uid}"
 
 
 def this_process() -> Process:
@@ -34,8 +36,26 @@ def this_process() -> Process:
 
 
 def is_alive(process: Process) -> bool | None:
-    """Returns whether the process still runs, or None if it is on another host."""
-    return _birth(process["pid"]) == process["birth"] if process["host"] == host_name() else None
+    """Returns whether the process still runs, or None if it is on another host or /proc hides it."""
+    if process["host"] != host_name():
+        return None
+    birth = _birth(process["pid"])
+    return None if birth is None and _is_hidden(process["pid"]) else birth == process["birth"]
+
+
+def terminate(process: Process) -> None:
+    with contextlib.suppress(psutil.Error):
+        if is_alive(process):
+            psutil.Process(process["pid"]).terminate()
+
+
+def terminate_servers_of(batch: Path) -> None:
+    """Ends the local queue of a batch, which runs as `python -m rollcall.MODULE BATCH`."""
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        if words[1:2] == ["-m"] and words[3:] == [str(batch)] and words[2].startswith("rollcall."):
+            with contextlib.suppress(psutil.Error):
+                process.terminate()
 
 
 def descendants(spared: Collection[psutil.Process] = ()) -> list[psutil.Process]:
@@ -57,6 +77,11 @@ def _is_live(process: psutil.Process) -> bool:
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.Error:
         return False
+
+
+def _is_hidden(pid: int) -> bool:
+    """Login nodes often mount /proc with `hidepid`, which leaves out other users' processes."""
+    return pid > 0 and not os.access(f"/proc/{pid}/stat", os.R_OK) and psutil.pid_exists(pid)
 
 
 def _birth(pid: int) -> str | None:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import stat
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from rollcall.config.team import current_umask, team_of, under_umask
 from rollcall.spec import UserError, create_atomically, write_atomically
 
 VERSION = 1
@@ -40,12 +43,14 @@ def has_shape(record: Record, shape: Mapping[str, Any]) -> bool:
 
 
 def replace_record(path: Path, record: Record) -> None:
-    write_atomically(path, _text(record))
+    with _readable_by_team(path.parent):
+        write_atomically(path, _text(record))
 
 
 def create_record(path: Path, record: Record) -> bool:
     """Creates the file unless it exists. Of all processes that try, exactly one gets True."""
-    return create_atomically(path, _text(record))
+    with _readable_by_team(path.parent):
+        return create_atomically(path, _text(record))
 
 
 def names_in(folder: Path) -> list[str]:
@@ -54,6 +59,12 @@ def names_in(folder: Path) -> list[str]:
         return [name for name in os.listdir(folder) if not name.startswith(".")]  # noqa: PTH208
     except FileNotFoundError:
         return []
+
+
+def _readable_by_team(folder: Path) -> AbstractContextManager[None]:
+    """A teammate would take a record that they cannot read for a damaged one."""
+    mask = current_umask()
+    return under_umask(mask & ~stat.S_IRGRP if mask & stat.S_IRGRP and team_of(folder) is not None else mask)
 
 
 def _text(record: Record) -> str:

@@ -94,15 +94,15 @@ def queue(user_ids: Iterable[int]) -> list[Queued]:
     return _listing(f"--user={','.join(map(str, sorted(set(user_ids))))}")
 
 
-def find(batch_name: str, slurm_id: str) -> Queued | None:
-    return next((row for row in _listing(f"--name={job_name(batch_name)}") if row.slurm_id == slurm_id), None)
+def find(name: str, slurm_id: str) -> Queued | None:
+    return next((row for row in _listing(f"--name={name}") if row.slurm_id == slurm_id), None)
 
 
-def cancel(batch_name: str, slurm_ids: list[str] | None, *options: str) -> None:
+def cancel(name: str, slurm_ids: list[str] | None, *options: str) -> None:
     """Cancels these jobs, or with None the whole batch. The name is always passed, since Slurm reuses old ids."""
     parts = [slurm_ids[at : at + _IDS_PER_CALL] for at in range(0, len(slurm_ids), _IDS_PER_CALL)] if slurm_ids else []
     for part in [[]] if slurm_ids is None else parts:
-        ask("scancel", "--quiet", f"--name={job_name(batch_name)}", *options, *part)
+        ask("scancel", "--quiet", f"--name={name}", *options, *part)
 
 
 def _listing(which: str) -> list[Queued]:
@@ -110,8 +110,15 @@ def _listing(which: str) -> list[Queued]:
     return [Queued(name, int(task) if task.isdigit() else 0, *rest) for name, task, *rest in _LISTED.findall(listing)]
 
 
-def job_name(batch_name: str) -> str:
-    return f"rollcall-{batch_name}"
+def job_name(batch_name: str, title: str = "") -> str:
+    """The title comes first, since squeue cuts names short. The rest identifies the batch."""
+    return f"{f'{title}@' if title else ''}rollcall-{batch_name}"
+
+
+def batch_of(name: str) -> str | None:
+    """Returns the batch that `job_name` made this name for."""
+    found = re.fullmatch(r"(?:.*@)?rollcall-(\w+)", name)
+    return found[1] if found else None
 
 
 def judge_name(batch_name: str) -> str:

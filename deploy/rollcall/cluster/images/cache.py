@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from rollcall.cluster.host.once import remove
 from rollcall.cluster.host.records import names_in, read_record
-from rollcall.cluster.images.container import Container, cache_folder, container_of, enroot_reference
+from rollcall.cluster.images.container import Container, cache_folder, enroot_reference
+from rollcall.cluster.images.needs import needed_items
 from rollcall.cluster.state import kit
-from rollcall.cluster.state.ledger import Ledger
-from rollcall.cluster.state.states import job_states
 from rollcall.cluster.state.store import Store
 from rollcall.config.project import Project
 from rollcall.spec.releases import release_of_image
@@ -52,16 +50,18 @@ def cache_folders(project: Project) -> list[Path]:
 
 
 def cached(project: Project, planned: list[Job]) -> list[Cached]:
-    """Lists the caches' items. One is in use if a job of today's configs, or a pending or running job, needs it."""
-    needed = [*containers_of(project.root, planned), *_of_active_jobs(Store.of_project(project.root))]
-    used = {path for container in needed for path in (container.squash_file, container.overlay)}
+    """Lists the caches' items. One is in use if today's configs, or any project's pending or running job, need it."""
+    used = {path for each in containers_of(project.root, planned) for path in (each.squash_file, each.overlay)}
+    needed = needed_items(cache_folders(project), Store.of_project(project.root))
     found = []
     for cache in cache_folders(project):
         images = [("image", path, path.stem) for path in sorted((cache / "images").glob("[!.]*.s[qi]*"))]
         overlays = [cache / "overlays" / name for name in sorted(names_in(cache / "overlays"))]
         for kind, path, name in [*images, *(("overlay", path, path.name.rpartition("-")[0]) for path in overlays)]:
             image = (read_record(cache / "images" / f"{name}.json") or {}).get("image", name)
-            found.append(Cached(kind, path, image, name.rpartition("-")[2], _size(path), path in used))
+            found.append(
+                Cached(kind, path, image, name.rpartition("-")[2], _size(path), path in used or path.name in needed)
+            )
     return found
 
 
@@ -72,15 +72,8 @@ def prune(item: Cached) -> None:
     remove(doomed)
     if item.kind == "image":
         remove(item.path.with_suffix(".json"))
-        remove(item.path.parents[1] / "homes" / item.path.stem)
-
-
-def _of_active_jobs(store: Store) -> Iterator[Container]:
-    ledger = Ledger(store)
-    states = job_states(ledger, list(ledger.jobs.values()))
-    for claim in {ledger.claims[state.job.id][0] for state in states if state.active}:
-        batch = claim.folder.read()
-        yield from (container_of(store, batch, image) for image in batch.images)
+        for home in (item.path.parents[1] / "homes").glob(f"{item.path.stem}*"):
+            remove(home)
 
 
 def _size(path: Path) -> int:

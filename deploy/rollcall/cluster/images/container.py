@@ -19,12 +19,14 @@ from rollcall.cluster.state.model_files import model_folder
 from rollcall.cluster.state.snapshot import SnapshotFolder
 from rollcall.cluster.state.store import Store
 from rollcall.config.runner import Runner
+from rollcall.config.team import make_shared
 from rollcall.fit.exposure import SHARED_NETWORK_VARIABLE
 from rollcall.registry.reference import ImageRef
 from rollcall.registry.resolved import hf_home
 from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.spec.claims import CLAIM_VARIABLE
 from rollcall.spec.masking import NAMED_VARIABLE
+from rollcall.sweep.readers import OWNER, make_folder
 
 # Code tells a library from the user's own by this name. Without it dill, and so `datasets`, fails on pyarrow's tables.
 _PACKAGES = "site-packages"
@@ -76,8 +78,8 @@ class Container:
 
     @property
     def home(self) -> Path:
-        """Returns the container's home folder, where libraries keep their caches."""
-        return self.cache / "homes" / self.name
+        """Returns the container's home folder, where libraries keep their caches and logins. Each user has one."""
+        return self.cache / "homes" / f"{self.name}-{os.getuid()}"
 
     @property
     def is_ready(self) -> bool:
@@ -108,13 +110,13 @@ class Container:
             if value := os.environ.get(name):
                 folders[name] = Path(os.path.expandvars(value)).expanduser().absolute()
         for folder in folders.values():
-            folder.mkdir(parents=True, exist_ok=True)
+            make_shared(folder)
         # The runner sees to it that an image file is still the one that was submitted.
         read_only = [*read_only, self.overlay, *model_paths(spec), *([self.squash_file] if self.is_file else [])]
         mounts = [_same_path(path, "ro") for path in read_only]
         mounts += [_same_path(path, "rw") for path in (run, *folders.values())]
         if spec.telemetry.listen not in (None, "none"):
-            RunFolder(run).targets.mkdir(exist_ok=True)
+            make_shared(RunFolder(run).targets)
             mounts.append(_same_path(RunFolder(run).targets, "rw"))
         variables = own | folders | {"HOME": self.home, **RUNNER_VARIABLES}
         variables |= {name: os.environ.get(name, "") for name in _OF_ATTEMPT}
@@ -123,7 +125,7 @@ class Container:
 
     def _start(self, command: Sequence[str], mounts: list[Mount], gpus: bool, passed: dict[str, str]) -> Command:
         """`passed` are further variables that go in by name, since their values may be secrets."""
-        self.home.mkdir(parents=True, exist_ok=True)
+        make_folder(self.home, OWNER)
         environment = host_environment(self.runner) | self._contract()
         files = named_files(environment | passed)
         passed = passed | device_variables(gpus) | {name: str(path) for name, path in files.items()}

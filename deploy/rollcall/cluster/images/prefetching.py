@@ -22,6 +22,7 @@ from rollcall.cluster.state.kit import setup_script
 from rollcall.cluster.state.snapshot import Snapshot
 from rollcall.cluster.state.store import Store
 from rollcall.config.runner import Runner
+from rollcall.config.team import make_shared
 from rollcall.spec import JobSpec
 from rollcall.spec.lookup import data_sources
 from rollcall.sweep.job import Job
@@ -42,7 +43,7 @@ def with_distinct_inputs(jobs: list[Job]) -> list[Job]:
 def prefetch(project: Path, job: Job, worker: Worker) -> str | None:
     """Downloads a job's inputs, and returns the error if that fails. The job's image and overlay must be ready."""
     store = Store.of_project(project)
-    store.cache.mkdir(parents=True, exist_ok=True)
+    make_shared(store.cache)
     with tempfile.TemporaryDirectory(dir=store.cache, prefix=".prefetch-") as scratch:
         spec, file = dataclasses.replace(job.spec, gpus=0), Path(scratch, "spec.json")
         spec.write(file)

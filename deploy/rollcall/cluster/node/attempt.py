@@ -56,7 +56,7 @@ class Attempt:
         self.pause, self.execute = self._supervisor.pause, self._supervisor.execute
         self._record: Record = {}
         self._takeover: Takeover | None = None
-        enter(self._batch)
+        enter(self._batch, self._folder.root)
 
     def run(self) -> None:
         lease = None

@@ -18,9 +18,9 @@ class Follower:
     def __init__(self, batch_folder: BatchFolder, index: int, node: int, attempt: str) -> None:
         self._store, self._batch, self._node = batch_folder.store, batch_folder.read(), node
         self._spec = spec = self._batch.specs[index]
-        enter(self._batch)
         self._folder = self._store.run(spec.id)
         make_folder(self._folder.root, spec.provenance.get("readers"))
+        enter(self._batch, self._folder.root)
         self._meeting = Meeting(self._folder, attempt)
         log, minutes = self._store.log(spec.id, node), self._batch.minutes
         self._supervisor = Supervisor(spec, self._folder, log, minutes, self._cancellation)

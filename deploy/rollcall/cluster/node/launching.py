@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rollcall.cluster.host import slurm
 from rollcall.cluster.host.children import Command
+from rollcall.cluster.host.team_umask import team_umask
 from rollcall.cluster.images.container import RUNNER_VARIABLES, container_of
 from rollcall.cluster.images.environment import site_environment, variables_of
 from rollcall.cluster.images.machine import amd_devices, compile_caches
@@ -24,8 +25,9 @@ from rollcall.spec.masking import NAMED_VARIABLE
 from rollcall.spec.meeting import Meeting
 
 
-def enter(batch: Batch) -> None:
+def enter(batch: Batch, run: Path) -> None:
     """Sets up this process for the batch's work. The runner inherits it."""
+    os.umask(team_umask(run))
     os.environ[NAMED_VARIABLE] = " ".join(batch.runner.env)
     os.environ[SHARED_NETWORK_VARIABLE] = "" if batch.runner.private_network else "1"
     os.environ.pop(CLAIM_VARIABLE, None)  # of a job that submitted this one
@@ -39,6 +41,7 @@ def runner_command(
     """Returns the command that starts the runner. `worker` first prepares the image, unless it is ready."""
     setup = SnapshotFolder(Path(batch.snapshot)).setup(batch.runner)
     with site_environment(setup, variables_of(batch.runner, spec), Path(spec.project_dir)):
+        os.umask(team_umask())  # HF_HOME may be another now
         return _command(store, batch, spec, meeting, node, worker)
 
 

@@ -59,9 +59,9 @@ class Takeover:
                 return True
             self._next_question = time.monotonic() + ASK_EVERY_S
             with suppress(slurm.SlurmError):
-                slurm.cancel(attempt["batch"], [slurm_id])
+                slurm.cancel(slurm.job_name(attempt["batch"]), [slurm_id])
             with suppress(slurm.SlurmError):
-                if queued := slurm.find(attempt["batch"], slurm_id):
+                if queued := slurm.find(slurm.job_name(attempt["batch"]), slurm_id):
                     return alive or not queued.ended
         files = (self._folder.metrics, *self._folder.logs.glob("*.log"), *self._folder.checkpoints.glob("*/*"))
         written = 0.0

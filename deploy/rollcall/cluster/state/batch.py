@@ -34,6 +34,7 @@ class Batch:
     snapshot: str
     sbatch: dict[str, Any]  # options by their long names; empty for a local runner
     after: Gate | None = None
+    title: str = ""  # what its name in Slurm begins with
 
     @property
     def gpus(self) -> int:

@@ -9,11 +9,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+from rollcall.cluster.host import slurm
 from rollcall.cluster.host.processes import host_name
 from rollcall.cluster.host.records import Damaged, Record, create_record, names_in, read_record, replace_record
 from rollcall.cluster.state.batch import Batch, Gate
 from rollcall.cluster.state.store import Store
 from rollcall.config.runner import Runner
+from rollcall.config.team import make_shared
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.masking import Masker
 from rollcall.sweep.readers import make_folder, narrowest
@@ -65,6 +67,13 @@ class BatchFolder:
         except UserError:
             return Masker(os.environ)
 
+    def slurm_name(self) -> str:
+        with contextlib.suppress(Damaged):
+            if record := read_record(self.record):
+                return slurm.job_name(self.name, record.get("title", ""))
+        listed = (job.name for job in slurm.own_jobs() if slurm.batch_of(job.name) == self.name)
+        return next(listed, slurm.job_name(self.name))
+
     def receipt(self) -> Record | None:
         """Reads the receipt. A damaged one is valid, since the ledger stops any job that was queued anew."""
         try:
@@ -76,9 +85,9 @@ class BatchFolder:
         """Marks the batch as valid unless it is void already. Returns whether it is valid."""
         return self._settle({"void": False, "slurm_id": slurm_id, "host": host_name()})["void"] is False
 
-    def void(self) -> bool:
+    def void(self, reason: str | None = None) -> bool:
         """Marks the batch as void unless it is confirmed already. Returns whether it is void."""
-        return self._settle({"void": True})["void"] is True
+        return self._settle({"void": True, "reason": reason and self.masker.text(reason)})["void"] is True
 
     def verdict(self) -> Record | None:
         """Returns the verdict of the gate that the batch waits for, once there is one."""
@@ -100,7 +109,7 @@ class BatchFolder:
 
     def cancel(self, job_ids: list[str], save: bool = False) -> None:
         """Records a cancellation, which the jobs of every release read before they start or requeue themselves."""
-        self.path.mkdir(parents=True, exist_ok=True)
+        make_shared(self.path)
         number = 0
         while not create_record(self.path / f"cancel-{number}.json", {"jobs": job_ids, "save": save}):
             number += 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
 import time
 
@@ -73,8 +72,8 @@ def look_at(ledger: Ledger, wanted: dict[Claim, list[int]]) -> dict[Claim, Batch
     # One answer that lacks a job is not enough to call it lost.
     _ask_slurm([view for view in asked if _lacks_a_job(view, wanted[view.claim])])
     for view in asked:
-        if view.claim.uid != os.getuid() and not (view.queue or view.is_fed) and ledger.site.hides_jobs:
-            view.elsewhere = f"queued by {view.claim.user or f'user {view.claim.uid}'}, whose jobs Slurm hides"
+        if not view.claim.is_own and not (view.queue or view.is_fed) and ledger.site.hides_jobs:
+            view.elsewhere = f"queued by {view.claim.owner}, whose jobs Slurm hides"
     return views
 
 
@@ -86,11 +85,12 @@ def _lacks_a_job(view: BatchView, indices: list[int]) -> bool:
 
 
 def _ask_slurm(views: list[BatchView]) -> None:
-    by_name = {slurm.job_name(view.claim.folder.name): view for view in views}
+    by_batch: dict[str | None, BatchView] = {view.claim.folder.name: view for view in views}
+    batch_of = functools.cache(slurm.batch_of)
     listed = slurm.queue(view.claim.uid for view in views) if views else []
     for queued in listed:
-        if queued.name in by_name:
-            by_name[queued.name].queue[queued.task] = queued
+        if its := by_batch.get(batch_of(queued.name)):
+            its.queue[queued.task] = queued
     live = {queued.name for queued in listed if not queued.ended}
     for view in views:
         view.is_fed = view.claim.feeder is not None and slurm.feeder_name(view.claim.feeder) in live

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rollcall.cluster.host.processes import Process
+from rollcall.cluster.host.processes import Process, user_name
 from rollcall.cluster.host.records import Damaged, Record, has_shape, read_record
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.store import Store
@@ -40,6 +41,14 @@ class Claim:
     cluster: str | None = None  # Slurm's ClusterName
     user: str | None = None
     feeder: str | None = None  # the name of the feeder that queues its jobs, if a submit limit held them back
+
+    @property
+    def is_own(self) -> bool:
+        return self.uid == os.getuid()
+
+    @property
+    def owner(self) -> str:
+        return self.user or user_name(self.uid)
 
 
 def contents(store: Store, entry: Record) -> tuple[list[JobInfo], list[Claim]]:

@@ -11,6 +11,7 @@ import os
 from pathlib import Path
 
 from rollcall.cluster.state.store import Store
+from rollcall.config.team import make_shared
 from rollcall.spec import staged
 
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -25,6 +26,7 @@ def copy_host_code(store: Store) -> None:
     root = host_code(store)
     if root.exists():
         return
+    make_shared(root.parent)
     try:
         with staged(root) as partial:
             for name, content in _package()[1].items():

@@ -20,6 +20,7 @@ from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.entries import Claim, JobInfo
 from rollcall.cluster.state.store import Store
+from rollcall.config.team import make_shared
 from rollcall.spec import UserError
 
 
@@ -28,6 +29,8 @@ class Ledger:
         self.store = store
         self.site = Site(ask=True)
         self.sweeps: dict[str, list[str]] = {}
+        self.owners: dict[str, int] = {}  # the user id of each sweep's submitter
+        self.retries: set[str] = set()  # the sweeps that `retry` made
         self.jobs: dict[str, JobInfo] = {}
         self.claims: dict[str, tuple[Claim, int]] = {}  # a job's newest batch, and its index there
         self.damaged: list[int] = []  # the numbers of the entries that cannot be read
@@ -46,9 +49,13 @@ class Ledger:
 
     @property
     def last_sweep(self) -> str:
+        """Names this user's last submission, which a retry is not. One who has made none gets anyone's."""
         if not self.sweeps:
             raise UserError(f"Nothing has been submitted to {self.store.root}. Start with `rollcall submit`.")
-        return next(reversed(self.sweeps))
+        return max(reversed(self.sweeps), key=lambda name: (self.is_own(name), name not in self.retries))
+
+    def is_own(self, sweep: str) -> bool:
+        return self.owners.get(sweep, os.getuid()) == os.getuid()
 
     def entry_path(self, number: int) -> Path:
         return self.store.ledger / f"{number:08}.json"
@@ -59,6 +66,7 @@ class Ledger:
         batches: list[tuple[BatchFolder, Batch]],
         cluster: str | None,
         feeder: str | None = None,
+        is_retry: bool = False,
     ) -> bool:
         """Adds an entry. Returns False, and claims nothing, if the ledger has grown since it was read.
 
@@ -71,6 +79,7 @@ class Ledger:
             "user": user_name(),
             "cluster": cluster,
             "feeder": feeder,
+            "retry": is_retry,
             "submitter": this_process(),
             "sweep": [job.id for job in jobs],
             "jobs": [job for job in jobs if job.id not in self.jobs],
@@ -80,7 +89,7 @@ class Ledger:
                 for folder, batch in batches
             ],
         }
-        self.store.ledger.mkdir(parents=True, exist_ok=True)
+        make_shared(self.store.ledger)
         if not create_record(self.entry_path(self._count + 1), entry):
             return False
         self._apply(self._count + 1, entry)
@@ -89,7 +98,7 @@ class Ledger:
     def select(self, targets: list[str]) -> list[str]:
         """Returns the ids that sweep names, prefixes of job ids or globs on keys match.
 
-        The default is the last sweep.
+        The default is `last_sweep`.
         """
         return list(dict.fromkeys(job for target in targets or [self.last_sweep] for job in self._matches(target)))
 
@@ -119,13 +128,17 @@ class Ledger:
                 self._count = number
                 self.damaged.append(number)
                 self.sweeps[f"sweep-{number}"] = []
+                self.owners[f"sweep-{number}"] = self.entry_path(number).stat().st_uid
 
     def _apply(self, number: int, entry: Record) -> None:
         jobs, claims = entries.contents(self.store, entry)
         self._count = number
         self.jobs.update((job.id, job) for job in jobs)
         if entry["sweep"]:
-            self.sweeps[f"sweep-{number}"] = entry["sweep"]
+            name = f"sweep-{number}"
+            self.sweeps[name], self.owners[name] = entry["sweep"], entry["uid"]
+            if entry.get("retry"):
+                self.retries.add(name)
         for claim in claims:
             self._batches.add(claim.folder.name)
             self.claims.update((job_id, (claim, index)) for index, job_id in enumerate(claim.jobs))

@@ -15,13 +15,14 @@ from rollcall.cluster.state.model_files import model_folder
 from rollcall.cluster.state.store import Store
 from rollcall.config.paths import kit_dir
 from rollcall.config.runner import Runner
+from rollcall.config.team import make_shared
 from rollcall.fit.data_files import shards_of
 from rollcall.spec import JobSpec, UserError, staged
 from rollcall.spec.fingerprints import file_hash
 from rollcall.spec.lookup import with_data_sources
 from rollcall.spec.manifest import file_entry
 from rollcall.spec.releases import DEFAULT_OVERLAY, OVERLAYS, release_of_image
-from rollcall.sweep.readers import EVERYONE, OWNER, Readers, make_folder, narrowest, readers_of, restrict
+from rollcall.sweep.readers import EVERYONE, OWNER, Readers, make_folder, narrowest, readers_of, restrict, within_umask
 from rollcall.sweep.sources import local_path, template_file
 
 
@@ -84,8 +85,9 @@ class Snapshot:
         # What came with Rollcall is public, wherever it is installed.
         own = [path for place, path in self._sources.items() if not place.is_relative_to(layout.code)]
         own = [path for path in own if path in self._places or not _is_shipped(path, project)]
-        self._readers = {source: readers_of([source], beside=store.root) for source in own}
-        self._admitted = narrowest(self._readers.values())
+        self._readers = {source: within_umask(readers_of([source], beside=store.root), store.root) for source in own}
+        self._public = within_umask(EVERYONE, store.root)
+        self._admitted = narrowest([self._public, *self._readers.values()])
         name = _sha256_of_text(json.dumps([content, _readers_name(self._admitted)]))[:16]
         self.folder = SnapshotFolder(store.snapshots / name)
 
@@ -109,9 +111,9 @@ class Snapshot:
         try:
             with staged(root) as partial:
                 make_folder(partial, self._admitted)
-                SnapshotFolder(partial).project.mkdir()
+                make_shared(SnapshotFolder(partial).project)
                 for place, source in self._sources.items():
-                    (partial / place).parent.mkdir(parents=True, exist_ok=True)
+                    make_shared((partial / place).parent)
                     _link_or_copy(self._stored(source, self._digests[place]), partial / place)
                 for place, target in self._links.items():
                     (partial / place).symlink_to(target)
@@ -137,7 +139,7 @@ class Snapshot:
 
     def _stored(self, source: Path, digest: str) -> Path:
         """Stores a file by its hash. Snapshots share equal files, so a large data file is kept once."""
-        readers = self._readers.get(source, EVERYONE)
+        readers = self._readers.get(source, self._public)
         stored = self._store.files / _readers_name(readers) / digest
         if not stored.exists():
             make_folder(stored.parent, readers)

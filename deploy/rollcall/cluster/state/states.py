@@ -24,9 +24,13 @@ from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.outcomes import has_succeeded, read_attempt, read_result
 from rollcall.cluster.state.store import Store
 from rollcall.spec import State
+from rollcall.wording import printable
 
 STATES: tuple[State, ...] = get_args(State)
 _FULL_BYTES = 2**20
+_INTERRUPTED = "The submission was interrupted before it had queued this job."
+_UNRECORDED = "The ledger has no batch with this job."
+_UNHEEDED = "to be cancelled, but Slurm still has it"
 
 
 @dataclass(slots=True)
@@ -43,7 +47,7 @@ class JobState:
     gate_skipped_by: str | None = None
     summary: dict[str, Any] | None = None  # of a job that has succeeded
     in_slurm: bool | None = None  # whether this cluster has it pending or running; None where that is not certain
-    stopping: bool = False  # it runs, but has been told to stop without saving
+    stopping: bool = False  # it runs or is in Slurm's queue, but has been told to stop without saving
     feeder: str | None = None  # the feeder that will queue it, while a submit limit holds it back
 
     @property
@@ -70,10 +74,10 @@ def job_states(ledger: Ledger, jobs: list[JobInfo]) -> list[JobState]:
         if job.id in private:
             found[job.id] = JobState(job, "private", reason=f"of {claim.user}" if claim and claim.user else None)
         elif claim is None:  # a run folder may have been copied here, or have outlived the ledger
-            found[job.id] = (job.id in started and _by_result(store, job, None)) or JobState(job, "unsubmitted")
+            found[job.id] = (job.id in started and _by_result(store, job, None)) or _unsubmitted(job, _UNRECORDED)
         elif job.id in started and (state := _settled(store, job, _attempt(store, job, claim))):
             if state.state == "unsubmitted" and job.id in claim.folder.cancelled():
-                state.state = "cancelled"
+                state.state, state.reason = "cancelled", None
             found[job.id] = state
         else:
             unsettled.setdefault(claim, {})[index] = job
@@ -90,10 +94,10 @@ def job_states(ledger: Ledger, jobs: list[JobInfo]) -> list[JobState]:
 
 def _private(ledger: Ledger, jobs: list[JobInfo], started: set[str]) -> set[str]:
     """Finds other users' jobs whose folders this user cannot read. Their state is unknown, so none is queued again."""
-    found, uid = set(), os.getuid()
+    found = set()
     for job in jobs:
         claim = ledger.claims.get(job.id, (None, 0))[0]
-        if claim is None or claim.uid != uid:
+        if claim is None or not claim.is_own:
             folders = [claim.folder.path] if claim else []
             folders += [ledger.store.root / job.id] if job.id in started else []
             if any(folder.exists() and not os.access(folder, os.R_OK | os.X_OK) for folder in folders):
@@ -108,19 +112,34 @@ def _state(store: Store, job: JobInfo, view: BatchView, index: int, started: boo
         if (view.is_fed or view.elsewhere) and not view.blockage:
             why = view.elsewhere or view.gate_wait or "held back by the submit limit"
             return JobState(job, "pending", reason=why, in_slurm=False, feeder=view.claim.feeder)
-        return JobState(job, "blocked" if view.blockage else "unsubmitted", failure=view.blockage, in_slurm=False)
+        if view.blockage:
+            return JobState(job, "blocked", failure=view.blockage, in_slurm=False)
+        return _unsubmitted(job, _why_void(view))
     queued = view.queue.get(index)
     state = _listed(store, job, view, queued, started) if queued else _unlisted(store, job, view)
     if state is None:
         state = _ended_state(store, job, view, index, queued)
     elif job.id in view.cancelled and state.state == "pending":  # it would end as soon as it started
-        state.state, state.reason = "cancelled", None
+        state.stopping = queued is not None
+        state.state, state.reason = ("pending", _UNHEEDED) if queued else ("cancelled", None)
     elif job.id in view.cancelled:
         state.stopping = not view.cancelled[job.id]
         state.reason = "stopping" if state.stopping else "saving, to stop"
     if queued or view.elsewhere:
         state.in_slurm = bool(queued and not queued.ended)
     return _with_progress(store, state) if started or not state.active else state
+
+
+def _unsubmitted(job: JobInfo, why: str) -> JobState:
+    return JobState(job, "unsubmitted", reason=why, in_slurm=False)
+
+
+def _why_void(view: BatchView) -> str:
+    if isinstance(reason := (view.receipt or {}).get("reason"), str):
+        return printable(reason)
+    if view.claim.feeder:
+        return "The submit limit held it back, and no job is left in Slurm to queue it."
+    return _INTERRUPTED if "reason" in (view.receipt or {}) else "sbatch refused it, or the submission was interrupted."
 
 
 def _listed(store: Store, job: JobInfo, view: BatchView, queued: slurm.Queued, started: bool) -> JobState | None:
@@ -166,7 +185,7 @@ def _ended_state(store: Store, job: JobInfo, view: BatchView, index: int, queued
     elif job.id in view.cancelled or (queued and queued.state == "CANCELLED"):
         state.state = "cancelled"
     elif view.receipt is None and not queued and not attempt:
-        state.state = "unsubmitted"
+        state.state, state.reason = "unsubmitted", _INTERRUPTED
     else:
         log = tail(store.log(job.id), start=attempt["log_start"]) if attempt else ""
         log += tail(view.claim.folder.executor_log(index)) or tail(view.claim.folder.queue_log)
@@ -200,7 +219,7 @@ def _settled(store: Store, job: JobInfo, attempt: Record) -> JobState | None:
         state.state, state.failure = "failed", state.failure or failure("damaged", str(error))
         return state
     if result is None:
-        return JobState(job, "unsubmitted", in_slurm=False)  # the user has removed the result, to run the job again
+        return _unsubmitted(job, "Its result.json was removed.")
     state.summary = result.summary if result.succeeded else None
     return state
 

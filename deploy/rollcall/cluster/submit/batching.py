@@ -40,7 +40,9 @@ from rollcall.wording import one_line
 
 def job_infos(store: Store, project: Path, jobs: list[Job]) -> list[JobInfo]:
     """Returns the jobs' ledger rows. Others can read the ledger, so a private config's free text becomes a hash."""
-    is_private = functools.cache(lambda config: is_narrower_than_usual(readers_of([project / config], store.root)))
+    is_private = functools.cache(
+        lambda config: is_narrower_than_usual(readers_of([project / config], store.root), store.root)
+    )
 
     def label(job: Job) -> str:
         if not is_private(_config_of(job)):

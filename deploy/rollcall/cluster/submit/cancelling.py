@@ -1,35 +1,70 @@
-"""Stops jobs. A record in the batch's folder does that on any cluster; scancel only frees a job's place sooner."""
+"""Stops jobs. A record in the batch's folder does that on any cluster, and scancel frees a job's place at once.
+
+Either may fail, on a full disk or a silent controller, and the other is still tried.
+"""
 
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
 from rollcall.cluster.host import slurm
+from rollcall.cluster.host.processes import terminate, terminate_servers_of
 from rollcall.cluster.state.entries import Claim, JobInfo
 from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.outcomes import read_attempt
 from rollcall.cluster.state.states import JobState, job_states
+from rollcall.spec import UserError
+from rollcall.wording import plural
 
 STOPPING_S = 20
 SAVING_S = 600
 
 
+class NotStopped(UserError):
+    """Some jobs go on, and the message says why. `stopped` are the others."""
+
+    def __init__(self, reasons: Counter[str], stopped: list[JobState]) -> None:
+        super().__init__("\n".join(f"{plural(count, 'job')} not stopped: {why}" for why, count in reasons.items()))
+        self.stopped = stopped
+
+
 def cancel(
-    ledger: Ledger, jobs: list[JobInfo], now: bool = False, on_saving: Callable[[int], None] = lambda count: None
+    ledger: Ledger,
+    jobs: list[JobInfo],
+    now: bool = False,
+    on_saving: Callable[[int], None] = lambda count: None,
+    warn: Callable[[str], None] = lambda text: None,
 ) -> list[JobState]:
-    """Stops the jobs that run or might yet, and returns their states. Unless `now`, it waits while they save."""
-    states = _record(ledger, jobs, save=not now)  # first, so that none requeues itself
-    saving = [] if now else [each for each in states if each.state == "running" and each.step and not each.stopping]
+    """Stops this user's jobs that run or might yet, and returns their states. Unless `now`, they save first.
+
+    If any job goes on, it raises NotStopped once it has stopped the others.
+    """
+    states, foreign, unrecorded = _record(ledger, jobs, save=not now)  # first, so that none requeues itself
+    saving = [each for each in states if each.state == "running" and each.step and not each.stopping]
+    saving = [] if now else [each for each in saving if each.job.id not in unrecorded]
     savers = {state.job.id for state in saving}
-    _scancel(ledger, [state for state in states if state.job.id not in savers])
-    with suppress(slurm.SlurmError):  # one may just have ended
-        _scancel(ledger, saving, "--signal=USR2")
-    with suppress(slurm.SlurmError):  # a feeder that stays behind finds nothing to queue, and ends
-        _dismiss_feeders(ledger, states)
+    refusals = _scancel(ledger, [state for state in states if state.job.id not in savers])
+    unsignalled = _scancel(ledger, saving, "--signal=USR2")  # one may just have ended, and all read the record
+    refusals |= _dismiss_feeders(ledger, states, unrecorded)
+    if unrecorded:
+        why = next(iter(unrecorded.values()))
+        warn(f"The cancellation could not be recorded ({why}), so jobs stop without saving, and may show as lost.")
+        _stop_local(ledger, [state for state in states if state.job.id in unrecorded])
     if saving:
         on_saving(len(saving))
-    return states if now else _await_end(ledger, states, SAVING_S if saving else STOPPING_S)
+    awaited = [state for state in states if state.job.id not in refusals and (not now or state.job.id in unrecorded)]
+    _await_end(ledger, awaited, SAVING_S if saving else STOPPING_S)
+
+    savers, refusals = savers - unsignalled.keys(), refusals | unsignalled
+    states = job_states(ledger, [state.job for state in states])
+    going_on = {state.job.id: why for state in states if (why := _why_going_on(state, savers, refusals, unrecorded))}
+    if foreign or going_on:
+        stopped = [state for state in states if state.job.id not in going_on]
+        raise NotStopped(Counter([*foreign.values(), *going_on.values()]), stopped)
+    return states
 
 
 def displace(ledger: Ledger, states: list[JobState]) -> None:
@@ -40,26 +75,46 @@ def displace(ledger: Ledger, states: list[JobState]) -> None:
             continue
         cancelled = claim.folder.cancelled()
         if ids := [state.job.id for state in its if cancelled.get(state.job.id) is not False]:
-            claim.folder.cancel(ids)
-        with suppress(slurm.SlurmError):  # one that stays behind stops itself
-            _scancel(ledger, its)
+            with suppress(PermissionError):  # a teammate's job also gives way to a newer entry in the ledger
+                claim.folder.cancel(ids)
+        if claim.is_own:
+            _scancel(ledger, its)  # one that stays behind stops itself
 
 
-def _record(ledger: Ledger, jobs: list[JobInfo], save: bool) -> list[JobState]:
-    """Records the cancellation in each job's newest batch, even while `advance` moves jobs to new ones."""
+def _record(ledger: Ledger, jobs: list[JobInfo], save: bool) -> tuple[list[JobState], dict[str, str], dict[str, str]]:
+    """Records the cancellation in each job's newest batch, even while `advance` moves jobs to new ones.
+
+    Returns this user's jobs, and by job id why others are left alone and why a record could not be written.
+    """
     found: dict[str, JobState] = {}
+    foreign: dict[str, str] = {}
+    unrecorded: dict[str, str] = {}
     while True:
-        claimed = [job for job in jobs if job.id in ledger.claims]
-        states = [
-            state for state in job_states(ledger, claimed) if state.active or state.in_slurm or _is_dormant(state)
-        ]
-        for claim, its in _by_claim(ledger, states).items():
-            claim.folder.cancel([state.job.id for state in its], save)
-        found |= {state.job.id: state for state in states}
-        # Whoever looked at these jobs before the record now fails to claim them, or has claimed them already.
-        if not any(map(_is_dormant, states)) or ledger.append([], [], None):
-            return list(found.values())
+        states = job_states(ledger, [job for job in jobs if job.id in ledger.claims])
+        dormant = []
+        for claim, its in _by_claim(ledger, [each for each in states if _may_run(each)]).items():
+            ids = [state.job.id for state in its]
+            if not claim.is_own:  # Slurm would refuse, and the record must not get round that
+                why = f"queued by {claim.owner}, who alone can cancel."
+                foreign |= {state.job.id: why for state in its if state.active}
+                continue
+            found |= dict(zip(ids, its, strict=True))
+            dormant += [state.job.id for state in its if _is_dormant(state)]
+            try:
+                claim.folder.cancel(ids, save)
+            except OSError as error:
+                unrecorded |= dict.fromkeys(ids, str(error.strerror))
+        try:
+            # Whoever looked at these jobs before the record now fails to claim them, or has claimed them already.
+            if not dormant or ledger.append([], [], None):
+                return list(found.values()), foreign, unrecorded
+        except OSError as error:
+            return list(found.values()), foreign, unrecorded | dict.fromkeys(dormant, str(error.strerror))
         ledger.read_on()
+
+
+def _may_run(state: JobState) -> bool:
+    return state.active or bool(state.in_slurm) or _is_dormant(state)
 
 
 def _is_dormant(state: JobState) -> bool:
@@ -67,35 +122,73 @@ def _is_dormant(state: JobState) -> bool:
     return state.awaits_queueing or state.state == "blocked"
 
 
-def _dismiss_feeders(ledger: Ledger, cancelled: list[JobState]) -> None:
+def _why_going_on(state: JobState, savers: set[str], refusals: dict[str, str], unrecorded: dict[str, str]) -> str:
+    """Judges by the queue, since scancel exits with 0 for jobs that it passes over."""
+    job_id = state.job.id
+    if not state.active or job_id in savers or state.reason == "completing":
+        return ""
+    if state.in_slurm or job_id in refusals:
+        refusal = refusals.get(job_id, "scancel left it in the queue").rstrip(".")
+        later = "" if job_id in unrecorded else " Until then, each ends by itself as soon as it finds the cancellation."
+        return f"{refusal}. Cancel again.{later}"
+    if job_id in unrecorded:
+        return f"only a file in the runs folder can stop it from here ({unrecorded[job_id]}). Fix that, and try again."
+    return ""
+
+
+def _dismiss_feeders(ledger: Ledger, cancelled: list[JobState], unrecorded: dict[str, str]) -> dict[str, str]:
+    """Ends each feeder that has nothing left to queue, or that would queue a job for want of a record."""
+    refusals: dict[str, str] = {}
     for feeder in {state.feeder for state in cancelled if state.feeder}:
         its = [ledger.jobs[job_id] for job_id, (claim, _) in ledger.claims.items() if claim.feeder == feeder]
-        if not any(state.active and not state.slurm_id for state in job_states(ledger, its)):
-            slurm.ask("scancel", "--quiet", f"--name={slurm.feeder_name(feeder)}")
+        exposed = [job.id for job in its if job.id in unrecorded]
+        try:
+            if exposed or not any(state.active and not state.slurm_id for state in job_states(ledger, its)):
+                slurm.ask("scancel", "--quiet", f"--name={slurm.feeder_name(feeder)}")
+        except slurm.SlurmError as error:  # with the records, it finds nothing to queue, and ends
+            refusals |= dict.fromkeys(exposed, str(error))
+    return refusals
 
 
-def _await_end(ledger: Ledger, states: list[JobState], patience_s: float) -> list[JobState]:
+def _stop_local(ledger: Ledger, states: list[JobState]) -> None:
+    """Signals this machine's jobs. A local queue is ended only if none of the jobs that it has left is to run."""
+    for claim, its in _by_claim(ledger, states).items():
+        if claim.executor != "local":
+            continue
+        others = [ledger.jobs[job_id] for job_id in set(claim.jobs) - {state.job.id for state in its}]
+        if not any(state.state == "pending" for state in job_states(ledger, others)):
+            terminate_servers_of(claim.folder.path)
+        for state in its:
+            if (attempt := read_attempt(ledger.store.run(state.job.id).root)).get("state") == "running":
+                terminate(attempt["process"])
+
+
+def _await_end(ledger: Ledger, states: list[JobState], patience_s: float) -> None:
     started = time.monotonic()
-    while any(state.active for state in states) and (waited := time.monotonic() - started) < patience_s:
-        time.sleep(min(1 + waited / 10, 10) if any(state.in_slurm for state in states) else 0.2)
+    while states and (waited := time.monotonic() - started) < patience_s:
         with suppress(slurm.SlurmError):
-            states = job_states(ledger, [state.job for state in states])
-            _scancel(ledger, [state for state in states if state.in_slurm and not state.active])  # requeued meanwhile
-    return states
+            states = [state for state in job_states(ledger, [state.job for state in states]) if state.active]
+            _scancel(ledger, [state for state in states if state.in_slurm and state.state == "pending"])  # requeued
+        if states:
+            time.sleep(min(1 + waited / 10, 10) if any(state.in_slurm for state in states) else 0.2)
 
 
-def _scancel(ledger: Ledger, states: list[JobState], *options: str) -> None:
+def _scancel(ledger: Ledger, states: list[JobState], *options: str) -> dict[str, str]:
+    """Returns scancel's refusals by job id."""
+    refusals: dict[str, str] = {}
     for claim, its in _by_claim(ledger, [state for state in states if state.in_slurm is not False]).items():
         if claim.executor != "slurm":
             continue
-        if len(its) == len(claim.jobs):
-            slurm.cancel(claim.folder.name, None, *options)
-            if claim.after and not options:
-                slurm.ask("scancel", f"--name={slurm.judge_name(claim.folder.name)}")
-            continue
         array = (claim.folder.receipt() or {}).get("slurm_id")
         ids = [state.slurm_id or (array and f"{array}_{ledger.claims[state.job.id][1]}") for state in its]
-        slurm.cancel(claim.folder.name, list(filter(None, ids)), *options)
+        is_whole = len(its) == len(claim.jobs)
+        try:
+            slurm.cancel(claim.folder.slurm_name(), None if is_whole else list(filter(None, ids)), *options)
+            if is_whole and claim.after and not options:
+                slurm.ask("scancel", f"--name={slurm.judge_name(claim.folder.name)}")
+        except slurm.SlurmError as error:
+            refusals |= dict.fromkeys((state.job.id for state in its), str(error))
+    return refusals
 
 
 def _by_claim(ledger: Ledger, states: list[JobState]) -> dict[Claim, list[JobState]]:

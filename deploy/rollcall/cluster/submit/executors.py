@@ -118,7 +118,12 @@ def sbatch_script(folder: BatchFolder, batch: Batch) -> str:
 
 
 def _job_options(folder: BatchFolder, batch: Batch) -> dict[str, Any]:
-    options = {"job-name": slurm.job_name(folder.name), "time": batch.minutes, "requeue": True, **batch.sbatch}
+    options = {
+        "job-name": slurm.job_name(folder.name, batch.title),
+        "time": batch.minutes,
+        "requeue": True,
+        **batch.sbatch,
+    }
     options["nodes"] = batch.specs[0].nodes
     if why_exclusive(batch.specs[0], batch.runner):
         options["exclusive"] = "user"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rollcall.cluster.host import slurm
 from rollcall.cluster.images.container import container_of
+from rollcall.cluster.images.needs import note_needs
 from rollcall.cluster.node.task import run_import_job
 from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.batch_folder import BatchFolder
@@ -46,6 +47,7 @@ class Handover:
         try:
             while claimed:
                 folder, batch = claimed[0]
+                note_needs(self._ledger.store, batch)
                 if submission.is_held and batch.runner.executor == "slurm":
                     folder.void()
                 else:
@@ -76,7 +78,7 @@ class Handover:
             else:
                 executors.start_detached(folder, __name__)
         except UserError as error:
-            if withdraw(folder, batch.runner.executor):
+            if withdraw(folder, batch.runner.executor, str(error)):
                 outcome.refused.append((batch, str(error)))
                 return
         if folder.confirm(slurm_id):

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from rollcall.cluster.host.team_umask import team_umask
 from rollcall.cluster.state import kit
 from rollcall.spec import TERMINAL_VARIABLE, UserError
 from rollcall.sweep.job import Job
@@ -35,6 +36,7 @@ def ask_runner(module: str, arguments: list[str], jobs: list[Job], offline: bool
             input=json.dumps(specs),
             env=env | {TERMINAL_VARIABLE: "".join(map(str, descriptors))},
             pass_fds=descriptors,
+            umask=team_umask(),
             capture_output=True,
             text=True,
         )

@@ -33,11 +33,12 @@ def retry(
         except Damaged as error:
             if stuck := [state.job.id for state in job_states(ledger, its) if state.state in wanted]:
                 problems.append(f"{_named(stuck)}: {error}")
-    submission = Submission(ledger, jobs, candidates, wanted, ledger.site)
+    submission = Submission(ledger, jobs, candidates, wanted, ledger.site, is_retry=True)
     if doomed := _with_changed_inputs(ledger, submission.batches):
         problems += [f"{_named(ids)}: {cause}" for cause, ids in doomed.items()]
         sound = {job.id for job in jobs}.difference(*doomed.values())
-        submission = Submission(ledger, jobs, [batch.only(sound) for batch in candidates], wanted, ledger.site)
+        candidates = [batch.only(sound) for batch in candidates]
+        submission = Submission(ledger, jobs, candidates, wanted, ledger.site, is_retry=True)
     return submission, problems
 
 

@@ -19,6 +19,7 @@ from rollcall.cluster.state.outdated import with_outdated
 from rollcall.cluster.state.states import JobState, job_states
 from rollcall.cluster.submit.cancelling import displace
 from rollcall.cluster.submit.exclusion import why_exclusive
+from rollcall.cluster.submit.titles import titled
 from rollcall.spec import JobSpec, State
 
 WITHOUT_RESULT: frozenset[State] = frozenset(("unsubmitted", "lost", "cancelled", "blocked"))
@@ -28,14 +29,21 @@ class Submission:
     """Picks from `candidates`, which hold every job that might be queued, the jobs whose state is `wanted`."""
 
     def __init__(
-        self, ledger: Ledger, jobs: list[JobInfo], candidates: list[Batch], wanted: Collection[State], site: Site
+        self,
+        ledger: Ledger,
+        jobs: list[JobInfo],
+        candidates: list[Batch],
+        wanted: Collection[State],
+        site: Site,
+        is_retry: bool = False,
     ) -> None:
         self.ledger, self._candidates, self._wanted, self.site = ledger, candidates, wanted, site
         self.jobs = jobs
         self.replaced: dict[str, str] = {}  # job id → the id of the earlier job that stands in for it
         self.is_held = False  # its Slurm batches are only claimed, for a feeder to queue
         self.feeder: str | None = None  # that feeder's name, once they are
-        self._is_sweep = True
+        self.sweep = ""  # its name, once it is claimed
+        self._is_sweep, self._is_retry = True, is_retry
         self._look()
 
     @property
@@ -76,6 +84,8 @@ class Submission:
     def _wants(self, state: JobState) -> bool:
         if state.feeder:
             return state.feeder == self.feeder
+        if not (self._is_sweep or self.ledger.claims[state.job.id][0].is_own):  # a teammate has just taken it over
+            return False
         return ("cancelled" if state.stopping else state.state) in self._wanted
 
     def _split(self, batch: Batch) -> Iterator[Batch]:
@@ -94,10 +104,11 @@ class Submission:
             for orphan in orphans:  # a dead submitter's batch must not start once its jobs are claimed anew
                 withdraw(orphan.folder, orphan.executor)
             return None
-        claimed = [(new_folder(ledger), batch) for batch in self.batches]
+        claimed = [(new_folder(ledger), batch) for batch in titled(ledger, self.batches)]
         sweep = self.jobs if self._is_sweep else []
-        is_repeated = ledger.sweeps and ledger.sweeps[ledger.last_sweep] == [job.id for job in sweep]
-        if not claimed and (is_repeated or not sweep):
+        self.sweep = self._same_sweep() if sweep else ""
+        sweep = [] if self.sweep and (self._is_retry or not claimed) else sweep
+        if not (claimed or sweep):
             return []
         on_slurm = [folder.name for folder, batch in claimed if batch.runner.executor == "slurm"]
         cluster = self.site.cluster if on_slurm else None
@@ -109,14 +120,22 @@ class Submission:
                 folder.write(batch, cluster)
             # Before the entry: whoever comes after it knows only the new batch, and would leave the old one be.
             displace(ledger, [state for state in self._missing if state.job.id in queued])
-            appended = ledger.append(sweep, claimed, cluster, feeder)
+            appended = ledger.append(sweep, claimed, cluster, feeder, self._is_retry)
         finally:
             for folder, _ in [] if appended else claimed:
                 shutil.rmtree(folder.path, ignore_errors=True)
         if not appended:
             return None
         self.feeder = feeder
+        self.sweep = next(reversed(ledger.sweeps)) if sweep else self.sweep
         return claimed
+
+    def _same_sweep(self) -> str:
+        """Names this user's last sweep if it has just these jobs, or for a retry any sweep that has."""
+        ledger, ids = self.ledger, [job.id for job in self.jobs]
+        last = [name for name in [ledger.last_sweep] if ledger.is_own(name)] if ledger.sweeps else []
+        names = [*last, *reversed(ledger.sweeps)] if self._is_retry else [n for n in last if n not in ledger.retries]
+        return next((name for name in names if ledger.sweeps[name] == ids), "")
 
 
 def new_folder(ledger: Ledger) -> BatchFolder:
@@ -133,11 +152,11 @@ def _gates_first(batches: list[Batch]) -> list[Batch]:
     return sorted(batches, key=lambda batch: depth(batch.after))
 
 
-def withdraw(folder: BatchFolder, executor: str) -> bool:
+def withdraw(folder: BatchFolder, executor: str, reason: str | None = None) -> bool:
     """Voids a batch, or returns False if one of its jobs has started. sbatch can time out on a job that it queued."""
-    if not folder.void():
+    if not folder.void(reason):
         return False
     if executor == "slurm":
         with contextlib.suppress(slurm.SlurmError):  # a job that stays behind ends as soon as it starts
-            slurm.cancel(folder.name, None)
+            slurm.cancel(folder.slurm_name(), None)
     return True
