@@ -10,6 +10,7 @@ import contextlib
 import functools
 import json
 import os
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
@@ -24,6 +25,7 @@ from rollcall.spec import JobSpec, UserError
 from rollcall.spec.lookup import reward_names
 from rollcall.spec.settings import SettingKey
 from rollcall_runner.bench.script_check import check_script
+from rollcall_runner.bench.script_workspace import NO_BUBBLEWRAP
 from rollcall_runner.bench.sessions import as_sessions, session_prompts
 from rollcall_runner.models.files import SMALL_FILES, check_model, local_model
 from rollcall_runner.models.hub import NotAtHand, download_model
@@ -57,8 +59,8 @@ def problems(spec: JobSpec) -> Iterator[str]:
         )
     if tools := spec.setting("tools"):
         modules.append(_complaint(schemas_from_source, tools, project))
-    if script := spec.setting("script"):
-        found.append(_complaint(check_script, script, project))
+    if spec.setting("script"):
+        found.append(_complaint(check_script, spec))
     else:
         found.append(_complaint(checked_model, spec))
     if spec.setting("data") and not any(modules) and not _has_unsound_data(spec):
@@ -170,6 +172,8 @@ def main() -> None:
 def _needs(spec: JobSpec) -> Iterator[str]:
     if "--installed" in sys.argv:
         yield from unmet_needs(spec)
+        if spec.setting("workspace") and not spec.image and not shutil.which("bwrap"):
+            yield NO_BUBBLEWRAP
         if "python-tests" in reward_names(spec.settings) and not spec.image:  # an image is tried as its job starts
             yield from filter(None, [_lack_of_sandbox()])
 

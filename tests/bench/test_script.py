@@ -5,8 +5,8 @@ import pytest
 from tests.support.benchmarks import refusals, run_here, specs, write_scenario
 from tests.support.jobs import run_folder, start_runner
 
-from rollcall.spec import JobResult, UserError
-from rollcall_runner.runtime.errors import ChildDied, JobError
+from rollcall.spec import JobResult
+from rollcall_runner.runtime.errors import JobError
 
 ROW = "{isl: 8, osl: 4, script: bench.sh, search-space: [{tp: 4, ep: 2, dp-attn: true, conc-list: [16]}]}"
 RESULT = {"num_prompts": 3, "completed": 3, "output_throughput": 800, "median_tpot_ms": 20, "p99_ttft_ms": 500}
@@ -39,14 +39,15 @@ def test_a_script_gets_inferencex_s_variables_and_leaves_nothing_running(project
     ("script", "words"),
     [
         ("echo no such model; exit 4", "(?s)exit status 4.*no such model"),
-        ("true", "ended without writing"),
+        ("echo 'Error: not set:'; echo '  - DRAFT'; exit 1", "(?s)exit status 1.*not set.*- DRAFT"),
+        ("echo no such client", "(?s)ended without writing.*no such client"),
         (saving([1]), "no JSON object"),
         (saving(RESULT | {"completed": 2, "errors": ["", "Bad Request"]}), "1 of 3 requests failed.*Bad Request"),
         (saving(RESULT | {"median_tpot_ms": 0}), "no positive `median_tpot_ms`"),
     ],
 )
 def test_a_script_that_measured_nothing_sound_fails_its_job(project, script, words):
-    with pytest.raises((JobError, ChildDied), match=words):
+    with pytest.raises(JobError, match=words):
         run_here(job(project, script))
 
 
@@ -54,7 +55,7 @@ def test_an_agentic_script_must_leave_a_result(project):
     scenario = "{script: bench.sh, search-space: [{tp: 1, conc-list: [2]}]}"
     folder, _ = run_here(job(project, 'echo "$IS_AGENTIC $CONC" > "$RESULT_DIR/seen"', "agentic-coding", scenario))
     assert (folder.root / "benchmark/seen").read_text() == "1 2\n"
-    with pytest.raises(UserError, match="without a result"):
+    with pytest.raises(JobError, match="without a result"):
         run_here(job(project, "true", "agentic-coding", scenario))
 
 
@@ -69,6 +70,7 @@ def test_the_script_is_part_of_the_job(project):
     [
         (b"true\nif then\n", ROW, "bench.sh: line 2: syntax error"),
         (b"true\r\n", ROW, "CR LF"),
+        (b"true", ROW.replace("isl", "variables: {TP: 2}, isl"), "`variables` sets TP"),
         (b"true", ROW.replace("bench.sh", "other.sh"), "there is no file"),
         (b"true", ROW.replace("isl", "server: {enforce-eager: true}, isl"), "`server` does not reach a `script`"),
     ],

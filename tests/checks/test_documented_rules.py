@@ -40,6 +40,8 @@ def test_example_fails_and_then_passes(project, request, rule):
     if rule in ("changelog", "line-count"):
         project.commit()
     project.write("rewards.py", "def brief(completion, answer): ...")
+    if rule == "script":
+        project.write("benchmarks/single_node/fixed_seq_len/another.sh", "")
     if rule == "hub":
         request.getfixturevalue("hub")
     if rule == "image-pullable":

@@ -83,7 +83,7 @@ class Context:
 
     def lines(self, path: str) -> list[str]:
         if path not in self._lines:
-            self._lines[path] = decode(self.project.tree.read(path) or b"").split("\n")
+            self._lines[path] = decode(self.project.read(path) or b"").split("\n")
         return self._lines[path]
 
     def whole_file(self, path: str) -> bytes | None:

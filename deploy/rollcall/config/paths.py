@@ -23,6 +23,12 @@ def runs_dir(root: Path) -> Path:
     return Path(moved).expanduser().absolute() if moved else root / "runs"
 
 
+def further_runners() -> str | None:
+    """Returns the path of a runners file outside the project, whose runners win."""
+    named = os.environ.get("ROLLCALL_RUNNERS")
+    return str(Path(os.path.expanduser(named)).absolute()) if named else None  # noqa: PTH111 (never raises)
+
+
 def kit_dir() -> Path:
     """Finds the launchers, overlay requirements and starter configs: in the wheel, or at a checkout's root."""
     package = Path(__file__).parent.parent

@@ -12,13 +12,14 @@ from typing import Any
 from rollcall.config.constraints import master_problems
 from rollcall.config.document import Document
 from rollcall.config.entry import Entry, read_entries
-from rollcall.config.paths import CHANGELOG, CONFIG_DIRS
+from rollcall.config.paths import CHANGELOG, CONFIG_DIRS, further_runners
 from rollcall.config.problem import Problem
 from rollcall.config.reader import read_document
 from rollcall.config.runner import Runner
 from rollcall.config.tree import Tree, WorkTree
 from rollcall.config.validation import ValuePath, validate
 from rollcall.spec import UserError
+from rollcall.spec.serving import SCRIPTS
 from rollcall.spec.settings import PolicySettings
 
 _MASTER_NAME = re.compile(r"[^.].*-master\.ya?ml")
@@ -63,10 +64,14 @@ class Project:
         project._files = self._files
         return project
 
+    def read(self, path: str) -> bytes | None:
+        """The further runners file is in no commit, so it is always read from the disk."""
+        return (WorkTree(self.root) if path == further_runners() else self.tree).read(path)
+
     def file(self, path: str, kind: str) -> ConfigFile:
         """A missing file reads as an empty one."""
         if path not in self._files:
-            document = read_document(path, self.tree.read(path) or b"")
+            document = read_document(path, self.read(path) or b"")
             self._files[path] = ConfigFile(document, [] if document.value is None else validate(document, kind))
         return self._files[path]
 
@@ -75,8 +80,16 @@ class Project:
         return [self.file(path, "master") for path in self.master_paths]
 
     @functools.cached_property
-    def runners_file(self) -> ConfigFile:
-        return self.file(self._config_path("runners"), "runners")
+    def runners_files(self) -> list[ConfigFile]:
+        """Lists the project's own, and then that of ROLLCALL_RUNNERS. The last to define a name wins."""
+        if (further := further_runners()) and self.read(further) is None:
+            raise UserError(f"ROLLCALL_RUNNERS names {further}, which does not exist. Correct or unset it.")
+        return [self.file(path, "runners") for path in (self._config_path("runners"), further) if path]
+
+    @functools.cached_property
+    def named_scripts(self) -> frozenset[str]:
+        """Holds the files among which a row looks for its script by InferenceX's naming."""
+        return frozenset(self.tree.files(SCRIPTS))
 
     @functools.cached_property
     def policy_file(self) -> ConfigFile:
@@ -101,13 +114,13 @@ class Project:
 
     @functools.cached_property
     def runners(self) -> dict[str, Runner]:
-        mappings = self.runners_file.sound_items("runners")
+        mappings = self._of_runners_files("runners")
         return {name: Runner(name, mapping) for name, mapping in mappings.items()}
 
     @functools.cached_property
     def labels(self) -> dict[str, list[str]]:
-        older = {name: value for name, value in self.runners_file.sound_items().items() if isinstance(value, list)}
-        return older or self.runners_file.sound_items("labels")
+        older = {name: value for name, value in self._of_runners_files().items() if isinstance(value, list)}
+        return older | self._of_runners_files("labels")
 
     @functools.cached_property
     def policy(self) -> PolicySettings:
@@ -116,7 +129,7 @@ class Project:
     @functools.cached_property
     def gpus_per_node(self) -> dict[str, int]:
         """Maps each runner or label to its GPUs, where known. A label has the hardware of its machines' clusters."""
-        known = {name: facts["gpus-per-node"] for name, facts in self.runners_file.sound_items("hardware").items()}
+        known = {name: facts["gpus-per-node"] for name, facts in self._of_runners_files("hardware").items()}
         of_machine = {machine: gpus for name, gpus in known.items() for machine in self.labels.get(name, ())}
         for label, machines in self.labels.items():
             if sizes := [of_machine[machine] for machine in machines if machine in of_machine]:
@@ -126,7 +139,7 @@ class Project:
     @functools.cached_property
     def problems(self) -> list[Problem]:
         """Lists what keeps the master files and runners.yaml from being expanded into jobs."""
-        problems = list(self.runners_file.problems)
+        problems = [problem for file in self.runners_files for problem in file.problems]
         for master in self.masters:
             problems += master.problems
             problems += master_problems([entry for entry in self.entries if entry.document is master.document])
@@ -141,6 +154,9 @@ class Project:
         """A runner that is not defined is assumed to use a container."""
         runner = self.runners.get(entry.runner)
         return runner is None or runner.uses_container
+
+    def _of_runners_files(self, *path: str) -> dict[str, Any]:
+        return {name: value for file in self.runners_files for name, value in file.sound_items(*path).items()}
 
     def _config_path(self, stem: str) -> str:
         names = (f"{stem}.yaml", f"{stem}.yml")

@@ -46,10 +46,14 @@ def unsupported_benchmark(spec: JobSpec) -> Iterator[str]:
         for name in _BUILT_IN_ONLY:
             if spec.setting(name) is not None:
                 yield f"`{name}` does not reach a `script`, which starts its own server. Remove one of the two."
+        if spec.serving.prefill and spec.serving.workspace:
+            yield "`workspace` is for rows of one node. Remove it, and have the script write to $RESULT_DIR."
         if spec.serving.prefill:
             yield from _unsupported_pools(spec)
     elif spec.serving.prefill:
         yield f"Rollcall has no benchmark of its own for rows with `prefill` and `decode`. {_ADD_SCRIPT}"
+    elif spec.serving.workspace:
+        yield f"`workspace` is where a script runs, but the row has none. {_ADD_SCRIPT}"
     elif spec.scenario != "fixed-seq-len":
         yield f"Rollcall has no benchmark of its own for `{spec.scenario}`. {_ADD_SCRIPT}"
     elif spec.framework != "vllm":

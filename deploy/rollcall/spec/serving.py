@@ -1,13 +1,32 @@
-"""What a job that serves requests leaves in its run folder: requests.jsonl and serving.jsonl, a record a line.
+"""What a serving job leaves in requests.jsonl and serving.jsonl, a record a line; and InferenceX's names and places.
 
 Standard library only, because this file is imported inside the image too.
 """
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 SERVING_VERSION = 1
+RESULTS = "benchmark"  # of the run folder
+SCRIPTS = "benchmarks/single_node"
+AIPERF = "utils/aiperf"  # a git submodule, with the client of `agentic-coding`
+WORKSPACE = "/workspace"
+_INSTALLED_IN_WORKSPACE = re.compile(r"deepseek-v4-(blackwell|bw-ultra|b300|hopper)|sglang-b300")
+
+
+def workspace_in(image: str) -> str:
+    """Some images have SGLang itself in /workspace. InferenceX's launchers then mount the checkout elsewhere."""
+    return "/ix" if _INSTALLED_IN_WORKSPACE.search(image) else WORKSPACE
+
+
+def script_names(kind: str, prefix: str, precision: str, machine: str, framework: str, decoding: str) -> list[str]:
+    """Returns the paths that InferenceX's launchers try, in their order. `machine` begins with its hardware."""
+    hardware = re.split("[-_]", machine.removeprefix("cluster:"))[0]
+    folder = "agentic" if kind == "agentic-coding" else "fixed_seq_len"
+    stem, ending = f"{SCRIPTS}/{folder}/{prefix}_{precision}_{hardware}", "_mtp.sh" if decoding == "mtp" else ".sh"
+    return [f"{stem}_{framework}{ending}", *([] if framework == "trt" else [stem + ending])]
 
 
 @dataclass(frozen=True)

@@ -298,6 +298,7 @@ class ServingSettings(Typed):
     isl: int | None = None
     osl: int | None = None
     script: str | None = None
+    workspace: bool | None = None
     model_revision: str | None = None
     server: ServingServer | None = None
     requests_per_conc: int | None = None
@@ -347,6 +348,7 @@ class FixedLengthsSettings(Typed):
     isl: int
     osl: int
     script: str | None = None
+    workspace: bool | None = None
     model_revision: str | None = None
     server: FixedLengthsServer | None = None
     requests_per_conc: int | None = None
@@ -596,6 +598,7 @@ ServingKey = Literal[
     "isl",
     "osl",
     "script",
+    "workspace",
     "model-revision",
     "server",
     "server.gpu-memory-utilization",

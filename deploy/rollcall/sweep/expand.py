@@ -21,6 +21,7 @@ from rollcall.spec.lookup import Keys, setting_of
 from rollcall.spec.settings import GateKind, ReplaySettings, RlSettings, ServingSettings, SettingKey
 from rollcall.sweep import axes
 from rollcall.sweep.axes import Settings
+from rollcall.sweep.inferencex import with_script
 
 MAX_JOBS = 100_000
 
@@ -154,6 +155,8 @@ def _points(
             del settings["steps"]  # the job works them out from its data
         if setting_of(choice, "rewards") and not setting_of(choice, "reward"):
             del settings["reward"]  # so that a job has both only if both were written
+        if scenario.kind in INFERENCEX_KINDS:
+            settings = with_script(project, entry, scenario.kind, settings)
         pools = _fill_in_sizes(scenario.kind, settings, per_node)
         nodes = sum(math.ceil(gpus / per_node) for gpus in pools) if entry.multinode and per_node else 1
         if entry.multinode and scenario.kind == "rl" and not any(pools):

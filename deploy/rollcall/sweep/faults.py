@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec.serving import script_names
 from rollcall.spec.text import swallowed_latex
 from rollcall.sweep.data_traces import data_files, first_samples, is_misread_table, splits_in
 from rollcall.sweep.model_traces import model_of
@@ -125,6 +126,12 @@ def _wrote_nothing(_: JobSpec, folder: RunFolder) -> object:
     return re.search(rb'"output_tokens_per_s": 0(\.0)?[,\s}]', _bytes(folder.result))
 
 
+def _dropped_script_s_flags(spec: JobSpec, _: RunFolder) -> bool:
+    prefix, decoding = spec.provenance["model_prefix"], spec.serving.spec_decoding
+    names = script_names(spec.scenario, prefix, spec.precision, spec.runner, spec.framework, decoding)
+    return not spec.serving.script and any(Path(spec.project_dir, name).is_file() for name in names)
+
+
 def _messages(spec: JobSpec, folder: RunFolder) -> list[dict[str, str]]:
     system = spec.setting("data.system-prompt")
     found = [message for row in first_samples(folder) for message in row["messages"]]
@@ -158,6 +165,7 @@ FAULTS = (
     Fault("a stale index chose other weights", _WITH_MODEL, lambda *job: model_of(*job).has_stale_index),
     Fault("the model's own head was replaced by its embedding", ("rl",), lambda *job: model_of(*job).has_own_tied_head),
     Fault("a replay in which no token was written succeeded", ("replay",), _wrote_nothing),
+    Fault("a row of InferenceX's ran without its script's flags", ("fixed-seq-len",), _dropped_script_s_flags),
 )
 
 

@@ -7,6 +7,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
+from rollcall.config.entry import INFERENCEX_KINDS
 from rollcall.config.schema import Schema, declared_settings, row_schema
 from rollcall.registry.reference import parse_image
 from rollcall.spec import JobSpec
@@ -15,7 +16,7 @@ from rollcall.spec.lookup import Keys, Source, setting_of, with_data_sources
 from rollcall.sweep.axes import Settings, merge
 
 IDENTITY_VERSION = 1
-CORRECTIONS = 18  # the rows of `faults.FAULTS`, which a test compares; importing that table would slow `plan`
+CORRECTIONS = 19  # the rows of `faults.FAULTS`, which a test compares; importing that table would slow `plan`
 WORK_PREFIX = f"v{IDENTITY_VERSION}-"
 
 # A setting counts as absent at its default, or at the value given here: that which means what jobs did before it
@@ -27,7 +28,8 @@ _OLD_BEHAVIOUR: dict[str, Settings] = {
         "environment": {"args": {}},
         "data": {"long-prompts": "drop"},
         "eval": {"top-p": 1.0, "top-k": 0, "bad-words": [], "trained-problems": "allow"},
-    }
+    },
+    **dict.fromkeys(INFERENCEX_KINDS, {"workspace": False}),  # noqa: RUF024 (it is never changed)
 }
 _NAMING_AN_INPUT = frozenset(("path", "revision", "script", "chat-template"))  # see `names` and `inputs`
 

@@ -24,6 +24,7 @@ from rollcall.sweep.axes import Settings, flatten
 from rollcall.sweep.expand import Point
 from rollcall.sweep.fit import Fit, model_config
 from rollcall.sweep.identity import CORRECTIONS, Identity, request_of
+from rollcall.sweep.inferencex import client_files, files_beside
 from rollcall.sweep.inputs import Input, Inputs
 from rollcall.sweep.select import shown
 from rollcall.sweep.sources import held_out_scorer, template_file, user_code
@@ -31,7 +32,7 @@ from rollcall.sweep.sources import held_out_scorer, template_file, user_code
 PROVISIONAL = "-provisional"
 # Inputs are looked up from these settings alone, so a new one that names a file or the user's code belongs here.
 _NAMING_FILES: tuple[SettingKey, ...] = (
-    *("model-revision", "script", "chat-template", "tools"),
+    *("model-revision", "script", "workspace", "chat-template", "tools"),
     *("reward", "rewards", "reward-args", "eval", "environment"),
 )
 _NAMING_INPUTS = {*_NAMING_FILES, *(place[0] for place in DATA_PLACES)}
@@ -51,6 +52,8 @@ class Siblings(list[Settings]):
     def varying(self) -> set[str]:
         first, *others = list(self.flat.values()) or [{}]
         differing = {key for settings in others for key, value in settings.items() if value != first.get(key)}
+        if setting_of(first, "workspace") and "spec-decoding" in differing:
+            differing.discard("script")  # its name only says the same at length
         differing.update(self.picked_by)
         return {key for key in differing if not key.endswith("additional-settings")}  # too long to show
 
@@ -127,6 +130,8 @@ class _Builder:
         self.last: tuple[object, _Shared] | None = None
         self.siblings: dict[object, Siblings] = defaultdict(Siblings)
         self.config = functools.cache(lambda model: model_config(self.root, model, resolved))
+        self.client_files = functools.cache(lambda kind: client_files(project, kind))
+        self.files_beside = functools.cache(lambda script: files_beside(project, script))
         self.content_of = functools.cache(lambda name: content_of(self.root, name))
 
     def job(self, point: Point) -> Job:
@@ -197,6 +202,8 @@ class _Builder:
         named = self._named_inputs(entry, settings) | (
             {"image": (str(image or entry.image), content)} if contained else {}
         )
+        named |= self._workspace_inputs(scenario.kind, settings)
+        has_overlay = contained and not setting_of(settings, "script")
         used = {place: each for place, (_, each) in named.items()}
         names = {"key": entry.key, "name": scenario.name, "runner": entry.runner}
         data = {keys: used[".".join(keys)] for keys in data_paths(settings)}
@@ -206,7 +213,7 @@ class _Builder:
             names=names | {place: name for place, (name, _) in named.items()},
             inputs={place: each.content for place, each in used.items()},
             files=own_code.files,
-            code={"kit": self.kit} | ({"overlay": self.overlay} if contained else {}),
+            code={"kit": self.kit} | ({"overlay": self.overlay} if has_overlay else {}),
         )
         return _Shared(
             identity=identity,
@@ -232,6 +239,13 @@ class _Builder:
             if name:
                 named[setting] = name, self.inputs.file(name)
         return named
+
+    def _workspace_inputs(self, kind: str, settings: Settings) -> dict[str, tuple[str, Input]]:
+        if not (setting_of(settings, "workspace") and (script := setting_of(settings, "script"))):
+            return {}
+        files = {name: self.inputs.file(name) for name in (*self.client_files(kind), *self.files_beside(script))}
+        files |= {name: each._replace(copied=()) for name, each in files.items() if ".git/" in name}
+        return {name: (name, each) for name, each in files.items() if each.content}
 
     def _with_changed_reads(self, identity: Identity, suffix: str) -> Identity:
         """Where the job has run, and a file that its reward opened has changed since, that file joins the identity."""

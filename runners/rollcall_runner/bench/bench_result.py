@@ -11,14 +11,14 @@ from typing import Any
 
 from rollcall.spec import JobSpec, RunFolder, write_atomically
 from rollcall.spec.claims import require_claim
-from rollcall.spec.serving import ServingSummary
+from rollcall.spec.serving import RESULTS, ServingSummary
 from rollcall_runner.runtime.errors import JobError
 
 RESULT_NAME = "result"
 _NEEDED = ("completed", "output_throughput", "median_tpot_ms")
 _TIMES = {"ttft": "ttft", "tpot": "tpot", "e2el": "latency"}
 _STATISTICS = {"median": "p50", "p90": "p90", "p99": "p99"}
-_FIX = "Have the client save it there, with `--save-result --result-dir $RESULT_DIR --result-filename`."
+_FIX = "The client must save it, with `--save-result --result-dir` and `--result-filename`."
 
 
 def result_folder(folder: RunFolder, node: int = 0) -> Path:
@@ -27,8 +27,9 @@ def result_folder(folder: RunFolder, node: int = 0) -> Path:
     if not node:
         require_claim(folder)
         folder.serving.unlink(missing_ok=True)
-    shutil.rmtree(results, ignore_errors=True)
-    results.mkdir(parents=True)
+    results.mkdir(parents=True, exist_ok=True)
+    for path in results.iterdir():  # the folder itself stays, since a container may have it as /workspace
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
     return results
 
 
@@ -57,7 +58,7 @@ def record_result(spec: JobSpec, folder: RunFolder) -> dict[str, Any]:
 
 
 def _results(folder: RunFolder) -> Path:
-    return folder.root / "benchmark"
+    return folder.root / RESULTS
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from rollcall.spec import JobSpec, RunFolder
 from rollcall.spec.settings import FixedLengthsSettings
 from rollcall_runner.bench.bench_result import RESULT_NAME, record_result, result_folder
 from rollcall_runner.bench.program import run_program
-from rollcall_runner.bench.script import SPARE_POSITIONS
+from rollcall_runner.bench.script_variables import SPARE_POSITIONS
 from rollcall_runner.bench.servers import SERVED_NAME, start_servers
 from rollcall_runner.models.files import fetch_draft_model, fetch_model
 from rollcall_runner.models.view import model_view

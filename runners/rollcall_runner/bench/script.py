@@ -2,107 +2,77 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
 import os
+import random
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rollcall.fit.serving_limits import pools_of
-from rollcall.spec import JobSpec, RunFolder, UserError
-from rollcall.spec.settings import RunnerSettings, ServingKey, ServingSettings
+from rollcall.spec import JobSpec, RunFolder
 from rollcall_runner.bench.bench_result import RESULT_NAME, record_result, result_folder
 from rollcall_runner.bench.program import run_beside, run_program
 from rollcall_runner.bench.script_check import check_script
+from rollcall_runner.bench.script_errors import excerpts
+from rollcall_runner.bench.script_variables import variables
+from rollcall_runner.bench.script_workspace import workspace
+from rollcall_runner.runtime.errors import ChildDied, JobError
 
-SPARE_POSITIONS = 256  # InferenceX's margin, which holds a chat template's tokens
-_SETTINGS: dict[str, ServingKey] = {
-    **{"ISL": "isl", "OSL": "osl", "CONC": "conc", "SPEC_DECODING": "spec-decoding"},
-    **{"TP": "tp", "PP_SIZE": "pp", "EP_SIZE": "ep", "DP_ATTENTION": "dp-attn"},
-    **{"DCP_SIZE": "dcp-size", "PCP_SIZE": "pcp-size", "KV_P2P_TRANSFER": "kv-p2p-transfer"},
-    **{"KV_OFFLOADING": "kv-offloading", "KV_OFFLOAD_BACKEND_METADATA": "kv-offload-backend"},
-    **{"ROUTER_METADATA": "router", "TRACE_SOURCE": "trace-source", "DRAM_UTILIZATION": "dram-utilization"},
-}
+_PORTS = range(10_000, 20_000)  # InferenceX's scripts add up to 12,000, and Linux hands out those from 32,768
 
 
 def run_script(spec: JobSpec, folder: RunFolder, node: int, first_node: str) -> dict[str, Any]:
     """Every node runs it, and the first one's measures. `first_node` is that node's address."""
-    script, project = spec.setting("script"), Path(spec.project_dir)
-    check_script(script, project)
-    results = result_folder(folder, node)
+    check_script(spec)
+    script, results = spec.setting("script"), result_folder(folder, node)
+    name, log = f"The script {script}", folder.logs / (f"script-{node}.log" if node else "script.log")
     place = {"NODE_RANK": node, "NNODES": spec.nodes, "MASTER_ADDR": first_node, "PORT": _free_port()}
-    environment = os.environ | variables(spec) | {name: str(value) for name, value in place.items()}
-    environment["RESULT_DIR"] = str(results)
-    argv = ["env", "-C", str(results), "bash", str(project / script)]
-    if node:
-        run_beside(f"The script {script}", argv, environment, folder.logs / f"script-{node}.log", folder.result.exists)
-        return {}
-    run_program(f"The script {script}", argv, environment, folder.logs / "script.log")
+    environment = _inherited() | {key: str(value) for key, value in place.items()} | {"RESULT_DIR": str(results)}
+    environment |= variables(spec)
+    start = log.stat().st_size if log.exists() else 0
+    try:
+        with _command(spec, results) as argv:
+            if node:
+                run_beside(name, argv, environment, log, folder.result.exists)
+                return {}
+            run_program(name, argv, environment, log)
+        return _summary(spec, folder, results)
+    except (JobError, ChildDied) as error:
+        cause = str(error).partition(f" From {log}:")[0]
+        raise JobError(cause + excerpts(log, start, results)) from error
+
+
+@contextlib.contextmanager
+def _command(spec: JobSpec, results: Path) -> Iterator[list[str]]:
+    script = spec.setting("script")
+    if spec.serving.workspace:
+        with workspace(spec, results) as enter:
+            yield [*enter, "bash", script]
+    else:
+        yield ["env", "-C", str(results), "bash", str(Path(spec.project_dir, script))]
+
+
+def _summary(spec: JobSpec, folder: RunFolder, results: Path) -> dict[str, Any]:
     if spec.scenario == "fixed-seq-len":
         return record_result(spec, folder)
+    if spec.serving.workspace and not (results / f"{RESULT_NAME}.json").is_file():  # its logs are always there
+        raise JobError(f"The script ended without writing {results / RESULT_NAME}.json.")
     if not any(results.iterdir()):
-        raise UserError(f"the script {script} ended without a result. Have it write one into $RESULT_DIR.")
+        raise JobError("The script ended without a result. Have it write one into $RESULT_DIR.")
     return {"results": results.name}
 
 
-def variables(spec: JobSpec) -> dict[str, str]:
-    """As in InferenceX's workflow, a variable that does not apply is set and empty."""
-    settings, is_agentic = spec.serving, spec.scenario == "agentic-coding"
-    values = {name: spec.setting(setting) for name, setting in _SETTINGS.items()} | {
-        "MODEL": spec.model,
-        "MODEL_REVISION": spec.model_revision,
-        "MODEL_PREFIX": spec.provenance.get("model_prefix"),
-        "IMAGE": spec.provenance.get("image"),
-        "FRAMEWORK": spec.framework,
-        "PRECISION": spec.precision,
-        "EXP_NAME": spec.key,
-        "MAX_MODEL_LEN": 0 if is_agentic else (settings.isl or 0) + (settings.osl or 0) + SPARE_POSITIONS,
-        "RANDOM_RANGE_RATIO": 0.8,
-        "SCENARIO_TYPE": spec.scenario,
-        "IS_AGENTIC": int(is_agentic),
-        "DURATION": 3600 if is_agentic else None,
-        "KV_OFFLOAD_BACKEND": spec.setting("kv-offload-backend.name"),
-        "TOTAL_CPU_DRAM_GB": int((settings.dram_utilization or 0) * _host_memory_gb(spec)),
-        "RESULT_FILENAME": RESULT_NAME,
-        **dict.fromkeys(("DISAGG", "RUN_EVAL", "EVAL_ONLY"), False),
-    }
-    if settings.prefill:
-        values |= _of_pools(settings)
-    return {name: _text(value) for name, value in values.items()}
-
-
-def _of_pools(settings: ServingSettings) -> dict[str, Any]:
-    pools, conc = pools_of(settings), [settings.conc] if isinstance(settings.conc, int) else settings.conc
-    values = {
-        "CONC_LIST": " ".join(map(str, conc)),
-        "CONC": conc[0] if len(conc) == 1 else None,
-        "DISAGG": all(pool.num_worker for pool in pools.values()),
-    }
-    for role, pool in pools.items():
-        own = {
-            "NUM_WORKERS": pool.num_worker,
-            "TP": pool.tp,
-            "PP_SIZE": pool.pp,
-            "EP": pool.ep,
-            "HARDWARE": pool.hardware,
-        }
-        own |= {"DP_ATTN": pool.dp_attn, "DCP_SIZE": pool.dcp_size, "PCP_SIZE": pool.pcp_size}
-        values |= {f"{role.upper()}_{name}": value for name, value in own.items()}
-        values |= dict(setting.split("=", 1) for setting in pool.additional_settings)
-    return values
-
-
-def _host_memory_gb(spec: JobSpec) -> float:
-    """Returns the job's share of this node's memory, by its share of the GPUs."""
-    whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9
-    per_node = RunnerSettings(spec.provenance.get("runner", {})).gpus_per_node
-    return whole * spec.gpus / spec.nodes / per_node if per_node else whole
-
-
-def _text(value: Any) -> str:
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+def _inherited() -> dict[str, str]:
+    """Leaves out what is set for the runner alone. The safe path would keep a client from importing its neighbours."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONSAFEPATH"}
+    paths = environment.pop("PYTHONPATH", "").split(os.pathsep)
+    kept = [path for path in paths if path and not Path(path, "rollcall_runner").is_dir()]
+    return environment | ({"PYTHONPATH": os.pathsep.join(kept)} if kept else {})
 
 
 def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise JobError(f"No port from {_PORTS.start} to {_PORTS.stop} is free for the script's server.")

@@ -21,6 +21,7 @@ CONFIG_RULES = (
     "topology",
     "runner",
     "sbatch",
+    "script",
     "hub",
     "fit",
     "truncated-sampling",

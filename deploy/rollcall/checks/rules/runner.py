@@ -14,17 +14,19 @@ WHY = "Without a runner, nothing says where the job runs or how it is started."
 
 def check(context: Context) -> Iterator[Problem]:
     project = context.project
-    document = project.runners_file.document
-    if not document.readable:
+    documents = [file.document for file in project.runners_files]
+    if not all(document.readable for document in documents):
         return
-    written = document.value.get("runners") if isinstance(document.value, dict) else None
-    defined = written if isinstance(written, dict) else {}  # with those that fail the schema, which reports them
+    written = [document.value.get("runners") for document in documents if isinstance(document.value, dict)]
+    defined = [name for each in written if isinstance(each, dict) for name in each]  # also those that fail the schema
     labels_reported = False
     for entry in context.entries:
         name, place = entry.runner, entry.place_of("runner")
         if not name or name in defined:
             continue
-        define = f"Define it under `runners:` in {document.path}, with an `executor` and a `launcher`."
+        define = f"Define it under `runners:` in {documents[-1].path}, with an `executor` and a `launcher`."
+        if name in project.labels and len(documents) == 1:
+            define += " Or do so in a file of your own, and name that in ROLLCALL_RUNNERS."
         if name not in project.labels:
             near = nearest(name, [*defined, *project.labels])
             fix = f"Did you mean `{near}`? Otherwise: {define}" if near else define

@@ -20,8 +20,9 @@ _INSTEAD = {
 
 def check(context: Context) -> Iterator[Problem]:
     project = context.project
-    document, used = project.runners_file.document, {entry.runner for entry in context.entries}
+    used = {entry.runner for entry in context.entries}
     for name, runner in project.runners.items():
         for key, cause in runner.sbatch_faults() if name in used or not context.submitting else ():
+            document = [file for file in project.runners_files if name in file.sound_items("runners")][-1].document
             place = document.key_place(document.value["runners"][name]["sbatch"], key)
             yield Problem(place, cause, f"Remove it from `sbatch`.{_INSTEAD.get(key, '')}")

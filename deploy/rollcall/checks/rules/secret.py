@@ -16,7 +16,7 @@ _FIX = "Remove it and revoke it. Export it in your shell, and list the variable'
 
 def check(context: Context) -> Iterator[Problem]:
     project = context.project
-    for file in (*project.masters, project.runners_file, project.policy_file, project.changelog_file):
+    for file in (*project.masters, *project.runners_files, project.policy_file, project.changelog_file):
         text, line, counted = file.document.text, 1, 0
         for start, end in secret_spans(text, prose=file is project.changelog_file):
             line, counted = line + text.count("\n", counted, start), start

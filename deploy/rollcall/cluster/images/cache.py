@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rollcall.cluster.host.once import remove
 from rollcall.cluster.host.records import names_in, read_record
-from rollcall.cluster.images.container import Container, cache_folder, enroot_reference
+from rollcall.cluster.images.container import Container, cache_folder, enroot_reference, needs_overlay
 from rollcall.cluster.images.needs import needed_items
 from rollcall.cluster.state import kit
 from rollcall.cluster.state.store import Store
@@ -37,6 +37,7 @@ def containers_of(project: Path, jobs: list[Job]) -> list[Container]:
             kit.launcher_script(project, runner),
             kit.overlay_lock(project, release_of_image(str(image)).overlay),
             cache_folder(store, project, runner),
+            needs_overlay(job.spec for job in jobs if job.spec.image_digest == digest),
         )
         for image, digest, runner in wanted
         if image and digest and runner

@@ -27,6 +27,7 @@ from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.spec.claims import CLAIM_VARIABLE
 from rollcall.spec.masking import NAMED_VARIABLE
 from rollcall.sweep.readers import OWNER, make_folder
+from rollcall.spec.serving import RESULTS, workspace_in
 
 # Code tells a library from the user's own by this name. Without it dill, and so `datasets`, fails on pyarrow's tables.
 _PACKAGES = "site-packages"
@@ -55,6 +56,7 @@ class Container:
     launcher: Path
     overlay_lock: Path
     cache: Path
+    has_overlay: bool = True  # a benchmark's script runs in the image as it is
 
     @property
     def name(self) -> str:
@@ -83,7 +85,7 @@ class Container:
 
     @property
     def is_ready(self) -> bool:
-        return self.squash_file.exists() and self.overlay.exists()
+        return self.squash_file.exists() and (self.overlay.exists() or not self.has_overlay)
 
     def import_command(self, output: Path) -> Command:
         environment = {**os.environ, **self._contract(), "SQUASH_FILE": str(output)}
@@ -111,16 +113,21 @@ class Container:
                 folders[name] = Path(os.path.expandvars(value)).expanduser().absolute()
         for folder in folders.values():
             make_shared(folder)
+        overlay = [] if spec.setting("script") else [self.overlay]
         # The runner sees to it that an image file is still the one that was submitted.
-        read_only = [*read_only, self.overlay, *model_paths(spec), *([self.squash_file] if self.is_file else [])]
+        read_only = [*read_only, *overlay, *model_paths(spec), *([self.squash_file] if self.is_file else [])]
         mounts = [_same_path(path, "ro") for path in read_only]
         mounts += [_same_path(path, "rw") for path in (run, *folders.values())]
+        if spec.setting("workspace"):
+            (run / RESULTS).mkdir(exist_ok=True)
+            mounts.append(Mount(str(run / RESULTS), workspace_in(spec.image)))
         if spec.telemetry.listen not in (None, "none"):
             make_shared(RunFolder(run).targets)
             mounts.append(_same_path(RunFolder(run).targets, "rw"))
         variables = own | folders | {"HOME": self.home, **RUNNER_VARIABLES}
         variables |= {name: os.environ.get(name, "") for name in _OF_ATTEMPT}
-        command = ["sh", "-c", _ENTER, "sh", spec.project_dir, f"{code}:{self.overlay / _PACKAGES}"]
+        python_path = ":".join(map(str, [code, *(folder / _PACKAGES for folder in overlay)]))
+        command = ["sh", "-c", _ENTER, "sh", spec.project_dir, python_path]
         return self._start([*command, *_assignments(variables), "python3", *arguments], mounts, spec.gpus > 0, {})
 
     def _start(self, command: Sequence[str], mounts: list[Mount], gpus: bool, passed: dict[str, str]) -> Command:
@@ -132,6 +139,7 @@ class Container:
         mounts = [*(_same_path(path, "ro") for path in files.values()), *mounts, _same_path(self.home, "rw")]
         mounts += [_same_path(path, "rw") for path in amd_devices() if gpus]
         by_target = {mount.target: mount for mount in (*mounts, *map(_configured_mount, self.runner.mounts))}
+        by_target |= {mount.target: mount for mount in mounts if mount.source != mount.target}  # the job's /workspace
         environment |= passed
         environment["CONTAINER_RC"] = str(Path(__file__).with_name("no_entrypoint.sh"))
         environment["CONTAINER_ENV"] = " ".join(dict.fromkeys([*passed_variables(self.runner), *passed]))
@@ -187,7 +195,12 @@ def enroot_reference(image: ImageRef | Path, digest: str | None) -> str:
     return f"{image.registry}#{image.repository}:{digest or image.tag}"
 
 
+def needs_overlay(specs: Iterable[JobSpec]) -> bool:
+    return not all(spec.setting("script") for spec in specs)
+
+
 def container_of(store: Store, batch: Batch, image: str) -> Container:
     snapshot = SnapshotFolder(Path(batch.snapshot))
-    cache, lock = cache_folder(store, Path(batch.project), batch.runner), snapshot.overlay_lock(image)
-    return Container(batch.images[image], batch.runner, snapshot.launcher(batch.runner), lock, cache)
+    cache = cache_folder(store, Path(batch.project), batch.runner)
+    launcher, has_overlay = snapshot.launcher(batch.runner), needs_overlay(s for s in batch.specs if s.image == image)
+    return Container(batch.images[image], batch.runner, launcher, snapshot.overlay_lock(image), cache, has_overlay)

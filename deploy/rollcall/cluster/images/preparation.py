@@ -76,7 +76,7 @@ def prepare(container: Container, worker: Worker, with_overlay: bool = True) -> 
         ("import", "importing the image", container.squash_file, import_image),
         ("overlay", "building the overlay", container.overlay, install_overlay),
     ]
-    for kind, stage, target, build in steps if with_overlay else steps[:1]:
+    for kind, stage, target, build in steps if with_overlay and container.has_overlay else steps[:1]:
         if not target.exists():
             worker.announce(stage)
             try:

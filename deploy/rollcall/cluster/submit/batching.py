@@ -24,7 +24,7 @@ from rollcall.cluster.state.store import Store
 from rollcall.cluster.submit.gates import Gates
 from rollcall.cluster.submit.local_queue import local_devices
 from rollcall.cluster.submit.resources import sbatch_options
-from rollcall.config.paths import CONFIG_DIRS
+from rollcall.config.paths import CONFIG_DIRS, further_runners
 from rollcall.config.runner import Runner
 from rollcall.evidence.origin import with_origin
 from rollcall.fit.data_files import data_files
@@ -129,6 +129,7 @@ def _with_readers(store: Store, project: Path, jobs: list[Job]) -> list[Job]:
         return readers_of(data_files(local_path(project, name)), beside=store.root)
 
     runners_files = [str(path) for name in CONFIG_DIRS for path in project.glob(f"{name}/runners.y*ml")]
+    runners_files += filter(None, [further_runners()])
 
     def of(job: Job) -> Job:
         spec = job.spec
