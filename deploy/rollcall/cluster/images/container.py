@@ -26,8 +26,8 @@ from rollcall.registry.resolved import hf_home
 from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.spec.claims import CLAIM_VARIABLE
 from rollcall.spec.masking import NAMED_VARIABLE
-from rollcall.sweep.readers import OWNER, make_folder
 from rollcall.spec.serving import RESULTS, workspace_in
+from rollcall.sweep.readers import OWNER, make_folder
 
 # Code tells a library from the user's own by this name. Without it dill, and so `datasets`, fails on pyarrow's tables.
 _PACKAGES = "site-packages"
