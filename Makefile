@@ -16,6 +16,7 @@ test: .venv/installed-dev .venv/installed-gym $(VLLM)
 	$(BIN)/pytest
 
 test-cluster: .venv/installed-dev
+	.ci/install-accounting
 	$(BIN)/pytest -m guest --long
 
 test-serving: .venv/installed-dev $(VLLM)

@@ -4,6 +4,7 @@ It is the one that .ci/install-slurm unpacks, because older ones cannot run with
 """
 
 import os
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -141,7 +142,10 @@ class Slurm:
         self._start("mariadbd", "mariadbd", *_DATABASE.split(), f"--lc-messages-dir={ACCOUNTING / 'share'}")
         wait_for(lambda: "ready for connections" in (self.folder / "mariadbd.log").read_text(), "the database")
         self._start("slurmdbd", "slurmdbd", "-D")
-        wait_for(lambda: self.succeeds("sacctmgr", "--immediate", "add", "cluster", "test"), "slurmdbd")
+        log = self.folder / "slurmdbd.log"
+        wait_for(lambda: re.search(r"version \S+ started|fatal|error: mysql", log.read_text()), "slurmdbd")
+        assert "started" in log.read_text(), log.read_text()
+        self.run("sacctmgr", "--immediate", "add", "cluster", "test")
 
     def _start(self, name, *command):
         self.sandbox.start(*command, log=self.folder / f"{name}.log", env=os.environ | self.environment)
