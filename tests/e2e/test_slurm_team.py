@@ -84,7 +84,7 @@ def test_a_job_outlives_its_controller_is_preempted_and_is_taken_over(slurm, tea
     ending, staying = alice.jobs()
 
     slurm.kill_controller()
-    assert "squeue failed" in alice.rollcall("submit", status=1)
+    assert "Unable to contact slurm controller" in alice.rollcall("submit", status=1)
     (alice.runs / ending["id"] / "go").touch()
     wait_for(lambda: (alice.runs / ending["id"] / "result.json").exists(), "a result without the controller")
     slurm.start_controller()
