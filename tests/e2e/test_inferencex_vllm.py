@@ -28,7 +28,7 @@ def test_a_deepseek_script_serves_and_measures_a_tiny_model(tmp_path):
     environment |= {"PATH": f"{PYTHON.parent}:{os.environ['PATH']}", "PIP_NO_INDEX": "1"}
     environment |= {"VLLM_CPU_KVCACHE_SPACE": "1", "TORCH_COMPILE_DISABLE": "1"}
     offline = ["bwrap", "--dev-bind", "/", "/", "--ro-bind", CHECKOUT, CHECKOUT, "--unshare-net"]
-    row = ["dsv4-fp4-b200-vllm", "--where", "conc=1"]
+    row = ["dsv4-fp4-b200-vllm", "--where", "ep=1"]
     changes = [f"--set={name}={value}" for name, value in (SMALL | {"model": model}).items()]
     command = [*offline, sys.executable, "-m", "rollcall", "-C", CHECKOUT, "run", "--offline", *row, *changes]
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

@@ -27,6 +27,8 @@ def slurm():
         slurm = Slurm(sandbox, open_folder(), accounted=True)
         slurm.run("sacctmgr", "--immediate", "add", "account", "lab")
         slurm.run("sacctmgr", "--immediate", "add", "user", "alice,bob", "account=lab", f"MaxSubmitJobs={LIMIT}")
+        stored = slurm.run("sacctmgr", "-nP", "show", "associations", "account=lab", "format=User,MaxSubmit")
+        assert {f"{name}|{LIMIT}" for name in UIDS} <= set(stored.split()), (slurm.folder / "slurmdbd.log").read_text()
         yield slurm
 
 
@@ -73,7 +75,10 @@ def test_two_users_under_a_submit_limit_each_queue_and_pay_for_only_their_own(sl
     assert bob.states() == ["succeeded"] * 7
     assert Counter(start["environment"]["SLURM_JOB_USER"] for start in bob.starts()) == {"alice": 4, "bob": 3}
     wait_for(lambda: charged(slurm, "tiny-") == {"alice": 4, "bob": 3}, "the accounting")
-    assert not slurm.succeeds(*second.prefix, "sbatch", f"--array=0-{LIMIT}", "--wrap=true"), "the limit is Slurm's"
+    tries = [
+        slurm.succeeds(*second.prefix, "sbatch", "--hold", f"--array=1-{n}", "--wrap=true") for n in (LIMIT + 1, 1)
+    ]
+    assert tries == [False, True], "the limit is Slurm's"
 
 
 def test_a_job_outlives_its_controller_is_preempted_and_is_taken_over(slurm, team):

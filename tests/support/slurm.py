@@ -139,7 +139,11 @@ class Slurm:
         (self.folder / "slurmdbd.conf").write_text(_DBD_CONFIG.format(installed=INSTALLED, accounting=ACCOUNTING))
         (self.folder / "slurmdbd.conf").chmod(0o600)
         self.run("mkdir", "/run/database")
-        self._start("mariadbd", "mariadbd", *_DATABASE.split(), f"--lc-messages-dir={ACCOUNTING / 'share'}")
+        server = ["mariadbd", *_DATABASE.split(), f"--lc-messages-dir={ACCOUNTING / 'share'}"]
+        # slurmdbd keeps its associations through stored procedures, which need the system's tables.
+        tables = "create database mysql;\nuse mysql;\n" + (ACCOUNTING / "share/mariadb_system_tables.sql").read_text()
+        self.sandbox.run(*server, "--bootstrap", input=tables, env=os.environ | self.environment)
+        self._start("mariadbd", *server)
         wait_for(lambda: "ready for connections" in (self.folder / "mariadbd.log").read_text(), "the database")
         self._start("slurmdbd", "slurmdbd", "-D")
         log = self.folder / "slurmdbd.log"
