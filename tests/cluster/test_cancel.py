@@ -45,6 +45,16 @@ def test_an_scancel_that_exits_well_and_does_nothing_is_found_out(site, monkeypa
     assert ("1 job not stopped: scancel left it in the queue" in output, "Cancelled" in output) == (True, False)
 
 
+def test_a_job_that_slurm_is_still_cleaning_up_is_stopped(site, monkeypatch):
+    site.configure(SLURM)
+    site.rollcall("submit")
+    queue = site.slurm / "queue"
+    monkeypatch.setattr(
+        slurm, "cancel", lambda *_: queue.write_text(queue.read_text().replace("PENDING", "COMPLETING"))
+    )
+    assert "Cancelled 1 job." in site.rollcall("cancel", "--now")
+
+
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS, errno.EDQUOT])
 def test_without_a_disk_the_jobs_and_their_feeder_leave_the_queue(site, monkeypatch, number):
     site.configure(SLURM | {"max-submit": 3}, jobs=4)

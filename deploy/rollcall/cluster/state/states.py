@@ -124,7 +124,8 @@ def _state(store: Store, job: JobInfo, view: BatchView, index: int, started: boo
         state.state, state.reason = ("pending", _UNHEEDED) if queued else ("cancelled", None)
     elif job.id in view.cancelled:
         state.stopping = not view.cancelled[job.id]
-        state.reason = "stopping" if state.stopping else "saving, to stop"
+        if state.reason != "completing":  # by which `cancel` knows that Slurm has ended it
+            state.reason = "stopping" if state.stopping else "saving, to stop"
     if queued or view.elsewhere:
         state.in_slurm = bool(queued and not queued.ended)
     return _with_progress(store, state) if started or not state.active else state
