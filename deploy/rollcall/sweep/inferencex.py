@@ -50,7 +50,7 @@ def wanted_scripts(project: Project, entry: Entry, kind: str, settings: Settings
 def expects_script(project: Project, entry: Entry) -> bool:
     """Says whether an entry is InferenceX's, so that its server's flags are in a script, even if that is not here."""
     checkout = (project.root / entry.document.path).parent.parent
-    return entry.mapping.get("runner") in project.labels or (checkout / SCRIPTS).is_dir()
+    return str(entry.mapping.get("runner")) in project.labels or (checkout / SCRIPTS).is_dir()
 
 
 def client_files(project: Project, kind: str) -> list[str]:
