@@ -71,7 +71,7 @@ class Process:
         try:
             self.give_way()
             work()
-        except (_Over, SystemExit, slurm.SlurmError):
+        except (_Over, SystemExit, slurm.SlurmError, cancelling.NotStopped):
             pass
         except BaseException as error:
             has_moved = self.runs != self.world.runs and isinstance(error, OSError | UserError)
