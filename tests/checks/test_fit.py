@@ -108,6 +108,13 @@ def test_plan_shows_each_phase_and_slurm_is_asked_for_the_hosts_memory(project):
     assert planned["memory"]["host_gib"] > 1000 / 4  # its two GPUs' share of the node
 
 
+def test_plan_shows_what_the_disk_will_keep(project):
+    with_row(project, f"{FRUGAL}, save-interval: 8, seed: [0, 1]")
+    gib = 30_532_122_624 / 2**30  # at a byte a parameter
+    assert project.plan()[0]["disk"] == pytest.approx({"kept_gib": 30 * gib, "peak_gib": 42 * gib}, abs=0.1)
+    assert f"2 jobs will keep {60 * gib:,.0f} GiB of disk" in project.run("plan").out
+
+
 def test_jobs_whose_checkpoints_would_fill_the_disk_are_refused(project, monkeypatch, tmp_path):
     with_row(project, f"{FRUGAL}, save-interval: 8, seed: [0, 1]")
     jobs = project.submission(offline=True).jobs

@@ -84,6 +84,7 @@ def _record(plan: Plan, row: _Row) -> dict[str, object]:
         phases = {name: round(sum(terms.values()) / GIB, 1) for name, terms in job.fit.memory.phases().items()}
         host = round(job.fit.host_bytes / GIB, 1)
         record["memory"] = {"gpu_gib": phases, "host_gib": host, "fits": job.fit.shortfall() is None}
+        record["disk"] = {f"{name}_gib": round(size / GIB, 1) for name, size in job.fit.disk._asdict().items()}
     return record
 
 
@@ -123,6 +124,9 @@ def _totals(plan: Plan) -> Iterator[str]:
     if plan.done:
         left = plan.hours_left(jobs)
         yield f"Already done: {plural(len(plan.done), 'job')}. Left to run: at most {left:,.1f} GPU-hours."
+    disks = [job.fit.disk.kept for job in jobs if job.fit and job.id not in plan.done]
+    if (kept := sum(disks)) >= GIB:
+        yield f"The checkpoints and exports of {plural(len(disks), 'job')} will keep {kept / GIB:,.0f} GiB of disk."
     for reason, count in Counter(plan.repeats.values()).most_common(_MOST_REASONS):
         yield printable(f"{plural(count, 'job')} would repeat finished work, so `submit` asks first: {reason}.")
     if any(job.fit and job.fit.shortfall() for job in jobs):
