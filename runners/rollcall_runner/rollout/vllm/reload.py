@@ -43,6 +43,7 @@ class Reloader:
 
     def _enter(self, block: str) -> None:
         if not self._blocks:
+            _drop_cpu_moe_kernels(self._model)
             layerwise.initialize_layerwise_reload(self._model)
         elif block == self._blocks[-1]:
             return
@@ -67,6 +68,14 @@ class Reloader:
     def _load(self, weights: Sequence[tuple[str, torch.Tensor]]) -> set[str]:
         """Passes copies, made one at a time, since vLLM holds a tensor until the rest of its layer has come."""
         return set(self._model.load_weights((name, tensor.clone()) for name, tensor in weights))
+
+
+def _drop_cpu_moe_kernels(model: torch.nn.Module) -> None:
+    """Newer releases pack a CPU's experts only as they build its kernel, and a reload keeps a kernel that it finds."""
+    if next(model.parameters()).is_cpu:
+        for layer in model.modules():
+            if hasattr(method := getattr(layer, "quant_method", None), "moe_kernel"):
+                method.moe_kernel = None
 
 
 def _block_of(name: str) -> str:
