@@ -70,12 +70,12 @@ class Reloader:
         return set(self._model.load_weights((name, tensor.clone()) for name, tensor in weights))
 
 
-def _drop_cpu_moe_kernels(model: torch.nn.Module) -> None:
+def _drop_cpu_moe_kernels(model: Any) -> None:
     """Newer releases pack a CPU's experts only as they build its kernel, and a reload keeps a kernel that it finds."""
     if next(model.parameters()).is_cpu:
         for layer in model.modules():
-            if hasattr(method := getattr(layer, "quant_method", None), "moe_kernel"):
-                method.moe_kernel = None
+            if hasattr(getattr(layer, "quant_method", None), "moe_kernel"):
+                layer.quant_method.moe_kernel = None
 
 
 def _block_of(name: str) -> str:
