@@ -1,5 +1,6 @@
 """The runner as the launcher starts it, with the embedded engine."""
 
+import dataclasses
 import hashlib
 import json
 import shutil
@@ -12,8 +13,11 @@ from tests.support.jobs import REWARD, run_folder, small_job, start_runner
 from tests.support.models import tiny_model
 from tests.support.samples import MOE
 
+from rollcall.cluster.state.inheritance import inherit, stored_lineage
+from rollcall.cluster.state.store import Store
 from rollcall.config.paths import kit_dir
 from rollcall.spec import EXIT_INTERRUPTED, JobResult
+from rollcall.spec.lineage import Link
 
 pytestmark = pytest.mark.slow
 SETTINGS = {"steps": 16, "samples_per_prompt": 8, "save_interval": 3}
@@ -228,3 +232,17 @@ def test_the_pregate_layout_learns_through_a_ranks_death_a_warning_and_a_failed_
     assert len((folder.samples / "eval-000000.jsonl").read_text().splitlines()) == 5
     assert summary["eval_last"] > summary["eval_first"] + 0.3
     assert summary["logprob_gap_max"] < 0.1
+
+
+def test_more_steps_end_equal_to_an_unbroken_run(tmp_path, model, unbroken):
+    short = run_folder(tmp_path / "short", small_job(tmp_path, model, **SETTINGS | {"steps": 5}))
+    assert finish(short) == 0
+    spec = dataclasses.replace(small_job(tmp_path, model, **SETTINGS), id="long")
+    inherit(Store(tmp_path), spec, Link("extended", "short", 5))
+    shutil.rmtree(short.root)
+    lineage = stored_lineage(Store(tmp_path).run("long"))
+    folder = run_folder(tmp_path / "long", dataclasses.replace(spec, provenance={"lineage": lineage}))
+    assert finish(folder, ["extended from step 5 of short", "Training from step 6"]) == 0
+    for name in ("checkpoints/hf/model.safetensors", *(f"samples/step-{step:06}.jsonl" for step in range(16))):
+        assert (folder.root / name).read_bytes() == (unbroken.root / name).read_bytes(), name
+    assert json.loads(folder.manifest.read_text())["lineage"] == lineage and len(folder.read_metrics()) == 16

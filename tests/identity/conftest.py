@@ -12,6 +12,7 @@ from rollcall.api import submitting
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.store import Store
 from rollcall.spec import JobResult
+from rollcall.sweep import code
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +58,16 @@ class Site:
         queue = self.slurm.folder / "queue"
         queue.write_text(queue.read_text().replace("PENDING", "COMPLETED"))
 
+    def train(self, result=JobResult("succeeded"), steps=(3,), flags=()):  # noqa: B008
+        """Submits, ends the jobs with checkpoints at `steps`, and returns their ids."""
+        self.rollcall("submit", *flags)
+        self.finish(result)
+        for spec in self.specs():
+            for name in (*(f"step-{step:06}" for step in steps), *["hf"] * result.succeeded):
+                (folder := self.ledger.store.run(spec.id).checkpoints / name).mkdir(parents=True)
+                (folder / "progress.json").write_text('{"version": 3}')
+        return [spec.id for spec in self.specs()]
+
     def states(self, *targets):
         return [job["state"] for job in json.loads(self.project.run("status", "--json", *targets).out)]
 
@@ -76,6 +87,12 @@ def site(project, tmp_path, monkeypatch):  # noqa: F811
     project.write("rewards.py", "import json\ndef score(text, answer): return json.load(open('key.json'))[answer]\n")
     project.write("key.json", '{"2": 1}')
     return Site(project, slurm, monkeypatch)
+
+
+@pytest.fixture
+def upgrade(site, monkeypatch):
+    files = code.kit_files() | {"rollcall_runner/new.py": site.project.root / "prompts.jsonl"}
+    return lambda: monkeypatch.setattr(code, "kit_files", lambda: files)
 
 
 TINY = {"model_type": "llama", "vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}

@@ -8,7 +8,6 @@ from tests.support.project import KEY, MASTER
 
 from rollcall.api import submitting
 from rollcall.spec import JobResult
-from rollcall.sweep import code
 
 pytestmark = pytest.mark.slow
 
@@ -27,12 +26,6 @@ def edit_inside_weights(project):
     with weights.open("r+b") as file:
         os.pwrite(file.fileno(), b"x", 100_000)
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
-@pytest.fixture
-def upgrade(site, monkeypatch):
-    files = code.kit_files() | {"rollcall_runner/new.py": site.project.root / "prompts.jsonl"}
-    return lambda: monkeypatch.setattr(code, "kit_files", lambda: files)
 
 
 @pytest.mark.parametrize(

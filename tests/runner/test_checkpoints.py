@@ -2,6 +2,7 @@ import io
 import json
 import os
 import pickle
+import random
 import re
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tests.support.samples import copied, made_up_samples
 from tests.support.trainers import team, trainer_for
 
 from rollcall.spec import RunFolder, UserError
@@ -17,6 +19,7 @@ from rollcall.spec.claims import CLAIM_VARIABLE, Superseded
 from rollcall.spec.manifest import checksum, file_entry
 from rollcall_runner.telemetry.metrics import MetricsFile
 from rollcall_runner.training.checkpoint_files import newest_whole
+from rollcall_runner.training.checkpoint_shards import boxes
 from rollcall_runner.training.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.slow
@@ -68,10 +71,10 @@ def test_harm_to_any_file_leads_to_the_checkpoint_before(folder, harm):
 def test_a_changed_number_in_the_progress_is_damage_too(folder):
     path = folder / "step-000002/progress.json"
     whole = json.loads(path.read_text())
-    for change in ({"version": 1}, {"version": 3}, {"precision": "bf16"}):
+    for change in ({"version": 1}, {"version": 4}, {"precision": "bf16"}):
         path.write_text(json.dumps(whole | change))
         assert newest_whole(folder, team()).steps_done == 1
-    path.write_text(json.dumps(whole | {"version": 3, "checksum": checksum(whole | {"version": 3})}))
+    path.write_text(json.dumps(whole | {"version": 4, "checksum": checksum(whole | {"version": 4})}))
     with pytest.raises(UserError, match="newer than this Rollcall"):
         newest_whole(folder, team())
 
@@ -173,10 +176,34 @@ def test_only_intact_rows_of_earlier_steps_are_kept(tmp_path):
     assert MetricsFile(run, run.metrics, 3).rows == run.read_metrics() == [{"step": 0}, {"step": 1}]
 
 
-def test_a_checkpoint_that_names_adams_class_loads_as_those_of_cpu_adam_do(model_folder, tmp_path):
+def test_a_checkpoint_of_version_2_loads_though_it_names_adams_class(model_folder, tmp_path, monkeypatch):
     saving = trainer_for(model_folder)
     for group in saving.optimizer._adam.param_groups:
         group["cpu_optimizer_cls"] = torch.optim.AdamW
+    former = saving.sharded_state(as_formerly=True)
+    monkeypatch.setattr(saving, "sharded_state", lambda: former)
+    monkeypatch.setattr("rollcall_runner.training.checkpoints.CHECKPOINT_VERSION", 2)
     Checkpoints(tmp_path, 1, "fp32").save(saving, 1)
     assert any(b"AdamW" in file.read_bytes() for file in tmp_path.glob("*/*.distcp"))
     assert Checkpoints(tmp_path, 1, "fp32").restore(trainer_for(model_folder)) == 1
+
+
+def test_boxes_cover_a_run_of_elements_in_order():
+    chance = random.Random(0)
+    for _ in range(300):
+        shape = [chance.randint(1, 5) for _ in range(chance.randint(1, 3))]
+        whole = torch.arange(torch.Size(shape).numel()).view(shape)
+        start, stop = sorted(chance.randint(0, whole.numel()) for _ in range(2))
+        cuts = [whole[tuple(slice(a, a + n) for a, n in zip(*box, strict=True))] for box in boxes(shape, start, stop)]
+        assert [n for cut in cuts for n in cut.flatten().tolist()] == list(range(start, stop))
+        assert len(cuts) < 2 * len(shape)
+
+
+def test_the_state_moves_between_the_hosts_adam_and_the_devices(model_folder, tmp_path):
+    saving, loading = (trainer_for(model_folder, torch.bfloat16, optimizer=name) for name in ("cpu-adam", "adam"))
+    saving.update(made_up_samples((9, 30), (1.0, -0.5)))
+    Checkpoints(tmp_path, 1, "bf16").save(saving, 1)
+    Checkpoints(tmp_path, 1, "bf16").restore(loading)
+    for each in (saving, loading):
+        each.update(made_up_samples((12, 5), (-1.0, 0.5)))
+    torch.testing.assert_close(copied(loading.weights()), copied(saving.weights()), atol=0, rtol=0)

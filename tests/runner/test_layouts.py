@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed import checkpoint as dcp
 from tests.support.models import tiny_model
 from tests.support.samples import MOE
 
@@ -43,7 +44,7 @@ def outcome(tmp_path_factory):
     folders = {name: str(tiny_model(root / name, kind, **changes)) for name, (kind, changes) in MODELS.items()}
     for name, (model, ranks, layout, shared) in CASES.items():
         cases[single(name)] = {"model": folders[model], "ranks": 1, "settings": shared}
-        cases[name] = {"model": folders[model], "ranks": ranks, "settings": layout | shared}
+        cases[name] = {"model": folders[model], "ranks": ranks, "settings": layout | shared, "single": single(name)}
     (root / "cases.json").write_text(json.dumps(cases))
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     argv = [sys.executable, "-m", "tests.support.layouts", str(root)]
@@ -54,7 +55,27 @@ def outcome(tmp_path_factory):
         assert result.succeeded, result.error
         return torch.load(root / name / "outcome.pt")
 
+    read.root = root
     return read
+
+
+def adam_state(folder):
+    reader = dcp.FileSystemReader(folder / "step-000001")
+    stored = reader.read_metadata().state_dict_metadata
+    state = {name: torch.empty(each.size) for name, each in stored.items() if name.startswith("adam.")}
+    dcp.load(state, storage_reader=reader, no_dist=True)
+    return state
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_adams_state_is_saved_alike_in_every_layout_and_loads_in_another(outcome, name):
+    outcome(name)
+    plain = adam_state(outcome.root / single(name) / "checkpoints")
+    torch.testing.assert_close(adam_state(outcome.root / name / "moved"), plain, atol=0, rtol=0)
+    ours = adam_state(outcome.root / name / "checkpoints")
+    assert ours.keys() == plain.keys() and len(ours) > 40
+    for key, tensor in plain.items():
+        assert tensor.any() and (ours[key] - tensor).norm() < 2e-3 * tensor.norm(), key
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -51,6 +51,9 @@ def train(team, case, folder):
     for name, each in (("weights", trainer), ("resumed", resumed)):
         outcome["next metrics"] = each.update(on_first)
         outcome[name] = copied(each.weights())
+    if single := case.get("single"):
+        Checkpoints(folder.with_name(single) / "checkpoints", 1, "fp32").restore(resumed)
+        Checkpoints(folder / "moved", 1, "fp32").save(resumed, 1)
     return outcome
 
 

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from rollcall.spec.settings import RlSettings
 from rollcall_runner.training import cpu_stand_ins
 from rollcall_runner.training.model import policy, weights
+from rollcall_runner.training.checkpoint_shards import in_model_space
 from rollcall_runner.training.optimizer import Optimizer
 from rollcall_runner.training.process_groups import process_groups
 
@@ -86,8 +87,8 @@ def measure(model, settings):
         for _ in itertools.islice(built.weights.whole_tensors(), 1200):  # three layers; the others are alike
             pass
         found["sync"] = peaks.take()
-        metadata = {"distrib_optim_sharding_type": "dp_reshardable", "dp_cp_group": groups.dp_cp}
-        optimizer.sharded_state(built.module.sharded_state_dict(metadata=metadata), True, metadata)
+        state = built.module.sharded_state_dict(metadata={"dp_cp_group": groups.dp_cp})
+        in_model_space(optimizer.flat_states(), state, built.vocabulary)
         found["resume"] = peaks.take()
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()

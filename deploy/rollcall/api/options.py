@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Options:
-    """Each field is the option of `rollcall submit` that has the same name."""
+    """Each field is the option of `rollcall submit` that has the same name, but for a `_` after a keyword."""
 
     yes: bool = False
+    continue_: bool = False
+    from_start: bool = False
     keep_finished: bool = False
     rerun_outdated: bool = False
     rerun_failed: bool = False

@@ -92,6 +92,8 @@ class Project:
         configs: Sequence[str | Path] = (),
         changed: bool = False,
         yes: bool = False,
+        continue_: bool = False,
+        from_start: bool = False,
         keep_finished: bool = False,
         rerun_outdated: bool = False,
         rerun_failed: bool = False,
@@ -103,6 +105,8 @@ class Project:
         """Checks the selected jobs, and queues those that have no result and are not queued already."""
         options = Options(
             yes=yes,
+            continue_=continue_,
+            from_start=from_start,
             keep_finished=keep_finished,
             rerun_outdated=rerun_outdated,
             rerun_failed=rerun_failed,

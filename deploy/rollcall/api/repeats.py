@@ -14,6 +14,7 @@ from rollcall.cluster.submit.earlier import Earlier, earlier_work
 from rollcall.cluster.submit.gates import Gates
 from rollcall.cluster.submit.submission import Submission
 from rollcall.spec import UserError
+from rollcall.spec.lineage import parent_of
 from rollcall.sweep.changes import Comparer
 from rollcall.sweep.job import Job
 from rollcall.wording import plural, printable
@@ -44,6 +45,7 @@ class Repeats:
         everything = [*jobs, *others]
         current = {job.id for job in everything}
         self._earlier = earlier_work(ledger, [job for job in everything if job.id in wanted], comparer, current)
+        self._going_on = {job.id for job in jobs if (link := parent_of(job.spec)) and link.how == "continued"}
         self._kept: dict[str, Earlier] = {}
 
     def settle(self) -> None:
@@ -80,7 +82,10 @@ class Repeats:
         best: dict[str, Earlier] = {}
         taken = set()
         for job_id, its in self._earlier.items():
-            each = next((each for each in its if each.state.job.id not in taken), None)
+            if job_id in self._going_on:
+                continue
+            fitting = (each for each in its if not (each.is_continued and self._options.from_start))
+            each = next((each for each in fitting if each.state.job.id not in taken), None)
             if each and job_id in self._missing | self._in_gates and not self._was_agreed(job_id, each):
                 best[job_id] = each
                 taken.add(each.state.job.id)
@@ -98,12 +103,13 @@ class Repeats:
         counts = counts_text(Counter(each.state.state for each in group))
         why = "which is outdated" if outdated else "for a change of code alone"
         fact = f"{plural(len(group), 'job')} would repeat earlier work ({counts}), {why}:\n{_reasons(group)}"
-        if options.dry_run or options.yes:
+        if options.dry_run or options.yes or options.from_start:
             self._dialogue.warn(fact)
             return True
         flag = "--rerun-outdated" if outdated else "--yes"
+        going_on = " --continue goes on from a running job's checkpoint." * any(e.state.state == "running" for e in group)
         return self._dialogue.ask(
-            f"{fact}\nRun again, from the start?", f"Pass {flag} to run again, or --keep-finished."
+            f"{fact}\nRun again, from the start?", f"Pass {flag} to run again, or --keep-finished.{going_on}"
         )
 
     def _refuse_outdated_gates(self) -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rollcall.api.continuing import continued_jobs, take_over_checkpoints
 from rollcall.api.dialogue import Dialogue
 from rollcall.api.options import Options
 from rollcall.api.repeats import Repeats
@@ -96,12 +97,15 @@ def draft_submission(root: Path, selection: Selection, options: Options, dialogu
     store = Store.of_project(root)
     site = Site(ask=not (options.dry_run and (options.offline or not Site.is_here())))
     skipped_by = user_name() if options.skip_gate else None
-    gates = Gates(checked.project, selection, checked.context.resolved, jobs, skipped_by)
+    ledger = Ledger(store, read=site.is_asked or all(job.runner and job.runner.executor == "local" for job in jobs))
+    comparer = Comparer(checked.project, options.update_revisions)
+    continued = continued_jobs(ledger, jobs, comparer, options, dialogue)
+    gates = Gates(checked.project, selection, checked.context.resolved, jobs, skipped_by, continued)
+    jobs = [continued.get(job.id, job) for job in jobs]
+    checked = replace(checked, jobs=jobs)
     batches, snapshot = batches_of(store, root, jobs, site, gates)
-    ledger = Ledger(store, read=site.is_asked or all(batch.runner.executor == "local" for batch in batches))
     wanted = RETRIED if options.rerun_failed else WITHOUT_RESULT
     submission = Submission(ledger, job_infos(store, root, jobs), batches, wanted, site)
-    comparer = Comparer(checked.project, options.update_revisions)
     repeats = Repeats(root, submission, jobs, gates, comparer, options, dialogue)
     if options.keep_finished or options.rerun_outdated:  # work that is kept need not pass today's checks
         repeats.settle()
@@ -112,6 +116,7 @@ def draft_submission(root: Path, selection: Selection, options: Options, dialogu
 
     def commit() -> None:
         snapshot.take()
+        take_over_checkpoints(ledger, submission.batches)
         checked.record()
         repeats.cancel_superseded()
 

@@ -40,7 +40,10 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_repeat_options(parser: argparse.ArgumentParser) -> None:
+    going_on = "go on from earlier jobs' checkpoints, across an edit of the code or a setting"
+    parser.add_argument("--continue", dest="continue_", action="store_true", help=going_on)
     for flag, summary in {
+        "--from-start": "train from the first step, whatever checkpoints there are",
         "--keep-finished": "repeat no finished, queued or checkpointed work, whatever has changed",
         "--rerun-outdated": "repeat work that a changed input or a corrected fault touched, and keep the rest",
         "--cancel-superseded": "cancel the queued and running jobs that these replace",

@@ -98,6 +98,8 @@ def _obstacles(pair: Pair, arm: Collection[str], scores: Sequence[str]) -> Itera
         more = f"; and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
         figures = f"the runs differ outside the arm, in {'; '.join(found[:_MOST_NAMED])}{more}"
         rule = "code, lock, packages, workload and topology agree outside the arm, which `compare --arm` can widen"
+        if any(link.how == "continued" for run in pair for link in run.lineage):
+            rule += ". `submit --from-start` runs a continued job anew"
         yield Condition("refused", INCONCLUSIVE, figures, rule, {"differences": found})
     for kind in scores:
         if rewards := different_rewards(*pair, kind):

@@ -10,6 +10,7 @@ from rollcall.checks import gate_needs
 from rollcall.checks.gate_needs import FOLLOWS, HELD_OUT, scorer, without
 from rollcall.evidence.run import Run
 from rollcall.sweep.axes import flatten
+from rollcall.sweep.edits import LENGTHS
 from rollcall.sweep.select import shown
 
 
@@ -74,10 +75,22 @@ def _identity(run: Run, arm: Collection[str]) -> dict[str, Any]:
         "nodes": None if "gpus" in arm else spec.nodes,
         "device": hardware.get("gpu" if spec.gpus else "cpu"),
         "python": manifest.get("python"),
+        "start": _start(run, arm),
     }
     packages = _mapping(manifest.get("packages")).items()
     identity |= {f"package {re.sub(r'[-_.]+', '-', name).lower()}": version for name, version in packages}
     return settings_outside(run, arm) | without(identity, arm)
+
+
+def _start(run: Run, arm: Collection[str]) -> str:
+    """Words where the run's training began. Continued runs agree if the same edit came at the same step."""
+    words = []
+    for link in run.lineage:
+        if link.how in ("branched", "chained"):
+            words.append(f"the model of {link.job}" if link.how == "chained" else f"step {link.step} of {link.job}")
+        elif link.how == "continued" or (set(link.settings) - LENGTHS).intersection(arm):
+            words.append(f"continued at step {link.step} ({'; '.join(link.changes)})")
+    return ", ".join(words) or "the first step"
 
 
 def _own_paths(run: Run) -> dict[str, Any]:

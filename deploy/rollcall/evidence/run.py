@@ -18,6 +18,7 @@ from rollcall.evidence.columns import Column, read_columns
 from rollcall.evidence.objects import FIX_DAMAGE, complete_lines, read_object, typed
 from rollcall.spec import RESULT_VERSION, JobResult, JobSpec, RunFolder, UserError
 from rollcall.spec.eval_sets import Measure, measures
+from rollcall.spec.lineage import lineage_of, of_own_curve
 from rollcall.spec.lookup import Keys, Source, planned_steps, with_data_sources
 from rollcall.spec.manifest import MANIFEST_VERSION, file_entry
 from rollcall.sweep.axes import flatten
@@ -62,6 +63,10 @@ class Run:
         try:
             self.settings = flatten(with_data_sources(self.spec.settings, self._as_written))
             self.measures = (measures(self.spec.rl) if self.spec.scenario == "rl" else []) or [Measure()]
+            self.lineage = lineage_of(self.spec)
+            self.history = "; ".join(link.text for link in self.lineage)
+            # The steps up to this one were trained with other settings or code.
+            self.foreign_steps = max((int(k.step or 0) for k in of_own_curve(self.lineage) if k.how != "extended"), default=0)
         except (TypeError, AttributeError, ValueError) as error:
             raise UserError(f"{self.folder.spec}: its settings cannot be read ({error}). {FIX_DAMAGE}") from error
         self.outdated = ""  # why its results are no longer current, which `mark_outdated` fills in

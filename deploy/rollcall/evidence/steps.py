@@ -17,11 +17,16 @@ from rollcall.evidence.run import Run
 from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, PASS, Condition
 
 
-@dataclass(frozen=True)
+@dataclass
 class Steps:
     pair: Pair
     min_steps: int = MIN_STEPS
     warm_up: int = WARM_UP
+
+    def __post_init__(self) -> None:
+        """Steps that a parent trained otherwise are dropped with the warm-up, and do not count."""
+        foreign = max(run.foreign_steps for run in self.pair)
+        self.min_steps, self.warm_up = self.min_steps + foreign, self.warm_up + foreign
 
     def enough(self) -> Condition:
         rule = f"at least {self.min_steps} steps a run, the first {self.warm_up} dropped"

@@ -149,6 +149,8 @@ class RunFolder:
     logs = _Place("logs")
     checkpoints = _Place("checkpoints")
     export = _Place("checkpoints/hf")  # the trained model, as transformers loads it
+    start_model = _Place("checkpoints/start")  # this and the next: see lineage.py
+    lineage = _Place("lineage.json")
     fixed_samples = _Place("fixed-samples.json")  # both log-prob paths on the same samples
     requests = _Place("requests.jsonl")  # this and the next: see serving.py
     serving = _Place("serving.jsonl")

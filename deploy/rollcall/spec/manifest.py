@@ -21,7 +21,7 @@ LAYOUT_SETTINGS = ("gpus", "cpu-ranks", "tp", "pp", "ep", "cp", "rollout-tp", "p
 
 # No evidence: the scheduler's notes, the sinks' copies, checkpoints to resume from, and what a killed writer left.
 _NOT_LISTED = re.compile(
-    r"manifest\.json|attempt\.json|logs/attempts|sinks|checkpoints/step-\d+|(.*/)?\.[^/]*\.partial"
+    r"manifest\.json|attempt\.json|logs/attempts|sinks|checkpoints/(step-\d+|start)|(.*/)?\.[^/]*\.partial"
 )
 _GROWING = "logs/job.log"  # the launcher still adds to it, so until the bundle is closed only its beginning counts
 
@@ -37,6 +37,7 @@ def write_run_manifest(
         "git": known.get("git"),
         "code": {name: known.get(name) for name in ("kit", "reward")},
         "lock": known.get("lock"),
+        **({"lineage": known["lineage"]} if "lineage" in known else {}),
         "submitted_with": known.get("submitted_with"),
         "command": command,
         "return_code": return_code,

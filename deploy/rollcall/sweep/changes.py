@@ -25,6 +25,7 @@ class Changes:
     code: list[str] = field(default_factory=list)  # these leave a result standing
     inputs: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
+    of_model: bool = False  # one of `inputs` is the model that training began with
 
     @property
     def outdating(self) -> bool:
@@ -54,6 +55,9 @@ class Comparer:
         self._keys = {entry.key for entry in project.entries}
         self._scenarios = {(entry.key, each.kind, each.name) for entry in project.entries for each in entry.scenarios}
 
+    def has_entry(self, key: str) -> bool:
+        return key in self._keys
+
     def changes(self, spec: JobSpec, folder: RunFolder, new: Identity) -> Changes | None:
         """Returns None where the earlier job, of `spec`, is other work: that of another entry, model or data set."""
         old = Identity.of(spec)
@@ -69,10 +73,11 @@ class Comparer:
                 what = f"the digest of {name}" if place == "image" else name
                 what = f"the revision of {name}" if len(new.inputs[place] or "") == 40 else what
                 (found.code if place == "image" else found.inputs).append(what)
+                found.of_model |= place == "model"
         read = {*old.files, *(name for name, _ in noted_reads(folder))} if old.files else new.files
         found.inputs += [*self._present.changed_files(spec, old, folder), *(new.files.keys() - read)]
         found.inputs += ["the default of `clip-low` or `clip-high`"] if old.work != new.work else []
-        return Changes(sorted(found.code), sorted(set(found.inputs)), faults_of(spec, folder))
+        return Changes(sorted(found.code), sorted(set(found.inputs)), faults_of(spec, folder), found.of_model)
 
     def _is_same_place(self, old: Identity, new: Identity) -> bool:
         """A name that the project no longer has was renamed. One that it still has is another's."""

@@ -17,6 +17,7 @@ from rollcall.sweep.axes import Settings, merge
 
 IDENTITY_VERSION = 1
 CORRECTIONS = 19  # the rows of `faults.FAULTS`, which a test compares; importing that table would slow `plan`
+PARENT = "parent"  # among the `names` of a job that was continued across an edit, and so is no run from the start
 WORK_PREFIX = f"v{IDENTITY_VERSION}-"
 
 # A setting counts as absent at its default, or at the value given here: that which means what jobs did before it

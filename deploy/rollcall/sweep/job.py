@@ -16,6 +16,7 @@ from rollcall.config.runner import Runner
 from rollcall.registry.reference import ImageRef
 from rollcall.registry.resolved import Resolved
 from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall.spec.lineage import Link
 from rollcall.spec.lookup import Keys, Source, data_paths, setting_of, with_data_sources
 from rollcall.spec.reads import content_of, noted_reads
 from rollcall.spec.settings import DATA_PLACES, SettingKey
@@ -23,7 +24,7 @@ from rollcall.sweep import code
 from rollcall.sweep.axes import Settings, flatten
 from rollcall.sweep.expand import Point
 from rollcall.sweep.fit import Fit, model_config
-from rollcall.sweep.identity import CORRECTIONS, Identity, request_of
+from rollcall.sweep.identity import CORRECTIONS, PARENT, Identity, request_of
 from rollcall.sweep.inferencex import client_files, files_beside
 from rollcall.sweep.inputs import Input, Inputs
 from rollcall.sweep.select import shown
@@ -93,6 +94,18 @@ class Job:
     @property
     def gpu_hours(self) -> float:
         return self.spec.gpus * self.time_limit_minutes / 60
+
+    def going_on(self, link: Link, is_own_work: bool = False, readers: str | int | None = None) -> Job:
+        """Gives the job a parent, whose `readers` then limit its own. Work that a run from the start would not have
+        done gets an id of its own.
+        """
+        identity, job_id = self.identity, self.id
+        if is_own_work:
+            identity = dataclasses.replace(identity, names=identity.names | {PARENT: f"{link.job}@{link.step}"})
+            job_id = identity.id + PROVISIONAL * self.provisional
+        known = self.spec.provenance | {"identity": identity.fields(), "parent": vars(link), "readers": readers}
+        spec = dataclasses.replace(self.spec, id=job_id, provenance=known)
+        return dataclasses.replace(self, spec=spec, identity=identity)
 
 
 def build_jobs(project: Project, points: list[Point], resolved: Resolved, quick: bool = False) -> list[Job]:

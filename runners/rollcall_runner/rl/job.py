@@ -19,6 +19,7 @@ from rollcall_runner.rl.loop import Loop
 from rollcall_runner.rl.producer import Producer
 from rollcall_runner.rl.progress import Progress
 from rollcall_runner.rl.sample_files import SampleFiles
+from rollcall_runner.rl.start import find_start, with_start_model
 from rollcall_runner.rl.step_log import StepLog
 from rollcall_runner.rl.stream import SampleStream
 from rollcall_runner.rl.summary import summarize
@@ -31,7 +32,6 @@ from rollcall_runner.runtime.hardware import DTYPES, avoid_fragmentation, usable
 from rollcall_runner.runtime.interrupts import TimeWarning
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.telemetry.monitor import Monitor
-from rollcall_runner.training.checkpoint_files import newest_whole
 from rollcall_runner.training.checkpoints import Checkpoints
 from rollcall_runner.training.export import export_model
 from rollcall_runner.training.trainer import Trainer
@@ -44,21 +44,26 @@ def run_rl(
 ) -> dict[str, Any] | None:
     """Runs an `rl` job and returns its summary, or None if it saved and stopped on request."""
     started = time.monotonic()
-    start = newest_whole(folder.checkpoints, team)
+    start, parent = find_start(spec, folder, team)
     precision = start.precision if start else team.on_first(lambda: usable_precision(spec.precision, team.device))
     dtype, steps_done = DTYPES[precision], start.steps_done if start else 0
 
     with ExitStack() as cleanup:
-        work = prepare_workload(spec, team, private, cleanup)
+        work = prepare_workload(with_start_model(spec, folder), team, private, cleanup)
         spec = replace(spec, settings=spec.settings | {"steps": work.steps})  # `epochs` leaves them to the data
         model, prompts, settings = work.model, work.prompts, spec.rl
-        only_exports = bool(start and start.evaluated and steps_done == settings.steps)
+        if start and parent:  # the evaluation after the parent's last step is owed, unless the job has that one
+            has_scores = team.on_first((folder.samples / f"eval-{steps_done:06}.jsonl").exists)
+            start = replace(start, evaluated=(has_scores and start.evaluated) or not work.held_out)
+        only_exports = bool(start and start.evaluated and steps_done >= settings.steps)
         log.info("%d prompts; model %s on %d × %s", len(prompts), spec.model, team.size, team.device.type)
         if settings.epochs:
             log.info("With `epochs: %g`, the job has %d steps.", settings.epochs, settings.steps)
         monitor = Monitor(spec, folder, team.is_first, cleanup)
         samples = SampleFiles(folder, "step", lambda sample: prompts.with_index(sample.prompt_index))
         step_log = StepLog(team, folder, start, monitor, samples)
+        if parent and not parent.keeps_evaluations:
+            step_log.drop_evaluations()
         folders = Folders(model, folder.logs, private)
         engine = None if only_exports else _start_engine(spec, team, dtype, folders, monitor, cleanup)
         if engine and engine.drives:
@@ -68,10 +73,10 @@ def run_rl(
         if team.trains:
             avoid_fragmentation(team.device)
             trainer = Trainer(team.side, model, dtype, settings)
+            if settings.fixed_samples and (parent or not start):
+                try_both_paths(trainer, prompts, work.task.chat.tokenizer, settings, folder)
             if start:
                 checkpoints.restore(trainer, start)
-            elif settings.fixed_samples:
-                try_both_paths(trainer, prompts, work.task.chat.tokenizer, settings, folder)
         if not only_exports:
             if trainer:
                 log.info("Training from step %d; log-probs by %s", steps_done + 1, trainer.logp_backend)

@@ -97,5 +97,6 @@ class Progress:
                 self._save()
         except (JobError, OSError, RuntimeError) as error:
             return f"\nSaving then failed too: {error}"
-        saved = f"\nThe job is saved at step {self.steps_done}, and a retry goes on from there."
+        ways = "a retry goes on from there. After an edit, `submit --continue` does."
+        saved = f"\nThe job is saved at step {self.steps_done}, and {ways}"
         return saved if self.steps_done else ""

@@ -47,6 +47,12 @@ class StepLog:
             self._metrics.rewrite()
             self._monitor.record(row["step"], {name: value for name, value in row.items() if "/" in name})
 
+    def drop_evaluations(self) -> None:
+        """Removes the held-out scores of the steps so far, which a parent measured in another way."""
+        if metrics := self._metrics:
+            metrics.rows = [{k: v for k, v in row.items() if not k.startswith("eval")} for row in metrics.rows]
+            metrics.rewrite()
+
     def close(self) -> list[dict[str, Any]]:
         """Rewrites metrics.jsonl whole, whatever has happened to it, and returns all rows."""
         assert self._metrics

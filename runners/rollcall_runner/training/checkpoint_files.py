@@ -17,7 +17,7 @@ from rollcall.spec.manifest import checksum, file_entry
 from rollcall_runner.runtime.no_pickles import load_metadata
 from rollcall_runner.runtime.team import Team
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 PROGRESS_FILE, METRICS_FILE = "progress.json", "metrics.jsonl"
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ class Checkpoint:
     counters: dict[str, float]
     evaluated: bool  # False if the job failed in the evaluation after this step
     stream: dict[str, int]  # the state of the stream of samples
+    version: int
 
 
 class _Damaged(Exception):
@@ -60,8 +61,8 @@ def inventory(checkpoint: Path, names: list[str], team: Team) -> dict[str, Any]:
     return {name: found for share in shares for name, found in share.items()}
 
 
-def newest_whole(folder: Path, team: Team) -> Checkpoint | None:
-    """Finds the newest intact checkpoint. It returns None only if nothing was saved, never for damaged work."""
+def newest_whole(folder: Path, team: Team, advice: str | None = None) -> Checkpoint | None:
+    """Finds the newest intact checkpoint. It returns None only if nothing was saved; for damaged work it raises."""
     damage = []
     for path in team.on_first(lambda: saved_folders(folder)[::-1]):
         try:
@@ -71,10 +72,8 @@ def newest_whole(folder: Path, team: Team) -> Checkpoint | None:
             log.warning("%s is damaged (%s), and is passed over.", path, cause)
     if damage:
         aside = shlex.join(["mv", "-T", "--backup=numbered", str(folder), f"{folder}-damaged"])
-        raise UserError(
-            f"no checkpoint in {folder} is whole: {'; '.join(damage)}. Restore one from a backup, or to train from the "
-            f"start, run `{aside}`. Then retry the job."
-        )
+        usual = f"Restore one from a backup, or to train from the start, run `{aside}`. Then retry the job."
+        raise UserError(f"no checkpoint in {folder} is whole: {'; '.join(damage)}. {advice or usual}")
     return None
 
 
@@ -93,6 +92,7 @@ def _checked(path: Path, team: Team) -> Checkpoint:
         progress["counters"],
         progress.get("evaluated", True),
         progress.get("stream", {"batches_taken": steps_of(path)}),
+        progress["version"],
     )
 
 

@@ -82,9 +82,11 @@ class Checkpoints:
         """Loads an intact checkpoint, by default the newest, and returns the number of steps that are done."""
         if not (checkpoint := checkpoint or newest_whole(self._folder, trainer.team)):
             return 0
+        wanted = trainer.sharded_state(as_formerly=checkpoint.version < 3)
+        wanted.pop("updates", None)  # a plain value, which comes with the rest
         try:
             with restricted_unpickling():
-                state = dist_checkpointing.load(trainer.sharded_state(loading=True), str(checkpoint.path))
+                state = dist_checkpointing.load(wanted, str(checkpoint.path))
         except CheckpointException as error:
             raise UserError(
                 f"{checkpoint.path} cannot be loaded ({_cause(error)}). Move it out of {self._folder} and retry the "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from rollcall.spec.settings import RlSettings
 from rollcall_runner.training import host_adam
+from rollcall_runner.training.checkpoint_shards import FlatState
 
 
 class Optimizer:
@@ -67,11 +68,27 @@ class Optimizer:
         self._adam.zero_grad()  # frees the fp32 copy of bf16 gradients
         return float(norm)
 
-    def sharded_state(self, model_state: dict[str, Any], loading: bool, metadata: dict[str, Any]) -> Any:
-        return self._adam.sharded_state_dict(model_state, is_loading=loading, metadata=metadata)
+    def flat_states(self) -> Iterator[FlatState]:
+        """Yields views of this rank's share of the fp32 weights and the moments."""
+        for part in self._adam.chained_optimizers:
+            for parameter, (group, place) in part.model_param_group_index_map.items():
+                own = part.optimizer.param_groups[group]["params"][place]
+                state = part.optimizer.state[own]
+                tensors = {name: state[name] for name in ("exp_avg", "exp_avg_sq")}
+                start = part._get_model_param_range_map(parameter)["param"].start
+                yield FlatState(parameter, start, tensors | {"weight": state.get(host_adam.MASTER, own).detach()})
 
-    def load_state(self, state: dict[Any, Any]) -> None:
-        """Loads a saved state.
+    def step_counters(self) -> list[torch.Tensor]:
+        """Returns each parameter's count of updates. They are all equal."""
+        return [state["step"] for part in self._adam.chained_optimizers for state in part.optimizer.state.values()]
+
+    def former_state(self, model_state: dict[str, Any], metadata: dict[str, Any]) -> Any:
+        """Describes the state as checkpoints before version 3 hold it, which only a change of replicas survives."""
+        metadata = metadata | {"distrib_optim_sharding_type": "dp_reshardable"}
+        return self._adam.sharded_state_dict(model_state, is_loading=True, metadata=metadata)
+
+    def load_former_state(self, state: dict[Any, Any]) -> None:
+        """Loads a state that `former_state` described.
 
         Of its parameter groups only the step counts; the rest are settings, which may change.
         """

@@ -14,6 +14,7 @@ from rollcall.spec.settings import RlSettings
 from rollcall_runner.runtime.errors import UpdateRefused
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.batches import MicroBatch
+from rollcall_runner.training.checkpoint_shards import in_model_space
 from rollcall_runner.training.logprob_gap import check_gap
 from rollcall_runner.training.logprobs import LogprobHead
 from rollcall_runner.training.loss import kl_estimate
@@ -99,14 +100,23 @@ class Trainer:
     def from_last_stage(self, value: Any) -> Any:
         return self.team.gather(value)[-1]
 
-    def sharded_state(self, loading: bool = False) -> dict[str, Any]:
-        metadata = {"distrib_optim_sharding_type": "dp_reshardable", "dp_cp_group": self._groups.dp_cp}
+    def sharded_state(self, as_formerly: bool = False) -> dict[str, Any]:
+        """Describes what a checkpoint holds. Adam's state is loaded in place."""
+        metadata = {"dp_cp_group": self._groups.dp_cp}
         state = {"model": self.policy.module.sharded_state_dict(metadata=metadata)}
-        return state | {"optimizer": self.optimizer.sharded_state(state, loading, metadata)}
+        if as_formerly:
+            return state | {"optimizer": self.optimizer.former_state(state, metadata)}
+        adam = in_model_space(self.optimizer.flat_states(), state["model"], self.policy.vocabulary)
+        updates = max(self.team.gather([int(count) for count in self.optimizer.step_counters()[:1]]))[0]
+        return state | {"adam": adam, "updates": updates}
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.policy.module.load_state_dict(state["model"])
-        self.optimizer.load_state(state["optimizer"])
+        if "optimizer" in state:
+            self.optimizer.load_former_state(state["optimizer"])
+        else:
+            for count in self.optimizer.step_counters():
+                count.fill_(state["updates"])
 
     def offload_all_but_weights(self) -> None:
         if self._reference:

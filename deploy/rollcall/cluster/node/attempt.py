@@ -19,6 +19,7 @@ from rollcall.cluster.node.supervisor import OutOfTime, Stopped, Supervisor, ins
 from rollcall.cluster.node.takeover import Takeover, is_entitled
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.failures import Failure, FailureKind, classify, failure
+from rollcall.cluster.state.inheritance import inherit, stored_lineage
 from rollcall.cluster.state.lease import Lease
 from rollcall.cluster.state.outcomes import clear_outcome, has_succeeded, read_attempt, read_result, result_hash
 from rollcall.cluster.state.snapshot import SnapshotFolder
@@ -26,6 +27,7 @@ from rollcall.cluster.state.store import ATTEMPT_FILE
 from rollcall.evidence.closing import close_bundle, withdraw_targets
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, UserError
 from rollcall.spec.claims import CLAIM_VARIABLE, give_way
+from rollcall.spec.lineage import parent_of
 from rollcall.spec.masking import Masker
 from rollcall.spec.meeting import Meeting
 from rollcall.sweep.readers import make_folder
@@ -135,11 +137,19 @@ class Attempt:
         after |= {name: verdict[name] for name in ("verdict", "reason")}
         return dataclasses.replace(self._spec, provenance=self._spec.provenance | {"after": after})
 
+    def _inherit(self) -> None:
+        if link := parent_of(self._spec):
+            inherit(self._store, self._spec, link)
+        if lineage := stored_lineage(self._folder):
+            self._spec = dataclasses.replace(self._spec, provenance=self._spec.provenance | {"lineage": lineage})
+            self._spec_with_verdict().write(self._folder.spec)
+
     def _work(self) -> Failure | None:
         if self._has_succeeded() and self._folder.manifest.exists():
             return None
         try:
             if not self._has_succeeded():
+                self._inherit()
                 self._meeting.post("begun")
             command = runner_command(self._store, self._batch, self._spec, self._meeting, 0, self)
             if isinstance(command, Failure):

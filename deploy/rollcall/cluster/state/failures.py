@@ -27,7 +27,8 @@ FailureKind = Literal[
 _SHOWN_LINES = 12
 
 _ADVICE: dict[FailureKind, str] = {
-    "gpu-memory": "Lower max-tokens-per-gpu, max-response-len or rollout.gpu-memory-utilization, or use a larger GPU.",
+    "gpu-memory": "Lower max-tokens-per-gpu, max-response-len or rollout.gpu-memory-utilization, or use a larger GPU. "
+    "`submit --continue` then goes on from the last checkpoint.",
     "host-memory": "If someone killed it, `rollcall retry` resumes it. Otherwise it needs more host memory: in Slurm, "
     "set the runner's `sbatch: {mem: ...}`. `optimizer: cpu-adam` takes the most.",
     "disk": "Free space or quota in the runs folder, or move it with ROLLCALL_RUNS; then `rollcall retry`.",
@@ -43,8 +44,8 @@ _ADVICE: dict[FailureKind, str] = {
     "stall": "Look at the place named first; logs/attempts/ has each rank's stack. If the job was only slow, raise the "
     "runner's stall-minutes and `submit --rerun-failed`.",
     "gate": "Submit again once the gate's jobs are fixed or complete, or override it with `submit --skip-gate`.",
-    "user-code": "Fix the file and submit again, which starts from the first step. If the cause has passed, such as "
-    "a server that was down, `rollcall retry` goes on from the last checkpoint.",
+    "user-code": "Fix the file or the setting, and `rollcall submit --continue` goes on from the last checkpoint. If "
+    "the cause has passed, such as a server that was down, `rollcall retry` does.",
     "damaged": "Restore the file, or `rollcall retry` writes it anew from the last checkpoint. The model is kept.",
     "stopped": "`rollcall retry` resumes it.",
     "other": "",

@@ -73,7 +73,8 @@ def batches_of(store: Store, project: Path, jobs: list[Job], site: Site, gates: 
     groups: dict[tuple[Runner, int, int, int, object], list[Job]] = {}
     for job in _with_readers(store, project, jobs):
         assert job.runner, "the checks stop a job without a runner"
-        size = (job.runner, job.spec.gpus, job.spec.nodes, job.time_limit_minutes, gates.scenario_of(job))
+        place = gates.scenario_of(job), (gate := gates.awaited_by(job)) and gate.name
+        size = (job.runner, job.spec.gpus, job.spec.nodes, job.time_limit_minutes, place)
         groups.setdefault(size, []).append(job)
     data = {path for job in jobs for path in data_paths(job.spec.settings).values()}
     snapshot = Snapshot(store, project, {size[0] for size in groups}, _inputs(project, jobs), data)
@@ -135,7 +136,8 @@ def _with_readers(store: Store, project: Path, jobs: list[Job]) -> list[Job]:
         spec = job.spec
         names = (_config_of(job), *runners_files, spec.model, *_copied(job), *job.identity.files)
         of_data = map(data_readers, data_paths(spec.settings).values())
-        known = spec.provenance | {"readers": narrowest([*map(readers, names), *of_data])}
+        of_parent = spec.provenance.get("readers")
+        known = spec.provenance | {"readers": narrowest([*map(readers, names), *of_data, of_parent])}
         return dataclasses.replace(job, spec=dataclasses.replace(spec, provenance=known))
 
     return [of(job) for job in jobs]

@@ -12,7 +12,7 @@ from rollcall.cluster.state.states import JobState, job_states
 from rollcall.cluster.state.stored_specs import StoredSpecs
 from rollcall.spec.lookup import planned_steps
 from rollcall.sweep.changes import Changes, Comparer, works_of
-from rollcall.sweep.identity import WORK_PREFIX, Identity
+from rollcall.sweep.identity import PARENT, WORK_PREFIX, Identity
 from rollcall.sweep.job import Job
 
 
@@ -20,6 +20,7 @@ from rollcall.sweep.job import Job
 class Earlier:
     state: JobState
     changes: Changes
+    is_continued: bool  # across an edit, so that it is no run from the start
 
     @property
     def is_stopped(self) -> bool:
@@ -57,8 +58,10 @@ def earlier_work(
     infos = list({info.id: info for _, info, _ in pairs}.values())
     states = {state.job.id: state for state in job_states(ledger, infos)} if infos else {}
     found: dict[str, list[Earlier]] = defaultdict(list)
+    specs = StoredSpecs(ledger)
     for job_id, info, changes in pairs:
-        earlier = Earlier(states[info.id], changes)
+        spec = specs.get(info.id)
+        earlier = Earlier(states[info.id], changes, bool(spec and PARENT in Identity.of(spec).names))
         if not earlier.is_stopped or any(store.run(info.id).checkpoints.glob("step-*")):
             found[job_id].append(earlier)
     return {job_id: sorted(its, key=_rank) for job_id, its in found.items()}

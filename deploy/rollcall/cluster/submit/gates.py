@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import glob
+from collections.abc import Mapping
 
 from rollcall.cluster.state.batch import Gate
 from rollcall.config.project import Project
 from rollcall.registry.resolved import Resolved
+from rollcall.spec.lineage import parent_of
 from rollcall.sweep.job import Job, build_jobs
 from rollcall.sweep.select import Selection, select
 
@@ -16,14 +18,16 @@ class Gates:
     """Holds the gates that the selected jobs belong to or wait for. Each covers its whole scenario, selected or not."""
 
     def __init__(
-        self, project: Project, selection: Selection, resolved: Resolved, jobs: list[Job], skipped_by: str | None
+        self, project: Project, selection: Selection, resolved: Resolved, jobs: list[Job], skipped_by: str | None,
+        continued: Mapping[str, Job],
     ) -> None:
+        """`continued` has the jobs that take the place of some of `jobs`."""
         keys = {job.spec.key for job in jobs if job.gate or job.after}
         whole = jobs
         if keys and (selection.where or selection.changed):
             entries = dataclasses.replace(selection, keys=[*map(glob.escape, keys)], where=(), changed=False)
             whole = build_jobs(project, select(project, entries), resolved)
-        self.jobs = [job for job in whole if job.spec.key in keys]
+        self.jobs = [continued.get(job.id, job) for job in whole if job.spec.key in keys]
         scenarios: dict[tuple[str, str], list[Job]] = {}
         for job in self.jobs:
             scenarios.setdefault(_scenario(job), []).append(job)
@@ -34,6 +38,9 @@ class Gates:
         self.of_selected = [self._gates[place] for place in dict.fromkeys(_scenario(job) for job in jobs if job.gate)]
 
     def awaited_by(self, job: Job) -> Gate | None:
+        """A parent that has yet to end has been through the job's own gate, or waits for it too."""
+        if (link := parent_of(job.spec)) and link.job and link.step is None:
+            return Gate(link.job, None, [link.job])
         return self._gates[job.spec.key, job.after] if job.after else None
 
     def scenario_of(self, job: Job) -> tuple[str, str] | None:

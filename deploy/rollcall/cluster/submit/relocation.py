@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 from rollcall.cluster.host.records import Damaged
 from rollcall.cluster.state.batch import Batch
+from rollcall.cluster.state.inheritance import link_or_copy
 from rollcall.cluster.state.store import Store
 from rollcall.spec import JobSpec, staged
 
@@ -55,7 +55,7 @@ def _relinked(snapshot: Path, moves: Moves) -> Path:
         return copy
     try:
         with staged(copy) as partial:
-            shutil.copytree(snapshot, partial, symlinks=True, copy_function=_link_or_copy)
+            shutil.copytree(snapshot, partial, symlinks=True, copy_function=link_or_copy)
             for link in [path for path in partial.rglob("*") if path.is_symlink()]:
                 target = _moved(str(link.readlink()), moves)
                 link.unlink()
@@ -64,10 +64,3 @@ def _relinked(snapshot: Path, moves: Moves) -> Path:
         if not copy.exists():  # otherwise another shell has just made it
             raise
     return copy
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # older BeeGFS links only within a folder, and Linux not to another user's file
-        shutil.copy2(source, target)

@@ -44,6 +44,7 @@ class Job:
     label: str = ""  # its scenario's name, and the settings that tell it from the scenario's other jobs
     arm: str = ""  # as `label`, without those that only repeat an experiment, and with the key where there are several
     series: str = ""  # as `arm`, without the concurrency
+    lineage: str = ""  # the jobs that it goes on from
     run: Run | None = None  # None without a spec that can be read
     settings: dict[str, Any] | None = None  # the spec's, without secrets
     figures: dict[str, float | None] = field(default_factory=dict)
@@ -68,6 +69,7 @@ def load(jobs: Sequence[Job], project: Surroundings | None = None) -> Hider:
     for job in jobs:
         job.note = hide(job.note[: 10 * _LONGEST_NOTE])[:_LONGEST_NOTE]
         job.label, job.arm, job.series = hide([job.label, job.arm, job.series])
+        job.lineage = hide(job.run.history) if job.run else ""
         job.settings = hide(job.run.spec.settings) if job.run else None
     return hide
 
@@ -181,6 +183,8 @@ def _name(jobs: Sequence[Job]) -> None:
             job.label = job.label if job.label and are_told_apart else _words([name], own, ())
             job.arm = _words(prefix, own, REPEAT_SETTINGS) or name or kind
             job.series = _words(prefix, own, (*REPEAT_SETTINGS, "conc")) or name or kind
+            if any(link.how == "continued" for link in run.lineage):  # no mean mixes it with runs from the start
+                job.arm = f"{job.arm} (continued)"
             if run.outdated:  # so that no curve or mean mixes it with the job that replaced it
                 job.arm, job.series = f"{job.arm} (outdated)", f"{job.series} (outdated)"
 

@@ -21,7 +21,7 @@ def as_markdown(content: Content) -> str:
     blocks = [f"## Rollcall: {text(content.title)}", f"{plural(len(content.jobs), 'job')}: {text(content.tally)}"]
     for judgement in content.judgements:
         blocks += _judgement(judgement)
-    blocks += [*_learning(content), *_jobs(content), *_completions(content)]
+    blocks += [*_learning(content), *_jobs(content), *_lineage(content), *_completions(content)]
     kept, size = [], 0
     for block in blocks:
         if (size := size + len(block) + 2) > _MOST_CHARACTERS:
@@ -73,6 +73,12 @@ def _jobs(content: Content) -> Iterator[str]:
     yield _table(["job", "key", "settings", "state", *figures.values(), "note"], rows)
     if len(jobs) > _MOST_JOBS:
         yield f"And {plural(len(jobs) - _MOST_JOBS, 'more job')} in jobs.csv."
+
+
+def _lineage(content: Content) -> Iterator[str]:
+    if jobs := [job for job in content.jobs if job.lineage][:_MOST_JOBS]:
+        yield "### Lineage"
+        yield _table(["job", "settings", "history"], (map(text, [job.id, job.label, job.lineage]) for job in jobs))
 
 
 def _completions(content: Content) -> Iterator[str]:

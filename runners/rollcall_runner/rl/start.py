@@ -1,0 +1,37 @@
+"""Finds what an `rl` job starts from: its own newest checkpoint, its parent's, or none."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+
+from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall.spec.lineage import Link, lineage_of, of_own_curve
+from rollcall_runner.runtime.team import Team
+from rollcall_runner.training.checkpoint_files import Checkpoint, newest_whole
+
+log = logging.getLogger(__name__)
+
+
+def find_start(spec: JobSpec, folder: RunFolder, team: Team) -> tuple[Checkpoint | None, Link | None]:
+    """Returns the checkpoint, with the link to the parent if it is still the parent's."""
+    links = of_own_curve(lineage_of(spec))
+    needed = next((link for link in reversed(links) if link.how != "extended"), None)
+    lost = needed and (
+        f"This job {needed.text}, so it cannot train from the start. Restore its checkpoints from a backup, or submit "
+        f"it {'with --from-start' if needed.how == 'continued' else 'with another `from`'}."
+    )
+    start = newest_whole(folder.checkpoints, team, lost)
+    if lost and not start:
+        raise UserError(f"{folder.checkpoints} has no checkpoint. {lost}")
+    if not (since := [link for link in links if start and start.steps_done <= (link.step or 0)]):
+        return start, None
+    log.info("This job is %s.", links[-1].text)
+    return start, replace(links[-1], keeps_evaluations=all(link.keeps_evaluations for link in since))
+
+
+def with_start_model(spec: JobSpec, folder: RunFolder) -> JobSpec:
+    """Puts the model that `from` names in the place of the entry's."""
+    if any(link.how == "chained" for link in lineage_of(spec)):
+        return replace(spec, model=str(folder.start_model), model_revision=None)
+    return spec
