@@ -17,7 +17,9 @@ def project(tmp_path):
     project = SweepProject(tmp_path / "project", scripted=False)
     tiny_model(project.root / "model")
     for name, numbers in (("data", range(8)), ("held-out", range(20, 24))):
-        project.write(f"{name}.jsonl", "".join(json.dumps({"prompt": f"Say {n}.", "answer": n}) + "\n" for n in numbers))
+        project.write(
+            f"{name}.jsonl", "".join(json.dumps({"prompt": f"Say {n}.", "answer": n}) + "\n" for n in numbers)
+        )
     project.write("mine.py", REWARD.format(""))
     yield project
     project.clean_up()

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.distributed import checkpoint as dcp
 from tests.support.models import tiny_model
 from tests.support.samples import MOE
+from torch.distributed import checkpoint as dcp
 
 from rollcall.spec import JobResult
 

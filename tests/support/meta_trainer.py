@@ -19,8 +19,8 @@ from torch.utils._pytree import tree_leaves
 
 from rollcall.spec.settings import RlSettings
 from rollcall_runner.training import cpu_stand_ins
-from rollcall_runner.training.model import policy, weights
 from rollcall_runner.training.checkpoint_shards import in_model_space
+from rollcall_runner.training.model import policy, weights
 from rollcall_runner.training.optimizer import Optimizer
 from rollcall_runner.training.process_groups import process_groups
 

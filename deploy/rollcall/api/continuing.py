@@ -83,7 +83,8 @@ def _fit_for_gates(
         links = [every[job.id].link if job.id in every else None for job in its]
         histories = {link and (link.step, *link.changes) for link in links}
         if len(histories) > 1 and any(job.id in offers for job in its):
-            fact = f"Continued, the jobs of {' '.join(place).strip()} would differ in their history, which its gate refuses."
+            name = " ".join(place).strip()
+            fact = f"Continued, the jobs of {name} would differ in their history, which its gate refuses."
             dialogue.warn(f"{fact} Others wait for that gate, so they do not continue." if place in awaited else fact)
             if place in awaited:
                 offers = {job_id: each for job_id, each in offers.items() if job_id not in {job.id for job in its}}

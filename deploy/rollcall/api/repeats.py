@@ -107,7 +107,9 @@ class Repeats:
             self._dialogue.warn(fact)
             return True
         flag = "--rerun-outdated" if outdated else "--yes"
-        going_on = " --continue goes on from a running job's checkpoint." * any(e.state.state == "running" for e in group)
+        going_on = " --continue goes on from a running job's checkpoint." * any(
+            e.state.state == "running" for e in group
+        )
         return self._dialogue.ask(
             f"{fact}\nRun again, from the start?", f"Pass {flag} to run again, or --keep-finished.{going_on}"
         )

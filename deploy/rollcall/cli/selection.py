@@ -25,7 +25,9 @@ def selection_from(args: argparse.Namespace) -> Selection:
 
 
 def add_yes_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-y", "--yes", action="store_true", help="agree to run changed jobs from the start, and to their cost")
+    parser.add_argument(
+        "-y", "--yes", action="store_true", help="agree to run changed jobs from the start, and to their cost"
+    )
 
 
 def _assignment(text: str) -> tuple[str, str]:

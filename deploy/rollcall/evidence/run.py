@@ -66,7 +66,9 @@ class Run:
             self.lineage = lineage_of(self.spec)
             self.history = "; ".join(link.text for link in self.lineage)
             # The steps up to this one were trained with other settings or code.
-            self.foreign_steps = max((int(k.step or 0) for k in of_own_curve(self.lineage) if k.how != "extended"), default=0)
+            self.foreign_steps = max(
+                (int(k.step or 0) for k in of_own_curve(self.lineage) if k.how != "extended"), default=0
+            )
         except (TypeError, AttributeError, ValueError) as error:
             raise UserError(f"{self.folder.spec}: its settings cannot be read ({error}). {FIX_DAMAGE}") from error
         self.outdated = ""  # why its results are no longer current, which `mark_outdated` fills in

@@ -67,14 +67,22 @@ def link_to(how: How, old: JobSpec, step: int | None, new: JobSpec, changes: Cha
     words = [f"{name} {_shown(then.get(name))} → {_shown(now.get(name))}" for name in names if name != "from"]
     words += [f"{name} changed" for name in (*changes.inputs, *changes.code)]
     words += [f"{fault} (since corrected)" for fault in changes.faults]
-    keeps = not changes.faults and all({name, name.partition(".")[0]} & _OF_TRAINING_ALONE for name in names) and _held_out(old) == _held_out(new)
+    keeps = (
+        not changes.faults
+        and all({name, name.partition(".")[0]} & _OF_TRAINING_ALONE for name in names)
+        and _held_out(old) == _held_out(new)
+    )
     return Link(how, old.id, step, words, names, keeps)
 
 
 def _held_out(spec: JobSpec) -> object:
     inputs = Identity.of(spec).inputs.items()
     weights = None if spec.rl.eval.reward else spec.settings.get("rewards")
-    return spec.provenance.get("eval_reward"), weights, {k: v for k, v in inputs if k.startswith(("eval", "chat-template"))}
+    return (
+        spec.provenance.get("eval_reward"),
+        weights,
+        {k: v for k, v in inputs if k.startswith(("eval", "chat-template"))},
+    )
 
 
 def _shown(value: object) -> str:

@@ -17,10 +17,13 @@ def find_start(spec: JobSpec, folder: RunFolder, team: Team) -> tuple[Checkpoint
     """Returns the checkpoint, with the link to the parent if it is still the parent's."""
     links = of_own_curve(lineage_of(spec))
     needed = next((link for link in reversed(links) if link.how != "extended"), None)
-    lost = needed and (
-        f"This job {needed.text}, so it cannot train from the start. Restore its checkpoints from a backup, or submit "
-        f"it {'with --from-start' if needed.how == 'continued' else 'with another `from`'}."
-    )
+    lost = None
+    if needed:
+        way = "with --from-start" if needed.how == "continued" else "with another `from`"
+        lost = (
+            f"This job {needed.text}, so it cannot train from the start. Restore its checkpoints from a backup, or "
+            f"submit it {way}."
+        )
     start = newest_whole(folder.checkpoints, team, lost)
     if lost and not start:
         raise UserError(f"{folder.checkpoints} has no checkpoint. {lost}")

@@ -116,9 +116,9 @@ class Ancestors:
     def _taken(self, job: Job, relatives: list[_Relative]) -> Ancestor | None:
         for old, names in relatives:
             is_newer = old.order > self._order.get(job.id, -1)
-            if not names and is_newer and PARENT in old.identity.names and (link := parent_of(old.spec)):
-                if job.going_on(link, is_own_work=True).id == old.spec.id and self._is_same(job, old):
-                    return Ancestor(link, old.spec)
+            link = parent_of(old.spec) if not names and is_newer and PARENT in old.identity.names else None
+            if link and job.going_on(link, is_own_work=True).id == old.spec.id and self._is_same(job, old):
+                return Ancestor(link, old.spec)
         return None
 
     def _is_done(self, job: Job, relatives: list[_Relative]) -> bool:
@@ -135,7 +135,9 @@ class Ancestors:
             if not (names and compared.isdisjoint(names) and edits.cannot_matter(old.spec, job.spec, names)):
                 continue
             steps = [step for step in self._steps(old.spec.id) if edits.has_room_for(old.spec, job.spec, step)]
-            is_awaited = old.state.active and self._can_wait_for(old.spec, job) and bool(edits.LENGTHS.intersection(names))
+            is_awaited = (
+                old.state.active and self._can_wait_for(old.spec, job) and bool(edits.LENGTHS.intersection(names))
+            )
             if (steps or is_awaited) and self._is_same(job, old):
                 link = edits.link_to("extended", old.spec, None if is_awaited else max(steps), job.spec, Changes())
                 yield Ancestor(link, old.spec)
@@ -176,4 +178,3 @@ def _relatives(job: Job, olds: list[_Old], current: Collection[str]) -> Iterator
 def _compared_settings(job: Job) -> set[str]:
     arms = arm_settings(GateSettings(job.gate), job.spec.scenario) if job.gate else []
     return job.siblings.varying.union(*arms)
-

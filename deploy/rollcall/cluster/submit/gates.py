@@ -18,7 +18,12 @@ class Gates:
     """Holds the gates that the selected jobs belong to or wait for. Each covers its whole scenario, selected or not."""
 
     def __init__(
-        self, project: Project, selection: Selection, resolved: Resolved, jobs: list[Job], skipped_by: str | None,
+        self,
+        project: Project,
+        selection: Selection,
+        resolved: Resolved,
+        jobs: list[Job],
+        skipped_by: str | None,
         continued: Mapping[str, Job],
     ) -> None:
         """`continued` has the jobs that take the place of some of `jobs`."""

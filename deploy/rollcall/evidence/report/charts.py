@@ -122,7 +122,13 @@ def _curves(axes: Axes, arms: Arms, name: str, is_time: bool = False) -> Legend:
         if np.isfinite(values := table(jobs)).any():
             axes.plot(steps, np.nanmean(values, 0), color=colour, linewidth=1.5, marker="." if points < 40 else "")
             for step in {job.run.foreign_steps for job in jobs if job.run} - {0}:
-                axes.plot([steps[0] - (width - 1) / 2 + step - 0.5] * 2, [0, 1], ":", color=colour, transform=axes.get_xaxis_transform())
+                axes.plot(
+                    [steps[0] - (width - 1) / 2 + step - 0.5] * 2,
+                    [0, 1],
+                    ":",
+                    color=colour,
+                    transform=axes.get_xaxis_transform(),
+                )
             if len(jobs) > 1:
                 axes.fill_between(steps, np.nanmin(values, 0), np.nanmax(values, 0), color=colour, alpha=0.15, lw=0)
             legend.append((colour, arm + (f" (mean and range of {len(jobs)})" if len(jobs) > 1 else "")))

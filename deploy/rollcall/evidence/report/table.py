@@ -73,7 +73,11 @@ def cell(job: Job, figure: str) -> str:
 def row(job: Job) -> dict[str, Any]:
     scenario = (job.run.spec.name or job.run.spec.scenario) if job.run else ""
     named = {"id": job.id, "key": job.key, "scenario": scenario, "label": job.label, "state": job.state}
-    return named | {name: job.figures.get(name) for name in (*HEADINGS, *_own_figures(job))} | {"note": job.note, "lineage": job.lineage}
+    return (
+        named
+        | {name: job.figures.get(name) for name in (*HEADINGS, *_own_figures(job))}
+        | {"note": job.note, "lineage": job.lineage}
+    )
 
 
 def as_csv(jobs: Sequence[Job]) -> str:
