@@ -1,90 +1,147 @@
-"""Compares the fit estimate with the trainer's peaks in each phase, on one GPU and its host.
+"""Compares the fit estimate with a whole job's peaks in each phase, on one GPU that nothing else uses, and its host.
 
     python -m benchmarks.training.phases [MODEL]
 
-It has the pre-gate's settings, and no engine. The host's figures are the growth of the process's resident memory.
+The job has the pre-gate's settings and a real vLLM. It makes two steps and saves; then a new process resumes it.
 """
 
 import argparse
-import collections
 import json
+import multiprocessing
+import shutil
+import subprocess
+import sys
 import tempfile
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
-import torch
-from benchmarks.training import workload
 
 from rollcall.fit.disk import Disk
 from rollcall.fit.memory import GIB, Memory
 from rollcall.fit.model_shape import ModelShape
-from rollcall_runner.kernel_check.path_trial import PathTrial
-from rollcall_runner.training.checkpoints import Checkpoints
-from rollcall_runner.training.export import export_model
-from rollcall_runner.training.trainer import Trainer
+from rollcall.spec import JobSpec, RunFolder
 
-TOKENS = 4096
-PREGATE = {"gpus": 1, "recompute": True, "grad-dtype": "bf16", "optimizer": "cpu-adam", "fixed-samples": True}
-
-
-def peaks_of(action: Callable[[], object]) -> tuple[int, int]:
-    """Returns the most that PyTorch held on the GPU, and that the process held on the host, during an action."""
-    process, done, resident = psutil.Process(), threading.Event(), []
-
-    def watch() -> None:
-        while not done.wait(0.01):
-            resident.append(process.memory_info().rss)
-
-    torch.cuda.reset_peak_memory_stats()
-    (watcher := threading.Thread(target=watch, daemon=True)).start()
-    action()
-    done.set()
-    watcher.join()
-    return torch.cuda.max_memory_allocated(), max(resident, default=process.memory_info().rss)
+PREGATE = {
+    "data": {"path": "prompts.jsonl"},
+    "reward": "untied:reward",
+    "gpus": 1,
+    "prompts-per-step": 2,
+    "samples-per-prompt": 2,
+    "global-batch-size": 4,
+    "max-tokens-per-gpu": 4096,
+    "max-response-len": 1024,
+    "recompute": True,
+    "grad-dtype": "bf16",
+    "optimizer": "cpu-adam",
+    "fixed-samples": True,
+    "rollout": {"gpu-memory-utilization": 0.5, "enforce-eager": True, "offload": "always"},
+}
+REWARD = "import zlib\ndef reward(completion, answer):\n    return zlib.crc32(completion.encode()) / 2**32\n"
+Reading = dict[str, float]
 
 
-def measure(name: str, scratch: Path) -> None:
-    batch, model, team = workload.mixed_lengths(TOKENS), workload.checkpoint(name), workload.team()
-    settings = workload.settings_for(batch, PREGATE | {"steps": 1, "rollout": {"offload": "always"}})
-    shape = ModelShape.of(workload.config_of(name))
-    memory = Memory(shape, settings, "bf16", torch.cuda.mem_get_info()[1])
-    checkpoints, built = Checkpoints(scratch / "checkpoints", 1, "bf16"), []
+@contextmanager
+def watching() -> Iterator[list[Reading]]:
+    """Reads what the whole GPU holds, and what this process's descendants hold on the host, 20 times a second."""
+    readings: list[Reading] = []
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used,memory.total", "--format=csv,noheader,nounits"]
+    smi = subprocess.Popen([*query, "--loop-ms=50"], stdout=subprocess.PIPE, text=True)
 
-    def offload() -> None:
-        built[0].offload_all_but_weights()
-        collections.deque(built[0].weights(), maxlen=0)
-        built[0].offload_weights()
-        built[0].reload()
+    def read_the_gpu() -> None:
+        for line in smi.stdout or ():
+            used, total = (int(each) * 2**20 for each in line.split(","))
+            readings.append({"at": time.time(), "gpu": used, "gpu_total": total})
 
-    actions: dict[str, Callable[[], object]] = {
-        "start-up": lambda: built.append(Trainer(team, model, torch.bfloat16, settings)),
-        "fixed samples": lambda: PathTrial(built[0]).run(lambda share: workload.mixed_lengths(int(share * TOKENS))),
-        "training": lambda: [built[0].update(batch) for _ in range(2)],
-        "sync": offload,
-        "save": lambda: checkpoints.save(built[0], 1),
-        "resume": lambda: checkpoints.restore(built[0]),
-        "export": lambda: export_model(team, built[0].weights(), model, scratch / "checkpoints/hf"),
-    }
-    workload.release_memory()
-    before, host = psutil.Process().memory_info().rss, memory.host(1)
-    for phase, action in actions.items():
-        terms = memory.phases().get(phase, memory.trainer())
-        on_gpu, on_host = peaks_of(action)
-        sizes = {
-            "gpu_estimate": sum(size for term, size in terms.items() if term not in ("bucket", "vLLM", "overhead")),
-            "gpu": on_gpu,
-            "host_estimate": sum(host.values()) - host["processes"],
-            "host": on_host - before,
-        }
-        print(json.dumps({"phase": phase} | {f"{key}_gib": round(size / GIB, 2) for key, size in sizes.items()}))
-    written = sum(path.stat().st_size for path in scratch.rglob("*"))
+    def read_the_host() -> None:
+        while smi.poll() is None:
+            resident = sum(map(_resident, psutil.Process().children(recursive=True)))
+            readings.append({"at": time.time(), "host": resident})
+            time.sleep(0.05)
+
+    for reader in (read_the_gpu, read_the_host):
+        threading.Thread(target=reader, daemon=True).start()
+    try:
+        yield readings
+    finally:
+        smi.terminate()
+
+
+def _resident(process: psutil.Process) -> int:
+    try:
+        return int(process.memory_info().rss)
+    except psutil.NoSuchProcess:
+        return 0
+
+
+def _save_model(name: str, folder: Path) -> None:
+    from benchmarks.whole_step.random_model import save_random_model
+
+    save_random_model(name, folder)
+
+
+def _run(folder: RunFolder, model: Path, changes: dict[str, Any]) -> JobSpec:
+    place = {"gpus": 1, "nodes": 1, "project_dir": str(folder.root.parent), "settings": PREGATE | changes}
+    spec = JobSpec(
+        id="phases", key="phases", scenario="rl", model=str(model), precision="bf16", framework="vllm", **place
+    )
+    spec.write(folder.spec)
+    command = [sys.executable, "-m", "benchmarks.training.marked_phases", str(folder.root)]
+    if subprocess.call(command, stdout=sys.stderr):
+        print("The job failed: see above. These are the phases that it reached.", file=sys.stderr)
+    return spec
+
+
+def measure(name: str, project: Path) -> None:
+    model, folder = project / "model", RunFolder(project / "run")
+    folder.root.mkdir()
+    (project / "prompts.jsonl").write_text("".join(f'{{"prompt": "Say {n}.", "answer": "{n}"}}\n' for n in range(8)))
+    (project / "untied.py").write_text(REWARD)
+    (saver := multiprocessing.Process(target=_save_model, args=(name, model))).start()  # its CUDA context ends with it
+    saver.join()
+    shape = ModelShape.of(json.loads((model / "config.json").read_bytes()))
+
+    with watching() as readings:
+        settings = _run(folder, model, {"steps": 2, "save-interval": 2}).rl
+    memory = Memory(shape, settings, "bf16", max(each.get("gpu_total", 0) for each in readings))
+    _compare("fresh", memory, folder, readings)
+    written = sum(path.stat().st_size for path in folder.checkpoints.rglob("*"))
     print(json.dumps({"disk_estimate_gib": Disk.of(shape, settings, "bf16").kept / GIB, "disk_gib": written / GIB}))
+
+    folder.result.unlink()
+    shutil.rmtree(folder.export)
+    with watching() as readings:
+        _run(folder, model, {"steps": 3, "save-interval": 0})
+    _compare("resumed", memory, folder, readings)
+
+
+def _compare(job: str, memory: Memory, folder: RunFolder, readings: list[Reading]) -> None:
+    """Prints a line for each phase: the trainer's tensors, the whole GPU and the host, as estimated and at most."""
+    marks = folder.root / "phases.jsonl"
+    spans = [json.loads(line) for line in marks.read_text().splitlines()]
+    marks.unlink()
+    for phase in dict.fromkeys(span["phase"] for span in spans):
+        its = [span for span in spans if span["phase"] == phase]
+        during = [each for each in readings if any(span["from"] <= each["at"] <= span["to"] for span in its)]
+        sizes = {
+            "tensors_estimate": sum(memory.trainer_phases()[phase].values()),
+            "tensors": max(span["tensors"] for span in its),
+            "cached": max(span["cached"] for span in its),
+            "gpu_estimate": sum(memory.phases()[phase].values()),
+            "gpu": max((each.get("gpu", 0) for each in during), default=0),
+            "host_estimate": sum(memory.host_phases(1)[phase].values()),
+            "host": max((each.get("host", 0) for each in during), default=0),
+        }
+        row = {"job": job, "phase": phase, "s": round(sum(span["to"] - span["from"] for span in its), 1)}
+        print(json.dumps(row | {key: round(size / GIB, 2) for key, size in sizes.items()}), flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", nargs="?", choices=workload.MODELS, default="30B-A3B-2-layers")
-    with tempfile.TemporaryDirectory() as folder:
-        measure(parser.parse_args().model, Path(folder))
+    parser.add_argument("model", nargs="?", default="30B-A3B-4-layers", help="one of workload.MODELS")
+    with tempfile.TemporaryDirectory() as scratch:
+        measure(parser.parse_args().model, Path(scratch))

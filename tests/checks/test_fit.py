@@ -99,7 +99,8 @@ def test_a_model_that_never_fits_is_told_so(project):
 def test_plan_shows_each_phase_and_slurm_is_asked_for_the_hosts_memory(project):
     with_row(project, FRUGAL, host=1000)
     (planned,) = project.plan()
-    assert list(planned["memory"]["gpu_gib"]) == ["training", "weight sync", "generation"]
+    phases = {"start-up", "training", "weight sync", "generation", "save", "resume", "export"}
+    assert set(planned["memory"]["gpu_gib"]) == phases
     assert planned["memory"]["fits"]
     assert f"{max(planned['memory']['gpu_gib'].values())} " in project.run("plan").out
     (job,) = project.submission(offline=True).jobs

@@ -25,7 +25,7 @@ def test_the_reference_workloads_hold_their_weights_and_adam_once(tmp_path):
         memory = Memory(ModelShape.of(QWEN3_30B), settings, "bf16", 79 * GIB)
         state = memory.trainer()["weights"] + memory.trainer()["gradients"]
         adam = memory.host(settings.gpus)["Adam"] / settings.gpus
-        extra = {"start-up": 0, "resume": 0, "sync": memory.trainer_moments()["gathered weights"]}
+        extra = {"start-up": 0, "resume": 0, "sync": memory.trainer_phases()["export"]["gathered weights"]}
         for phase, peak in phases.items():
             assert state * 0.99 < peak["gpu"] < state * 1.01 + extra[phase], (phase, peak["gpu"] / GIB)
             assert adam * 0.98 < peak["host"] <= adam, (phase, peak["host"] / GIB)

@@ -37,6 +37,10 @@ def _largest(terms: Terms) -> Terms:
     return dict([max(terms.items(), key=lambda term: term[1])])
 
 
+def _fullest(phases: dict[str, Terms]) -> Terms:
+    return max(phases.values(), key=lambda terms: sum(terms.values()))
+
+
 @dataclass(frozen=True)
 class Memory:
     model: ModelShape
@@ -50,18 +54,21 @@ class Memory:
 
     def trainer(self) -> Terms:
         """Estimates the trainer's peak, as `perf/peak_vram_bytes` counts it."""
-        return self._trainer_state() | _largest(self.trainer_moments()) | {"bucket": self._bucket}
+        return _fullest(self._always_run())
 
-    def trainer_moments(self) -> Terms:
-        """Says what the trainer holds for a moment, on top of its state. A start or a save adds less than an update."""
-        model = self.model
-        gate_and_up = 0 if model.experts else model.layers / self.settings.pp * 2 * model.hidden * model.inner
-        return {
-            "activations": self._backward_peak(),
-            "update": self._update_peak(),
-            "gathered weights": self._gathered,  # for a sync or the export
-            "resume": gate_and_up / self.settings.tp * self._width * self._saves,  # Megatron joins them in a copy
-        }
+    def trainer_phases(self) -> dict[str, Terms]:
+        """Estimates the trainer's tensors in each phase."""
+        phases = self._always_run()
+        if self.settings.fixed_samples:
+            phases["fixed samples"] = phases["start-up"] | {"activations": self._fixed_samples(phases["start-up"])}
+        if self.takes_turns:
+            sync = phases["weight sync"]
+            # The gradients are still there when the phase begins, but are gone before vLLM's weights come back.
+            phases["weight sync"] = {
+                term: sync[term] for term in ("weights", "gathered weights", "bucket") if term in sync
+            }
+            phases["generation"] = {"bucket": self._bucket}
+        return phases
 
     def engine_minimum(self) -> Terms:
         """vLLM refuses to start unless its share of the GPU holds this."""
@@ -84,34 +91,64 @@ class Memory:
         return sum(self._with_others(self.trainer(), self.engine_share).values()) > 0.9 * self.gpu_bytes
 
     def phases(self) -> dict[str, Terms]:
-        overhead, bucket = self._process_overhead, self._bucket
-        generation = {"vLLM": self.engine_share + _ENGINE_CONTEXT, "bucket": bucket, "overhead": overhead}
-        if not self._is_colocated:
-            generation["bucket"] *= 2  # one to receive in, and one that vLLM reads
-            engines = {"generation": generation} if self.settings.rollout.engine == "vllm" else {}
-            return self._trainers_phases(0) | engines
-        if not self.takes_turns:
-            return self._trainers_phases(self.engine_share + _ENGINE_CONTEXT)
-        sync = {"weights": self._parameters * self._width, "vLLM": self._engine_weights + _SLEEPING_ENGINE}
-        sync |= {"bucket": bucket + self._gathered, "overhead": overhead}
-        return self._trainers_phases(_SLEEPING_ENGINE) | {"weight sync": sync, "generation": generation}
+        """Estimates all that the fullest GPU holds in each phase."""
+        phases = {name: self._with_others(terms, self._idle_engine) for name, terms in self.trainer_phases().items()}
+        awake = self.engine_share + _ENGINE_CONTEXT
+        if self.takes_turns:
+            sync = phases["weight sync"] | {"vLLM": self._engine_weights + _SLEEPING_ENGINE}
+            phases["weight sync"] = _fullest({"as it begins": phases["start-up"], "later": sync})
+            phases["generation"]["vLLM"] = awake
+        elif self.settings.rollout.engine == "vllm" and not self._is_colocated:
+            buckets = 2 * self._bucket  # one to receive in, and one that vLLM reads
+            phases["generation"] = {"vLLM": awake, "bucket": buckets, "overhead": self._process_overhead}
+        return phases
 
     def host(self, gpus_on_node: int) -> Terms:
+        return _fullest(self.host_phases(gpus_on_node))
+
+    def host_phases(self, gpus_on_node: int) -> dict[str, Terms]:
         state, trainers = self._trainer_state(), min(gpus_on_node, self._trainers)
-        terms: Terms = {"processes": _HOST_PER_PROCESS * (1 + 2 * gpus_on_node)}
+        first: Terms = {"processes": _HOST_PER_PROCESS * (1 + 2 * gpus_on_node)}
         if self.settings.optimizer == "cpu-adam":
-            terms["Adam"] = trainers * (12 * self._adam_parameters + 4 * HOST_ADAM_CHUNK)
+            first["Adam"] = trainers * (12 * self._adam_parameters + 4 * HOST_ADAM_CHUNK)
+        later = dict(first)
         if self.takes_turns:  # PyTorch rounds each pinned buffer up to a power of two
             buffers = [count * self._width for count in self._dense_and_experts if count]
-            terms["weights"] = trainers * sum(2 ** math.ceil(math.log2(size)) for size in buffers)
+            later["weights"] = trainers * sum(2 ** math.ceil(math.log2(size)) for size in buffers)
         # One replica's weights are copied for a checkpoint, with a tensor of each of Adam's three kinds.
         copied = min(trainers * state["weights"], self.model.parameters * self._width)
-        moments = {
-            "checkpoint": (copied + trainers * 12 * self._largest_parameter * ("Adam" in state)) * self._saves,
-            "export": 2 * min(EXPORT_SHARD_BYTES, self.model.parameters * self._width),
-            "offloaded": trainers * (state.get("Adam", 0) + state.get("reference", 0)) * self.takes_turns,
+        copied += trainers * 12 * self._largest_parameter * ("Adam" in state)
+        offloaded = trainers * (state.get("Adam", 0) + state.get("reference", 0)) * self.takes_turns
+        idle = later | ({"offloaded": offloaded} if offloaded else {})
+        shards = 2 * min(EXPORT_SHARD_BYTES, self.model.parameters * self._width)
+        phases = {"start-up": first, "fixed samples": first, "training": later, "weight sync": idle, "generation": idle}
+        if self._saves:
+            phases |= {"save": later | {"checkpoint": copied}, "resume": first | {"checkpoint": copied}}
+        return phases | {"export": later | {"export": shards}}
+
+    def _always_run(self) -> dict[str, Terms]:
+        """Gives the trainer's tensors in the phases of every job, if it keeps its state on the GPU."""
+        model, state, bucket = self.model, self._trainer_state(), {"bucket": self._bucket}
+        gathered = {"gathered weights": self._gathered} if self._gathered else {}
+        added = {
+            "start-up": {},
+            "training": _largest({"activations": self._backward_peak(), "update": self._update_peak()}),
         }
-        return terms | _largest(moments)
+        added |= {"weight sync": gathered, "export": gathered}
+        if self._saves:  # at a resume, Megatron joins the gate's and the up projection's weights in a copy
+            gate_and_up = 0 if model.experts else model.layers / self.settings.pp * 2 * model.hidden * model.inner
+            added |= {
+                "save": {},
+                "resume": {"copies": gate_and_up / self.settings.tp * self._width} if gate_and_up else {},
+            }
+        return {name: state | terms | bucket for name, terms in added.items()}
+
+    @property
+    def _idle_engine(self) -> float:
+        """Gives what vLLM holds on a trainer's GPU while the trainer works."""
+        if self.takes_turns:
+            return _SLEEPING_ENGINE
+        return self.engine_share + _ENGINE_CONTEXT if self._is_colocated else 0
 
     @property
     def _saves(self) -> bool:
@@ -167,17 +204,14 @@ class Memory:
     def _largest_parameter(self) -> float:
         return float(max(self.model.embedding / self.settings.tp, self.model.block_experts * 2 / 3 / self.settings.ep))
 
-    def _trainers_phases(self, engine: float) -> dict[str, Terms]:
-        training = {"training": self._with_others(self.trainer(), engine)}
-        if not self.settings.fixed_samples:
-            return training
+    def _fixed_samples(self, resident: Terms) -> float:
+        """Gives the `native` path's activations, for the largest share of a micro-batch that the gate would take."""
         native = replace(self, settings=RlSettings({**self.settings.mapping, "logp": "native"}))
-        resident = self._trainer_state() | {"bucket": self._bucket}
-        room = self.gpu_bytes - sum(resident.values()) - engine - self._process_overhead
+        room = self.gpu_bytes - sum(resident.values()) - self._idle_engine - self._process_overhead
         for share in FIXED_SAMPLE_SHARES:
             if not may_double(activations := native._backward_peak(share), room):
                 break
-        return training | {"fixed samples": self._with_others(resident | {"activations": activations}, engine)}
+        return activations
 
     def _with_others(self, trainer: Terms, engine: float) -> Terms:
         overhead = self._process_overhead + _FRAGMENTATION * sum(trainer.values())
