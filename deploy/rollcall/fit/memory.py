@@ -92,15 +92,20 @@ class Memory:
 
     def phases(self) -> dict[str, Terms]:
         """Estimates all that the fullest GPU holds in each phase."""
-        phases = {name: self._with_others(terms, self._idle_engine) for name, terms in self.trainer_phases().items()}
         awake = self.engine_share + _ENGINE_CONTEXT
+        alone = {"vLLM": awake, "bucket": 2 * self._bucket}  # one bucket to receive in, and one that vLLM reads
+        if not self.settings.steps:  # there is no trainer
+            engine = (
+                alone if self.settings.rollout.engine == "vllm" else {"weights": self.model.parameters * self._width}
+            )
+            return {"generation": engine | {"overhead": self._process_overhead}}
+        phases = {name: self._with_others(terms, self._idle_engine) for name, terms in self.trainer_phases().items()}
         if self.takes_turns:
             sync = phases["weight sync"] | {"vLLM": self._engine_weights + _SLEEPING_ENGINE}
             phases["weight sync"] = _fullest({"as it begins": phases["start-up"], "later": sync})
             phases["generation"]["vLLM"] = awake
         elif self.settings.rollout.engine == "vllm" and not self._is_colocated:
-            buckets = 2 * self._bucket  # one to receive in, and one that vLLM reads
-            phases["generation"] = {"vLLM": awake, "bucket": buckets, "overhead": self._process_overhead}
+            phases["generation"] = alone | {"overhead": self._process_overhead}
         return phases
 
     def host(self, gpus_on_node: int) -> Terms:
@@ -109,6 +114,8 @@ class Memory:
     def host_phases(self, gpus_on_node: int) -> dict[str, Terms]:
         state, trainers = self._trainer_state(), min(gpus_on_node, self._trainers)
         first: Terms = {"processes": _HOST_PER_PROCESS * (1 + 2 * gpus_on_node)}
+        if not self.settings.steps:
+            return {"generation": first}
         if self.settings.optimizer == "cpu-adam":
             first["Adam"] = trainers * (12 * self._adam_parameters + 4 * HOST_ADAM_CHUNK)
         later = dict(first)
