@@ -65,7 +65,8 @@ class Attempt:
         try:
             if self._batch.after and not self._batch_folder.may_start():
                 sys.exit(f"The gate of {self._batch.after.name} has not passed, though Slurm has started this job.")
-            if lease := Lease.take(self._folder, lambda: is_entitled(self._batch_folder, self._spec.id)):
+            on_slurm = bool(self._slurm_id)
+            if lease := Lease.take(self._folder, lambda: is_entitled(self._batch_folder, self._spec.id), on_slurm):
                 lease.keep_alive()
                 os.environ[CLAIM_VARIABLE] = lease.name
                 if self._take_over(lease):
