@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from rollcall.cli.main import COMMANDS, main
+from rollcall.cli.main import main
+from rollcall.cli.parser import COMMANDS
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -39,3 +40,19 @@ def test_commands_import_only_what_they_need(project, arguments, unwanted):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "argparse" in imported
     assert not imported & (unwanted | {"httpx", "torch", "submitit", "rich"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["signal", "argparse", "rollcall.api.following", "exit"])
+def test_ctrl_c_while_the_command_starts_or_ends_exits_130_quietly(project, moment):
+    code = f"""if True:
+        import _signal, atexit, os, sys
+        _signal.signal(2, _signal.default_int_handler)
+        press = lambda: os.kill(os.getpid(), 2)
+        sys.addaudithook(lambda event, its: event == "import" and its[0] == {moment!r} and press())
+        atexit.register(press if {moment!r} == "exit" else int)
+        from rollcall.cli.main import main
+        sys.exit(main())"""
+    command = [sys.executable, "-c", code, "status", "--help"]
+    done = subprocess.run(command, cwd=project.root, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "")

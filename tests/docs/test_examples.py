@@ -12,7 +12,7 @@ from tests.support.manual import PAGES, REPO, blocks, prose
 from tests.support.project import ENTRY, KEY, MASTER
 from tests.support.rewards import outcomes, scorer_for
 
-from rollcall.cli.main import COMMANDS
+from rollcall.cli.parser import COMMANDS
 from rollcall.config.other_names import our_name
 from rollcall.config.schema import settings_group
 from rollcall_runner.tasks.chat.tool_schemas import schema_of

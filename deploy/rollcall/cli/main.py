@@ -1,56 +1,50 @@
-"""The `rollcall` command: finds the subcommand, and turns exceptions into messages and exit codes.
+"""The `rollcall` command: runs the subcommand, and turns exceptions into messages and exit codes.
 
-A subcommand is a module of this package with `configure(parser)` and `run(args) -> int`. Only the one that was asked
-for is imported.
+It imports little before `main` runs, since until then Ctrl-C prints a traceback.
 """
 
 from __future__ import annotations
 
-import argparse
 import atexit
 import gc
-import importlib
 import os
 import sys
-from collections.abc import Sequence
-from pathlib import Path
 
-from rollcall.config.paths import find_root
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
 
-COMMANDS = {
-    "init": "write a working project",
-    "check": "run the rules on the configs and scripts",
-    "plan": "list the jobs, their GPUs and GPU-hours",
-    "try": "show a task's prompts and its rewards' verdicts, without a model",
-    "submit": "check, then queue jobs",
-    "run": "submit, with live progress and a closing summary",
-    "status": "show the state of a sweep or job",
-    "logs": "print a job's log",
-    "cancel": "stop a sweep or job",
-    "retry": "resume failed, lost and cancelled jobs",
-    "compare": "judge candidate runs against a baseline",
-    "report": "draw a sweep as HTML, Markdown, CSV and JSON",
-    "verify": "check a run or report against its SHA-256 inventory",
-    "images": "lock, import, list or prune container images",
-    "changelog": "add or restore entries of perf-changelog.yaml",
-    "gym": "write a task of reasoning-gym as data",
-    "doctor": "check this site's Slurm, enroot and filesystems",
-    "schema": "print the JSON Schemas, or write them for editors",
-    "completion": "print the shell's completion script",
-}
+_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command. Without `argv` it is the whole program, and handles the process's Ctrl-C."""
+    try:
+        return _run(argv)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    import signal
+
     gc.set_threshold(1_000_000)  # configs make many objects and no garbage, which the collector would keep walking
     atexit.register(gc.freeze)  # The collector need not walk them as the interpreter ends, either.
-    if "_ARGCOMPLETE" in os.environ:  # the shell is asking
-        from rollcall.cli import completion
+    handles_ctrl_c = argv is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
-        completion.answer(_parser([word for word in completion.typed_words() if word in COMMANDS]))
-    args = _parse(sys.argv[1:] if argv is None else argv)
+    def on_ctrl_c(exit_at_once: bool) -> None:
+        """Imports and the interpreter's end have nothing to undo, and would print or swallow the exception."""
+        if handles_ctrl_c:
+            handler = (lambda *_: os._exit(_INTERRUPTED)) if exit_at_once else signal.default_int_handler
+            signal.signal(signal.SIGINT, handler)
+
+    on_ctrl_c(exit_at_once=True)
+    from rollcall.cli.parser import parse
     from rollcall.spec import UserError
 
+    args = parse(sys.argv[1:] if argv is None else argv)
     try:
+        on_ctrl_c(exit_at_once=False)
         status = int(args.run_command(args))
         sys.stdout.flush()
         return status
@@ -63,47 +57,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.environ.get("ROLLCALL_DEBUG"):
             raise
         print(f"rollcall: {error}", file=sys.stderr)
-    except KeyboardInterrupt:
-        return 130
+    except (ImportError, RuntimeError) as error:  # what a late import makes of Ctrl-C
+        if not isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):
+            raise
+        return _INTERRUPTED
+    finally:
+        on_ctrl_c(exit_at_once=True)
     return 1
-
-
-def _common_options() -> argparse.ArgumentParser:
-    common = argparse.ArgumentParser(prog="rollcall", add_help=False, allow_abbrev=False)
-    common.add_argument("-C", dest="project", metavar="DIR", help="the project root (default: here, or above)")
-    return common
-
-
-def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
-    """Builds the parser, with the options of only the command that `words` begin with."""
-    description = "Check, plan and run RL post-training sweeps on Slurm or on this machine."
-    parser = argparse.ArgumentParser(prog="rollcall", description=description, parents=[_common_options()])
-    parser.add_argument("--version", action="version", version=_version() if "--version" in words else "")
-    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
-        if name not in words[:1]:
-            commands.add_parser(name, help=summary)
-            continue
-        module = importlib.import_module(f"rollcall.cli.{name}")
-        command = commands.add_parser(name, help=summary, description=module.__doc__, parents=[_common_options()])
-        module.configure(command)
-        command.set_defaults(run_command=module.run)
-    return parser
-
-
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    options, rest = _common_options().parse_known_args(argv)  # first, so that -C may stand anywhere
-    parser = _parser(rest)
-    args = parser.parse_args(rest or ["--help"])
-
-    args.project = options.project
-    args.root = Path(options.project).expanduser().resolve() if options.project else find_root(Path.cwd())
-    if not args.root.is_dir() and args.command != "init":
-        parser.error(f"-C {options.project}: there is no such folder")
-    return args
-
-
-def _version() -> str:
-    from importlib.metadata import version
-
-    return f"rollcall {version('rollcall')}"
