@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rollcall_runner.training.batches import MicroBatch
 from rollcall_runner.training.model.policy import Policy
-from rollcall_runner.training.process_groups import Layout, process_groups
+from rollcall_runner.training.process_groups import process_groups
 
 
 def local_layers(ours: Any) -> Any:
@@ -30,7 +30,7 @@ def local_layers(ours: Any) -> Any:
 
 def compare(name: str, tokens: int, rounds: int) -> dict[str, dict[str, float]]:
     team, batch = workload.team(), workload.mixed_lengths(tokens)
-    groups = process_groups(team, Layout(tp=1, pp=1, ep=1))
+    groups = process_groups(team, tp=1, pp=1, ep=1)
     policy = Policy(workload.checkpoint(name), team.device, torch.bfloat16, groups, recompute=False)
     policy.load()
     local, packed = local_layers(policy.module), MicroBatch.of(batch, team.device)

@@ -6,7 +6,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tests.support.models import tiny_model
-from tests.support.samples import MOE, copied, made_up_samples, reference_logprobs, reference_model, reference_pass
+from tests.support.samples import (
+    MOE,
+    copied,
+    made_up_samples,
+    reference_logprobs,
+    reference_model,
+    reference_pass,
+    siblings,
+)
 from tests.support.trainers import trainer_for
 from transformers import AutoTokenizer
 
@@ -42,7 +50,8 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logprobs_and_gradients_match_transformers(tmp_path, family, logp):
     model_type, changes = FAMILIES[family]
-    folder, batch = tiny_model(tmp_path, model_type, **changes), made_up_samples(advantages=(1.0, 0.0, 0.7, -1.2))
+    folder = tiny_model(tmp_path, model_type, **changes)
+    batch = made_up_samples(advantages=(1.0, 0.0, 0.7, -1.2)) + siblings()
     logprobs, gradients = reference_pass(reference_model(folder), batch, temperature=0.6)
     trainer = trainer_for(folder, logp=logp, temperature=0.6)
 

@@ -3,7 +3,6 @@
 It is a process of its own since ranks are forked, which is safe only before torch has computed anything.
 """
 
-import dataclasses
 import functools
 import json
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import torch
 from tests.support.jobs import rl_settings
-from tests.support.samples import copied, made_up_samples
+from tests.support.samples import copied, made_up_samples, siblings, with_routes
 
 from rollcall.spec import JobResult
 from rollcall_runner.kernel_check import path_trial
@@ -24,18 +23,12 @@ from rollcall_runner.training.trainer import Trainer
 
 def batch_for(case):
     """One sample has no advantage, which leaves a second replica only a filler for that pass."""
-    batch = made_up_samples((3, 5, 40, 200, 30, 12), (1.0, -0.5, 0.7, -1.2, 0.0, 0.3))
-    if not case["settings"].get("routing_replay"):
-        return batch
-    generator = torch.Generator().manual_seed(0)
-    routes = [
-        torch.rand(each.input_length, 2, 8, generator=generator).topk(2).indices.to(torch.uint8) for each in batch
-    ]
-    return [dataclasses.replace(each, routes=its) for each, its in zip(batch, routes, strict=True)]
+    batch = made_up_samples((3, 5, 40, 150, 30, 12), (1.0, -0.5, 0.7, -1.2, 0.0, 0.3)) + siblings(replies=(1, 4, 6, 9))
+    return with_routes(batch) if case["settings"].get("routing_replay") else batch
 
 
 def train(team, case, folder):
-    settings = rl_settings(lr=1e-3, max_grad_norm=1e9, max_tokens_per_gpu=200, **case["settings"])
+    settings = rl_settings(lr=1e-3, max_grad_norm=1e9, max_tokens_per_gpu=200, global_batch_size=10, **case["settings"])
     make = functools.partial(Trainer, team, Path(case["model"]), torch.float32, settings)
     trainer, on_first = make(), batch_for(case) if team.is_first else []
     trial = (

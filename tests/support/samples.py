@@ -1,11 +1,12 @@
 """Made-up samples, and what transformers computes for them."""
 
+import dataclasses
 import random
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from rollcall_runner.training.sample import Sample
+from rollcall_runner.training.sample import Sample, Span
 
 MOE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
 
@@ -17,6 +18,24 @@ def made_up_samples(lengths=(3, 5, 40, 200), advantages=(1.0, -0.5, 0.7, -1.2)):
         ids, cut = [rng.randrange(260) for _ in range(length)], max(1, length // 3)
         made.append(Sample.of_reply(ids[:cut], ids[cut:], [-5.0] * (length - cut), advantage))
     return made
+
+
+def siblings(prompt_length=70, replies=(1, 9, 30), seed=1):
+    """Gives samples of one prompt. The last has two turns, with an environment's tokens between them."""
+    rng = random.Random(seed)
+    prompt, made = rng.choices(range(260), k=prompt_length), []
+    for length in replies:
+        made.append(Sample.of_reply(prompt, rng.choices(range(260), k=length), [-5.0] * length, rng.uniform(-1, 1)))
+    made[-1].generated, made[-1].logprobs = [Span(0, 2), Span(5, length)], [-5.0] * (length - 3)
+    return made
+
+
+def with_routes(samples, blocks=2):
+    """Routes each token by its id and position, so that siblings' prompts are routed alike."""
+    table = torch.rand(997, blocks, 8, generator=torch.Generator().manual_seed(0)).topk(2).indices.to(torch.uint8)
+    inputs = [torch.tensor(each.prompt_ids + each.response_ids[:-1]) for each in samples]
+    routes = [table[(ids + torch.arange(len(ids))) % len(table)] for ids in inputs]
+    return [dataclasses.replace(each, routes=its) for each, its in zip(samples, routes, strict=True)]
 
 
 def reference_model(folder):
@@ -31,7 +50,7 @@ def reference_distributions(model, sample, temperature=1.0):
 
 def reference_logprobs(model, sample, temperature=1.0):
     targets = sample.response_ids
-    return reference_distributions(model, sample, temperature)[range(len(targets)), targets]
+    return reference_distributions(model, sample, temperature)[range(len(targets)), targets][sample.generated_positions]
 
 
 def as_in_a_checkpoint(model, of=lambda parameter: parameter.data):

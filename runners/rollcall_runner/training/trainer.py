@@ -50,7 +50,8 @@ class Trainer:
 
         Samples that `are_current` came from these very weights, so the engine's log-probs must agree with ours.
         """
-        shares = deal(samples, self.settings, self._groups.dp.size()) if self.team.is_first else []
+        replicas, longest_shared = self._groups.dp.size(), self.policy.longest_shared
+        shares = deal(samples, self.settings, replicas, longest_shared) if self.team.is_first else []
         share, are_current = self.team.scatter([(each, are_current) for each in shares], self._replica_of_rank)
         updates, idle = list(map(self._packed, share.updates)), self._packed(share.forward_only)
         everything = idle + [batch for batches in updates for batch in batches]
@@ -81,8 +82,7 @@ class Trainer:
 
     def logprobs(self, samples: list[Sample]) -> torch.Tensor:
         """Gives the log-probs of all their generated tokens, computed as one micro-batch."""
-        batch = MicroBatch.of(samples, self.team.device, self._groups.tp.size())
-        outputs = self.policy.run([batch], self._head.logprobs)
+        outputs = self.policy.run([self.policy.pack(samples)], self._head.logprobs)
         return self.from_last_stage([output.cpu() for output in outputs])[0]
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -132,7 +132,7 @@ class Trainer:
             self._reference.module.to(self.team.device)
 
     def _packed(self, bins: Bins) -> list[MicroBatch]:
-        return [MicroBatch.of(samples, self.team.device, self._groups.tp.size()) for samples in bins]
+        return [self.policy.pack(samples) for samples in bins]
 
     def _backward(self, batches: list[MicroBatch]) -> float:
         self.optimizer.zero_gradients()

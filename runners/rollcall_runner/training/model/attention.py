@@ -14,6 +14,9 @@ from megatron.core.transformer.attention import SelfAttention
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
+from rollcall_runner.training.batches import MicroBatch
+from rollcall_runner.training.model.attention_passes import MergedPasses, Pass, Runs, has_flash
+
 _States = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # query, key, value: [tokens, heads, head size]
 
 
@@ -24,28 +27,28 @@ class Packing(PackedSeqParams):
     cos: Any = None  # [tokens, 1, head size], as is sin
     sin: Any = None
     angles: Any = None  # [tokens, head size]; None where cos and sin are scaled, as by YaRN
-    padded_rows: Any = None  # each token's row in a [sequences * longest] grid
+    passes: Any = None  # which keys each query reads
     routes: Any = None  # the experts to replay: [tokens, blocks, top k]
 
     @classmethod
-    def of(cls, lengths: list[int], routes: torch.Tensor | None, rope: Any, like: torch.Tensor) -> Packing:
-        longest = max(lengths)
-        sizes = torch.tensor([0, *lengths])
-        padded_rows = (torch.arange(longest) < sizes[1:, None]).flatten().nonzero()[:, 0].to(like.device)
-        positions = padded_rows % longest
-        cos, sin = rope(like, positions[None])
-        starts = sizes.cumsum(0).to(like.device, torch.int32)
+    def of(cls, batch: MicroBatch, rope: Any, like: torch.Tensor) -> Packing:
+        runs = Runs.of(0, batch.lengths, like.device)
+        passes = [Pass(runs, runs, is_causal=True)]
+        if batch.readers:
+            prompts = Runs.of(0, batch.lengths[: len(batch.readers)], like.device)
+            passes.append(Pass(Runs.of(prompts.rows.stop, batch.readers, like.device), prompts, is_causal=False))
+        cos, sin = rope(like, batch.positions[None])
         return cls(
             qkv_format="thd",
-            cu_seqlens_q=starts,
-            cu_seqlens_kv=starts,
-            max_seqlen_q=longest,
-            max_seqlen_kv=longest,
+            cu_seqlens_q=runs.starts,
+            cu_seqlens_kv=runs.starts,
+            max_seqlen_q=runs.longest,
+            max_seqlen_kv=runs.longest,
             cos=cos[0, :, None],
             sin=sin[0, :, None],
-            angles=positions[:, None] * rope.inv_freq.repeat(2) if rope.attention_scaling == 1 else None,
-            padded_rows=padded_rows,
-            routes=routes,
+            angles=batch.positions[:, None] * rope.inv_freq.repeat(2) if rope.attention_scaling == 1 else None,
+            passes=passes,
+            routes=batch.routes,
         )
 
 
@@ -75,19 +78,26 @@ class PackedSelfAttention(SelfAttention):
 
 
 class PackedAttention(torch.nn.Module):
-    """Computes causal attention within each sequence."""
+    """Computes the attention that a micro-batch's passes describe."""
 
     def __init__(self, **_: Any) -> None:
         super().__init__()
 
     def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packing: Packing) -> Any:
-        if query.is_cuda and query.dtype != torch.float32:
-            starts, longest = packing.cu_seqlens_q, packing.max_seqlen_q
-            return varlen_attn(query, key, value, starts, starts, longest, longest, window_size=(-1, 0))
-        # Flash attention needs a GPU and 16 bits. Padding follows each sequence, so the causal mask hides it.
-        padded = [_pad(states, packing) for states in (query, key, value)]
-        output = scaled_dot_product_attention(padded[0], padded[1], padded[2], is_causal=True, enable_gqa=True)
-        return output.transpose(1, 2).flatten(0, 1).index_select(0, packing.padded_rows)
+        return attend(query, key, value, packing.passes)
+
+
+def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, passes: list[Pass]) -> Any:
+    runs, reach = passes[0].queries, passes[0].reach
+    if len(passes) == 1 and has_flash(query):
+        return varlen_attn(query, key, value, runs.starts, runs.starts, runs.longest, runs.longest, window_size=reach)
+    if len(passes) > 1 or passes[0].window:
+        return MergedPasses.apply(query, key, value, passes)
+    # Padding follows each run, so the causal mask hides it.
+    rows = (torch.arange(runs.longest) < torch.tensor(runs.lengths)[:, None]).flatten().nonzero()[:, 0].to(query.device)
+    padded = [_pad(states, runs, rows) for states in (query, key, value)]
+    output = scaled_dot_product_attention(padded[0], padded[1], padded[2], is_causal=True, enable_gqa=True)
+    return output.transpose(1, 2).flatten(0, 1).index_select(0, rows)
 
 
 def _split_and_rotate(mixed: torch.Tensor, norms: tuple[Any, Any], cos: torch.Tensor, sin: torch.Tensor) -> _States:
@@ -106,7 +116,6 @@ def _compiled_split_and_rotate() -> Callable[..., _States]:
     return torch.compile(_split_and_rotate)
 
 
-def _pad(states: torch.Tensor, packing: Packing) -> torch.Tensor:
-    sequences, longest = len(packing.cu_seqlens_q) - 1, packing.max_seqlen_q
-    grid = states.new_zeros(sequences * longest, *states.shape[1:]).index_copy(0, packing.padded_rows, states)
-    return grid.unflatten(0, (sequences, longest)).transpose(1, 2)
+def _pad(states: torch.Tensor, runs: Runs, rows: torch.Tensor) -> torch.Tensor:
+    grid = states.new_zeros(len(runs.lengths) * runs.longest, *states.shape[1:]).index_copy(0, rows, states)
+    return grid.unflatten(0, (-1, runs.longest)).transpose(1, 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from rollcall_runner.training.batches import MicroBatch
 from rollcall_runner.training.model.attention import Packing
 from rollcall_runner.training.model.layers import stack_spec
 from rollcall_runner.training.model.weights import WeightMap
+from rollcall_runner.training.sample import Sample
 
 Head = Callable[[Any, torch.Tensor, MicroBatch], torch.Tensor]
 
@@ -49,6 +51,8 @@ class Policy:
             pg_collection=groups,
         ).to(device)
         self.weights = WeightMap(self.module, self.vocabulary)
+        # ROCm's flash attention lays out its log-sum-exps otherwise, so its passes cannot be merged.
+        self.longest_shared = 0 if torch.version.hip else math.inf
         self._folder = folder
         self._groups = groups
         self._like = torch.empty(0, dtype=dtype, device=device)
@@ -58,13 +62,16 @@ class Policy:
     def load(self) -> None:
         self.weights.load(self._folder)
 
+    def pack(self, samples: list[Sample]) -> MicroBatch:
+        return MicroBatch.of(samples, self._like.device, self._groups.tp.size(), self.longest_shared)
+
     def forward(self, batch: MicroBatch, head: Head, wrapped: Any = None) -> torch.Tensor:
         """Runs this pipeline stage's part of one forward pass."""
         return (wrapped or self.module)(
             batch.tokens[None],
             position_ids=None,
             attention_mask=None,
-            packed_seq_params=Packing.of(batch.lengths, batch.routes, self._rope, self._like),
+            packed_seq_params=Packing.of(batch, self._rope, self._like),
             output_processor=lambda hidden_states, **_: head(self.module, hidden_states, batch),
         )
 
