@@ -1,12 +1,14 @@
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from rollcall.cluster.host.processes import user_name
 from rollcall.cluster.state import lease
-from rollcall.evidence.usage import attempts_of, disk_used, gpu_hours_used
+from rollcall.evidence.usage import attempts_of, gpu_hours_used
+from rollcall.evidence.usage_sums import JobUse
 from rollcall.spec import RunFolder
 from rollcall.spec.meeting import Meeting
 
@@ -65,4 +67,6 @@ def test_a_linked_file_takes_its_room_once(tmp_path):
         (tmp_path / name).write_bytes(os.urandom(2**20))
     (tmp_path / "run/b").hardlink_to(tmp_path / "run/a")
     (tmp_path / "run/c").symlink_to(tmp_path)
-    assert round(disk_used(tmp_path / "run") / 2**20) == 1
+    assert (
+        round(JobUse(RunFolder(tmp_path / "run"), SimpleNamespace(key="", gpus=1)).figures["disk_bytes"] / 2**20) == 1
+    )

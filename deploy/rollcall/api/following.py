@@ -10,20 +10,29 @@ from pathlib import Path
 from rollcall.cluster.host.processes import user_name
 from rollcall.cluster.host.slurm import SlurmError
 from rollcall.cluster.host.tails import LineReader
+from rollcall.cluster.state.excerpt import ledger_for
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.states import JobState, job_states
 from rollcall.cluster.state.store import Store
-from rollcall.spec import UserError
+from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.spec.masking import own_masker
+from rollcall.wording import one_line
 
 Warn = Callable[[str], None]
+_MOST_CHOICES = 10
 _TICK_S = 0.3
 _SLOWEST_POLL_S = 30.0
 
 
-def find_jobs(root: Path, targets: Sequence[str], warn: Warn, to_queue: bool = False) -> tuple[Ledger, list[JobInfo]]:
-    """Reads the ledger, and selects jobs by sweep, job id or entry key. No target means this user's last sweep."""
-    ledger = Ledger(Store.of_project(root))
+def find_jobs(
+    root: Path, targets: Sequence[str], warn: Warn, to_queue: bool = False, only_reads: bool = False
+) -> tuple[Ledger, list[JobInfo]]:
+    """Reads the ledger, and selects jobs by sweep, job id or entry key. No target means this user's last sweep.
+
+    With `only_reads`, the ledger may know of no other jobs, and nothing may be queued or cancelled through it.
+    """
+    store = Store.of_project(root)
+    ledger = ledger_for(store, targets) if only_reads else Ledger(store)
     for number in ledger.damaged:
         notice = "cannot be read, so its jobs are taken from their batches, without labels. Restore it, or remove it."
         warn(f"{ledger.entry_path(number)} {notice}")
@@ -34,6 +43,26 @@ def find_jobs(root: Path, targets: Sequence[str], warn: Warn, to_queue: bool = F
             raise UserError(f"{fact} To run its jobs as your own, name it: `rollcall retry {sweep}`.")
         warn(fact)
     return ledger, [ledger.jobs[job_id] for job_id in ledger.select(list(targets))]
+
+
+def find_job(root: Path, targets: Sequence[str], warn: Warn) -> tuple[Ledger, JobInfo]:
+    """Finds the one job that the targets select. A run folder's path will do too, even where no ledger has it."""
+    if len(targets) == 1 and "/" in targets[0]:
+        folder = RunFolder(Path(targets[0]).expanduser().resolve())
+        if not folder.spec.is_file():
+            raise UserError(f"{targets[0]} is no run folder: it has no spec.json. Give a job's id, or its folder.")
+        spec, name = JobSpec.read(folder.spec), folder.root.name
+        ledger = ledger_for(Store(folder.root.parent), [name])
+        return ledger, ledger.jobs.get(name) or JobInfo(name, spec.key, spec.name, None, name)
+    ledger, jobs = find_jobs(root, targets, warn, only_reads=True)
+    if len(jobs) > 1:
+        lines = [one_line(f"{job.id} {job.key} {job.label}") for job in jobs[:_MOST_CHOICES]]
+        lines += [f"and {len(jobs) - _MOST_CHOICES:,} more, which `rollcall status` lists"] * (
+            len(jobs) > _MOST_CHOICES
+        )
+        fact = f"{' '.join(targets) or ledger.last_sweep} has {len(jobs):,} jobs. Give the id of one, or its beginning:"
+        raise UserError("\n  ".join([fact, *lines]))
+    return ledger, jobs[0]
 
 
 def poll(ledger: Ledger, jobs: list[JobInfo], warn: Warn) -> Iterator[list[JobState]]:

@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.api.dialogue import Blocked, Dialogue
-from rollcall.api.following import find_jobs, poll
+from rollcall.api.following import find_job, find_jobs, poll
 from rollcall.api.options import Options
 from rollcall.api.paths import project_path
 from rollcall.api.planning import make_plan
 from rollcall.api.results import Result, results_of
 from rollcall.api.submitting import Draft, blockage_texts, draft_retry, draft_submission, refusal_texts
+from rollcall.api.samples import Wanted, read_samples
+from rollcall.api.sweeps import PastSweep, list_sweeps
+from rollcall.api.usage import Usage, measure_usage
 from rollcall.checks.finding import Finding
 from rollcall.checks.review import review
 from rollcall.checks.rules import RULES
@@ -91,6 +94,7 @@ class Project:
         overrides: Mapping[str, Any] | None = None,
         configs: Sequence[str | Path] = (),
         changed: bool = False,
+        name: str | None = None,
         yes: bool = False,
         continue_: bool = False,
         from_start: bool = False,
@@ -104,6 +108,7 @@ class Project:
     ) -> Sweep:
         """Checks the selected jobs, and queues those that have no result and are not queued already."""
         options = Options(
+            name=name,
             yes=yes,
             continue_=continue_,
             from_start=from_start,
@@ -122,7 +127,7 @@ class Project:
 
     def results(self, *targets: str) -> list[Result]:
         """Reads the jobs of sweeps, job ids or globs on entry keys. No target means your last sweep."""
-        ledger, jobs = find_jobs(self.root, targets, _log.warning)
+        ledger, jobs = find_jobs(self.root, targets, _log.warning, only_reads=True)
         return results_of(ledger, job_states(ledger, jobs))
 
     def wait(self, *targets: str, timeout: float | None = None) -> list[Result]:
@@ -144,6 +149,30 @@ class Project:
         """Queues failed, lost and cancelled jobs again, as they were submitted."""
         ledger, jobs = find_jobs(self.root, targets, _log.warning, to_queue=True)
         return _queue(draft_retry(self.root, ledger, jobs, Options(yes=yes), Dialogue()))
+
+    def sweeps(self, last: int | None = None) -> list[PastSweep]:
+        """Lists all sweeps, or the `last` ones, oldest first."""
+        return list_sweeps(self.root, last)
+
+    def samples(
+        self,
+        *job: str,
+        step: int | str = "last",
+        eval: bool = False,
+        min_reward: float | None = None,
+        max_reward: float | None = None,
+        failed: bool = False,
+        truncated: bool = False,
+        contains: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """Reads the samples of one job, which may be running. Their `step` counts from 1."""
+        wanted = Wanted(step, eval, min_reward, max_reward, failed, truncated, contains)
+        steps = read_samples(*find_job(self.root, job, _log.warning), wanted, _log.warning)
+        return [sample for each in steps for sample in each.samples]
+
+    def usage(self, *targets: str) -> Usage:
+        """Measures the GPU-hours and disk that the jobs have really used. No target means all jobs."""
+        return measure_usage(self.root, targets, _log.warning)
 
     def _selection(
         self,

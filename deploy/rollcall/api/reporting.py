@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.names import namings
 from rollcall.cluster.state.states import job_states
 from rollcall.cluster.state.store import Store
 from rollcall.config.project import load_project
@@ -19,7 +20,7 @@ from rollcall.spec import UserError
 def report(root: Path, named: Sequence[str], output: Path | None, warn: Callable[[str], None]) -> tuple[Content, Path]:
     """Reports on the `named` sweeps, jobs, entry keys and folders. Returns the content, and the page's path."""
     store = Store.of_project(root)
-    folders = [target for target in named if "/" in target or Path(target).is_dir()]
+    folders = [target for target in named if "/" in target or (Path(target).is_dir() and not namings(store, target))]
     jobs = [job for folder in folders for job in _jobs_in(Path(folder))]
     names = [Path(folder).resolve().name for folder in folders]
     if is_submitted := len(folders) < len(named) or not folders:

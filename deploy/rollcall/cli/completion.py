@@ -41,6 +41,7 @@ def answer(parser: argparse.ArgumentParser) -> None:
 def _choices(action: argparse.Action, **_: object) -> list[str]:
     """Lists the values of an argument. If there are none, the shell offers files."""
     from rollcall.cluster.state.ledger import Ledger
+    from rollcall.cluster.state.names import namings
     from rollcall.cluster.state.store import Store
     from rollcall.config.project import load_project
 
@@ -50,7 +51,8 @@ def _choices(action: argparse.Action, **_: object) -> list[str]:
             return [entry.key for entry in load_project(root).entries]
         if action.dest in ("targets", "among", "baseline", "candidates"):
             ledger = Ledger(Store.of_project(root))
-            return [*ledger.sweeps, *{job.key for job in ledger.jobs.values()}, *ledger.jobs]
+            names = {each.name for each in namings(ledger.store)}
+            return [*names, *ledger.sweeps, *{job.key for job in ledger.jobs.values()}, *ledger.jobs]
     return []
 
 

@@ -9,13 +9,25 @@ from rollcall.api.following import find_jobs
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 
 
-def add_targets(parser: argparse.ArgumentParser) -> None:
-    summary = "a sweep (sweep-3), a job id or its beginning, or a glob on entry keys (default: your last sweep)"
+_ONLY_READ = ("status", "logs")  # these commands need no more of the ledger than their own jobs' part
+
+
+def add_targets(parser: argparse.ArgumentParser, default: str = "your last sweep") -> None:
+    summary = f"a sweep (sweep-3, or its name), a job id or its beginning, or a glob on entry keys (default: {default})"
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=summary)
 
 
+def add_job(parser: argparse.ArgumentParser) -> None:
+    summary = "a job id or its beginning, a run folder, or a sweep or entry key of one job (default: your last sweep)"
+    parser.add_argument("targets", nargs="*", metavar="JOB", help=summary)
+
+
 def targeted(args: argparse.Namespace, to_queue: bool = False) -> tuple[Ledger, list[JobInfo]]:
-    return find_jobs(args.root, args.targets, lambda text: warn(f"rollcall: {text}"), to_queue)
+    return find_jobs(args.root, args.targets, complain, to_queue, only_reads=args.command in _ONLY_READ)
+
+
+def complain(text: str) -> None:
+    warn(f"rollcall: {text}")
 
 
 def warn(text: str) -> None:

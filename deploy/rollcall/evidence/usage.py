@@ -6,11 +6,13 @@ It needs only the run folder, and no accounting in Slurm.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
 import os
 import pwd
 import re
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,22 +53,26 @@ def attempts_of(folder: RunFolder) -> list[Spent]:
     return [*(_logged(folder.logs / "job.log")[: unclaimed if claimed else None] if unclaimed > 0 else ()), *claimed]
 
 
-def disk_used(root: Path) -> int:
-    return sum({file.identity: file.size for file in files_below(root)}.values())
-
-
 def files_below(root: Path) -> Iterator[File]:
     """Yields a file, or a folder and all that it holds. It follows no link, and passes over what it cannot read."""
     try:
         status = root.lstat()
     except OSError:
         return
-    is_folder = root.is_dir() and not root.is_symlink()
+    is_folder = stat.S_ISDIR(status.st_mode)
     yield File(
         (status.st_dev, status.st_ino), status.st_blocks * 512, status.st_uid, 1 if is_folder else status.st_nlink
     )
     for name in _names(root) if is_folder else ():
         yield from files_below(root / name)
+
+
+@functools.cache
+def name_of_user(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"user {uid}"
 
 
 def _claimed(claims: Path, number: int, names: list[str]) -> Spent:
@@ -111,9 +117,10 @@ def _field(path: Path, name: str) -> Any:
 
 
 def _owner(path: Path) -> str:
-    with contextlib.suppress(OSError, KeyError):
-        return pwd.getpwuid(path.stat().st_uid).pw_name
-    return "unknown"
+    try:
+        return name_of_user(path.stat().st_uid)
+    except OSError:
+        return "unknown"
 
 
 def _names(folder: Path) -> list[str]:

@@ -19,6 +19,7 @@ from rollcall.cluster.state import entries
 from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.entries import Claim, JobInfo
+from rollcall.cluster.state.names import namings
 from rollcall.cluster.state.store import Store
 from rollcall.config.team import make_shared
 from rollcall.spec import UserError
@@ -30,12 +31,14 @@ class Ledger:
         self.site = Site(ask=True)
         self.sweeps: dict[str, list[str]] = {}
         self.owners: dict[str, int] = {}  # the user id of each sweep's submitter
+        self.origins: dict[str, tuple[float, str | None]] = {}  # when each sweep was submitted, and by whom
         self.retries: set[str] = set()  # the sweeps that `retry` made
         self.jobs: dict[str, JobInfo] = {}
         self.claims: dict[str, tuple[Claim, int]] = {}  # a job's newest batch, and its index there
         self.damaged: list[int] = []  # the numbers of the entries that cannot be read
         self._batches: set[str] = set()
         self._count = 0
+        self._has_recovered = False
         if read:
             self.read_on()
 
@@ -56,6 +59,17 @@ class Ledger:
 
     def is_own(self, sweep: str) -> bool:
         return self.owners.get(sweep, os.getuid()) == os.getuid()
+
+    def sweep_of(self, target: str) -> str | None:
+        """Returns the sweep that a word such as `sweep-3`, or a name given to one, stands for."""
+        if target in self.sweeps:
+            return target
+        named = namings(self.store, target)
+        return next((each.sweep for each in named if self.is_as_named(each.sweep, each.created)), None)
+
+    def is_as_named(self, sweep: str, created: float) -> bool:
+        """Says whether the number still belongs to the sweep that was made then. A damaged entry has lost its time."""
+        return sweep in self.sweeps and self.origins.get(sweep, (created,))[0] == created
 
     def entry_path(self, number: int) -> Path:
         return self.store.ledger / f"{number:08}.json"
@@ -80,6 +94,7 @@ class Ledger:
             "cluster": cluster,
             "feeder": feeder,
             "retry": is_retry,
+            **({"after_loss": True} if self._has_recovered else {}),  # it may have taken a lost entry's number
             "submitter": this_process(),
             "sweep": [job.id for job in jobs],
             "jobs": [job for job in jobs if job.id not in self.jobs],
@@ -103,8 +118,8 @@ class Ledger:
         return list(dict.fromkeys(job for target in targets or [self.last_sweep] for job in self._matches(target)))
 
     def _matches(self, target: str) -> list[str]:
-        if target in self.sweeps:
-            return self.sweeps[target]
+        if sweep := self.sweep_of(target):
+            return self.sweeps[sweep]
         keys = set(fnmatch.filter({job.key for job in self.jobs.values()}, target))
         if keys:
             return [job.id for job in self.jobs.values() if job.key in keys]
@@ -114,13 +129,17 @@ class Ledger:
         if not found:
             raise UserError(
                 f"{target!r} is no sweep, job id or entry key in {self.store.root}. The last sweep is "
-                f"{self.last_sweep}; `rollcall status '*'` lists every job."
+                f"{self.last_sweep}; `rollcall sweeps` lists the others, and `rollcall status '*'` every job."
             )
         return found
 
-    def _read_entries(self) -> None:
+    def _numbers(self) -> list[int]:
+        """Lists the entries that have not been read."""
         stems = (name.removesuffix(".json") for name in names_in(self.store.ledger) if name.endswith(".json"))
-        for number in sorted(int(stem) for stem in stems if stem.isdecimal() and int(stem) > self._count):
+        return sorted(int(stem) for stem in stems if stem.isdecimal() and int(stem) > self._count)
+
+    def _read_entries(self) -> None:
+        for number in self._numbers():
             try:
                 if entry := read_record(self.entry_path(number), entries.ENTRY_SHAPE):
                     self._apply(number, entry)
@@ -137,6 +156,7 @@ class Ledger:
         if entry["sweep"]:
             name = f"sweep-{number}"
             self.sweeps[name], self.owners[name] = entry["sweep"], entry["uid"]
+            self.origins[name] = entry["created"], entry.get("user")
             if entry.get("retry"):
                 self.retries.add(name)
         for claim in claims:
@@ -146,6 +166,7 @@ class Ledger:
     def _recover(self, folders: list[BatchFolder]) -> None:
         """Restores the batches that have lost their entry, so that their jobs are not taken for new ones."""
         found = []
+        self._has_recovered |= bool(folders)
         for folder in sorted(folders, key=lambda folder: folder.name):
             self._batches.add(folder.name)
             with contextlib.suppress(Damaged, PermissionError):

@@ -16,9 +16,11 @@ class Store:
         self.project = project  # unknown on a compute node
         state = root / ".state"
         self.ledger = state / "ledger"
+        self.names = state / "names"
         self.batches = state / "batches"
         self.snapshots = state / "snapshots"
         self.files = state / "files"
+        self.exports = root / "exports"
         self.cache = root / ".cache"
 
     @classmethod
