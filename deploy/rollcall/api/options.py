@@ -9,6 +9,7 @@ from dataclasses import dataclass
 class Options:
     """Each field is the option of `rollcall submit` that has the same name, but for a `_` after a keyword."""
 
+    name: str | None = None
     yes: bool = False
     continue_: bool = False
     from_start: bool = False

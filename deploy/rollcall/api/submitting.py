@@ -12,6 +12,7 @@ from rollcall.api.continuing import continued_jobs, take_over_checkpoints
 from rollcall.api.dialogue import Dialogue
 from rollcall.api.options import Options
 from rollcall.api.repeats import Repeats
+from rollcall.api.sweeps import name_sweep
 from rollcall.checks.submission import Submission as Checked
 from rollcall.checks.submission import prepare_submission
 from rollcall.cluster.advance import queue_missing
@@ -20,6 +21,7 @@ from rollcall.cluster.host.site import Site
 from rollcall.cluster.state.access import require_access
 from rollcall.cluster.state.batch import Batch, Gate
 from rollcall.cluster.state.ledger import JobInfo, Ledger
+from rollcall.cluster.state.names import check_name
 from rollcall.cluster.state.states import counts_text
 from rollcall.cluster.state.store import Store
 from rollcall.cluster.submit.batching import batches_of, job_infos
@@ -70,7 +72,11 @@ class Draft:
         if not self.options.yes:
             self._confirm_budgets()
         self.commit()
-        return queue_missing(self.submission)
+        try:
+            return queue_missing(self.submission)
+        finally:  # also after Ctrl-C, when some jobs may be queued
+            if self.options.name and self.submission.sweep in ledger.sweeps:
+                name_sweep(ledger, self.submission.sweep, self.options.name, self.dialogue)
 
     def _confirm_budgets(self) -> None:
         hours: dict[tuple[str, float], float] = defaultdict(float)
@@ -88,6 +94,8 @@ def draft_submission(root: Path, selection: Selection, options: Options, dialogu
     checked = prepare_submission(
         root, selection, offline=options.offline, dry_run=options.dry_run, update_revisions=options.update_revisions
     )
+    if options.name is not None:
+        check_name(options.name, [entry.key for entry in checked.project.entries])
     for name in checked.context.resolved.moved:
         dialogue.warn(f"{name} stays at the revision first used. --update-revisions takes the Hub's newer one.")
     dialogue.stop_if_blocked(checked.findings)

@@ -33,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def add_shared_options(parser: argparse.ArgumentParser) -> None:
     add_selection_options(parser)
+    parser.add_argument("--name", help="a name that selects this sweep in other commands, as in lr-search")
     parser.add_argument("--offline", action="store_true", help="contact no registry or Hub; a dry run, no Slurm either")
     _add_repeat_options(parser)
     parser.add_argument("--skip-gate", action="store_true", help="do not wait for `after`; this is put on record")

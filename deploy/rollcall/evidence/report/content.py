@@ -16,6 +16,7 @@ from rollcall.evidence.objects import read_rows
 from rollcall.evidence.report.held_out_lines import held_out_lines
 from rollcall.evidence.report.jobs import Job, Surroundings, by_scenario, load
 from rollcall.evidence.run import Run
+from rollcall.evidence.usage_sums import usage_lines
 from rollcall.evidence.verdict import GateReport
 from rollcall.spec import UserError
 from rollcall.spec.settings import GateSettings
@@ -56,6 +57,10 @@ class Content:
     def tally(self) -> str:
         counts = Counter(job.state for job in self.jobs)
         return ", ".join(f"{count:,} {state}" for state, count in counts.most_common())
+
+    @property
+    def usage(self) -> list[str]:
+        return usage_lines([job.use for job in self.jobs if job.use])
 
     @property
     def troubled(self) -> list[Job]:

@@ -17,6 +17,7 @@ from rollcall.evidence.hiding import Hider
 from rollcall.evidence.outcomes import read_outcomes, read_serving
 from rollcall.evidence.paired import percentile_of
 from rollcall.evidence.run import Run, described
+from rollcall.evidence.usage_sums import JobUse
 from rollcall.spec import State, UserError
 from rollcall.spec.eval_sets import Measure
 from rollcall.spec.serving import ServingSummary
@@ -50,6 +51,7 @@ class Job:
     figures: dict[str, float | None] = field(default_factory=dict)
     latencies: np.ndarray = field(default_factory=lambda: np.empty(0))
     serving: list[ServingSummary] = field(default_factory=list)
+    use: JobUse | None = None
 
     @property
     def is_damaged(self) -> bool:
@@ -62,6 +64,7 @@ def load(jobs: Sequence[Job], project: Surroundings | None = None) -> Hider:
             _read(job)
         except (UserError, OSError) as error:
             job.state, job.note, job.figures, job.serving = "unreadable", str(error), {}, []
+        job.figures |= job.use.figures if job.use else {}  # a damaged job was paid for too
     if project:
         _mark_outdated([job for job in jobs if job.state in ("succeeded", "outdated")], project)
     _name(jobs)
@@ -87,6 +90,7 @@ def _read(job: Job) -> None:
         return
     job.run = run = Run(job.folder)
     job.id, job.key = run.id, run.spec.key
+    job.use = JobUse(run.folder, run.spec)
     job.state = job.state or (run.result.status if run.result else "unfinished")
     if not job.note and run.result and run.result.error:
         job.note = str(run.result.error)

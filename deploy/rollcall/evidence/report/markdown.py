@@ -19,6 +19,7 @@ _HARMLESS = re.compile(
 
 def as_markdown(content: Content) -> str:
     blocks = [f"## Rollcall: {text(content.title)}", f"{plural(len(content.jobs), 'job')}: {text(content.tally)}"]
+    blocks += map(text, content.usage)
     for judgement in content.judgements:
         blocks += _judgement(judgement)
     blocks += [*_learning(content), *_jobs(content), *_lineage(content), *_completions(content)]

@@ -37,13 +37,15 @@ HEADINGS = {
     "ttft_p50_s": "first token p50",
     "tpot_p50_s": "next token p50",
     "output_tokens_per_s_per_gpu": "tokens/s a GPU",
+    "gpu_hours": "GPU-hours",
+    "disk_bytes": "disk",
 }
 _MISHAPS = ("failed_samples", "eval_failed_samples", "failed_requests")  # no column shows that there were none
 
 
 def used_figures(jobs: Sequence[Job]) -> dict[str, str]:
     def is_used(name: str) -> bool:
-        return any(job.figures.get(name) not in (None, 0 if name in _MISHAPS else None) for job in jobs)
+        return any(job.figures.get(name) not in (None, 0 if name in (*_MISHAPS, "gpu_hours") else None) for job in jobs)
 
     names = list(HEADINGS)
     place = names.index("eval_reward") + 1
@@ -73,6 +75,7 @@ def cell(job: Job, figure: str) -> str:
 def row(job: Job) -> dict[str, Any]:
     scenario = (job.run.spec.name or job.run.spec.scenario) if job.run else ""
     named = {"id": job.id, "key": job.key, "scenario": scenario, "label": job.label, "state": job.state}
+    named |= {"user": " ".join(job.use.users) if job.use else ""}
     return (
         named
         | {name: job.figures.get(name) for name in (*HEADINGS, *_own_figures(job))}
