@@ -15,11 +15,13 @@ from contextlib import ExitStack
 from functools import partial
 
 from benchmarks.slurm_site import WHICH, AnySlurm, new_site
+from tests.support.past_sweeps import write_entry
 from tests.support.sweeps import SweepProject
 
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.store import ATTEMPT_FILE, Store
 
+ON_A_LONG_LEDGER = ("status", "status sweep-1", "sweeps")
 ATTEMPT = '{"version":1,"batch":"%s","state":"succeeded","step":3,"reward":0.5,"slurm_id":"1_0","failure":null}'
 
 
@@ -54,14 +56,33 @@ def submitted(cleanup: ExitStack, jobs: int) -> tuple[AnySlurm, SweepProject]:
     return slurm, project
 
 
+def after_past_sweeps(cleanup: ExitStack, sweeps: int) -> SweepProject:
+    """Submits 100 jobs to a ledger that has so many earlier sweeps of 100."""
+    _, project = new_site(cleanup, 100)
+    for number in range(1, sweeps + 1):
+        jobs = [f"{number:09x}{job:03}" for job in range(100)]
+        write_entry(Store(project.runs), number, jobs, jobs, jobs)
+    project.rollcall("submit", "--offline")
+    assert "100 pending" in project.rollcall("status")
+    return project
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, nargs="+", default=[1000, 5000, 10000, 20000])
     parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--processor-time", action="store_true", help="in place of wall time, on a busy machine")
+    parser.add_argument("--past-sweeps", type=int, nargs="+", help="time a sweep of 100 jobs after so many others")
     args = parser.parse_args()
     clock = childrens_processor_time if args.processor_time else time.perf_counter
     sizes, median = args.jobs, partial(median_seconds, repeats=args.repeats, clock=clock)
+    if args.past_sweeps:
+        for sweeps in args.past_sweeps:
+            with ExitStack() as cleanup:
+                project = after_past_sweeps(cleanup, sweeps)
+                times = median([partial(project.rollcall, *each.split(), status=None) for each in ON_A_LONG_LEDGER])
+            print(f"{sweeps:7,} past sweeps", *map("{} {:.2f} s".format, ON_A_LONG_LEDGER, times), sep="  ")
+        return
     with ExitStack() as cleanup:
         slurms, projects = zip(*(submitted(cleanup, jobs) for jobs in sizes), strict=True)
         rows = {"squeue alone": median([slurm.queue for slurm in slurms])}

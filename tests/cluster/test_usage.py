@@ -1,12 +1,20 @@
+import csv
+import json
 import os
+import re
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from tests.support.sweeps import SLURM
 
+from rollcall.api import submitting
 from rollcall.cluster.host.processes import user_name
 from rollcall.cluster.state import lease
+from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.store import Store
+from rollcall.cluster.state.stored_specs import StoredSpecs
 from rollcall.evidence.usage import attempts_of, gpu_hours_used
 from rollcall.evidence.usage_sums import JobUse
 from rollcall.spec import RunFolder
@@ -70,3 +78,38 @@ def test_a_linked_file_takes_its_room_once(tmp_path):
     assert (
         round(JobUse(RunFolder(tmp_path / "run"), SimpleNamespace(key="", gpus=1)).figures["disk_bytes"] / 2**20) == 1
     )
+
+
+@pytest.mark.slow
+def test_sweeps_entries_users_and_the_report_add_up_the_same_attempts(site, monkeypatch):
+    monkeypatch.setattr(submitting, "refusals", lambda *_: [])
+    site.configure(SLURM, jobs=2, gpus=2)
+    site.rollcall("submit", "--offline", "--where", "seed=0", "--name", "pilot")
+    site.rollcall("submit", "--offline")
+    ledger = Ledger(Store(site.project.runs))
+    first, second = folders = [ledger.store.run(job_id) for job_id in ledger.jobs]
+    for folder in folders:
+        attempt(folder, monkeypatch, 3600)
+        StoredSpecs(ledger).get(folder.root.name).write(folder.spec)
+    monkeypatch.setattr(lease, "user_name", lambda: "=teammate")
+    attempt(first, monkeypatch, 1800, ends=False)
+    (first.root / "large").write_bytes(os.urandom(2**22))
+    (second.root / "large").hardlink_to(first.root / "large")
+
+    def table(name, *targets):
+        rows = json.loads(site.rollcall("usage", "--json", *targets))[name]
+        return [(row["name"], round(row["gpu_hours"], 1), round(row["disk_bytes"] / 2**22)) for row in rows]
+
+    assert table("sweeps") == [("sweep-1", 3, 1), ("sweep-2", 5, 1)]
+    assert table("entries") == [("tiny-bf16-site-vllm", 5, 1)]
+    assert table("users") == [(user_name(), 4, 1), ("=teammate", 1, 0)]
+    assert table("sweeps", "pilot") == [("sweep-1", 3, 1)] and table("jobs", "pilot") == [(first.root.name, 3, 1)]
+    assert re.search(r"2 jobs: 5\.0\d GPU-hours in 3 attempts, 4\.\d MiB of disk", site.rollcall("usage"))
+
+    site.rollcall("report", "pilot")
+    report = site.project.runs / "reports/pilot"
+    (row,) = csv.DictReader((report / "jobs.csv").read_text().splitlines())
+    assert (round(float(row["gpu_hours"]), 1), round(int(row["disk_bytes"]) / 2**22)) == (3, 1)
+    assert row["user"] == f"{user_name()} =teammate"
+    for name in ("report.md", "report.html"):
+        assert re.search(r"Used: 3\.0\d GPU-hours in 2 attempts(.|\n)*=teammate: 1\.0", (report / name).read_text())

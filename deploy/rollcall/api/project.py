@@ -16,8 +16,8 @@ from rollcall.api.options import Options
 from rollcall.api.paths import project_path
 from rollcall.api.planning import make_plan
 from rollcall.api.results import Result, results_of
-from rollcall.api.submitting import Draft, blockage_texts, draft_retry, draft_submission, refusal_texts
 from rollcall.api.samples import Wanted, read_samples
+from rollcall.api.submitting import Draft, blockage_texts, draft_retry, draft_submission, refusal_texts
 from rollcall.api.sweeps import PastSweep, list_sweeps
 from rollcall.api.usage import Usage, measure_usage
 from rollcall.checks.finding import Finding

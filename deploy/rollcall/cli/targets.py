@@ -8,7 +8,6 @@ import sys
 from rollcall.api.following import find_jobs
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 
-
 _ONLY_READ = ("status", "logs")  # these commands need no more of the ledger than their own jobs' part
 
 

@@ -92,7 +92,7 @@ class Excerpt(Ledger):
         return entry
 
     def _has_lost_an_entry(self) -> bool:
-        """Detects the removal of the newest entries, which leaves no gap, but batches that are younger than the rest."""
+        """Detects the removal of the newest entries. That leaves no gap, but batches younger than every entry."""
         batches, written = self.store.batches, self.entry_path(self._newest).stat().st_mtime
         if not batches.exists() or batches.stat().st_mtime <= written:
             return False
