@@ -155,6 +155,9 @@ class RlSettings(Typed):
     tool_calls: RlToolCalls = RlToolCalls({})
     environment: RlEnvironment | None = None
     on_failure: RlOnFailure = "stop"
+    model: str | None = None
+    image: str | None = None
+    from_: str | None = None
     steps: int = 100
     epochs: float | None = None
     prompts_per_step: int = 8
@@ -193,6 +196,7 @@ class RlSettings(Typed):
     fixed_samples: bool | None = None
     save_interval: int = 50
     save_minutes: float | None = None
+    keep_checkpoints: int = 2
     gpus: int
     cpu_ranks: int = 1
     tp: int = 1
@@ -231,6 +235,8 @@ class ReplayServer(Typed):
 
 
 class ReplaySettings(Typed):
+    model: str | None = None
+    image: str | None = None
     data: ReplayData
     rows_per_session: int = 1
     sessions: int | None = None
@@ -440,10 +446,10 @@ class RunnerSettings(Typed):
     import_partition: str | None = None
     mounts: Sequence[str] = ()
     env: Sequence[str] = ()
-    variables: Mapping[str, Any] = {}
+    variables: Mapping[str, Any] = {}  # noqa: RUF012 (a Mapping is read-only)
     private_network: bool = True
     monitoring: RunnerMonitoring = RunnerMonitoring({})
-    sbatch: Mapping[str, Any] = {}
+    sbatch: Mapping[str, Any] = {}  # noqa: RUF012 (a Mapping is read-only)
     nested: ClassVar = {"monitoring": RunnerMonitoring}
 
 
@@ -451,7 +457,7 @@ class PolicySettings(Typed):
     model_prefixes: Sequence[str] = ()
     registries: Sequence[str] = ()
     watched_files: Sequence[str] = ()
-    severities: Mapping[str, Literal["blocking", "warning", "info", "off"]] = {}
+    severities: Mapping[str, Literal["blocking", "warning", "info", "off"]] = {}  # noqa: RUF012 (a Mapping is read-only)
     default_branch: str | None = None
 
 
@@ -486,6 +492,9 @@ RlKey = Literal[
     "environment.timeout",
     "environment.concurrency",
     "on-failure",
+    "model",
+    "image",
+    "from",
     "steps",
     "epochs",
     "prompts-per-step",
@@ -545,6 +554,7 @@ RlKey = Literal[
     "fixed-samples",
     "save-interval",
     "save-minutes",
+    "keep-checkpoints",
     "gpus",
     "cpu-ranks",
     "tp",
@@ -569,6 +579,8 @@ RlKey = Literal[
 ]
 
 ReplayKey = Literal[
+    "model",
+    "image",
     "data",
     "data.path",
     "data.subset",
