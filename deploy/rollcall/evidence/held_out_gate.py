@@ -17,10 +17,12 @@ from rollcall.wording import plural
 ADD_SEEDS = f"it takes {FEWEST_SEEDS} seeds to tell an arm from a lucky run, such as `seed: [0, 1, 2]`"
 
 
-def conditions_of_measures(seeds: Mapping[Measure, Seeds], comparisons: int) -> Iterator[Condition]:
+def conditions_of_measures(
+    seeds: Mapping[Measure, Seeds], comparisons: int, fewest: int = FEWEST_SEEDS
+) -> Iterator[Condition]:
     """Judges each set and each pass@k on its own, so that a large set cannot hide a loss on a small one."""
     tests = comparisons * len(seeds)
-    judged = {measure: list(held_out_conditions(its, tests, measure.k)) for measure, its in seeds.items()}
+    judged = {measure: list(held_out_conditions(its, tests, measure.k, fewest)) for measure, its in seeds.items()}
     if len(judged) == 1:
         yield from judged.popitem()[1]
         return
@@ -38,7 +40,7 @@ def conditions_of_measures(seeds: Mapping[Measure, Seeds], comparisons: int) -> 
     yield Condition("result", verdict, figures, rule, {"tests": tests})
 
 
-def held_out_conditions(seeds: Seeds, tests: int, k: int = 0) -> Iterator[Condition]:
+def held_out_conditions(seeds: Seeds, tests: int, k: int = 0, fewest: int = FEWEST_SEEDS) -> Iterator[Condition]:
     """`tests` counts the gate's comparisons, which share the 5% risk equally (Bonferroni)."""
     scores = HeldOut.of(seeds, k)
     yield (pairing := _pairing(scores))
@@ -48,13 +50,13 @@ def held_out_conditions(seeds: Seeds, tests: int, k: int = 0) -> Iterator[Condit
     finding, count = measure.values["finding"], measure.values["seeds"]
     verdict = {BETTER: PASS, WORSE: FAIL, ALIKE: INCONCLUSIVE}[finding]
     figures = finding if finding == ALIKE else f"{finding} in {measure.name}, over {plural(count, 'seed')}"
-    if count < FEWEST_SEEDS:
+    if count < fewest:
         verdict, figures = INCONCLUSIVE, f"{plural(count, 'seed')}; {ADD_SEEDS}"
     elif pairing.verdict != PASS:
         verdict, figures = INCONCLUSIVE, "too few of the problems are paired"
     elif finding != ALIKE and not survives_failures(seeds, tests, finding, k):
         verdict, figures = INCONCLUSIVE, f"{finding} among the scored samples, but those that failed could undo that"
-    rule = f"significantly better over at least {FEWEST_SEEDS} seeds, at a risk of 5% over {plural(tests, 'test')}"
+    rule = f"significantly better over at least {plural(fewest, 'seed')}, at a risk of 5% over {plural(tests, 'test')}"
     yield Condition("result", verdict, figures, rule, {"tests": tests})
 
 

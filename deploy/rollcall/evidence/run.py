@@ -22,6 +22,7 @@ from rollcall.spec.lineage import lineage_of, of_own_curve
 from rollcall.spec.lookup import Keys, Source, planned_steps, with_data_sources
 from rollcall.spec.manifest import MANIFEST_VERSION, file_entry
 from rollcall.sweep.axes import flatten
+from rollcall.sweep.identity import as_written
 from rollcall.sweep.select import shown
 
 REWARD = "rollout/reward_mean"
@@ -61,7 +62,7 @@ class Run:
             raise UserError(f"{self.folder.spec}: its `gate` is none that this Rollcall knows. {FIX_DAMAGE}")
         self.id = self.spec.id
         try:
-            self.settings = flatten(with_data_sources(self.spec.settings, self._as_written))
+            self.settings = flatten(with_data_sources(self.spec.settings, self._as_written)) | as_written(self.spec)
             self.measures = (measures(self.spec.rl) if self.spec.scenario == "rl" else []) or [Measure()]
             self.lineage = lineage_of(self.spec)
             self.history = "; ".join(link.text for link in self.lineage)
@@ -69,7 +70,7 @@ class Run:
             self.foreign_steps = max(
                 (int(k.step or 0) for k in of_own_curve(self.lineage) if k.how != "extended"), default=0
             )
-        except (TypeError, AttributeError, ValueError) as error:
+        except (TypeError, AttributeError, ValueError, LookupError) as error:
             raise UserError(f"{self.folder.spec}: its settings cannot be read ({error}). {FIX_DAMAGE}") from error
         self.outdated = ""  # why its results are no longer current, which `mark_outdated` fills in
         self._columns: dict[str, Column] = {}

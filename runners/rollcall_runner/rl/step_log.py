@@ -31,6 +31,10 @@ class StepLog:
             self._metrics = MetricsFile(folder, source, start.steps_done if start else 0)
 
     @property
+    def rows(self) -> list[dict[str, Any]]:
+        return self._metrics.rows if self._metrics else []
+
+    @property
     def text(self) -> str:
         return self._metrics.text if self._metrics else ""
 

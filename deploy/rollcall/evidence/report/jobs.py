@@ -151,6 +151,8 @@ def _summary(run: Run) -> dict[str, float]:
 
 
 def _latest(run: Run, name: str) -> float | None:
+    if not run.steps_done:  # a job that only evaluates has its scores in its summary
+        return _summary(run).get(name)
     values = run.column(name).compressed()
     return float(values[-1]) if values.size else None
 
