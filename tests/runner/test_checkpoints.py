@@ -16,6 +16,7 @@ from tests.support.trainers import team, trainer_for
 
 from rollcall.spec import RunFolder, UserError
 from rollcall.spec.claims import CLAIM_VARIABLE, Superseded
+from rollcall.spec.kept_steps import best_step
 from rollcall.spec.manifest import checksum, file_entry
 from rollcall_runner.telemetry.metrics import MetricsFile
 from rollcall_runner.training.checkpoint_files import newest_whole
@@ -207,3 +208,12 @@ def test_the_state_moves_between_the_hosts_adam_and_the_devices(model_folder, tm
     for each in (saving, loading):
         each.update(made_up_samples((12, 5), (-1.0, 0.5)))
     torch.testing.assert_close(copied(loading.weights()), copied(saving.weights()), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("keep", "kept"), [(1, [2, 5]), (3, [2, 3, 4, 5])])
+def test_the_newest_checkpoints_stay_with_the_best(model_folder, tmp_path, keep, kept):
+    rows = [{"step": step, "eval/reward_mean": score} for step, score in enumerate([0.1, 0.5, None, 0.5, 0.2])]
+    trainer, checkpoints = trainer_for(model_folder), Checkpoints(tmp_path, 1, "fp32", keep=keep)
+    for step in range(1, 6):
+        checkpoints.save(trainer, step, best=best_step(rows[:step]))
+    assert [path.name for path in sorted(tmp_path.iterdir())] == [f"step-{step:06}" for step in kept]

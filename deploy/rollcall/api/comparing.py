@@ -18,15 +18,21 @@ if TYPE_CHECKING:
 
 
 def compare_arms(
-    root: Path, words: Sequence[str], gate: Mapping[str, Any], differences: Sequence[str], among: str | None
+    root: Path,
+    words: Sequence[str],
+    gate: Mapping[str, Any],
+    differences: Sequence[str],
+    among: str | None,
+    across_code: bool = False,
 ) -> GateReport:
     """Judges the arms that `words` name against the first. `differences` are the settings in which they may differ."""
     from rollcall.evidence.comparison import compare  # not on top, so that --help need not load SciPy
     from rollcall.evidence.currency import mark_outdated
 
     arms = [_runs(word, root, among) for word in words]
-    mark_outdated((each for runs in arms for each in runs), root, Store.of_project(root).root)
-    return compare(arms, dict(gate), [*differences, *(name for word in words for name in _settings(word))])
+    mark_outdated((each for runs in arms for each in runs), root, Store.of_project(root).root, across_code)
+    varied = [*differences, *(name for word in words for name in _settings(word))]
+    return compare(arms, dict(gate), varied, across_code)
 
 
 def _runs(word: str, root: Path, among: str | None) -> list[Run]:

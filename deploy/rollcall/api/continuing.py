@@ -11,7 +11,7 @@ from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.inheritance import inherit
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.submit.ancestors import Ancestor, Ancestors
-from rollcall.cluster.submit.named_parents import why_unloadable
+from rollcall.cluster.submit.named_parents import NamedParents, why_unloadable
 from rollcall.spec import UserError
 from rollcall.spec.lineage import Link, parent_of
 from rollcall.sweep.changes import Comparer
@@ -46,6 +46,18 @@ def continued_jobs(
     if new := [(found[job_id], each.link) for job_id, each in chosen.items() if found[job_id].id not in ledger.claims]:
         dialogue.tell(f"Going on from earlier work, in {plural(len(new), 'job')}:\n{_listed(new)}")
     return found
+
+
+def with_named_parents(ledger: Ledger, jobs: list[Job], comparer: Comparer) -> tuple[list[Job], dict[str, str]]:
+    """Gives jobs the parents that their `from` names. It also says, by id, why some cannot start there."""
+    parents, found, refused = NamedParents(ledger, comparer), [], {}
+    for job in jobs:
+        try:
+            named = None if parent_of(job.spec) else parents.of(job)
+        except UserError as error:
+            named, refused[job.id] = None, f"{job.spec.origin}: from {job.spec.setting('from')}: {error}"
+        found.append(job.going_on(named.link, readers=named.spec.provenance.get("readers")) if named else job)
+    return found, refused
 
 
 def take_over_checkpoints(ledger: Ledger, batches: Iterable[Batch]) -> None:

@@ -34,7 +34,7 @@ def lock_images(root: Path, update: bool) -> Locked:
     context = Context(project)
     if unreadable := as_findings(context, "schema", project.problems + project.policy_file.problems):
         raise Blocked(unreadable)  # an entry that cannot be read would lose its pin
-    users = container_images(project, project.entries)
+    users = container_images(project, context.image_users)
     allowed = allowed_registries(project.policy.registries)
     pins = {str(image): context.lock[str(image)] for image in users if str(image) in context.lock}
     wanted = [image for image in users if image.registry in allowed and (update or str(image) not in pins)]

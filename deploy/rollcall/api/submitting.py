@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rollcall.api.continuing import continued_jobs, take_over_checkpoints
+from rollcall.api.continuing import continued_jobs, take_over_checkpoints, with_named_parents
 from rollcall.api.dialogue import Dialogue
 from rollcall.api.options import Options
 from rollcall.api.repeats import Repeats
@@ -109,7 +109,7 @@ def draft_submission(root: Path, selection: Selection, options: Options, dialogu
     comparer = Comparer(checked.project, options.update_revisions)
     continued = continued_jobs(ledger, jobs, comparer, options, dialogue)
     gates = Gates(checked.project, selection, checked.context.resolved, jobs, skipped_by, continued)
-    jobs = [continued.get(job.id, job) for job in jobs]
+    jobs, orphans = with_named_parents(ledger, [continued.get(job.id, job) for job in jobs], comparer)
     checked = replace(checked, jobs=jobs)
     batches, snapshot = batches_of(store, root, jobs, site, gates)
     wanted = RETRIED if options.rerun_failed else WITHOUT_RESULT
@@ -117,9 +117,9 @@ def draft_submission(root: Path, selection: Selection, options: Options, dialogu
     repeats = Repeats(root, submission, jobs, gates, comparer, options, dialogue)
     if options.keep_finished or options.rerun_outdated:  # work that is kept need not pass today's checks
         repeats.settle()
-        _refuse_doomed(checked, submission, dialogue)
+        _refuse_doomed(checked, submission, orphans, dialogue)
     else:  # nobody is asked about a job that cannot run
-        _refuse_doomed(checked, submission, dialogue)
+        _refuse_doomed(checked, submission, orphans, dialogue)
         repeats.settle()
 
     def commit() -> None:
@@ -163,12 +163,19 @@ def blockage_texts(outcome: Outcome) -> list[str]:
     return [f"not queued: {batch_text(batch)}. The gate says {why}. {advice}" for batch, why in outcome.blocked]
 
 
-def _refuse_doomed(checked: Checked, submission: Submission, dialogue: Dialogue) -> None:
-    """Runs the runner's preflight. It reads all of a job's data, so only the jobs to be queued get it."""
+def _refuse_doomed(checked: Checked, submission: Submission, orphans: dict[str, str], dialogue: Dialogue) -> None:
+    """Runs the runner's preflight. It reads all of a job's data, so only the jobs to be queued get it.
+
+    `orphans` says, by id, why a job cannot start at its `from`.
+    """
     context, missing = checked.context, {spec.id for batch in submission.batches for spec in batch.specs}
     jobs = [job for job in checked.jobs if job.id in missing]
     offline = not context.may_ask_hub or context.resolved.hub_is_silent  # its libraries would try again for minutes
     will_run_here = submission.site.is_asked or not context.dry_run
-    problems = list(disk_refusals(submission.ledger.store.root, jobs)) if will_run_here else []
+    problems = list(dict.fromkeys(orphans[job.id] for job in jobs if job.id in orphans))
+    if not submission.ledger.store.root.exists() and context.dry_run:  # the parents may be on another machine
+        while problems:
+            dialogue.warn(problems.pop(0))
+    problems += disk_refusals(submission.ledger.store.root, jobs) if will_run_here else []
     if jobs and (problems := problems or refusals(jobs, context.dry_run, offline, dialogue.terminal)):
         raise UserError("\nrollcall: ".join([*problems, "Nothing was queued."]))

@@ -16,7 +16,7 @@ from rollcall.config.project import Project
 from rollcall.registry.images import container_images
 from rollcall.registry.lock import moved_pins
 from rollcall.sweep.axes import flatten
-from rollcall.sweep.expand import Point, TooManyJobsError, expand
+from rollcall.sweep.expand import Point, TooManyJobsError, expand, with_variants
 
 ADDED, CHANGED, REMOVED = "added", "changed", "removed"
 _ALIKE = 0.8  # the share of a description that a corrected typo leaves
@@ -73,7 +73,7 @@ def _is_reworded(old: ChangelogEntry, new: ChangelogEntry) -> bool:
 
 def _relocked(project: Project, base: Project) -> list[Change]:
     moved = moved_pins(project.root, base.tree, project.tree)
-    users = container_images(project, project.entries) if moved else {}
+    users = container_images(project, with_variants(project)) if moved else {}
     return [
         Change(entry, CHANGED, (f"the digest of {image} in {IMAGE_LOCK}",))
         for image, entries in users.items()

@@ -17,7 +17,7 @@ from rollcall.registry.lock import Pin, read_lock
 from rollcall.registry.resolved import Resolved
 from rollcall.spec import UserError
 from rollcall.spec.text import decode
-from rollcall.sweep.expand import Point, TooManyJobsError, expand
+from rollcall.sweep.expand import Point, TooManyJobsError, expand, with_variants
 
 if TYPE_CHECKING:
     from rollcall.checks.history import Base
@@ -76,9 +76,14 @@ class Context:
     def resolved(self) -> Resolved:
         return Resolved(self.project.root, self.lock)
 
+    @functools.cached_property
+    def image_users(self) -> list[Entry]:
+        """Holds the entries, with a variant for each `image` that a scenario or row gives."""
+        return self.entries if self.submitting else with_variants(self.project)
+
     def entries_with_images(self) -> list[Entry]:
         """A submission is not held up by an image that it does not use."""
-        entries = [entry for entry in self.entries if entry.image]
+        entries = [entry for entry in self.image_users if entry.image]
         return [entry for entry in entries if not self.submitting or self.project.uses_container(entry)]
 
     def lines(self, path: str) -> list[str]:

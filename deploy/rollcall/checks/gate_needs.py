@@ -19,6 +19,7 @@ FEWEST_SEEDS = 3
 LIMITS: tuple[GateRequireIs, ...] = ("at-most", "at-least")
 # Runs that differ in these alone repeat one experiment.
 REPEAT_SETTINGS: tuple[SettingKey, ...] = ("seed", "repeat")
+CODE = "code"  # among an arm's names, it lets the runs differ in their code too
 HELD_OUT, TRAINING = "held-out", "training"
 
 _TIMING = re.compile(r".*(_s|_s_delta|_s_total|/seconds)")
@@ -27,7 +28,7 @@ _OF_THE_MACHINERY = re.compile(
 )
 _TRAINING_SCORE = re.compile(r"rollout/([^/]+/)?reward_mean")
 _SET_PATH = re.compile(r"(eval\.sets\.[^.]+\.data)\.path")
-_WITHOUT_EFFECT: tuple[SettingKey, ...] = ("fixed-samples",)
+_WITHOUT_EFFECT: tuple[SettingKey, ...] = ("fixed-samples", "keep-checkpoints")
 _ROLLOUT_SIZES: tuple[SettingKey, ...] = ("prompts-per-step", "samples-per-prompt")
 _SCORERS: tuple[SettingKey, ...] = ("environment.class", "reward")
 # What changes with a setting, and so belongs to an arm that sets it.
@@ -40,8 +41,10 @@ FOLLOWS = {
     "algorithm": ("clip-low", "clip-high"),
     "data.path": ("data content", "data.revision"),
     "eval.data.path": ("eval.data content", "eval.data.revision"),
-    "model": ("model content",),
+    "model": ("model content", "model-revision"),
+    "from": ("start",),
     "image": ("image content", "python", "package"),
+    CODE: ("Rollcall's code", "reward code", "lock", "python", "package"),
 }
 
 

@@ -61,10 +61,13 @@ def causes(gate: GateSettings, pairs: Pairs, arm: Sequence[str], is_training: bo
     min_steps, warm_up = needs.required_steps(gate)
     if warm_up and (early := next((name for name in metrics if name.startswith("eval_initial/")), None)):
         yield Cause(f"`{early}` is logged only at the first step, which is warm-up.", "Set `warm-up: 0` in the gate.")
-    least, fewest = max(min_steps, warm_up + 1), min(setting_of(job, "steps") or math.inf for job in jobs)
-    if gate.kind != "paired" and fewest < least:
+    least, fewest = max(min_steps, warm_up + 1), min(job.get("steps", math.inf) for job in jobs)
+    if gate.kind != "paired" and not fewest:
+        yield Cause("it judges steps, and a job has `steps: 0`.", "Use a gate of `kind: paired`.")
+    elif gate.kind != "paired" and fewest < least:
         yield Cause(f"it needs {least} steps a job, and one has {fewest}.", f"Set `steps: {least}` or more.", True)
-    if gate.kind != "kernel" and any(map(needs.is_learned, needs.compared_metrics(gate))):
+    trains = any(setting_of(job, "steps") != 0 for job in jobs)
+    if gate.kind != "kernel" and trains and any(map(needs.is_learned, needs.compared_metrics(gate))):
         seeds: dict[tuple[str, ...], int] = {}
         for baseline, _ in pairs:
             others = _outside(baseline, [*arm, *needs.REPEAT_SETTINGS])

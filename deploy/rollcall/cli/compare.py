@@ -39,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SETTING",
         help="what the runs may differ in (default: the one setting in which they do)",
     )
+    parser.add_argument("--across-code", action="store_true", help="allow other code and packages, and name them")
     parser.add_argument("--among", metavar="TARGET", help="the sweep or entry keys that settings pick jobs of")
     parser.add_argument("--json", action="store_true", help="print the verdict and all figures as JSON")
     parser.set_defaults(refuse=parser.error)
@@ -49,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         args.refuse("--require makes a gate on metrics, which takes no other --gate and no --min-gain")
     options = {"kind": "metrics" if args.require else args.gate, "require": args.require, "min-gain": args.min_gain}
     gate = {name: value for name, value in options.items() if value}
-    report = compare_arms(args.root, [args.baseline, *args.candidates], gate, args.arm, args.among)
+    report = compare_arms(args.root, [args.baseline, *args.candidates], gate, args.arm, args.among, args.across_code)
     print(json.dumps(report.to_json(), indent=2) if args.json else gate_text(report, with_rules=True))
     return 0 if report.verdict == "pass" else 1
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from rollcall.config.entry import INFERENCEX_KINDS, OLD_SPELLING, Entry, Scenario, mappings_at
+from rollcall.config.entry import INFERENCEX_KINDS, OLD_SPELLING, Entry, Scenario, mappings_at, only_evaluates
 from rollcall.config.problem import Place, Problem
 from rollcall.spec.settings import DATA_PLACES
 
@@ -46,7 +46,8 @@ def _row_with_data(entry: Entry, scenario: Scenario, row: dict[str, Any], place:
             for mapping in map(scenario.sound, (row, scenario.mapping))
             if (sources := mappings_at(mapping, setting))
         ]
-        if (levels or setting == ("data",)) and not any(all(map(_names_data, level)) for level in levels):
+        is_needed = setting == ("data",) and not only_evaluates(scenario, row)
+        if (levels or is_needed) and not any(all(map(_names_data, level)) for level in levels):
             fix = "Write `data: {path: FILE}`, with a file of prompts or the name of a Hub data set."
             yield Problem(scenario.place, f"the scenario lacks `{'.'.join(setting)}` with a `path`.", fix)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from rollcall.config.document import Document
 from rollcall.config.problem import Place
@@ -16,6 +16,7 @@ from rollcall.spec.settings import EntryKey
 from rollcall.spec.typos import nearest
 
 TEXT_FIELDS = ("image", "model", "model-prefix", "runner", "precision", "framework")
+ENTRY_AXES: tuple[Literal["model", "image"], ...] = ("model", "image")  # the fields that a scenario or row may replace
 OLD_SPELLING = "seq-len-configs"
 INFERENCEX_KINDS = ("fixed-seq-len", "agentic-coding")  # their rows list concurrencies
 
@@ -66,6 +67,7 @@ class Entry:
     runner: str
     precision: str
     framework: str
+    places: dict[str, Place] = dataclasses.field(default_factory=dict)  # of the fields that a scenario or row replaced
 
     @property
     def multinode(self) -> bool:
@@ -76,11 +78,18 @@ class Entry:
         return self.document.key_place(self.document.value, self.key)
 
     def place_of(self, field: EntryKey) -> Place:
+        if field in self.places:
+            return self.places[field]
         return self.document.value_place(self.mapping, field) if field in self.mapping else self.place
 
-    def with_fields(self, fields: dict[str, str]) -> Entry:
+    def with_fields(self, fields: Mapping[Any, str]) -> Entry:
         changes: dict[str, Any] = {name.replace("-", "_"): value for name, value in fields.items()}
         return dataclasses.replace(self, **changes)
+
+
+def only_evaluates(scenario: Scenario, row: dict[str, Any]) -> bool:
+    """Says whether the row, as it is written, has `steps: 0`."""
+    return (scenario.sound(scenario.mapping) | scenario.sound(row)).get("steps") in (0, [0])
 
 
 def mappings_at(value: Any, place: tuple[str, ...]) -> list[dict[str, Any]]:
@@ -101,7 +110,8 @@ def read_entries(document: Document, faults: list[ValuePath]) -> Iterator[Entry]
     for key, mapping in document.value.items():
         if isinstance(mapping, dict) and not holds_anchors.match(key):
             scenarios = list(_scenarios(document, key, known_faults))
-            yield Entry(key, document, mapping, scenarios, *(_text(mapping.get(name)) for name in TEXT_FIELDS))
+            fields: dict[str, Any] = {name.replace("-", "_"): _text(mapping.get(name)) for name in TEXT_FIELDS}
+            yield Entry(key, document, mapping, scenarios, **fields)
 
 
 def _scenarios(document: Document, key: str, faults: _Faults) -> Iterator[Scenario]:

@@ -116,8 +116,6 @@ def _default(schema: Schema, own_name: str) -> str:
     value = schema["default"]
     if "properties" in schema:
         return f"{own_name}({value!r})"
-    if isinstance(value, dict):
-        return f"{value!r}  # noqa: RUF012 (a Mapping is read-only)"
     return repr(tuple(value) if isinstance(value, list) else value)
 
 

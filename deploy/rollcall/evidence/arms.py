@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rollcall.checks.gate_needs import REPEAT_SETTINGS, one_reward_fix
-from rollcall.evidence.comparable import differences, different_rewards, settings_outside
+from rollcall.checks.gate_needs import CODE, FOLLOWS, REPEAT_SETTINGS, one_reward_fix
+from rollcall.config.entry import ENTRY_AXES
+from rollcall.evidence.comparable import allowed_differences, differences, different_rewards, settings_outside
 from rollcall.evidence.run import Run, described
-from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, Condition
+from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, NOTE, Condition
 from rollcall.spec import UserError
 
 _MOST_NAMED = 6
@@ -45,8 +46,16 @@ def experiments(
     if len(others) == 2:
         varying = {}  # they are meant as a pair, and what keeps them from being one is named below
 
+    # A model or an image counts by its content, and is shown by its name.
+    spelt = {
+        (f"{name} content", str(its.get(f"{name} content"))): (name, run.settings[name])
+        for run, its in others.items()
+        for name in ENTRY_AXES
+    }
+
     def place(run: Run, leave_out: Collection[str] = ()) -> str:
-        return described({name: others[run].get(name) for name in varying if name not in leave_out})
+        own = ((name, others[run].get(name)) for name in varying if name not in leave_out)
+        return described(dict(spelt.get((name, str(value)), (name, value)) for name, value in own))
 
     places: dict[str, tuple[list[Run], list[Run]]] = {}
     for side, runs in enumerate((baselines, candidates)):
@@ -79,6 +88,16 @@ def _experiment(title: str, pairs: list[Pair], arm: Collection[str], scores: Seq
         return Experiment(title, pairs, [unreadable(error)])
 
 
+def named_differences(pairs: Sequence[Pair], arm: Collection[str]) -> Iterator[Condition]:
+    if found := list(dict.fromkeys(text for pair in pairs for text in allowed_differences(*pair, arm))):
+        rule = "any of these may be the cause of what is found"
+        yield Condition("the arms differ in", NOTE, _listed(found), rule, {"differences": found})
+
+
+def _listed(found: Sequence[str]) -> str:
+    return "; ".join(found[:_MOST_NAMED]) + f"; and {len(found) - _MOST_NAMED} more" * (len(found) > _MOST_NAMED)
+
+
 def _obstacles(pair: Pair, arm: Collection[str], scores: Sequence[str]) -> Iterator[Condition]:
     unfinished = False
     for role, run in pair._asdict().items():
@@ -95,13 +114,14 @@ def _obstacles(pair: Pair, arm: Collection[str], scores: Sequence[str]) -> Itera
             continue
         unfinished = True
     if not unfinished and (found := differences(*pair, arm)):
-        more = f"; and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
-        figures = f"the runs differ outside the arm, in {'; '.join(found[:_MOST_NAMED])}{more}"
+        figures = f"the runs differ outside the arm, in {_listed(found)}"
         rule = "code, lock, packages, workload and topology agree outside the arm, which `compare --arm` can widen"
+        if any(text.startswith(FOLLOWS[CODE]) for text in found):
+            rule += ". `compare --across-code` allows other code and packages"
         if any(link.how == "continued" for run in pair for link in run.lineage):
             rule += ". `submit --from-start` runs a continued job anew"
         yield Condition("refused", INCONCLUSIVE, figures, rule, {"differences": found})
     for kind in scores:
-        if rewards := different_rewards(*pair, kind):
+        if rewards := different_rewards(*pair, kind, arm):
             figures = f"the arms' {kind} scores are of different rewards, {rewards}. {one_reward_fix(kind)}"
             yield Condition("refused", INCONCLUSIVE, figures, "only scores of one reward are compared")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rollcall.checks.gate_needs import REPEAT_SETTINGS
+from rollcall.checks.gate_needs import CODE, REPEAT_SETTINGS
 from rollcall.evidence.comparable import differing_settings
 from rollcall.evidence.gates import judge_arms
 from rollcall.evidence.run import Run, described
@@ -15,7 +15,9 @@ from rollcall.spec.settings import GateSettings
 from rollcall.sweep.axes import flatten
 
 
-def compare(arms: Sequence[Sequence[Run]], options: Mapping[str, Any], varied: Sequence[str]) -> GateReport:
+def compare(
+    arms: Sequence[Sequence[Run]], options: Mapping[str, Any], varied: Sequence[str], across_code: bool = False
+) -> GateReport:
     """The first of `arms` is the baseline. `options` are a gate's keys; `varied` is what the runs may differ in."""
     folders = [run.folder.root.resolve() for runs in arms for run in runs]
     if twice := [folder for index, folder in enumerate(folders) if folder in folders[:index]]:
@@ -28,7 +30,7 @@ def compare(arms: Sequence[Sequence[Run]], options: Mapping[str, Any], varied: S
     if gate.kind == "metrics" and not gate.require:
         raise UserError("a gate on metrics needs a requirement. Add one, such as --require 'perf/step_s lower 5%'.")
     named = [(_name(runs[0], arm), runs) for runs in arms]
-    return judge_arms(gate, named[0], named[1:], arm)
+    return judge_arms(gate, named[0], named[1:], [*arm, *[CODE] * across_code])
 
 
 def _own_gate(arms: Sequence[Sequence[Run]], options: Mapping[str, Any]) -> dict[str, Any]:

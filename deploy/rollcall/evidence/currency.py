@@ -9,9 +9,9 @@ from rollcall.evidence.run import Run
 from rollcall.sweep.outdated import Present, why_outdated
 
 
-def mark_outdated(runs: Iterable[Run], project: Path, runs_folder: Path) -> None:
+def mark_outdated(runs: Iterable[Run], project: Path, runs_folder: Path, across_code: bool = False) -> None:
     """A run from elsewhere has other inputs than this project, so only corrected faults can be known of it."""
-    present, own = Present(project), runs_folder.resolve()
+    present, own = Present(project, across_code), runs_folder.resolve()
     for run in runs:
         is_own = run.folder.root.parent.resolve() == own
         run.outdated = why_outdated(run.spec, run.folder, present if is_own else None) or ""

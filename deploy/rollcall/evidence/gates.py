@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.checks.gate_needs import FEWEST_SEEDS, REPEAT_SETTINGS, arm_settings, compared_scores
-from rollcall.evidence.arms import Experiment, Pair, experiments, unreadable
+from rollcall.evidence.arms import Experiment, Pair, experiments, named_differences, unreadable
 from rollcall.evidence.disagreement import disagreements
 from rollcall.evidence.evaluations import last_sets, of_set, tested_measures
 from rollcall.evidence.failed_samples import failed_samples
@@ -56,7 +56,7 @@ def judge_arms(gate: GateSettings, baseline: Arm, candidates: Sequence[Arm], arm
         for experiment in experiments(baseline[1], runs, arm, compared_scores(gate))
     ]
     judge = _judge(gate, [experiment for _, experiment in titled])
-    comparisons = [each for title, experiment in titled for each in _comparisons(gate, title, experiment, judge)]
+    comparisons = [each for title, experiment in titled for each in _comparisons(gate, title, experiment, judge, arm)]
     hide = Hider(run for _, runs in (baseline, *candidates) for run in runs)
     return hide(GateReport(gate.kind, baseline[0], ", ".join(name for name, _ in candidates), comparisons))
 
@@ -91,10 +91,14 @@ def _held_out(pairs: list[Pair], tests: int) -> Iterable[Condition]:
         measure: [(of_set(ours, measure.set), of_set(theirs, measure.set)) for ours, theirs in last]
         for measure in tested_measures(run for pair in pairs for run in pair)
     }
-    return conditions_of_measures(seeds, tests)
+    # Jobs that only evaluate have no lucky run of training to be told from.
+    trains = any(run.spec.rl.steps for pair in pairs for run in pair)
+    return conditions_of_measures(seeds, tests, FEWEST_SEEDS if trains else 1)
 
 
-def _comparisons(gate: GateSettings, title: str, experiment: Experiment, judge: Judge) -> Iterator[Comparison]:
+def _comparisons(
+    gate: GateSettings, title: str, experiment: Experiment, judge: Judge, arm: Collection[str]
+) -> Iterator[Comparison]:
     if experiment.obstacles:
         yield Comparison(title, experiment.jobs, experiment.obstacles)
         return
@@ -106,6 +110,7 @@ def _comparisons(gate: GateSettings, title: str, experiment: Experiment, judge: 
             conditions = [*disagreements(pairs), *failed_samples(pairs, gate)]
             if all(condition.verdict == PASS for condition in conditions):
                 conditions += judge(pairs)
+            conditions = [*named_differences(pairs, arm), *conditions]
         except (UserError, OSError) as error:
             conditions = [unreadable(error)]
         yield Comparison(

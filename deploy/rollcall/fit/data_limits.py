@@ -15,6 +15,8 @@ def data_refusals(settings: RlSettings) -> Iterator[tuple[RlKey, str, str]]:
     names = [item.name for item in data.mix or () if item.name]
     if twice := next((name for name in names if names.count(name) > 1), None):
         yield "data.mix", f"two sources of `data.mix` are named `{twice}`.", "Rename one."
+    if not settings.steps:
+        yield from _without_steps(settings)
     if settings.eval.data and settings.eval.sets:
         yield "eval.sets", "`eval` has both `data` and `sets`.", "Move that `data` into a set of its own."
         return
@@ -28,3 +30,16 @@ def data_refusals(settings: RlSettings) -> Iterator[tuple[RlKey, str, str]]:
         if k > 1 and (not own.temperature or own.top_k == 1):
             fix = f"Set `{key_of(name, 'top-k' if own.temperature else 'temperature')}` so that they are sampled."
             yield setting, f"greedy replies are all the same, so pass@{k} would only repeat pass@1.", fix
+
+
+def _without_steps(settings: RlSettings) -> Iterator[tuple[RlKey, str, str]]:
+    if not eval_sets(settings):
+        yield (
+            "steps",
+            "with `steps: 0` the job only evaluates, and it has no `eval`.",
+            "Add `eval: {data: {path: FILE}}`.",
+        )
+    if settings.epochs:
+        yield "epochs", "with `steps: 0` the job trains on no epoch.", "Drop `epochs`."
+    if settings.rollout_gpus:
+        yield "rollout-gpus", "with `steps: 0` there is no trainer, so its GPUs would idle.", "Drop `rollout-gpus`."

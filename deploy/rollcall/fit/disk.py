@@ -6,9 +6,8 @@ import math
 from typing import NamedTuple
 
 from rollcall.fit.model_shape import ModelShape
+from rollcall.spec.eval_sets import eval_sets
 from rollcall.spec.settings import RlSettings
-
-_KEPT_CHECKPOINTS = 2
 
 
 class Disk(NamedTuple):
@@ -20,5 +19,8 @@ class Disk(NamedTuple):
         weights = model.parameters * (4 if precision == "fp32" else 2)
         checkpoint = weights + 12 * model.parameters  # Adam has fp32 weights and two moments
         saves = math.ceil(settings.steps / settings.save_interval) if settings.save_interval else 0
-        kept = min(saves, _KEPT_CHECKPOINTS) * checkpoint + weights
-        return cls(kept, max(kept, min(saves, _KEPT_CHECKPOINTS + 1) * checkpoint))
+        has_best = bool(saves and eval_sets(settings) and 0 < (settings.eval.interval or 0) < settings.steps)
+        most = settings.keep_checkpoints + has_best
+        saves = max(saves, math.ceil(settings.steps / settings.eval.interval)) if has_best else saves
+        kept = min(saves, most) * checkpoint + weights * bool(settings.steps)
+        return cls(kept, max(kept, min(saves, most + 1) * checkpoint))

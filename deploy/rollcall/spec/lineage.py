@@ -6,6 +6,7 @@ first. The host has by then put the parent's files in the job's own folder, so t
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -35,6 +36,12 @@ class Link:
             return f"began with the model of {self.job}"
         place = "the end" if self.step is None else f"step {self.step}"
         return f"{self.how} from {place} of {self.job}" + (f" ({'; '.join(self.changes)})" if self.changes else "")
+
+
+def named_job(text: str) -> tuple[str, int | None] | None:
+    """Reads a `from` of the form JOB or JOB@STEP."""
+    found = re.fullmatch(r"([0-9a-f]{12})(?:@([0-9]+))?", text)
+    return (found[1], int(found[2]) if found[2] else None) if found else None
 
 
 def parent_of(spec: JobSpec) -> Link | None:

@@ -446,10 +446,10 @@ class RunnerSettings(Typed):
     import_partition: str | None = None
     mounts: Sequence[str] = ()
     env: Sequence[str] = ()
-    variables: Mapping[str, Any] = {}  # noqa: RUF012 (a Mapping is read-only)
+    variables: Mapping[str, Any] = {}
     private_network: bool = True
     monitoring: RunnerMonitoring = RunnerMonitoring({})
-    sbatch: Mapping[str, Any] = {}  # noqa: RUF012 (a Mapping is read-only)
+    sbatch: Mapping[str, Any] = {}
     nested: ClassVar = {"monitoring": RunnerMonitoring}
 
 
@@ -457,7 +457,7 @@ class PolicySettings(Typed):
     model_prefixes: Sequence[str] = ()
     registries: Sequence[str] = ()
     watched_files: Sequence[str] = ()
-    severities: Mapping[str, Literal["blocking", "warning", "info", "off"]] = {}  # noqa: RUF012 (a Mapping is read-only)
+    severities: Mapping[str, Literal["blocking", "warning", "info", "off"]] = {}
     default_branch: str | None = None
 
 

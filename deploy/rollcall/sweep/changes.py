@@ -79,6 +79,18 @@ class Comparer:
         found.inputs += ["the default of `clip-low` or `clip-high`"] if old.work != new.work else []
         return Changes(sorted(found.code), sorted(set(found.inputs)), faults_of(spec, folder), found.of_model)
 
+    def between(self, spec: JobSpec, folder: RunFolder, new: Identity) -> Changes:
+        """Names all that differs outside the settings, even where the earlier job is other work."""
+        old = Identity.of(spec)
+        code = [text for part, text in _CODE.items() if old.code.get(part) != new.code.get(part)]
+        places = [place for place in old.inputs | new.inputs if self._is_other_input(place, old, new)]
+        files = sorted(name for name in old.files.keys() & new.files.keys() if old.files[name] != new.files[name])
+        return Changes(code, [*places, *files], faults_of(spec, folder), "model" in places)
+
+    def _is_other_input(self, place: str, old: Identity, new: Identity) -> bool:
+        differs = self._differs(place, old, new) if place in old.inputs and place in new.inputs else True
+        return old.names.get(place) != new.names.get(place) if differs is None else differs
+
     def _is_same_place(self, old: Identity, new: Identity) -> bool:
         """A name that the project no longer has was renamed. One that it still has is another's."""
         key, name, runner = (old.names[part] for part in ("key", "name", "runner"))

@@ -15,7 +15,15 @@ from rollcall.sweep.select import shown
 LENGTHS = frozenset(("steps", "epochs"))
 # These decide when a job saves, evaluates or gives up, and how many calls it makes at once.
 _WITHOUT_EFFECT = LENGTHS | {
-    *("save-interval", "save-minutes", "eval.interval", "max-logprob-gap", "fixed-samples", "rollout.cache-salt"),
+    *(
+        "save-interval",
+        "save-minutes",
+        "keep-checkpoints",
+        "eval.interval",
+        "max-logprob-gap",
+        "fixed-samples",
+        "rollout.cache-salt",
+    ),
     *("reward-concurrency", "environment.concurrency", "tool-calls.concurrency"),
 }
 _TIMEOUTS = frozenset(("reward-timeout", "environment.timeout"))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -10,12 +12,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rollcall.config.entry import INFERENCEX_KINDS, Entry, Scenario
+from rollcall.config.entry import ENTRY_AXES, INFERENCEX_KINDS, Entry, Scenario, only_evaluates
 from rollcall.config.problem import Place, Problem
 from rollcall.config.project import Project
 from rollcall.config.runner import Runner
 from rollcall.config.schema import declared_settings, row_schema
 from rollcall.fit.serving_limits import pool_sizes, server_ranks
+from rollcall.spec import UserError
 from rollcall.spec.algorithms import ALGORITHMS
 from rollcall.spec.lookup import Keys, setting_of
 from rollcall.spec.settings import GateKind, ReplaySettings, RlSettings, ServingSettings, SettingKey
@@ -91,12 +94,37 @@ def expand(project: Project, entries: Iterable[Entry], overrides: Mapping[str, S
                     message = f"this row brings the sweep to {total:,} jobs; the limit is {MAX_JOBS:,}."
                     raise TooManyJobsError(Problem(place, message, "Shorten its axes: their lengths multiply."))
                 rows.append((entry, scenario, row, place, given))
-    points = (point for row_parts in rows for point in _points(project, *row_parts))
+    variants: dict[object, Entry] = {}
+    points = (_with_own_entry(point, variants) for row_parts in rows for point in _points(project, *row_parts))
     return [
         point
         for scenario, its in itertools.groupby(points, lambda point: point.scenario)
         for point in (_in_varied_order(list(its)) if scenario.kind == "replay" else its)
     ]
+
+
+def with_variants(project: Project) -> list[Entry]:
+    """Returns the project's entries, and each again for every `model` and `image` that its scenarios put in."""
+    found = list(project.entries)
+    for entry in project.entries:
+        written = (each for s in entry.scenarios for each in (s.mapping, *(row for row, _ in s.rows)))
+        if any(name in mapping for mapping in written for name in ENTRY_AXES):
+            with contextlib.suppress(TooManyJobsError):  # the schema rule reports it
+                found += [point.entry for point in expand(project, [entry])]
+    return list(dict.fromkeys(found))
+
+
+def _with_own_entry(point: Point, variants: dict[object, Entry]) -> Point:
+    """Gives a point with a `model` or `image` of its own an entry that has it, so that all code reads the entry's."""
+    entry = point.entry
+    own = {name: value for name in ENTRY_AXES if (value := point.setting(name)) and value != getattr(entry, name)}
+    if own:
+        places: dict[str, Place] = {name: point.place_of(name) for name in own}
+        key = entry, *own.items(), *places.values()
+        if key not in variants:
+            variants[key] = dataclasses.replace(entry, places=places).with_fields(own)
+        point.entry = variants[key]
+    return point
 
 
 def _in_varied_order(points: list[Point]) -> Iterator[Point]:
@@ -150,8 +178,14 @@ def _points(
     for choice in axes.combinations(given, row_schema(scenario.kind)):
         if algorithm := setting_of(choice, "algorithm"):
             choice = {**ALGORITHMS[algorithm].defaults, **choice}
+        if setting_of(choice, "steps") == 0:
+            choice = {"data": {}, **choice}  # it needs none
+        elif only_evaluates(scenario, row) and not (setting_of(choice, "data.path") or setting_of(choice, "data.mix")):
+            raise UserError(
+                f"{scenario.place}: with --set, this scenario trains, and it has no `data`. Set `data.path`."
+            )
         settings = axes.with_defaults(choice, declared_settings(scenario.kind, bool(setting_of(choice, "prefill"))))
-        if setting_of(choice, "epochs") and not setting_of(choice, "steps"):
+        if setting_of(choice, "epochs") and setting_of(choice, "steps") is None:
             del settings["steps"]  # the job works them out from its data
         if setting_of(choice, "rewards") and not setting_of(choice, "reward"):
             del settings["reward"]  # so that a job has both only if both were written

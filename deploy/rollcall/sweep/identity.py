@@ -7,13 +7,13 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
-from rollcall.config.entry import INFERENCEX_KINDS
+from rollcall.config.entry import ENTRY_AXES, INFERENCEX_KINDS
 from rollcall.config.schema import Schema, declared_settings, row_schema
 from rollcall.registry.reference import parse_image
 from rollcall.spec import JobSpec
 from rollcall.spec.fingerprints import canonical_json, hash_of_json
 from rollcall.spec.lookup import Keys, Source, setting_of, with_data_sources
-from rollcall.sweep.axes import Settings, merge
+from rollcall.sweep.axes import Settings, flatten, merge
 
 IDENTITY_VERSION = 1
 CORRECTIONS = 19  # the rows of `faults.FAULTS`, which a test compares; importing that table would slow `plan`
@@ -80,15 +80,31 @@ class Identity:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
 
+def as_written(spec: JobSpec) -> dict[str, str]:
+    """Returns the job's `model` and `image` as its config wrote them, in a row or in the entry."""
+    known = spec.provenance
+    names = known["identity"]["names"] if "identity" in known else known.get("paths", {})
+    return {"model": names.get("model", spec.model), "image": known.get("image", spec.image)}
+
+
 def request_of(kind: str, precision: str, framework: str, settings: Settings) -> dict[str, Any]:
     stated = _without(settings, _absent_values(kind, bool(setting_of(settings, "prefill"))))
     if "data" in stated or "eval" in stated:
         stated = with_data_sources(stated, _without_names)  # those in a mix or a named set still have theirs
+    for name in ENTRY_AXES:  # see `names` and `inputs`
+        stated.pop(name, None)
     if setting_of(settings, "epochs") and (steps := setting_of(settings, "steps")):
         stated["steps"] = steps  # it is then a limit, even at its default
     if setting_of(settings, "chat-template") == "none":
         stated["chat-template"] = "none"
     return {"scenario": kind, "precision": precision, "framework": framework, "settings": stated}
+
+
+@functools.cache
+def implied_settings(kind: str) -> Settings:
+    """Returns the flat values that an `rl` or `replay` job has, in effect, for the settings that it lacks."""
+    flat = flatten(_absent_values(kind, False)) if kind in ("rl", "replay") else {}
+    return {name: value for name, value in flat.items() if value is not _ANY and _OPTIONAL not in name}
 
 
 _ANY = object()

@@ -24,8 +24,9 @@ _COMMIT_LENGTH = 40
 class Present:
     """A project's inputs as they are now. One that is gone says nothing against a result."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, across_code: bool = False) -> None:
+        """With `across_code`, an edit of the modules that a job's id covers does not count."""
+        self.root, self._across_code = root, across_code
         self._revisions = Resolved(root, {}).revisions
         self._content = functools.cache(lambda name: content_of(root, name))
         self._stamp = functools.cache(lambda name: stamp_of(local_path(root, name)))
@@ -48,7 +49,8 @@ class Present:
                 ):
                     return [" or ".join(modules)]
         known = {*identity.files.items(), *noted_reads(folder)} if identity.files else ()
-        return sorted({name for name, then in known if self._content(name) not in (None, then)})
+        edited = {name for name, then in known if self._content(name) not in (None, then)}
+        return sorted(edited - {name for name in identity.files if self._across_code and name.endswith(".py")})
 
     def _changed_inputs(self, spec: JobSpec, identity: Identity) -> Iterator[str]:
         stamps = {item["stamp"] for item in spec.provenance.get("uncopied", ())} - {None}

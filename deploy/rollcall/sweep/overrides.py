@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Collection, Sequence
 
-from rollcall.config.entry import INFERENCEX_KINDS, TEXT_FIELDS
+from rollcall.config.entry import ENTRY_AXES, INFERENCEX_KINDS, TEXT_FIELDS
 from rollcall.config.reader import read_document
 from rollcall.config.schema import file_schema, row_schema
 from rollcall.config.validation import validate
@@ -23,15 +23,15 @@ def read_overrides(
     fields: dict[str, str] = {}
     settings: dict[str, Settings] = {kind: {} for kind in kinds}
     for name, text in assignments if kinds else ():
-        if name in TEXT_FIELDS:
-            if text.lstrip().startswith(("[", "{")):
-                fix = "Run the command once for each, or give each an entry of its own."
-                raise UserError(f"--set {name}={text}: an entry has one `{name}`, which cannot be an axis. {fix}")
-            fields[name] = text
-            continue
         head = name.split(".")[0]
         takers = [kind for kind in sorted(kinds) if head in _names(kind)]
-        if not takers:
+        if name in TEXT_FIELDS and not text.lstrip().startswith(("[", "{")):
+            fields[name] = text  # where it is a setting too, it wins over the rows' below
+        elif name in TEXT_FIELDS and len(takers) < len(kinds):
+            of_kind = f" in `{min(set(kinds) - set(takers))}`" if name in ENTRY_AXES else ""
+            fix = "Run the command once for each, or give each an entry of its own."
+            raise UserError(f"--set {name}={text}: an entry has one `{name}`, which cannot be an axis{of_kind}. {fix}")
+        elif not takers:
             known = [*TEXT_FIELDS, *(key for kind in kinds for key in _names(kind))]
             raise UserError(f"--set {name}={text}: no selected job has a setting `{head}`.{did_you_mean(head, known)}")
         for kind in takers:

@@ -19,10 +19,10 @@ from rollcall_runner.rl.loop import Loop
 from rollcall_runner.rl.producer import Producer
 from rollcall_runner.rl.progress import Progress
 from rollcall_runner.rl.sample_files import SampleFiles
-from rollcall_runner.rl.start import find_start, with_start_model
+from rollcall_runner.rl.start import as_inherited, find_start, with_start_model
 from rollcall_runner.rl.step_log import StepLog
 from rollcall_runner.rl.stream import SampleStream
-from rollcall_runner.rl.summary import summarize
+from rollcall_runner.rl.summary import summarize, summarize_evaluation
 from rollcall_runner.rl.workload import prepare_workload
 from rollcall_runner.rollout.dynamo.engine import start_dynamo
 from rollcall_runner.rollout.engine import Engine
@@ -52,9 +52,8 @@ def run_rl(
         work = prepare_workload(with_start_model(spec, folder), team, private, cleanup)
         spec = replace(spec, settings=spec.settings | {"steps": work.steps})  # `epochs` leaves them to the data
         model, prompts, settings = work.model, work.prompts, spec.rl
-        if start and parent:  # the evaluation after the parent's last step is owed, unless the job has that one
-            has_scores = team.on_first((folder.samples / f"eval-{steps_done:06}.jsonl").exists)
-            start = replace(start, evaluated=(has_scores and start.evaluated) or not work.held_out)
+        if start and parent:
+            start = as_inherited(start, parent, work)
         only_exports = bool(start and start.evaluated and steps_done >= settings.steps)
         log.info("%d prompts; model %s on %d × %s", len(prompts), spec.model, team.size, team.device.type)
         if settings.epochs:
@@ -68,7 +67,12 @@ def run_rl(
         engine = None if only_exports else _start_engine(spec, team, dtype, folders, monitor, cleanup)
         if engine and engine.drives:
             work.task.scorer.start(work.steps)
-        checkpoints = Checkpoints(folder.checkpoints, settings.save_interval, precision, settings.save_minutes)
+        if not settings.steps:
+            scores = _evaluate(Evaluation(Producer(team, engine, cleanup), work.held_out, settings, folder), team)
+            return summarize_evaluation(scores, work) | _how_it_ran(spec, precision, started) if team.is_first else {}
+        checkpoints = Checkpoints(
+            folder.checkpoints, settings.save_interval, precision, settings.save_minutes, settings.keep_checkpoints
+        )
         trainer = None
         if team.trains:
             avoid_fragmentation(team.device)
@@ -96,12 +100,21 @@ def run_rl(
     lost = settings.steps - len(rows)  # only after a checkpoint of version 1, which has no rows of its own
     return ({"steps": settings.steps, "steps_without_metrics": lost} if lost else summarize(rows, work)) | {
         **({"peak_vram_estimate_bytes": round(sum(memory.trainer().values()))} if memory else {}),
-        "engine": settings.rollout.engine,
-        "precision": precision,
+        **_how_it_ran(spec, precision, started),
         "logp_backend": trainer.logp_backend,
-        "seconds": round(time.monotonic() - started, 1),
         "checkpoint": str(folder.export),
     }
+
+
+def _evaluate(evaluation: Evaluation, team: Team) -> dict[str, float]:
+    """Scores the weights that the engine loaded as it started."""
+    scores = evaluation.after(-1)
+    team.barrier()  # no rank stops its engine while another still generates
+    return scores
+
+
+def _how_it_ran(spec: JobSpec, precision: str, started: float) -> dict[str, Any]:
+    return {"engine": spec.rl.rollout.engine, "precision": precision, "seconds": round(time.monotonic() - started, 1)}
 
 
 def _start_engine(

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from rollcall.spec.kept_steps import best_step
 from rollcall_runner.rl.step_log import StepLog
 from rollcall_runner.rollout.placement import Placement
 from rollcall_runner.runtime.errors import JobError, UpdateRefused
@@ -67,9 +68,7 @@ class Progress:
 
     def save_if_due(self, is_last: bool) -> Literal["go on", "stop"]:
         self.team.halt_on_failure()
-        stops, is_due = self.team.on_first(
-            lambda: (self.time_warning.received, self.checkpoints.is_due(self.steps_done))
-        )
+        stops, is_due = self.team.on_first(lambda: (self.time_warning.received, self._is_due()))
         if not is_last and (stops or is_due):
             self.placement.to_trainer()
             self._save()
@@ -83,9 +82,14 @@ class Progress:
         if self.checkpoints.are_wanted:
             self._save()
 
+    def _is_due(self) -> bool:
+        is_best = self.checkpoints.are_wanted and best_step(self.log.rows) == self.steps_done
+        return is_best or self.checkpoints.is_due(self.steps_done)
+
     def _save(self) -> None:
         if self.trainer and self.steps_done > self._steps_saved:
-            self.checkpoints.save(self.trainer, self.steps_done, self.log.text, self.evaluated, self.stream_state)
+            state = self.log.text, self.evaluated, self.stream_state
+            self.checkpoints.save(self.trainer, self.steps_done, *state, best_step(self.log.rows))
         self.team.barrier()
         self._steps_saved = self.steps_done
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from dataclasses import replace
 
 from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall.spec.eval_sets import Measure
 from rollcall.spec.lineage import Link, lineage_of, of_own_curve
+from rollcall_runner.rl.workload import Workload
 from rollcall_runner.runtime.team import Team
-from rollcall_runner.training.checkpoint_files import Checkpoint, newest_whole
+from rollcall_runner.training.checkpoint_files import METRICS_FILE, Checkpoint, newest_whole
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +27,25 @@ def find_start(spec: JobSpec, folder: RunFolder, team: Team) -> tuple[Checkpoint
             f"This job {needed.text}, so it cannot train from the start. Restore its checkpoints from a backup, or "
             f"submit it {way}."
         )
-    start = newest_whole(folder.checkpoints, team, lost)
+    # The usual advice would move the starting model away with them.
+    anew = "Restore one from a backup, or remove them to train from the start. Then retry the job."
+    start = newest_whole(folder.checkpoints, team, lost or (anew if folder.start_model.exists() else None))
     if lost and not start:
         raise UserError(f"{folder.checkpoints} has no checkpoint. {lost}")
     if not (since := [link for link in links if start and start.steps_done <= (link.step or 0)]):
         return start, None
     log.info("This job is %s.", links[-1].text)
     return start, replace(links[-1], keeps_evaluations=all(link.keeps_evaluations for link in since))
+
+
+def as_inherited(start: Checkpoint, parent: Link, work: Workload) -> Checkpoint:
+    """The evaluation after the parent's last step is owed, unless the checkpoint has one that is of use."""
+    if start.steps_done > work.steps:
+        raise UserError(f"this job {parent.text}, but `epochs` gives it only {work.steps} steps in all. Raise it.")
+    rows = start.path / METRICS_FILE
+    last_row = rows.read_text(encoding="utf-8").rstrip().rpartition("\n")[2] if rows.exists() else ""
+    has_scores = parent.keeps_evaluations and Measure().metric() in json.loads(last_row or "{}")
+    return replace(start, evaluated=has_scores or not work.held_out)
 
 
 def with_start_model(spec: JobSpec, folder: RunFolder) -> JobSpec:

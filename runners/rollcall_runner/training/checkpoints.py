@@ -34,8 +34,10 @@ log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, interval: int, precision: str, minutes: float | None = None) -> None:
-        self.are_wanted = interval > 0
+    def __init__(
+        self, folder: Path, interval: int, precision: str, minutes: float | None = None, keep: int = 2
+    ) -> None:
+        self.are_wanted, self._keep = interval > 0, keep
         self._folder, self._interval, self._precision, self._minutes = folder, interval, precision, minutes
         self._last: Path | None = None  # the newest that is known to be whole
         self._saved_at, self._saving_s = time.monotonic(), 0.0
@@ -52,8 +54,9 @@ class Checkpoints:
         metrics: str = "",
         evaluated: bool = True,
         stream: Mapping[str, int] = {},
+        best: int | None = None,
     ) -> None:
-        """Saves a checkpoint. `metrics` is the text of metrics.jsonl, which only the first rank need give."""
+        """Saves a checkpoint. Only the first rank need give `metrics`, the file's text, and the `best` step."""
         team, target, started = trainer.team, self._folder / f"step-{steps_done:06}", time.monotonic()
         progress = {"version": CHECKPOINT_VERSION, "steps_done": steps_done, "precision": self._precision}
         progress |= {"counters": trainer.from_last_stage(trainer.counters.totals()), "evaluated": evaluated}
@@ -73,10 +76,17 @@ class Checkpoints:
             if team.is_first:
                 write_json(folder / PROGRESS_FILE, progress | {"checksum": checksum(progress)})
         log.info("Saved %s", target)
-        for old in saved_folders(self._folder) if team.is_first else ():
-            if steps_of(old) < steps_done and old != self._last:
-                remove_folder(old)
+        if team.is_first:
+            self._drop_older(steps_done, best)
         self._last, self._saved_at, self._saving_s = target, time.monotonic(), time.monotonic() - started
+
+    def _drop_older(self, steps_done: int, best: int | None) -> None:
+        """Those after the last one that was saved or loaded were passed over as damaged, and do not count."""
+        older = [path for path in saved_folders(self._folder) if steps_of(path) < steps_done]
+        whole = [path for path in older if self._last and steps_of(path) <= steps_of(self._last)]
+        kept = [*whole[::-1][: self._keep - 1], *(path for path in whole if steps_of(path) == best)]
+        for path in set(older).difference(kept):
+            remove_folder(path)
 
     def restore(self, trainer: Trainer, checkpoint: Checkpoint | None = None) -> int:
         """Loads an intact checkpoint, by default the newest, and returns the number of steps that are done."""

@@ -19,12 +19,28 @@ WHY = "A gate that cannot pass would say so only after its jobs have run."
 
 
 def check(context: Context) -> Iterator[Problem]:
-    for entry in dict.fromkeys(point.entry for point in context.points if "gate" in point.scenario.mapping):
+    keys = {point.entry.key for point in context.points if "gate" in point.scenario.mapping}
+    for entry in (entry for entry in context.project.entries if entry.key in keys):
         points = expand(context.project, [entry])  # all of them: a submission may select one arm at a time
         for scenario in entry.scenarios:
             if scenario.complete and "gate" in scenario.mapping:
-                jobs = [flatten(point.settings) for point in points if point.scenario is scenario]
-                yield from list(_arms(entry, scenario, jobs)) or _hopeless(entry, scenario, jobs, context.points)
+                jobs = [_flat(point) for point in points if point.scenario is scenario]
+                found = [*_arms(entry, scenario, jobs), *_unused_image(context, scenario)]
+                yield from found or _hopeless(entry, scenario, jobs, context.points)
+
+
+def _flat(point: Point) -> Settings:
+    """An arm may name the entry's own `model` or `image`, where only the other arm's row gives one."""
+    return {"model": point.entry.model, "image": point.entry.image} | flatten(point.settings)
+
+
+def _unused_image(context: Context, scenario: Scenario) -> Iterator[Problem]:
+    gate = scenario.mapping["gate"]
+    entry = next((point.entry for point in context.points if point.scenario is scenario), None)
+    has_runner = entry and entry.runner in context.project.runners
+    if entry and has_runner and "image" in gate["candidate"] and not context.project.uses_container(entry):
+        message = f"the gate compares images, but the runner `{entry.runner}` starts no container."
+        yield Problem(entry.document.key_place(gate, "candidate"), message, "Use a runner that does.")
 
 
 def _arms(entry: Entry, scenario: Scenario, jobs: list[Settings]) -> Iterator[Problem]:
@@ -47,7 +63,7 @@ def _hopeless(entry: Entry, scenario: Scenario, jobs: list[Settings], points: li
     selected = [point for point in points if point.scenario is scenario]
     if not selected:
         return
-    submitted, is_whole = [flatten(point.settings) for point in selected], True
+    submitted, is_whole = [_flat(point) for point in selected], True
     if not selected[0].picked_by:  # `--set` may have changed them
         jobs = submitted
     elif set(map(repr, submitted)) - set(map(repr, jobs)):  # it has, and `--where` leaves the others unknown
@@ -56,7 +72,7 @@ def _hopeless(entry: Entry, scenario: Scenario, jobs: list[Settings], points: li
     picks = arm_settings(gate, scenario.kind)
     arm = [name for pick in picks for name in pick]
     baselines, *others = ([job for job in jobs if _has(job, pick)] for pick in picks)
-    is_awaited = any(each.entry is entry and each.scenario.after == scenario.name != "" for each in points)
+    is_awaited = any(each.entry.key == entry.key and each.scenario.after == scenario.name != "" for each in points)
     for candidates in filter(None, others if baselines else ()):
         pairs, unpaired = paired(baselines, candidates, arm)
         found = [unpaired] if unpaired and is_whole else []

@@ -21,7 +21,7 @@ _LOG_IN = "Check its name, and put your login in ~/.config/enroot/.credentials, 
 
 
 def check(context: Context) -> Iterator[Problem]:
-    users = container_images(context.project, context.entries)
+    users = container_images(context.project, context.image_users)
     allowed = allowed_registries(context.project.policy.registries)
     # A hook must be instant, so only a submission asks again for what is locked.
     wanted = [image for image in users if image.registry in allowed]

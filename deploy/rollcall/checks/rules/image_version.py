@@ -16,8 +16,8 @@ _USE = f"Use `vllm/vllm-openai` at {SUPPORTED}"
 
 
 def check(context: Context) -> Iterator[Problem]:
-    training = {point.entry for point in context.points if point.scenario.kind == "rl"}
-    for entry in (entry for entry in context.entries_with_images() if entry in training):
+    training = {(point.entry.key, point.entry.image) for point in context.points if point.scenario.kind == "rl"}
+    for entry in (entry for entry in context.entries_with_images() if (entry.key, entry.image) in training):
         try:
             parse_image(entry.image)
         except InvalidImageError:  # `image-public` tells

@@ -65,7 +65,7 @@ class Ancestors:
         self._order = {job_id: number for number, job_id in enumerate(ledger.jobs)}
 
     def of(self, jobs: list[Job]) -> dict[str, Choices]:
-        jobs = [job for job in jobs if job.spec.scenario == "rl" and job.spec.rl.steps]
+        jobs = [job for job in jobs if _trains(job.spec)]
         current, found = {job.id for job in jobs}, {}
         olds = self._earlier_jobs(jobs, current)
         relatives = {job.id: list(_relatives(job, olds[job.spec.rl.seed], current)) for job in jobs}
@@ -98,7 +98,7 @@ class Ancestors:
         for info in self._ledger.jobs.values() if jobs else ():
             is_near = info.key in keys or not self._comparer.has_entry(info.key)
             may_lead = info.id not in current or (info.steps or 0) < longest
-            if is_near and may_lead and (spec := specs.get(info.id)) and spec.scenario == "rl":
+            if is_near and may_lead and (spec := specs.get(info.id)) and _trains(spec):
                 found[spec.rl.seed].append(_Old(spec, Identity.of(spec), self._order[info.id]))
         return found
 
@@ -163,6 +163,10 @@ class Ancestors:
                 return Ancestor(edits.link_to("continued", old.spec, step, job.spec, changes), old.spec)
             break
         return None
+
+
+def _trains(spec: JobSpec) -> bool:
+    return spec.scenario == "rl" and spec.rl.steps > 0
 
 
 def _relatives(job: Job, olds: list[_Old], current: Collection[str]) -> Iterator[_Relative]:

@@ -52,7 +52,7 @@ class Files(NamedTuple):
 def training_sources(settings: Mapping[str, Any]) -> list[DataSource]:
     data = RlData(settings["data"])
     if not data.mix:
-        return [DataSource.of(data.mapping)]
+        return [DataSource.of(data.mapping)] if data.path else []  # a job that only evaluates needs none
     sources = [DataSource.of({**data.mapping, **item.mapping}) for item in data.mix]
     names = [source.name or _name_of(source) for source in sources]
     while shared := [n for n, name in enumerate(names) if names.count(name) > 1 and not sources[n].name]:
