@@ -55,7 +55,7 @@ def test_another_validator_reads_the_master_schema_alike(project):
         ("steps: 24", "steps: 0x10", 16, True),
         ("steps: 24", "steps: 0o17", 15, True),
         ("steps: 24", "steps: '2.5'", "2.5", False),
-        ("steps: 24", "steps: 0", 0, False),
+        ("steps: 24", "steps: -1", -1, False),
         ("steps: 24", "lr: '1e-6'", "1e-6", True),
         ("steps: 24", "time-limit: 1_000", "1_000", True),
         ("steps: 24", "chat-template: true", True, True),

@@ -100,7 +100,7 @@ def test_set_is_held_to_the_same(project):
     assert project.plan("--set", f"data.system-prompt={prompt}")[0]["settings"]["data"]["system-prompt"] == prompt
 
 
-@pytest.mark.parametrize("name", ["model", "runner", "image"])
+@pytest.mark.parametrize("name", ["model-prefix", "runner", "precision"])
 def test_a_list_is_not_taken_for_one_name(project, name):
     outcome = project.run("plan", "--set", f"{name}=[A,B]")
     assert (outcome.status, "cannot be an axis" in outcome.err) == (1, True)

@@ -81,7 +81,7 @@ def test_text_that_looks_like_a_number_or_a_boolean_is_kept_as_written(project):
         ("steps: 24", "steps:", 13, 7, "has no value"),
         ("steps: 24", "steps: 2.5", 13, 14, "whole number"),
         ("steps: 24", "steps: true", 13, 14, "whole number"),
-        ("steps: 24", "steps: 0", 13, 14, "at least 1"),
+        ("steps: 24", "steps: -1", 13, 14, "at least 0"),
         ("steps: 24", "steps: []", 13, 7, "is empty"),
         ("steps: 24", "lr: .nan", 13, 11, "must be a number"),
         ("steps: 24", "lr: 1e999", 13, 11, "must be a number"),

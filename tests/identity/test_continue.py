@@ -54,6 +54,12 @@ def test_a_timeout_matters_where_samples_were_skipped(site):
     assert "Pass --continue" in site.rollcall("submit", "--set", "reward-timeout=900", status=1)
 
 
+def test_more_steps_matter_to_a_reward_that_reads_them(site):
+    site.project.write("rewards.py", "def score(completions, trainer_state): return [1 / trainer_state.max_steps]\n")
+    site.train(steps=(24,))
+    assert "Pass --continue" in site.rollcall("submit", "--set", "steps=48", status=1)
+
+
 def test_an_arm_is_never_a_copy_of_another(site):
     site.train(steps=(24,))
     site.rollcall("submit", "--set", "save-interval=[1,2]")
@@ -87,6 +93,7 @@ def test_an_edit_is_asked_about_once(site, change, edit):
 def test_yes_never_continues(site, upgrade):
     (old,) = site.train(steps=(24,))
     upgrade()
+    assert "Pass --continue" in site.rollcall("submit", "--set", "steps=48", "--keep-finished", status=1)
     assert "Only --continue" in site.rollcall("submit", "--set", "steps=48", "--yes")
     assert parents(site) == [None]
     site.rollcall("cancel")

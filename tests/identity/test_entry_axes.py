@@ -31,7 +31,7 @@ def test_each_image_of_an_axis_is_checked_and_a_gate_may_name_the_entrys(project
     project.edit("image: vllm/vllm-openai:v0.26.0", f"image: {OLD}")
     project.edit("steps: 24", f"steps: 24\n      {GATE}")
     project.append(MASTER, f"      - {{ gpus: 2, tp: 2, image: '{NEW}' }}\n")
-    assert "starts no container" in project.check()[0]["message"]
+    assert "starts no container" in project.run("submit", "--dry-run", "--offline").err
     project.edit("runner: node", "runner: boxed")
     assert not [each for each in project.found() if each[1] == "blocking"]
     assert len({job["id"] for job in project.plan()}) == 2

@@ -132,7 +132,7 @@ def test_config_reads_another_file(project):
         (["--where", "stps=1"], "Did you mean `steps`?"),
         (["--where", "tp=3"], "The values of `tp` are `2`"),
         (["--set", "stps=1"], "Did you mean `steps`?"),
-        (["--set", "steps=0"], "at least 1"),
+        (["--set", "steps=-1"], "at least 0"),
         (["--set", "rollout.engin=vllm"], "Did you mean `engine`?"),
         (["--set", "seed=[1,"], "invalid YAML"),
         (["--config", "absent.yaml"], "no such file"),

@@ -33,6 +33,9 @@ def continued_jobs(
     taken = {job_id: each.taken for job_id, each in choices.items() if each.taken}
     chosen = {job_id: each.exact for job_id, each in choices.items() if each.exact}
     offers = {job_id: each.edited for job_id, each in choices.items() if each.edited}
+    if (options.keep_finished or options.rerun_outdated) and not options.continue_:
+        # Where no setting differs, these flags have said what becomes of the earlier job.
+        offers = {job_id: each for job_id, each in offers.items() if each.link.settings}
     for job_id, (link, old) in list(offers.items()):
         if why := why_unloadable(ledger.store, old, link):
             if options.continue_:
@@ -77,7 +80,7 @@ def _is_agreed(offers: list[tuple[Job, Link]], options: Options, dialogue: Dialo
     if options.continue_:
         return True
     fact = f"{plural(len(offers), 'job')} could go on from a checkpoint, across an edit:\n{_listed(offers)}"
-    if options.yes or options.dry_run or options.keep_finished or options.rerun_outdated:
+    if options.yes or options.dry_run:
         dialogue.warn(f"{fact}\nOnly --continue does so.")
         return False
     return dialogue.ask(f"{fact}\nContinue?", "Pass --continue, or --from-start to train from the first step.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from pathlib import Path
 
 from rollcall.spec import JobSpec
 from rollcall.spec.lineage import How, Link
@@ -11,6 +12,7 @@ from rollcall.sweep.axes import Settings, flatten
 from rollcall.sweep.changes import Changes
 from rollcall.sweep.identity import Identity
 from rollcall.sweep.select import shown
+from rollcall.sweep.sources import local_path
 
 LENGTHS = frozenset(("steps", "epochs"))
 # These decide when a job saves, evaluates or gives up, and how many calls it makes at once.
@@ -59,6 +61,12 @@ def cannot_matter(old: JobSpec, new: JobSpec, names: Collection[str]) -> bool:
 
     # A job that stops at the first failure has had none in the steps that it saved.
     return all(name in _WITHOUT_EFFECT or (old.rl.on_failure == "stop" and is_idle(name)) for name in names)
+
+
+def reads_length(project: str, *files: str) -> bool:
+    """A reward in TRL's form is told `trainer_state.max_steps`. Where it looks, more `steps` change earlier scores."""
+    paths = (local_path(Path(project), name) for name in files if name.endswith(".py"))
+    return any(b"max_steps" in (text := path.read_bytes()) and b"trainer_state" in text for path in paths)
 
 
 def has_room_for(old: JobSpec, new: JobSpec, step: int) -> bool:

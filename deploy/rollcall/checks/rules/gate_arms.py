@@ -40,7 +40,8 @@ def _unused_image(context: Context, scenario: Scenario) -> Iterator[Problem]:
     has_runner = entry and entry.runner in context.project.runners
     if entry and has_runner and "image" in gate["candidate"] and not context.project.uses_container(entry):
         message = f"the gate compares images, but the runner `{entry.runner}` starts no container."
-        yield Problem(entry.document.key_place(gate, "candidate"), message, "Use a runner that does.")
+        severity = None if context.submitting else WARNING  # `--set runner=` may yet give it one
+        yield Problem(entry.document.key_place(gate, "candidate"), message, "Use one that does.", severity=severity)
 
 
 def _arms(entry: Entry, scenario: Scenario, jobs: list[Settings]) -> Iterator[Problem]:

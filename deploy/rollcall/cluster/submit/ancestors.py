@@ -62,6 +62,7 @@ class Ancestors:
     def __init__(self, ledger: Ledger, comparer: Comparer, eagerly: bool) -> None:
         self._ledger, self._comparer, self._eagerly = ledger, comparer, eagerly
         self._steps = functools.cache(lambda job_id: saved_steps(ledger.store.run(job_id)))
+        self._reads_length = functools.cache(edits.reads_length)
         self._order = {job_id: number for number, job_id in enumerate(ledger.jobs)}
 
     def of(self, jobs: list[Job]) -> dict[str, Choices]:
@@ -138,6 +139,8 @@ class Ancestors:
             is_awaited = (
                 old.state.active and self._can_wait_for(old.spec, job) and bool(edits.LENGTHS.intersection(names))
             )
+            if edits.LENGTHS.intersection(names) and self._reads_length(job.spec.project_dir, *job.identity.files):
+                continue
             if (steps or is_awaited) and self._is_same(job, old):
                 link = edits.link_to("extended", old.spec, None if is_awaited else max(steps), job.spec, Changes())
                 yield Ancestor(link, old.spec)
