@@ -39,7 +39,7 @@ def with_routes(samples, blocks=2):
 
 
 def reference_model(folder):
-    options = {"experts_implementation": "eager"} if "num_experts" in (folder / "config.json").read_text() else {}
+    options = {"experts_implementation": "eager"} if "num_experts_per_tok" in (folder / "config.json").read_text() else {}
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
 
 

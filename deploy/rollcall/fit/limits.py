@@ -12,7 +12,8 @@ from rollcall.fit.dynamo_limits import DYNAMO, dynamo_refusals
 from rollcall.fit.serving_limits import unsupported_benchmark
 from rollcall.spec import JobSpec
 from rollcall.spec.eval_sets import longest_sequence
-from rollcall.spec.families import FAMILIES
+from rollcall.spec.families import FAMILIES, family_of
+from rollcall.spec.families.family import Family
 from rollcall.spec.lookup import reward_names, setting_of
 from rollcall.spec.settings import RlKey, RlSettings
 
@@ -149,8 +150,15 @@ def unsupported_model(config: Mapping[str, Any], settings: RlSettings) -> Iterat
     if damaged := damaged + ["rope_scaling"] * (not isinstance(rope, dict)):
         yield Refusal("model", f"its config.json has no valid `{damaged[0]}`.", "Download or save the model again.")
         return
-    for key in _ABSENT_FEATURES:
-        if config.get(key):
+    try:
+        family = family_of(config)
+    except ValueError as error:
+        yield Refusal("model", f"{error}.", "Download or save the model again.")
+        return
+    is_set = {key: config.get(key) for key in (*_ABSENT_FEATURES, *family.refuses)}
+    is_set["partial_rotary_factor"] = any(each.get("partial_rotary_factor") not in (None, 1) for each in (config, rope))
+    for key, value in is_set.items():
+        if value and key not in family.takes:
             yield Refusal("model", f"its config.json sets `{key}`, which the trainer does not implement.", _OTHER_MODEL)
     for key, only in (("hidden_act", "silu"), ("decoder_sparse_step", 1)):
         if config.get(key, only) != only:
@@ -168,7 +176,7 @@ def unsupported_model(config: Mapping[str, Any], settings: RlSettings) -> Iterat
         where = " in `eval`" * is_held_out
         cause = f"it has {positions} positions, but max-prompt-len + max-response-len is {longest}{where}."
         yield Refusal("eval" if is_held_out else "max-response-len", cause, "Lower them.")
-    yield from _uneven_splits(config, settings)
+    yield from _uneven_splits(config, family, settings)
 
 
 def _one_sided_yarn_key(rope: Mapping[str, Any]) -> str | None:
@@ -177,24 +185,28 @@ def _one_sided_yarn_key(rope: Mapping[str, Any]) -> str | None:
     return next((key for key, neutral in _ONE_SIDED_YARN_KEYS.items() if rope.get(key, neutral) != neutral), None)
 
 
-def _uneven_splits(config: Mapping[str, Any], settings: RlSettings) -> Iterator[Refusal]:
-    has_experts = FAMILIES[config["model_type"]].has_experts
-    experts = (config.get("num_experts") or config.get("num_local_experts")) if has_experts else None
+def _uneven_splits(config: Mapping[str, Any], family: Family, settings: RlSettings) -> Iterator[Refusal]:
+    experts, layers = family.experts, config.get("num_hidden_layers")
     if not experts and settings.ep > 1:
         yield Refusal("ep", "it has no experts.", "Set `ep: 1`.")
     if not experts and settings.routing_replay:
         yield Refusal("routing-replay", "it has no experts.", "Drop `routing-replay`.")
-    heads, units = config.get("num_attention_heads"), config.get(f"{'moe_' if experts else ''}intermediate_size")
+    if experts and layers and 0 < layers // settings.pp <= experts.first_block and settings.pp > 1:
+        yield Refusal("pp", f"pp {settings.pp} leaves its first stage no block with experts.", "Lower `pp`.")
+    heads = config.get("num_attention_heads")
+    units = config.get("intermediate_size") if not experts or experts.first_block else None
     kv_heads = config.get("num_key_value_heads") or heads
     copied = kv_heads and settings.rollout_tp % kv_heads == 0  # vLLM then gives each head to several GPUs
     splits: list[tuple[RlKey, int, int | None, str]] = [
         ("tp", settings.tp, kv_heads, "key-value heads"),
-        ("tp", settings.tp, None if experts else units, "MLP units"),
+        ("tp", settings.tp, units, "MLP units"),
+        ("tp", settings.tp, experts and experts.shared_inner, "shared MLP units"),
         ("rollout-tp", settings.rollout_tp, heads, "attention heads"),
         ("rollout-tp", settings.rollout_tp, None if copied else kv_heads, "key-value heads"),
         ("rollout-tp", settings.rollout_tp, units, "MLP units"),
-        ("pp", settings.pp, config.get("num_hidden_layers"), "layers"),
-        ("ep", settings.ep, experts, "experts"),
+        ("rollout-tp", settings.rollout_tp, experts and experts.inner, "MLP units"),
+        ("pp", settings.pp, layers, "layers"),
+        ("ep", settings.ep, experts and experts.total, "experts"),
     ]
     refused = set()
     for name, parts, whole, what in splits:

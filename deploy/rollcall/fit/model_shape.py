@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rollcall.spec.families import FAMILIES, Family
+from rollcall.spec.families import family_of
+from rollcall.spec.families.family import Config, Family
 
 
 class ModelShape(NamedTuple):
@@ -14,9 +15,7 @@ class ModelShape(NamedTuple):
     heads: int
     kv_heads: int
     head_size: int
-    inner: int  # of the MLP, or of one expert
-    experts: int  # 0 in a dense model
-    experts_per_token: int
+    dense_inner: int  # of a plain MLP; 0 where all blocks have experts
     vocabulary: int
     tied: bool
     family: Family
@@ -24,15 +23,7 @@ class ModelShape(NamedTuple):
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> ModelShape:
         """Raises ValueError, which names the key, where a dimension is missing or no positive integer."""
-
-        def size(*keys: str, default: int | None = None) -> int:
-            value = next((config[key] for key in keys if config.get(key) is not None), default)
-            if type(value) is not int or value < 1:
-                raise ValueError(f"its config.json has no valid `{keys[0]}`")
-            return value
-
-        family = FAMILIES.get(str(config.get("model_type")), Family())
-        is_moe = family.has_experts
+        size, family = Config(config).size, family_of(config)
         hidden, heads = size("hidden_size"), size("num_attention_heads")
         return cls(
             layers=size("num_hidden_layers"),
@@ -40,13 +31,33 @@ class ModelShape(NamedTuple):
             heads=heads,
             kv_heads=size("num_key_value_heads", default=heads),
             head_size=size("head_dim", default=hidden // heads),
-            inner=size("moe_intermediate_size" if is_moe else "intermediate_size"),
-            experts=size("num_experts", "num_local_experts") if is_moe else 0,
-            experts_per_token=size("num_experts_per_tok") if is_moe else 0,
+            dense_inner=size("intermediate_size") if not family.experts or family.experts.first_block else 0,
             vocabulary=size("vocab_size"),
             tied=bool(config.get("tie_word_embeddings")),
             family=family,
         )
+
+    @property
+    def experts(self) -> int:
+        return self.family.experts.total if self.family.experts else 0
+
+    @property
+    def experts_per_token(self) -> int:
+        return self.family.experts.per_token if self.family.experts else 0
+
+    @property
+    def inner(self) -> int:
+        """Counts the units of the MLP, or of one expert."""
+        return self.family.experts.inner if self.family.experts else self.dense_inner
+
+    @property
+    def shared_inner(self) -> int:
+        return self.family.experts.shared_inner if self.family.experts else 0
+
+    @property
+    def expert_blocks(self) -> int:
+        """Counts the blocks that have experts. They are the last ones."""
+        return max(self.layers - self.family.experts.first_block, 0) if self.family.experts else 0
 
     @property
     def embedding(self) -> int:
@@ -57,9 +68,12 @@ class ModelShape(NamedTuple):
         return (self.heads + 2 * self.kv_heads) * self.head_size
 
     @property
-    def block_without_experts(self) -> int:
-        attention = self.hidden * (self.qkv_width + self.heads * self.head_size)
-        return attention + self.hidden * (self.experts or 3 * self.inner)
+    def block_without_experts(self) -> float:
+        """Gives the mean over the blocks, with routers and shared experts."""
+        attention = self.layers * (self.qkv_width + self.heads * self.head_size)
+        mlps = (self.layers - self.expert_blocks) * 3 * self.dense_inner
+        beside_experts = self.expert_blocks * (self.experts + 3 * self.shared_inner)
+        return self.hidden * (attention + mlps + beside_experts) / self.layers
 
     @property
     def block_experts(self) -> int:
@@ -68,4 +82,5 @@ class ModelShape(NamedTuple):
     @property
     def parameters(self) -> int:
         """The count leaves out norms and biases, which are under a thousandth."""
-        return self.layers * (self.block_without_experts + self.block_experts) + self.embedding * (2 - self.tied)
+        blocks = round(self.layers * self.block_without_experts) + self.expert_blocks * self.block_experts
+        return blocks + self.embedding * (2 - self.tied)

@@ -24,16 +24,16 @@ _States = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # query, key, value: 
 class Packing(PackedSeqParams):
     """Says where each token of a packed micro-batch belongs. Megatron hands it to every attention layer."""
 
-    cos: Any = None  # [tokens, 1, head size], as is sin
+    cos: Any = None  # [tokens, 1, width], as is sin; RoPE turns only so many of a head's numbers
     sin: Any = None
-    angles: Any = None  # [tokens, head size]; None where cos and sin are scaled, as by YaRN
+    angles: Any = None  # [tokens, width]; None where cos and sin are scaled, as by YaRN
     passes: Any = None  # which keys each query reads
     routes: Any = None  # the experts to replay: [tokens, blocks, top k]
 
     @classmethod
-    def of(cls, batch: MicroBatch, rope: Any, like: torch.Tensor) -> Packing:
+    def of(cls, batch: MicroBatch, rope: Any, window: int | None, like: torch.Tensor) -> Packing:
         runs = Runs.of(0, batch.lengths, like.device)
-        passes = [Pass(runs, runs, is_causal=True)]
+        passes = [Pass(runs, runs, is_causal=True, window=window if window and window < runs.longest else None)]
         if batch.readers:
             prompts = Runs.of(0, batch.lengths[: len(batch.readers)], like.device)
             passes.append(Pass(Runs.of(prompts.rows.stop, batch.readers, like.device), prompts, is_causal=False))
@@ -66,7 +66,8 @@ class PackedSelfAttention(SelfAttention):
         norms, (_, _, heads, size) = (self.q_layernorm, self.k_layernorm), mixed.shape
         if not mixed.is_cuda or mixed.dtype == torch.float32:
             return _split_and_rotate(mixed, norms, packing.cos, packing.sin)
-        if not self.config.qk_layernorm or packing.angles is None or size.bit_count() > 1:
+        turns_all = packing.angles is not None and packing.angles.shape[1] == size
+        if not self.config.qk_layernorm or not turns_all or size.bit_count() > 1:
             for tensor in (mixed, packing.cos, packing.sin):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
             return _compiled_split_and_rotate()(mixed, norms, packing.cos, packing.sin)
@@ -101,10 +102,15 @@ def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, passes: 
 
 
 def _split_and_rotate(mixed: torch.Tensor, norms: tuple[Any, Any], cos: torch.Tensor, sin: torch.Tensor) -> _States:
-    def placed(states: torch.Tensor, norm: Any) -> torch.Tensor:
-        states = states if norm is None else norm(states)
+    def turned(states: torch.Tensor) -> torch.Tensor:
         first, second = states.chunk(2, dim=-1)
         return torch.addcmul(states * cos, torch.cat((-second, first), dim=-1), sin)
+
+    def placed(states: torch.Tensor, norm: Any) -> torch.Tensor:
+        states = states if norm is None else norm(states)
+        if (width := cos.shape[2]) < states.shape[2]:
+            return torch.cat((turned(states[..., :width]), states[..., width:]), dim=-1)
+        return turned(states)
 
     query, key, value = (part.flatten(1, 2) for part in mixed.split([mixed.shape[2] - 2, 1, 1], dim=2))
     return placed(query, norms[0]), placed(key, norms[1]), value.contiguous()

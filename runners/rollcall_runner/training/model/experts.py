@@ -10,6 +10,8 @@ from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from megatron.core.transformer.moe.router import TopKRouter
 from torch.nn.functional import grouped_mm, silu
 
+from rollcall.spec.families.family import SigmoidRouting
+
 
 class GroupedExperts(torch.nn.Module):
     """Holds a rank's experts as two stacked weights, so that each projection is one GEMM however many there are."""
@@ -52,11 +54,47 @@ class ReplayingRouter(TopKRouter):
         if packed_seq_params.routes is None:
             return super().routing(logits, packed_seq_params=packed_seq_params, **options)
         logits = logits.flatten(0, -2)
-        block = (self.layer_number - 1) // 2
-        chosen = packed_seq_params.routes[:, block].chunk(self.tp_group.size())[self.tp_group.rank()].long()
+        chosen = _replayed(self, packed_seq_params.routes)
         if self.config.moe_router_pre_softmax:
             weights = logits.softmax(-1).gather(1, chosen)
         else:
             weights = logits.gather(1, chosen).softmax(-1)
-        routing_map = torch.zeros_like(logits, dtype=torch.bool).scatter(1, chosen, True)
-        return torch.zeros_like(logits).scatter(1, chosen, weights), routing_map
+        return _spread(logits, chosen, weights)
+
+
+class SigmoidRouter(TopKRouter):
+    """Routes as GLM-4.5 does. The bias balanced the experts in pre-training, and stays as it is."""
+
+    choice_bias: torch.Tensor
+
+    def __init__(self, routing: SigmoidRouting, normalises: bool, **options: Any) -> None:
+        super().__init__(**options)
+        self._routing, self._normalises = routing, normalises
+        self.register_buffer("choice_bias", torch.empty(self.num_experts, dtype=torch.float32))
+
+    def routing(self, logits: torch.Tensor, *, packed_seq_params: Any, **_: Any) -> Any:
+        scores, routes = logits.flatten(0, -2).sigmoid(), packed_seq_params.routes
+        chosen = self._choose(scores.detach() + self.choice_bias) if routes is None else _replayed(self, routes)
+        weights = scores.gather(1, chosen)
+        if self._normalises:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return _spread(scores, chosen, weights * self._routing.scale)
+
+    def _choose(self, merits: torch.Tensor) -> torch.Tensor:
+        if self._routing.groups > 1:  # a group's merit is that of its best two experts
+            grouped = merits.unflatten(1, (self._routing.groups, -1))
+            best = grouped.topk(2).values.sum(-1).topk(self._routing.groups_per_token).indices
+            penalties = grouped.new_full(grouped.shape[:2], -torch.inf).scatter(1, best, 0)
+            merits = (grouped + penalties[..., None]).flatten(1)
+        return merits.topk(self.topk).indices
+
+
+def _replayed(router: Any, routes: torch.Tensor) -> torch.Tensor:
+    block, group = (router.layer_number - 1) // 2, router.tp_group
+    return routes[:, block].chunk(group.size())[group.rank()].long()
+
+
+def _spread(like: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Gives each token's weight for every expert, and whether it goes there."""
+    routing_map = torch.zeros_like(like, dtype=torch.bool).scatter(1, chosen, True)
+    return torch.zeros_like(like).scatter(1, chosen, weights), routing_map

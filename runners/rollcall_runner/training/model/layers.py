@@ -14,12 +14,14 @@ from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoESubmodules
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
+from rollcall.spec.families.family import Family
 from rollcall_runner.training.model.attention import PackedAttention, PackedSelfAttention
 from rollcall_runner.training.model.dispatch import GatheringMoELayer
-from rollcall_runner.training.model.experts import GroupedExperts, ReplayingRouter
+from rollcall_runner.training.model.experts import GroupedExperts, ReplayingRouter, SigmoidRouter
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -28,13 +30,13 @@ class RMSNorm(torch.nn.RMSNorm):
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
 
-def stack_spec(qk_norm: bool) -> ModuleSpec:
+def stack_spec(family: Family) -> ModuleSpec:
     attention = SelfAttentionSubmodules(
         linear_qkv=ColumnParallelLinear,
         core_attention=PackedAttention,
         linear_proj=RowParallelLinear,
-        q_layernorm=RMSNorm if qk_norm else None,
-        k_layernorm=RMSNorm if qk_norm else None,
+        q_layernorm=RMSNorm if family.qk_norm else None,
+        k_layernorm=RMSNorm if family.qk_norm else None,
     )
     attention_layer = TransformerLayerSubmodules(
         input_layernorm=RMSNorm,
@@ -49,10 +51,14 @@ def stack_spec(qk_norm: bool) -> ModuleSpec:
         mlp=functools.partial(MLP.as_mlp_submodule, submodules=mlp),
         mlp_bda=get_bias_dropout_add,
     )
+    router: Any = ReplayingRouter
+    if family.experts and family.experts.sigmoid:
+        router = functools.partial(SigmoidRouter, family.experts.sigmoid, family.experts.are_normalised)
+    shared = functools.partial(SharedExpertMLP, submodules=mlp)
     experts_layer = TransformerLayerSubmodules(
         pre_mlp_layernorm=RMSNorm,
         mlp=functools.partial(
-            GatheringMoELayer, submodules=MoESubmodules(experts=GroupedExperts, router=ReplayingRouter)
+            GatheringMoELayer, submodules=MoESubmodules(experts=GroupedExperts, router=router, shared_experts=shared)
         ),
         mlp_bda=get_bias_dropout_add,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,7 +16,7 @@ from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from transformers import AutoConfig
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers.models.glm4_moe.modeling_glm4_moe import Glm4MoeRotaryEmbedding
 
 from rollcall.fit.model_shape import ModelShape
 from rollcall_runner.training.batches import MicroBatch
@@ -35,29 +36,32 @@ class Policy:
     ) -> None:
         """Builds the model without its weights, which `load` then reads."""
         hf_config = AutoConfig.from_pretrained(folder)
-        config = _transformer_config(hf_config, device, dtype, groups, recompute)
-        stage = ("*E" if config.num_moe_experts else "*-") * (hf_config.num_hidden_layers // groups.pp.size())
+        shape = ModelShape.of(hf_config.to_dict())
+        config = _transformer_config(hf_config, shape, device, dtype, groups, recompute)
         self.vocabulary = hf_config.vocab_size
         self.module = HybridModel(
             config,
-            stack_spec(config.qk_layernorm),
+            stack_spec(shape.family),
             vocab_size=self.vocabulary + -self.vocabulary % groups.tp.size(),
             max_sequence_length=hf_config.max_position_embeddings,
-            hybrid_layer_pattern="|".join([stage] * groups.pp.size()),
+            hybrid_layer_pattern=_layer_pattern(shape, groups.pp.size()),
             pre_process=groups.pp.rank() == 0,
             post_process=groups.pp.rank() == groups.pp.size() - 1,
             share_embeddings_and_output_weights=hf_config.tie_word_embeddings,
             position_embedding_type="none",  # our attention applies RoPE
             pg_collection=groups,
         ).to(device)
-        self.weights = WeightMap(self.module, self.vocabulary)
-        # ROCm's flash attention lays out its log-sum-exps otherwise, so its passes cannot be merged.
-        self.longest_shared = 0 if torch.version.hip else math.inf
+        self.weights = WeightMap(self.module, shape)
+        # ROCm's flash attention lays out its log-sum-exps otherwise, so its passes cannot be merged. All of a
+        # shared prompt is read, so it must stay within a window.
+        self.longest_shared = 0 if torch.version.hip else shape.family.window or math.inf
+        self._window = shape.family.window
         self._folder = folder
         self._groups = groups
         self._like = torch.empty(0, dtype=dtype, device=device)
         # The RoPE tables are transformers' own, so that each scaling rule is the checkpoint's, in every family.
-        self._rope = LlamaRotaryEmbedding(hf_config).to(device)
+        # GLM's class is Llama's with `partial_rotary_factor`.
+        self._rope = Glm4MoeRotaryEmbedding(hf_config).to(device)
 
     def load(self) -> None:
         self.weights.load(self._folder)
@@ -71,7 +75,7 @@ class Policy:
             batch.tokens[None],
             position_ids=None,
             attention_mask=None,
-            packed_seq_params=Packing.of(batch, self._rope, self._like),
+            packed_seq_params=Packing.of(batch, self._rope, self._window, self._like),
             output_processor=lambda hidden_states, **_: head(self.module, hidden_states, batch),
         )
 
@@ -105,17 +109,29 @@ class Policy:
             )
 
 
+def _layer_pattern(shape: ModelShape, stages: int) -> str:
+    """Spells the layers in Megatron's letters."""
+    blocks = ["*-"] * (shape.layers - shape.expert_blocks) + ["*E"] * shape.expert_blocks
+    return "|".join(map("".join, itertools.batched(blocks, shape.layers // stages)))
+
+
 def _transformer_config(
-    hf_config: Any, device: torch.device, dtype: torch.dtype, groups: ProcessGroupCollection, recompute: bool
+    hf_config: Any,
+    shape: ModelShape,
+    device: torch.device,
+    dtype: torch.dtype,
+    groups: ProcessGroupCollection,
+    recompute: bool,
 ) -> TransformerConfig:
-    on_gpu, shape = device.type == "cuda", ModelShape.of(hf_config.to_dict())
+    on_gpu = device.type == "cuda"
     options: dict[str, Any] = {}
-    if shape.family.has_experts:
+    if experts := shape.family.experts:
         options |= {
-            "num_moe_experts": shape.experts,
-            "moe_ffn_hidden_size": shape.inner,
-            "moe_router_topk": shape.experts_per_token,
-            "moe_router_pre_softmax": not hf_config.norm_topk_prob,
+            "num_moe_experts": experts.total,
+            "moe_ffn_hidden_size": experts.inner,
+            "moe_shared_expert_intermediate_size": experts.shared_inner or None,
+            "moe_router_topk": experts.per_token,
+            "moe_router_pre_softmax": not experts.are_normalised,
             "moe_router_dtype": "fp32",
             "moe_router_load_balancing_type": "none",
         }
@@ -124,7 +140,7 @@ def _transformer_config(
     return TransformerConfig(
         num_layers=2 * shape.layers,
         hidden_size=shape.hidden,
-        ffn_hidden_size=hf_config.intermediate_size,
+        ffn_hidden_size=shape.dense_inner or shape.inner,
         num_attention_heads=shape.heads,
         num_query_groups=shape.kv_heads,
         kv_channels=shape.head_size,

@@ -11,9 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rollcall.fit.model_shape import ModelShape
+from rollcall.spec.families.family import Experts
 from rollcall_runner.models.hf_weights import HfWeights
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_CHOICE_BIAS = "gate.e_score_correction_bias"  # it has no gradient, and is fp32 in any model
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,10 @@ class _Part:
 
 
 class WeightMap:
-    def __init__(self, model: Any, vocabulary: int) -> None:
-        """Maps a model's weights.
-
-        `vocabulary` is the checkpoint's; the model's may be padded for tensor parallelism.
-        """
+    def __init__(self, model: Any, shape: ModelShape) -> None:
         self._model = model
-        self._vocabulary = vocabulary
+        self._family = shape.family
+        self._vocabulary = shape.vocabulary  # the checkpoint's; the model's may be padded for tensor parallelism
         self._groups = model.pg_collection
         own = [shape for part in self._exported_parts() for shape in self._whole_shapes(part)]
         self._stages: list[Any] = [own] * self._groups.pp.size()
@@ -71,7 +71,10 @@ class WeightMap:
             if stage == pipeline.rank():
                 tensors = (each for part in self._exported_parts(gradients) for each in self._gathered(part))
             else:
-                tensors = ((name, like.new_empty(shape, dtype=dtype)) for name, shape in shapes)
+                tensors = (
+                    (name, like.new_empty(shape, dtype=torch.float32 if name.endswith(_CHOICE_BIAS) else dtype))
+                    for name, shape in shapes
+                )
             for name, tensor in tensors:
                 if pipeline.size() > 1:
                     tensor = tensor.contiguous()
@@ -102,7 +105,9 @@ class WeightMap:
 
     def _parts(self, gradients: bool = False) -> Iterator[_Part]:
         def of(parameter: Any) -> torch.Tensor:
-            return parameter.main_grad if gradients else parameter.data
+            if not gradients:
+                return parameter.data
+            return parameter.main_grad if parameter.requires_grad else torch.zeros_like(parameter)
 
         model, layers = self._model, self._model.decoder.layers
         if model.pre_process:
@@ -112,7 +117,10 @@ class WeightMap:
             yield _Part(f"{block}.input_layernorm.weight", of(attention_layer.input_layernorm.weight))
             yield from _attention_parts(f"{block}.self_attn", attention_layer.self_attention, of)
             yield _Part(f"{block}.post_attention_layernorm.weight", of(mlp_layer.pre_mlp_layernorm.weight))
-            yield from _mlp_parts(f"{block}.mlp", mlp_layer.mlp, of)
+            if self._family.experts and hasattr(mlp_layer.mlp, "experts"):
+                yield from _expert_parts(f"{block}.mlp", mlp_layer.mlp, self._family.experts, of)
+            else:
+                yield from _mlp_parts(f"{block}.mlp", mlp_layer.mlp, of)
         if model.post_process:
             yield _Part("model.norm.weight", of(model.decoder.final_norm.weight))
             if model.output_layer.weight is not None:  # a tied head has a copy only on a later pipeline stage
@@ -133,12 +141,20 @@ def _attention_parts(prefix: str, attention: Any, of: Any) -> Iterator[_Part]:
     yield _Part(f"{prefix}.o_proj.weight", of(attention.linear_proj.weight), 1)
 
 
+def _expert_parts(prefix: str, layer: Any, experts: Experts, of: Any) -> Iterator[_Part]:
+    yield _Part(f"{prefix}.gate.weight", of(layer.router.weight))
+    if experts.sigmoid:
+        yield _Part(f"{prefix}.{_CHOICE_BIAS}", of(layer.router.choice_bias))
+    yield from _projections(f"{prefix}.experts.{{}}", of(layer.experts.gate_up), of(layer.experts.down))
+    if experts.shared_inner:
+        yield from _mlp_parts(f"{prefix}.{experts.shared_name}", layer.shared_experts, of)
+
+
 def _mlp_parts(prefix: str, mlp: Any, of: Any) -> Iterator[_Part]:
-    if hasattr(mlp, "experts"):
-        yield _Part(f"{prefix}.gate.weight", of(mlp.router.weight))
-        prefix, gate_up, down = f"{prefix}.experts.{{}}", of(mlp.experts.gate_up), of(mlp.experts.down)
-    else:
-        gate_up, down = of(mlp.linear_fc1.weight), of(mlp.linear_fc2.weight)
+    return _projections(prefix, of(mlp.linear_fc1.weight), of(mlp.linear_fc2.weight))
+
+
+def _projections(prefix: str, gate_up: torch.Tensor, down: torch.Tensor) -> Iterator[_Part]:
     gate, up = gate_up.chunk(2, dim=-2)
     yield _Part(f"{prefix}.gate_proj.weight", gate, 0)
     yield _Part(f"{prefix}.up_proj.weight", up, 0)

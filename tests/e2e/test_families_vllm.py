@@ -1,0 +1,33 @@
+"""The newer families against a real `vllm serve`, which must follow the trainer through its updates."""
+
+import json
+import os
+
+import pytest
+from tests.e2e.test_training_vllm import ON_GPU, PYTHON, ROLLOUT, name_the_cpu_build_vllm, pytestmark  # noqa: F401
+from tests.support.families import example_model
+from tests.support.jobs import run_folder, small_job, start_runner
+
+# Random routers are nearly tied, so a GPU's routes are replayed. vLLM's CPU build reports none.
+CASES = {
+    "mistral": ({"sliding_window": 16}, {}),
+    "glm4_moe": ({"moe_intermediate_size": 64, "initializer_range": 0.05}, {"routing_replay": ON_GPU}),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", CASES)
+def test_the_gap_stays_small_after_updates(tmp_path, family):
+    changes, settings = CASES[family]
+    model = example_model(tmp_path / "model", family, head_dim=64, **changes)
+    job = small_job(tmp_path, model, "bf16", int(ON_GPU), rollout=ROLLOUT, max_response_len=32, **settings)
+    folder, variables = run_folder(tmp_path / "run", job), {"ROLLCALL_VLLM_PYTHON": str(PYTHON)}
+    if not ON_GPU:
+        variables |= name_the_cpu_build_vllm(tmp_path / "alias") | {"TORCH_COMPILE_DISABLE": "1"}
+    runner = start_runner(folder, os.environ | variables)
+    output, _ = runner.communicate()
+    assert runner.returncode == 0, output
+    steps = [json.loads(line) for line in folder.metrics.read_text().splitlines()]
+    gaps = [step["train/rollout_logprob_abs_diff"] for step in steps]
+    print(family, gaps)
+    assert [step["train/updates"] for step in steps] == [1, 1, 1] and max(gaps) < 0.05
