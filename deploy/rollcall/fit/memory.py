@@ -200,7 +200,7 @@ class Memory:
         model, tp, pp, ep = self.model, self.settings.tp, self.settings.pp, self.settings.ep
         embeddings = model.embedding * (1 if model.tied or pp > 1 else 2)
         dense = (model.layers / pp * model.block_without_experts + embeddings) / tp
-        experts = model.layers / pp * model.block_experts / ep
+        experts = min(model.layers / pp, model.expert_blocks) * model.block_experts / ep
         return (dense + experts, 0) if tp == ep == 1 else (dense, experts)
 
     @property
@@ -258,7 +258,10 @@ class Memory:
         if not model.experts:
             return attention + 2 * model.hidden + 3 * model.inner, 3 * model.inner
         routed = model.experts_per_token * (model.hidden + 3 * model.inner)
-        return attention + 2 * model.hidden + routed, model.experts_per_token * 2 * model.hidden
+        return (
+            attention + 2 * model.hidden + routed + 3 * model.shared_inner,
+            model.experts_per_token * 2 * model.hidden,
+        )
 
     def _head(self, tokens: float) -> float:
         settings, width = self.settings, self._width

@@ -46,6 +46,7 @@ def model_view(source: Path, private: Path, template: str | None = None, turn_en
         has_rivals = "transformers_weights" in config or (
             (source / SINGLE_FILE).exists() and ((source / INDEX).exists() or len([*source.glob("*.safetensors")]) > 1)
         )
+        has_rivals |= any(source.glob("consolidated*.safetensors"))  # vLLM would prefer Mistral's own format
         if not (changed or lacks_embedding or has_rivals):
             return source
         view.mkdir()

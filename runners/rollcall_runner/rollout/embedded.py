@@ -35,7 +35,9 @@ class EmbeddedEngine:
 
     def _checkpoint_views(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields the weights under their checkpoint names. Unlike a checkpoint, transformers stacks experts."""
-        for name, parameter in self._model.named_parameters():
+        saved = self._model.state_dict()
+        buffers = [(name, buffer) for name, buffer in self._model.named_buffers() if name in saved]
+        for name, parameter in [*self._model.named_parameters(), *buffers]:
             prefix, _, kind = name.rpartition(".")
             if not prefix.endswith(".experts"):
                 yield name, parameter.data

@@ -85,7 +85,8 @@ def _routes(encoded: str | Mapping[str, Any], tokens: int) -> torch.Tensor:
         raise BadReply(f"sent routed experts of shape {routes.shape} and type {routes.dtype}")
     if len(routes) != tokens:
         raise BadReply(f"sent the experts of {len(routes)} tokens where it consumed {tokens}")
-    if routes.min() < 0 or (numpy.diff(numpy.sort(routes)) == 0).any():
+    routed = routes[:, routes.any(axis=(0, 2)).argmax() :]  # a model's first blocks may have no experts, and are zeros
+    if routes.min() < 0 or (numpy.diff(numpy.sort(routed)) == 0).any():
         raise BadReply("sent a token's experts with one missing or repeated. Drop `routing-replay`")
     return torch.from_numpy(routes.astype(numpy.uint8 if routes.dtype == numpy.uint8 else numpy.int16))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from safetensors.torch import save_file
 from rollcall.fit.memory import EXPORT_SHARD_BYTES
 from rollcall.spec import write_json
 from rollcall_runner.models.files import read_config
+from rollcall_runner.models.hf_weights import HfWeights
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.atomic_folder import atomic_folder
 
@@ -32,20 +34,20 @@ def export_model(
             collections.deque(weights, maxlen=0)
             return
         files: dict[str, str] = {}
-        size = 0
-        for number, shard in enumerate(_shards(weights, shard_bytes), 1):
+        size, dtypes, everything = 0, [], itertools.chain(weights, HfWeights(source).carried())
+        for number, shard in enumerate(_shards(everything, shard_bytes), 1):
             file = f"model-{number:05}.safetensors"
             save_file(shard, folder / file, {"format": "pt"})
             (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask, and writes 0600
             files |= dict.fromkeys(shard, file)
             size += sum(tensor.nbytes for tensor in shard.values())
-            dtype = next(iter(shard.values())).dtype
+            dtypes.append(next(iter(shard.values())).dtype)
             shard.clear()  # or it would be held while the next one fills
         if number == 1:
             (folder / file).rename(folder / "model.safetensors")
         else:
             write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})
-        _copy_description(source, folder, dtype)
+        _copy_description(source, folder, dtypes[0])  # the embedding's; a router's bias or a carried tensor may differ
 
 
 def _copy_description(source: Path, folder: Path, dtype: torch.dtype) -> None:
