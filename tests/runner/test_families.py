@@ -13,8 +13,8 @@ from tests.support.trainers import team, trainer_for
 from rollcall.fit.limits import unsupported_model
 from rollcall.fit.model_shape import ModelShape
 from rollcall.spec.families import FAMILIES
-from rollcall_runner.models.weight_files import check_weights
 from rollcall_runner.models.view import model_view
+from rollcall_runner.models.weight_files import check_weights
 from rollcall_runner.rollout.embedded import EmbeddedEngine
 from rollcall_runner.training.export import export_model
 
@@ -56,7 +56,8 @@ def test_a_family_is_checked_counted_trained_synced_and_exported(tmp_path, famil
     export_model(trainer.team, trainer.weights(), folder, tmp_path / "hf", shard_bytes=10**5)
     exported = stored(tmp_path / "hf")
     assert {name: each.dtype for name, each in exported.items()} == {name: each.dtype for name, each in start.items()}
-    assert {name for name, each in exported.items() if not each.equal(start[name])} == set(gradients)
+    changed = {name for name, each in exported.items() if not each.equal(start[name])}
+    assert changed == {name for name, gradient in gradients.items() if gradient.any()}
     assert json.loads((tmp_path / "hf/config.json").read_text()) == config
     after = reference_model(tmp_path / "hf")
     torch.testing.assert_close(copied(engine._model.state_dict().items()), after.state_dict(), atol=0, rtol=0)
@@ -98,7 +99,7 @@ def test_what_a_family_cannot_do_is_refused(config, settings, cause):
 
 @pytest.mark.slow
 def test_vllm_is_not_shown_the_copy_in_mistrals_own_format(tmp_path):
-    folder = example_model(tmp_path / "model", "mistral")
+    folder = example_model(tmp_path / "source", "mistral")
     (folder / "model.safetensors").rename(folder / "part.safetensors")
     weight_map = dict.fromkeys(stored(folder), "part.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))

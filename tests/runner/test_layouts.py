@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from tests.support.models import tiny_model
-from tests.support.samples import MOE
+from tests.support.families import example_model
 from torch.distributed import checkpoint as dcp
 
 from rollcall.spec import JobResult
 
 pytestmark = pytest.mark.slow
 MODELS = {
-    "tied": ("qwen2", {"vocab_size": 1001}),  # which tensor parallelism must pad
-    "moe": ("qwen3_moe", MOE | {"tie_word_embeddings": False}),
+    "tied": ("qwen2", {}),  # whose vocabulary tensor parallelism must pad
+    "moe": ("qwen3_moe", {"tie_word_embeddings": False}),
+    **{family: (family, {}) for family in ("mistral", "glm4_moe")},
 }
 EXTRAS = {"entropy_coef": 0.1, "kl_coef": 0.1, "algorithm": "gspo"}
 # model, ranks, layout, and settings that the single process has too
@@ -31,6 +31,13 @@ CASES = {
     "tp2-pp2-replay": ("moe", 4, {"tp": 2, "pp": 2, "recompute": True}, EXTRAS | {"routing_replay": True}),
     "tp2-ep4-dp2": ("moe", 4, {"tp": 2, "ep": 4}, {}),
 }
+LONG_CASES = {
+    "mistral-tp2-pp2": ("mistral", 4, {"tp": 2, "pp": 2}, {}),
+    "glm-tp2-pp2-ep2": ("glm4_moe", 4, {"tp": 2, "pp": 2, "ep": 2, "recompute": True}, {}),
+    "glm-dp2-replay": ("glm4_moe", 2, {}, {"routing_replay": True}),
+}
+each_case = pytest.mark.parametrize("name", [*CASES, *(pytest.param(n, marks=pytest.mark.long) for n in LONG_CASES)])
+CASES |= LONG_CASES
 
 
 def single(name):
@@ -39,10 +46,12 @@ def single(name):
 
 
 @pytest.fixture(scope="module")
-def outcome(tmp_path_factory):
+def outcome(tmp_path_factory, request):
     root, cases = tmp_path_factory.mktemp("layouts"), {}
-    folders = {name: str(tiny_model(root / name, kind, **changes)) for name, (kind, changes) in MODELS.items()}
-    for name, (model, ranks, layout, shared) in CASES.items():
+    own = [item for item in request.session.items if item.path == request.path and not item.get_closest_marker("skip")]
+    folders = {name: str(example_model(root / name, kind, **changes)) for name, (kind, changes) in MODELS.items()}
+    for name in dict.fromkeys(item.callspec.params["name"] for item in own):
+        model, ranks, layout, shared = CASES[name]
         cases[single(name)] = {"model": folders[model], "ranks": 1, "settings": shared}
         cases[name] = {"model": folders[model], "ranks": ranks, "settings": layout | shared, "single": single(name)}
     (root / "cases.json").write_text(json.dumps(cases))
@@ -67,7 +76,7 @@ def adam_state(folder):
     return state
 
 
-@pytest.mark.parametrize("name", CASES)
+@each_case
 def test_adams_state_is_saved_alike_in_every_layout_and_loads_in_another(outcome, name):
     outcome(name)
     plain = adam_state(outcome.root / single(name) / "checkpoints")
@@ -78,7 +87,7 @@ def test_adams_state_is_saved_alike_in_every_layout_and_loads_in_another(outcome
         assert tensor.any() and (ours[key] - tensor).norm() < 2e-3 * tensor.norm(), key
 
 
-@pytest.mark.parametrize("name", CASES)
+@each_case
 def test_layout(outcome, name):
     ours, plain = outcome(name), outcome(single(name))
     for step in ("metrics", "next metrics"):
@@ -91,7 +100,7 @@ def test_layout(outcome, name):
     torch.testing.assert_close(ours["resumed"], ours["weights"], atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("name", CASES)
+@each_case
 def test_the_fixed_samples_find_both_paths_exact(outcome, name):
     trial = outcome(name)["trial"]
     errors = ("logprob_error_max", "hidden_grad_error", "weight_grad_error")

@@ -74,7 +74,7 @@ def raw(encode):
 @pytest.mark.parametrize("encode", [npy, raw(base64.b64encode), raw(base64.b85encode)])
 @pytest.mark.parametrize(("dtype", "last"), [("uint8", 255), ("uint16", 300), ("int32", 300), ("int64", 5)])
 def test_routed_experts_are_read_in_every_encoding(encode, dtype, last):
-    routes = [[[0, 1]], [[last, 2]]]
+    routes = [[[0, 0], [0, 1]], [[0, 0], [last, 2]]]  # the first block has no experts
     assert parse(reply([4], routed_experts=encode(numpy.array(routes, dtype)))).routes.tolist() == routes
 
 

@@ -30,7 +30,7 @@ def siblings(prompt_length=70, replies=(1, 9, 30), seed=1):
     return made
 
 
-def with_routes(samples, blocks=2):
+def with_routes(samples, blocks=4):
     """Routes each token by its id and position, so that siblings' prompts are routed alike."""
     table = torch.rand(997, blocks, 8, generator=torch.Generator().manual_seed(0)).topk(2).indices.to(torch.uint8)
     inputs = [torch.tensor(each.prompt_ids + each.response_ids[:-1]) for each in samples]
@@ -39,7 +39,9 @@ def with_routes(samples, blocks=2):
 
 
 def reference_model(folder):
-    options = {"experts_implementation": "eager"} if "num_experts_per_tok" in (folder / "config.json").read_text() else {}
+    options = (
+        {"experts_implementation": "eager"} if "num_experts_per_tok" in (folder / "config.json").read_text() else {}
+    )
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
 
 

@@ -12,8 +12,7 @@ from rollcall.fit.dynamo_limits import DYNAMO, dynamo_refusals
 from rollcall.fit.serving_limits import unsupported_benchmark
 from rollcall.spec import JobSpec
 from rollcall.spec.eval_sets import longest_sequence
-from rollcall.spec.families import FAMILIES, family_of
-from rollcall.spec.families.family import Family
+from rollcall.spec.families import FAMILIES, Family, family_of
 from rollcall.spec.lookup import reward_names, setting_of
 from rollcall.spec.settings import RlKey, RlSettings
 

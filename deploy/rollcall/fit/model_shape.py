@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rollcall.spec.families import family_of
-from rollcall.spec.families.family import Config, Family
+from rollcall.spec.families import Config, Family, family_of
 
 
 class ModelShape(NamedTuple):

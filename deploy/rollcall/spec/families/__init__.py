@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rollcall.spec.families import glm4_moe, llama, mistral, qwen2, qwen3
-from rollcall.spec.families.family import Config, Family
+from rollcall.spec.families.family import Config, Experts, Family, SigmoidRouting
+
+__all__ = ["FAMILIES", "Config", "Experts", "Family", "SigmoidRouting", "family_of"]
 
 # The keys are the `model_type` of config.json.
 FAMILIES: dict[str, Callable[[Config], Family]] = {

@@ -10,7 +10,7 @@ from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from megatron.core.transformer.moe.router import TopKRouter
 from torch.nn.functional import grouped_mm, silu
 
-from rollcall.spec.families.family import SigmoidRouting
+from rollcall.spec.families import SigmoidRouting
 
 
 class GroupedExperts(torch.nn.Module):

@@ -18,7 +18,7 @@ from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
-from rollcall.spec.families.family import Family
+from rollcall.spec.families import Family
 from rollcall_runner.training.model.attention import PackedAttention, PackedSelfAttention
 from rollcall_runner.training.model.dispatch import GatheringMoELayer
 from rollcall_runner.training.model.experts import GroupedExperts, ReplayingRouter, SigmoidRouter

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from rollcall.fit.model_shape import ModelShape
-from rollcall.spec.families.family import Experts
+from rollcall.spec.families import Experts
 from rollcall_runner.models.hf_weights import HfWeights
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
