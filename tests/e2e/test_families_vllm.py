@@ -10,7 +10,7 @@ from tests.support.jobs import run_folder, small_job, start_runner
 
 # Random routers are nearly tied, so a GPU's routes are replayed. vLLM's CPU build reports none.
 CASES = {
-    "mistral": ({"sliding_window": 16}, {}),
+    "mistral": ({"sliding_window": 16}, {} if ON_GPU else {"rollout": ROLLOUT | {"extra-args": ["--block-size=16"]}}),
     "glm4_moe": ({"moe_intermediate_size": 64, "initializer_range": 0.05}, {"routing_replay": ON_GPU}),
 }
 
@@ -20,10 +20,11 @@ CASES = {
 def test_the_gap_stays_small_after_updates(tmp_path, family):
     changes, settings = CASES[family]
     model = example_model(tmp_path / "model", family, head_dim=64, **changes)
-    job = small_job(tmp_path, model, "bf16", int(ON_GPU), rollout=ROLLOUT, max_response_len=32, **settings)
+    job = small_job(tmp_path, model, "bf16", int(ON_GPU), max_response_len=32, **{"rollout": ROLLOUT} | settings)
     folder, variables = run_folder(tmp_path / "run", job), {"ROLLCALL_VLLM_PYTHON": str(PYTHON)}
     if not ON_GPU:
-        variables |= name_the_cpu_build_vllm(tmp_path / "alias") | {"TORCH_COMPILE_DISABLE": "1"}
+        path = [*name_the_cpu_build_vllm(tmp_path / "alias").values(), os.environ.get("PYTHONPATH", "")]
+        variables |= {"PYTHONPATH": os.pathsep.join(filter(None, path)), "TORCH_COMPILE_DISABLE": "1"}
     runner = start_runner(folder, os.environ | variables)
     output, _ = runner.communicate()
     assert runner.returncode == 0, output
