@@ -96,3 +96,12 @@
   description:
     - "Run the promotion's rollouts on two engines of four GPUs, and add an entry for Dynamo"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - qwen2.5-bf16-h100-vllm-dapo
+    - qwen2.5-bf16-h100-vllm-dapo-7b
+    - qwen2.5-bf16-h100-vllm-dr-grpo
+    - qwen2.5-bf16-h100-vllm-gspo
+  description:
+    - "Add DAPO, Dr. GRPO and GSPO with the settings of their published scripts"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

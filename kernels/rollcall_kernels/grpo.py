@@ -22,6 +22,7 @@ from rollcall_kernels.state import IGNORED_TARGET, Kept, ceil_div
 DEFAULT_BUDGET = 3 * 2**29
 # Chunks are multiples of this. Each reads and writes the head's fp32 gradient, which a smaller one could not hide.
 CHUNK_STEP = 2048
+LARGEST_LOG_RATIO = 20.0  # so that no ratio overflows
 
 
 class _Objective(NamedTuple):
@@ -32,19 +33,25 @@ class _Objective(NamedTuple):
     old_logp: Tensor | None
     clip_low: float
     clip_high: float
+    dual_clip: float | None
 
     def of(self, rows: Tensor) -> "_Objective":
         old_logp = None if self.old_logp is None else self.old_logp[rows]
-        return _Objective(self.advantages[rows], self.weights[rows], old_logp, self.clip_low, self.clip_high)
+        return self._replace(advantages=self.advantages[rows], weights=self.weights[rows], old_logp=old_logp)
 
     def losses_and_grads(self, logp: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each token's loss, and its derivative by the token's log-prob."""
-        plain = clipped = self.advantages
-        if self.old_logp is not None:
-            ratio = (logp - self.old_logp).exp()
-            plain, clipped = ratio * plain, ratio.clamp(1 - self.clip_low, 1 + self.clip_high) * plain
-        losses = torch.where(self.weights == 0, 0.0, -self.weights * torch.minimum(plain, clipped))
-        return losses, losses.masked_fill(clipped < plain, 0.0)
+        if self.old_logp is None:
+            losses = torch.where(self.weights == 0, 0.0, -self.weights * self.advantages)
+            return losses, losses
+        log_ratio = logp - self.old_logp
+        ratio = log_ratio.clamp(max=LARGEST_LOG_RATIO).exp()
+        plain = ratio * self.advantages
+        gain = torch.minimum(plain, ratio.clamp(1 - self.clip_low, 1 + self.clip_high) * self.advantages)
+        if self.dual_clip is not None:
+            gain = torch.where(self.advantages < 0, torch.maximum(gain, self.dual_clip * self.advantages), gain)
+        losses = torch.where(self.weights == 0, 0.0, -self.weights * gain)
+        return losses, losses.masked_fill((gain != plain) | (log_ratio > LARGEST_LOG_RATIO), 0.0)
 
 
 def linear_grpo_loss(
@@ -58,6 +65,7 @@ def linear_grpo_loss(
     old_logp: Tensor | None = None,
     clip_low: float = 0.2,
     clip_high: float = 0.2,
+    dual_clip: float | None = None,
     temperature: float = 1.0,
     tp_group: ProcessGroup | None = None,
     vocab_start_index: int = 0,
@@ -71,7 +79,8 @@ def linear_grpo_loss(
     Args:
         advantages: A, shaped like `target_ids`. A constant, as are the next two.
         token_weights: each token's share of the loss, such as its mask over the batch's token count.
-        old_logp: r is exp(logp − old_logp). None means on-policy: r is 1, with the gradient of logp.
+        old_logp: r is exp(logp − old_logp), at most e²⁰. None means on-policy: r is 1, with the gradient of logp.
+        dual_clip: above 1. Where A is negative, a token's loss is at most −weight · dual_clip · A.
         memory_budget: bytes above the inputs and gradients; 1.5 GiB by default. A chunk has at least 2,048 tokens.
 
     The other arguments are `linear_logp`'s. `tp_group` needs `global_vocab_size` here.
@@ -79,7 +88,7 @@ def linear_grpo_loss(
     tp_group = unless_alone(tp_group)
     options = Options(temperature, vocab_start_index, global_vocab_size, tp_group, reduce_hidden_grad, main_grad)
     inputs = prepare(hidden, lm_head_weight, target_ids, bias, options)
-    objective = _objective(target_ids, advantages, token_weights, old_logp, clip_low, clip_high)
+    objective = _objective(target_ids, advantages, token_weights, old_logp, clip_low, clip_high, dual_clip)
     chunk = _chunk_tokens(inputs, options, memory_budget)
     if inputs.need_grad() and inputs.hidden.shape[0] > chunk:
         run = torch.compiler.disable(_chunked_loss) if torch.compiler.is_compiling() else _chunked_loss
@@ -92,10 +101,18 @@ def linear_grpo_loss(
 
 
 def _objective(
-    targets: Tensor, advantages: Tensor, weights: Tensor, old_logp: Tensor | None, clip_low: float, clip_high: float
+    targets: Tensor,
+    advantages: Tensor,
+    weights: Tensor,
+    old_logp: Tensor | None,
+    clip_low: float,
+    clip_high: float,
+    dual_clip: float | None,
 ) -> _Objective:
     if not (clip_low >= 0 and clip_high >= 0):
         raise ValueError(f"clip_low and clip_high must be ≥ 0; they are {clip_low} and {clip_high}.")
+    if not (dual_clip is None or dual_clip > 1):
+        raise ValueError(f"dual_clip must be above 1; it is {dual_clip}.")
 
     def flat(name: str, tensor: Tensor) -> Tensor:
         check_tensor(name, tensor, targets.shape, targets.device)
@@ -104,7 +121,7 @@ def _objective(
     advantages, weights = flat("advantages", advantages), flat("token_weights", weights)
     weights = weights.masked_fill((targets.reshape(-1) == IGNORED_TARGET) | (advantages == 0), 0.0)
     old_logp = None if old_logp is None else flat("old_logp", old_logp)
-    return _Objective(advantages, weights, old_logp, clip_low, clip_high)
+    return _Objective(advantages, weights, old_logp, clip_low, clip_high, dual_clip)
 
 
 def _chunk_tokens(inputs: Inputs, options: Options, memory_budget: int | None) -> int:

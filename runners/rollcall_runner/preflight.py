@@ -19,6 +19,8 @@ from typing import Any
 
 from rollcall.fit.data_limits import data_refusals
 from rollcall.fit.limits import unsupported_job
+from rollcall.fit.objective_limits import checked_steps
+from rollcall.fit.user_loss import check_loss
 from rollcall.fit.user_modules import check_environment, from_disk
 from rollcall.fit.user_rewards import check_rewards, signatures_of
 from rollcall.spec import JobSpec, UserError
@@ -44,8 +46,9 @@ _TASK_SETTINGS: tuple[SettingKey, ...] = (
 )
 _MODEL_SETTINGS: tuple[SettingKey, ...] = (
     *("tp", "pp", "ep", "rollout-tp", "routing-replay", "max-prompt-len", "max-response-len", "isl", "osl"),
-    *("dp-attn", "model-revision", "eval"),
+    *("dp-attn", "model-revision", "eval", "model-config"),
 )
+_OF_SCHEDULE: tuple[SettingKey, ...] = ("epochs", "steps", "prompts-per-step", "lr-schedule")
 _task_complaints: dict[str, str | None] = {}
 
 
@@ -59,6 +62,8 @@ def problems(spec: JobSpec) -> Iterator[str]:
         )
     if tools := spec.setting("tools"):
         modules.append(_complaint(schemas_from_source, tools, project))
+    if spec.setting("loss"):
+        modules.append(_complaint(check_loss, spec.rl, project))
     if spec.setting("script"):
         found.append(_complaint(check_script, spec))
     else:
@@ -72,6 +77,8 @@ def problems(spec: JobSpec) -> Iterator[str]:
 
 def task_key(spec: JobSpec) -> str:
     task = [spec.scenario, spec.model, spec.model_revision, spec.project_dir, *map(spec.setting, _TASK_SETTINGS)]
+    if spec.setting("epochs") and spec.setting("lr-schedule.steps"):  # the data decides whether the schedule lasts
+        task += map(spec.setting, _OF_SCHEDULE)
     return json.dumps(task)
 
 
@@ -104,7 +111,8 @@ def _check_task(spec: JobSpec) -> None:
     check_problems(tables, spec.rl, project)
     check_held_out(tables, spec.rl)
     if any(tables) and (model := checked_model(spec)):
-        prompt_sets(tables, load_chat(model, spec.rl, project), spec.rl)
+        sets = prompt_sets(tables, load_chat(model, spec.rl, project), spec.rl)
+        checked_steps(spec.rl, len(sets.training))
 
 
 def _check_sessions(spec: JobSpec, rows: list[Problem]) -> None:

@@ -85,6 +85,10 @@ def test_python(block, tmp_path):
         with scorer_for(tmp_path, block.text, reward=f"own:{reward[1]}") as scorer:
             right, wrong = outcomes(scorer, "It is 4.", "It is 5.")
         assert float(right) > float(wrong)
+    elif "soft_clip" in names:  # on-policy, its gradient is the policy gradient
+        logprobs = torch.zeros(2, 5, requires_grad=True)
+        names["soft_clip"](logprobs, logprobs.detach(), names["advantages"]).sum().backward()
+        torch.testing.assert_close(logprobs.grad, -names["advantages"])
     elif "TOOLS" in names:
         assert [schema_of(tool, "")["function"]["name"] for tool in names["TOOLS"]] == ["stock"]
     else:

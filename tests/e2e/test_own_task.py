@@ -17,6 +17,9 @@ def cost(completion, answer):
 
 def held_out(completion, answer):
     return {"a": -2.0, "b": -4.0}[answer]
+
+def constant(logprobs, rollout_logprobs, *, value):
+    return logprobs - rollout_logprobs + value
 """
 
 
@@ -30,6 +33,10 @@ def test_what_the_model_reads_and_how_it_is_scored(tmp_path):
         reward="mine:cost",
         on_failure="skip",
         steps=1,
+        loss="mine:constant",
+        loss_args={"value": 7},
+        rollout={"engine": "embedded", "logprob-samples": 1},
+        model_config={"rope_theta": 50.0},
         max_prompt_len=20,
         chat_template="mine.jinja",
         chat_template_kwargs={"cue": "So"},
@@ -55,6 +62,8 @@ def test_what_the_model_reads_and_how_it_is_scored(tmp_path):
     (metrics,) = folder.read_metrics()
     assert metrics["rollout/reward_mean"] == pytest.approx(sum(row["reward"] for row in trained[:4]) / 4)
     assert metrics["reward/letters"] == sum(row["reward_parts"]["letters"] for row in trained[:4]) / 4
+    assert metrics["train/loss"] == pytest.approx(7, abs=1e-4)  # so the engine has the trainer's `model-config`
+    assert json.loads((folder.export / "config.json").read_text())["rope_parameters"]["rope_theta"] == 50
     assert 'mine.py", line 4, in cost' in output
     assert metrics["eval/reward_mean"] == -3
     assert metrics["eval/truncated_share"] == sum(row["truncated"] for row in scored) / 6 > 0

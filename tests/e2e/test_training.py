@@ -20,7 +20,9 @@ from rollcall.spec import EXIT_INTERRUPTED, JobResult
 from rollcall.spec.lineage import Link
 
 pytestmark = pytest.mark.slow
-SETTINGS = {"steps": 16, "samples_per_prompt": 8, "save_interval": 3}
+SETTINGS = {"steps": 16, "samples_per_prompt": 8, "save_interval": 3, "adam_betas": {"second": 0.99}}
+# No two steps have the same rate, so a resumed or extended run equals an unbroken one only if it keeps them all.
+SETTINGS |= {"lr_schedule": {"warm-up": 2, "decay": "cosine", "steps": 40}}
 # Eight prompts at two a step: the first signal comes at the end of an epoch, the second two steps past a checkpoint.
 # For the signal 0, the reward raises.
 SIGNALLING = f"""
@@ -88,7 +90,9 @@ def test_it_learns_and_the_engine_follows_the_trainer(unbroken):
 def test_the_run_folder(unbroken):
     rows = unbroken.read_metrics()
     assert [row["step"] for row in rows] == list(range(16))
+    assert [row["train/lr"] for row in rows[:3]] == [0, 0.005, 0.01] and rows[15]["train/lr"] < 0.008
     assert set(rows[0]) >= {
+        *(f"train/{name}" for name in ("entropy", "clipped_share", "ratio_max", "rollout_ratio_max")),
         *(f"rollout/{name}" for name in ("reward_mean", "response_len_mean", "tokens_per_s")),
         *(f"train/{name}" for name in ("loss", "grad_norm", "logprob_mean", "rollout_logprob_abs_diff")),
         *(f"perf/{name}_s" for name in ("step", "rollout", "train", "logprob", "weight_sync")),

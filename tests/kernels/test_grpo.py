@@ -45,6 +45,22 @@ def test_matches_the_written_objective(device, dtype, on_policy, budget):
         assert relative_error(value, exact[name]) <= max(relative_error(eager[name], exact[name]), 2e-5), name
 
 
+@budgets
+def test_dual_clip_bounds_the_loss_of_a_negative_advantage(device, budget):
+    case, terms = rl_batch(device, FP32)
+    terms["old_logp"][terms["advantages"].argmin()] = -1e4  # its ratio would overflow
+
+    def dual_clipped(*tensors, advantages, token_weights, old_logp, **_):
+        logp = plain_logp(*tensors, temperature=0.8)
+        ratio = (logp - old_logp).clamp(max=5).exp()
+        ratio = torch.where(advantages < 0, ratio.clamp(0.8, 1.5), ratio.clamp(max=1.28))
+        return -(ratio * advantages * token_weights * (case.targets != -100)).sum(), logp.detach()
+
+    exact = run_loss(case.as_dtype(torch.float64), dual_clipped, **terms)
+    for name, value in run_loss(case, memory_budget=budget, dual_clip=1.5, **terms).items():
+        assert relative_error(value, exact[name]) < 2e-5, name
+
+
 def test_fp16_loss_scaling_saves_small_gradients(device):
     case, terms = rl_batch(device, FP16)
     terms["token_weights"] *= 2**-20

@@ -219,3 +219,18 @@ def test_math_agrees_with_the_marks_of_gsm8ks_authors():
         right = problem(row["ground_truth"])
         for marked in (each for each in row.values() if isinstance(each, dict)):
             assert math_reward(Reply(marked["solution"]), right) == marked["is_correct"], marked
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "score"),
+    [
+        ("So it is 42.", {"answer_mark": "Answer:"}, 0),
+        ("\\boxed{17} is wrong.\nanswer: 42", {"answer_mark": "Answer:"}, 1),
+        ("\\boxed{42}, or rather \\boxed{17}", {"answer_mark": "\\boxed"}, 0),
+        ("<think>#### 42</think>It is 42.", {"answer_mark": "####"}, 0),
+        ("\\boxed{42} and so on", {"answer_mark": "\\boxed"}, 1),
+        ("\\boxed{42} and so on", {"cut_is_wrong": True}, 0),
+    ],
+)
+def test_math_can_insist_on_a_mark_and_on_an_end(text, arguments, score):
+    assert built_in.math_reward(Reply(text, truncated="so on" in text), ["42"], **arguments) == score

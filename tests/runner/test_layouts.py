@@ -91,7 +91,8 @@ def test_adams_state_is_saved_alike_in_every_layout_and_loads_in_another(outcome
 def test_layout(outcome, name):
     ours, plain = outcome(name), outcome(single(name))
     for step in ("metrics", "next metrics"):
-        for key in ("train/loss", "train/grad_norm", "train/logprob_mean", "train/rollout_logprob_abs_diff"):
+        tallied = ("train/entropy", "train/rollout_ratio_max", "train/ratio_max")
+        for key in ("train/loss", "train/grad_norm", "train/logprob_mean", "train/rollout_logprob_abs_diff", *tallied):
             assert ours[step][key] == pytest.approx(plain[step][key], rel=1e-5, abs=1e-6), (step, key)
     torch.testing.assert_close(ours["gradients"], plain["gradients"], atol=2e-6, rtol=1e-4)
     assert ours["weights"].keys() == plain["weights"].keys()

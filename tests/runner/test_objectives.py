@@ -16,7 +16,6 @@ from tests.support.samples import (
 from tests.support.trainers import trainer_for
 
 from rollcall.spec.algorithms import Objective
-from rollcall_runner.rl.advantages import group_advantages
 
 pytestmark = pytest.mark.slow
 LR = 3e-3
@@ -54,11 +53,38 @@ def with_entropy(samples):
     return token_mean(grpo(samples)) - 0.2 * token_mean([-(every.exp() * every).sum(-1) for *_, every in samples])
 
 
+def dual_clipped(samples):
+    pairs = zip(grpo(samples), samples, strict=True)
+    return token_mean([loss.clamp(max=-1.1 * each[2]) if each[2] < 0 else loss for loss, each in pairs])
+
+
+def cispo(samples):
+    return token_mean([-(new - old).exp().clamp(max=1.2).detach() * gain * new for new, old, gain, _ in samples])
+
+
+def own_loss(logprobs, old_logprobs, advantages, entropy, sequences, *, clip_high, pull):
+    lengths = sequences.bincount()[sequences]
+    old_logprobs += 1  # on a copy
+    return -advantages * logprobs * clip_high + pull * (logprobs - old_logprobs) ** 2 + entropy / lengths
+
+
+def own_loss_plainly(samples):
+    return token_mean(
+        [
+            -0.28 * advantage * new + 0.1 * (new - old - 1) ** 2 - (every.exp() * every).sum(-1) / len(new)
+            for new, old, advantage, every in samples
+        ]
+    )
+
+
 OBJECTIVES = {
     "grpo": ({}, lambda samples: token_mean(grpo(samples))),
     "sequence": ({"loss_averaging": "sequence"}, lambda samples: sum(loss.mean() for loss in grpo(samples)) / 2),
     "dr-grpo": ({"algorithm": "dr-grpo", "max_response_len": 40}, lambda samples: torch.cat(grpo(samples)).sum() / 80),
     "gspo": ({"algorithm": "gspo", "clip_low": 0.01, "clip_high": 0.02}, gspo),
+    "rloo": ({"algorithm": "rloo", "dual_clip": 1.1}, dual_clipped),
+    "cispo": ({"algorithm": "cispo", "clip_low": 1.0, "clip_high": 0.2}, cispo),
+    "own": ({"loss": f"{__name__}:own_loss", "loss_args": {"pull": 0.1}}, own_loss_plainly),
     "importance": ({"importance_cap": 0.9}, corrected),
     "kl": ({"kl_coef": 0.3}, with_kl),
     "entropy": ({"entropy_coef": 0.2}, with_entropy),
@@ -72,6 +98,7 @@ def test_objective(model_folder, name, logp):
     batch, model = made_up_samples((20, 30, 25, 55), (1.0, 0.0, 0.7, -1.2)), reference_model(model_folder)
     adam = torch.optim.Adam(model.parameters(), lr=LR)
     old = [reference_logprobs(model, each).detach() for each in batch]
+    first = torch.cat([reference_distributions(model, each).detach() for each in batch])
     losses = []
     for part in (slice(0, 2), slice(2, 4)):
         samples = [
@@ -90,6 +117,12 @@ def test_objective(model_folder, name, logp):
     assert metrics["train/updates"] == 2
     assert metrics["train/loss"] == pytest.approx(sum(losses).item() / 2, abs=1e-4)
     assert metrics["train/logprob_mean"] == pytest.approx(float(torch.cat(old).mean()), abs=1e-5)
+    assert metrics["train/entropy"] == pytest.approx(float(-(first.exp() * first).sum(-1).mean()), abs=1e-4)
+    assert metrics["train/rollout_ratio_max"] == pytest.approx(float((torch.cat(old) + 5).exp().max()), rel=1e-4)
+    if name == "grpo":  # of the three samples with an advantage, the first is on-policy
+        clipped = (samples[0][0] - old[2]).exp().gt(1.28).sum() + (samples[1][0] - old[3]).exp().lt(0.8).sum()
+        assert metrics["train/clipped_share"] == pytest.approx(int(clipped) / sum(len(old[n]) for n in (0, 2, 3)))
+        assert metrics["train/ratio_max"] == pytest.approx(ratios.max().item(), rel=1e-2)
     for key, gradient in copied(trainer.gradients()).items():
         expected = model.get_parameter(key).grad
         assert (gradient - expected).norm() <= 5e-3 * expected.norm(), key
@@ -109,8 +142,17 @@ def test_weight_decay_spares_norms_and_biases(tmp_path):
         torch.testing.assert_close(updated[0][name] - updated[1][name], shrunk, atol=1e-6, rtol=0, msg=name)
 
 
-def test_dr_grpo_only_centres_its_advantages():
-    assert group_advantages([1.0, 0.0, 0.0, 0.0], standardise=False) == [0.75, -0.25, -0.25, -0.25]
+@pytest.mark.parametrize(
+    ("settings", "is_fused"),
+    [
+        ({"algorithm": "rloo", "dual_clip": 10.0, "mask_truncated": True}, True),
+        ({"algorithm": "cispo"}, False),
+        ({"loss": "mine:loss"}, False),
+        ({"importance_cap": 2.0, "importance_correction": "masked"}, False),
+    ],
+)
+def test_the_fused_loss_is_taken_where_it_is_the_objective(settings, is_fused):
+    assert Objective.of(rl_settings(**settings)).has_fused_loss == is_fused
 
 
 def test_a_term_that_the_fused_loss_does_not_know_turns_it_off():

@@ -37,6 +37,7 @@ FOLLOWS = {
     "eval.reward": ("reward code",),
     "data.mix": ("reward code",),
     "environment.class": ("reward code",),
+    "loss": ("reward code", "loss-args"),
     "logp": ("logp-strict",),
     "algorithm": ("clip-low", "clip-high"),
     "data.path": ("data content", "data.revision"),

@@ -164,6 +164,7 @@ def result_text(store: Store, state: JobState) -> str:
             rows[name] = f"{summary.pop(f'{key}_first'):.3f} at first, {summary.pop(f'{key}_last'):.3f} at last"
     if summary.get("updates") == 0:
         summary["updates"] = "none, so the model is unchanged: each prompt's rewards all tied. Check the reward."
+        summary["updates"] += " With `mask-truncated`, check too that some replies end."
     if isinstance(estimate := summary.get("peak_vram_estimate_bytes"), int | float):
         summary["peak_vram_estimate_bytes"] = f"{estimate / 2**30:.1f} GiB"
     names = _COUNTS | {

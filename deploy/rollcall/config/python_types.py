@@ -67,7 +67,7 @@ def _class(name: str, prefix: str, schema: Schema) -> Iterator[str]:
     """Yields the definitions that the class needs, and then the class."""
     lines, nested, named = [], [], []
     for key, setting in schema["properties"].items():
-        own_name = prefix + key.title().replace("-", "")
+        own_name = prefix + key.title().replace("-", "").replace("_", "")
         inner = resolve(setting.get("items", setting), source("master"))
         if "properties" in inner:
             yield from _class(own_name, own_name, inner)

@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 from rollcall.fit.data_limits import data_refusals
 from rollcall.fit.dynamo_limits import DYNAMO, dynamo_refusals
+from rollcall.fit.model_overrides import override_refusals, with_overrides
+from rollcall.fit.objective_limits import objective_refusals
 from rollcall.fit.serving_limits import unsupported_benchmark
 from rollcall.spec import JobSpec
 from rollcall.spec.eval_sets import longest_sequence
@@ -66,6 +68,7 @@ def unsupported_training(
         yield Refusal("framework", f"`rl` cannot generate with `{framework}`.", f"Use `framework: vllm` or `{DYNAMO}`.")
     yield from map(Refusal._make, dynamo_refusals(framework, gpus, nodes, settings))
     yield from map(Refusal._make, data_refusals(settings))
+    yield from map(Refusal._make, objective_refusals(settings))
     if precision not in PRECISIONS:
         yield Refusal("precision", f"the trainer has no precision `{precision}`.", f"Use {' or '.join(PRECISIONS)}.")
     if nodes > 1 and (share := (gpus or settings.cpu_ranks) // nodes) % settings.rollout_tp:
@@ -144,6 +147,7 @@ def unsupported_model(config: Mapping[str, Any], settings: RlSettings) -> Iterat
         fix = f"The trainer knows {', '.join(FAMILIES)}."
         yield Refusal("model", f"its model_type is `{config.get('model_type')}`.", fix)
         return
+    config = with_overrides(config, settings.model_config.mapping)
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     damaged = [key for key in _SIZES if config.get(key) is not None and type(config[key]) is not int]
     if damaged := damaged + ["rope_scaling"] * (not isinstance(rope, dict)):
@@ -174,7 +178,9 @@ def unsupported_model(config: Mapping[str, Any], settings: RlSettings) -> Iterat
         is_held_out = longest > settings.max_prompt_len + settings.max_response_len
         where = " in `eval`" * is_held_out
         cause = f"it has {positions} positions, but max-prompt-len + max-response-len is {longest}{where}."
-        yield Refusal("eval" if is_held_out else "max-response-len", cause, "Lower them.")
+        fix = f"Lower them, or set `model-config: {{max_position_embeddings: {longest}}}` to go past its training."
+        yield Refusal("eval" if is_held_out else "max-response-len", cause, fix)
+    yield from map(Refusal._make, override_refusals(config, settings))
     yield from _uneven_splits(config, family, settings)
 
 

@@ -30,14 +30,15 @@ OFFERED: dict[Form, tuple[str, ...]] = {
     "verl": ("data_source", "solution_str", "ground_truth", "extra_info"),
     "verl-batch": ("data_sources", "solution_strs", "ground_truths", "extra_infos"),
 }
-# Each built-in reward, with its arguments. All are numbers above 0.
+# Each built-in reward, with its arguments. They are numbers above 0, unless `_OTHER_KINDS` has them.
 BUILT_IN_ARGUMENTS = {
-    "math": (),
+    "math": ("answer_mark", "cut_is_wrong"),
     "exact": (),
     "length-penalty": ("overlong_buffer",),
     "python-tests": ("test_timeout", "test_memory_mib"),
     "reasoning-gym": (),
 }
+_OTHER_KINDS = {"answer_mark": (str, 'Give a text, such as "####".'), "cut_is_wrong": (bool, "Give true or false.")}
 
 
 class Signature(NamedTuple):
@@ -94,9 +95,11 @@ def signature_of(function: Function, path: Path | str) -> Signature:
     )
 
 
-def read_signature(name: str, project: Path, read: Read = from_disk, decorated: bool = False) -> Signature | None:
+def read_signature(
+    name: str, project: Path, read: Read = from_disk, decorated: bool = False, part: str = "reward"
+) -> Signature | None:
     """Returns None where only importing the module would tell: for an imported or, by default, decorated one."""
-    path, tree = parse_module("reward", name, project, read)
+    path, tree = parse_module(part, name, project, read)
     wanted, functions = name.split(":")[1], functions_in(tree)
     if function := functions.get(wanted):
         return None if function.decorator_list and not decorated else signature_of(function, path)
@@ -137,7 +140,11 @@ def check_rewards(signatures: Mapping[str, Signature | None], arguments: Mapping
     """Judges all of a job's rewards together, since they share `reward-args`."""
     known = [key for name in signatures for key in BUILT_IN_ARGUMENTS.get(name, ())]
     for key in filter(arguments.__contains__, known):
-        if type(arguments[key]) not in (int, float) or not 0 < arguments[key] <= 1e8:
+        if key in _OTHER_KINDS:
+            kind, fix = _OTHER_KINDS[key]
+            if type(arguments[key]) is not kind:
+                raise Mistake(f"`reward-args.{key}` is {arguments[key]!r}.", fix)
+        elif type(arguments[key]) not in (int, float) or not 0 < arguments[key] <= 1e8:
             raise Mistake(f"`reward-args.{key}` is {arguments[key]!r}.", "Give a number above 0, and at most 1e8.")
     for name, signature in signatures.items():
         if signature:

@@ -5,30 +5,49 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rollcall.spec.settings import RlAlgorithm, RlLossAveraging, RlSettings
 
 Averaging = Literal[RlLossAveraging, "longest-response"]
+Advantage = Literal["standardised", "centred", "leave-one-out"]
 
 
 class Algorithm(NamedTuple):
-    standardises: bool  # divides advantages by their group's deviation
+    advantage: Advantage  # how a reward is compared with its group's
     ratio: Literal["token", "sequence"]  # what one importance ratio covers
+    clips: Literal["surrogate", "weight"] = "surrogate"  # a token whose weight is clipped keeps its gradient
     averaging: Averaging | None = None  # None leaves it to `loss-averaging`
     has_fused_loss: bool = False  # a token's loss is the clipped surrogate that `linear_grpo_loss` computes
     defaults: Mapping[str, float] = {}  # of settings, in place of the schema's
 
 
 ALGORITHMS: dict[RlAlgorithm, Algorithm] = {
-    "grpo": Algorithm(standardises=True, ratio="token", has_fused_loss=True),
-    "dr-grpo": Algorithm(standardises=False, ratio="token", averaging="longest-response", has_fused_loss=True),
+    "grpo": Algorithm("standardised", "token", has_fused_loss=True),
+    "dr-grpo": Algorithm("centred", "token", averaging="longest-response", has_fused_loss=True),
     # A sequence's mean ratio never strays as far as GRPO's clips.
-    "gspo": Algorithm(
-        standardises=True, ratio="sequence", averaging="sequence", defaults={"clip-low": 3e-4, "clip-high": 4e-4}
-    ),
+    "gspo": Algorithm("standardised", "sequence", averaging="sequence", defaults={"clip-low": 3e-4, "clip-high": 4e-4}),
+    "rloo": Algorithm("leave-one-out", "token", has_fused_loss=True),
+    # CISPO bounds the weight only from above.
+    "cispo": Algorithm("standardised", "token", clips="weight", defaults={"clip-low": 1.0, "clip-high": 0.2}),
 }
-_KNOWN_TO_FUSED_LOSS = ("algorithm", "averaging", "max_response_len", "clip_low", "clip_high")
+_KNOWN_TO_FUSED_LOSS = (
+    *("algorithm", "clip_low", "clip_high", "dual_clip"),
+    *("averaging", "max_response_len", "masks_truncated"),  # these reach it as the tokens' weights
+)
+
+
+class Correction(NamedTuple):
+    """Says how a token is weighted by the trainer's probability over the engine's."""
+
+    floor: float
+    cap: float
+    masks: bool  # a token over the cap gets no weight, and not the cap
+
+
+class OwnLoss(NamedTuple):
+    name: str  # module:function
+    arguments: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -36,30 +55,37 @@ class Objective:
     algorithm: Algorithm
     averaging: Averaging
     max_response_len: int
+    masks_truncated: bool
     clip_low: float
     clip_high: float
+    dual_clip: float | None
     kl_coef: float
     entropy_coef: float
-    importance_cap: float
+    correction: Correction | None
+    own_loss: OwnLoss | None
 
     @classmethod
     def of(cls, settings: RlSettings) -> Objective:
-        algorithm = ALGORITHMS[settings.algorithm]
+        algorithm, cap = ALGORITHMS[settings.algorithm], settings.importance_cap
+        masks = settings.importance_correction == "masked"
         return cls(
             algorithm,
             averaging=algorithm.averaging or settings.loss_averaging,
             max_response_len=settings.max_response_len,
+            masks_truncated=settings.mask_truncated,
             clip_low=settings.clip_low,
             clip_high=settings.clip_high,
+            dual_clip=settings.dual_clip,
             kl_coef=settings.kl_coef,
             entropy_coef=settings.entropy_coef,
-            importance_cap=settings.importance_cap,
+            correction=Correction(settings.importance_floor, cap, masks) if cap else None,
+            own_loss=OwnLoss(settings.loss, settings.loss_args or {}) if settings.loss else None,
         )
 
     @property
     def is_regularised(self) -> bool:
-        """A regularised objective has a gradient even for a sample without an advantage."""
-        return bool(self.kl_coef or self.entropy_coef)
+        """A regularised objective has a gradient even for a sample without an advantage. The user's may be one."""
+        return bool(self.kl_coef or self.entropy_coef or self.own_loss)
 
     @property
     def has_fused_loss(self) -> bool:

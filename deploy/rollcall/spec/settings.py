@@ -36,6 +36,23 @@ class RlData(Typed):
     nested: ClassVar = {"mix": RlDataMix}
 
 
+RlModelConfigRopeScalingRopeType = Literal["default", "linear", "yarn"]
+
+
+class RlModelConfigRopeScaling(Typed):
+    rope_type: RlModelConfigRopeScalingRopeType
+    factor: float | None = None
+    original_max_position_embeddings: int | None = None
+
+
+class RlModelConfig(Typed):
+    max_position_embeddings: int | None = None
+    rope_theta: float | None = None
+    rope_scaling: RlModelConfigRopeScaling | None = None
+    rms_norm_eps: float | None = None
+    nested: ClassVar = {"rope_scaling": RlModelConfigRopeScaling}
+
+
 class RlToolCalls(Typed):
     max_rounds: int = 8
     timeout: float = 60
@@ -53,9 +70,26 @@ class RlEnvironment(Typed):
 
 RlOnFailure = Literal["stop", "skip"]
 
-RlAlgorithm = Literal["grpo", "dr-grpo", "gspo"]
+RlLrScheduleDecay = Literal["none", "linear", "cosine"]
+
+
+class RlLrSchedule(Typed):
+    warm_up: int = 0
+    decay: RlLrScheduleDecay = "none"
+    steps: int | None = None
+    min_lr: float = 0.0
+
+
+class RlAdamBetas(Typed):
+    first: float = 0.9
+    second: float = 0.999
+
+
+RlAlgorithm = Literal["grpo", "dr-grpo", "gspo", "rloo", "cispo"]
 
 RlLossAveraging = Literal["token", "sequence"]
+
+RlImportanceCorrection = Literal["truncated", "masked"]
 
 
 class RlEvalData(Typed):
@@ -144,6 +178,7 @@ class RlRollout(Typed):
 
 class RlSettings(Typed):
     data: RlData
+    model_config: RlModelConfig = RlModelConfig({})
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     reward: str = "math"
@@ -163,6 +198,7 @@ class RlSettings(Typed):
     prompts_per_step: int = 8
     samples_per_prompt: int = 8
     resample_tied: int = 0
+    resample_on: str | None = None
     overlap: bool = False
     global_batch_size: int
     max_tokens_per_gpu: int = 8192
@@ -176,15 +212,23 @@ class RlSettings(Typed):
     bad_words: Sequence[str] = ()
     seed: int = 0
     lr: float = 1e-06
+    lr_schedule: RlLrSchedule = RlLrSchedule({})
+    adam_betas: RlAdamBetas = RlAdamBetas({})
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
     clip_low: float = 0.2
     clip_high: float = 0.28
+    dual_clip: float | None = None
     algorithm: RlAlgorithm = "grpo"
+    loss: str | None = None
+    loss_args: Mapping[str, Any] | None = None
+    mask_truncated: bool = False
     loss_averaging: RlLossAveraging = "token"
     kl_coef: float = 0.0
     entropy_coef: float = 0.0
     importance_cap: float = 0.0
+    importance_correction: RlImportanceCorrection = "truncated"
+    importance_floor: float = 0.0
     max_logprob_gap: float = 0.15
     routing_replay: bool = False
     recompute: bool = False
@@ -209,8 +253,11 @@ class RlSettings(Typed):
     variables: Mapping[str, Any] | None = None
     nested: ClassVar = {
         "data": RlData,
+        "model-config": RlModelConfig,
         "tool-calls": RlToolCalls,
         "environment": RlEnvironment,
+        "lr-schedule": RlLrSchedule,
+        "adam-betas": RlAdamBetas,
         "eval": RlEval,
         "rollout": RlRollout,
     }
@@ -472,6 +519,14 @@ RlKey = Literal[
     "data.system-prompt",
     "data.long-prompts",
     "data.shuffle",
+    "model-config",
+    "model-config.max_position_embeddings",
+    "model-config.rope_theta",
+    "model-config.rope_scaling",
+    "model-config.rope_scaling.rope_type",
+    "model-config.rope_scaling.factor",
+    "model-config.rope_scaling.original_max_position_embeddings",
+    "model-config.rms_norm_eps",
     "chat-template",
     "chat-template-kwargs",
     "reward",
@@ -500,6 +555,7 @@ RlKey = Literal[
     "prompts-per-step",
     "samples-per-prompt",
     "resample-tied",
+    "resample-on",
     "overlap",
     "global-batch-size",
     "max-tokens-per-gpu",
@@ -513,15 +569,29 @@ RlKey = Literal[
     "bad-words",
     "seed",
     "lr",
+    "lr-schedule",
+    "lr-schedule.warm-up",
+    "lr-schedule.decay",
+    "lr-schedule.steps",
+    "lr-schedule.min-lr",
+    "adam-betas",
+    "adam-betas.first",
+    "adam-betas.second",
     "weight-decay",
     "max-grad-norm",
     "clip-low",
     "clip-high",
+    "dual-clip",
     "algorithm",
+    "loss",
+    "loss-args",
+    "mask-truncated",
     "loss-averaging",
     "kl-coef",
     "entropy-coef",
     "importance-cap",
+    "importance-correction",
+    "importance-floor",
     "max-logprob-gap",
     "routing-replay",
     "recompute",

@@ -26,6 +26,7 @@ _OLD_BEHAVIOUR: dict[str, Settings] = {
     "rl": {
         "chat-template-kwargs": {},
         "reward-args": {},
+        "loss-args": {},
         "environment": {"args": {}},
         "data": {"long-prompts": "drop"},
         "eval": {"top-p": 1.0, "top-k": 0, "bad-words": [], "trained-problems": "allow"},

@@ -33,7 +33,7 @@ from rollcall.sweep.sources import held_out_scorer, template_file, user_code
 PROVISIONAL = "-provisional"
 # Inputs are looked up from these settings alone, so a new one that names a file or the user's code belongs here.
 _NAMING_FILES: tuple[SettingKey, ...] = (
-    *("model-revision", "script", "workspace", "chat-template", "tools"),
+    *("model-revision", "script", "workspace", "chat-template", "tools", "loss"),
     *("reward", "rewards", "reward-args", "eval", "environment"),
 )
 _NAMING_INPUTS = {*_NAMING_FILES, *(place[0] for place in DATA_PLACES)}

@@ -17,9 +17,9 @@ def template_file(settings: Settings) -> str | None:
 
 
 def user_code(settings: Settings) -> tuple[str, ...]:
-    """Returns the names of all that scores or answers a job's samples: built-in ones, and `module:name`."""
-    tools = filter(None, [setting_of(settings, "tools")])
-    return tuple(dict.fromkeys((*_training_scorer(settings), *reward_names(settings), *tools)))
+    """Returns the names of all that scores, answers or trains on a job's samples: built-in, or `module:name`."""
+    others = filter(None, [setting_of(settings, "tools"), setting_of(settings, "loss")])
+    return tuple(dict.fromkeys((*_training_scorer(settings), *reward_names(settings), *others)))
 
 
 def held_out_scorer(settings: Settings) -> tuple[str, ...]:

@@ -63,7 +63,8 @@ def exact_head(
     logprobs, entropy = target - total.log(), total.log() - moment / total
 
     leaves = [each.clone().requires_grad_() for each in (logprobs, entropy)]
-    by_logprob, by_entropy = torch.autograd.grad(policy_loss(objective, leaves[0], leaves[1], batch), leaves)
+    loss = policy_loss(objective, leaves[0], leaves[1], batch)
+    by_logprob, by_entropy = torch.autograd.grad(loss, leaves, materialize_grads=True)
     hidden_grad, weight_grad = torch.zeros_like(hidden), hidden.new_zeros(len(weight), _SKETCH_WIDTH)
     sketched_hidden = sketch(hidden)
     for span, logits, is_target in slabs():

@@ -37,6 +37,8 @@ class PathTrial:
 
     def __init__(self, trainer: Trainer) -> None:
         team, policy, optimizer, settings = trainer.team, trainer.policy, trainer.optimizer, trainer.settings
+        # No engine wrote these samples, so a floor would mask nearly all their tokens.
+        settings = RlSettings({**settings.mapping, "importance-floor": 0.0})
         self._team, self._policy, self._optimizer, self._objective = team, policy, optimizer, Objective.of(settings)
         self._temperature = settings.temperature
         self._on_gpu = team.device.type == "cuda"

@@ -8,10 +8,11 @@ from __future__ import annotations
 import fcntl
 import logging
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from rollcall.fit.model_overrides import with_overrides
 from rollcall.spec import write_json
 from rollcall_runner.models.files import read_config
 from rollcall_runner.models.weight_files import (
@@ -27,10 +28,17 @@ from rollcall_runner.models.weight_files import (
 log = logging.getLogger(__name__)
 
 
-def model_view(source: Path, private: Path, template: str | None = None, turn_ends: Collection[int] = ()) -> Path:
+def model_view(
+    source: Path,
+    private: Path,
+    template: str | None = None,
+    turn_ends: Collection[int] = (),
+    overrides: Mapping[str, Any] | None = None,
+) -> Path:
     """Returns a corrected view of the model, or the source if it needs none. The ranks of a node share one view.
 
     `template` and `turn_ends` are those that the job adds, so that its export is prompted and stops as it was trained.
+    `overrides` is its `model-config`.
     """
     view = private / "model"
     with (private / "model.lock").open("w") as lock:
@@ -42,6 +50,8 @@ def model_view(source: Path, private: Path, template: str | None = None, turn_en
             return source
         tensors = stored_tensors(source)
         changed = _changed_files(source, config, tensors, template, turn_ends)
+        if overrides:
+            changed["config.json"] = with_overrides(changed.get("config.json", config), overrides)
         lacks_embedding = HEAD in tensors and EMBEDDING not in tensors and config.get("tie_word_embeddings")
         has_rivals = "transformers_weights" in config or (
             (source / SINGLE_FILE).exists() and ((source / INDEX).exists() or len([*source.glob("*.safetensors")]) > 1)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from rollcall.spec import UserError
 from rollcall.spec.settings import RlOnFailure
+from rollcall_runner.rl.advantages import Comparison
 from rollcall_runner.rl.conversation import Ask, Conversation
 from rollcall_runner.rollout.engine import Completion, Connection, Request, Sampling
 from rollcall_runner.tasks.chat.codec import Chat
@@ -40,7 +41,7 @@ class Task:
     on_failure: RlOnFailure
     environment: Environment | None = None
     environment_scores: bool = True  # whether its `reward()`, if it has one, counts
-    standardises: bool = True  # whether advantages are divided by their group's deviation
+    comparison: Comparison = dataclasses.field(default_factory=Comparison)  # how rewards become advantages
     logprob_samples: int | None = None  # how many of a draw bring the engine's log-probs; None for all
     tools: Tools | None = None
 

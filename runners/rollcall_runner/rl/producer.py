@@ -109,7 +109,7 @@ class Producer:
         samples = await asyncio.gather(*playing)
         groups = [samples[start : start + count] for start in range(0, len(samples), count)]
         for group in groups:
-            give_advantages(group, task.standardises)
+            give_advantages(group, task.comparison)
         last_reply = episodes.last_reply_at
         return Draw(groups, last_reply - started, time.perf_counter() - last_reply, connection.retries - retries)
 

@@ -54,7 +54,7 @@ class Progress:
             return {}
         begun = trainer.updates_begun
         try:
-            return trainer.update(samples, are_current)
+            return trainer.update(samples, are_current, self.steps_done)
         except Exception as error:
             if trainer.updates_begun > begun or (trainer.team.size > 1 and not isinstance(error, UpdateRefused)):
                 raise

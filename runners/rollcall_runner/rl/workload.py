@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import logging
-import math
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from pathlib import Path
 
+from rollcall.fit.objective_limits import checked_steps
 from rollcall.spec import JobSpec
-from rollcall.spec.algorithms import ALGORITHMS
+from rollcall.spec.algorithms import Objective
 from rollcall.spec.eval_sets import eval_sets, lengths_of
-from rollcall.spec.lookup import setting_of
 from rollcall.spec.settings import RlEval, RlSettings
 from rollcall_runner.models.files import fetch_model
 from rollcall_runner.models.view import model_view
+from rollcall_runner.rl.advantages import Comparison
 from rollcall_runner.rl.episodes import Task
 from rollcall_runner.rl.evaluation import HeldOutSet
 from rollcall_runner.rollout.engine import Sampling
@@ -27,6 +26,8 @@ from rollcall_runner.tasks.prompt_sets import Tables, check_held_out, check_prob
 from rollcall_runner.tasks.prompts import TrainingPrompts
 from rollcall_runner.tasks.rewards.scoring import Scorer
 from rollcall_runner.tasks.tools import load_tools
+from rollcall_runner.tasks.user_code import import_named
+from rollcall_runner.training.own_loss import asks_for, try_own_loss
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,10 @@ def prepare_workload(spec: JobSpec, team: Team, private: Path, cleanup: ExitStac
     scorer = cleanup.enter_context(Scorer(settings, project))
     environment = load_environment(settings.environment, project) if settings.environment else None
     tools = load_tools(settings.tools, settings.tool_calls, project) if settings.tools else None
+    objective = Objective.of(settings)
+    if settings.loss:
+        import_named("loss", "function", settings.loss, project)
+        try_own_loss(objective, team.device)
     tables = _checked_tables(settings, project) if team.is_first else None
     source = team.on_first(lambda: fetch_model(spec))
     chat = load_chat(source, settings, project, tools.schemas if tools else None)
@@ -57,14 +62,16 @@ def prepare_workload(spec: JobSpec, team: Team, private: Path, cleanup: ExitStac
         log.info("There is no chat template: prompts go in as plain text.")
     if sets.dropped:
         log.warning("%d training prompts are longer than max-prompt-len, and are dropped.", sets.dropped)
+    steps = checked_steps(settings, len(sets.training))
+    needs_all_logprobs = objective.correction or asks_for(objective, "rollout_logprobs")
     task = Task(
         chat,
         _sampling(spec, settings, chat, settings.max_response_len),
         scorer,
         settings.on_failure,
         environment,
-        standardises=ALGORITHMS[settings.algorithm].standardises,
-        logprob_samples=None if settings.importance_cap else settings.rollout.logprob_samples,
+        comparison=Comparison.of(settings),
+        logprob_samples=None if needs_all_logprobs else settings.rollout.logprob_samples,
         tools=tools,
     )
     held_out = {
@@ -72,9 +79,11 @@ def prepare_workload(spec: JobSpec, team: Team, private: Path, cleanup: ExitStac
         for name, own in eval_sets(settings).items()
     }
     return Workload(
-        model_view(source, private, own_template(settings, project), chat.added_stop_ids),
+        model_view(
+            source, private, own_template(settings, project), chat.added_stop_ids, settings.model_config.mapping
+        ),
         sets.training,
-        _steps(settings, len(sets.training)),
+        steps,
         task,
         held_out,
         sets.dropped,
@@ -91,17 +100,10 @@ def _checked_tables(settings: RlSettings, project: Path) -> Tables:
     return tables
 
 
-def _steps(settings: RlSettings, prompts: int) -> int:
-    """With `epochs`, the last step is filled up from the next epoch, and `steps` counts only where it was given."""
-    if not settings.epochs:
-        return settings.steps
-    steps = math.ceil(Fraction(str(settings.epochs)) * prompts / settings.prompts_per_step)
-    return min(steps, setting_of(settings.mapping, "steps") or steps)
-
-
 def _eval_task(spec: JobSpec, own: RlEval, training: Task) -> Task:
     _, longest_reply = lengths_of(own, spec.rl)
     task = replace(training, sampling=_sampling(spec, own, training.chat, longest_reply), logprob_samples=0)
+    task = replace(task, comparison=Comparison(task.comparison.advantage))  # its reward may have other parts
     return replace(task, scorer=task.scorer.using(own.reward), environment_scores=False) if own.reward else task
 
 

@@ -53,8 +53,8 @@ def _missing_here(spec: JobSpec) -> Iterator[str]:
         yield f"{lacks} the router. Install `{router}`."
     if "reasoning-gym" in reward_names(spec.settings) and not _is_installed("reasoning_gym"):
         yield f"{lacks} reasoning-gym. Install Rollcall's `gym` extra."
-    answering = spec.setting("environment.class"), spec.setting("tools")
-    for name in filter(None, (*reward_names(spec.settings), *answering)):
+    others = spec.setting("environment.class"), spec.setting("tools"), spec.setting("loss")
+    for name in filter(None, (*reward_names(spec.settings), *others)):
         for place, module in _imports_from_outside(name, Path(spec.project_dir)) if ":" in name else ():
             if not _is_installed(module):
                 yield f"{place} imports `{module}`, but {lacks} it. Install it."

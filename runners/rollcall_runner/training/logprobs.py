@@ -18,7 +18,9 @@ from rollcall_runner.telemetry.kernel_counters import KernelCounters
 from rollcall_runner.telemetry.timing import DeviceTimer
 from rollcall_runner.training.batches import MicroBatch
 from rollcall_runner.training.loss import policy_loss
-from rollcall_runner.training.native_logprobs import native_logprobs
+from rollcall_runner.training.native_logprobs import native_entropy, native_logprobs
+from rollcall_runner.training.own_loss import asks_for
+from rollcall_runner.training.update_metrics import Tally, entropy_rows
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ class LogprobHead:
         self._vocabulary = vocabulary
         self.counters = KernelCounters()
         self.timer = DeviceTimer(device)
+        self.tally = Tally(self._objective)
 
     def backend(self, like: torch.Tensor) -> str:
         try:
@@ -40,29 +43,57 @@ class LogprobHead:
             return "native"
 
     def logprobs(self, model: Any, hidden_states: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+        return self._timed_logprobs(model, response_rows(model, hidden_states, batch), batch)
+
+    def old_logprobs(self, model: Any, hidden_states: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+        """Returns the log-probs from before the step's updates, which the metrics are about too."""
         hidden = response_rows(model, hidden_states, batch)
-        self.timer.mark()
-        logprobs, _ = self._logprobs_and_entropy(model, hidden, batch.targets, with_entropy=False)
-        self.timer.mark()
+        logprobs = self._timed_logprobs(model, hidden, batch)
+        if _is_measured(batch):
+            self._tally_entropy(model, hidden, batch)
+            self.tally.add_old(batch, logprobs)
         return logprobs
 
     def loss(self, model: Any, hidden_states: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
         """Returns the loss, and stores an on-policy batch's log-probs as its old log-probs."""
         objective, hidden = self._objective, response_rows(model, hidden_states, batch)
+        if batch.old_logprobs is None and _is_measured(batch):  # first, while no logits take up memory
+            self._tally_entropy(model, hidden, batch)
         self.timer.mark()
         if objective.has_fused_loss:
             outputs, entropy = self._fused_loss(model, hidden, batch), None
             logprobs = outputs[1] if outputs else self._native(model, hidden, batch.targets, with_entropy=False)[0]
         else:
-            outputs = None
-            logprobs, entropy = self._logprobs_and_entropy(model, hidden, batch.targets, objective.entropy_coef > 0)
+            outputs, with_entropy = None, objective.entropy_coef > 0 or asks_for(objective, "entropy")
+            logprobs, entropy = self._logprobs_and_entropy(model, hidden, batch.targets, with_entropy)
         loss = outputs[0] if outputs else policy_loss(objective, logprobs, entropy, batch)
         self.timer.mark()
         loss.register_hook(self.timer.mark)  # the backward pass, from the loss to the hidden states
         hidden.register_hook(self.timer.mark)
         if batch.old_logprobs is None:
             batch.old_logprobs = logprobs.detach()
+            if _is_measured(batch):
+                self.tally.add_old(batch, batch.old_logprobs)
+        if _is_measured(batch):
+            self.tally.add_update(batch, logprobs.detach(), batch.old_logprobs)
         return loss
+
+    def _timed_logprobs(self, model: Any, hidden: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+        self.timer.mark()
+        logprobs, _ = self._logprobs_and_entropy(model, hidden, batch.targets, with_entropy=False)
+        self.timer.mark()
+        return logprobs
+
+    @torch.no_grad()
+    def _tally_entropy(self, model: Any, hidden: torch.Tensor, batch: MicroBatch) -> None:
+        """Measures the entropy apart from the loss, and outside its timer and counters, so that it changes neither."""
+        rows = entropy_rows(batch)
+        hidden, targets = hidden[rows], batch.targets[rows]
+        if self.backend(like=head_weight(model)) == "native":
+            entropy = native_entropy(model, self._logits(model, hidden), self._vocabulary)
+        else:
+            _, entropy = linear_logp(hidden, head_weight(model), targets, return_entropy=True, **self._options(model))
+        self.tally.add_entropy(batch, entropy)
 
     def _fused_loss(self, model: Any, hidden: torch.Tensor, batch: MicroBatch) -> Any:
         return self._fused(
@@ -75,6 +106,7 @@ class LogprobHead:
             old_logp=batch.old_logprobs,
             clip_low=self._objective.clip_low,
             clip_high=self._objective.clip_high,
+            dual_clip=self._objective.dual_clip,
         )
 
     def _logprobs_and_entropy(
@@ -91,18 +123,15 @@ class LogprobHead:
         """Calls the fused kernel, or returns None where the native path is to run."""
         if self._settings.logp == "native":
             return None
-        weight, group, started = head_weight(model), model.pg_collection.tp, time.perf_counter()
+        weight, started = head_weight(model), time.perf_counter()
         try:
             outputs = kernel(
                 hidden,
                 weight,
                 targets,
-                temperature=self._settings.temperature,
-                tp_group=group if group.size() > 1 else None,
-                vocab_start_index=group.rank() * len(weight),
-                global_vocab_size=self._vocabulary,
                 main_grad=weight.main_grad if hidden.requires_grad else None,
                 reduce_hidden_grad=False,  # the gather in response_rows does it
+                **self._options(model),
                 **options,
             )
         except UnsupportedInput as error:
@@ -118,13 +147,27 @@ class LogprobHead:
         self.counters.count_call(len(targets), time.perf_counter() - started)
         return outputs
 
+    def _options(self, model: Any) -> dict[str, Any]:
+        group = model.pg_collection.tp
+        return {
+            "temperature": self._settings.temperature,
+            "tp_group": group if group.size() > 1 else None,
+            "vocab_start_index": group.rank() * len(head_weight(model)),
+            "global_vocab_size": self._vocabulary,
+        }
+
     def _native(
         self, model: Any, hidden: torch.Tensor, targets: torch.Tensor, with_entropy: bool
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        return native_logprobs(model, self._logits(model, hidden), targets, self._vocabulary, with_entropy)
+
+    def _logits(self, model: Any, hidden: torch.Tensor) -> torch.Tensor:
         logits = torch.nn.functional.linear(hidden, head_weight(model))
-        if self._settings.temperature != 1:
-            logits = logits / self._settings.temperature
-        return native_logprobs(model, logits, targets, self._vocabulary, with_entropy)
+        return logits if self._settings.temperature == 1 else logits / self._settings.temperature
+
+
+def _is_measured(batch: MicroBatch) -> bool:
+    return len(batch.targets) > 0 and not batch.is_filler
 
 
 def head_weight(model: Any) -> Any:

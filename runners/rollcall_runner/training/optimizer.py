@@ -61,9 +61,9 @@ class Optimizer:
                 shard = bucket.grad_data.chunk(group.size())[group.rank()].clone()
                 torch.distributed.all_gather_into_tensor(bucket.grad_data, shard, group)
 
-    def step(self) -> float:
+    def step(self, lr: float) -> float:
         """Updates the weights, and returns the gradient's norm before clipping."""
-        self._set_hyperparameters()
+        self._set_hyperparameters(lr)
         _, norm, _ = self._adam.step()
         self._adam.zero_grad()  # frees the fp32 copy of bf16 gradients
         return float(norm)
@@ -123,10 +123,12 @@ class Optimizer:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
-    def _set_hyperparameters(self) -> None:
+    def _set_hyperparameters(self, lr: float) -> None:
         """Sets each group's hyperparameters. Only Megatron's scheduler would apply `wd_mult` to norms and biases."""
+        betas = self._settings.adam_betas
         for group in self._adam.param_groups:
-            group["lr"], group["weight_decay"] = self._settings.lr, self._settings.weight_decay * group["wd_mult"]
+            group["lr"], group["weight_decay"] = lr, self._settings.weight_decay * group["wd_mult"]
+            group["betas"] = float(betas.first), float(betas.second)
 
     def _complete_state(self) -> None:
         """Fills two gaps between the state that Megatron expects and that of PyTorch's Adam.

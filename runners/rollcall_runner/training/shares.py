@@ -29,7 +29,7 @@ def deal(samples: list[Sample], settings: RlSettings, replicas: int, longest_sha
     batches = [with_loss_weights(objective, samples[start : start + size]) for start in range(0, len(samples), size)]
 
     def has_gradient(sample: Sample) -> bool:
-        return bool(sample.advantage) or objective.is_regularised
+        return bool(sample.loss_weight and (sample.advantage or objective.is_regularised))
 
     def packed(members: Iterable[Sample]) -> Bins:
         return balance(list(members), most, replicas, longest_shared)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from rollcall.spec.rates import learning_rate
 from rollcall.spec.settings import RlSettings
 from rollcall_runner.runtime.errors import UpdateRefused
 from rollcall_runner.runtime.team import Team
@@ -23,6 +24,7 @@ from rollcall_runner.training.optimizer import Optimizer
 from rollcall_runner.training.process_groups import process_groups
 from rollcall_runner.training.sample import Sample
 from rollcall_runner.training.shares import Bins, deal
+from rollcall_runner.training.update_metrics import tallied_metrics
 
 _ADVICE = "Lower `lr`, or check the model's weights."
 
@@ -45,10 +47,11 @@ class Trainer:
         self.counters = self._head.counters
         self.logp_backend = self._head.backend(like=torch.empty(8, 64, dtype=dtype, device=team.device))
 
-    def update(self, samples: list[Sample], are_current: bool = False) -> dict[str, float]:
+    def update(self, samples: list[Sample], are_current: bool = False, steps_done: int = 0) -> dict[str, float]:
         """Makes one optimizer update for each global batch that has a gradient. Only the first rank's arguments count.
 
         Samples that `are_current` came from these very weights, so the engine's log-probs must agree with ours.
+        `steps_done` sets the learning rate, and every rank must give it.
         """
         replicas, longest_shared = self._groups.dp.size(), self.policy.longest_shared
         shares = deal(samples, self.settings, replicas, longest_shared) if self.team.is_first else []
@@ -58,7 +61,7 @@ class Trainer:
 
         # The first update finds its old log-probs on the way, since it is on-policy.
         early = idle + [batch for batches in updates[1:] for batch in batches]
-        for batch, logprobs in zip(early, self.policy.run(early, self._head.logprobs), strict=False):
+        for batch, logprobs in zip(early, self.policy.run(early, self._head.old_logprobs), strict=False):
             batch.old_logprobs = logprobs
         if self._reference:
             for batch, logprobs in zip(everything, self._reference.run(everything, self._head.logprobs), strict=False):
@@ -68,15 +71,19 @@ class Trainer:
         of_logprobs = self._logprob_metrics(everything)
         if are_current:
             check_gap(of_logprobs["train/rollout_logprob_abs_diff"], self.settings, self.updates_begun == 0)
+        lr = learning_rate(self.settings, steps_done)
         for number, batches in enumerate(updates):
             losses += [self._backward(batches)] if number else []
             self.updates_begun += 1
-            grad_norms.append(self.optimizer.step())
+            grad_norms.append(self.optimizer.step(lr))
+        readings = self._head.tally.take()
         return {
             "train/loss": statistics.fmean(losses or [0.0]),
             "train/grad_norm": statistics.fmean(grad_norms or [0.0]),
             "train/updates": len(updates),
+            "train/lr": lr,
             **of_logprobs,
+            **tallied_metrics(self.team.gather(readings if self._reports else {})),
             **self.from_last_stage(self.counters.report() | {"perf/logprob_s": self._head.timer.take()}),
         }
 

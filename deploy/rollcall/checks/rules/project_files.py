@@ -1,4 +1,4 @@
-"""The data files, rewards and environments that entries name are in the project, and can be called as they will be."""
+"""The data files and the user's code that entries name are in the project, and can be called as they will be."""
 
 from __future__ import annotations
 
@@ -33,6 +33,9 @@ def check(context: Context) -> Iterator[Problem]:
         for name, point in {point.setting(setting): point for point in points}.items():
             if name:
                 yield from _module(context, setting, name, point.place_of(setting))
+    with_loss = (point for point in points if point.setting("loss"))
+    for point in {repr((p.rl.loss, [*(p.rl.loss_args or ())], bool(p.rl.kl_coef))): p for p in with_loss}.values():
+        yield from _loss(context, point)
 
 
 def _data_file(context: Context, path: str, place: Place) -> Iterator[Problem]:
@@ -57,6 +60,16 @@ def _module(context: Context, setting: SettingKey, name: str, place: Place) -> I
         judge(name, Path(), lambda path: context.whole_file(path.as_posix()))
     except Mistake as error:
         yield _problem(error, place)
+
+
+def _loss(context: Context, point: Point) -> Iterator[Problem]:
+    from rollcall.fit.user_loss import check_loss
+    from rollcall.fit.user_modules import Mistake
+
+    try:
+        check_loss(point.rl, Path(), lambda path: context.whole_file(path.as_posix()))
+    except Mistake as error:
+        yield _problem(error, point.place_of("loss"))
 
 
 def _rewards(context: Context, point: Point) -> Iterator[Problem]:

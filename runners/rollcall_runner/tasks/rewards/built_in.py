@@ -29,7 +29,13 @@ def length_penalty(length: int, limit: int, overlong_buffer: float | None = None
     return max(-1.0, min(0.0, (limit - buffer - length) / buffer))
 
 
-def math_reward(reply: Reply, right_answers: list[str]) -> float:
+def math_reward(reply: Reply, right_answers: list[str], answer_mark: str = "", cut_is_wrong: bool = False) -> float:
+    if cut_is_wrong and reply.truncated:
+        return 0.0
+    if answer_mark:
+        text = reply.after_thinking or ""
+        marks = [*re.finditer(re.escape(answer_mark), text, re.IGNORECASE)]
+        reply = Reply(text[marks[-1].start() :] if marks else "", reply.truncated)
     offers = offered_answers(reply)
     return float(any(_offers_only(right, offers) for right in right_answers))
 

@@ -98,7 +98,7 @@ class Panel:
         elif name == "reasoning-gym":
             code, call, timeout = _GYM, Call((first.reply, gym.gym_entry(first.problem)), {}), _GYM_S
         else:
-            code, call, timeout = _MATH, Call((first.reply, built_in.math_answers(first.problem)), {}), _MATH_S
+            code, call, timeout = _MATH, Call((first.reply, built_in.math_answers(first.problem)), arguments), _MATH_S
         answer = await self._aside(workers.call(code, call, timeout))
         if answer.is_late and code == _GYM:  # its scorers work out what they are given, such as 9**9**9
             return [Score(0.0, {"scorer_timed_out": 1.0})]
