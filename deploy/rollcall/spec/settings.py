@@ -91,6 +91,8 @@ RlLossAveraging = Literal["token", "sequence"]
 
 RlImportanceCorrection = Literal["truncated", "masked"]
 
+RlStopOn = Literal["reward-collapsed", "no-updates", "replies-cut", "rewards-failing", "logprob-gap-growing"]
+
 
 class RlEvalData(Typed):
     path: str
@@ -230,6 +232,7 @@ class RlSettings(Typed):
     importance_correction: RlImportanceCorrection = "truncated"
     importance_floor: float = 0.0
     max_logprob_gap: float = 0.15
+    stop_on: Sequence[RlStopOn] = ()
     routing_replay: bool = False
     recompute: bool = False
     eval: RlEval = RlEval({})
@@ -593,6 +596,7 @@ RlKey = Literal[
     "importance-correction",
     "importance-floor",
     "max-logprob-gap",
+    "stop-on",
     "routing-replay",
     "recompute",
     "eval",

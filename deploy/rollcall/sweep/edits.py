@@ -26,6 +26,7 @@ _WITHOUT_EFFECT = LENGTHS | {
         "fixed-samples",
         "rollout.cache-salt",
     ),
+    "stop-on",
     *("reward-concurrency", "environment.concurrency", "tool-calls.concurrency"),
 }
 _TIMEOUTS = frozenset(("reward-timeout", "environment.timeout"))
