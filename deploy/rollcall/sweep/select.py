@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -50,6 +50,19 @@ def shown(value: Any) -> str:
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def having(facts: Sequence[Mapping[str, Any]], name: str, wanted: str, flag: str = "") -> list[int]:
+    """Returns the places of the jobs whose setting is one of `wanted`, as typed. It is an error if there are none."""
+    if not any(name in known for known in facts):
+        names = {key for known in facts for key in known}
+        raise UserError(f"{flag}{name}={wanted}: no selected job has a setting `{name}`.{did_you_mean(name, names)}")
+    choices = [choice.strip() for choice in wanted.removeprefix("[").removesuffix("]").split(",")]
+    kept = [index for index, known in enumerate(facts) if _matches(known.get(name), choices)]
+    if not kept:
+        values = dict.fromkeys(shown(known[name]) for known in facts if name in known)
+        raise UserError(f"{flag}{name}={wanted} matches no job. The values of `{name}` are {listing(values)}.")
+    return kept
+
+
 def _named(entries: list[Entry], patterns: Sequence[str]) -> list[Entry]:
     keys = [entry.key for entry in entries]
     for pattern in patterns:
@@ -62,15 +75,7 @@ def _named(entries: list[Entry], patterns: Sequence[str]) -> list[Entry]:
 def _where(points: list[Point], name: str, wanted: str) -> list[Point]:
     if not points:
         return []
-    facts = [_facts(point) for point in points]
-    if not any(name in known for known in facts):
-        names = {key for known in facts for key in known}
-        raise UserError(f"--where {name}={wanted}: no selected job has a setting `{name}`.{did_you_mean(name, names)}")
-    choices = [choice.strip() for choice in wanted.removeprefix("[").removesuffix("]").split(",")]
-    kept = [point for point, known in zip(points, facts, strict=True) if _matches(known.get(name), choices)]
-    if not kept:
-        values = dict.fromkeys(shown(known[name]) for known in facts if name in known)
-        raise UserError(f"--where {name}={wanted} matches no job. The values of `{name}` are {listing(values)}.")
+    kept = [points[index] for index in having([_facts(point) for point in points], name, wanted, "--where ")]
     narrowed = {point.scenario for point in set(points).difference(kept)}
     for point in kept:
         if point.scenario in narrowed:
