@@ -20,16 +20,6 @@ groups:
       summary: "{{ $labels.run }} has finished no step for {{ $value | humanizeDuration }}."
       description: That is over 10 minutes and five times its slowest recent step, or over an hour since it started.
 
-  - alert: RollcallLogprobGapGrowing
-    expr: |
-      avg_over_time(rollcall_train_rollout_logprob_abs_diff[5m])
-        > clamp_min(2 * quantile_over_time(0.1, rollcall_train_rollout_logprob_abs_diff[12h]), 0.05)
-    for: 5m
-    labels: { severity: warning }
-    annotations:
-      summary: "The log-prob gap of {{ $labels.run }} has grown to {{ $value | humanize }}."
-      description: The engine and the trainer have drifted apart, as with stale weights or a stale prefix cache.
-
   - alert: RollcallTargetDown
     expr: up{job="rollcall"} == 0 or rollcall_engine_up == 0
     for: 5m
@@ -37,3 +27,39 @@ groups:
     annotations:
       summary: "{{ $labels.instance }} of {{ $labels.run }} does not answer."
       description: Its node is down or out of reach, or the process hangs. See `rollcall status`.
+
+  # The job judges its own symptoms, so these name what `rollcall status` and the report name.
+  - alert: RollcallRewardCollapsed
+    expr: rollcall_symptom_first_step{symptom="reward-collapsed"} > 0
+    labels: { severity: warning }
+    annotations:
+      summary: "{{ $labels.run }}: reward-collapsed from step {{ $value }}"
+      description: "Lower `lr` or raise `kl-coef`, and branch from an earlier checkpoint with `from: JOB@STEP`."
+
+  - alert: RollcallNoUpdates
+    expr: rollcall_symptom_first_step{symptom="no-updates"} > 0
+    labels: { severity: warning }
+    annotations:
+      summary: "{{ $labels.run }}: no-updates from step {{ $value }}"
+      description: "The rewards of each prompt tie. Check the reward, or set `resample-tied`, or change the prompts' difficulty."
+
+  - alert: RollcallRepliesCut
+    expr: rollcall_symptom_first_step{symptom="replies-cut"} > 0
+    labels: { severity: warning }
+    annotations:
+      summary: "{{ $labels.run }}: replies-cut from step {{ $value }}"
+      description: "Raise `max-response-len`, or see in the samples whether replies loop or never end their turn."
+
+  - alert: RollcallRewardsFailing
+    expr: rollcall_symptom_first_step{symptom="rewards-failing"} > 0
+    labels: { severity: warning }
+    annotations:
+      summary: "{{ $labels.run }}: rewards-failing from step {{ $value }}"
+      description: "The job's log has the first traceback, and each failed sample has its cause."
+
+  - alert: RollcallLogprobGapGrowing
+    expr: rollcall_symptom_first_step{symptom="logprob-gap-growing"} > 0
+    labels: { severity: warning }
+    annotations:
+      summary: "{{ $labels.run }}: logprob-gap-growing from step {{ $value }}"
+      description: "The engine and the trainer are drifting apart. Lower `lr`, or correct for it with `importance-cap`."

@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+import re
+
+# These are compiled when they are first used, which most commands never do.
+_ESCAPE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*(?:\a|\x1b\\))"
+_CONTROL = "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]"
+
 
 def plural(count: int, noun: str, many: str = "") -> str:
     return f"{count:,} {noun if count == 1 else many or noun + 's'}"
@@ -10,6 +16,16 @@ def plural(count: int, noun: str, many: str = "") -> str:
 def printable(text: str) -> str:
     """Replaces control characters, so that text from a file cannot steer the terminal."""
     return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
+
+
+def inert(text: str) -> str:
+    """Keeps a text's lines and tabs, but nothing that steers a terminal or that GitHub Actions takes for a command."""
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = re.sub(_CONTROL, " ", re.sub(_ESCAPE, "", text))
+    if "::" in text:
+        text = re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1: ", text)
+    return text.replace("##[", "## [")
 
 
 def one_line(text: str) -> str:

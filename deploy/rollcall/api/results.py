@@ -11,6 +11,8 @@ from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.outdated import with_outdated
 from rollcall.cluster.state.states import JobState
 from rollcall.cluster.state.stored_specs import StoredSpecs
+from rollcall.evidence.symptoms import symptoms_in
+from rollcall.fit.symptoms import Episode
 from rollcall.spec import RunFolder, State
 
 
@@ -33,6 +35,10 @@ class Result:
     def metrics(self) -> list[dict[str, Any]]:
         """Reads the rows of metrics.jsonl that have been written so far."""
         return RunFolder(self.folder).read_metrics()
+
+    def symptoms(self) -> list[Episode]:
+        """Reads the symptoms that the job has had so far."""
+        return symptoms_in(self.folder)
 
 
 def results_of(ledger: Ledger, states: list[JobState]) -> list[Result]:

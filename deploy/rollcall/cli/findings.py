@@ -10,7 +10,7 @@ from typing import TextIO
 
 from rollcall.checks.finding import Finding
 from rollcall.config.problem import BLOCKING, INFO, WARNING
-from rollcall.wording import plural, printable
+from rollcall.wording import inert, plural, printable
 
 _COLOURS = {BLOCKING: "1;31", WARNING: "1;33", INFO: "1;36"}
 _WIDTH = 160  # of a source line
@@ -32,17 +32,21 @@ def tally(findings: Sequence[Finding]) -> str:
     return ", ".join(plural(counts[name], noun) for name, noun in nouns.items() if counts[name]) or "No findings"
 
 
+def _shown(text: str) -> str:
+    return inert(printable(text))
+
+
 def _lines(finding: Finding, colour: bool, explain: bool) -> Iterator[str]:
     def painted(text: str) -> str:
         return f"\x1b[{_COLOURS[finding.severity]}m{text}\x1b[0m" if colour else text
 
     place = finding.place
-    yield f"{place}:{place.column}: {painted(finding.severity)} [{finding.rule}] {printable(finding.message)}"
+    yield f"{place}:{place.column}: {painted(finding.severity)} [{finding.rule}] {_shown(finding.message)}"
     if finding.source.strip():
         start = max(0, place.column - _WIDTH + 40)
         width = min((place.end_column or place.column + 1) - place.column, _WIDTH)
-        yield f"{place.line:>6} | {printable(finding.source[start : start + _WIDTH])}"
+        yield f"{place.line:>6} | {_shown(finding.source[start : start + _WIDTH])}"
         yield f"{'':>6} | {' ' * (place.column - 1 - start)}{painted('^' * max(width, 1))}"
     if explain:
         yield f"   why: {finding.why}"
-    yield f"   fix: {printable(finding.fix)}"
+    yield f"   fix: {_shown(finding.fix)}"

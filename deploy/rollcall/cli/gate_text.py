@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rollcall.wording import printable
+from rollcall.wording import inert, printable
 
 if TYPE_CHECKING:
     from rollcall.evidence.verdict import GateReport
@@ -20,4 +20,4 @@ def gate_text(report: GateReport, with_rules: bool = False) -> str:
             lines.append(f"  {condition.verdict:{verdicts}}  {condition.name:{names}}  {condition.figures}")
             lines += [f"{'':{verdicts + names + 6}}({condition.rule})"] if with_rules and condition.rule else []
     lines.append(f"{report.verdict.upper()}: {report.reason}")
-    return "\n".join(map(printable, lines))
+    return inert("\n".join(map(printable, lines)))

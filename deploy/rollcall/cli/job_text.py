@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rollcall.cli.symptom_text import Symptoms
 from rollcall.cluster.state.failures import failure_body
 from rollcall.cluster.state.states import JobState, counts_text
 from rollcall.cluster.state.store import Store
+from rollcall.evidence.symptoms import in_words, is_sick
 from rollcall.spec import State
-from rollcall.wording import plural
+from rollcall.wording import inert, plural
 
 _HEADINGS = ("JOB", "KEY", "SETTINGS", "STATE", "STEP", "REWARD", "LEFT", "SLURM", "NOTE")
 _MOST_EXPLAINED = 5
@@ -36,20 +38,25 @@ def title(state: JobState) -> str:
     return " ".join(filter(None, [state.job.id, state.job.key, state.job.label]))
 
 
-def table(states: Sequence[JobState], most: int | None = None) -> str:
+def table(states: Sequence[JobState], symptoms: Symptoms, most: int | None = None) -> str:
     """Formats one row for each job. If there are more than `most`, it shows those that need attention."""
+
+    def urgency(state: JobState) -> tuple[bool, bool, int]:
+        return not state.failure, not is_sick(symptoms.of(state)), _MOST_URGENT_FIRST.index(state.state)
+
     shown = states
     if most is not None and len(states) > most:
-        shown = sorted(states, key=lambda state: _MOST_URGENT_FIRST.index(state.state))[:most]
-    columns = [column for column in zip(_HEADINGS, *map(_cells, shown), strict=True) if any(column[1:])]
+        shown = sorted(states, key=urgency)[:most]
+    rows = (_cells(state, in_words(symptoms.of(state))) for state in shown)
+    columns = [column for column in zip(_HEADINGS, *rows, strict=True) if any(column[1:])]
     layout = "  ".join(f"{{:{max(map(len, column))}}}" for column in columns)
     lines = [layout.format(*row).rstrip() for row in zip(*columns, strict=True)]
     if len(shown) < len(states):
         lines.append(f"... and {len(states) - len(shown):,} more; `rollcall status --all` lists them")
-    return "\n".join(lines)
+    return inert("\n".join(lines))
 
 
-def _cells(state: JobState) -> tuple[str, ...]:
+def _cells(state: JobState, symptoms: str) -> tuple[str, ...]:
     job = state.job
     return (
         job.id,
@@ -60,7 +67,7 @@ def _cells(state: JobState) -> tuple[str, ...]:
         "" if state.reward is None else f"{state.reward:.3f}",
         state.time_left or "",
         state.slurm_id or "",
-        _note(state),
+        _note(state, symptoms),
     )
 
 
@@ -69,15 +76,15 @@ def _counts(state: JobState) -> dict[str, int]:
     return {text: summary[key] for key, text in _COUNTS.items() if summary.get(key) and isinstance(summary[key], int)}
 
 
-def _note(state: JobState) -> str:
+def _note(state: JobState, symptoms: str) -> str:
     note = state.failure.kind if state.failure else state.reason or ""
     note = "" if state.state in ("outdated", "unsubmitted") else note  # there is room for it below the table
     counts = (f"{text} {count:,}" for text, count in _counts(state).items())
-    note = ", ".join(filter(None, [note, *counts]))
+    note = ", ".join(filter(None, [note, symptoms, *counts]))
     return f"{note} (gate skipped by {state.gate_skipped_by})".lstrip() if state.gate_skipped_by else note
 
 
-def as_json(store: Store, state: JobState) -> dict[str, Any]:
+def as_json(store: Store, state: JobState, symptoms: Symptoms) -> dict[str, Any]:
     job = state.job
     return {
         "id": job.id,
@@ -91,6 +98,7 @@ def as_json(store: Store, state: JobState) -> dict[str, Any]:
         "reason": state.reason,
         "slurm_id": state.slurm_id,
         "failure": state.failure._asdict() if state.failure else None,
+        "symptoms": [*map(vars, symptoms.of(state))],
         "summary": state.summary,
         "gate_skipped_by": state.gate_skipped_by,
         "folder": f"{store.root}/{job.id}",
@@ -108,7 +116,7 @@ def unsubmitted_text(states: Sequence[JobState]) -> str:
 def _reasons_text(states: Sequence[JobState], kind: State, advice: str) -> str:
     reasons = Counter(state.reason for state in states if state.state == kind)
     lines = [f"  {reason} ({plural(count, 'job')})" for reason, count in reasons.most_common(_MOST_EXPLAINED)]
-    return "\n".join([f"{kind.capitalize()}:", *lines, advice]) if lines else ""
+    return inert("\n".join([f"{kind.capitalize()}:", *lines, advice])) if lines else ""
 
 
 def failures_text(states: Sequence[JobState]) -> str:
@@ -178,4 +186,4 @@ def result_text(store: Store, state: JobState) -> str:
     rows["run folder"] = str(folder.root)
     width = max(map(len, rows))
     heading = f"{title(state)} {'succeeded' if state.state == 'succeeded' else 'is outdated'}:"
-    return "\n".join([heading, *(f"  {name:{width}}  {text}" for name, text in rows.items())])
+    return inert("\n".join([heading, *(f"  {name:{width}}  {text}" for name, text in rows.items())]))

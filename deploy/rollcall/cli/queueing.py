@@ -8,6 +8,7 @@ import sys
 from rollcall.api.submitting import Draft, batch_text, blockage_texts, refusal_texts
 from rollcall.cli import job_text
 from rollcall.cli.gate_text import gate_text
+from rollcall.cli.symptom_text import Symptoms
 from rollcall.cli.watching import MOST_FOLLOWED, Progress
 from rollcall.cluster.state.batch import Batch, Gate
 from rollcall.cluster.state.ledger import JobInfo, Ledger
@@ -15,7 +16,7 @@ from rollcall.cluster.state.outdated import with_outdated
 from rollcall.cluster.state.states import JobState
 from rollcall.cluster.submit.cancelling import cancel
 from rollcall.cluster.submit.judging import judge
-from rollcall.wording import plural
+from rollcall.wording import inert, plural
 
 
 def queue(draft: Draft, wait: bool, with_steps: bool) -> int:
@@ -30,7 +31,7 @@ def queue(draft: Draft, wait: bool, with_steps: bool) -> int:
         if outcome.held:
             print(f"The submit limit holds back {plural(outcome.held, 'job')}. A small Slurm job queues them in turn.")
         for text in refusal_texts(outcome) + ([] if wait else blockage_texts(outcome)):
-            print(f"rollcall: {text}", file=sys.stderr)
+            print(inert(f"rollcall: {text}"), file=sys.stderr)
         if not wait:
             print(f"Follow with: rollcall status {outcome.sweep}")
             return 1 if refusal_texts(outcome) or outcome.blocked else 0
@@ -61,7 +62,7 @@ def _on_interrupt(ledger: Ledger, jobs: list[JobInfo], queued: list[Batch], swee
 def _judge(ledger: Ledger, gate: Gate) -> int:
     print()
     verdict = judge(ledger.store, gate, show=lambda report: print(gate_text(report).rpartition("\n")[0]))
-    print(f"The gate of {gate.name} says {verdict['verdict']}: {verdict['reason']}", flush=True)
+    print(inert(f"The gate of {gate.name} says {verdict['verdict']}: {verdict['reason']}"), flush=True)
     return 0 if verdict["verdict"] == "pass" else 1
 
 
@@ -72,6 +73,7 @@ def _sum_up(ledger: Ledger, states: list[JobState]) -> int:
     if len(states) > 1 or states[0].state not in ("succeeded", "failed"):
         print(f"\n{job_text.tally(states)}")
     sys.stdout.flush()
-    for causes in filter(None, (job_text.outdated_text(states), job_text.failures_text(states))):
+    explainers = (job_text.outdated_text, Symptoms(ledger.store).text, job_text.failures_text)
+    for causes in filter(None, (explain(states) for explain in explainers)):
         print(f"\n{causes}", file=sys.stderr)
     return 0 if len(succeeded) == len(states) else 1

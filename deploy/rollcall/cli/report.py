@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rollcall.cli.targets import warn
-from rollcall.wording import plural, printable
+from rollcall.wording import inert, plural, printable
 
 if TYPE_CHECKING:
     from rollcall.evidence.report.jobs import Job
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    summary = "a sweep, a job id, a glob on entry keys, a run folder or a folder of them (default: your last sweep)"
+    summary = "what `status` takes, a run folder or a folder of them (default: your last sweep)"
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=summary)
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: reports/SWEEP in the runs folder")
     parser.add_argument("--json", action="store_true", help="print report.json in the place of the verdicts")
@@ -32,9 +32,9 @@ def run(args: argparse.Namespace) -> int:
         return 0
     for scenario, judged, is_gate in content.judgements:
         if is_gate:
-            print(printable(f"{judged.verdict.upper()} {scenario}: {judged.reason}"))
+            print(inert(printable(f"{judged.verdict.upper()} {scenario}: {judged.reason}")))
     for each in content.learning:
-        print(printable(f"{each.arm}: {each.text}"))
+        print(inert(printable(f"{each.arm}: {each.text}")))
     for line in _left_out(content.jobs):
         print(line)
     print(f"Report: {page}")

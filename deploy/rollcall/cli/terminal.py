@@ -9,6 +9,7 @@ from rollcall.api.dialogue import Dialogue
 from rollcall.checks.finding import Finding
 from rollcall.cli.findings import print_findings
 from rollcall.spec import UserError
+from rollcall.wording import inert
 
 
 class Terminal(Dialogue):
@@ -17,10 +18,10 @@ class Terminal(Dialogue):
         return sys.stderr.fileno() if sys.stderr and sys.stderr.isatty() else None
 
     def tell(self, text: str) -> None:
-        print(text, flush=True)
+        print(inert(text), flush=True)
 
     def warn(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
+        print(inert(text), file=sys.stderr, flush=True)
 
     def show(self, findings: Sequence[Finding]) -> None:
         print_findings(findings)

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     for jobs, task in () if args.json else tasks:
         lines = [_heading(jobs), *(line for source in task["sources"] for line in _source_lines(source, args.rows))]
         lines += ["", *(f"note: {note}" for note in task["notes"])]
-        print(*map(printable, lines), sep="\n", flush=True)
+        terminal.tell("\n".join(map(printable, lines)))
         for error in task["errors"]:
             terminal.warn(f"rollcall: {printable(error)}")
     return int(any(task["errors"] for _, task in tasks))

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator
 
 from rollcall.api.following import poll
 from rollcall.cli import job_text
+from rollcall.cli.symptom_text import Symptoms
 from rollcall.cli.targets import warn
 from rollcall.cluster.host.tails import LineReader, parse_metrics, tail
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.states import JobState
-from rollcall.wording import printable
+from rollcall.wording import inert, printable
 
 MOST_FOLLOWED = 8  # more jobs than this are told of by counts, not by steps
 
@@ -45,6 +46,7 @@ class Progress:
         self._readers = {job.id: LineReader(ledger.store.run(job.id).metrics) for job in followed}
         self._seen = {job_id: set(reader.new_lines()) for job_id, reader in self._readers.items()}
         self._told: dict[str, str] = {}
+        self._symptoms = Symptoms(ledger.store)
 
     def follow(self) -> list[JobState]:
         if self._quiet:
@@ -69,15 +71,17 @@ class Progress:
                     self._seen[state.job.id].add(line)
                     state.step, state.reward = row["step"] + 1, row.get("rollout/reward_mean")
                     print(prefix + job_text.step_text(row, state.job.steps), flush=True)
+            for each in self._symptoms.of(state):
+                self._tell_change(f"{state.job.id} {each.symptom} {each.first_step}", prefix + each.text)
 
     def _tell_change(self, subject: str, text: str) -> None:
         if self._told.get(subject) != text:
             self._told[subject] = text
-            print(text, flush=True)
+            print(inert(text), flush=True)
 
     def _foot(self, states: list[JobState], lines: int, seconds: float) -> str:
         last = f"{int(seconds) // 60}:{int(seconds) % 60:02} elapsed"
         if len(states) == 1 and states[0].state == "running":
             log = tail(self._ledger.store.log(states[0].job.id), 1024).strip().splitlines()
             last += f"  {printable(log[-1])}" if log else ""
-        return f"\n{job_text.table(states, lines)}\n{last}"
+        return f"\n{job_text.table(states, self._symptoms, lines)}\n{last}"

@@ -62,7 +62,8 @@ class RewardCollapsed(Symptom):
     name = "reward-collapsed"
     advice = "Lower `lr` or raise `kl-coef`, and branch from an earlier checkpoint with `from: JOB@STEP`."
     threshold = 5
-    _WINDOW, _FEWEST, _ALLOWANCE = 20, 3, 0.4
+    _WINDOW, _FEWEST, _ALLOWANCE = 20, 3, 0.3
+    _DEVIATION = math.sqrt(math.pi) / 2  # of normal noise, for each unit of its mean move
 
     def __init__(self, settings: RlSettings) -> None:
         super().__init__(settings)
@@ -73,11 +74,16 @@ class RewardCollapsed(Symptom):
     def evidence(self, row: Row) -> float | None:
         if (reward := _number(row, "rollout/reward_mean")) is None:
             return None
-        weight = (self._line - reward) / self._noise - self._ALLOWANCE if self._noise else None
+        noise = max(self._noise, self._usual_noise)
+        weight = (self._line - reward) / noise - self._ALLOWANCE if self._noise else None
         lowest = _number(row, "rollout/reward_min")
         self._minima += reward if lowest is None else lowest
         self._learn(reward)
         return weight
+
+    @property
+    def _usual_noise(self) -> float:
+        return self._DEVIATION * self._moves / max(self._count, 1)
 
     def _learn(self, reward: float) -> None:
         """Finds the best level that noise cannot explain. The line is halfway from there to the reward's floor."""
@@ -93,7 +99,7 @@ class RewardCollapsed(Symptom):
         # Differences of neighbours measure the noise without the trend. A few steps may agree by chance.
         lately = sum(abs(later - earlier) for earlier, later in pairwise(self._recent)) / (size - 1)
         least = abs(mean) * max(0.02, 1.5 / math.sqrt(size * _samples(self._settings)))
-        noise = max(0.886 * lately, 0.886 * self._moves / self._count, least)
+        noise = max(self._DEVIATION * lately, self._usual_noise, least)
         if (sure := mean - 2.5 * noise / math.sqrt(size)) > self._sure:
             self._best, self._sure, self._noise = mean, sure, noise
             self._line = sure - max(sure - self._floor, abs(sure), noise) / 2

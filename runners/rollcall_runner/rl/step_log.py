@@ -6,7 +6,9 @@ import logging
 from typing import Any
 
 from rollcall.spec import RunFolder
+from rollcall_runner.rl.health import Health
 from rollcall_runner.rl.sample_files import SampleFiles
+from rollcall_runner.runtime.failures import Failure
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.telemetry.metrics import MetricsFile
 from rollcall_runner.telemetry.monitor import Monitor
@@ -29,6 +31,8 @@ class StepLog:
             has_rows = start and (start.path / METRICS_FILE).exists()  # version 1 has none
             source = start.path / METRICS_FILE if start and has_rows else folder.metrics
             self._metrics = MetricsFile(folder, source, start.steps_done if start else 0)
+            self._health = Health(monitor.spec, folder, self._metrics.rows)
+            monitor.show_symptoms(self._health.episodes)
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -42,6 +46,8 @@ class StepLog:
         if self._metrics:
             self._metrics.add(step, metrics)
             self._team.failures.attempt(lambda: self._write(step, metrics, groups))
+            if reason := self._health.reason_to_stop(step + 1):
+                self._team.failures.report(Failure(reason))  # as after any such failure, the loop saves
 
     def amend(self, metrics: dict[str, float]) -> None:
         """Adds metrics to the newest step's row."""
@@ -49,7 +55,8 @@ class StepLog:
             row = self._metrics.rows[-1]
             row |= metrics
             self._metrics.rewrite()
-            self._monitor.record(row["step"], {name: value for name, value in row.items() if "/" in name})
+            metrics = {name: value for name, value in row.items() if "/" in name}
+            self._monitor.record(row["step"], metrics, self._metrics.rows)
 
     def drop_evaluations(self) -> None:
         """Removes the held-out scores of the steps so far, which a parent measured in another way."""
@@ -66,8 +73,10 @@ class StepLog:
     def _write(self, step: int, metrics: dict[str, float], groups: list[Group]) -> None:
         assert self._metrics
         self._samples.write(step, groups)
+        self._health.add(self._metrics.rows[-1])  # first, so that whoever sees the step finds its symptoms
         self._metrics.append_newest()
-        self._monitor.record(step, metrics)
+        self._monitor.record(step, metrics, self._metrics.rows)
+        self._monitor.show_symptoms(self._health.episodes)
         log.info(
             "step %d: reward %.3f, gradient norm %.3g, log-prob gap %.4f, %.1f s",
             step + 1,

@@ -14,6 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
+from rollcall.fit.symptoms import SYMPTOMS
 from rollcall.spec import JobSpec, RunFolder, write_atomically, write_json
 from rollcall_runner.runtime.server_requests import get_text
 
@@ -33,6 +34,7 @@ class StepCollector(Collector):
 
     def __init__(self, steps: int) -> None:
         self._values = {"steps_planned": float(steps), "start_timestamp_s": time.time()}
+        self.first_steps: Mapping[str, int] = {}  # of the symptoms that the job has now
 
     def update(self, step: int, metrics: Mapping[str, float]) -> None:
         progress = {"steps_done": step + 1, "last_step_timestamp_s": time.time()}
@@ -43,6 +45,11 @@ class StepCollector(Collector):
             if not _LEFT_OUT.search(key):
                 name = prometheus_name(key)
                 yield (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, key, value)
+        summary = "The step at which a symptom began, or 0 while the job does not have it."
+        symptoms = GaugeMetricFamily("rollcall_symptom_first_step", summary, labels=["symptom"])
+        for name in SYMPTOMS:
+            symptoms.add_metric([name], self.first_steps.get(name, 0))
+        yield symptoms
 
 
 class EngineCollector(Collector):

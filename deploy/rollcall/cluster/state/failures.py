@@ -7,6 +7,9 @@ import textwrap
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from rollcall.fit.symptoms import STOP_SIGN
+from rollcall.wording import inert
+
 FailureKind = Literal[
     "gpu-memory",
     "host-memory",
@@ -20,6 +23,7 @@ FailureKind = Literal[
     "stall",
     "gate",
     "user-code",
+    "sick",
     "damaged",
     "stopped",
     "other",
@@ -46,6 +50,7 @@ _ADVICE: dict[FailureKind, str] = {
     "gate": "Submit again once the gate's jobs are fixed or complete, or override it with `submit --skip-gate`.",
     "user-code": "Fix the file or the setting, and `rollcall submit --continue` goes on from the last checkpoint. If "
     "the cause has passed, such as a server that was down, `rollcall retry` does.",
+    "sick": "To train on regardless, take the symptom out of `stop-on`, and submit.",
     "damaged": "Restore the file, or `rollcall retry` writes it anew from the last checkpoint. The model is kept.",
     "stopped": "`rollcall retry` resumes it.",
     "other": "",
@@ -84,6 +89,8 @@ def failure(kind: FailureKind, message: str, log: str = "") -> Failure:
 
 def classify(message: str, log: str, otherwise: FailureKind) -> Failure:
     """Finds a failure's class in its message or log. If no known sign is there, the class is `otherwise`."""
+    if message.startswith(STOP_SIGN):
+        return failure("sick", message)
     lines = _lines(log)
     for kind, sign in _SIGNS.items():
         shown = [line for line in lines if re.search(sign, line)]
@@ -101,7 +108,7 @@ def of_vanished_job(slurm_state: str | None, log: str) -> Failure:
 
 def failure_body(failure: Failure) -> str:
     lines = [failure.message, *(f"| {line}" for line in failure.lines), failure.advice]
-    return textwrap.indent("\n".join(filter(None, lines)), "  ")
+    return textwrap.indent(inert("\n".join(filter(None, lines))), "  ")
 
 
 def _lines(log: str) -> list[str]:
