@@ -9,13 +9,12 @@ from pathlib import Path
 
 from rollcall.cluster.host.processes import user_name
 from rollcall.cluster.host.slurm import SlurmError
-from rollcall.cluster.host.tails import LineReader
 from rollcall.cluster.state.excerpt import ledger_for
 from rollcall.cluster.state.ledger import JobInfo, Ledger
+from rollcall.cluster.state.selecting import names_among, select_jobs
 from rollcall.cluster.state.states import JobState, job_states
 from rollcall.cluster.state.store import Store
 from rollcall.spec import JobSpec, RunFolder, UserError
-from rollcall.spec.masking import own_masker
 from rollcall.wording import one_line
 
 Warn = Callable[[str], None]
@@ -36,13 +35,13 @@ def find_jobs(
     for number in ledger.damaged:
         notice = "cannot be read, so its jobs are taken from their batches, without labels. Restore it, or remove it."
         warn(f"{ledger.entry_path(number)} {notice}")
-    if not (targets or ledger.is_own(sweep := ledger.last_sweep)):
+    if not (names_among(targets) or ledger.is_own(sweep := ledger.last_sweep)):
         fact = f"You have submitted nothing here, and the last sweep, {sweep}, is {user_name(ledger.owners[sweep])}'s."
         is_copy = ledger.entry_path(int(sweep.removeprefix("sweep-"))).stat().st_uid == os.getuid()
         if to_queue and not is_copy:
             raise UserError(f"{fact} To run its jobs as your own, name it: `rollcall retry {sweep}`.")
         warn(fact)
-    return ledger, [ledger.jobs[job_id] for job_id in ledger.select(list(targets))]
+    return ledger, select_jobs(ledger, targets)
 
 
 def find_job(root: Path, targets: Sequence[str], warn: Warn) -> tuple[Ledger, JobInfo]:
@@ -86,34 +85,3 @@ def poll(ledger: Ledger, jobs: list[JobInfo], warn: Warn) -> Iterator[list[JobSt
             answering = False
         asked = time.monotonic()
     yield list(states.values())
-
-
-def read_logs(
-    ledger: Ledger, jobs: list[JobInfo], node: int, follow: bool, warn: Warn
-) -> Iterator[tuple[str, list[str]]]:
-    """Yields job ids with new lines of their logs, with secrets masked. A job without a log comes once, with none."""
-    readers = {job.id: LineReader(ledger.store.log(job.id, node)) for job in jobs}
-    for states in poll(ledger, jobs, warn) if follow else ():
-        for state in states:
-            job_id = state.job.id
-            is_open = state.state != "pending" and job_id in readers
-            if is_open and (lines := readers[job_id].new_lines(to_the_end=not state.active)):
-                yield job_id, _masked(ledger, job_id, lines)
-            if not state.active and ledger.store.log(job_id, node).exists():
-                readers.pop(job_id, None)
-    for job_id, reader in readers.items():
-        lines = reader.new_lines(to_the_end=True) or ([] if node else _executor_lines(ledger, job_id))
-        yield job_id, lines and _masked(ledger, job_id, lines)
-
-
-def _masked(ledger: Ledger, job_id: str, lines: list[str]) -> list[str]:
-    masker = ledger.claims[job_id][0].folder.masker if job_id in ledger.claims else own_masker()
-    return masker.text("\n".join(lines)).split("\n")
-
-
-def _executor_lines(ledger: Ledger, job_id: str) -> list[str]:
-    """Reads the scheduler's log, which is all there is of a job that died before its own log began."""
-    if job_id not in ledger.claims:
-        return []
-    claim, index = ledger.claims[job_id]
-    return LineReader(claim.folder.executor_log(index)).new_lines(to_the_end=True)

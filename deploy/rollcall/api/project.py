@@ -24,6 +24,7 @@ from rollcall.checks.finding import Finding
 from rollcall.checks.review import review
 from rollcall.checks.rules import RULES
 from rollcall.checks.submission import plan_jobs
+from rollcall.cluster.state.selecting import NoneSelected
 from rollcall.cluster.state.states import job_states
 from rollcall.cluster.submit.cancelling import cancel
 from rollcall.config.paths import find_root
@@ -126,8 +127,11 @@ class Project:
         return _queue(draft)
 
     def results(self, *targets: str) -> list[Result]:
-        """Reads the jobs of sweeps, job ids or globs on entry keys. No target means your last sweep."""
-        ledger, jobs = find_jobs(self.root, targets, _log.warning, only_reads=True)
+        """Reads the jobs that `rollcall status` would show for these targets. No target means your last sweep."""
+        try:
+            ledger, jobs = find_jobs(self.root, targets, _log.warning, only_reads=True)
+        except NoneSelected:
+            return []
         return results_of(ledger, job_states(ledger, jobs))
 
     def wait(self, *targets: str, timeout: float | None = None) -> list[Result]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.names import namings
+from rollcall.cluster.state.selecting import is_filter, names_among, select_jobs
 from rollcall.cluster.state.states import job_states
 from rollcall.cluster.state.store import Store
 from rollcall.config.project import load_project
@@ -20,12 +21,17 @@ from rollcall.spec import UserError
 def report(root: Path, named: Sequence[str], output: Path | None, warn: Callable[[str], None]) -> tuple[Content, Path]:
     """Reports on the `named` sweeps, jobs, entry keys and folders. Returns the content, and the page's path."""
     store = Store.of_project(root)
-    folders = [target for target in named if "/" in target or (Path(target).is_dir() and not namings(store, target))]
+    folders = [
+        target
+        for target in named
+        if ("/" in target and not is_filter(target)) or (Path(target).is_dir() and not namings(store, target))
+    ]
     jobs = [job for folder in folders for job in _jobs_in(Path(folder))]
     names = [Path(folder).resolve().name for folder in folders]
     if is_submitted := len(folders) < len(named) or not folders:
         ledger = Ledger(store)
-        targets = [target for target in named if target not in folders] or [ledger.last_sweep]
+        targets = [target for target in named if target not in folders]
+        targets = targets if names_among(targets) else [ledger.last_sweep, *targets]
         jobs, names = jobs + _submitted_jobs(ledger, targets, warn), names + targets
     output = output or store.root / "reports" / _folder_name(names)
     check_destination(output)
@@ -46,7 +52,7 @@ def _jobs_in(folder: Path) -> list[Job]:
 
 
 def _submitted_jobs(ledger: Ledger, targets: list[str], warn: Callable[[str], None]) -> list[Job]:
-    infos = [ledger.jobs[job_id] for job_id in ledger.select(targets)]
+    infos = select_jobs(ledger, targets)
     jobs = [Job(info.id, ledger.store.run(info.id).root, info.key, label=info.label) for info in infos]
     try:
         states = job_states(ledger, infos)

@@ -39,9 +39,12 @@ def _run(argv: Sequence[str] | None) -> int:
             signal.signal(signal.SIGINT, handler)
 
     on_ctrl_c(exit_at_once=True)
+    from rollcall.cli.encoding import print_in_any_locale
     from rollcall.cli.parser import parse
     from rollcall.spec import UserError
+    from rollcall.wording import inert
 
+    print_in_any_locale()
     args = parse(sys.argv[1:] if argv is None else argv)
     try:
         on_ctrl_c(exit_at_once=False)
@@ -49,7 +52,7 @@ def _run(argv: Sequence[str] | None) -> int:
         sys.stdout.flush()
         return status
     except UserError as error:
-        print(f"rollcall: {error}", file=sys.stderr)
+        print(inert(f"rollcall: {error}"), file=sys.stderr)
     except BrokenPipeError:  # as in `rollcall plan | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -13,6 +13,7 @@ _ONLY_READ = ("status", "logs")  # these commands need no more of the ledger tha
 
 def add_targets(parser: argparse.ArgumentParser, default: str = "your last sweep") -> None:
     summary = f"a sweep (sweep-3, or its name), a job id or its beginning, or a glob on entry keys (default: {default})"
+    summary += "; states (failed, sick) and settings (lr=0.1) narrow these"
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=summary)
 
 

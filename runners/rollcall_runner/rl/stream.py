@@ -71,6 +71,8 @@ def _metrics(groups: list[Group], draws: list[Draw], version: int) -> dict[str, 
     tied, seconds = sum(map(is_tied, groups)), sum(draw.generating_s for draw in draws)
     return {
         "rollout/reward_mean": mean_reward(first if any(not sample.failure for sample in first) else everything),
+        "rollout/reward_min": min(sample.reward for sample in everything if sample.reward is not None),
+        "rollout/failed_share": statistics.fmean(bool(sample.failure) for sample in everything),
         "rollout/response_len_mean": statistics.fmean(sample.generated_length for sample in first),
         "rollout/truncated_share": statistics.fmean(sample.truncated for sample in first),
         "rollout/turns_mean": statistics.fmean(sum(t["role"] == "assistant" for t in each.turns) for each in first),
