@@ -31,7 +31,9 @@ def main() -> None:
         onset = options.get("onset", ONSET)
         runs = (noticed(*simulated(rng, onset + 59, **options), symptom) for _ in range(args.runs))
         at, first = np.array([each for each in runs if each]).T
-        waits, errors = (np.percentile(each, (50, 90), method="higher") for each in (at - onset + 1, abs(first - onset)))
+        waits, errors = (
+            np.percentile(each, (50, 90), method="higher") for each in (at - onset + 1, abs(first - onset))
+        )
         figures = "{:.1%} | {}, {} | {}, {}".format(len(at) / args.runs, *waits, *errors)
         print(f"| {title} | `{symptom}` | {figures} |", flush=True)
 

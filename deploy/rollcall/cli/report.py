@@ -33,8 +33,13 @@ def run(args: argparse.Namespace) -> int:
     for scenario, judged, is_gate in content.judgements:
         if is_gate:
             print(inert(printable(f"{judged.verdict.upper()} {scenario}: {judged.reason}")))
+            for ground in (each for each in judged.grounds if each not in judged.reason):
+                print(inert(f"  decided by {ground}"))
     for each in content.learning:
         print(inert(printable(f"{each.arm}: {each.text}")))
+    for advice, cases, more in content.sicknesses:
+        lines = [f"{job.id} {job.label}".strip() + f": {each.text}: {each.figures}" for job, each in cases]
+        print(inert("\n".join([*lines, *[f"... and {more:,} more"] * bool(more), f"  {advice}"])))
     for line in _left_out(content.jobs):
         print(line)
     print(f"Report: {page}")

@@ -207,5 +207,7 @@ def _gain(fixed: _FixedSamples, min_gain: float) -> Condition:
         values |= {"peak_bytes": {"native": peaks[0], "fused": peaks[1]}, "memory_change": memory}
     else:
         figures += "; no VRAM on a CPU"
-    figures += f"; {fixed.response_tokens:,} response tokens"
+    gains = [label for key, label in (("time", "the time"), ("memory", "VRAM")) if verdicts[key] == PASS]
+    gain = ("neither is clearly lower", f"only {''.join(gains)} is clearly lower", "both are clearly lower")[len(gains)]
+    figures = f"{gain} on the fixed samples: {figures}; {fixed.response_tokens:,} response tokens"
     return Condition(name, any_of(verdicts.values()), figures, rule, values | {"verdicts": verdicts})

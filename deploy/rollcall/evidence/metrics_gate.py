@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -33,9 +34,9 @@ def metrics_conditions(pairs: Sequence[Pair], gate: GateSettings) -> Iterator[Co
         for requirement in gate.require or ():
             series = [steps.judged(requirement.metric) for steps in every]
             if requirement.is_ in LIMITS:
-                yield _limit(requirement, series)
+                yield replace(_limit(requirement, series), is_aim=True)
             else:
-                yield compared(requirement, series, _by_problem(every, requirement.metric))
+                yield replace(compared(requirement, series, _by_problem(every, requirement.metric)), is_aim=True)
 
 
 def fraction(value: float | str) -> float:

@@ -28,8 +28,10 @@ from rollcall.sweep.select import shown
 REWARD = "rollout/reward_mean"
 EVAL_BEFORE, EVAL = "eval_initial/reward_mean", "eval/reward_mean"
 FAILURES = ("rollout/reward_failures", "rollout/environment_failures")
+FAILED = "rollout/failed_share"
 FAILURES_BEFORE, EVAL_FAILURES = "eval_initial/failures", "eval/failures"
 TRUNCATED_BEFORE, EVAL_TRUNCATED = "eval_initial/truncated_share", "eval/truncated_share"
+LENGTH, TRUNCATED, TIED = "rollout/response_len_mean", "rollout/truncated_share", "rollout/tied_groups"
 LOSS = "train/loss"
 GRAD_NORM = "train/grad_norm"
 LOGPROB = "train/logprob_mean"
@@ -45,6 +47,7 @@ PHASES = ("perf/rollout_s", "perf/reward_s", "perf/train_s", "perf/weight_sync_s
 _READ_TOGETHER = (
     *(REWARD, LOSS, GRAD_NORM, LOGPROB, GAP, FALLBACKS, FUSED_CALLS, FUSED_TOKENS),
     *(EVAL_BEFORE, EVAL, TOKENS_PER_S, STEP_S, LOGPROB_S, PEAK_VRAM, *PHASES),
+    *(LENGTH, TRUNCATED, TIED, FAILED),
     *(*FAILURES, FAILURES_BEFORE, EVAL_FAILURES, TRUNCATED_BEFORE, EVAL_TRUNCATED),
 )
 

@@ -12,6 +12,7 @@ from rollcall.spec.settings import GateKind
 from rollcall.wording import one_line
 
 GATE_REPORT_VERSION = 1
+_MOST_GROUNDS = 6
 Verdict = Literal["pass", "fail", "inconclusive"]
 PASS: Final[Verdict] = "pass"
 FAIL: Final[Verdict] = "fail"
@@ -27,6 +28,7 @@ class Condition:
     figures: str
     rule: str = ""
     values: dict[str, Any] = field(default_factory=dict)  # the figures, for programs
+    is_aim: bool = False  # it is what the gate asks for, whereas the others only rule a pass out
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,19 @@ class Comparison:
     @property
     def verdict(self) -> Verdict:
         return all_of(condition.verdict for condition in self.conditions)
+
+    @property
+    def deciding(self) -> list[Condition]:
+        """Picks the aims that were met, or else what stands in the way. A `result` gives way to its measures."""
+        verdict = self.verdict
+        found = [each for each in self.conditions if each.verdict == verdict]
+        if verdict == PASS:
+            found = [each for each in found if each.is_aim] or found[-1:]
+        finding = {PASS: BETTER, FAIL: WORSE, INCONCLUSIVE: ALIKE}[verdict]
+        measures = [each for each in self.conditions if each.values.get("finding") == finding]
+        if measures and found and found[-1].name == "result" and finding in found[-1].figures:
+            return found[:-1] + measures
+        return found
 
 
 @dataclass(frozen=True)
@@ -66,6 +81,17 @@ class GateReport:
         parts = filter(None, [title, condition.name, condition.figures + more])
         return one_line(": ".join(parts))
 
+    @property
+    def grounds(self) -> list[str]:
+        """Words the figures that decided the verdict, one condition a line."""
+        lines = [
+            one_line(": ".join(filter(None, [each.title, its.name, its.figures])))
+            for each in self.comparisons
+            if each.verdict == self.verdict
+            for its in each.deciding
+        ]
+        return lines[:_MOST_GROUNDS] + [f"and {len(lines) - _MOST_GROUNDS:,} more"] * (len(lines) > _MOST_GROUNDS)
+
     def to_json(self) -> dict[str, Any]:
         comparisons = [
             {
@@ -76,7 +102,8 @@ class GateReport:
             }
             for each in self.comparisons
         ]
-        head = {"version": GATE_REPORT_VERSION, "verdict": self.verdict, "reason": self.reason}
+        head: dict[str, Any] = {"version": GATE_REPORT_VERSION, "verdict": self.verdict, "reason": self.reason}
+        head["decided_by"] = self.grounds
         return dict(json_safe(head | vars(self) | {"comparisons": comparisons}))
 
 

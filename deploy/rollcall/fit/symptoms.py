@@ -110,7 +110,9 @@ class RewardCollapsed(Symptom):
 
 class NoUpdates(Symptom):
     name = "no-updates"
-    advice = "The rewards of each prompt tie. Check the reward, or set `resample-tied`, or change the prompts' difficulty."
+    advice = (
+        "The rewards of each prompt tie. Check the reward, or set `resample-tied`, or change the prompts' difficulty."
+    )
     threshold = 10
     calm_steps = 1
     _BY_CHANCE, _MOST_STEPS = 1e-6, 50

@@ -13,11 +13,15 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rollcall.evidence import run as metric
+from rollcall.evidence.columns import Column
 from rollcall.evidence.report.content import MOST_ARMS, Content
 from rollcall.evidence.report.jobs import Job, steady
+from rollcall.evidence.rescoring import samples_per_step
+from rollcall.evidence.run import Run
+from rollcall.fit.symptoms import LogprobGapGrowing, NoUpdates, RepliesCut, RewardCollapsed, RewardsFailing, Symptom
 from rollcall.wording import printable
 
 Legend = list[tuple[str, str]]  # colours and what they stand for
@@ -63,14 +67,19 @@ def draw_charts(content: Content) -> list[Chart]:
     """A chart for which no job has data is left out."""
     arms = content.arms
     drawings: dict[str, Callable[[Axes], Legend]] = {
-        "Reward": lambda axes: _curves(axes, arms, metric.REWARD),
+        "Reward": lambda axes: _curves(axes, arms, metric.REWARD, RewardCollapsed),
         **{
             f"Reward part: {printable(name.removeprefix('reward/'))}": functools.partial(_curves, arms=arms, name=name)
             for name in _reward_parts(arms)
         },
         "Held-out reward": lambda axes: _evaluations(axes, arms),
         "Loss": lambda axes: _curves(axes, arms, metric.LOSS),
-        "Log-prob gap between trainer and engine": lambda axes: _curves(axes, arms, metric.GAP),
+        "Log-prob gap between trainer and engine": lambda axes: _curves(axes, arms, metric.GAP, LogprobGapGrowing),
+        "Gradient norm": lambda axes: _curves(axes, arms, metric.GRAD_NORM, NoUpdates),
+        "Response length in tokens": lambda axes: _curves(axes, arms, metric.LENGTH),
+        "Replies that were cut": lambda axes: _shares(axes, arms, lambda run: run.column(metric.TRUNCATED), RepliesCut),
+        "Prompts whose rewards all tied": lambda axes: _shares(axes, arms, _tied_share),
+        "Samples that failed": lambda axes: _shares(axes, arms, _failed_share, RewardsFailing),
         "Where a step's time goes": lambda axes: _phases(axes, arms),
         "Log-prob device time": lambda axes: _curves(axes, arms, metric.LOGPROB_S, is_time=True),
         "Peak memory against the estimate": lambda axes: _memory(axes, arms),
@@ -103,18 +112,43 @@ def _coloured(arms: Arms) -> Iterator[tuple[str, str, list[Job]]]:
     return ((colour, name, jobs) for colour, (name, jobs) in zip(_COLOURS[:MOST_ARMS], arms.items(), strict=False))
 
 
-def _curves(axes: Axes, arms: Arms, name: str, is_time: bool = False) -> Legend:
+def _tied_share(run: Run) -> Column:
+    prompts = run.spec.rl.prompts_per_step
+    return run.column(metric.TIED) / (prompts if isinstance(prompts, int) else 0)  # dividing by 0 masks every step
+
+
+def _failed_share(run: Run) -> Column:
+    """Release 0.1 logged only the counts."""
+    counted = sum(run.column(name) for name in metric.FAILURES) / max(samples_per_step(run.settings), 1)
+    return np.ma.where(np.ma.getmaskarray(logged := run.column(metric.FAILED)), counted, logged)
+
+
+def _shares(axes: Axes, arms: Arms, read: Callable[[Run], Column], symptom: type[Symptom] | None = None) -> Legend:
+    legend = _curves(axes, arms, read, symptom)
+    axes.set_ylim(-0.03, 1.03)
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return legend
+
+
+def _curves(
+    axes: Axes,
+    arms: Arms,
+    name: str | Callable[[Run], Column],
+    symptom: type[Symptom] | None = None,
+    is_time: bool = False,
+) -> Legend:
+    """Draws a metric, or what a function reads of a run, over steps that count from 1."""
     longest = max((job.run.steps_done for jobs in arms.values() for job in jobs if job.run), default=0)
     width = max(1, -(-longest // _MOST_POINTS))
     points = -(-longest // width)
-    steps, legend = np.arange(points) * width + (width - 1) / 2, []
+    steps, legend = np.arange(points) * width + (width + 1) / 2, []
 
     def table(jobs: Sequence[Job]) -> np.ndarray:
         """Returns a row for each job, of means over `width` steps."""
         values = np.full((len(jobs), points * width), np.nan)
         for row, job in zip(values, jobs, strict=True):
-            if job.run:
-                row[: job.run.steps_done] = job.run.column(name).filled(np.nan)
+            if (run := job.run) and run.steps_done:
+                row[: run.steps_done] = (run.column(name) if isinstance(name, str) else name(run)).filled(np.nan)
         values[~np.isfinite(values)] = np.nan
         return np.asarray(np.nanmean(values.reshape(len(jobs), points, width), axis=2))
 
@@ -123,12 +157,16 @@ def _curves(axes: Axes, arms: Arms, name: str, is_time: bool = False) -> Legend:
             axes.plot(steps, np.nanmean(values, 0), color=colour, linewidth=1.5, marker="." if points < 40 else "")
             for step in {job.run.foreign_steps for job in jobs if job.run} - {0}:
                 axes.plot(
-                    [steps[0] - (width - 1) / 2 + step - 0.5] * 2,
+                    [step + 0.5] * 2,
                     [0, 1],
                     ":",
                     color=colour,
                     transform=axes.get_xaxis_transform(),
                 )
+            for job, its in zip(jobs, values, strict=True):
+                for first in (each.first_step for each in job.symptoms if symptom and each.symptom == symptom.name):
+                    height = its[min(max(first - 1, 0) // width, points - 1)]
+                    axes.plot(first, height, "X", color=colour, markeredgecolor="white", markersize=11, zorder=3)
             if len(jobs) > 1:
                 axes.fill_between(steps, np.nanmin(values, 0), np.nanmax(values, 0), color=colour, alpha=0.15, lw=0)
             legend.append((colour, arm + (f" (mean and range of {len(jobs)})" if len(jobs) > 1 else "")))
@@ -158,7 +196,7 @@ def _evaluations(axes: Axes, arms: Arms) -> Legend:
             means = [np.mean(by_steps[each]) for each in steps]
             axes.plot(steps, means, color=colour, linewidth=1.5, marker="." if len(steps) < 40 else "")
             legend.append((colour, arm))
-    axes.set_xlabel("steps done")
+    axes.set_xlabel("step (0 is before training)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return legend
 

@@ -18,6 +18,7 @@ from rollcall.evidence.report.jobs import Job, Surroundings, by_scenario, load
 from rollcall.evidence.run import Run
 from rollcall.evidence.usage_sums import usage_lines
 from rollcall.evidence.verdict import GateReport
+from rollcall.fit.symptoms import SYMPTOMS, Episode
 from rollcall.spec import UserError
 from rollcall.spec.settings import GateSettings
 from rollcall.sweep.axes import flatten
@@ -25,12 +26,27 @@ from rollcall.sweep.axes import flatten
 Gates = Mapping[tuple[str, str], Mapping[str, Any]]  # by entry key and scenario name
 MOST_ARMS = 10  # as many as have a colour that can be told from the others
 _LONGEST_TEXT = 2000
+_MOST_CASES = 10  # of one symptom; the table of jobs has all
+_OF_TRAINING = (
+    "The times and peaks in the table and the charts below are from training, where each arm generated its own "
+    "samples. They decide nothing, and may point the other way."
+)
 
 
 class Judgement(NamedTuple):
     scenario: str
     report: GateReport
     is_gate: bool  # or only a comparison of the evaluations of a gate's arms
+
+    @property
+    def caveat(self) -> str:
+        return _OF_TRAINING if self.report.kind == "kernel" else ""
+
+
+class Sickness(NamedTuple):
+    advice: str
+    cases: list[tuple[Job, Episode]]  # the first few
+    more: int
 
 
 class Completion(NamedTuple):
@@ -63,8 +79,16 @@ class Content:
         return usage_lines([job.use for job in self.jobs if job.use])
 
     @property
-    def troubled(self) -> list[Job]:
-        return [job for job in self.jobs if job.state != "succeeded"]
+    def troubled_first(self) -> list[Job]:
+        return sorted(self.jobs, key=lambda job: (job.state == "succeeded", not job.symptoms))
+
+    @property
+    def sicknesses(self) -> list[Sickness]:
+        cases = {
+            symptom.advice: [(job, each) for job in self.jobs for each in job.symptoms if each.symptom == name]
+            for name, symptom in SYMPTOMS.items()
+        }
+        return [Sickness(advice, its[:_MOST_CASES], len(its[_MOST_CASES:])) for advice, its in cases.items() if its]
 
 
 def gather(title: str, jobs: Sequence[Job], gates: Gates, project: Surroundings) -> Content:

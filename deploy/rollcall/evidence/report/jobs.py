@@ -17,7 +17,9 @@ from rollcall.evidence.hiding import Hider
 from rollcall.evidence.outcomes import read_outcomes, read_serving
 from rollcall.evidence.paired import percentile_of
 from rollcall.evidence.run import Run, described
+from rollcall.evidence.symptoms import symptoms_in
 from rollcall.evidence.usage_sums import JobUse
+from rollcall.fit.symptoms import Episode
 from rollcall.spec import State, UserError
 from rollcall.spec.eval_sets import Measure
 from rollcall.spec.serving import ServingSummary
@@ -52,6 +54,7 @@ class Job:
     latencies: np.ndarray = field(default_factory=lambda: np.empty(0))
     serving: list[ServingSummary] = field(default_factory=list)
     use: JobUse | None = None
+    symptoms: list[Episode] = field(default_factory=list)
 
     @property
     def is_damaged(self) -> bool:
@@ -100,6 +103,7 @@ def _read(job: Job) -> None:
     job.figures = _figures(run) | (
         _of_samples(job, run) | _of_sets_and_sources(run) if run.spec.scenario == "rl" else {}
     )
+    job.symptoms = symptoms_in(job.folder) if run.steps_done else []
     if requests:
         job.figures["failed_requests"] = sum(bool(record.error) for record in requests)
     if job.latencies.size:

@@ -22,7 +22,7 @@ def as_markdown(content: Content) -> str:
     blocks += map(text, content.usage)
     for judgement in content.judgements:
         blocks += _judgement(judgement)
-    blocks += [*_learning(content), *_jobs(content), *_lineage(content), *_completions(content)]
+    blocks += [*_symptoms(content), *_learning(content), *_jobs(content), *_lineage(content), *_completions(content)]
     kept, size = [], 0
     for block in blocks:
         if (size := size + len(block) + 2) > _MOST_CHARACTERS:
@@ -46,7 +46,9 @@ def _judgement(judgement: Judgement) -> Iterator[str]:
     report = judgement.report
     kind = f"{_MARKS[report.verdict]}: {text(report.kind)} gate" if judgement.is_gate else "Evaluations"
     yield f"### {kind} of {text(judgement.scenario)}"
-    yield f"Candidate {text(report.candidate)} against {text(report.baseline)}. Reason: {text(report.reason)}"
+    yield f"Candidate {text(report.candidate)} against {text(report.baseline)}. Decided by:"
+    yield "\n".join(f"- {text(ground)}" for ground in report.grounds)
+    yield from filter(None, [judgement.caveat])
     comparisons = sorted(report.comparisons, key=lambda each: each.verdict == "pass")
     for comparison in comparisons[:_MOST_COMPARISONS]:
         if comparison.title:
@@ -57,6 +59,14 @@ def _judgement(judgement: Judgement) -> Iterator[str]:
         yield f"And {plural(len(comparisons) - _MOST_COMPARISONS, 'more comparison')} in report.html."
 
 
+def _symptoms(content: Content) -> Iterator[str]:
+    for number, (advice, cases, more) in enumerate(content.sicknesses):
+        yield from ["### Symptoms"] * (not number)
+        rows = (map(text, [job.id, job.label, each.text, each.figures]) for job, each in cases)
+        yield _table(["job", "settings", "symptom", "figures"], rows)
+        yield f"And {more:,} more in jobs.csv. " * bool(more) + advice
+
+
 def _learning(content: Content) -> Iterator[str]:
     if content.learning:
         yield "### Did training help?"
@@ -65,7 +75,7 @@ def _learning(content: Content) -> Iterator[str]:
 
 
 def _jobs(content: Content) -> Iterator[str]:
-    jobs, figures = sorted(content.jobs, key=lambda job: job.state == "succeeded"), used_figures(content.jobs)
+    jobs, figures = content.troubled_first, used_figures(content.jobs)
     rows = (
         map(text, [job.id, job.key, job.label, job.state, *(cell(job, name) for name in figures), job.note])
         for job in jobs[:_MOST_JOBS]

@@ -9,6 +9,7 @@ from typing import Any
 
 from rollcall.evidence.figures import amount
 from rollcall.evidence.report.jobs import Job
+from rollcall.evidence.symptoms import in_words
 from rollcall.spec.lookup import planned_steps
 from rollcall.sweep.axes import flatten
 
@@ -79,7 +80,7 @@ def row(job: Job) -> dict[str, Any]:
     return (
         named
         | {name: job.figures.get(name) for name in (*HEADINGS, *_own_figures(job))}
-        | {"note": job.note, "lineage": job.lineage}
+        | {"note": job.note, "lineage": job.lineage, "symptoms": in_words(job.symptoms)}
     )
 
 

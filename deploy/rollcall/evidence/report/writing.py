@@ -54,7 +54,10 @@ def as_json(content: Content) -> dict[str, Any]:
     def judged(gates: bool) -> list[dict[str, Any]]:
         return [{"scenario": j.scenario} | j.report.to_json() for j in content.judgements if j.is_gate == gates]
 
-    jobs = [row(job) | {"settings": job.settings, "serving": [*map(vars, job.serving)]} for job in content.jobs]
+    def details(job: Job) -> dict[str, Any]:
+        return {"settings": job.settings, "serving": [*map(vars, job.serving)], "symptoms": [*map(vars, job.symptoms)]}
+
+    jobs = [row(job) | details(job) for job in content.jobs]
     learning = [each._asdict() | {"change": each.change.values} for each in content.learning]
     head = {"version": REPORT_VERSION, "title": content.title, "gates": judged(True), "evaluations": judged(False)}
     return dict(json_safe(head | {"learning": learning, "jobs": jobs}))
