@@ -1,13 +1,16 @@
+import base64
 import csv
 import io
 import json
 import math
+import re
 
 import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 from tests.support.chromium import CHROMIUM, browser_page
 from tests.support.runs import KERNEL_GATE, PROVENANCE, kernel_pair, requests, step_rows, write_lines, write_run
+from tests.support.sick_runs import ailing
 from tests.support.sweeps import SweepProject
 
 from rollcall.cli.main import main
@@ -40,6 +43,8 @@ def report(tmp_path_factory):
     with (runs / "unfinished/metrics.jsonl").open("a") as file:
         file.write('{"step": 3, "rollout/rew')
     (write_run(runs / "damaged", {}, name="third", key="else") / "metrics.jsonl").write_text('{"step": 0}\nnonsense\n')
+    sick = [{"rollout/failed_share": 0} | row for row in ailing("no-updates", 20, first=9)]
+    write_run(runs / "sick", {}, sick, name="fourth")
     for seed, router in enumerate(("direct", "hash")):
         files = {"requests.jsonl": requests(np.random.default_rng(seed), time_ratio=1 - seed / 4)}
         write_run(runs / router, {"router": router}, files=files, scenario="replay", name="routers")
@@ -59,7 +64,7 @@ def test_the_json_has_the_verdict_and_every_job(report):
     found = json.loads((report / "report.json").read_text(), parse_constant=pytest.fail)
     jobs = {job["id"]: job for job in found["jobs"]}
     assert [gate["verdict"] for gate in found["gates"]] == ["pass"]
-    assert len(jobs) == 13
+    assert len(jobs) == 14
     assert [jobs[name]["state"] for name in ("failed", "unfinished", "damaged")] == [
         "failed",
         "unfinished",
@@ -96,10 +101,15 @@ def test_a_report_is_a_bundle_that_names_its_runs_and_holds_no_secret(report):
 def test_text_stays_text_in_csv_and_markdown(report):
     rows = {row["id"]: row for row in csv.DictReader(io.StringIO((report / "jobs.csv").read_text()))}
     assert rows["failed"]["note"].startswith("'=1+1 ") and rows["failed"]["settings.note"].startswith("'=1+1 ")
+    assert (rows["sick"]["symptoms"], rows["fused"]["symptoms"]) == ("no-updates from step 9", "")
     assert float(rows["fused"]["estimated_vram_bytes"]) == 20 * 2**30
 
     markdown = (report / "report.md").read_text()
-    assert markdown.index("✅ pass: kernel gate") < markdown.index("### Jobs")
+    assert (
+        markdown.index("✅ pass: kernel gate")
+        < markdown.index("| no-updates from step 9 |")
+        < markdown.index("### Jobs")
+    )
     spans = [span for block in MarkdownIt().enable("table").parse(markdown) for span in block.children or ()]
     assert {span.type for span in spans} == {"text", "code_inline"}
     assert sum(HOSTILE.partition(" \0")[0] in span.content for span in spans) >= 3
@@ -117,17 +127,37 @@ def test_the_page_works_offline_in_a_browser(report, tmp_path):
         page.open(report / "report.html")
         assert page.each("h2", "it.textContent.trim()")[0].startswith("pass Kernel gate")
         assert page.each("img", "it.naturalWidth > 0 && it.alt") == [
-            *("Reward", "Loss", "Log-prob gap between trainer and engine", "Where a step's time goes"),
+            *(
+                "Reward",
+                "Loss",
+                "Log-prob gap between trainer and engine",
+                "Gradient norm",
+                "Response length in tokens",
+            ),
+            *("Replies that were cut", "Prompts whose rewards all tied", "Samples that failed"),
+            "Where a step's time goes",
             *("Log-prob device time", "Peak memory against the estimate", "Latency"),
             "Throughput per GPU against speed per user",
         ]
         assert page.each(".completion", "it.textContent.slice(0, 40)") == [HOSTILE[:40], "worst"]
         assert page.evaluate("[document.scripts.length, document.title.startsWith('Rollcall')]") == [1, True]
 
+        (ground,) = page.each(".grounds li", "it.innerText")
+        assert "both are clearly lower on the fixed samples" in ground
+        assert page.each(".deciding th", "it.innerText") == ["log-prob time or peak VRAM"]
+        assert (
+            page.evaluate("getComputedStyle(document.querySelector('.deciding')).backgroundColor") != "rgba(0, 0, 0, 0)"
+        )
+        assert "They decide nothing" in page.each("article", "it.innerText")[0]
+        assert page.each("#symptoms th, #jobs .symptom", "it.innerText") == ["no-updates from step 9"] * 2
+        for width in (400, 1360):  # a wide table scrolls by itself, and the page does not
+            page.call("Emulation.setDeviceMetricsOverride", width=width, height=900, deviceScaleFactor=1, mobile=False)
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+
         def shown():
             return page.each("#jobs tbody tr:not([hidden])", "it.cells[0].textContent")
 
-        assert set(shown()[:3]) == {"damaged", "failed", "unfinished"}
+        assert set(shown()[:3]) == {"damaged", "failed", "unfinished"} and shown()[3] == "sick"
         for first in ("unfinished", "failed"), ("fused", "native"):
             page.each("#jobs th button", "it.textContent === 'steps' && it.click()")
             assert tuple(shown()[:2]) == first
@@ -154,6 +184,14 @@ def test_a_chart_that_cannot_be_drawn_says_so(project, tmp_path):
     write_run(tmp_path / "run", {}, files={"serving.jsonl": [ServingSummary(1, 1e308, 1e308)]})
     assert project.run("report", str(tmp_path / "run")).status == 0
     assert "It cannot be drawn" in (project.root / "runs/reports/run/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_charts_steps_count_from_1(project, tmp_path):
+    write_run(tmp_path / "run", {}, [{"step": step, "rollout/reward_mean": 0.1 * step} for step in range(3)])
+    assert project.run("report", str(tmp_path / "run")).status == 0
+    (svg,) = re.findall('base64,([^"]+)', (project.root / "runs/reports/run/report.html").read_text())
+    assert re.findall(r">(\d+)</text>", base64.b64decode(svg).decode()) == ["1", "2", "3"]
 
 
 @pytest.mark.slow

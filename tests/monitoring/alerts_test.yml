@@ -31,12 +31,11 @@ tests:
 
 - interval: 1m
   input_series:
-  - { series: 'rollcall_train_rollout_logprob_abs_diff{run="drifts"}', values: 0.02+0.002x60 }
-  - { series: 'rollcall_train_rollout_logprob_abs_diff{run="high-but-flat"}', values: 0.08x60 }
-  - { series: 'rollcall_train_rollout_logprob_abs_diff{run="tiny"}', values: 0.0001+0.0001x60 }
-  - { series: 'rollcall_train_rollout_logprob_abs_diff{run="one-spike"}', values: 0.02x37 0.15 0.02x22 }
+  - { series: 'rollcall_symptom_first_step{run="drifts", symptom="logprob-gap-growing"}', values: 0 0 41 41 }
+  - { series: 'rollcall_symptom_first_step{run="drifts", symptom="no-updates"}', values: 0 0 0 0 }
+  - { series: 'rollcall_symptom_first_step{run="recovers", symptom="no-updates"}', values: 0 9 9 0 }
   promql_expr_test:
-  - eval_time: 40m
+  - eval_time: 3m
     expr: count by (alertname, run) (ALERTS{alertstate="firing"})
     exp_samples: [{ labels: '{alertname="RollcallLogprobGapGrowing", run="drifts"}', value: 1 }]
 

@@ -12,7 +12,9 @@ import httpx
 import pytest
 from tests.support.prometheus import SHIPPED, dashboard_queries, prometheus
 from tests.support.runs import step_rows, write_run
+from tests.support.sick_runs import ailing
 
+from rollcall.fit.symptoms import Watch
 from rollcall.spec import JobSpec, RunFolder
 from rollcall_runner.telemetry.monitor import Monitor
 
@@ -71,7 +73,9 @@ def test_a_real_prometheus_finds_a_job_answers_every_panel_and_loses_the_job_aga
     with ExitStack() as running:
         monitor = Monitor(spec, folder, True, running)
         monitor.show_engine(Path(engine.server_address), 0)
-        monitor.record(0, metrics_of(step_rows(1)[0]) | {"train/rl_kernel_fallback_count": 1})
+        mishaps = {"train/rl_kernel_fallback_count": 1, "rollout/failed_share": 0.1}
+        monitor.record(0, metrics_of(step_rows(1)[0]) | mishaps)
+        monitor.show_symptoms(Watch(spec, ailing("no-updates", 30, first=9)).episodes)
         subprocess.run(["promtool", "check", "metrics"], input=scraped(folder, "trainer-0"), text=True, check=True)
         with prometheus(tmp_path / "prometheus", tmp_path / "runs") as server:
             for query in dashboard_queries():
@@ -80,8 +84,10 @@ def test_a_real_prometheus_finds_a_job_answers_every_panel_and_loses_the_job_aga
                 ("job1", "trainer"),
                 ("job1", "engine"),
             }
-            (alert,) = server.until(lambda: server.query('ALERTS{alertstate="firing"}'))
-            assert alert["metric"]["alertname"] == "RollcallKernelFallback"
+            server.until(lambda: len(server.query('ALERTS{alertstate="firing"}')) == 2)
+            alerts = {each["labels"]["alertname"]: each["annotations"] for each in server.get("alerts")["alerts"]}
+            assert set(alerts) == {"RollcallKernelFallback", "RollcallNoUpdates"}
+            assert alerts["RollcallNoUpdates"]["summary"] == "job1: no-updates from step 9"
             for name in set(re.findall(r"rollcall_\w+", (SHIPPED / "alerts.yml").read_text())):
                 assert server.query(name), name
             running.close()

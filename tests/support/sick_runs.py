@@ -2,12 +2,25 @@
 
 import numpy as np
 from scipy.special import expit, logit
-from tests.support.runs import noise
+from tests.support.runs import noise, step_rows
 
 from rollcall.fit.symptoms import Watch
 from rollcall.spec import JobSpec
 
 ONSET = 41  # the first sick step, counted from 1
+AILMENTS = {
+    "reward-collapsed": {"rollout/reward_mean": 0.0},
+    "no-updates": {"train/grad_norm": 0.0, "train/updates": 0, "rollout/tied_groups": 8},
+    "replies-cut": {"rollout/truncated_share": 1.0},
+    "rewards-failing": {"rollout/reward_failures": 32, "rollout/failed_share": 0.5},
+    "logprob-gap-growing": {"train/rollout_logprob_abs_diff": 0.09},
+}
+
+
+def ailing(symptom, steps, first, last=None):
+    """Returns a run's rows, with one symptom at its plainest from step `first` to `last`, counted from 1."""
+    rows = step_rows(steps)
+    return [row | (AILMENTS[symptom] if first <= row["step"] + 1 <= (last or steps) else {}) for row in rows]
 
 
 def simulated(

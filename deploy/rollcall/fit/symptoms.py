@@ -113,7 +113,7 @@ class NoUpdates(Symptom):
     advice = (
         "The rewards of each prompt tie. Check the reward, or set `resample-tied`, or change the prompts' difficulty."
     )
-    threshold = 10
+    threshold: float = 10
     calm_steps = 1
     _BY_CHANCE, _MOST_STEPS = 1e-6, 50
 

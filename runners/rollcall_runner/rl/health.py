@@ -30,7 +30,7 @@ class Health:
             self._write()
 
     def reason_to_stop(self, steps_done: int) -> str | None:
-        """Only a bad step stops the job, so a retry goes on once the cause is gone. After the last, nothing is saved."""
+        """Only a bad step stops the job, so a retry goes on once the cause is gone. The last step never does."""
         for each in self.episodes if steps_done < self._settings.steps else ():
             if each.symptom in self._settings.stop_on and each.last_step == steps_done:
                 return f"{STOP_SIGN} after step {steps_done}, for {_in_full(each)}"
