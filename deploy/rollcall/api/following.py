@@ -31,7 +31,7 @@ def find_jobs(
     With `only_reads`, the ledger may know of no other jobs, and nothing may be queued or cancelled through it.
     """
     store = Store.of_project(root)
-    ledger = ledger_for(store, targets) if only_reads else Ledger(store)
+    ledger = ledger_for(store, names_among(targets)) if only_reads else Ledger(store)
     for number in ledger.damaged:
         notice = "cannot be read, so its jobs are taken from their batches, without labels. Restore it, or remove it."
         warn(f"{ledger.entry_path(number)} {notice}")
@@ -46,7 +46,7 @@ def find_jobs(
 
 def find_job(root: Path, targets: Sequence[str], warn: Warn) -> tuple[Ledger, JobInfo]:
     """Finds the one job that the targets select. A run folder's path will do too, even where no ledger has it."""
-    if len(targets) == 1 and "/" in targets[0]:
+    if len(targets) == 1 and "/" in targets[0] and (names_among(targets) or Path(targets[0]).is_dir()):
         folder = RunFolder(Path(targets[0]).expanduser().resolve())
         if not folder.spec.is_file():
             raise UserError(f"{targets[0]} is no run folder: it has no spec.json. Give a job's id, or its folder.")

@@ -14,10 +14,12 @@ from typing import NamedTuple, get_args
 from rollcall.cluster.host.records import Damaged, names_in, read_record, replace_record
 from rollcall.cluster.state.store import Store
 from rollcall.config.team import make_shared
+from rollcall.fit.symptoms import SYMPTOMS
 from rollcall.spec import State, UserError
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _TAKEN = {r"sweep-\d+|recovered": "a sweep's number", r"[0-9a-f]{12}": "a job id", "|".join(get_args(State)): "a state"}
+_TAKEN["|".join(["sick", *SYMPTOMS])] = "a symptom"
 
 
 class Naming(NamedTuple):
