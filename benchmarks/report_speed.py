@@ -11,12 +11,15 @@ from pathlib import Path
 from tests.support.chromium import CHROMIUM, browser_page
 from tests.support.runs import KERNEL_GATE, PROVENANCE, fixed_samples, step_rows, write_run
 
+from rollcall.fit.symptoms import SYMPTOMS_FILE, SYMPTOMS_VERSION
+
 
 def make_runs(runs: Path, jobs: int, steps: int) -> None:
     for number in range(jobs):
         pair, fused = divmod(number, 2)
         settings = {"logp": "fused" if fused else "native", "lr": (1 + pair // 5) * 1e-7, "seed": pair % 5}
         files, provenance = {"fixed-samples.json": fixed_samples(seed=pair)}, PROVENANCE | {"gate": KERNEL_GATE}
+        files[SYMPTOMS_FILE] = {"version": SYMPTOMS_VERSION, "episodes": []}
         write_run(runs / f"{number:012x}", settings, step_rows(steps, bool(fused), pair), files, provenance=provenance)
 
 

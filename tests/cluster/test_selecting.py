@@ -45,7 +45,7 @@ def test_states_symptoms_and_settings_select_jobs(sweep):
     assert len(selected(sweep, "data.path=data.jsonl", "model=./model", "runner=site")) == 4
     assert selected(sweep, "replies-cut") == []
     assert sweep.rollcall("status", "failed", "lr=0.3") == "No job of sweep-1 lr=0.3 is failed.\n"
-    assert "The values of `lr` are 0.1 and 0.3" in sweep.rollcall("status", "lr=0.2", status=1)
+    assert "The values of `lr` are `0.1`, `0.3`" in sweep.rollcall("status", "lr=0.2", status=1)
     assert "Did you mean `seed`" in sweep.rollcall("status", "sed=1", status=1)
 
     assert "No job of sweep-1 is running" in sweep.rollcall("cancel", "running", status=1)

@@ -29,17 +29,17 @@ def test_a_job_without_updates_saves_and_stops_and_goes_on_as_advised(tmp_path):
     settings |= {"data": {"path": "data.jsonl", "shuffle": False}}
     try:
         project.configure(runner, stop_on=["no-updates"], **settings)
-        print(output := project.rollcall("run", status=1, patience_s=600))
+        output = project.rollcall("run", status=1, patience_s=600)
         assert "failed (sick)" in output and "for no-updates from step 9" in output and "saved at step 18" in output
         folder = RunFolder(project.runs / project.jobs()[0]["id"])
         assert (folder.checkpoints / "step-000018").is_dir()
-        assert 'mine.py", line 4, in letters' in project.rollcall("logs")
+        assert 'mine.py", line 4, in letters' in (folder.logs / "job.log").read_text()
         (run,) = wandb_runs(folder)
         assert (run["exit_code"], run["preempted"], [*run["steps"]]) == (1, False, list(range(1, 19)))
         assert run["steps"][3]["rollout/failed_share"] == 0.5
 
         project.configure(runner, **settings)
-        print(output := project.rollcall("run", patience_s=600))
+        output = project.rollcall("run", patience_s=600)
         assert "no-updates from step 9: the reward gave no gradient in 22 steps in a row" in output
         folder = RunFolder(project.runs / project.jobs("succeeded", "sick")[0]["id"])
         assert "Training from step 19" in project.rollcall("logs")

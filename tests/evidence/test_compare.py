@@ -37,7 +37,7 @@ def test_a_kernel_pair_is_recognised_and_printed_with_its_rules(project, tmp_pat
     assert outcome.status == 0
     assert outcome.out.startswith("kernel gate: logp=fused against logp=native")
     assert "(at least 24 steps a run, the first 5 dropped)" in outcome.out
-    assert outcome.out.splitlines()[-1].startswith("PASS: log-prob time or peak VRAM: time ")
+    assert outcome.out.splitlines()[-1].startswith("PASS: log-prob time or peak VRAM: both are clearly lower ")
 
 
 @pytest.mark.parametrize(

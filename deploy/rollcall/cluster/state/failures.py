@@ -50,7 +50,8 @@ _ADVICE: dict[FailureKind, str] = {
     "gate": "Submit again once the gate's jobs are fixed or complete, or override it with `submit --skip-gate`.",
     "user-code": "Fix the file or the setting, and `rollcall submit --continue` goes on from the last checkpoint. If "
     "the cause has passed, such as a server that was down, `rollcall retry` does.",
-    "sick": "To train on regardless, take the symptom out of `stop-on`, and submit.",
+    "sick": "A retry stops again unless the cause has passed. To train on regardless, take the symptom out of "
+    "`stop-on`, and submit.",
     "damaged": "Restore the file, or `rollcall retry` writes it anew from the last checkpoint. The model is kept.",
     "stopped": "`rollcall retry` resumes it.",
     "other": "",
