@@ -43,6 +43,13 @@ def run_rl(
     spec: JobSpec, folder: RunFolder, team: Team, private: Path, time_warning: TimeWarning
 ) -> dict[str, Any] | None:
     """Runs an `rl` job and returns its summary, or None if it saved and stopped on request."""
+    with ExitStack() as at_exit:
+        return _run(spec, folder, team, private, time_warning, at_exit)
+
+
+def _run(
+    spec: JobSpec, folder: RunFolder, team: Team, private: Path, time_warning: TimeWarning, at_exit: ExitStack
+) -> dict[str, Any] | None:
     started = time.monotonic()
     start, parent = find_start(spec, folder, team)
     precision = start.precision if start else team.on_first(lambda: usable_precision(spec.precision, team.device))
@@ -58,7 +65,7 @@ def run_rl(
         log.info("%d prompts; model %s on %d × %s", len(prompts), spec.model, team.size, team.device.type)
         if settings.epochs:
             log.info("With `epochs: %g`, the job has %d steps.", settings.epochs, settings.steps)
-        monitor = Monitor(spec, folder, team.is_first, cleanup)
+        monitor = Monitor(spec, folder, team.is_first, cleanup, at_exit)
         samples = SampleFiles(folder, "step", lambda sample: prompts.with_index(sample.prompt_index))
         step_log = StepLog(team, folder, start, monitor, samples)
         if parent and not parent.keeps_evaluations:
