@@ -132,6 +132,8 @@ def test_the_page_works_offline_in_a_browser(report, tmp_path):
                 "Loss",
                 "Log-prob gap between trainer and engine",
                 "Gradient norm",
+                *("Entropy in nats", "Learning rate", "Share of tokens that were clipped"),
+                *("Largest ratio to the old weights", "Largest ratio of trainer to engine"),
                 "Response length in tokens",
             ),
             *("Replies that were cut", "Prompts whose rewards all tied", "Samples that failed"),

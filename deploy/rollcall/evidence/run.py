@@ -34,6 +34,16 @@ TRUNCATED_BEFORE, EVAL_TRUNCATED = "eval_initial/truncated_share", "eval/truncat
 LENGTH, TRUNCATED, TIED = "rollout/response_len_mean", "rollout/truncated_share", "rollout/tied_groups"
 LOSS = "train/loss"
 GRAD_NORM = "train/grad_norm"
+# The report draws each of these under its title, where a job has it.
+OF_UPDATES = {
+    "Entropy in nats": "train/entropy",
+    "Learning rate": "train/lr",
+    "Share of tokens that were clipped": "train/clipped_share",
+    "Largest ratio to the old weights": "train/ratio_max",
+    "Largest ratio of trainer to engine": "train/rollout_ratio_max",
+    "Share of importance weights that were cut": "train/rollout_capped_share",
+    "KL divergence from the starting model": "train/kl",
+}
 LOGPROB = "train/logprob_mean"
 GAP = "train/rollout_logprob_abs_diff"
 FALLBACKS = "train/rl_kernel_fallback_count"
@@ -47,7 +57,7 @@ PHASES = ("perf/rollout_s", "perf/reward_s", "perf/train_s", "perf/weight_sync_s
 _READ_TOGETHER = (
     *(REWARD, LOSS, GRAD_NORM, LOGPROB, GAP, FALLBACKS, FUSED_CALLS, FUSED_TOKENS),
     *(EVAL_BEFORE, EVAL, TOKENS_PER_S, STEP_S, LOGPROB_S, PEAK_VRAM, *PHASES),
-    *(LENGTH, TRUNCATED, TIED, FAILED),
+    *(LENGTH, TRUNCATED, TIED, FAILED, *OF_UPDATES.values()),
     *(*FAILURES, FAILURES_BEFORE, EVAL_FAILURES, TRUNCATED_BEFORE, EVAL_TRUNCATED),
 )
 

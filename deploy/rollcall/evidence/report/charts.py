@@ -76,6 +76,7 @@ def draw_charts(content: Content) -> list[Chart]:
         "Loss": lambda axes: _curves(axes, arms, metric.LOSS),
         "Log-prob gap between trainer and engine": lambda axes: _curves(axes, arms, metric.GAP, LogprobGapGrowing),
         "Gradient norm": lambda axes: _curves(axes, arms, metric.GRAD_NORM, NoUpdates),
+        **{title: functools.partial(_curves, arms=arms, name=name) for title, name in metric.OF_UPDATES.items()},
         "Response length in tokens": lambda axes: _curves(axes, arms, metric.LENGTH),
         "Replies that were cut": lambda axes: _shares(axes, arms, lambda run: run.column(metric.TRUNCATED), RepliesCut),
         "Prompts whose rewards all tied": lambda axes: _shares(axes, arms, _tied_share),
