@@ -21,6 +21,8 @@ QWEN3_1_7B = {
     **{"model_type": "qwen3", "vocab_size": 151_936, "num_hidden_layers": 28, "hidden_size": 2048, "head_dim": 128},
     **{"num_attention_heads": 16, "num_key_value_heads": 8, "intermediate_size": 6144, "tie_word_embeddings": True},
 }
+YARN_1_7B = QWEN3_1_7B | {"rope_scaling": {"rope_type": "yarn", "factor": 16.0}}
+FEW_HEADS = {"num_key_value_heads": 1}  # which `tp` cannot split
 SMOLLM2_360M = {
     **{"model_type": "llama", "vocab_size": 49_152, "num_hidden_layers": 32, "hidden_size": 960},
     **{"num_attention_heads": 15, "num_key_value_heads": 5, "intermediate_size": 2560, "tie_word_embeddings": True},
@@ -79,6 +81,8 @@ def test_fp32_gradients_do_not_fit_the_pregate_and_the_sum_says_why(project):
         (QWEN3_30B, FRUGAL.replace("0.5", "0.5, offload: never"), 2000, "`rollout.offload: auto`"),
         (QWEN3_1_7B, "gpus: 1, max-tokens-per-gpu: 65536", 2000, "`max-tokens-per-gpu: 16384`"),
         (QWEN3_1_7B, "gpus: 1, max-tokens-per-gpu: 40000, max-response-len: 38000", 2000, "`recompute: true`"),
+        (YARN_1_7B, "gpus: 1, max-tokens-per-gpu: 400000, max-response-len: 390000", 2000, "`tp: "),
+        (YARN_1_7B | FEW_HEADS, "gpus: 1, max-tokens-per-gpu: 600000, max-response-len: 590000", 2000, "`cp: "),
     ],
 )
 def test_the_advised_settings_fit(project, config, row, host, named):
@@ -154,7 +158,7 @@ def test_the_shipped_reference_workload_fits(project):
     ("old", "new", "line", "message"),
     [
         ("precision: bf16", "precision: fp8", 6, "no precision `fp8`"),
-        ("tp: 2", "cp: 2", 15, "no context parallelism"),
+        ("gpus: 2, tp: 2", "gpus: 6, tp: 2, cp: 3", 15, "cp 3 does not divide its 16 attention heads on each"),
         ("gpus: 2, tp: 2", "gpus: 5, pp: 5", 15, "pp 5 does not divide its 48 layers"),
         ("gpus: 2, tp: 2", "gpus: 3, tp: 1, ep: 3, prompts-per-step: 3", 15, "ep 3 does not divide its 128 experts"),
         ("steps: 24", "max-response-len: 8000", 15, "9024 tokens do not fit max-tokens-per-gpu 8192"),

@@ -82,7 +82,7 @@ def test_sharing_changes_no_loss_or_gradient(tmp_path, dtype, tolerance):
     folder, settings = tiny_model(tmp_path, "qwen3_moe", **MOE), {"algorithm": "gspo", "kl_coef": 0.1}
     shared, apart = (trainer_for(folder, dtype, recompute=recompute, **settings) for recompute in (True, False))
     apart.policy.longest_shared = 0
-    assert len(apart.policy.pack(batch).tokens) - len(shared.policy.pack(batch).tokens) == 2 * 128 + 2 * 64
+    assert len(apart.pack(batch).tokens) - len(shared.pack(batch).tokens) == 2 * 128 + 2 * 64
     ours, theirs = shared.update(batch), apart.update(batch)
     for key in ("train/loss", "train/logprob_mean", "train/grad_norm"):
         assert ours[key] == pytest.approx(theirs[key], rel=tolerance), key

@@ -30,8 +30,13 @@ CASES = {
     "tp2-ep2": ("moe", 2, {"tp": 2, "ep": 2}, {}),
     "tp2-pp2-replay": ("moe", 4, {"tp": 2, "pp": 2, "recompute": True}, EXTRAS | {"routing_replay": True}),
     "tp2-ep4-dp2": ("moe", 4, {"tp": 2, "ep": 4}, {}),
+    "tp2-cp2-ep2-replay": ("moe", 4, {"tp": 2, "cp": 2, "ep": 2}, EXTRAS | {"routing_replay": True}),
 }
 LONG_CASES = {
+    "cp2-dp2": ("tied", 4, {"cp": 2}, {}),
+    "cp2-pp2-native": ("tied", 4, {"cp": 2, "pp": 2, "logp": "native", "recompute": True}, EXTRAS),
+    "mistral-cp4": ("mistral", 4, {"cp": 4}, {}),
+    "glm-cp2": ("glm4_moe", 2, {"cp": 2}, {}),
     "mistral-tp2-pp2": ("mistral", 4, {"tp": 2, "pp": 2}, {}),
     "glm-tp2-pp2-ep2": ("glm4_moe", 4, {"tp": 2, "pp": 2, "ep": 2, "recompute": True}, {}),
     "glm-dp2-replay": ("glm4_moe", 2, {}, {"routing_replay": True}),
@@ -94,6 +99,7 @@ def test_layout(outcome, name):
         tallied = ("train/entropy", "train/rollout_ratio_max", "train/ratio_max")
         for key in ("train/loss", "train/grad_norm", "train/logprob_mean", "train/rollout_logprob_abs_diff", *tallied):
             assert ours[step][key] == pytest.approx(plain[step][key], rel=1e-5, abs=1e-6), (step, key)
+    torch.testing.assert_close(ours["logprobs"], plain["logprobs"], atol=2e-5, rtol=1e-5)
     torch.testing.assert_close(ours["gradients"], plain["gradients"], atol=2e-6, rtol=1e-4)
     assert ours["weights"].keys() == plain["weights"].keys()
     for key, weight in ours["weights"].items():  # Adam makes a step of lr from a gradient that is only rounding

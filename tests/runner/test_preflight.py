@@ -31,7 +31,7 @@ def test_a_sound_job_passes_and_a_fault_is_told_once_without_torch(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"gpus": 2, "cp": 2}, "no context parallelism"),
+        ({"gpus": 2, "cp": 2, "max_tokens_per_gpu": 35}, "72 tokens do not fit max-tokens-per-gpu 35 × cp 2"),
         ({"precision": "fp8"}, "no precision `fp8`"),
         ({"routing_replay": True}, "only vLLM reports its routing"),
         ({"eval": {"data": {"path": "test.csv"}}}, "test.csv does not exist"),

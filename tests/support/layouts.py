@@ -28,7 +28,8 @@ def batch_for(case):
 
 
 def train(team, case, folder):
-    settings = rl_settings(lr=1e-3, max_grad_norm=1e9, max_tokens_per_gpu=200, global_batch_size=10, **case["settings"])
+    common = {"lr": 1e-3, "max_grad_norm": 1e9, "global_batch_size": 10}
+    settings = rl_settings(max_tokens_per_gpu=200 // case["settings"].get("cp", 1), **common | case["settings"])
     make = functools.partial(Trainer, team, Path(case["model"]), torch.float32, settings)
     trainer, on_first = make(), batch_for(case) if team.is_first else []
     trial = (
@@ -36,7 +37,9 @@ def train(team, case, folder):
         if team.size > 1
         else None
     )
+    logprobs = trainer.logprobs(batch_for(case)[:1] + batch_for(case)[-2:])
     outcome = {"metrics": trainer.update(on_first), "gradients": copied(trainer.gradients()), "trial": trial}
+    outcome["logprobs"] = logprobs
     checkpoints = Checkpoints(folder / "checkpoints", 1, "fp32")
     checkpoints.save(trainer, 1)
     resumed = make()

@@ -73,8 +73,6 @@ def unsupported_training(
         yield Refusal("precision", f"the trainer has no precision `{precision}`.", f"Use {' or '.join(PRECISIONS)}.")
     if nodes > 1 and (share := (gpus or settings.cpu_ranks) // nodes) % settings.rollout_tp:
         yield Refusal("rollout-tp", "an engine stays on one node.", f"Make `rollout-tp` divide its {share} ranks.")
-    if settings.cp > 1:
-        yield Refusal("cp", "the trainer has no context parallelism.", "Set `cp: 1`.")
     if settings.routing_replay and rollout.engine != "vllm":
         fix = "Drop `routing-replay`, or set `rollout.engine: vllm`."
         yield Refusal("routing-replay", "only vLLM reports its routing.", fix)
@@ -84,12 +82,12 @@ def unsupported_training(
     yield from _unsupported_rollout(nodes, settings)
     yield from _unsupported_rewards(settings)
     prompt, response = settings.max_prompt_len, settings.max_response_len
-    if prompt + response > settings.max_tokens_per_gpu:
+    if prompt + response > settings.max_tokens_per_gpu * settings.cp:
         cause = (
             f"max-prompt-len {prompt} + max-response-len {response} = {prompt + response} tokens do not fit "
-            f"max-tokens-per-gpu {settings.max_tokens_per_gpu}."
+            f"max-tokens-per-gpu {settings.max_tokens_per_gpu}{f' × cp {settings.cp}' * (settings.cp > 1)}."
         )
-        yield Refusal("max-tokens-per-gpu", cause, "Raise it, or lower either length.")
+        yield Refusal("max-tokens-per-gpu", cause, "Raise it or `cp`, or lower either length.")
 
 
 def _unsupported_rewards(settings: RlSettings) -> Iterator[Refusal]:
@@ -201,11 +199,13 @@ def _uneven_splits(config: Mapping[str, Any], family: Family, settings: RlSettin
     heads = config.get("num_attention_heads")
     units = config.get("intermediate_size") if not experts or experts.first_block else None
     kv_heads = config.get("num_key_value_heads") or heads
+    heads_of_rank = heads // settings.tp if heads and heads % settings.tp == 0 else None
     copied = kv_heads and settings.rollout_tp % kv_heads == 0  # vLLM then gives each head to several GPUs
     splits: list[tuple[RlKey, int, int | None, str]] = [
         ("tp", settings.tp, kv_heads, "key-value heads"),
         ("tp", settings.tp, units, "MLP units"),
         ("tp", settings.tp, experts and experts.shared_inner, "shared MLP units"),
+        ("cp", settings.cp, heads_of_rank, "attention heads" + " on each `tp` rank" * (settings.tp > 1)),
         ("rollout-tp", settings.rollout_tp, heads, "attention heads"),
         ("rollout-tp", settings.rollout_tp, None if copied else kv_heads, "key-value heads"),
         ("rollout-tp", settings.rollout_tp, units, "MLP units"),

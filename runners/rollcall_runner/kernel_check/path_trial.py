@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -40,7 +41,7 @@ class PathTrial:
         # No engine wrote these samples, so a floor would mask nearly all their tokens.
         settings = RlSettings({**settings.mapping, "importance-floor": 0.0})
         self._team, self._policy, self._optimizer, self._objective = team, policy, optimizer, Objective.of(settings)
-        self._temperature = settings.temperature
+        self._temperature, self._pack = settings.temperature, trainer.pack
         self._on_gpu = team.device.type == "cuda"
         lenient = {path: RlSettings({**settings.mapping, "logp": path, "logp-strict": False}) for path in PATHS}
         self._heads = {path: LogprobHead(lenient[path], policy.vocabulary, team.device) for path in PATHS}
@@ -57,8 +58,8 @@ class PathTrial:
             torch.cuda.empty_cache()
         counters = self._team.gather(self._heads["fused"].counters.totals())[-1]
         return {
-            "tokens": len(batch.tokens),
-            "response_tokens": len(batch.targets),
+            "tokens": sum(batch.lengths),
+            "response_tokens": sum(each.generated_length for each in samples_of(share)),
             "share_of_micro_batch": share,
             "fused_backend": self._heads["fused"].backend(like=next(self._policy.module.parameters()).new_empty(8, 64)),
             "fused_calls": counters["call_count"],
@@ -79,7 +80,7 @@ class PathTrial:
         """Doubles the micro-batch while that is sure to fit, since one rank out of memory would hang the others."""
         for share in FIXED_SAMPLE_SHARES:
             samples = with_loss_weights(self._objective, samples_of(share))
-            batch = MicroBatch.of(samples, self._team.device, self._policy.module.pg_collection.tp.size())
+            batch = self._pack(samples, may_share=False)
             native = self._whole_pass("native", batch)
             if not all(self._team.gather(_has_room_to_double(native.peak_bytes))):
                 break
@@ -105,6 +106,7 @@ class PathTrial:
             ours = HeadResult(logprobs, hidden_grad, sketch(head_weight(model).main_grad))
             errors = (torch.stack([forward_only, logprobs]) - exact.logprobs).abs()
             measured[path] = {
+                "rows": 0 if batch.is_filler else len(logprobs),
                 "logprob_mean": float(logprobs.mean()),
                 "logprob_error_mean": float(errors.mean()),
                 "logprob_error_max": float(errors.max()),
@@ -148,10 +150,18 @@ def _has_room_to_double(peak_bytes: int | None) -> bool:
 def _over_ranks(ranks: list[dict[str, Any]]) -> dict[str, Any]:
     """Merges the ranks' results.
 
-    Gradients are sharded, log-probs are alike on all, and the last rank's clock counts.
+    Gradients are sharded, context parallelism splits the log-probs, and the last rank's clock counts.
     """
-    errors = {f"{name}_error": _relative([each[name] for each in ranks]) for name in ("hidden_grad", "weight_grad")}
-    return {name: value for name, value in ranks[-1].items() if f"{name}_error" not in errors} | errors
+    rows = [each["rows"] for each in ranks]
+    return {
+        **{
+            name: statistics.fmean([each[name] for each in ranks], rows)
+            for name in ("logprob_mean", "logprob_error_mean")
+        },
+        "logprob_error_max": float(torch.tensor([each["logprob_error_max"] for each in ranks]).max()),  # keeps a NaN
+        "seconds": ranks[-1]["seconds"],
+        **{f"{name}_error": _relative([each[name] for each in ranks]) for name in ("hidden_grad", "weight_grad")},
+    }
 
 
 def _relative(parts: list[tuple[float, float]]) -> float:

@@ -25,7 +25,8 @@ class Share(NamedTuple):
 
 
 def deal(samples: list[Sample], settings: RlSettings, replicas: int, longest_shared: float = 0) -> list[Share]:
-    objective, size, most = Objective.of(settings), settings.global_batch_size, settings.max_tokens_per_gpu
+    objective, size = Objective.of(settings), settings.global_batch_size
+    most = settings.max_tokens_per_gpu * settings.cp
     batches = [with_loss_weights(objective, samples[start : start + size]) for start in range(0, len(samples), size)]
 
     def has_gradient(sample: Sample) -> bool:

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
+from rollcall.fit.context_parallel import keeps_samples_whole
 from rollcall.spec.rates import learning_rate
 from rollcall.spec.settings import RlSettings
 from rollcall_runner.runtime.errors import UpdateRefused
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.batches import MicroBatch
 from rollcall_runner.training.checkpoint_shards import in_model_space
+from rollcall_runner.training.context_parallel import own_part
 from rollcall_runner.training.logprob_gap import check_gap
 from rollcall_runner.training.logprobs import LogprobHead
 from rollcall_runner.training.loss import kl_estimate
@@ -34,7 +36,7 @@ class Trainer:
         self.team = team
         self.updates_begun = 0  # while it stays the same, so do the weights and the optimizer's state
         self.settings = settings
-        self._groups = groups = process_groups(team, settings.tp, settings.pp, settings.ep)
+        self._groups = groups = process_groups(team, settings.tp, settings.pp, settings.ep, settings.cp)
         self._replica_of_rank = team.gather(groups.dp.rank())
         self.policy = Policy(folder, team.device, dtype, groups, settings.recompute)
         self.optimizer = Optimizer(self.policy.module, settings, self.policy.load)
@@ -89,8 +91,18 @@ class Trainer:
 
     def logprobs(self, samples: list[Sample]) -> torch.Tensor:
         """Gives the log-probs of all their generated tokens, computed as one micro-batch."""
-        outputs = self.policy.run([self.policy.pack(samples)], self._head.logprobs)
-        return self.from_last_stage([output.cpu() for output in outputs])[0]
+        batch = self.pack(samples)
+        outputs = self.policy.run([batch], self._head.logprobs)
+        own = [output.cpu() for output in outputs if self._reports and not batch.is_filler]
+        parts = self.team.gather(own if self._groups.dp.rank() == 0 else [])
+        return torch.cat([output for outputs in parts for output in outputs])
+
+    def pack(self, samples: list[Sample], may_share: bool = True) -> MicroBatch:
+        """Gives this rank's part of the micro-batch of these samples."""
+        groups, longest_shared = self._groups, self.policy.longest_shared if may_share else 0
+        batch = MicroBatch.of(samples, self.team.device, groups.tp.size() * groups.cp.size(), longest_shared)
+        sample_rows = [each.generated_length for each in samples] if keeps_samples_whole(self.settings) else None
+        return own_part(batch, groups, sample_rows)
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields whole tensors under their Hugging Face names, valid until the next update.
@@ -139,7 +151,7 @@ class Trainer:
             self._reference.module.to(self.team.device)
 
     def _packed(self, bins: Bins) -> list[MicroBatch]:
-        return [self.policy.pack(samples) for samples in bins]
+        return [self.pack(samples) for samples in bins]
 
     def _backward(self, batches: list[MicroBatch]) -> float:
         self.optimizer.zero_gradients()

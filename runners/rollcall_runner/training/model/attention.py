@@ -15,6 +15,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from rollcall_runner.training.batches import MicroBatch
+from rollcall_runner.training.context_parallel import by_heads, by_tokens
 from rollcall_runner.training.model.attention_passes import MergedPasses, Pass, Runs, has_flash
 
 _States = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # query, key, value: [tokens, heads, head size]
@@ -81,11 +82,15 @@ class PackedSelfAttention(SelfAttention):
 class PackedAttention(torch.nn.Module):
     """Computes the attention that a micro-batch's passes describe."""
 
-    def __init__(self, **_: Any) -> None:
+    def __init__(self, pg_collection: Any, **_: Any) -> None:
         super().__init__()
+        self._context = pg_collection.cp
 
     def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packing: Packing) -> Any:
-        return attend(query, key, value, packing.passes)
+        if self._context.size() == 1:
+            return attend(query, key, value, packing.passes)
+        query, key, value = (by_heads(states, self._context) for states in (query, key, value))
+        return by_tokens(attend(query, key, value, packing.passes), self._context)
 
 
 def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, passes: list[Pass]) -> Any:

@@ -20,10 +20,10 @@ from transformers.models.glm4_moe.modeling_glm4_moe import Glm4MoeRotaryEmbeddin
 
 from rollcall.fit.model_shape import ModelShape
 from rollcall_runner.training.batches import MicroBatch
+from rollcall_runner.training.context_parallel import all_tokens
 from rollcall_runner.training.model.attention import Packing
 from rollcall_runner.training.model.layers import stack_spec
 from rollcall_runner.training.model.weights import WeightMap
-from rollcall_runner.training.sample import Sample
 
 Head = Callable[[Any, torch.Tensor, MicroBatch], torch.Tensor]
 
@@ -66,17 +66,15 @@ class Policy:
     def load(self) -> None:
         self.weights.load(self._folder)
 
-    def pack(self, samples: list[Sample]) -> MicroBatch:
-        return MicroBatch.of(samples, self._like.device, self._groups.tp.size(), self.longest_shared)
-
     def forward(self, batch: MicroBatch, head: Head, wrapped: Any = None) -> torch.Tensor:
         """Runs this pipeline stage's part of one forward pass."""
+        context = self._groups.cp
         return (wrapped or self.module)(
             batch.tokens[None],
             position_ids=None,
             attention_mask=None,
             packed_seq_params=Packing.of(batch, self._rope, self._window, self._like),
-            output_processor=lambda hidden_states, **_: head(self.module, hidden_states, batch),
+            output_processor=lambda hidden_states, **_: head(self.module, all_tokens(hidden_states, context), batch),
         )
 
     def run(self, batches: list[MicroBatch], head: Head, trained: Any = None) -> list[torch.Tensor]:
@@ -163,6 +161,7 @@ def _transformer_config(
         tensor_model_parallel_size=groups.tp.size(),
         sequence_parallel=groups.tp.size() > 1,
         pipeline_model_parallel_size=groups.pp.size(),
+        context_parallel_size=groups.cp.size(),
         variable_seq_lengths=True,
         batch_p2p_comm=on_gpu,
         expert_model_parallel_size=groups.ep.size(),
