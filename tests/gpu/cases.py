@@ -47,6 +47,7 @@ CASES = {
     "pregate": _shipped("pregate", **{"logp": "fused", "fixed-samples": True, "save-interval": 2}),
     "replay": Case("moe", 2, {"ep": 2, "rollout-tp": 2, "routing-replay": True}),
     "dp-router": Case("dense", 2, {"kl-coef": 0.01}, OFFLOADING | {"router": "round_robin"}, needs="vllm_router"),
+    "cp": Case("moe", 4, {"tp": 2, "cp": 2, "ep": 4, "fixed-samples": True}),
     "pp": Case("dense", 2, {"pp": 2, "rollout-tp": 2}),
     # Three replicas train across both nodes, and their weights cross to the second's engine.
     "nodes": Case("dense", 4, {"rollout-gpus": 1}, nodes=2),

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from rollcall.fit.context_parallel import exchanged_numbers, most_loss_rows
 from rollcall.fit.model_shape import ModelShape
 from rollcall.spec.algorithms import Objective
 from rollcall.spec.eval_sets import longest_sequence
@@ -242,19 +243,22 @@ class Memory:
         """Assumes that share of the longest micro-batch allowed. A pipeline's first stage holds `pp` of them."""
         model, settings, tp = self.model, self.settings, self.settings.tp
         length = settings.max_prompt_len + settings.max_response_len
-        replicas = max(self._trainers // (tp * settings.pp), 1)
-        tokens = share * min(settings.max_tokens_per_gpu, math.ceil(settings.global_batch_size / replicas) * length)
+        samples = math.ceil(settings.global_batch_size / max(self._trainers // (tp * settings.pp * settings.cp), 1))
+        tokens = share * min(settings.max_tokens_per_gpu, samples * length / settings.cp)
+        gathered = 3 * settings.cp * tokens * model.hidden * self._width * (settings.cp > 1)  # the last hidden states
+        head = self._head(most_loss_rows(settings, tokens)) + gathered
         block, block_backward = (tokens * self._width * each / tp for each in self._block_numbers())
         weight_gradient = self._largest_parameter * self._width
         if not settings.recompute:
-            return model.layers * block + max(self._head(tokens), block_backward + weight_gradient)
+            return model.layers * block + max(head, block_backward + weight_gradient)
         inputs = model.layers * tokens * model.hidden * self._width / tp
-        return float(inputs + max(self._head(tokens), block + block_backward + weight_gradient))
+        return float(inputs + max(head, block + block_backward + weight_gradient))
 
     def _block_numbers(self) -> tuple[float, float]:
         """Counts, per token, the activations that a block keeps, and those that the backward pass adds briefly."""
         model = self.model
         attention = 2 * model.hidden + model.qkv_width * (1 + model.family.qk_norm) + model.heads * model.head_size
+        attention += exchanged_numbers(model, self.settings)
         if not model.experts:
             return attention + 2 * model.hidden + 3 * model.inner, 3 * model.inner
         routed = model.experts_per_token * (model.hidden + 3 * model.inner)

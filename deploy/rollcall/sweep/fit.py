@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -78,8 +79,8 @@ class Fit:
     def nearest(self) -> Changes | None:
         """Finds changes, by dotted name, that make the job fit on the fewest GPUs. Each of them is needed."""
         for gpus in self._gpu_counts():
-            for on_host in (False, True):
-                changes = self._savings(gpus, on_host)
+            for on_host, cp in itertools.product((False, True), self._context_sizes(gpus)):
+                changes = self._savings(gpus, on_host, cp)
                 if not self._fits_with(changes):
                     continue
                 for name in [name for name in changes if name != "gpus"]:
@@ -100,7 +101,11 @@ class Fit:
             most = _MOST_GPUS if self.runner.executor == "slurm" else node
             yield from (count for count in range(gpus + 1, most + 1) if node % count == 0 or count % node == 0)
 
-    def _savings(self, gpus: int, on_host: bool) -> Changes:
+    def _context_sizes(self, gpus: int) -> list[int]:
+        own, heads = self.memory.settings.cp, self.memory.model.heads
+        return [own, *(size for size in range(own + 1, gpus + 1) if heads % size == 0)]
+
+    def _savings(self, gpus: int, on_host: bool, cp: int) -> Changes:
         """Lists all that saves memory, with what costs the most speed first."""
         memory, settings, model = self.memory, self.memory.settings, self.memory.model
         stage, node = max(1, (gpus - settings.rollout_gpus) // settings.pp), self.runner.gpus_per_node
@@ -114,8 +119,9 @@ class Fit:
             "optimizer": "cpu-adam" if on_host else settings.optimizer,
             "recompute": True,
             "grad-dtype": "bf16" if memory.precision == "bf16" else settings.grad_dtype,
-            "max-tokens-per-gpu": settings.max_prompt_len + settings.max_response_len,
-            "tp": math.gcd(stage, node, model.kv_heads, 0 if model.experts else model.inner),
+            "cp": cp,
+            "max-tokens-per-gpu": math.ceil((settings.max_prompt_len + settings.max_response_len) / cp),
+            "tp": math.gcd(stage // cp, node, model.heads // cp, model.kv_heads, model.dense_inner, model.shared_inner),
             "rollout.gpu-memory-utilization": min(0.9, math.ceil(20 * engine / memory.gpu_bytes + 2) / 20),
             "rollout-tp": rollout_tp,
             "ep": math.gcd(stage, model.experts or 1),
@@ -136,9 +142,11 @@ class Fit:
         from rollcall.fit.limits import unsupported_model  # late, since `plan` never looks for changes
 
         settings = _changed(self.memory.settings, changes)
-        trainers, tp, pp, ep = settings.gpus - settings.rollout_gpus, settings.tp, settings.pp, settings.ep
-        uneven = trainers % (tp * pp) or trainers % (ep * pp) or settings.global_batch_size % (trainers // (tp * pp))
-        if uneven or (settings.rollout_gpus or trainers) % settings.rollout_tp:
+        trainers, pp, ep = settings.gpus - settings.rollout_gpus, settings.pp, settings.ep
+        replicas, spare = divmod(trainers, settings.tp * pp * settings.cp)
+        uneven = spare or trainers % (ep * pp) or settings.global_batch_size % replicas
+        is_too_long = settings.max_prompt_len + settings.max_response_len > settings.max_tokens_per_gpu * settings.cp
+        if uneven or is_too_long or (settings.rollout_gpus or trainers) % settings.rollout_tp:
             return False
         changed = dataclasses.replace(self, memory=dataclasses.replace(self.memory, settings=settings))
         return not any(unsupported_model(self.config, settings)) and changed.shortfall() is None

@@ -58,13 +58,13 @@ class FixedSamples:
 def try_both_paths(
     trainer: Trainer, prompts: Sequence[Prompt], tokenizer: Any, settings: RlSettings, folder: RunFolder
 ) -> None:
-    started, replicas = time.perf_counter(), trainer.team.size // (settings.tp * settings.pp)
+    started, replicas = time.perf_counter(), trainer.team.size // (settings.tp * settings.pp * settings.cp)
     fixed = FixedSamples(
         prompts,
         lambda text: tokenizer.encode(text, add_special_tokens=False),
         math.ceil(settings.global_batch_size / replicas),
         settings.max_response_len,
-        settings.max_tokens_per_gpu,
+        settings.max_tokens_per_gpu * settings.cp,
     )
     record = PathTrial(trainer).run(fixed.samples_for)
     samples = fixed.samples_for(record["share_of_micro_batch"])
