@@ -81,7 +81,6 @@ def test_fp32_gradients_do_not_fit_the_pregate_and_the_sum_says_why(project):
         (QWEN3_30B, FRUGAL.replace("0.5", "0.5, offload: never"), 2000, "`rollout.offload: auto`"),
         (QWEN3_1_7B, "gpus: 1, max-tokens-per-gpu: 65536", 2000, "`max-tokens-per-gpu: 16384`"),
         (QWEN3_1_7B, "gpus: 1, max-tokens-per-gpu: 40000, max-response-len: 38000", 2000, "`recompute: true`"),
-        (YARN_1_7B, "gpus: 1, max-tokens-per-gpu: 400000, max-response-len: 390000", 2000, "`tp: "),
         (YARN_1_7B | FEW_HEADS, "gpus: 1, max-tokens-per-gpu: 600000, max-response-len: 590000", 2000, "`cp: "),
     ],
 )

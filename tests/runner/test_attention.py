@@ -1,5 +1,7 @@
 """Attention's passes against one dense mask, and shared prompts against samples that are trained apart."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from tests.support.models import tiny_model
@@ -7,6 +9,8 @@ from tests.support.samples import MOE, copied, made_up_samples, siblings, with_r
 from tests.support.trainers import trainer_for
 from torch.nn.functional import scaled_dot_product_attention
 
+from rollcall_runner.training.batches import MicroBatch
+from rollcall_runner.training.context_parallel import own_part
 from rollcall_runner.training.model import attention_passes
 from rollcall_runner.training.model.attention import attend
 from rollcall_runner.training.model.attention_passes import Pass, Runs
@@ -69,6 +73,19 @@ def test_torchs_flash_kernels_take_our_arguments(monkeypatch):
     states = [torch.empty(len(mask), heads, 64, device="meta").bfloat16().requires_grad_() for heads in (4, 2, 2)]
     attend(*states, passes).sum().backward()
     assert [each.grad.shape for each in states] == [each.shape for each in states]
+
+
+@pytest.mark.parametrize(("keeps_whole", "rows"), [(False, [10, 10, 10, 11]), (True, [2, 0, 39, 0])])
+def test_context_parallel_ranks_weigh_each_token_once(keeps_whole, rows):
+    def group(size, rank=0):
+        return SimpleNamespace(size=lambda: size, rank=lambda: rank)
+
+    batch = MicroBatch.of(made_up_samples((3, 58), (1.0, -1.0)), torch.device("cpu"), multiple=4)
+    batch.weights = torch.ones(41)
+    layouts = [SimpleNamespace(tp=group(1), cp=group(4, rank)) for rank in range(4)]
+    parts = [own_part(batch, groups, [2, 39] if keeps_whole else None) for groups in layouts]
+    assert [int(part.weights.sum()) for part in parts] == rows
+    assert torch.cat([part.rows for part in parts if not part.is_filler]).equal(batch.rows)
 
 
 @pytest.mark.slow
