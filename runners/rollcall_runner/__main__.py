@@ -131,14 +131,17 @@ def _run_rank(
             from rollcall_runner.bench.job import run_benchmark
 
             return JobResult("succeeded", summary=run_benchmark(spec, folder, private, rank, rendezvous))
-        # These import torch, which reads the environment once.
-        from rollcall_runner.rl.job import run_rl
-        from rollcall_runner.runtime.hardware import claim_device
-        from rollcall_runner.runtime.team import Team
+        from rollcall_runner.rollout.vllm.early import standing_by
 
-        device = claim_device(spec.gpus // spec.nodes, node.ranks.index(rank))
-        team = Team(device, rank, rank_count(spec), rendezvous or private, spec.rl.rollout_gpus)
-        summary = run_rl(spec, folder, team, private, time_warning)
+        with standing_by(spec, rank, node.ranks.index(rank), private, folder.logs) as standby:
+            # These import torch, which reads the environment once.
+            from rollcall_runner.rl.job import run_rl
+            from rollcall_runner.runtime.hardware import claim_device
+            from rollcall_runner.runtime.team import Team
+
+            device = claim_device(spec.gpus // spec.nodes, node.ranks.index(rank))
+            team = Team(device, rank, rank_count(spec), rendezvous or private, spec.rl.rollout_gpus)
+            summary = run_rl(spec, folder, team, private, time_warning, standby)
     except UserError as error:
         return _users_mistake(spec, str(error))
     except (JobError, ChildDied) as error:

@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -25,6 +26,7 @@ from tests.support.prometheus import dashboard_queries, prometheus
 from rollcall.spec import JobResult
 from rollcall_runner.rollout.client import Client
 from rollcall_runner.rollout.engine import Request, Sampling
+from rollcall_runner.rollout.vllm import standby
 from rollcall_runner.rollout.vllm.dialect import SmgDialect, VllmDialect
 from rollcall_runner.runtime import private_network, server_requests
 
@@ -64,13 +66,21 @@ def name_the_cpu_build_vllm(folder):
     metadata = folder / f"vllm-{version}.dist-info/METADATA"
     metadata.parent.mkdir(parents=True)
     metadata.write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
-def start(project, rollout=ROLLOUT, **changes):
-    model = tiny_model(project / "model")
+def start(project, rollout=ROLLOUT, shape=(), **changes):
+    model = tiny_model(project / "model", **dict(shape))
     # The model's own sampling defaults must not reach the rollouts: they would open the log-prob gap.
-    (model / "generation_config.json").write_text('{"do_sample": true, "top_k": 3, "temperature": 0.2}')
+    defaults = {
+        "top_k": 3,
+        "top_p": 0.3,
+        "min_p": 0.5,
+        "temperature": 0.2,
+        "repetition_penalty": 3,
+        "max_new_tokens": 2,
+    }
+    (model / "generation_config.json").write_text(json.dumps({"do_sample": True} | defaults))
     job = small_job(project, model, "bf16", gpus=int(ON_GPU), rollout=rollout, **changes)
     job = dataclasses.replace(job, monitoring={"listen": "loopback"})
     (project / "my_reward.py").write_text(STALLING)
@@ -105,12 +115,12 @@ def ask(url, route, method="POST", headers=()):
     return response.status_code, response.content
 
 
-def engine_and_router(server, family):
+def engine_and_router(folder, family):
     """Their URLs. The router overwrites its command line, and listens for its metrics too."""
     (router,) = [process for process in family if "vllm::router" in " ".join(process.cmdline())]
     urls = ["http://{}:{}".format(*each.address) for each in listeners([router])]
     (served,) = [url for url in urls if b"healthy_workers" in ask(url, "/readiness", "GET")[1]]
-    return f"http://127.0.0.1:{server.cmdline()[server.cmdline().index('--port') + 1]}", served
+    return re.search(r"vLLM server on (\S+)", (folder.logs / "vllm.log").read_text())[1], served
 
 
 def control_routes_need_the_token(*urls):
@@ -154,9 +164,9 @@ def test_the_engine_follows_the_trainer_and_its_death_ends_the_job(tmp_path, mon
                 for query in dashboard_queries():
                     server.until(lambda query=query: server.query(query))
         family = psutil.Process(runner.pid).children(recursive=True)
-        (server,) = [process for process in family if "serve" in process.cmdline()]
+        (server,) = [process for process in family if standby.__name__ in process.cmdline()]
         with in_the_network_of(server, monkeypatch):
-            engine, router = engine_and_router(server, family)
+            engine, router = engine_and_router(folder, family)
             control_routes_need_the_token(engine, router)
             asyncio.run(each_sampling_option_is_honoured(engine))
         (engine_core,) = [process for process in family if "EngineCore" in " ".join(process.cmdline())]

@@ -17,7 +17,7 @@ def share_the_card():
     os.environ["NCCL_HOSTID"] = f"one-card-{os.getpid()}"
     claim, environment = hardware.claim_device, server.server_environment
     hardware.claim_device = lambda gpus, rank: claim(min(gpus, 1), 0)
-    server.server_environment = lambda gpus, folder: environment(gpus[:1], folder)
+    server.server_environment = lambda gpus, folder: environment([0] if gpus else [], folder)
 
 
 def run_rank(spec, folder, *others):

@@ -19,6 +19,8 @@ class Release(NamedTuple):
     flags: tuple[str, ...] = ()
     variables: tuple[tuple[str, str], ...] = ()
     has_dynamo: bool = False  # the overlay has the release of Dynamo that is made for it
+    forks: bool = False  # on NVIDIA's GPUs its scheduler and workers may be forks, which import nothing again
+    has_rust_front_end: bool = False  # that front end serves all the routes that a training job calls
 
 
 # It has a second way to reload weights, and would prepare for that one.
@@ -28,7 +30,7 @@ _NEWEST = Release(
 RELEASES = (
     Release((0, 0), fault="comes with a PyTorch before 2.11, which the trainer needs"),
     Release((0, 20)),
-    Release((0, 26), is_supported=True, has_dynamo=True),
+    Release((0, 26), is_supported=True, has_dynamo=True, forks=True, has_rust_front_end=True),
     Release((0, 27)),
     Release((0, 30), flags=_SCALE_OUT),
     _NEWEST._replace(since=(0, 34)),  # from here on, vLLM needs huggingface_hub 2

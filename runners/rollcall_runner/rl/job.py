@@ -26,8 +26,9 @@ from rollcall_runner.rl.summary import summarize, summarize_evaluation
 from rollcall_runner.rl.workload import prepare_workload
 from rollcall_runner.rollout.dynamo.engine import start_dynamo
 from rollcall_runner.rollout.engine import Engine
-from rollcall_runner.rollout.start import Folders, estimate_memory, place, start_engine
+from rollcall_runner.rollout.start import Folders, Serving, estimate_memory, place, start_engine
 from rollcall_runner.rollout.vllm.routed_engine import RoutedEngine
+from rollcall_runner.rollout.vllm.standby import Standby
 from rollcall_runner.runtime.hardware import DTYPES, avoid_fragmentation, usable_precision
 from rollcall_runner.runtime.interrupts import TimeWarning
 from rollcall_runner.runtime.team import Team
@@ -40,15 +41,21 @@ log = logging.getLogger(__name__)
 
 
 def run_rl(
-    spec: JobSpec, folder: RunFolder, team: Team, private: Path, time_warning: TimeWarning
+    spec: JobSpec, folder: RunFolder, team: Team, private: Path, time_warning: TimeWarning, standby: Standby | None
 ) -> dict[str, Any] | None:
     """Runs an `rl` job and returns its summary, or None if it saved and stopped on request."""
     with ExitStack() as at_exit:
-        return _run(spec, folder, team, private, time_warning, at_exit)
+        return _run(spec, folder, team, private, time_warning, standby, at_exit)
 
 
 def _run(
-    spec: JobSpec, folder: RunFolder, team: Team, private: Path, time_warning: TimeWarning, at_exit: ExitStack
+    spec: JobSpec,
+    folder: RunFolder,
+    team: Team,
+    private: Path,
+    time_warning: TimeWarning,
+    standby: Standby | None,
+    at_exit: ExitStack,
 ) -> dict[str, Any] | None:
     started = time.monotonic()
     start, parent = find_start(spec, folder, team)
@@ -71,7 +78,8 @@ def _run(
         if parent and not parent.keeps_evaluations:
             step_log.drop_evaluations()
         folders = Folders(model, folder.logs, private)
-        engine = None if only_exports else _start_engine(spec, team, dtype, folders, monitor, cleanup)
+        serving = Serving(standby, has_stop_strings=bool(work.task.chat.stop_strings))
+        engine = None if only_exports else _start_engine(spec, team, dtype, folders, serving, monitor, cleanup)
         if engine and engine.drives:
             work.task.scorer.start(work.steps)
         if not settings.steps:
@@ -125,9 +133,16 @@ def _how_it_ran(spec: JobSpec, precision: str, started: float) -> dict[str, Any]
 
 
 def _start_engine(
-    spec: JobSpec, team: Team, dtype: torch.dtype, folders: Folders, monitor: Monitor, cleanup: ExitStack
+    spec: JobSpec,
+    team: Team,
+    dtype: torch.dtype,
+    folders: Folders,
+    serving: Serving,
+    monitor: Monitor,
+    cleanup: ExitStack,
 ) -> Engine | None:
-    engine = (start_dynamo if spec.framework == DYNAMO else start_engine)(team, spec.rl, dtype, folders, cleanup)
+    given = team, spec.rl, dtype, folders, cleanup
+    engine = start_dynamo(*given) if spec.framework == DYNAMO else start_engine(*given, serving)
     if engine:
         monitor.show_engine(engine.address, team.side.rank // engine.ranks)
     if isinstance(engine, RoutedEngine) and engine.router:

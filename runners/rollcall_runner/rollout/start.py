@@ -20,11 +20,15 @@ from rollcall_runner.rollout.embedded import EmbeddedEngine
 from rollcall_runner.rollout.engine import Engine
 from rollcall_runner.rollout.placement import Colocated, Offloadable, Offloading, Placement
 from rollcall_runner.rollout.router import Router, check_installed
+from rollcall_runner.rollout.vllm.early import engine_log, engine_variables
 from rollcall_runner.rollout.vllm.engine import VllmEngine
+from rollcall_runner.rollout.vllm.front_end import PYTHONS_FLAGS
 from rollcall_runner.rollout.vllm.installed import installed_release, vllm_python
-from rollcall_runner.rollout.vllm.options import CONTROL_ROUTES_ON, rollout_arguments
+from rollcall_runner.rollout.vllm.options import engine_arguments, loading_arguments
 from rollcall_runner.rollout.vllm.routed_engine import RoutedEngine
 from rollcall_runner.rollout.vllm.server import VllmServer
+from rollcall_runner.rollout.vllm.shortcuts import RUST, shortcuts_for
+from rollcall_runner.rollout.vllm.standby import Standby
 from rollcall_runner.rollout.weight_bucket import bucket_bytes
 from rollcall_runner.runtime.team import Team
 
@@ -38,10 +42,18 @@ class Folders:
     private: Path
 
 
+@dataclass(frozen=True)
+class Serving:
+    """Holds what a vLLM server's start needs beside the settings."""
+
+    standby: Standby | None
+    has_stop_strings: bool
+
+
 def start_engine(
-    team: Team, settings: RlSettings, dtype: torch.dtype, folders: Folders, cleanup: ExitStack
+    team: Team, settings: RlSettings, dtype: torch.dtype, folders: Folders, cleanup: ExitStack, serving: Serving
 ) -> Engine | None:
-    """Starts the engine. Build the trainer afterwards, since vLLM sizes its KV cache by the memory that is free."""
+    """Starts the engine, and returns once vLLM has sized its KV cache by the free memory. It may still warm up."""
     if not team.generates:
         return None
     hosts = team.side
@@ -53,7 +65,9 @@ def start_engine(
     if routed:
         check_installed(settings.rollout.router_program)
     if hosts.rank % settings.rollout_tp == 0:
-        server = cleanup.enter_context(_server(hosts, settings, dtype, folders, offloads))
+        server = _server(hosts, settings, dtype, folders, offloads, serving)
+        server.begin(cleanup)
+        (server.wait_until_ready if routed else server.wait_until_measured)()
     engine = (RoutedEngine if routed else VllmEngine)(
         hosts, server, settings.rollout_tp, offloads, folders.model, dtype, folders.private
     )
@@ -67,18 +81,25 @@ def start_engine(
     return engine
 
 
-def _server(hosts: Team, settings: RlSettings, dtype: torch.dtype, folders: Folders, sleeps: bool) -> VllmServer:
+def _server(
+    hosts: Team, settings: RlSettings, dtype: torch.dtype, folders: Folders, sleeps: bool, serving: Serving
+) -> VllmServer:
     """Describes the vLLM server that runs on the GPUs of this rank and those that follow."""
     number, device = hosts.rank // settings.rollout_tp, hosts.device
     release = installed_release(vllm_python())
+    arguments = [*release.flags, *loading_arguments(settings), *engine_arguments(settings, dtype, number, sleeps)]
+    gpus = range(device.index, device.index + settings.rollout_tp) if device.type == "cuda" else []
+    shortcuts = shortcuts_for(release, settings, folders.model, arguments, bool(gpus), serving.has_stop_strings)
     return VllmServer(
         folders.model,
-        [*release.flags, *rollout_arguments(settings, dtype, number, sleeps)],
-        range(device.index, device.index + settings.rollout_tp) if device.type == "cuda" else [],
+        arguments if RUST in shortcuts else [*PYTHONS_FLAGS, *arguments],
+        gpus,
         folders.private,
-        folders.logs / (f"vllm-{number}.log" if number else "vllm.log"),
+        engine_log(folders.logs, number),
         socket_path=None if settings.rollout.router != "direct" else folders.private / f"vllm-{number}.sock",
-        variables=CONTROL_ROUTES_ON | dict(release.variables),
+        variables=engine_variables(),
+        standby=serving.standby,
+        shortcuts=shortcuts,
     )
 
 

@@ -102,12 +102,18 @@ class ChildProcess:
             child.stop_watching()
         raise ChildDied(f"{self._name} {exit_ending(status)}. {self.log_excerpt()}")
 
-    def log_excerpt(self) -> str:
-        """Returns the log's first errors, which name the cause where later ones echo it, or else the log's end."""
+    def has_logged(self, pattern: re.Pattern[str]) -> bool:
+        return bool(pattern.search(self._output()))
+
+    def _output(self) -> str:
         self._drain()
         with self._log.open("rb") as file:
             file.seek(self._log_start)
-            lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
+            return file.read().decode(errors="replace")
+
+    def log_excerpt(self) -> str:
+        """Returns the log's first errors, which name the cause where later ones echo it, or else the log's end."""
+        lines = [line for line in self._output().splitlines() if line.strip()]
         raised = [line for line in lines if _RAISED.search(line) and not re.search(r"\b(WARNING|INFO)\b", line)]
         shown = list(dict.fromkeys(raised))[:4] or lines[-8:]
         return f"From {self._log}:" + "".join(f"\n  {line[:600]}" for line in shown)

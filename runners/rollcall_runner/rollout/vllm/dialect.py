@@ -43,6 +43,8 @@ class VllmDialect:
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k,
+            "min_p": 0.0,  # where one is left out, the Rust front end takes it from the model's generation_config.json
+            "repetition_penalty": 1.0,
             "stop_token_ids": sampling.stop_token_ids,
             "logprobs": 0 if request.logprobs else None,
             "detokenize": False,

@@ -34,7 +34,7 @@ class VllmEngine:
         dtype: torch.dtype,
         private_folder: Path,
     ) -> None:
-        """Shares a bucket with the worker on this rank's GPU. Only a leader has a `server`, which is ready."""
+        """Shares a bucket with the worker on this rank's GPU. Only a leader has a `server`, which may be starting."""
         self.ranks, self.sleeps = ranks, sleeps
         self.drives = server is not None
         self.address: Path | str | None = (server.socket or server.url) if server else None
@@ -43,11 +43,11 @@ class VllmEngine:
         self._shapes = HfWeights(model).shapes
         size = bucket_bytes(self._shapes.values(), dtype)
         self._bucket = WeightBucket.create(size, team.device, private_folder / f"weights-{team.rank}")
-        handles = team.gather(self._bucket.handle())
-        self._call_workers("rollcall_open_bucket", handles[team.rank : team.rank + self.ranks])
+        self._unopened = team.gather(self._bucket.handle())[team.rank : team.rank + self.ranks]
 
     def connect(self) -> AbstractAsyncContextManager[Connection]:
         assert self._server
+        self._server.wait_until_ready()
         return _client(self._server)
 
     def explaining_failures(self) -> AbstractContextManager[None]:
@@ -58,6 +58,13 @@ class VllmEngine:
         for layout in self._bucket.buckets_of(complete_weights(weights, self._shapes)):
             self._call_workers("rollcall_load_bucket", layout)
         self._call_workers("rollcall_finish_loading")
+
+    def cut_replies(self) -> None:
+        # No cache needs clearing, since each version of the weights has its own salt.
+        self._control("/pause?mode=abort&clear_cache=false", {})
+
+    def resume(self) -> None:
+        self._control("/resume", {})
 
     def sleep(self) -> None:
         """Frees the engine's GPU memory, weights included, since new ones come before it next generates."""
@@ -71,6 +78,9 @@ class VllmEngine:
 
     def _control(self, route: str, body: dict[str, object]) -> None:
         """Calls a control route between two barriers, since it touches the memory of every rank's GPU."""
+        if handles := self._unopened:  # not before, so that the trainer is built while vLLM warms up
+            self._unopened = []
+            self._call_workers("rollcall_open_bucket", handles)
         self._team.barrier()
         if self._server and not self._has_failed:
             self._has_failed = not self._team.failures.succeeds(lambda: self._send(route, body))
@@ -81,6 +91,7 @@ class VllmEngine:
 
     def _send(self, route: str, body: dict[str, object]) -> None:
         assert self._server
+        self._server.wait_until_ready()
         with _explaining_failures(self._server):
             asyncio.run(_post(self._server, route, body))
 

@@ -6,11 +6,20 @@ import torch
 
 from rollcall.spec.eval_sets import longest_sequence
 from rollcall.spec.settings import RlSettings
-
-CONTROL_ROUTES_ON = {"VLLM_SERVER_DEV_MODE": "1"}
+from rollcall_runner.rollout.vllm.front_end import PYTHONS_FLAGS
 
 
 def rollout_arguments(settings: RlSettings, dtype: torch.dtype, number: int, sleeps: bool = False) -> list[str]:
+    return [*PYTHONS_FLAGS, *engine_arguments(settings, dtype, number, sleeps)]
+
+
+def loading_arguments(settings: RlSettings) -> list[str]:
+    """Skips weights that the first sync replaces. None comes in a job without steps, nor to a draft model."""
+    has_draft = any(word.startswith(("--spec", "-sc")) for word in settings.rollout.extra_args)
+    return ["--load-format", "dummy"] if settings.steps and not has_draft else []
+
+
+def engine_arguments(settings: RlSettings, dtype: torch.dtype, number: int, sleeps: bool) -> list[str]:
     """Gives the flags of the job's engine `number`. The user's come last, where vLLM lets them override ours."""
     return [
         *("--dtype", str(dtype).removeprefix("torch.")),
@@ -20,9 +29,7 @@ def rollout_arguments(settings: RlSettings, dtype: torch.dtype, number: int, sle
         *("--distributed-executor-backend", "mp"),  # on one GPU too: the scheduler and the worker then each have a core
         *("--seed", str((settings.seed * 1000 + number) % 2**32)),  # vLLM seeds NumPy, which takes 32 bits
         *("--logprobs-mode", "processed_logprobs"),  # after temperature, as the trainer computes them
-        *("--generation-config", "vllm"),
         *("--worker-extension-cls", "rollcall_runner.rollout.vllm.worker.WeightReceiver"),
-        "--disable-uvicorn-access-log",
         *(["--enforce-eager"] if settings.rollout.enforce_eager else []),
         *(["--enable-sleep-mode"] if sleeps else []),
         *(["--enable-return-routed-experts"] if settings.routing_replay else []),

@@ -12,10 +12,12 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from rollcall.spec import UserError
 from rollcall_runner.rollout.vllm import guard
 from rollcall_runner.rollout.vllm.installed import python_path, vllm_python
+from rollcall_runner.rollout.vllm.standby import Standby
 from rollcall_runner.runtime.child_process import ChildProcess
 from rollcall_runner.runtime.environment import trainers_variables
 from rollcall_runner.runtime.errors import ChildDied
@@ -23,9 +25,19 @@ from rollcall_runner.runtime.ports import LOOPBACK, reserved_port
 from rollcall_runner.runtime.private_network import is_private, tcp_socket
 
 log = logging.getLogger(__name__)
-_START_LIMIT_S = 1800
+START_LIMIT_S = 1800
 _STARTS = 3
 _PORT_TAKEN = re.compile("EADDRINUSE|address already in use", re.IGNORECASE)
+_HAS_MEASURED = re.compile("GPU KV cache size")
+
+
+class Shortcut(NamedTuple):
+    """A faster way to run. If the server fails to start and has logged `fault`, it starts again without it."""
+
+    name: str
+    variables: Mapping[str, str]
+    fault: re.Pattern[str]
+    arguments_without: Sequence[str] = ()
 
 
 class VllmServer:
@@ -39,66 +51,94 @@ class VllmServer:
         *,
         socket_path: Path | None = None,
         variables: Mapping[str, str] | None = None,
+        standby: Standby | None = None,
+        shortcuts: Sequence[Shortcut] = (),
     ) -> None:
         """Describes a server.
 
         `gpus` index the visible ones, and none means the CPU. Without `socket_path` it uses TCP.
         """
         self.socket = socket_path
-        self.url = "http://vllm"  # on TCP, the real one once it is entered
+        self.url = "http://vllm"  # on TCP, the real one once it has begun
         self.token = secrets.token_urlsafe(32)
         self.meanwhile: Callable[[], object] = lambda: None  # called once while it starts, say to start another
-        self._command = [*vllm_command(), "serve", str(model)]
-        self._arguments = arguments
+        self._model, self._arguments, self._standby, self._shortcuts = model, arguments, standby, list(shortcuts)
         self._environment = {**server_environment(gpus, private_folder), **(variables or {})}
         self._environment[guard.TOKEN_VARIABLE] = self.token
-        self._log_file = log_file
+        self._log_file, self._is_ready = log_file, False
 
     def __enter__(self) -> VllmServer:
-        """Starts the server and waits until it is ready. Its death then raises in the main thread."""
+        """Starts the server and waits until it is ready."""
         with ExitStack() as cleanup:
-            if self.socket:
-                self._start(["--uds", str(self.socket)], str(self.socket))
-            else:
-                port = cleanup.enter_context(reserved_port())
-                self.url = f"http://{LOOPBACK}:{port}"
-                listening = ["--host", LOOPBACK, "--port", str(port), "--middleware", f"{guard.__name__}.Guard"]
-                self._start(listening, (LOOPBACK, port))
-            cleanup.callback(self.process.stop)
+            self.begin(cleanup)
+            self.meanwhile()
+            self.wait_until_ready()
             self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def _start(self, listening: list[str], address: str | tuple[str, int]) -> None:
-        """Starts vLLM, and again if another engine has taken the port that it picked for its workers."""
+    def begin(self, cleanup: ExitStack) -> None:
+        self._address: str | tuple[str, int] = str(self.socket)
+        self._listening = ["--uds", str(self.socket)]
+        if not self.socket:
+            port = cleanup.enter_context(reserved_port())
+            self.url, self._address = f"http://{LOOPBACK}:{port}", (LOOPBACK, port)
+            self._listening = ["--host", LOOPBACK, "--port", str(port), "--middleware", f"{guard.__name__}.Guard"]
+        self._spawn()
+        cleanup.callback(lambda: self.process.stop())  # a second start replaces the process
 
-        def is_ready() -> bool:
-            """Says whether vLLM listens. It binds its socket at once, but listens only when the model is loaded."""
-            with socket.socket(socket.AF_UNIX) if self.socket else tcp_socket() as probe:
-                return probe.connect_ex(address) == 0
+    def wait_until_measured(self) -> None:
+        """Waits until vLLM has sized its KV cache by the free memory. Others may then take the rest of the GPU."""
+        self._wait_until(lambda: self.process.has_logged(_HAS_MEASURED) or self._answers())
 
+    def wait_until_ready(self) -> None:
+        """Waits until the server answers. Its death then raises in the main thread."""
+        if not self._is_ready:
+            self._wait_until(self._answers)
+            self._is_ready = True
+            self.process.interrupt_on_death()
+
+    def _wait_until(self, is_reached: Callable[[], bool]) -> None:
+        """Starts vLLM again if a shortcut has failed, or another engine took the port that it picked for its own."""
         for tries_left in reversed(range(_STARTS)):
-            self._spawn([*self._command, *listening, *self._arguments])
             try:
-                if tries_left == _STARTS - 1:
-                    self.meanwhile()
-                self.process.wait_until(is_ready, _START_LIMIT_S)
-                self.process.interrupt_on_death()
-            except BaseException as error:
+                self.process.wait_until(is_reached, START_LIMIT_S)
+            except ChildDied as error:
                 self.process.stop()
-                if not (tries_left and isinstance(error, ChildDied) and _PORT_TAKEN.search(str(error))):
+                if not (tries_left and (self._drops_a_shortcut() or _PORT_TAKEN.search(str(error)))):
                     raise
+                self.process.wait_until_gone()
                 if self.socket:
                     self.socket.unlink(missing_ok=True)
+                self._spawn()
             else:
                 return
 
-    def _spawn(self, argv: list[str]) -> None:
-        log.info("Starting %s", shlex.join(argv))
+    def _drops_a_shortcut(self) -> bool:
+        if failed := next((each for each in self._shortcuts if self.process.has_logged(each.fault)), None):
+            log.warning("vLLM starts again without %s. %s", failed.name, self.process.log_excerpt())
+            self._shortcuts.remove(failed)
+            self._arguments = [*failed.arguments_without, *self._arguments]
+        return bool(failed)
+
+    def _answers(self) -> bool:
+        """Says whether vLLM listens. It binds its socket at once, but listens only when the model is loaded."""
+        with socket.socket(socket.AF_UNIX) if self.socket else tcp_socket() as probe:
+            return probe.connect_ex(self._address) == 0
+
+    def _spawn(self) -> None:
+        arguments = ["serve", str(self._model), *self._listening, *self._arguments]
+        variables = {name: value for each in self._shortcuts for name, value in each.variables.items()}
+        argv, environment = [*vllm_command(), *arguments], self._environment | variables
+        log.info("Starting %s", shlex.join([*(f"{name}={value}" for name, value in variables.items()), *argv]))
+        if self._standby:
+            self._standby.order(arguments, environment)
+            self.process, self._standby = self._standby.process, None
+            return
         try:
-            self.process = ChildProcess("vLLM", argv, self._environment, self._log_file)
+            self.process = ChildProcess("vLLM", argv, environment, self._log_file)
         except OSError as error:
             raise UserError(f"cannot start {argv[0]} ({error.strerror}). Check ROLLCALL_VLLM_PYTHON.") from error
 

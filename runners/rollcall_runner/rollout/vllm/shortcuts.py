@@ -1,0 +1,38 @@
+"""Chooses the faster ways to run vLLM that its release and a job's settings allow."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from rollcall.spec.releases import Release
+from rollcall.spec.settings import RlSettings
+from rollcall_runner.rollout.vllm.front_end import PYTHONS_FLAGS, SWITCH, why_not_rust
+from rollcall_runner.rollout.vllm.server import START_LIMIT_S, Shortcut
+
+log = logging.getLogger(__name__)
+_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+FORKING = Shortcut("forking", {_METHOD: "fork"}, re.compile("forked subprocess|initialization error"))
+RUST = Shortcut(
+    "its Rust front end",
+    # It would give a large model only ten minutes, and colour its log.
+    {SWITCH: "1", "VLLM_ENGINE_READY_TIMEOUT_S": str(START_LIMIT_S), "NO_COLOR": "1"},
+    re.compile(r"RustFrontend \(PID: \d+\) died"),
+    PYTHONS_FLAGS,
+)
+
+
+def shortcuts_for(
+    release: Release, settings: RlSettings, model: Path, arguments: Sequence[str], on_gpu: bool, has_stop_strings: bool
+) -> list[Shortcut]:
+    forks = release.forks and on_gpu and not torch.version.hip and _METHOD not in os.environ
+    uses_rust = release.has_rust_front_end
+    if uses_rust and (cause := why_not_rust(settings, model, arguments, has_stop_strings)):
+        log.info("vLLM serves through its Python front end, since %s.", cause)
+        uses_rust = False
+    return [FORKING] * forks + [RUST] * uses_rust
