@@ -36,6 +36,8 @@ def test_it_learns_one_step_behind(tmp_path):
     assert summary["reward_last"] > summary["reward_first"] + 0.3
     assert [row["rollout/staleness"] for row in rows] == [0] + [1] * 13
     assert rows[0]["train/rollout_logprob_abs_diff"] < 1e-4 < 1e-2 < rows[1]["train/rollout_logprob_abs_diff"]
+    assert all(row["train/probe_logprob_abs_diff"] < 1e-4 and 0 < row["perf/idle_share"] < 1 for row in rows)
     assert {row["rollout/turns_mean"] for row in rows} == {2}
-    steps = [sorted(folder.samples.glob("step-*"))[step].read_text().splitlines() for step in range(4)]
-    assert {json.loads(line)["prompt_index"] for lines in steps for line in lines} == set(range(8))
+    samples = [json.loads(line) for file in folder.samples.glob("step-*") for line in file.read_text().splitlines()]
+    assert {each["prompt_index"] for each in samples} == set(range(8))
+    assert {each["step"] - version for each in samples for *_, version in each.get("written_by", ())} <= {0, 1}

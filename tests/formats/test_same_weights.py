@@ -25,7 +25,7 @@ CASES = {
         **{"cpu_ranks": 2, "prompts_per_step": 3, "global_batch_size": 6, "resample_tied": 2, "kl_coef": 0.1},
         **{"environment": {"class": "mine:Talk", "max-turn-len": 2}, "max_response_len": 16},
     },
-    "overlap": {"cpu_ranks": 2, "rollout_gpus": 1, "overlap": True, "importance_cap": 2.0, "algorithm": "dr-grpo"},
+    "apart": {"cpu_ranks": 2, "rollout_gpus": 1, "importance_cap": 2.0, "algorithm": "dr-grpo"},
 }
 
 

@@ -309,25 +309,6 @@ def test_tied_groups_are_replaced_within_a_bounded_number_of_draws(informative, 
     assert metrics["rollout/reward_mean"] == 0.5 + tied_at_first / 4
 
 
-def test_a_resume_skips_none_of_the_prompts_that_were_generated_ahead():
-    def run(steps, state):
-        with producer_for(server) as producer:
-            stream = SampleStream(producer, prompts(8), task_with(), rl_settings(steps=8, overlap=True), state)
-            for _ in range(steps):
-                groups, metrics = stream.take(2)
-                stream.run_ahead(2)
-                state |= stream.state()
-                yield [group[0].prompt_index for group in groups], groups[0][0].generated[0].version, metrics
-
-    with saying("a") as server:
-        taken, versions, metrics = zip(*run(8, {}), strict=True)
-        assert versions == (0, *range(7)) and [each["rollout/staleness"] for each in metrics] == [0] + [1] * 7
-        salts = [body["cache_salt"].partition("-")[2] for _, body in server.asked]
-        assert salts == [f"weights-{version}" for version in versions for _ in range(4)]
-        state = {}
-        assert tuple(indices for indices, *_ in [*run(4, state), *run(4, state)]) == taken
-
-
 def test_a_stream_that_goes_on_with_larger_batches_skips_and_repeats_no_prompt():
     state, seen = {}, []
     with saying("a") as server, producer_for(server) as producer:

@@ -24,7 +24,7 @@ HELD_OUT, TRAINING = "held-out", "training"
 
 _TIMING = re.compile(r".*(_s|_s_delta|_s_total|/seconds)")
 _OF_THE_MACHINERY = re.compile(
-    r"perf/.*|train/(rl_kernel_.*|updates|rollout_logprob_abs_diff)|rollout/(retries|staleness)"
+    r"perf/.*|train/(rl_kernel_.*|updates|(rollout|probe)_logprob_abs_diff)|rollout/(retries|staleness(_mean)?)"
 )
 _TRAINING_SCORE = re.compile(r"rollout/([^/]+/)?reward_mean")
 _SET_PATH = re.compile(r"(eval\.sets\.[^.]+\.data)\.path")

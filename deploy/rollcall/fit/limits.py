@@ -12,6 +12,7 @@ from rollcall.fit.dynamo_limits import DYNAMO, dynamo_refusals
 from rollcall.fit.model_overrides import override_refusals, with_overrides
 from rollcall.fit.objective_limits import objective_refusals
 from rollcall.fit.serving_limits import unsupported_benchmark
+from rollcall.fit.staleness import staleness_refusals
 from rollcall.spec import JobSpec
 from rollcall.spec.eval_sets import longest_sequence
 from rollcall.spec.families import FAMILIES, Family, family_of
@@ -120,12 +121,7 @@ def _unsupported_rollout(nodes: int, settings: RlSettings) -> Iterator[Refusal]:
     for flag in _flags_among(rollout.extra_args, _MODEL_CHANGING_FLAGS):
         cause = f"with `{flag}` vLLM keeps its weights in another form, which a sync of the trainer's would corrupt."
         yield Refusal("rollout.extra-args", cause, "Drop it from `rollout.extra-args`.")
-    if settings.overlap and not settings.rollout_gpus:
-        cause = "`overlap` generates during training, so the engines need GPUs of their own."
-        yield Refusal("overlap", cause, "Set `rollout-gpus`, or drop `overlap`.")
-    if settings.overlap and not settings.importance_cap:
-        cause = "`overlap` trains on samples of the last step's weights, which needs a correction."
-        yield Refusal("overlap", cause, "Set `importance-cap: 2`.")
+    yield from map(Refusal._make, staleness_refusals(settings))
 
 
 def _own_flags(name: RlKey, words: Sequence[str], flags: tuple[str, ...]) -> Iterator[Refusal]:

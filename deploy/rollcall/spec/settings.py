@@ -201,6 +201,7 @@ class RlSettings(Typed):
     samples_per_prompt: int = 8
     resample_tied: int = 0
     resample_on: str | None = None
+    max_staleness: int = 0
     overlap: bool = False
     global_batch_size: int
     max_tokens_per_gpu: int = 8192
@@ -559,6 +560,7 @@ RlKey = Literal[
     "samples-per-prompt",
     "resample-tied",
     "resample-on",
+    "max-staleness",
     "overlap",
     "global-batch-size",
     "max-tokens-per-gpu",

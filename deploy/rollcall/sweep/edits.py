@@ -40,6 +40,7 @@ _OF_TRAINING_ALONE = {
     *("reward", "rewards"),  # whether they score the held-out prompts too is judged by `_held_out`
     *("lr", "weight-decay", "max-grad-norm", "clip-low", "clip-high", "algorithm", "loss-averaging", "kl-coef"),
     *("entropy-coef", "importance-cap", "prompts-per-step", "samples-per-prompt", "global-batch-size", "overlap"),
+    "max-staleness",
     *("resample-tied", "max-tokens-per-gpu", "recompute", "optimizer", "logp", "logp-strict", "data.shuffle"),
     *("gpus", "cpu-ranks", "cp", "rollout-gpus", "rollout-tp", "rollout.gpu-memory-utilization", "rollout.offload"),
 }

@@ -51,10 +51,10 @@ class Exiting(Exception):
 
 
 class Episodes:
-    """Runs this rank's episodes of one draw."""
+    """Runs this rank's episodes of one draw, or of a pool."""
 
     def __init__(self, task: Task, connection: Connection, version: int) -> None:
-        self._task, self._connection, self._sampling, self._version = task, connection, task.sampling, version
+        self._task, self._connection, self._sampling, self.version = task, connection, task.sampling, version
         self._slots = asyncio.Semaphore(task.environment.concurrency if task.environment else 1)
         self._tool_slots = asyncio.Semaphore(task.tools.limits.concurrency if task.tools else 1)
         self.last_reply_at = time.perf_counter()
@@ -85,7 +85,7 @@ class Episodes:
         if sample.failure or (sample.reward is not None and not self._task.scorer.adds_to_environment):
             peers.excuse()
             return
-        attempt = Attempt(prompt.problem, reply, prompt.text, sample.response_ids, sample.turns, self._version)
+        attempt = Attempt(prompt.problem, reply, prompt.text, sample.response_ids, sample.turns, self.version)
         self._scoring += 1
         try:
             value, parts = await self._task.scorer.score(attempt, peers)
@@ -105,7 +105,7 @@ class Episodes:
         sampling = dataclasses.replace(self._sampling, max_response_len=max_len, stop=self._task.chat.stop_strings)
         history = sample.prompt_ids + sample.response_ids
         starts_in_thinking = self._task.chat.opens_thinking(history, "" if sample.turns else prefill)
-        request = Request(history, sampling, self._version, session, logprobs=with_logprobs)
+        request = Request(history, sampling, self.version, session, logprobs=with_logprobs)
         completion = await self._connection.generate(request)
         self.last_reply_at = time.perf_counter()
         chat = self._task.chat
@@ -113,7 +113,7 @@ class Episodes:
             completion = dataclasses.replace(completion, logprobs=[])
         if length := chat.length_of_turn(completion.ids):
             completion = _ended_at(completion, length)
-        sample.add_reply(completion, chat.reply_text(completion.ids, completion.truncated), self._version)
+        sample.add_reply(completion, chat.reply_text(completion.ids, completion.truncated), self.version)
         return Reply(sample.text, completion.truncated, starts_in_thinking)
 
     async def _converse(self, sample: Sample, problem: Problem, ask: Ask) -> Reply:

@@ -48,14 +48,15 @@ class Loop:
         with clock.phase("train"):
             self.placement.to_trainer()
             samples = [sample for group in groups for sample in group]
-            of_update = self.progress.try_update(samples, are_current=not of_rollout.get("rollout/staleness"))
-        with clock.phase("rollout"), suppress(Halted):
-            self.stream.run_ahead(count)
+            are_current = not of_rollout.get("rollout/staleness")
+            of_update = self.progress.try_update(samples, are_current, self.stream.probes)
         with clock.phase("weight_sync"):
+            self.stream.settle()
             self.placement.to_engine()
         self.progress.complete_step(of_update is not None, self.stream.state())
         clock.reassign(of_rollout.pop("perf/reward_s", 0.0), "rollout", "reward")
         metrics |= (of_update or {}) | of_rollout | clock.metrics()
+        metrics |= self.stream.usage(metrics["perf/step_s"], metrics["perf/rollout_s"] + metrics["perf/reward_s"])
         with suppress(Halted):
             metrics |= self.evaluation.after(step)
             self.progress.evaluated = True

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import logging
 import math
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from rollcall_runner.rl.advantages import give_advantages
 from rollcall_runner.rl.episodes import Episodes, Exiting, Task
+from rollcall_runner.rl.occupancy import Occupancy
 from rollcall_runner.rollout.client import few_collections
 from rollcall_runner.rollout.engine import Engine
 from rollcall_runner.runtime.child_process import deaths_interrupt
@@ -48,32 +50,43 @@ class Producer:
     """
 
     def __init__(self, team: Team, engine: Engine | None, cleanup: ExitStack) -> None:
-        self.team, self._engine = team, engine
-        self._drivers = [rank for rank, drives in enumerate(team.gather(bool(engine and engine.drives))) if drives]
+        self.team, self.engine = team, engine
+        self.connection: Occupancy | None = None
+        self.drivers = [rank for rank, drives in enumerate(team.gather(bool(engine and engine.drives))) if drives]
         if engine and engine.drives:
             self._loop, connections = cleanup.enter_context(asyncio.Runner()), AsyncExitStack()
-            self._connection = self._run(connections.enter_async_context(engine.connect()))
+            self.connection = Occupancy(self._run(connections.enter_async_context(engine.connect())))
             cleanup.callback(lambda: self._run(connections.aclose()))
+            cleanup.callback(lambda: self._run(_cancel_others()))  # samples that were begun ahead
+
+    def own_part(self, items: Sequence[T]) -> Sequence[T]:
+        """Deals items round-robin to the ranks that drive an engine."""
+        return items[self.drivers.index(self.team.rank) :: len(self.drivers)] if self.connection else []
+
+    def attempt(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T | None:
+        """Runs the event loop until `work` ends. A failure is deferred, and from then on nothing runs."""
+        engine, connection = self.engine, self.connection
+        if not (engine and connection) or self.team.failures.first:
+            return None
+
+        def run() -> T:
+            with deaths_interrupt(True), engine.explaining_failures(), few_collections(), connection.watching():
+                return self._run(work())
+
+        return self.team.failures.attempt(run)
 
     def produce(self, prompts: list[Prompt], task: Task, version: int, seed: str) -> Draw:
         """Generates this rank's part without waiting for other ranks. A failure is deferred until `collect`."""
-        team, engine = self.team, self._engine
-        local = prompts[self._drivers.index(team.rank) :: len(self._drivers)] if team.rank in self._drivers else []
-        if not (engine and local) or team.failures.first:
+        if not (local := self.own_part(prompts)):
             return Draw()
         count = task.sampling.samples_per_prompt
         with_logprobs = count if task.logprob_samples is None else math.ceil(task.logprob_samples / len(prompts))
-
-        def draw() -> Draw:
-            with deaths_interrupt(True), engine.explaining_failures(), few_collections():
-                return self._run(self._draw(local, task, with_logprobs, version, seed))
-
-        return team.failures.attempt(draw) or Draw()
+        return self.attempt(lambda: self._draw(local, task, with_logprobs, version, seed)) or Draw()
 
     def collect(self, local: list[Draw]) -> list[Draw]:
         """Joins all ranks' parts of each draw on the first rank. The others get none. Every rank must call it."""
         self.team.halt_on_failure()
-        parts = self.team.collect(local, self._drivers)
+        parts = self.team.collect(local, self.drivers)
         draws = [_joined(list(of_one_draw)) for of_one_draw in zip(*parts, strict=True)]
         samples = [sample for draw in draws for sample in draw.samples]
         if failures := [sample.failure for sample in samples if sample.failure]:
@@ -96,8 +109,9 @@ class Producer:
                 raise SystemExit(*error.args) from None
             raise
 
-    async def _draw(self, prompts: list[Prompt], task: Task, with_logprobs: int, version: int, seed: str) -> Draw:
-        count, connection = task.sampling.samples_per_prompt, self._connection
+    async def _draw(self, prompts: Sequence[Prompt], task: Task, with_logprobs: int, version: int, seed: str) -> Draw:
+        count, connection = task.sampling.samples_per_prompt, self.connection
+        assert connection
         started, retries = time.perf_counter(), connection.retries
         connection.begin_sessions(count * len(prompts), seed)
         episodes, peers = Episodes(task, connection, version), [Peers(count) for _ in prompts]
@@ -124,9 +138,8 @@ async def _cancel_others() -> None:
 def _joined(parts: list[Draw]) -> Draw:
     """Joins the ranks' parts of a draw in the prompts' order, which were dealt round-robin."""
     generating = max(part.generating_s for part in parts)
-    count = sum(len(part.groups) for part in parts)
     return Draw(
-        [parts[index % len(parts)].groups[index // len(parts)] for index in range(count)],
+        [group for dealt in itertools.zip_longest(*(part.groups for part in parts)) for group in dealt if group],
         generating,
         max(part.generating_s + part.scoring_s for part in parts) - generating,
         sum(part.retries for part in parts),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from rollcall.spec.kept_steps import best_step
 from rollcall_runner.rl.step_log import StepLog
@@ -15,6 +15,7 @@ from rollcall_runner.runtime.failures import Halted, failure_of
 from rollcall_runner.runtime.interrupts import TimeWarning
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.checkpoints import Checkpoints
+from rollcall_runner.training.probes import check_probes
 from rollcall_runner.training.sample import Sample
 from rollcall_runner.training.trainer import Trainer
 
@@ -34,7 +35,7 @@ class Progress:
     time_warning: TimeWarning
     steps_done: int = 0
     evaluated: bool = True  # False while the evaluation after the newest step is still owed
-    stream_state: dict[str, int] = field(default_factory=dict)
+    stream_state: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._steps_saved = self.steps_done
@@ -48,20 +49,20 @@ class Progress:
                 (failure,) = halted.args
                 raise replace(failure, message=failure.message + self._save_after_failure()).error() from None
 
-    def try_update(self, samples: list[Sample], are_current: bool) -> dict[str, float] | None:
+    def try_update(self, samples: list[Sample], are_current: bool, probes: list[Sample]) -> dict[str, float] | None:
         """Trains with the trainer on the GPUs. Returns None after a failure that changed nothing and hung no rank."""
         if not (trainer := self.trainer):
             return {}
         begun = trainer.updates_begun
         try:
-            return trainer.update(samples, are_current, self.steps_done)
+            return check_probes(trainer, probes) | trainer.update(samples, are_current, self.steps_done)
         except Exception as error:
             if trainer.updates_begun > begun or (trainer.team.size > 1 and not isinstance(error, UpdateRefused)):
                 raise
             self.team.failures.report(failure_of(error))
         return None
 
-    def complete_step(self, was_trained: bool, stream_state: dict[str, int]) -> None:
+    def complete_step(self, was_trained: bool, stream_state: dict[str, Any]) -> None:
         if not self.team.on_first(lambda: was_trained):
             self.team.halt_on_failure()
         self.steps_done, self.evaluated, self.stream_state = self.steps_done + 1, False, stream_state

@@ -39,6 +39,7 @@ def _row(step: int, prompt: Prompt, sample: Sample) -> dict[str, Any]:
         "answer": prompt.problem.answer,
         "completion": sample.text,
         "completion_ids": sample.response_ids,
+        **({"written_by": sample.generated} if any(span.version != step for span in sample.generated) else {}),
         "truncated": sample.truncated,
         "reward": sample.reward,
         "advantage": sample.advantage,

@@ -25,6 +25,7 @@ _SPARE_FILES = 512
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000  # at Python's 700, walking the waiting requests took 40% of the client's time
 _BAD_REPLIES = 3
 _PAUSES_S = (0.1, 0.2, 0.5, 1, 2, 4, 8, 8, 8)  # long enough for a router to notice a dead worker
+_CUT_BEFORE_A_TOKEN = "requested logprobs but generation returned none"  # an error, to vLLM's Rust front end
 _jitter = random.Random()  # a reward may count on the global one
 
 
@@ -82,6 +83,8 @@ class Client:
                 if bad_replies == _BAD_REPLIES:
                     raise RequestFailed(f"at each of {bad_replies} tries, the engine {error}.") from error
             except RequestFailed as error:
+                if request.may_be_cut and _CUT_BEFORE_A_TOKEN in str(error):
+                    return Completion([], [], truncated=True)
                 self._check()
                 if not error.may_pass or (pause := next(pauses, None)) is None:
                     raise

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 
@@ -38,6 +38,7 @@ class Request:
     session: str  # the same in each turn of a conversation, which a router can then keep on one worker
     prompt_logprobs: bool = False
     logprobs: bool = True  # of the completion; an engine may send them unasked
+    may_be_cut: bool = False  # it is of no announced session, and a cut leaves a completion that may be empty
 
     @property
     def cache_salt(self) -> str:
@@ -53,10 +54,13 @@ class Completion:
     truncated: bool
     routes: torch.Tensor | None = None  # the experts of each token that went in: [tokens, layers, top k]
     prompt_logprobs: list[float] | None = None  # where asked for: of each prompt id but the first
+    versions: list[tuple[int, int]] = field(default_factory=list)  # of a carried reply: each one's first id, and it
 
 
 class Connection(Protocol):
-    retries: int  # requests that had to be sent again
+    @property
+    def retries(self) -> int:
+        """Counts the requests that had to be sent again."""
 
     def begin_sessions(self, count: int, seed: str) -> None:
         """Announces `count` conversations. A reproducible engine samples for them from `seed`."""
@@ -80,3 +84,15 @@ class Engine(Protocol):
 
     def load_weights(self, weights: NamedTensors) -> None:
         """Loads all weights, under their Hugging Face names. Every rank calls it."""
+
+
+@runtime_checkable
+class Interruptible(Protocol):
+    """An engine that can end its replies early. Every rank calls its methods."""
+
+    sleeps: bool  # it leaves the GPUs during training
+
+    def cut_replies(self) -> None:
+        """Has each request return what has been written so far, and begins no other until `resume`."""
+
+    def resume(self) -> None: ...

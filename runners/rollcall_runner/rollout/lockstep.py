@@ -7,9 +7,14 @@ from collections.abc import Callable
 
 from rollcall_runner.rollout.engine import Completion, Request
 
+_GATHERING_S = 0.002
+
 
 class Lockstep:
-    """Starts a batch when every open session has asked, so that samples do not depend on who asked first."""
+    """Starts a batch when every open session has asked, so that samples do not depend on who asked first.
+
+    Requests that may be cut are of no session. They make batches of their own, of whichever have come.
+    """
 
     retries = 0
 
@@ -17,6 +22,7 @@ class Lockstep:
         self._generate, self._reseed = generate, reseed
         self._open = 0
         self._waiting: list[tuple[Request, asyncio.Future[Completion]]] = []
+        self._free: list[tuple[Request, asyncio.Future[Completion]]] = []
 
     def begin_sessions(self, count: int, seed: str) -> None:
         self._open, self._waiting = count, []
@@ -24,6 +30,13 @@ class Lockstep:
 
     async def generate(self, request: Request) -> Completion:
         reply: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
+        if request.may_be_cut:
+            self._free.append((request, reply))
+            await asyncio.sleep(_GATHERING_S)
+            if not reply.done():
+                batch, self._free = self._free, []
+                self._run(batch)
+            return await reply
         self._waiting.append((request, reply))
         self._run_if_all_wait()
         await asyncio.sleep(0)  # the last to ask is not the first to go on
@@ -35,6 +48,10 @@ class Lockstep:
 
     def _run_if_all_wait(self) -> None:
         if self._waiting and len(self._waiting) == self._open:
-            batch, self._waiting = sorted(self._waiting, key=lambda pair: pair[0].session), []
-            for (_, reply), completion in zip(batch, self._generate([request for request, _ in batch]), strict=True):
-                reply.set_result(completion)
+            batch, self._waiting = self._waiting, []
+            self._run(batch)
+
+    def _run(self, batch: list[tuple[Request, asyncio.Future[Completion]]]) -> None:
+        batch = sorted(batch, key=lambda pair: pair[0].session)
+        for (_, reply), completion in zip(batch, self._generate([request for request, _ in batch]), strict=True):
+            reply.set_result(completion)

@@ -44,7 +44,10 @@ def checked_completion(
     routed_experts: str | Mapping[str, Any] | None = None,
     prompt_logprobs: list[float] | None = None,
 ) -> Completion:
-    if finish_reason not in ("stop", "length"):
+    is_cut = request.may_be_cut and finish_reason == "abort"
+    if is_cut and not ids:
+        return Completion([], [], truncated=True)
+    if finish_reason not in ("stop", "length") and not is_cut:
         raise BadReply(f"ended a completion with `{finish_reason}`")
     if not ids or (len(ids) != len(logprobs) and (request.logprobs or logprobs)):
         raise BadReply(f"sent {len(ids)} token ids with {len(logprobs)} log-probs")
@@ -55,7 +58,7 @@ def checked_completion(
     if request.prompt_logprobs and len(prompt_logprobs or []) != len(request.prompt_ids) - 1:
         raise BadReply(f"sent {len(prompt_logprobs or [])} log-probs for a prompt of {len(request.prompt_ids)} ids")
     routes = _routes(routed_experts, len(request.prompt_ids) + len(ids) - 1) if routed_experts else None
-    return Completion(ids, logprobs, finish_reason == "length", routes, prompt_logprobs)
+    return Completion(ids, logprobs, finish_reason != "stop", routes, prompt_logprobs)
 
 
 def flat_logprobs(nested: Any) -> list[float]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import atexit
 import datetime
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -121,6 +122,14 @@ class Team:
     def barrier(self) -> None:
         if self.size > 1:
             dist.barrier(self._group)
+
+    @contextmanager
+    def coming_together(self) -> Iterator[Callable[[], bool]]:
+        """Is a barrier during which this rank can work. It yields a function that says whether all have come."""
+        barrier = dist.barrier(self._group, async_op=True) if self.size > 1 else None
+        yield barrier.is_completed if barrier else lambda: True
+        if barrier:
+            barrier.wait()
 
     def _send(self, data: bytes, rank: int) -> None:
         """Sends bytes to one rank. torch's object collectives would pad each rank's value to the largest."""

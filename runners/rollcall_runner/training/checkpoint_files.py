@@ -29,7 +29,7 @@ class Checkpoint:
     precision: str  # a job keeps the one that it began in, even if it resumes on another kind of processor
     counters: dict[str, float]
     evaluated: bool  # False if the job failed in the evaluation after this step
-    stream: dict[str, int]  # the state of the stream of samples
+    stream: dict[str, Any]  # the state of the stream of samples
     version: int
 
 

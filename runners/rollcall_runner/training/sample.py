@@ -49,8 +49,10 @@ class Sample:
         return cls(prompt_ids, response_ids=ids, generated=[Span(0, len(ids))], logprobs=logprobs, advantage=advantage)
 
     def add_reply(self, completion: Completion, text: str, version: int) -> None:
-        start = len(self.response_ids)
-        self.generated.append(Span(start, start + len(completion.ids), version))
+        start, length = len(self.response_ids), len(completion.ids)
+        pieces = [piece for piece in completion.versions or [(0, version)] if piece[0] < length]
+        ends = [*(first for first, _ in pieces[1:]), length]
+        self.generated += [Span(start + a, start + b, its) for (a, its), b in zip(pieces, ends, strict=True)]
         self.response_ids += completion.ids
         self.logprobs += completion.logprobs
         self.routes, self.truncated = completion.routes, completion.truncated  # the routes cover the history too

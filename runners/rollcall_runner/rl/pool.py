@@ -1,0 +1,147 @@
+"""Keeps several steps' groups under way on one engine, so that no step waits for its longest reply."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+from rollcall_runner.rl.advantages import give_advantages, is_tied
+from rollcall_runner.rl.carrying import Carrying
+from rollcall_runner.rl.episodes import Episodes, Task
+from rollcall_runner.rl.producer import Draw
+from rollcall_runner.rollout.engine import Connection, Request
+from rollcall_runner.tasks.prompts import Prompt
+from rollcall_runner.tasks.rewards.attempt import Peers
+from rollcall_runner.training.sample import Group, Sample
+
+T = TypeVar("T")
+_PROBE_TOKENS = 16
+_POLL_S = 0.005
+_TICKS_TO_SEND = 16  # of the event loop, for a request to connect and be written
+
+
+class Taken(NamedTuple):
+    positions: list[int]  # of the prompts, in the job's order
+    draws: list[Draw]  # the prompts' own groups, and those drawn in place of tied ones
+    probes: list[Sample]
+
+
+@dataclass
+class _Flight:
+    position: int
+    due: int  # the last step that may train on it
+    groups: asyncio.Task[list[Group]]
+
+
+def batches_under_way(lead: int) -> int:
+    """Half of the lead goes to work in hand, and half is left for long replies, which others then overtake."""
+    return 1 + math.ceil(lead / 2)
+
+
+def choose(dues: Sequence[int], are_whole: Sequence[bool], step: int, count: int) -> list[int] | None:
+    """Picks the `count` oldest whole groups, unless the others could then not all be trained on in time.
+
+    `dues` are in ascending order.
+    """
+    chosen = [index for index, is_whole in enumerate(are_whole) if is_whole][:count]
+    skipped = set(chosen)
+    left = (due for index, due in enumerate(dues) if index not in skipped)
+    is_in_time = all(step + 1 + place // count <= due for place, due in enumerate(left))
+    return chosen if len(chosen) == count and is_in_time else None
+
+
+class Pool:
+    """Holds one rank's groups, from their prompts to the step that takes them. Its coroutines run one at a time."""
+
+    def __init__(
+        self, connection: Connection, task: Task, spares: Callable[[str], Prompt], most_spares: int, in_pieces: bool
+    ) -> None:
+        self._connection, self._task, self._spares, self._most_spares = connection, task, spares, most_spares
+        longest = task.sampling.max_response_len if in_pieces else None
+        self._carrying = Carrying(connection, task.chat.length_of_turn, longest)
+        self._episodes = Episodes(task, self._carrying, 0)
+        self._flights: list[_Flight] = []
+        self._news = asyncio.Event()
+        self._error: BaseException | None = None
+        self._retries = connection.retries
+        self._prompt: Prompt | None = None  # the newest, which the probes use
+
+    @property
+    def is_quiet(self) -> bool:
+        return not self._carrying.under_way
+
+    async def take(self, step: int, count: int, new: list[tuple[int, Prompt]], due: int, probes: int) -> Taken:
+        """Begins the `new` prompts, and waits until `count` groups can be taken. The engine has `step`'s weights."""
+        started, self._episodes.version = time.perf_counter(), step
+        self._prompt = new[-1][1] if new else self._prompt
+        self._connection.begin_sessions(0, str(step))
+        probing = [self._start(self._probe(f"-probe-{step}/{number}", step)) for number in range(probes)]
+        await asyncio.sleep(0)  # so that the probes are first in the engine's queue
+        self._carrying.release(step)
+        self._flights += [_Flight(position, due, self._start(self._fly(position, prompt))) for position, prompt in new]
+        while True:
+            self._check()
+            dues, are_whole = [each.due for each in self._flights], [each.groups.done() for each in self._flights]
+            if all(each.done() for each in probing) and (chosen := choose(dues, are_whole, step, count)):
+                break
+            await self._news.wait()
+            self._news.clear()
+        for _ in range(_TICKS_TO_SEND):  # a step that has not waited must still leave the engine its work
+            await asyncio.sleep(0)
+        flights = [self._flights.pop(index) for index in reversed(chosen)][::-1]
+        groups, now = [each.groups.result() for each in flights], time.perf_counter()
+        scoring_s = now - self._carrying.last_reply_at if self.is_quiet else 0.0
+        retries, self._retries = self._connection.retries - self._retries, self._connection.retries
+        own = Draw([its[0] for its in groups], now - started - scoring_s, scoring_s, retries)
+        spares = Draw([group for its in groups for group in its[1:]])
+        return Taken([each.position for each in flights], [own, spares], [each.result() for each in probing])
+
+    async def work_until(self, is_over: Callable[[], bool]) -> None:
+        while not is_over():
+            await asyncio.sleep(_POLL_S)
+            self._check()
+
+    def hold(self) -> None:
+        self._carrying.hold()
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        (task := asyncio.create_task(work)).add_done_callback(self._ended)
+        return task
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        error = None if task.cancelled() else task.exception()
+        self._error = self._error or error
+        self._news.set()
+
+    def _check(self) -> None:
+        if self._error:
+            raise self._error
+
+    async def _fly(self, position: int, prompt: Prompt) -> list[Group]:
+        """Plays a prompt's group, and a spare prompt's for as long as the last one ties."""
+        groups = [await self._group(prompt, f"{position:012}")]
+        while is_tied(groups[-1]) and len(groups) <= self._most_spares:
+            name = f"{position:012}+{len(groups)}"
+            groups.append(await self._group(self._spares(name), name))
+        return groups
+
+    async def _group(self, prompt: Prompt, name: str) -> Group:
+        count = self._task.sampling.samples_per_prompt
+        peers = Peers(count)
+        group = await asyncio.gather(*(self._episodes.play(prompt, f"{name}/{n}", True, peers) for n in range(count)))
+        give_advantages(group, self._task.comparison)
+        return group
+
+    async def _probe(self, session: str, version: int) -> Sample:
+        """Has the current weights write a few tokens, by which the trainer can tell that they have arrived."""
+        assert self._prompt
+        sampling = self._task.sampling
+        sampling = replace(sampling, max_response_len=min(sampling.max_response_len, _PROBE_TOKENS))
+        sample = Sample(self._prompt.ids)
+        completion = await self._carrying.generate(Request(sample.prompt_ids, sampling, version, session))
+        sample.add_reply(completion, "", version)
+        return sample
