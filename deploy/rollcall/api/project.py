@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rollcall.api.cleaning import Cleaning, clean, plan_cleaning
 from rollcall.api.dialogue import Blocked, Dialogue
+from rollcall.api.exporting import Export, export_job
 from rollcall.api.following import find_job, find_jobs, poll
 from rollcall.api.options import Options
 from rollcall.api.paths import project_path
@@ -177,6 +179,18 @@ class Project:
     def usage(self, *targets: str) -> Usage:
         """Measures the GPU-hours and disk that the jobs have really used. No target means all jobs."""
         return measure_usage(self.root, targets, _log.warning)
+
+    def export(
+        self, *job: str, step: int | str = "last", output: str | Path | None = None, model: str | Path | None = None
+    ) -> Export:
+        """Writes one job's model at a step that it keeps: a number, "best" or "last"."""
+        target, source = (None if each is None else Path(each) for each in (output, model))
+        return export_job(self.root, *find_job(self.root, job, _log.warning), step, target, source, Dialogue())
+
+    def clean(self, *targets: str, yes: bool = False, finished: bool = False, stopped: bool = False) -> Cleaning:
+        """Says which checkpoints can go. Only with `yes` does it remove them. No target means all jobs."""
+        shown = plan_cleaning(self.root, targets, finished, stopped, _log.warning)
+        return clean(self.root, shown, targets, finished, stopped, _log.warning) if yes else shown
 
     def _selection(
         self,

@@ -14,12 +14,12 @@ T = TypeVar("T")
 _QUIET_SECONDS = 1
 
 
-def with_bar(rows: Iterable[T], title: str, total: int | None = None) -> Iterable[T]:
+def with_bar(rows: Iterable[T], title: str, total: int | None = None, unit: str = " rows") -> Iterable[T]:
     if not (terminal := _terminal()):
         return rows
     from tqdm import tqdm
 
-    return tqdm(rows, title, total, leave=False, file=terminal, unit=" rows", unit_scale=True, delay=_QUIET_SECONDS)
+    return tqdm(rows, title, total, leave=False, file=terminal, unit=unit, unit_scale=True, delay=_QUIET_SECONDS)
 
 
 def bars_on_terminal() -> contextlib.AbstractContextManager[Any]:
