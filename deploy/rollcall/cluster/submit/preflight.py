@@ -26,23 +26,30 @@ def ask_runner(module: str, arguments: list[str], jobs: list[Job], offline: bool
     specs = [
         vars(job.spec) | {"provenance": {"runner": {"executor": job.runner and job.runner.executor}}} for job in jobs
     ]
+    done = run_program(module, arguments, specs, offline, terminal)
+    if done.returncode:
+        raise UserError(f"The jobs could not be checked, so none was queued:\n{done.stderr.strip()[-2000:]}")
+    return json.loads(done.stdout)
+
+
+def run_program(
+    module: str, arguments: list[str], given: Any, offline: bool, terminal: int | None
+) -> subprocess.CompletedProcess[str]:
+    """Runs one of the runner's programs, with `given` as JSON on its stdin."""
     paths = [str(folder.parent) for folder in kit.packages().values()]
     python_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *paths]))
     env = {**os.environ, "PYTHONPATH": python_path, "PYTHONSAFEPATH": "1"}
     env |= dict.fromkeys(("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE") if offline else (), "1")
     with _inheritable(terminal) as descriptors:
-        done = subprocess.run(
+        return subprocess.run(
             [sys.executable, "-m", f"rollcall_runner.{module}", *arguments],
-            input=json.dumps(specs),
+            input=json.dumps(given),
             env=env | {TERMINAL_VARIABLE: "".join(map(str, descriptors))},
             pass_fds=descriptors,
             umask=team_umask(),
             capture_output=True,
             text=True,
         )
-    if done.returncode:
-        raise UserError(f"The jobs could not be checked, so none was queued:\n{done.stderr.strip()[-2000:]}")
-    return json.loads(done.stdout)
 
 
 @contextlib.contextmanager
