@@ -21,7 +21,9 @@ def stored(sandbox):  # noqa: F811
 
 
 def evaluate(stored, *scores):
-    rows = ({"step": step, "eval/reward_mean": score, "eval_initial/reward_mean": 0.7} for step, score in enumerate(scores))
+    rows = (
+        {"step": step, "eval/reward_mean": score, "eval_initial/reward_mean": 0.7} for step, score in enumerate(scores)
+    )
     (stored.job / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
 
@@ -56,7 +58,10 @@ def test_the_final_model_is_pointed_to_or_copied_and_verified(stored, tmp_path):
     [
         ([JOB, "--step", "1"], "has no checkpoint of step 1. It keeps steps 2, 3."),
         ([JOB, "--step", "first"], "is no step"),
-        ([JOB, "--step", "best"], "best at step 1, of which it has no checkpoint. It keeps steps 2, 3. The best of those is --step 2"),
+        (
+            [JOB, "--step", "best"],
+            "best at step 1, of which it has no checkpoint. It keeps steps 2, 3. The best of those is --step 2",
+        ),
         ([JOB, "-o", "configs"], "exists, and is not this step's export"),
         ([JOB, "-o", f"runs/{JOB}/mine"], "in the job's own folder"),
         (["8e5c"], "trains nothing"),

@@ -18,9 +18,10 @@ from rollcall.spec import RunFolder, UserError
 from rollcall.spec.families import FAMILIES
 from rollcall_runner.export import table
 from rollcall_runner.export.conversion import convert
-from rollcall_runner.export.pieces import Damaged
+from rollcall_runner.export.pieces import NEWEST_VERSION, Damaged
 from rollcall_runner.models.view import model_view
 from rollcall_runner.models.weight_files import EMBEDDING, HEAD, SINGLE_FILE
+from rollcall_runner.training.checkpoint_files import CHECKPOINT_VERSION
 from rollcall_runner.training.checkpoints import Checkpoints
 from rollcall_runner.training.export import export_model
 
@@ -81,6 +82,10 @@ def test_it_has_the_jobs_changes_to_the_model_and_needs_memory_for_a_block_only(
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < weights[EMBEDDING].nbytes / 2
+
+
+def test_it_knows_the_newest_format():
+    assert NEWEST_VERSION == CHECKPOINT_VERSION
 
 
 class Harmful:

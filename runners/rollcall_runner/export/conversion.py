@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from rollcall.fit.memory import EXPORT_SHARD_BYTES
+from rollcall.fit.model_overrides import with_overrides
 from rollcall.fit.model_shape import ModelShape
 from rollcall.spec import JobSpec, RunFolder, UserError, write_json
 from rollcall.spec.fingerprints import fingerprint
@@ -65,7 +66,10 @@ def _source(spec: JobSpec, run: RunFolder) -> Path:
 def _apply_changes(spec: JobSpec, source: Path, target: Path, is_tied: bool) -> None:
     settings, project, config = spec.rl, Path(spec.project_dir), read_config(target / "config.json")
     if config.get("tie_word_embeddings") and not is_tied:  # its stored head differed from the embedding
-        write_json(target / "config.json", config := config | {"tie_word_embeddings": False})
+        config["tie_word_embeddings"] = False
+    if overrides := settings.model_config.mapping:
+        config = with_overrides(config, overrides)
+    write_json(target / "config.json", config)
     template, turn_ends = own_template(settings, project), load_chat(source, settings, project).added_stop_ids
     for name, content in changed_files(target, config, {}, template, turn_ends).items():
         if isinstance(content, str):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -13,15 +12,11 @@ from safetensors.torch import save_file
 
 from rollcall.fit.memory import EXPORT_SHARD_BYTES
 from rollcall.spec import write_json
-from rollcall_runner.models.files import read_config
+from rollcall_runner.models.description import copy_description
 from rollcall_runner.models.hf_weights import HfWeights
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.atomic_folder import atomic_folder
 
-_DESCRIPTIONS = (
-    *("config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "*.model", "*.tiktoken", "*.py", "chat_template.*", "additional_chat_templates/*"),
-)
 _Weights = Iterable[tuple[str, torch.Tensor]]
 
 
@@ -47,18 +42,8 @@ def export_model(
             (folder / file).rename(folder / "model.safetensors")
         else:
             write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})
-        _copy_description(source, folder, dtypes[0])  # the embedding's; a router's bias or a carried tensor may differ
-
-
-def _copy_description(source: Path, folder: Path, dtype: torch.dtype) -> None:
-    """Copies the source's config and tokenizer files, since transformers 4 misreads what transformers 5 writes."""
-    for name in {path.relative_to(source) for each in _DESCRIPTIONS for path in source.glob(each) if path.is_file()}:
-        (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(source / name, folder / name)
-    config = read_config(source / "config.json")
-    keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"]
-    config.pop("transformers_weights", None)
-    write_json(folder / "config.json", config | dict.fromkeys(keys, str(dtype).removeprefix("torch.")))
+        # The first type is the embedding's. That of a router's bias, or of a carried tensor, may differ.
+        copy_description(source, folder, str(dtypes[0]).removeprefix("torch."))
 
 
 def _shards(weights: _Weights, shard_bytes: int) -> Iterator[dict[str, torch.Tensor]]:
