@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from tests.support.families import example_model
+from tests.support.jobs import small_job
 from torch.distributed import checkpoint as dcp
 
-from rollcall.spec import JobResult
+from rollcall.spec import JobResult, RunFolder
+from rollcall_runner.export.conversion import convert
 
 pytestmark = pytest.mark.slow
 MODELS = {
@@ -90,6 +93,16 @@ def test_adams_state_is_saved_alike_in_every_layout_and_loads_in_another(outcome
     assert ours.keys() == plain.keys() and len(ours) > 40
     for key, tensor in plain.items():
         assert tensor.any() and (ours[key] - tensor).norm() < 2e-3 * tensor.norm(), key
+
+
+@each_case
+def test_a_checkpoint_of_every_layout_exports_the_trainers_weights(outcome, name, tmp_path):
+    expected, folder = outcome(name)["saved"], outcome.root / name
+    (target := tmp_path / "hf").mkdir()
+    spec = small_job(tmp_path, outcome.root / CASES[name][0])
+    convert(spec, RunFolder(folder), folder / "checkpoints/step-000001", target)
+    ours = load_file(target / "model.safetensors")
+    torch.testing.assert_close({key: ours[key] for key in expected}, expected, atol=0, rtol=0)
 
 
 @each_case

@@ -42,6 +42,7 @@ def train(team, case, folder):
     outcome["logprobs"] = logprobs
     checkpoints = Checkpoints(folder / "checkpoints", 1, "fp32")
     checkpoints.save(trainer, 1)
+    outcome["saved"] = copied(trainer.weights())
     resumed = make()
     checkpoints.restore(resumed)
     for name, each in (("weights", trainer), ("resumed", resumed)):

@@ -49,7 +49,7 @@ def model_view(
         if not (has_standard_names(source) or "transformers_weights" in config):
             return source
         tensors = stored_tensors(source)
-        changed = _changed_files(source, config, tensors, template, turn_ends)
+        changed = changed_files(source, config, tensors, template, turn_ends)
         if overrides:
             changed["config.json"] = with_overrides(changed.get("config.json", config), overrides)
         lacks_embedding = HEAD in tensors and EMBEDDING not in tensors and config.get("tie_word_embeddings")
@@ -69,7 +69,7 @@ def model_view(
     return view
 
 
-def _changed_files(
+def changed_files(
     source: Path, config: dict[str, Any], tensors: dict[str, StoredTensor], template: str | None, ends: Collection[int]
 ) -> dict[str, Any]:
     def optional(name: str) -> dict[str, Any]:
