@@ -66,7 +66,7 @@ def test_every_family_in_small_blocks_and_shards(tmp_path, monkeypatch, family):
 
 
 def test_it_has_the_jobs_changes_to_the_model_and_needs_memory_for_a_block_only(tmp_path, monkeypatch):
-    model = tiny_model(tmp_path / "model", vocab_size=2**15)
+    model = tiny_model(tmp_path / "source", vocab_size=2**15)
     weights = load_file(model / SINGLE_FILE)
     save_file(weights | {HEAD: weights[EMBEDDING].flip(0)}, model / SINGLE_FILE, {"format": "pt"})
     template = "{% for m in messages %}{{ m.content }}<user>{% endfor %}"

@@ -52,7 +52,7 @@ def export_job(
     number, notes = _chosen(job.id, step, kept, rows), []
     scores = {row["step"] + 1: row.get(Measure().metric()) for row in rows}
     before = rows[0].get(Measure().metric("eval_initial")) if rows else None
-    if step == "best" and isinstance(before, int | float) and before > scores[number]:
+    if step == "best" and isinstance(before, int | float) and before > (scores[number] or 0):
         notes.append(f"The model scored higher before training: {before:.3f}.")
     if number == final and not output:
         return Export(job.id, number, scores.get(number), folder.export, False, notes)
