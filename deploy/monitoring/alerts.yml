@@ -34,7 +34,7 @@ groups:
     labels: { severity: warning }
     annotations:
       summary: "{{ $labels.run }}: reward-collapsed from step {{ $value }}"
-      description: "Lower `lr` or raise `kl-coef`, and branch from an earlier checkpoint with `from: JOB@STEP`."
+      description: "Lower `lr` or raise `kl-coef`. If a checkpoint from before is kept, `from: JOB@STEP` branches there."
 
   - alert: RollcallNoUpdates
     expr: rollcall_symptom_first_step{symptom="no-updates"} > 0

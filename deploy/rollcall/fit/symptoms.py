@@ -60,7 +60,7 @@ class Symptom:
 
 class RewardCollapsed(Symptom):
     name = "reward-collapsed"
-    advice = "Lower `lr` or raise `kl-coef`, and branch from an earlier checkpoint with `from: JOB@STEP`."
+    advice = "Lower `lr` or raise `kl-coef`. If a checkpoint from before is kept, `from: JOB@STEP` branches there."
     threshold = 5
     _WINDOW, _FEWEST, _ALLOWANCE = 20, 3, 0.3
     _DEVIATION = math.sqrt(math.pi) / 2  # of normal noise, for each unit of its mean move
@@ -153,7 +153,7 @@ class RepliesCut(Symptom):
         return None if share is None else (share - self._SHARE) / (1 - self._SHARE)
 
     def figures(self, row: Row) -> str:
-        return f"{row['rollout/truncated_share']:.0%} of a step's replies were cut at `max-response-len`"
+        return f"{row['rollout/truncated_share']:.0%} of a step's replies were cut at the length limit"
 
 
 class RewardsFailing(Symptom):
