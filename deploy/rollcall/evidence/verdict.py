@@ -84,10 +84,11 @@ class GateReport:
     @property
     def grounds(self) -> list[str]:
         """Words the figures that decided the verdict, one condition a line."""
+        verdict = self.verdict
         lines = [
             one_line(": ".join(filter(None, [each.title, its.name, its.figures])))
             for each in self.comparisons
-            if each.verdict == self.verdict
+            if each.verdict == verdict
             for its in each.deciding
         ]
         return lines[:_MOST_GROUNDS] + [f"and {len(lines) - _MOST_GROUNDS:,} more"] * (len(lines) > _MOST_GROUNDS)
