@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from rollcall.api.following import find_job
 from rollcall.api.samples import Row, Step, Wanted, conversation, read_samples
 from rollcall.cli.targets import add_job, complain
-from rollcall.wording import one_line, plural, printable
+from rollcall.wording import inert, one_line, plural, printable
 
 _SHOWN, _LONGEST_TEXT = 4, 1200
 
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
             continue
         print("\n" * bool(number) + f"{job.id}, {_heading(step, args.eval, len(rows))}", flush=True)
         for row in rows:
-            print("", *_lines(row, args.eval, args.full), sep="\n", flush=True)
+            print("", *map(inert, _lines(row, args.eval, args.full)), sep="\n", flush=True)
     return 0
 
 
