@@ -14,11 +14,13 @@ class Task:
     model: Path
     prompts: Path  # JSONL with `question` and `answer`, taken in order
     samples: int
-    response_tokens: int
+    response_tokens: int  # the most in a reply
     micro_batch_tokens: int
     steps: int
     on_gpu: bool
     engine_share: float  # of the GPU's memory
+    stop_ids: list[int]  # a random model draws one so often that lengths are geometric
+    kv_cache_bytes: int | None  # fixed where vLLM cannot measure the free memory, since another job is starting
 
     def questions(self) -> list[str]:
         return [json.loads(line)["question"] for line in self.prompts.read_text().splitlines()]
@@ -32,6 +34,7 @@ class Step:
     generation_s: float
     training_s: float
     weight_sync_s: float
+    idle_share: float | None = None
 
 
 def reward(completion: str, answer: object) -> float:

@@ -16,6 +16,7 @@ from tests.support.mock_vllm import MockVllm, reply
 from tests.support.models import tiny_chat
 from tests.support.trainers import team, trainer_for
 
+from rollcall.fit.limits import unsupported_training
 from rollcall.spec import UserError
 from rollcall_runner.rl.carrying import Carrying
 from rollcall_runner.rl.occupancy import idle_share
@@ -166,6 +167,19 @@ def test_a_reward_that_fails_in_a_group_of_a_later_step_stops_the_job(caplog):
         with pytest.raises(UserError, match=r"returned None.* data\.jsonl:4"):
             stream.take(2)
     assert not [record for record in caplog.records if record.name == "asyncio"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "refused"),
+    [
+        ({"max_staleness": 2}, ["max-staleness"]),
+        ({"max_staleness": 2, "importance_cap": 2}, []),
+        ({"overlap": True, "importance_cap": 2}, ["overlap"]),
+        ({"overlap": True, "importance_cap": 2, "rollout_gpus": 1, "cpu_ranks": 2}, []),
+    ],
+)
+def test_stale_samples_need_a_correction_before_the_queue(changes, refused):
+    assert [each.setting for each in unsupported_training("vllm", "bf16", 0, 1, rl_settings(**changes))] == refused
 
 
 def carried(pieces, chat=None, **sampling):
