@@ -105,3 +105,9 @@
   description:
     - "Add DAPO, Dr. GRPO and GSPO with the settings of their published scripts"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - smollm2-bf16-gpu-vllm-distill
+  description:
+    - "Add on-policy distillation of SmolLM2-1.7B into SmolLM2-135M"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

@@ -47,6 +47,31 @@ smollm2-bf16-gpu-vllm:
       search-space:
       - { gpus: 1, seed: 0 }
 
+smollm2-bf16-gpu-vllm-distill:
+  image: vllm/vllm-openai:v0.26.0
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  model-prefix: smollm2
+  runner: gpu
+  precision: bf16
+  framework: vllm
+  multinode: false
+  scenarios:
+    rl:
+    - name: distill
+      algorithm: distill
+      teacher: HuggingFaceTB/SmolLM2-1.7B-Instruct
+      data: { path: openai/gsm8k, subset: main, prompt-key: question }
+      steps: 40
+      prompts-per-step: 128
+      max-prompt-len: 320
+      max-response-len: 128
+      max-tokens-per-gpu: 16384
+      lr: 3e-5
+      lr-schedule: { warm-up: 3 }
+      rollout: { gpu-memory-utilization: 0.1, enforce-eager: true }
+      search-space:
+      - { gpus: 1 }
+
 smollm2-bf16-gpu-vllm-gsm8k:
   image: vllm/vllm-openai:v0.26.0
   model: HuggingFaceTB/SmolLM2-360M-Instruct

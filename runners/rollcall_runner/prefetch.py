@@ -9,6 +9,7 @@ from pathlib import Path
 from rollcall.fit.data_files import names_a_file
 from rollcall.spec import JobSpec, UserError
 from rollcall_runner.models.files import fetch_draft_model, fetch_model
+from rollcall_runner.models.teacher import fetch_teacher
 from rollcall_runner.tasks.data.dataset import hub_table
 from rollcall_runner.tasks.data.sources import data_sources, local_files
 
@@ -18,7 +19,9 @@ def main() -> None:
         os.environ.pop(name, None)  # they are meant for the nodes; no library has read them yet
     try:
         spec = JobSpec.read(Path(sys.argv[1]))
-        fetch_model(spec)
+        model = fetch_model(spec)
+        if spec.setting("teacher"):
+            fetch_teacher(spec, model)
         fetch_draft_model(spec)
         for source in data_sources(spec.settings):
             if not names_a_file(source.path) and not local_files(source, Path(spec.project_dir)):

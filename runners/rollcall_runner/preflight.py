@@ -31,6 +31,7 @@ from rollcall_runner.bench.script_workspace import NO_BUBBLEWRAP
 from rollcall_runner.bench.sessions import as_sessions, session_prompts
 from rollcall_runner.models.files import SMALL_FILES, check_model, local_model
 from rollcall_runner.models.hub import NotAtHand, download_model
+from rollcall_runner.models.teacher import fetch_teacher
 from rollcall_runner.runtime.needs import unmet_needs
 from rollcall_runner.tasks.chat.loading import load_chat, own_template
 from rollcall_runner.tasks.chat.tool_schemas import schemas_from_source
@@ -67,7 +68,7 @@ def problems(spec: JobSpec) -> Iterator[str]:
     if spec.setting("script"):
         found.append(_complaint(check_script, spec))
     else:
-        found.append(_complaint(checked_model, spec))
+        found.append(_complaint(checked_model, spec) or _complaint(_check_teacher, spec))
     if spec.setting("data") and not any(modules) and not _has_unsound_data(spec):
         if (key := task_key(spec)) not in _task_complaints:
             _task_complaints[key] = _complaint(_check_task, spec)
@@ -125,14 +126,12 @@ def _check_sessions(spec: JobSpec, rows: list[Problem]) -> None:
 
 
 _checked_models: dict[str, Path | None] = {}
+_checked_teachers: set[tuple[str, str]] = set()
 
 
 def checked_model(spec: JobSpec) -> Path | None:
     """Checks the model and returns its folder. For one on the Hub, it fetches the config and the tokenizer."""
-    key = json.dumps(
-        [spec.scenario, spec.model, spec.model_revision, spec.project_dir, *map(spec.setting, _MODEL_SETTINGS)]
-    )
-    if key not in _checked_models:
+    if (key := _model_key(spec)) not in _checked_models:
         folder = local_model(spec)
         if folder:
             check_model(spec, folder)
@@ -140,6 +139,20 @@ def checked_model(spec: JobSpec) -> Path | None:
             check_model(spec, folder, with_weights=False)
         _checked_models[key] = folder
     return _checked_models[key]
+
+
+def _model_key(spec: JobSpec) -> str:
+    return json.dumps(
+        [spec.scenario, spec.model, spec.model_revision, spec.project_dir, *map(spec.setting, _MODEL_SETTINGS)]
+    )
+
+
+def _check_teacher(spec: JobSpec) -> None:
+    key = (spec.setting("teacher"), _model_key(spec))
+    if key[0] and key not in _checked_teachers and (model := checked_model(spec)):
+        with contextlib.suppress(NotAtHand):
+            fetch_teacher(spec, model, with_weights=False)
+        _checked_teachers.add(key)
 
 
 def _small_files(spec: JobSpec) -> Path | None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from rollcall.fit.user_modules import environment_may_score
 from rollcall.spec import JobSpec, UserError
+from rollcall.spec.algorithms import NO_REWARD
 from rollcall.spec.trial import TriedRow, TriedSource, TriedTask
 from rollcall_runner import preflight
 from rollcall_runner.tasks.chat.codec import Chat
@@ -34,7 +35,7 @@ def try_task(spec: JobSpec, task: TriedTask, rows: int, replies: Sequence[str]) 
         raise UserError(f"the tokenizer of {spec.model} is not at hand. Try again where the Hub can be reached.")
     chat, tables = load_chat(model, settings, project), load_tables(settings, project)
     environment = settings.environment and settings.environment.class_
-    of_job = list(settings.rewards or [settings.reward])
+    of_job = [name for name in settings.rewards or [settings.reward] if name != NO_REWARD]
     if environment and environment_may_score(environment, project):
         task["notes"].append(f"The reward of {environment} needs a conversation, and is not tried.")
         of_job = of_job if settings.rewards else []

@@ -28,6 +28,10 @@ def advantages_of(rewards, **changes):
     return [sample.advantage for sample in group]
 
 
+def test_in_distillation_each_sample_that_did_not_fail_counts():
+    assert advantages_of([0.0, None], algorithm="distill") == [1, 0]
+
+
 def test_dr_grpo_only_centres_and_rloo_leaves_each_sample_out_of_its_baseline():
     assert advantages_of([1.0, 0.0, 0.0, 0.0], algorithm="dr-grpo") == [0.75, -0.25, -0.25, -0.25]
     assert advantages_of([4.0, 1.0, None, 0.0], algorithm="rloo") == pytest.approx([4 - 0.5, 1 - 2, 0, 0 - 2.5])

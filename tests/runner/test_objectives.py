@@ -92,9 +92,9 @@ OBJECTIVES = {
 
 
 @pytest.mark.parametrize("logp", ["native", "fused"])
-@pytest.mark.parametrize("name", sorted({*OBJECTIVES, *SCHEMA["properties"]["algorithm"]["enum"]}))
+@pytest.mark.parametrize("name", sorted({*OBJECTIVES, *SCHEMA["properties"]["algorithm"]["enum"]} - {"distill"}))
 def test_objective(model_folder, name, logp):
-    settings, formula = OBJECTIVES[name]  # an algorithm without a formula here fails
+    settings, formula = OBJECTIVES[name]  # an algorithm without a formula here, or a file of its own, fails
     batch, model = made_up_samples((20, 30, 25, 55), (1.0, 0.0, 0.7, -1.2)), reference_model(model_folder)
     adam = torch.optim.Adam(model.parameters(), lr=LR)
     old = [reference_logprobs(model, each).detach() for each in batch]

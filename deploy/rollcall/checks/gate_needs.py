@@ -38,6 +38,7 @@ FOLLOWS = {
     "data.mix": ("reward code",),
     "environment.class": ("reward code",),
     "loss": ("reward code", "loss-args"),
+    "teacher": ("teacher content",),
     "logp": ("logp-strict",),
     "algorithm": ("clip-low", "clip-high"),
     "data.path": ("data content", "data.revision"),

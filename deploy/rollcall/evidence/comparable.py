@@ -77,8 +77,9 @@ def settings_outside(run: Run, arm: Collection[str]) -> dict[str, Any]:
     """A path counts by its content where that is known, since it may point into a snapshot."""
     hashed = {f"{name}.path" for name, content in _contents(run).items() if content}
     hashed |= {"image", "model"} if _contents(run).get("model") else {"image"}  # without a container, it is unused
+    hashed |= {"teacher"} if _contents(run).get("teacher") else set()
     settings = {name: value for name, value in _own_paths(run).items() if name not in hashed}
-    of_data = {name: content for name, content in _contents(run).items() if name.startswith(_INPUTS)}
+    of_data = {name: content for name, content in _contents(run).items() if name.startswith((*_INPUTS, "teacher"))}
     contents = {f"{name} content": content for name, content in of_data.items()}
     return gate_needs.settings_outside(settings | contents, arm)
 

@@ -18,6 +18,7 @@ from rollcall.spec.lookup import data_paths
 def with_origin(spec: JobSpec, project: Path, runner: Runner) -> JobSpec:
     """Call it before the spec's paths are turned to the snapshot."""
     paths = {"model": spec.model} | {".".join(place): path for place, path in data_paths(spec.settings).items()}
+    paths |= {"teacher": teacher} if (teacher := spec.setting("teacher")) else {}
     origin: dict[str, Any] = {"git": git_state(project), "submitted_with": command_line(), "paths": paths}
     origin["runner"] = dict(runner.mapping)  # `env` holds names of variables, never their values
     origin["withheld"] = [name for name in spec.provenance.get("files", ()) if _holds_secret(project / name)]

@@ -43,6 +43,7 @@ OF_UPDATES = {
     "Largest ratio of trainer to engine": "train/rollout_ratio_max",
     "Share of importance weights that were cut": "train/rollout_capped_share",
     "KL divergence from the starting model": "train/kl",
+    "KL divergence from the teacher": "train/teacher_kl",
 }
 LOGPROB = "train/logprob_mean"
 GAP = "train/rollout_logprob_abs_diff"

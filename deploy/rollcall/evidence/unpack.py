@@ -52,6 +52,8 @@ def _entry(spec: JobSpec) -> dict[str, Any]:
     settings = with_data_sources(dict(spec.settings), as_written)
     if template := known.get("identity", {}).get("names", {}).get("chat-template"):
         settings["chat-template"] = template
+    if teacher := known["paths"].get("teacher"):
+        settings["teacher"] = teacher
     image = known["image"]
     if spec.image_digest and "@" not in image and not image.endswith(IMAGE_FILES):
         image += f"@{spec.image_digest}"

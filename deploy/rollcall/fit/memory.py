@@ -48,6 +48,7 @@ class Memory:
     settings: RlSettings
     precision: str
     gpu_bytes: float
+    teacher: ModelShape | None = None
 
     @property
     def gpus(self) -> int:
@@ -126,7 +127,7 @@ class Memory:
         # One replica's weights are copied for a checkpoint, with a tensor of each of Adam's three kinds.
         copied = min(trainers * state["weights"], self.model.parameters * self._width)
         copied += trainers * 12 * self._largest_parameter * ("Adam" in state)
-        offloaded = trainers * (state.get("Adam", 0) + state.get("reference", 0)) * self.takes_turns
+        offloaded = trainers * sum(state.get(term, 0) for term in ("Adam", "reference", "teacher")) * self.takes_turns
         idle = later | ({"offloaded": offloaded} if offloaded else {})
         shards = 2 * min(EXPORT_SHARD_BYTES, self.model.parameters * self._width)
         phases = {"start-up": first, "fixed samples": first, "training": later, "weight sync": idle, "generation": idle}
@@ -140,7 +141,9 @@ class Memory:
         gathered = {"gathered weights": self._gathered} if self._gathered else {}
         added = {
             "start-up": {},
-            "training": _largest({"activations": self._backward_peak(), "update": self._update_peak()}),
+            "training": _largest(
+                {"activations": max(self._backward_peak(), self._teachers_pass()), "update": self._update_peak()}
+            ),
         }
         added |= {"weight sync": gathered, "export": gathered}
         if self._saves:  # at a resume, Megatron joins the gate's and the up projection's weights in a copy
@@ -230,9 +233,18 @@ class Memory:
         state = {"weights": self._parameters * self._width, "gradients": self._parameters * gradient_width}
         if self.settings.kl_coef:
             state["reference"] = state["weights"]
+        if self.teacher:
+            state["teacher"] = replace(self, model=self.teacher)._parameters * self._width
         if self.settings.optimizer == "adam":  # fp32 weights are their own master copy
             state["Adam"] = self._adam_parameters * (8 if self._width == 4 else 12)
         return state
+
+    def _teachers_pass(self) -> float:
+        """The teacher keeps nothing for a backward pass, so it holds one block's activations at a time."""
+        if not self.teacher:
+            return 0
+        numbers, _ = replace(self, model=self.teacher)._block_numbers()
+        return self.settings.max_tokens_per_gpu * self._width * numbers / self.settings.tp
 
     def _update_peak(self) -> float:
         """Adam on the GPU wants fp32 gradients, and clipping copies one tensor at a time."""

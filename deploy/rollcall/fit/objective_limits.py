@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from fractions import Fraction
 
 from rollcall.spec import UserError
-from rollcall.spec.algorithms import ALGORITHMS
+from rollcall.spec.algorithms import ALGORITHMS, NO_REWARD, Objective
+from rollcall.spec.eval_sets import eval_sets, key_of
 from rollcall.spec.lookup import planned_steps, setting_of
 from rollcall.spec.settings import RlKey, RlSettings
 from rollcall.spec.typos import did_you_mean
@@ -21,6 +22,8 @@ def objective_refusals(settings: RlSettings) -> Refusals:
     yield from _of_idle_steps(settings, planned_steps(settings.mapping))
     yield from _of_loss(settings)
     yield from _of_resampling(settings)
+    yield from _of_distilling(settings) if Objective.of(settings).distills else _of_comparing(settings)
+    yield from _of_held_out_scores(settings)
 
 
 def checked_steps(settings: RlSettings, prompts: int) -> int:
@@ -81,6 +84,41 @@ def _of_loss(settings: RlSettings) -> Refusals:
     elif masks and settings.importance_cap <= 1:
         cause = f"a mask at {settings.importance_cap:g} would drop tokens on which the trainer and the engine agree."
         yield "importance-cap", cause, "Raise `importance-cap` above 1."
+
+
+def _of_distilling(settings: RlSettings) -> Refusals:
+    if not settings.teacher:
+        yield "algorithm", "`distill` has no model to learn from.", "Add `teacher`, with a Hub name or a folder."
+    idle: dict[RlKey, tuple[object, str]] = {
+        "kl-coef": (settings.kl_coef, "the teacher takes the starting model's place"),
+        "resample-tied": (settings.resample_tied, "no group ties, since the teacher judges each token"),
+        "routing-replay": (settings.routing_replay, "the teacher has other experts than the engine"),
+    }
+    for name, (is_set, cause) in idle.items():
+        if is_set:
+            yield name, f"`{name}` does not go with `distill`: {cause}.", "Drop it."
+
+
+def _of_comparing(settings: RlSettings) -> Refusals:
+    """Judges a job that learns by comparing a prompt's rewards. The user's own loss may need none."""
+    if settings.teacher:
+        yield "teacher", f"`{settings.algorithm}` has no use for a `teacher`.", "Drop it, or set `algorithm: distill`."
+    if settings.loss or not settings.steps:
+        return
+    if settings.samples_per_prompt == 1:
+        cause = f"`{settings.algorithm}` compares a prompt's samples, so with one nothing would be learned."
+        yield "samples-per-prompt", cause, "Raise it to 2 or more."
+    mix = setting_of(settings.mapping, "data.mix") or ()  # a scenario that lacks `data` is judged too
+    has_other_scorer = settings.environment or any("reward" in source for source in mix)
+    if settings.reward == NO_REWARD and not has_other_scorer:
+        yield "reward", f"without a reward, `{settings.algorithm}` would learn nothing.", "Name one, such as `math`."
+
+
+def _of_held_out_scores(settings: RlSettings) -> Refusals:
+    if settings.reward == NO_REWARD and not settings.environment:
+        for name in [name for name, own in eval_sets(settings).items() if not own.reward][:1]:
+            fix = f"Set `{key_of(name, 'reward')}`, or drop `eval`."
+            yield "eval", "the job has no reward to score the held-out prompts with.", fix
 
 
 def _of_resampling(settings: RlSettings) -> Refusals:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rollcall.fit.user_modules import Mistake, Read, from_disk
 from rollcall.fit.user_rewards import Signature, read_signature
+from rollcall.spec.algorithms import Objective
 from rollcall.spec.settings import RlSettings
 from rollcall.spec.typos import did_you_mean
 
@@ -18,7 +19,7 @@ OFFERED = (
 
 def check_loss(settings: RlSettings, project: Path, read: Read = from_disk) -> None:
     if settings.loss and (signature := read_signature(settings.loss, project, read, part="loss")):
-        check_signature(signature, settings.loss, settings.loss_args or {}, bool(settings.kl_coef))
+        check_signature(signature, settings.loss, settings.loss_args or {}, Objective.of(settings).has_reference)
 
 
 def check_signature(signature: Signature, name: str, arguments: Collection[str], has_reference: bool) -> None:

@@ -34,6 +34,7 @@ OFFERED: dict[Form, tuple[str, ...]] = {
 BUILT_IN_ARGUMENTS = {
     "math": ("answer_mark", "cut_is_wrong"),
     "exact": (),
+    "none": (),
     "length-penalty": ("overlong_buffer",),
     "python-tests": ("test_timeout", "test_memory_mib"),
     "reasoning-gym": (),

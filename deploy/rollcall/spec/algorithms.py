@@ -9,17 +9,18 @@ from typing import Any, Literal, NamedTuple
 
 from rollcall.spec.settings import RlAlgorithm, RlLossAveraging, RlSettings
 
+NO_REWARD = "none"
 Averaging = Literal[RlLossAveraging, "longest-response"]
-Advantage = Literal["standardised", "centred", "leave-one-out"]
+Advantage = Literal["standardised", "centred", "leave-one-out", "teacher"]
 
 
 class Algorithm(NamedTuple):
-    advantage: Advantage  # how a reward is compared with its group's
+    advantage: Advantage  # how a reward is compared with its group's, unless a teacher judges each token
     ratio: Literal["token", "sequence"]  # what one importance ratio covers
     clips: Literal["surrogate", "weight"] = "surrogate"  # a token whose weight is clipped keeps its gradient
     averaging: Averaging | None = None  # None leaves it to `loss-averaging`
     has_fused_loss: bool = False  # a token's loss is the clipped surrogate that `linear_grpo_loss` computes
-    defaults: Mapping[str, float] = {}  # of settings, in place of the schema's
+    defaults: Mapping[str, float | str] = {}  # of settings, in place of the schema's
 
 
 ALGORITHMS: dict[RlAlgorithm, Algorithm] = {
@@ -30,11 +31,19 @@ ALGORITHMS: dict[RlAlgorithm, Algorithm] = {
     "rloo": Algorithm("leave-one-out", "token", has_fused_loss=True),
     # CISPO bounds the weight only from above.
     "cispo": Algorithm("standardised", "token", clips="weight", defaults={"clip-low": 1.0, "clip-high": 0.2}),
+    # A token's advantage takes the old log-probs, which the fused loss would find too late.
+    "distill": Algorithm("teacher", "token", defaults={"reward": NO_REWARD, "samples-per-prompt": 1}),
 }
 _KNOWN_TO_FUSED_LOSS = (
     *("algorithm", "clip_low", "clip_high", "dual_clip"),
     *("averaging", "max_response_len", "masks_truncated"),  # these reach it as the tokens' weights
 )
+
+
+def defaults_for(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the defaults that the algorithm of these settings has in place of the schema's."""
+    defaults = ALGORITHMS[given["algorithm"]].defaults
+    return {key: value for key, value in defaults.items() if not (key == "reward" and given.get("rewards"))}
 
 
 class Correction(NamedTuple):
@@ -81,6 +90,15 @@ class Objective:
             correction=Correction(settings.importance_floor, cap, masks) if cap else None,
             own_loss=OwnLoss(settings.loss, settings.loss_args or {}) if settings.loss else None,
         )
+
+    @property
+    def distills(self) -> bool:
+        return self.algorithm.advantage == "teacher"
+
+    @property
+    def has_reference(self) -> bool:
+        """Says whether the trainer holds a second model: the teacher, or the one that training started from."""
+        return bool(self.kl_coef or self.distills)
 
     @property
     def is_regularised(self) -> bool:

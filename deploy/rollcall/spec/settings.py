@@ -85,7 +85,7 @@ class RlAdamBetas(Typed):
     second: float = 0.999
 
 
-RlAlgorithm = Literal["grpo", "dr-grpo", "gspo", "rloo", "cispo"]
+RlAlgorithm = Literal["grpo", "dr-grpo", "gspo", "rloo", "cispo", "distill"]
 
 RlLossAveraging = Literal["token", "sequence"]
 
@@ -223,6 +223,7 @@ class RlSettings(Typed):
     clip_high: float = 0.28
     dual_clip: float | None = None
     algorithm: RlAlgorithm = "grpo"
+    teacher: str | None = None
     loss: str | None = None
     loss_args: Mapping[str, Any] | None = None
     mask_truncated: bool = False
@@ -588,6 +589,7 @@ RlKey = Literal[
     "clip-high",
     "dual-clip",
     "algorithm",
+    "teacher",
     "loss",
     "loss-args",
     "mask-truncated",

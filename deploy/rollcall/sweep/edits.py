@@ -36,7 +36,7 @@ FIXED_IN_OLD_CHECKPOINTS = ("tp", "pp", "ep", "grad-dtype")
 _OF_TRAINING_ALONE = {
     *(*_WITHOUT_EFFECT, *_TIMEOUTS, *FIXED_IN_OLD_CHECKPOINTS, "on-failure", "seed", "from"),
     *("lr-schedule", "adam-betas", "dual-clip", "mask-truncated", "resample-on", "loss", "loss-args"),
-    *("importance-correction", "importance-floor"),
+    *("importance-correction", "importance-floor", "teacher"),
     *("reward", "rewards"),  # whether they score the held-out prompts too is judged by `_held_out`
     *("lr", "weight-decay", "max-grad-norm", "clip-low", "clip-high", "algorithm", "loss-averaging", "kl-coef"),
     *("entropy-coef", "importance-cap", "prompts-per-step", "samples-per-prompt", "global-batch-size", "overlap"),

@@ -19,7 +19,7 @@ from rollcall.config.runner import Runner
 from rollcall.config.schema import declared_settings, row_schema
 from rollcall.fit.serving_limits import pool_sizes, server_ranks
 from rollcall.spec import UserError
-from rollcall.spec.algorithms import ALGORITHMS
+from rollcall.spec.algorithms import defaults_for
 from rollcall.spec.lookup import Keys, setting_of
 from rollcall.spec.settings import GateKind, ReplaySettings, RlSettings, ServingSettings, SettingKey
 from rollcall.sweep import axes
@@ -176,8 +176,8 @@ def _points(
     per_node = project.gpus_per_node.get(entry.runner, _ASSUMED_GPUS_PER_NODE)
     loads = _loads(scenario.kind, given)
     for choice in axes.combinations(given, row_schema(scenario.kind)):
-        if algorithm := setting_of(choice, "algorithm"):
-            choice = {**ALGORITHMS[algorithm].defaults, **choice}
+        if setting_of(choice, "algorithm"):
+            choice = defaults_for(choice) | choice
         if setting_of(choice, "steps") == 0:
             choice = {"data": {}, **choice}  # it needs none
         elif only_evaluates(scenario, row) and not (setting_of(choice, "data.path") or setting_of(choice, "data.mix")):

@@ -35,19 +35,26 @@ class Fit:
     config: Mapping[str, Any]
     runner: Runner
     memory: Memory
+    teacher: Mapping[str, Any] | None = None  # its config
 
     @classmethod
     def of(
-        cls, config: Mapping[str, Any] | None, runner: Runner | None, settings: RlSettings, precision: str
+        cls,
+        config: Mapping[str, Any] | None,
+        runner: Runner | None,
+        settings: RlSettings,
+        precision: str,
+        teacher: Mapping[str, Any] | None = None,
     ) -> Fit | None:
         """Returns None without GPUs, or without the model's or the GPUs' size."""
         if not (config and runner and runner.gpu_memory_gib and runner.gpus_per_node and settings.gpus):
             return None
         try:
-            shape = ModelShape.of(config)
+            shape, of_teacher = ModelShape.of(config), ModelShape.of(teacher or {}) if settings.teacher else None
         except ValueError:
             return None
-        return cls(config, runner, Memory(shape, settings, precision, runner.gpu_memory_gib * GIB * _USABLE))
+        memory = Memory(shape, settings, precision, runner.gpu_memory_gib * GIB * _USABLE, of_teacher)
+        return cls(config, runner, memory, teacher)
 
     @property
     def gpu_bytes(self) -> float:
@@ -140,6 +147,7 @@ class Fit:
 
     def _fits_with(self, changes: Changes) -> bool:
         from rollcall.fit.limits import unsupported_model  # late, since `plan` never looks for changes
+        from rollcall.fit.teacher import unsupported_teacher
 
         settings = _changed(self.memory.settings, changes)
         trainers, pp, ep = settings.gpus - settings.rollout_gpus, settings.pp, settings.ep
@@ -149,6 +157,8 @@ class Fit:
         if uneven or is_too_long or (settings.rollout_gpus or trainers) % settings.rollout_tp:
             return False
         changed = dataclasses.replace(self, memory=dataclasses.replace(self.memory, settings=settings))
+        if self.teacher and any(unsupported_teacher(self.teacher, self.config, settings)):
+            return False
         return not any(unsupported_model(self.config, settings)) and changed.shortfall() is None
 
 

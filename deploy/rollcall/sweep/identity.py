@@ -33,7 +33,7 @@ _OLD_BEHAVIOUR: dict[str, Settings] = {
     },
     **dict.fromkeys(INFERENCEX_KINDS, {"workspace": False}),  # noqa: RUF024 (it is never changed)
 }
-_NAMING_AN_INPUT = frozenset(("path", "revision", "script", "chat-template"))  # see `names` and `inputs`
+_NAMING_AN_INPUT = frozenset(("path", "revision", "script", "chat-template", "teacher"))  # see `names` and `inputs`
 
 
 @dataclass

@@ -33,7 +33,7 @@ from rollcall.sweep.sources import held_out_scorer, template_file, user_code
 PROVISIONAL = "-provisional"
 # Inputs are looked up from these settings alone, so a new one that names a file or the user's code belongs here.
 _NAMING_FILES: tuple[SettingKey, ...] = (
-    *("model-revision", "script", "workspace", "chat-template", "tools", "loss"),
+    *("model-revision", "script", "workspace", "chat-template", "tools", "loss", "teacher"),
     *("reward", "rewards", "reward-args", "eval", "environment"),
 )
 _NAMING_INPUTS = {*_NAMING_FILES, *(place[0] for place in DATA_PLACES)}
@@ -199,7 +199,10 @@ class _Builder:
         siblings = self.siblings[scenario]
         siblings.append(point.settings)
         siblings.picked_by = point.picked_by
-        fit = Fit.of(self.config(entry.model), runner, point.rl, entry.precision) if scenario.kind == "rl" else None
+        fit = None
+        if scenario.kind == "rl":
+            teacher = self.config(name) if (name := point.setting("teacher")) else None
+            fit = Fit.of(self.config(entry.model), runner, point.rl, entry.precision, teacher)
         return Job(spec, identity, runner, shared.image, limit, scenario.after, gate, files, siblings, fit)
 
     def _shared_by(self, point: Point) -> _Shared:
@@ -246,6 +249,8 @@ class _Builder:
         if model.on_hub and (revision := setting_of(settings, "model-revision")):
             model = Input(revision, on_hub=True)
         named = {"model": (entry.model, model)}
+        if teacher := setting_of(settings, "teacher"):
+            named["teacher"] = teacher, self.inputs.model(teacher)
         for place, path in data_paths(settings).items():
             named[".".join(place)] = path, self.inputs.data(path)
         for setting, name in (("script", setting_of(settings, "script")), ("chat-template", template_file(settings))):

@@ -19,6 +19,7 @@ from rollcall.sweep.inputs import QUICK_BYTES
 from rollcall.sweep.sources import local_path
 
 _COMMIT_LENGTH = 40
+_MODELS = ("model", "teacher")  # the places of inputs that are models
 
 
 class Present:
@@ -58,12 +59,12 @@ class Present:
             if not (then and (name := identity.names.get(place))) or place == "image":
                 continue
             if len(then) == _COMMIT_LENGTH:
-                now = self._revisions.get(str(HubRepo("model" if place == "model" else "dataset", name)), then)
+                now = self._revisions.get(str(HubRepo("model" if place in _MODELS else "dataset", name)), then)
                 if now != then and not (place == "model" and spec.setting("model-revision")):
                     yield f"the revision of {name}"
                 continue
             with contextlib.suppress(OSError):
-                if place == "model" and self._stamp(name) in stamps:
+                if place in _MODELS and self._stamp(name) in stamps:
                     continue
                 if (found := self.fingerprint(place, name, identity.version)) != then:
                     yield name if found else f"{name} (its files' dates at least; `submit` reads them)"
@@ -73,7 +74,7 @@ class Present:
         path = local_path(self.root, name)
         if not version:
             return former_fingerprint(path)
-        if place != "model" and (shards := shards_of(path)):
+        if place not in _MODELS and (shards := shards_of(path)):
             return shards.fingerprint() or file_hash(path)  # which raises, as for any input that is gone
         return None if path.is_dir() and unread_bytes(path) > QUICK_BYTES else fingerprint(path)
 

@@ -55,14 +55,17 @@ def group_advantages(rewards: Sequence[float], kind: Advantage = "standardised")
     if _tie(rewards):
         return [0.0] * len(rewards)
     mean, deviation, count = statistics.fmean(rewards), statistics.stdev(rewards), len(rewards)
-    divisor = {"standardised": deviation + 1e-6, "centred": 1, "leave-one-out": (count - 1) / count}[kind]
+    divisor = {"standardised": deviation + 1e-6, "leave-one-out": (count - 1) / count}.get(kind, 1)
     return [(reward - mean) / divisor for reward in rewards]
 
 
 def give_advantages(group: Group, comparison: Comparison) -> None:
     """Sets each sample's advantage. A failed sample gets none, and does not affect the others'."""
     scored = [sample for sample in group if sample.reward is not None]
-    if scored and not comparison.ties(scored):
+    if comparison.advantage == "teacher":
+        for sample in scored:
+            sample.advantage = 1.0  # the trainer multiplies it by each token's own
+    elif scored and not comparison.ties(scored):
         advantages = group_advantages([sample.reward or 0.0 for sample in scored], comparison.advantage)
         for sample, advantage in zip(scored, advantages, strict=True):
             sample.advantage = advantage

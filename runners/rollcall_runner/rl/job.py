@@ -73,6 +73,9 @@ def _run(
         if settings.epochs:
             log.info("With `epochs: %g`, the job has %d steps.", settings.epochs, settings.steps)
         monitor = Monitor(spec, folder, team.is_first, cleanup, at_exit)
+        if work.teacher:  # the trainer and the estimate read it from its folder
+            spec = replace(spec, settings=spec.settings | {"teacher": str(work.teacher)})
+            settings = spec.rl
         samples = SampleFiles(folder, "step", lambda sample: prompts.with_index(sample.prompt_index))
         step_log = StepLog(team, folder, start, monitor, samples)
         if parent and not parent.keeps_evaluations:

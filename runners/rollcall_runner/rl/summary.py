@@ -34,6 +34,7 @@ def summarize(rows: list[dict[str, Any]], work: Workload) -> dict[str, Any]:
         | {name: n for name, n in counts.items() if n}
         | {name: value for name, value in rows[-1].items() if _is_further_score(name)}
         | _by_source(rows, work)
+        | _teacher_kl(rows)
     )
 
 
@@ -41,6 +42,16 @@ def summarize_evaluation(scores: dict[str, float], work: Workload) -> dict[str, 
     """A job without steps has no rows of metrics, so its summary holds all its scores."""
     counts = {"eval_failed_samples": scores["eval/failures"], "eval_trained_problems": work.trained_problems}
     return {"steps": 0, "eval_last": scores["eval/reward_mean"]} | {k: n for k, n in counts.items() if n} | scores
+
+
+def _teacher_kl(rows: list[dict[str, Any]]) -> dict[str, float]:
+    if not (values := [row["train/teacher_kl"] for row in rows if "train/teacher_kl" in row]):
+        return {}
+    window = max(1, len(values) // 5)
+    return {
+        "teacher_kl_first": statistics.fmean(values[:window]),
+        "teacher_kl_last": statistics.fmean(values[-window:]),
+    }
 
 
 def _is_further_score(metric: str) -> bool:

@@ -13,6 +13,7 @@ from rollcall.spec.algorithms import Objective
 from rollcall.spec.eval_sets import eval_sets, lengths_of
 from rollcall.spec.settings import RlEval, RlSettings
 from rollcall_runner.models.files import fetch_model
+from rollcall_runner.models.teacher import fetch_teacher
 from rollcall_runner.models.view import model_view
 from rollcall_runner.rl.advantages import Comparison
 from rollcall_runner.rl.episodes import Task
@@ -41,6 +42,7 @@ class Workload:
     held_out: dict[str, HeldOutSet]
     dropped_prompts: int
     trained_problems: int
+    teacher: Path | None = None
 
 
 def prepare_workload(spec: JobSpec, team: Team, private: Path, cleanup: ExitStack) -> Workload:
@@ -54,6 +56,7 @@ def prepare_workload(spec: JobSpec, team: Team, private: Path, cleanup: ExitStac
         try_own_loss(objective, team.device)
     tables = _checked_tables(settings, project) if team.is_first else None
     source = team.on_first(lambda: fetch_model(spec))
+    teacher = team.on_first(lambda: fetch_teacher(spec, source)) if settings.teacher and settings.steps else None
     chat = load_chat(source, settings, project, tools.schemas if tools else None)
     sets = prompt_sets(tables, chat, settings) if tables else None
     team.barrier()  # the other ranks find in the cache what the first had to work out
@@ -88,7 +91,13 @@ def prepare_workload(spec: JobSpec, team: Team, private: Path, cleanup: ExitStac
         held_out,
         sets.dropped,
         sets.trained_problems,
+        teacher and _teacher_view(teacher, private / "teacher"),
     )
+
+
+def _teacher_view(source: Path, folder: Path) -> Path:
+    folder.mkdir(exist_ok=True)
+    return model_view(source, folder)
 
 
 def _checked_tables(settings: RlSettings, project: Path) -> Tables:

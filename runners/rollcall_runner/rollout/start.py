@@ -124,4 +124,8 @@ def estimate_memory(team: Team, settings: RlSettings, dtype: torch.dtype, model:
         return None
     shape = ModelShape.of(AutoConfig.from_pretrained(model).to_dict())
     precision = "fp32" if dtype == torch.float32 else "bf16"
-    return Memory(shape, RlSettings({**settings.mapping, "gpus": team.size}), precision, torch.cuda.mem_get_info()[1])
+    teacher = None
+    if settings.teacher and settings.steps:
+        teacher = ModelShape.of(AutoConfig.from_pretrained(settings.teacher).to_dict())
+    on_all = RlSettings({**settings.mapping, "gpus": team.size})
+    return Memory(shape, on_all, precision, torch.cuda.mem_get_info()[1], teacher)

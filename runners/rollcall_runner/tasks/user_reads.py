@@ -40,7 +40,8 @@ class _Watcher:
     def __init__(self, spec: JobSpec, folder: RunFolder, rank: int) -> None:
         self._folder, self._rank, self._view = folder, rank, Path(spec.project_dir).absolute()
         self._project = os.path.join(spec.provenance.get("project", self._view), "")  # noqa: PTH118 (adds the slash)
-        others = (folder.root.parent, self._view / spec.model, sys.prefix, os.environ.get("HF_HOME", sys.prefix))
+        models = (self._view / name for name in (spec.model, spec.setting("teacher")) if name)
+        others = (folder.root.parent, *models, sys.prefix, os.environ.get("HF_HOME", sys.prefix))
         # A project may lie inside one of these, and is still watched then.
         self._others = tuple(f"{each}/" for each in others if not self._project.startswith(f"{each}/"))
         self._seen = {(name, False) for name in spec.provenance["files"]}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import time
 from collections.abc import Callable
@@ -35,6 +36,12 @@ class LogprobHead:
         self.counters = KernelCounters()
         self.timer = DeviceTimer(device)
         self.tally = Tally(self._objective)
+
+    def for_vocabulary(self, vocabulary: int) -> LogprobHead:
+        """Returns a head for a second model, whose calls and time count as this one's."""
+        other = copy.copy(self)
+        other._vocabulary = vocabulary
+        return other
 
     def backend(self, like: torch.Tensor) -> str:
         try:

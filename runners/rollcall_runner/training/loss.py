@@ -39,18 +39,25 @@ def policy_loss(
     if objective.own_loss and not batch.is_filler:
         losses = own_losses(objective, objective.own_loss, _offered(objective, logprobs, old, entropy, batch))
     else:
-        ratio = ratios(objective, logprobs, old, batch)
+        ratio, advantages = ratios(objective, logprobs, old, batch), token_advantages(objective, old, batch)
         if objective.algorithm.clips == "weight":
-            losses = -_clipped(objective, ratio.detach()) * batch.advantages * logprobs
+            losses = -_clipped(objective, ratio.detach()) * advantages * logprobs
         else:
-            losses = -_surrogate(objective, ratio, batch.advantages)
+            losses = -_surrogate(objective, ratio, advantages)
     if objective.correction:
         losses = losses * importance_weights(objective.correction, (old - batch.rollout_logprobs).exp())
-    if batch.reference_logprobs is not None:
+    if objective.kl_coef and batch.reference_logprobs is not None:
         losses = losses + objective.kl_coef * kl_estimate(logprobs, batch.reference_logprobs)
     if entropy is not None:
         losses = losses - objective.entropy_coef * entropy
     return (losses * batch.weights).sum()
+
+
+def token_advantages(objective: Objective, old: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+    """In distillation a token's advantage is how much likelier the teacher finds it, which lowers the reverse KL."""
+    if objective.distills and batch.reference_logprobs is not None:
+        return batch.advantages * (batch.reference_logprobs - old)
+    return batch.advantages
 
 
 def ratios(objective: Objective, logprobs: torch.Tensor, old: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
@@ -86,12 +93,12 @@ def _offered(
     objective: Objective, logprobs: torch.Tensor, old: torch.Tensor, entropy: torch.Tensor | None, batch: MicroBatch
 ) -> dict[str, torch.Tensor | None]:
     reference = batch.reference_logprobs
-    if reference is None and objective.kl_coef:
-        reference = old  # the kernel gate's samples get no pass through the starting model
+    if reference is None and objective.has_reference:
+        reference = old  # the kernel gate's samples get no pass through the second model
     return {
         "logprobs": logprobs,
         "old_logprobs": old,
-        "advantages": batch.advantages,
+        "advantages": token_advantages(objective, old, batch),
         "rollout_logprobs": batch.rollout_logprobs,
         "reference_logprobs": reference,
         "entropy": entropy,

@@ -22,14 +22,14 @@ def try_own_loss(objective: Objective, device: torch.device) -> None:
     """Tries the loss on made-up tokens, before any model loads. Its module must have been imported."""
     if not (own := objective.own_loss):
         return
-    check_signature(_loaded(own.name)[1], own.name, own.arguments, bool(objective.kl_coef))
+    check_signature(_loaded(own.name)[1], own.name, own.arguments, objective.has_reference)
     old = torch.linspace(-3, -0.1, 7, device=device)
     offered = {
         "logprobs": old.clone().requires_grad_(),
         "old_logprobs": old,
         "advantages": torch.tensor([1.0] * 3 + [-1.0] * 2 + [0.0] * 2, device=device),
         "rollout_logprobs": old - 0.01,
-        "reference_logprobs": old + 0.05 if objective.kl_coef else None,
+        "reference_logprobs": old + 0.05 if objective.has_reference else None,
         "entropy": (-old).requires_grad_(),
         "sequences": torch.tensor([0, 0, 0, 1, 1, 2, 2], device=device),
     }

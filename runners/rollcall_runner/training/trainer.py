@@ -40,9 +40,11 @@ class Trainer:
         self._replica_of_rank = team.gather(groups.dp.rank())
         self.policy = Policy(folder, team.device, dtype, groups, settings.recompute)
         self.optimizer = Optimizer(self.policy.module, settings, self.policy.load)
-        self._reference = Policy(folder, team.device, dtype, groups, recompute=False) if settings.kl_coef else None
-        if self._reference:
+        self._reference = None
+        if settings.kl_coef or settings.teacher:
+            self._reference = Policy(Path(settings.teacher or folder), team.device, dtype, groups, recompute=False)
             self._reference.load()
+            self.policy.longest_shared = min(self.policy.longest_shared, self._reference.longest_shared)
         self._head = LogprobHead(settings, self.policy.vocabulary, team.device)
         # Losses and log-probs arise on the last stage, alike on each of its tensor-parallel ranks.
         self._reports = self.policy.module.post_process and groups.tp.rank() == 0
@@ -66,7 +68,8 @@ class Trainer:
         for batch, logprobs in zip(early, self.policy.run(early, self._head.old_logprobs), strict=False):
             batch.old_logprobs = logprobs
         if self._reference:
-            for batch, logprobs in zip(everything, self._reference.run(everything, self._head.logprobs), strict=False):
+            head = self._head.for_vocabulary(self._reference.vocabulary)
+            for batch, logprobs in zip(everything, self._reference.run(everything, head.logprobs), strict=False):
                 batch.reference_logprobs = logprobs
         # The first backward pass completes the old log-probs, which are judged before any weight changes.
         losses, grad_norms = [self._backward(batches) for batches in updates[:1]], []
@@ -168,12 +171,15 @@ class Trainer:
                 reference = ours if batch.reference_logprobs is None else batch.reference_logprobs
                 known = ~batch.rollout_logprobs.isnan()
                 gaps = (ours - batch.rollout_logprobs).abs().where(known, 0)
-                sums += torch.stack([torch.ones_like(ours), ours, kl_estimate(ours, reference), known, gaps]).sum(1)
+                # A teacher is far from the model, and there the plain difference is less noisy than k3.
+                divergence = ours - reference if self.settings.teacher else kl_estimate(ours, reference)
+                sums += torch.stack([torch.ones_like(ours), ours, divergence, known, gaps]).sum(1)
         tokens, logprob, kl, compared, gap = self._summed(sums.tolist())
         if not math.isfinite(logprob):
             raise UpdateRefused(f"the trainer's log-probs are not finite. {_ADVICE}")
         metrics = {"train/logprob_mean": logprob / tokens, "train/rollout_logprob_abs_diff": gap / compared}
-        return metrics | ({"train/kl": kl / tokens} if self._reference else {})
+        name = "train/teacher_kl" if self.settings.teacher else "train/kl"
+        return metrics | ({name: kl / tokens} if self._reference else {})
 
     def _summed(self, values: list[float]) -> list[float]:
         return [sum(column) for column in zip(*self.team.gather(values), strict=True)]

@@ -11,7 +11,7 @@ import torch
 from rollcall.spec.algorithms import Objective
 from rollcall_kernels.grpo import LARGEST_LOG_RATIO
 from rollcall_runner.training.batches import MicroBatch
-from rollcall_runner.training.loss import importance_weights, is_clipped, ratios
+from rollcall_runner.training.loss import importance_weights, is_clipped, ratios, token_advantages
 
 ENTROPY_TOKENS = 256  # of a micro-batch; all of them would cost the native path several passes over the logits
 Readings = dict[str, list[list[float]]]  # for each micro-batch, a largest value or else a sum and its count
@@ -44,9 +44,9 @@ class Tally:
             self._add_mean("train/rollout_capped_share", importance_weights(correction, ratio) != ratio)
 
     def add_update(self, batch: MicroBatch, logprobs: torch.Tensor, old: torch.Tensor) -> None:
-        ratio = ratios(self._objective, logprobs, old, batch)
+        ratio, advantages = ratios(self._objective, logprobs, old, batch), token_advantages(self._objective, old, batch)
         self._readings["train/ratio_max"].append(ratio.max()[None])
-        counts = torch.stack([is_clipped(self._objective, ratio, batch.advantages), batch.advantages != 0])
+        counts = torch.stack([is_clipped(self._objective, ratio, advantages), advantages != 0])
         self._readings["train/clipped_share"].append(counts.sum(1))
 
     def take(self) -> Readings:

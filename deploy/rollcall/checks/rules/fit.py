@@ -13,6 +13,7 @@ from rollcall.config.entry import Entry
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
 from rollcall.fit.limits import Refusal, unsupported_model, unsupported_training
 from rollcall.fit.serving_limits import unservable_model
+from rollcall.fit.teacher import unsupported_teacher
 from rollcall.sweep.expand import Point
 from rollcall.sweep.fit import Fit, model_config
 from rollcall.sweep.select import shown
@@ -41,11 +42,13 @@ def check(context: Context) -> Iterator[Problem]:
             or point.scenario.doubts(point.row, point.settings)
         ):
             continue
-        config = config_of(entry.model) if entry.model else None
-        if entry.model and config is None and entry.model not in reported and _deserves_a_warning(context, point):
-            reported.add(entry.model)
-            yield _unknown_model(context, point)
-        for problem in _judge(context, point, config):
+        models = entry.model, point.setting("teacher")
+        config, teacher = (config_of(name) if name else None for name in models)
+        for name in filter(None, models):
+            if config_of(name) is None and name not in reported and _deserves_a_warning(context, point, name):
+                reported.add(name)
+                yield _unknown_model(context, point, name)
+        for problem in _judge(context, point, config, teacher):
             reported.add(point.row_place)  # one wrong value is in every job of its row
             yield problem
 
@@ -73,7 +76,9 @@ def _judge_served(point: Point, config_of: Callable[[str], Mapping[str, Any] | N
             yield Problem(point.row_place, f"model {model}: {cause}.", fix)
 
 
-def _judge(context: Context, point: Point, config: Mapping[str, Any] | None) -> Iterator[Problem]:
+def _judge(
+    context: Context, point: Point, config: Mapping[str, Any] | None, teacher: Mapping[str, Any] | None
+) -> Iterator[Problem]:
     entry, settings = point.entry, point.rl
     if not (entry.precision and entry.framework):
         return
@@ -86,7 +91,10 @@ def _judge(context: Context, point: Point, config: Mapping[str, Any] | None) -> 
     for each in unsupported_model(config, settings):
         refusals.append(each)
         yield Problem(_place(point, each), f"model {entry.model}: {each.cause}", each.fix)
-    fit = Fit.of(config, context.project.runners.get(entry.runner), settings, entry.precision)
+    for each in unsupported_teacher(teacher, config, settings) if teacher and not refusals else ():
+        refusals.append(each)
+        yield Problem(_place(point, each), f"teacher {settings.teacher}: {each.cause}", each.fix)
+    fit = Fit.of(config, context.project.runners.get(entry.runner), settings, entry.precision, teacher)
     if fit and not refusals and (shortfall := fit.shortfall()):
         yield Problem(point.row_place, f"the job cannot fit: {shortfall}.", _advice(fit, entry.multinode))
 
@@ -107,21 +115,20 @@ def _advice(fit: Fit, multinode: bool) -> str:
     return f"It fits with {', '.join(f'`{name}: {shown(value)}`' for name, value in changes)}."
 
 
-def _deserves_a_warning(context: Context, point: Point) -> bool:
+def _deserves_a_warning(context: Context, point: Point, model: str) -> bool:
     """There is no warning where a refusal comes at once anyway, or the `hub` rule reports the model."""
-    repo = hub_model(context.project.root, point.entry.model)
+    repo = hub_model(context.project.root, model)
     if context.submitting and repo and str(repo) not in context.resolved.revisions:
         return False
     runner = context.project.runners.get(point.entry.runner)
     return bool(point.gpus and runner and (runner.executor == "slurm" or runner.gpu_memory_gib))
 
 
-def _unknown_model(context: Context, point: Point) -> Problem:
-    model = point.entry.model
+def _unknown_model(context: Context, point: Point, model: str) -> Problem:
     on_hub = hub_model(context.project.root, model)
     fix = f"Run `hf download {model} config.json`; an online `submit` fetches it too."
     return Problem(
-        point.entry.place_of("model"),
+        point.entry.place_of("model") if model == point.entry.model else point.place_of("teacher"),
         f"the config.json of `{model}` is not at hand, so its architecture and memory are not checked.",
         fix if on_hub else "Give the folder of a Hugging Face checkpoint.",
         severity=WARNING,

@@ -1,4 +1,4 @@
-"""A submitted job's Hub model and data set exist. Their revisions are resolved on the way."""
+"""A submitted job's Hub models and data sets exist. Their revisions are resolved on the way."""
 
 from __future__ import annotations
 
@@ -76,5 +76,7 @@ def _repositories(context: Context) -> dict[HubRepo, Place]:
     models = {entry.model: entry for entry in reversed(context.entries) if entry.model}
     data = {path: (p, setting) for p in reversed(context.points) for setting, path in data_paths(p.settings).items()}
     found = [(hub_model(root, name), entry.place_of("model")) for name, entry in models.items()]
+    teachers = {name: point for point in reversed(context.points) if (name := point.setting("teacher"))}
+    found += [(hub_model(root, name), point.place_of("teacher")) for name, point in teachers.items()]
     found += [(hub_dataset(root, path), point.place_of_data(setting)) for path, (point, setting) in data.items()]
     return {repo: place for repo, place in found if repo}

@@ -34,7 +34,9 @@ def check(context: Context) -> Iterator[Problem]:
             if name:
                 yield from _module(context, setting, name, point.place_of(setting))
     with_loss = (point for point in points if point.setting("loss"))
-    for point in {repr((p.rl.loss, [*(p.rl.loss_args or ())], bool(p.rl.kl_coef))): p for p in with_loss}.values():
+    for point in {
+        repr((p.rl.loss, [*(p.rl.loss_args or ())], bool(p.rl.kl_coef), p.rl.algorithm)): p for p in with_loss
+    }.values():
         yield from _loss(context, point)
 
 

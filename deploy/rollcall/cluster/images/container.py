@@ -15,7 +15,7 @@ from rollcall.cluster.images.environment import variables_of
 from rollcall.cluster.images.machine import amd_devices, compile_caches, device_variables
 from rollcall.cluster.images.passing import host_environment, named_files, passed_variables, pip_settings
 from rollcall.cluster.state.batch import Batch
-from rollcall.cluster.state.model_files import model_folder
+from rollcall.cluster.state.model_files import model_folder, teacher_folder
 from rollcall.cluster.state.snapshot import SnapshotFolder
 from rollcall.cluster.state.store import Store
 from rollcall.config.runner import Runner
@@ -162,9 +162,9 @@ RUNNER_VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1"}
 
 
 def model_paths(spec: JobSpec) -> set[Path]:
-    """Returns a local model's folder, and the folders that its symbolic links lead to."""
-    folder = model_folder(spec)
-    return {folder} | {file.resolve().parent for file in folder.iterdir() if file.exists()} if folder else set()
+    """Returns the folders of a local model and teacher, and those that their symbolic links lead to."""
+    folders = {folder for folder in (model_folder(spec), teacher_folder(spec)) if folder}
+    return folders | {file.resolve().parent for folder in folders for file in folder.iterdir() if file.exists()}
 
 
 def check_mountable(path: Path) -> None:

@@ -35,7 +35,7 @@ def as_on_a_node(project: Path, runner: Runner, spec: JobSpec | None = None) -> 
 def with_distinct_inputs(jobs: list[Job]) -> list[Job]:
     def inputs(job: Job) -> str:
         spec, data = job.spec, data_sources(job.spec.settings).values()
-        return json.dumps([spec.model, spec.model_revision, spec.image, spec.runner, *data])
+        return json.dumps([spec.model, spec.model_revision, spec.setting("teacher"), spec.image, spec.runner, *data])
 
     return list({inputs(job): job for job in jobs if not job.spec.setting("script")}.values())
 

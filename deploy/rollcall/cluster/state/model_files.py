@@ -9,7 +9,15 @@ from rollcall.spec import JobSpec
 
 
 def model_folder(spec: JobSpec) -> Path | None:
-    folder = Path(spec.project_dir) / Path(spec.model).expanduser()
+    return _folder(spec, spec.model)
+
+
+def teacher_folder(spec: JobSpec) -> Path | None:
+    return _folder(spec, name) if (name := spec.setting("teacher")) else None
+
+
+def _folder(spec: JobSpec, name: str) -> Path | None:
+    folder = Path(spec.project_dir) / Path(name).expanduser()
     return folder.resolve() if folder.is_dir() else None
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rollcall.cluster.state import kit
-from rollcall.cluster.state.model_files import model_folder
+from rollcall.cluster.state.model_files import model_folder, teacher_folder
 from rollcall.cluster.state.store import Store
 from rollcall.config.paths import kit_dir
 from rollcall.config.runner import Runner
@@ -99,6 +99,8 @@ class Snapshot:
         settings = with_data_sources(spec.settings, lambda _, data: data | {"path": self._copy_of(data["path"])})
         if template := template_file(settings):
             settings = settings | {"chat-template": self._copy_of(template)}
+        if teacher := teacher_folder(spec):
+            settings = settings | {"teacher": str(teacher)}
         if spec.model not in self._models:
             self._models[spec.model] = model_folder(spec)
         model = str(self._models[spec.model] or spec.model)

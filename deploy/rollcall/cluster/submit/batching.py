@@ -135,6 +135,7 @@ def _with_readers(store: Store, project: Path, jobs: list[Job]) -> list[Job]:
     def of(job: Job) -> Job:
         spec = job.spec
         names = (_config_of(job), *runners_files, spec.model, *_copied(job), *job.identity.files)
+        names += (teacher,) if (teacher := spec.setting("teacher")) else ()
         of_data = map(data_readers, data_paths(spec.settings).values())
         of_parent = spec.provenance.get("readers")
         known = spec.provenance | {"readers": narrowest([*map(readers, names), *of_data, of_parent])}
@@ -192,7 +193,8 @@ def _check_python(runner: Runner) -> None:
 
 
 def _check_container(store: Store, project: Path, runner: Runner, specs: list[JobSpec]) -> None:
-    models = {path for spec in {spec.model: spec for spec in specs}.values() for path in model_paths(spec)}
+    distinct = {(spec.model, spec.setting("teacher")): spec for spec in specs}.values()
+    models = {path for spec in distinct for path in model_paths(spec)}
     for path in (store.root, project, cache_folder(store, project, runner), hf_home(), *models):
         check_mountable(path)
     passed_variables(runner)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from rollcall.fit.user_rewards import Signature, arguments_for, check_rewards, read_signature
 from rollcall.spec import UserError
+from rollcall.spec.algorithms import NO_REWARD
 from rollcall.spec.masking import own_masker
 from rollcall.spec.settings import RlSettings
 from rollcall_runner.tasks import user_reads
@@ -86,6 +87,8 @@ class Panel:
         signature, workers = self._function(name) if ":" in name else (None, self._built_in)
         arguments = arguments_for(name, signature, self._arguments)
         check_row(first.problem, name, signature, arguments)  # before the queue, not every signature can be read
+        if name == NO_REWARD:
+            return [Score(0.0, {})]
         if name == "exact":
             return [Score(built_in.exact_reward(first.reply, first.problem), {})]
         if name == "length-penalty":
