@@ -127,7 +127,8 @@ class Memory:
         # One replica's weights are copied for a checkpoint, with a tensor of each of Adam's three kinds.
         copied = min(trainers * state["weights"], self.model.parameters * self._width)
         copied += trainers * 12 * self._largest_parameter * ("Adam" in state)
-        offloaded = trainers * sum(state.get(term, 0) for term in ("Adam", "reference", "teacher")) * self.takes_turns
+        moved = state.get("Adam", 0) + state.get("reference", 0) + state.get("teacher", 0)
+        offloaded = trainers * moved * self.takes_turns
         idle = later | ({"offloaded": offloaded} if offloaded else {})
         shards = 2 * min(EXPORT_SHARD_BYTES, self.model.parameters * self._width)
         phases = {"start-up": first, "fixed samples": first, "training": later, "weight sync": idle, "generation": idle}
