@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import copy
 import datetime
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -71,6 +73,20 @@ class Team:
         if on_device and self.device.type == "cuda":
             group._register_backend(self.device, kinds.NCCL, dist.ProcessGroupNCCL(*shape))
         return group
+
+    @functools.cached_property
+    def in_background(self) -> Team:
+        """Gives the same ranks, for a second thread whose collectives must not mix with the main one's.
+
+        Every rank of the default process group must ask for it at the same point.
+        """
+        twin = copy.copy(self)
+        twin._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        return twin
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return self._group
 
     @property
     def is_first(self) -> bool:
