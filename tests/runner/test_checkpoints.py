@@ -6,21 +6,27 @@ import random
 import re
 import shutil
 import subprocess
+import threading
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 from tests.support.samples import copied, made_up_samples
 from tests.support.trainers import team, trainer_for
+from torch.distributed.checkpoint import filesystem
 
 from rollcall.spec import RunFolder, UserError
 from rollcall.spec.claims import CLAIM_VARIABLE, Superseded
 from rollcall.spec.kept_steps import best_step
 from rollcall.spec.manifest import checksum, file_entry
+from rollcall_runner.rl.progress import Progress
+from rollcall_runner.runtime.errors import JobError
 from rollcall_runner.telemetry.metrics import MetricsFile
 from rollcall_runner.training.checkpoint_files import newest_whole
 from rollcall_runner.training.checkpoint_shards import boxes
+from rollcall_runner.training.checkpoint_writer import PlannedSave
 from rollcall_runner.training.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.slow
@@ -217,3 +223,35 @@ def test_the_newest_checkpoints_stay_with_the_best(model_folder, tmp_path, keep,
     for step in range(1, 6):
         checkpoints.save(trainer, step, best=best_step(rows[:step]))
     assert [path.name for path in sorted(tmp_path.iterdir())] == [f"step-{step:06}" for step in kept]
+
+
+def test_a_save_in_the_background_holds_the_weights_of_its_step(model_folder, tmp_path, monkeypatch):
+    saving, loading, checkpoints = *(trainer_for(model_folder) for _ in range(2)), Checkpoints(tmp_path, 1, "fp32")
+    saving.update(made_up_samples((9, 30), (1.0, -0.5)))
+    expected, may_write, write = copied(saving.weights()), threading.Event(), PlannedSave.write
+    monkeypatch.setattr(PlannedSave, "write", lambda *given: may_write.wait(60) and write(*given))
+    progress = Progress(team(), saving, Mock(), checkpoints, Mock(text="", rows=[]), Mock(received=False))
+    progress.complete_step(True, {})
+    assert progress.save_if_due(is_last=False) == "go on" and not list(tmp_path.glob("step-*"))
+    threading.Timer(0.3, may_write.set).start()
+    saving.update = lambda *_: [parameter.data.zero_() for parameter in saving.policy.module.parameters()] and {}
+    progress.try_update([], True)
+    progress.finish()
+    assert Checkpoints(tmp_path, 1, "fp32").restore(loading) == 1
+    torch.testing.assert_close(copied(loading.weights()), expected, atol=0, rtol=0)
+
+
+def test_a_failure_in_the_background_is_raised_and_leaves_nothing(trainer, tmp_path, monkeypatch):
+    checkpoints, write = Checkpoints(tmp_path, 1, "fp32"), filesystem._write_files_from_queue
+
+    def lose_a_file(*arguments, **options):
+        """Only the writer's second thread passes its arguments by position."""
+        if options:
+            options["file_queue"].get()  # as if that thread had taken it, and died
+            write(**options)
+
+    monkeypatch.setattr(filesystem, "_write_files_from_queue", lose_a_file)
+    checkpoints.save(trainer, 1, in_background=True)
+    with pytest.raises(JobError, match="could not be saved"):
+        checkpoints.wait(until_whole=False)
+    assert not list(tmp_path.iterdir())

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from rollcall.spec.kept_steps import best_step
 from rollcall_runner.rl.step_log import StepLog
-from rollcall_runner.rollout.placement import Placement
+from rollcall_runner.rollout.placement import Offloading, Placement
 from rollcall_runner.runtime.errors import JobError, UpdateRefused
 from rollcall_runner.runtime.failures import Halted, failure_of
 from rollcall_runner.runtime.interrupts import TimeWarning
@@ -48,11 +48,17 @@ class Progress:
             except Halted as halted:
                 (failure,) = halted.args
                 raise replace(failure, message=failure.message + self._save_after_failure()).error() from None
+            except Exception:
+                if self.team.trainers == 1:  # with more, it might wait for a rank that is gone
+                    with suppress(JobError, OSError):
+                        self.checkpoints.wait()
+                raise
 
     def try_update(self, samples: list[Sample], are_current: bool, probes: list[Sample]) -> dict[str, float] | None:
         """Trains with the trainer on the GPUs. Returns None after a failure that changed nothing and hung no rank."""
         if not (trainer := self.trainer):
             return {}
+        self.checkpoints.wait(until_whole=False)
         begun = trainer.updates_begun
         try:
             return check_probes(trainer, probes) | trainer.update(samples, are_current, self.steps_done)
@@ -70,11 +76,14 @@ class Progress:
     def save_if_due(self, is_last: bool) -> Literal["go on", "stop"]:
         self.team.halt_on_failure()
         stops, is_due = self.team.on_first(lambda: (self.time_warning.received, self._is_due()))
-        if not is_last and (stops or is_due):
-            self.placement.to_trainer()
-            self._save()
-            if stops:
-                return "stop"
+        if is_last or not (stops or is_due):
+            return "go on"
+        self.placement.to_trainer()
+        self._save(in_background=not stops)
+        if stops:
+            return "stop"
+        if isinstance(self.placement, Offloading):  # otherwise nothing has moved, and the engine has these weights
+            self.checkpoints.wait(until_whole=False)
             self.placement.to_engine()
         return "go on"
 
@@ -87,16 +96,19 @@ class Progress:
         is_best = self.checkpoints.are_wanted and best_step(self.log.rows) == self.steps_done
         return is_best or self.checkpoints.is_due(self.steps_done)
 
-    def _save(self) -> None:
+    def _save(self, in_background: bool = False) -> None:
         if self.trainer and self.steps_done > self._steps_saved:
             state = self.log.text, self.evaluated, self.stream_state
-            self.checkpoints.save(self.trainer, self.steps_done, *state, best_step(self.log.rows))
+            self.checkpoints.save(self.trainer, self.steps_done, *state, best_step(self.log.rows), in_background)
+        if not in_background:
+            self.checkpoints.wait()
         self.team.barrier()
         self._steps_saved = self.steps_done
 
     def _save_after_failure(self) -> str:
         """Saves what it can after a failure, and returns what to add to the failure's message."""
         try:
+            self.checkpoints.wait()
             if self.steps_done > self._steps_saved:
                 self.placement.to_trainer()
                 self._save()

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
 from torch.distributed.checkpoint import CheckpointException
 
 from rollcall.spec import UserError, write_json
 from rollcall.spec.manifest import checksum
 from rollcall_runner.runtime.errors import JobError
 from rollcall_runner.runtime.no_pickles import restricted_unpickling
+from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.atomic_folder import atomic_folder, remove_folder
 from rollcall_runner.training.checkpoint_files import (
     CHECKPOINT_VERSION,
@@ -26,6 +29,7 @@ from rollcall_runner.training.checkpoint_files import (
     saved_folders,
     steps_of,
 )
+from rollcall_runner.training.checkpoint_writer import Background, PlannedSave
 from rollcall_runner.training.trainer import Trainer
 
 _MINUTES = 30  # between saves, unless `save-minutes` is set
@@ -41,6 +45,7 @@ class Checkpoints:
         self._folder, self._interval, self._precision, self._minutes = folder, interval, precision, minutes
         self._last: Path | None = None  # the newest that is known to be whole
         self._saved_at, self._saving_s = time.monotonic(), 0.0
+        self._saving: Background | None = None
 
     def is_due(self, steps_done: int) -> bool:
         """Says whether a checkpoint is due. Ask one rank only, since it reads the clock."""
@@ -53,32 +58,46 @@ class Checkpoints:
         steps_done: int,
         metrics: str = "",
         evaluated: bool = True,
-        stream: Mapping[str, int] = {},
+        stream: Mapping[str, Any] = {},
         best: int | None = None,
+        in_background: bool = False,
     ) -> None:
-        """Saves a checkpoint. Only the first rank need give `metrics`, the file's text, and the `best` step."""
-        team, target, started = trainer.team, self._folder / f"step-{steps_done:06}", time.monotonic()
+        """Saves a checkpoint. Only the first rank need give `metrics`, the file's text, and the `best` step.
+
+        After one `in_background`, call `wait` before the trainer's tensors change or move.
+        """
+        self.wait()
+        team, target, started = trainer.team.in_background, self._folder / f"step-{steps_done:06}", time.monotonic()
         progress = {"version": CHECKPOINT_VERSION, "steps_done": steps_done, "precision": self._precision}
         progress |= {"counters": trainer.from_last_stage(trainer.counters.totals()), "evaluated": evaluated}
-        progress["stream"] = stream
-        with atomic_folder(target, team) as folder:
-            try:
-                # With one thread, torch would pin a copy of all the weights, and never give it back.
-                strategy = TorchDistSaveShardedStrategy(thread_count=2)
-                dist_checkpointing.save(trainer.sharded_state(), str(folder), strategy)
-            except CheckpointException as error:
-                raise JobError(f"{target} could not be saved ({_cause(error)}). Check its disk's space.") from error
-            team.on_first(lambda: (folder / METRICS_FILE).write_text(metrics, encoding="utf-8"))
-            files = inventory(folder, team.on_first(lambda: sorted(path.name for path in folder.iterdir())), team)
-            if unread := [f"{name}: {entry['error']}" for name, entry in files.items() if "error" in entry]:
-                raise JobError(f"{target} could not be read back ({unread[0]}). Check its disk.")
-            progress["files"] = files
+        progress["stream"] = copy.deepcopy(stream)
+        with ExitStack() as stack:
+            folder = stack.enter_context(atomic_folder(target, team))
+            planned = PlannedSave(trainer.sharded_state(), folder, validates=not self._saving)  # the layout stays
+            publishing = stack.pop_all()
+
+        def write(has_read: Callable[[], None]) -> None:
+            with publishing:
+                try:
+                    planned.write(team)
+                except CheckpointException as error:
+                    raise JobError(f"{target} could not be saved ({_cause(error)}). Check its disk's space.") from error
+                has_read()
+                planned.sync(team)
+                _seal(folder, target, team, progress, metrics)
+            log.info("Saved %s", target)
             if team.is_first:
-                write_json(folder / PROGRESS_FILE, progress | {"checksum": checksum(progress)})
-        log.info("Saved %s", target)
-        if team.is_first:
-            self._drop_older(steps_done, best)
-        self._last, self._saved_at, self._saving_s = target, time.monotonic(), time.monotonic() - started
+                self._drop_older(steps_done, best)
+            self._last, self._saving_s = target, time.monotonic() - started
+
+        self._saving, self._saved_at = Background(write), time.monotonic()
+        if not in_background:
+            self.wait()
+
+    def wait(self, until_whole: bool = True) -> None:
+        """Waits for the checkpoint that is being written: until it is whole, or until it has read the tensors."""
+        if self._saving:
+            self._saving.wait(until_whole)
 
     def _drop_older(self, steps_done: int, best: int | None) -> None:
         """Those after the last one that was saved or loaded were passed over as damaged, and do not count."""
@@ -107,6 +126,16 @@ class Checkpoints:
         self._last = checkpoint.path
         log.info("Resumed from %s", checkpoint.path)
         return checkpoint.steps_done
+
+
+def _seal(folder: Path, target: Path, team: Team, progress: dict[str, Any], metrics: str) -> None:
+    team.on_first(lambda: (folder / METRICS_FILE).write_text(metrics, encoding="utf-8"))
+    files = inventory(folder, team.on_first(lambda: sorted(path.name for path in folder.iterdir())), team)
+    if unread := [f"{name}: {entry['error']}" for name, entry in files.items() if "error" in entry]:
+        raise JobError(f"{target} could not be read back ({unread[0]}). Check its disk.")
+    if team.is_first:
+        progress = progress | {"files": files}
+        write_json(folder / PROGRESS_FILE, progress | {"checksum": checksum(progress)})
 
 
 def _cause(error: CheckpointException) -> str:

@@ -1,0 +1,86 @@
+"""Writes a checkpoint on a second thread, straight from the trainer's tensors.
+
+They do not change until the next update, so no copy is needed. Megatron's own asynchronous save makes one of the whole
+state, in a process of its own, and needs a package that the image lacks.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.strategies.torch import (
+    MCoreSavePlanner,
+    TorchDistSaveShardedStrategy,
+    _replace_state_dict_keys_with_sharded_keys,
+    mcore_to_pyt_state_dict,
+)
+from torch.distributed import checkpoint as dcp
+
+from rollcall_runner.runtime.team import Team
+
+
+class _CheckedWriter(dcp.FileSystemWriter):
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        """torch only prints an error of its second thread, and would finish the checkpoint without that file."""
+        written = super().write_data(plan, planner)
+        if len(written.wait()) != len(plan.items):
+            raise OSError("one of its files could not be written")
+        return written
+
+
+class PlannedSave(TorchDistSaveShardedStrategy):
+    """Splits Megatron's save in two. Only the first half uses the default process group."""
+
+    def __init__(self, state: dict[str, Any], folder: Path, validates: bool) -> None:
+        super().__init__()
+        dist_checkpointing.save(state, str(folder), self, validate_access_integrity=validates)
+
+    def save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Path) -> None:
+        by_key, _, _ = _replace_state_dict_keys_with_sharded_keys(sharded_state_dict, keep_only_main_replica=True)
+        self._tensors, self._folder = mcore_to_pyt_state_dict(by_key, False), Path(checkpoint_dir)
+
+    def write(self, team: Team) -> None:
+        # With one thread, torch would pin a copy of all the weights, and never give it back.
+        writer = _CheckedWriter(self._folder, thread_count=2, sync_files=False)
+        planner = MCoreSavePlanner(
+            dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False
+        )
+        tensors, self._tensors = self._tensors, {}
+        dcp.save(tensors, storage_writer=writer, planner=planner, process_group=team.group)
+
+    def sync(self, team: Team) -> None:
+        """Flushes this rank's files, which the first rank cannot do for another node."""
+        for path in self._folder.glob(f"__{team.rank}_*.distcp"):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+
+
+class Background:
+    """Runs `work`, which calls its argument once it needs the trainer's tensors no more."""
+
+    def __init__(self, work: Callable[[Callable[[], None]], None]) -> None:
+        self._has_read, self._error = threading.Event(), list[BaseException]()
+        # An executor's thread would keep a failed job from exiting, while it waits for a rank that is gone.
+        self._thread = threading.Thread(target=self._run, args=[work], name="checkpoint", daemon=True)
+        self._thread.start()
+
+    def wait(self, until_whole: bool) -> None:
+        """Raises the work's error, if it has had one by then."""
+        if until_whole:
+            self._thread.join()
+        self._has_read.wait()
+        if self._error:
+            raise self._error.pop()
+
+    def _run(self, work: Callable[[Callable[[], None]], None]) -> None:
+        try:
+            work(self._has_read.set)
+        except BaseException as error:
+            self._error.append(error)
+        finally:
+            self._has_read.set()
