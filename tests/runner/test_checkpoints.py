@@ -235,7 +235,7 @@ def test_a_save_in_the_background_holds_the_weights_of_its_step(model_folder, tm
     assert progress.save_if_due(is_last=False) == "go on" and not list(tmp_path.glob("step-*"))
     threading.Timer(0.3, may_write.set).start()
     saving.update = lambda *_: [parameter.data.zero_() for parameter in saving.policy.module.parameters()] and {}
-    progress.try_update([], True)
+    progress.try_update([], True, [])
     progress.finish()
     assert Checkpoints(tmp_path, 1, "fp32").restore(loading) == 1
     torch.testing.assert_close(copied(loading.weights()), expected, atol=0, rtol=0)

@@ -17,16 +17,8 @@ from rollcall.sweep.sources import local_path
 LENGTHS = frozenset(("steps", "epochs"))
 # These decide when a job saves, evaluates or gives up, and how many calls it makes at once.
 _WITHOUT_EFFECT = LENGTHS | {
-    *(
-        "save-interval",
-        "save-minutes",
-        "keep-checkpoints",
-        "eval.interval",
-        "max-logprob-gap",
-        "fixed-samples",
-        "rollout.cache-salt",
-    ),
-    "stop-on",
+    *("save-interval", "save-minutes", "keep-checkpoints", "eval.interval", "max-logprob-gap", "stop-on"),
+    *("fixed-samples", "rollout.cache-salt"),
     *("reward-concurrency", "environment.concurrency", "tool-calls.concurrency"),
 }
 _TIMEOUTS = frozenset(("reward-timeout", "environment.timeout"))
