@@ -1,4 +1,4 @@
-"""Generation during training, in conversations, with the trainer and the engine in processes of their own."""
+"""Whole jobs whose generation runs ahead of training, with each rank in a process of its own."""
 
 import json
 
@@ -7,6 +7,7 @@ from tests.support.jobs import run_folder, small_job, start_runner
 from tests.support.models import tiny_model
 
 from rollcall.spec import JobResult
+from rollcall_runner.rl.prompt_queue import PromptQueue
 
 pytestmark = pytest.mark.slow
 ENVIRONMENT = """
@@ -41,3 +42,38 @@ def test_it_learns_one_step_behind(tmp_path):
     samples = [json.loads(line) for file in folder.samples.glob("step-*") for line in file.read_text().splitlines()]
     assert {each["prompt_index"] for each in samples} == set(range(8))
     assert {each["step"] - version for each in samples for *_, version in each.get("written_by", ())} <= {0, 1}
+
+
+WITHHOLDING = """
+import collections, itertools
+from rollcall_runner.rollout.embedded import EmbeddedEngine
+class Silent:
+    def __init__(self, messages, answer): ...
+    def step(self, reply): ...
+load, syncs = EmbeddedEngine.load_weights, itertools.count()
+def withhold(engine, weights):
+    load(engine, weights) if next(syncs) < 3 else collections.deque(weights, maxlen=0)
+EmbeddedEngine.load_weights = withhold
+"""
+
+
+def test_colocated_ranks_with_stale_samples_stop_at_a_withheld_sync_and_owe_the_untrained_prompts(tmp_path):
+    (tmp_path / "withholding.py").write_text(WITHHOLDING)
+    stale = {"cpu_ranks": 2, "max_staleness": 3, "importance_cap": 2.0, "environment": {"class": "withholding:Silent"}}
+    data = {
+        "data": {"path": "prompts.jsonl", "shuffle": False},
+        "eval": {"data": {"path": "held.jsonl"}, "interval": 2},
+    }
+    (tmp_path / "held.jsonl").write_text('{"prompt": "Say more.", "answer": "1"}\n')
+    job = small_job(tmp_path, tiny_model(tmp_path / "model"), steps=4, max_response_len=32, **stale, **data)
+    folder = run_folder(tmp_path / "run", job)
+    output, _ = start_runner(folder).communicate()
+    assert "new weights no longer reach the engine" in output and "saved at step 3," in output, output
+
+    rows = folder.read_metrics()
+    assert rows[-1]["rollout/staleness"] > 0 and "eval/reward_mean" in rows[1]
+    assert all(row["train/probe_logprob_abs_diff"] < 1e-4 for row in rows)
+    lines = [line for file in folder.samples.glob("step-*") for line in file.read_text().splitlines()]
+    trained = {json.loads(line)["prompt_index"] for line in lines}
+    state = json.loads((folder.checkpoints / "step-000003/progress.json").read_text())["stream"]
+    assert sorted([*trained, *PromptQueue(state, 0).begin(2)]) == list(range(8))
