@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from tests.support.fake_slurm import FakeSlurm
+from tests.support.feeders import LimitedSite
 from tests.support.registry import registry  # noqa: F401
 from tests.support.sweeps import SCRIPTED_RUNNER, SweepProject
 
@@ -36,9 +37,12 @@ class FakeSite:
 
     def rollcall(self, *arguments, status=0):
         ended = main(["-C", str(self.project.root), *arguments])
-        output = "".join(self._capsys.readouterr())
+        output = self.output()
         assert status in (None, ended), output
         return output
+
+    def output(self):
+        return "".join(self._capsys.readouterr())
 
     def calls(self, name):
         return [line for line in (self.slurm / "calls").read_text().splitlines() if line.startswith(f"{name} ")]
@@ -74,3 +78,8 @@ def site(tmp_path, monkeypatch, capsys):
     for task in site.tasks:
         task.kill()
         task.wait()
+
+
+@pytest.fixture
+def limited(site, monkeypatch):
+    return LimitedSite(site, monkeypatch)

@@ -1,74 +1,15 @@
 """A sweep larger than the site's submit limit drains by itself. The feeder's runs are calls in this process."""
 
-import re
-from collections import Counter
-from contextlib import suppress
-
 import pytest
+from tests.support.feeders import Killed
 from tests.support.sweeps import SLURM, gated
 
 from rollcall.cluster import advance
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.ledger import Ledger
-from rollcall.cluster.state.states import job_states
-from rollcall.cluster.state.store import Store
 from rollcall.cluster.submit import executors
 
 pytestmark = pytest.mark.slow
-
-
-class Killed(BaseException):
-    pass
-
-
-@pytest.fixture
-def limited(site, monkeypatch):
-    return LimitedSite(site, monkeypatch)
-
-
-class LimitedSite:
-    def __init__(self, site, monkeypatch):
-        self.site, self._monkeypatch = site, monkeypatch
-
-    def submit(self, limit, runner=SLURM, status=0, **settings):
-        if limit:
-            (self.site.slurm / "max-submit").write_text(str(limit))
-        self.site.configure(runner, **settings)
-        return self.site.rollcall("submit", status=status)
-
-    def rows(self, prefix, state="PENDING"):
-        return [row for row in self.site.queue() if row.startswith(prefix) and f"|{state}|" in row]
-
-    def change(self, row, state):
-        changed = re.sub(r"\|[A-Z]+\|", f"|{state}|", row)
-        self.site.project.write(
-            self.site.slurm / "queue", (self.site.slurm / "queue").read_text().replace(row, changed)
-        )
-        return changed
-
-    def feed(self):
-        """Runs the pending feeder, as Slurm would."""
-        (row,) = self.rows("feed-")
-        name, _, slurm_id = row.split("|")[:3]
-        row, requeues = self.change(row, "RUNNING"), len(self.site.calls("scontrol requeue"))
-        with self._monkeypatch.context() as patch, suppress(Killed, SystemExit):
-            patch.setenv("SLURM_JOB_ID", slurm_id)
-            advance.run_feeder_job(str(self.site.project.runs / ".state/batches" / name.rpartition("-")[2]))
-        self.change(row, "PENDING" if len(self.site.calls("scontrol requeue")) > requeues else "COMPLETED")
-
-    def drain(self, ending="TIMEOUT"):
-        """Ends all jobs without a word, again and again. Returns how often each was queued."""
-        for _ in range(20):
-            for row in self.rows("tiny-"):
-                self.change(row, ending)
-            if not self.rows("feed-"):
-                return Counter(self.site.queued_job_ids())
-            self.feed()
-        raise AssertionError("the feeder never ends")
-
-    def states(self):
-        ledger = Ledger(Store(self.site.project.runs))
-        return Counter(state.state for state in job_states(ledger, list(ledger.jobs.values())))
 
 
 @pytest.mark.parametrize(("limit", "runner"), [(5, SLURM), (None, SLURM | {"max-submit": 5})], ids=["found", "given"])

@@ -1,11 +1,13 @@
 """The real command against a real two-node Slurm, with the scripted runner."""
 
 import json
+import re
 import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
+from tests.support.races import NEXT_STAGE, SCORED, race
 from tests.support.sandbox import Sandbox
 from tests.support.slurm import Slurm
 from tests.support.sweeps import SLURM, SweepProject, gated, is_running, wait_for
@@ -112,6 +114,29 @@ def test_a_promotion_waits_in_slurm_and_leaves_the_queue_unless_its_gate_passes(
     assert [job["state"] for job in pregate] == ["succeeded"] * 2
     assert (promotion["state"], len(project.starts())) == (("succeeded", 3) if passing else ("blocked", 2))
     assert passing or "The gate of pregate did not pass (fail)" in promotion["failure"]["message"]
+
+
+@pytest.mark.long
+def test_a_halving_its_next_stage_and_the_script_at_the_end_need_no_login_node(slurm, project):
+    project.write("tell.sh", 'echo "$SLURM_JOB_NAME $ROLLCALL_SUMMARY" >>told')
+    runner = SLURM | {"on-sweep-end": "tell.sh", "gpu-hour-budget": 3}
+    scenarios = [race(rates=(0.1, 0.2, 0.3)), NEXT_STAGE]
+    project.configure(runner, scenarios=scenarios, **SCORED | {"script": ["score", "hold=1"]}).rollcall("submit")
+    project.await_steps(3)
+    slow, *others = project.jobs()[:3]
+    for job in others:
+        project.write(f"runs/{job['id']}/go", "")
+    wait_for(
+        lambda: [row for row in slurm.queue("%i %b") if "gpu" in row] == [f"{slow['slurm_id']} gres/gpu:1"], "pauses"
+    )
+    assert {job["reason"] for job in project.jobs()[1:3]} == {"paused until the arms are ranked"}
+    (project.runs / "go").touch()
+    wait_for(lambda: not slurm.queue(), "an empty queue", patience_s=1500)
+    *_, winner, stage = jobs = project.jobs()
+    expected = [("outranked", 2), ("outranked", 4), ("succeeded", 6), ("succeeded", 1)]
+    assert [(job["state"], job["step"]) for job in jobs] == expected
+    assert project.starts(stage["id"])[0]["model"] == winner["id"]
+    assert re.fullmatch(r"feed-\S+ 2 outranked, 2 succeeded\n", (project.root / "told").read_text())
 
 
 @pytest.mark.long

@@ -17,12 +17,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
+from rollcall.cluster import advance as advance_module
 from rollcall.cluster.advance import advance, queue_missing
 from rollcall.cluster.host import processes, records, slurm
 from rollcall.cluster.node import attempt, supervisor
 from rollcall.cluster.state import batch_views, lease, ledger
 from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.entries import JobInfo
+from rollcall.cluster.state.halvings import record_halving
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.states import job_states
 from rollcall.cluster.state.store import Store
@@ -105,6 +107,8 @@ class Task:
 
 
 class World:
+    jobs, clusters = JOBS, CLUSTERS
+
     def __init__(self, folder, seed, patch):
         self.random, self.project, self.runs = random.Random(seed), folder, folder / "runs"
         (self.runs / ".state/snapshots/code").mkdir(parents=True)
@@ -126,11 +130,11 @@ class World:
         """Slurm is honest again, all that lives runs to its end, and the user submits once on each cluster."""
         self.fault_rate = 0
         self._drain()
-        for cluster in CLUSTERS:
+        for cluster in self.clusters:
             Process(self, "login-1", cluster, self._submit)
             self._drain()
         states = []
-        Process(self, "login-1", "east", lambda: states.extend(job_states(self._ledger(), JOBS)))
+        Process(self, "login-1", "east", lambda: states.extend(job_states(self._ledger(), self.jobs)))
         self._drain()
         return [state.state for state in states]
 
@@ -151,9 +155,9 @@ class World:
             self._resume(process, self.random.choice([1, 2, 3, 5, 8, 13]))
 
     def open_shell(self, command=None):
-        jobs = self.random.sample(JOBS, self.random.randint(1, len(JOBS)))
+        jobs = self.random.sample(self.jobs, self.random.randint(1, len(self.jobs)))
         commands = [self._submit, self._submit, self._retry, self._cancel, self._advance]
-        command, cluster = command or self.random.choice(commands), self.random.choices(CLUSTERS, (4, 1))[0]
+        command, cluster = command or self.random.choice(commands), self.random.choices(self.clusters, (4, 1))[0]
         shell = Process(self, self.random.choice(["login-1", "login-2"]), cluster, lambda: command(jobs))
         self.story.append(f"{shell.pid}: {command.__name__} {[job.id for job in jobs]} on {cluster}")
         self._resume(shell, self.random.choice([6, 12, 40]))
@@ -218,8 +222,8 @@ class World:
 
     # The user's commands.
 
-    def _submit(self, jobs=JOBS):
-        ledger = self._ledger()
+    def _submit(self, jobs=None):
+        ledger, jobs = self._ledger(), jobs or self.jobs
         known = {"settings": {"steps": STEPS, "rollout": {"engine": "embedded"}}, "provenance": {"identity": {}}}
         specs = [JobSpec(job.id, job.key, "rl", "org/model", "bf16", "vllm", 0, 1, **known) for job in jobs]
         snapshot = str(ledger.store.snapshots / "code")
@@ -264,6 +268,7 @@ class World:
             return str(array)
 
         array = self.ticks
+        folder.mkdir(exist_ok=True)
         return self._command(accept, str(array))
 
     def _ask(self, program, *words):
@@ -273,13 +278,17 @@ class World:
         def act():
             tasks = [each for each in self.tasks if each.cluster == self.current.cluster and each.state != "forgotten"]
             tasks = [
-                each for each in tasks if options.get("name", each.name) == each.name and each.id in (ids or [each.id])
+                each
+                for each in tasks
+                if options.get("name", each.name) == each.name and (not ids or {each.id, str(each.array)} & {*ids})
             ]
             if words == ("show", "config"):
                 return f"ClusterName = {self.current.cluster}\n"
             if program == "squeue":
                 rows = (f"{each.name}|{each.index}|{each.id}|{each.state}|1:00|None" for each in tasks)
                 return "".join(each.state for each in tasks) if ids else "\n".join(rows)
+            if words[:1] == ("update",):  # a feeder's next run may start at any time
+                return ""
             for task in (each for each in tasks if each.state in ("PENDING", "RUNNING")):
                 if program == "scontrol":
                     task.state, task.restarts, task.process = "PENDING", task.restarts + 1, None
@@ -293,19 +302,19 @@ class World:
     def _run_runner(self, command, project, log, watch):
         """Like the real one, it checks its claim before each write. Each of its steps is a checkpoint."""
         process, folder, signals = self.current, RunFolder(Path(command.arguments[3])), []
-        status, process.has_runner = 0, True
+        status, process.has_runner, rung = 0, True, JobSpec.read(folder.spec).provenance.get("rung")
         try:
             for step in range(len(folder.read_metrics()), STEPS + 1):
                 process.give_way()
                 if not process.is_orphan:
                     watch(SimpleNamespace(send_signal=signals.append))
                 claims.require_claim(folder)
-                if signals:
+                if signals or step == rung:
                     status = EXIT_INTERRUPTED
                     break
                 if step < STEPS:
                     with folder.metrics.open("a") as file:
-                        file.write(json.dumps({"step": step}) + "\n")
+                        file.write(json.dumps({"step": step, "eval/reward_mean": len(folder.root.name)}) + "\n")
                 elif not folder.result.exists():
                     JobResult("succeeded").write(folder.result)
                     self.results.append(folder.root.name)
@@ -382,3 +391,34 @@ class World:
 
     def _pick(self, choices):
         return self.random.choice(choices) if (choices := list(choices)) else None
+
+
+class Race(World):
+    """Its jobs are the arms of a halving, and a longer name scores higher. The feeder runs among them."""
+
+    jobs = tuple(JobInfo(name, "key", "", STEPS, name) for name in ("x", "xx", "xxx"))
+    rungs = (3, 6)
+    clusters = ("east", "east")  # an arm that another cluster has lost is waited for until it is retried there
+
+    def __init__(self, folder, seed, patch):
+        super().__init__(folder, seed, patch)
+        patch(advance_module, "time", supervisor.time)
+
+    def start_task(self, task=None):
+        """A feeder's next run is minutes later than the start of the one before."""
+        running = {each.name for each in self.tasks if each.state == "RUNNING" and each.name.startswith("feed-")}
+        task = task or self._pick(each for each in self.tasks if each.state == "PENDING")
+        if task and task.name not in running:
+            super().start_task(task)
+
+    def settle(self):
+        """A batch whose ledger entry is lost has no feeder, so its arms need another submission when they pause."""
+        super().settle()
+        return super().settle()
+
+    def rename(self):
+        """A submission that is under way would begin a second runs folder, without the halving."""
+
+    def _submit(self, jobs=None):
+        record_halving(Store(self.current.runs), {"at": self.rungs}, [[job.id] for job in self.jobs])
+        super()._submit(jobs)

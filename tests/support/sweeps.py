@@ -11,6 +11,12 @@ from pathlib import Path
 from tests.support.guest import in_guest
 
 SCRIPTED_RUNNER = Path(__file__).parent / "scripted"
+# A second checkout that is tested through PYTHONPATH must not start the commands of the one that is installed.
+OWN_CODE = [
+    path
+    for path in os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if Path(path).parent == Path(__file__).resolve().parents[2]
+]
 LOCAL = {"executor": "local", "launcher": "none"}
 SLURM = {"executor": "slurm", "launcher": "none", "gpus-per-node": 2, "time-limit-minutes": 30}
 PATIENCE_S = 400 if in_guest() else 200
@@ -55,7 +61,8 @@ class SweepProject:
             "HF_HOME": str(root.parent / "hf"),
             "TMPDIR": str(root.parent / "tmp"),
         }
-        self.environment |= {"PYTHONPATH": str(SCRIPTED_RUNNER)} if scripted else {}
+        paths = [str(SCRIPTED_RUNNER)] * scripted + OWN_CODE
+        self.environment |= {"PYTHONPATH": os.pathsep.join(paths)} if paths else {}
         self.environment |= environment or {}
 
     def used_by(self, user):

@@ -12,7 +12,7 @@ from rollcall.cluster.host.slurm import SlurmError
 from rollcall.cluster.state.excerpt import ledger_for
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.selecting import names_among, select_jobs
-from rollcall.cluster.state.states import JobState, job_states
+from rollcall.cluster.state.states import JobState, current_states
 from rollcall.cluster.state.store import Store
 from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.wording import one_line
@@ -66,7 +66,7 @@ def find_job(root: Path, targets: Sequence[str], warn: Warn) -> tuple[Ledger, Jo
 
 def poll(ledger: Ledger, jobs: list[JobInfo], warn: Warn) -> Iterator[list[JobState]]:
     """Yields the jobs' states a few times a second, until none is active. Slurm is asked ever more rarely."""
-    states = {state.job.id: state for state in job_states(ledger, jobs)}
+    states = {state.job.id: state for state in current_states(ledger, jobs)}
     started = asked = time.monotonic()
     answering = True
     while active := [state.job for state in states.values() if state.active]:
@@ -76,8 +76,7 @@ def poll(ledger: Ledger, jobs: list[JobInfo], warn: Warn) -> Iterator[list[JobSt
         if on_slurm and time.monotonic() - asked < min(1 + (asked - started) / 20, _SLOWEST_POLL_S):
             continue
         try:
-            ledger.read_on()
-            states |= {state.job.id: state for state in job_states(ledger, active)}
+            states |= {state.job.id: state for state in current_states(ledger, active)}
             answering = True
         except SlurmError as error:
             if answering:

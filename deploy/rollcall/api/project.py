@@ -12,6 +12,7 @@ from typing import Any
 
 from rollcall.api.cleaning import Cleaning, clean, plan_cleaning
 from rollcall.api.dialogue import Blocked, Dialogue
+from rollcall.api.dropping import singled_out
 from rollcall.api.exporting import Export, export_job
 from rollcall.api.following import find_job, find_jobs, poll
 from rollcall.api.options import Options
@@ -148,13 +149,14 @@ class Project:
     def cancel(self, *targets: str, now: bool = False) -> list[Result]:
         """Stops the jobs that are pending or running, and returns those. Unless `now`, they save first."""
         ledger, jobs = find_jobs(self.root, targets, _log.warning)
-        stopped = [state.job for state in cancel(ledger, jobs, now=now, warn=_log.warning)]
+        dropped = singled_out(ledger, targets, jobs)
+        stopped = [state.job for state in cancel(ledger, jobs, now=now, warn=_log.warning, dropped=dropped)]
         return results_of(ledger, job_states(ledger, stopped))
 
     def retry(self, *targets: str, yes: bool = False) -> Sweep:
         """Queues failed, lost and cancelled jobs again, as they were submitted."""
         ledger, jobs = find_jobs(self.root, targets, _log.warning, to_queue=True)
-        return _queue(draft_retry(self.root, ledger, jobs, Options(yes=yes), Dialogue()))
+        return _queue(draft_retry(self.root, ledger, jobs, Options(yes=yes), Dialogue(), targets))
 
     def sweeps(self, last: int | None = None) -> list[PastSweep]:
         """Lists all sweeps, or the `last` ones, oldest first."""

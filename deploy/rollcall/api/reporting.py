@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from rollcall.api.halving_report import halving_tables
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.names import namings
 from rollcall.cluster.state.selecting import is_filter, names_among, select_jobs
@@ -28,18 +29,21 @@ def report(root: Path, named: Sequence[str], output: Path | None, warn: Callable
     ]
     jobs = [job for folder in folders for job in _jobs_in(Path(folder))]
     names = [Path(folder).resolve().name for folder in folders]
+    halvings = []
     if is_submitted := len(folders) < len(named) or not folders:
         ledger = Ledger(store)
         targets = [target for target in named if target not in folders]
         targets = targets if names_among(targets) else [ledger.last_sweep, *targets]
         jobs, names = jobs + _submitted_jobs(ledger, targets, warn), names + targets
+        halvings = list(halving_tables(ledger, {job.id: job.state for job in jobs if job.id in ledger.jobs}))
     output = output or store.root / "reports" / _folder_name(names)
     check_destination(output)
 
     title = ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
     distinct = list({job.folder.resolve(): job for job in jobs}.values())
     gates, passed_on = _configured(root)
-    content = gather(title, distinct, gates if is_submitted else {}, Surroundings(root, store.root, passed_on))
+    surroundings = Surroundings(root, store.root, passed_on)
+    content = gather(title, distinct, gates if is_submitted else {}, surroundings, halvings)
     write_report(content, output, root)
     return content, (output / PAGE).absolute()
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from rollcall.api.continuing import continued_jobs, take_over_checkpoints, with_named_parents
 from rollcall.api.dialogue import Dialogue
+from rollcall.api.dropping import dropped_text, keep_dropped_arms, singled_out
+from rollcall.api.halving import draft_halvings
 from rollcall.api.options import Options
 from rollcall.api.repeats import Repeats
 from rollcall.api.sweeps import name_sweep
@@ -55,7 +57,7 @@ class Draft:
         cost = f", {hours:,.1f} GPU-hours at the time limit" if hours else ""
         text = f"{plural(count, 'job')} to queue{cost}." if count else "Nothing to queue."
         if left:
-            text += f" Left as they are: {counts_text(left)}."
+            text += f" Left as they are: {counts_text(left)}.{dropped_text(self.submission)}"
         return text + (" `rollcall retry` queues failed jobs again." if left["failed"] else "")
 
     def queue(self) -> Outcome:
@@ -73,7 +75,10 @@ class Draft:
             self._confirm_budgets()
         self.commit()
         try:
-            return queue_missing(self.submission)
+            outcome = queue_missing(self.submission)
+            for text in outcome.warnings:
+                self.dialogue.warn(text)
+            return outcome
         finally:  # also after Ctrl-C, when some jobs may be queued
             if self.options.name and self.submission.sweep in ledger.sweeps:
                 name_sweep(ledger, self.submission.sweep, self.options.name, self.dialogue)
@@ -114,6 +119,7 @@ def draft_submission(root: Path, selection: Selection, options: Options, dialogu
     batches, snapshot = batches_of(store, root, jobs, site, gates)
     wanted = RETRIED if options.rerun_failed else WITHOUT_RESULT
     submission = Submission(ledger, job_infos(store, root, jobs), batches, wanted, site)
+    keep_dropped_arms(submission, jobs)
     repeats = Repeats(root, submission, jobs, gates, comparer, options, dialogue)
     if options.keep_finished or options.rerun_outdated:  # work that is kept need not pass today's checks
         repeats.settle()
@@ -121,19 +127,23 @@ def draft_submission(root: Path, selection: Selection, options: Options, dialogu
     else:  # nobody is asked about a job that cannot run
         _refuse_doomed(checked, submission, orphans, dialogue)
         repeats.settle()
+    record_halvings = draft_halvings(submission, gates, jobs, dialogue)
 
     def commit() -> None:
         snapshot.take()
         take_over_checkpoints(ledger, submission.batches)
         checked.record()
         repeats.cancel_superseded()
+        record_halvings()
 
     own_gates = [gate.with_jobs(submission.replaced) for gate in gates.of_selected]
     return Draft(submission, options, dialogue, own_gates, commit=commit)
 
 
-def draft_retry(root: Path, ledger: Ledger, jobs: list[JobInfo], options: Options, dialogue: Dialogue) -> Draft:
-    submission, problems = retry(ledger, jobs, root)
+def draft_retry(
+    root: Path, ledger: Ledger, jobs: list[JobInfo], options: Options, dialogue: Dialogue, targets: Sequence[str]
+) -> Draft:
+    submission, problems = retry(ledger, jobs, root, asked=singled_out(ledger, targets, jobs))
     return Draft(submission, options, dialogue, left_out=[f"cannot retry {problem}" for problem in problems])
 
 
@@ -159,8 +169,12 @@ def refusal_texts(outcome: Outcome) -> list[str]:
 
 
 def blockage_texts(outcome: Outcome) -> list[str]:
-    advice = "Fix or complete its jobs, or pass --skip-gate."
-    return [f"not queued: {batch_text(batch)}. The gate says {why}. {advice}" for batch, why in outcome.blocked]
+    def cause(gate: Gate | None, why: str) -> str:
+        if gate and gate.gives:
+            return f"{gate.name} has no {gate.gives} to begin with ({why}). Submit that too."
+        return f"The gate says {why}. Fix or complete its jobs, or pass --skip-gate."
+
+    return [f"not queued: {batch_text(batch)}. {cause(batch.after, why)}" for batch, why in outcome.blocked]
 
 
 def _refuse_doomed(checked: Checked, submission: Submission, orphans: dict[str, str], dialogue: Dialogue) -> None:

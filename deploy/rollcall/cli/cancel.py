@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 
+from rollcall.api.dropping import UNDER_WAY, singled_out
 from rollcall.cli.targets import add_targets, targeted, warn
 from rollcall.cluster.submit.cancelling import NotStopped, cancel
 from rollcall.wording import plural
@@ -16,8 +18,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     problems = []
+    ledger, jobs = targeted(args)
+    dropped = singled_out(ledger, args.targets, jobs)
     try:
-        states = cancel(*targeted(args), args.now, _tell_of_saving, lambda text: warn(f"rollcall: {text}"))
+        states = cancel(ledger, jobs, args.now, _tell_of_saving, lambda text: warn(f"rollcall: {text}"), dropped)
     except NotStopped as error:
         states, problems = error.stopped, str(error).splitlines()
     finished = sum(state.state == "succeeded" for state in states)
@@ -28,7 +32,10 @@ def run(args: argparse.Namespace) -> int:
         print(f"{plural(finished, 'job')} finished meanwhile.")
     if len(states) > finished:
         print(f"Cancelled {plural(len(states) - finished, 'job')}{f'; {ending:,} still ending' if ending else ''}.")
-        print("`rollcall retry` resumes from the last checkpoint.")
+        names = dict.fromkeys("cancelled" if each in UNDER_WAY else each for each in args.targets)
+        print(f"`{shlex.join(['rollcall', 'retry', *names])}` resumes from the last checkpoint.")
+        if dropped:
+            print("A plain `submit` or `retry` of the whole sweep does not.")
     for problem in problems:
         warn(f"rollcall: {problem}")
     return 1 if problems else 0

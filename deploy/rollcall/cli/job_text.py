@@ -19,7 +19,7 @@ _HEADINGS = ("JOB", "KEY", "SETTINGS", "STATE", "STEP", "REWARD", "LEFT", "SLURM
 _MOST_EXPLAINED = 5
 _MOST_URGENT_FIRST: tuple[State, ...] = (
     *("failed", "lost", "blocked", "running", "unsubmitted"),
-    *("pending", "cancelled", "private", "outdated", "succeeded"),
+    *("pending", "cancelled", "private", "outdated", "succeeded", "outranked"),
 )
 # What a reward's mean leaves out, or should.
 _COUNTS = {

@@ -30,6 +30,8 @@ def queue(draft: Draft, wait: bool, with_steps: bool) -> int:
             print(f"Queued {batch_text(batch)}{f' as {slurm_id}' if slurm_id else ''}.", flush=True)
         if outcome.held:
             print(f"The submit limit holds back {plural(outcome.held, 'job')}. A small Slurm job queues them in turn.")
+        if outcome.waiting:
+            print(f"A small Slurm job queues {plural(outcome.waiting, 'job')} once those before have ended or paused.")
         for text in refusal_texts(outcome) + ([] if wait else blockage_texts(outcome)):
             print(inert(f"rollcall: {text}"), file=sys.stderr)
         if not wait:
@@ -76,4 +78,4 @@ def _sum_up(ledger: Ledger, states: list[JobState]) -> int:
     explainers = (job_text.outdated_text, Symptoms(ledger.store).text, job_text.failures_text)
     for causes in filter(None, (explain(states) for explain in explainers)):
         print(f"\n{causes}", file=sys.stderr)
-    return 0 if len(succeeded) == len(states) else 1
+    return 0 if all(state.state in ("succeeded", "outranked") for state in states) else 1

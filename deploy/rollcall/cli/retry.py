@@ -20,7 +20,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    draft = draft_retry(args.root, *targeted(args, to_queue=True), Options(yes=args.yes), Terminal())
+    ledger, jobs = targeted(args, to_queue=True)
+    draft = draft_retry(args.root, ledger, jobs, Options(yes=args.yes), Terminal(), args.targets)
     for problem in draft.left_out:
         print(f"rollcall: {problem}", file=sys.stderr)
     return max(queueing.queue(draft, wait=args.wait, with_steps=False), int(bool(draft.left_out)))

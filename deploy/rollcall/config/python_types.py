@@ -40,6 +40,7 @@ def module_text() -> str:
             "required": ["isl", "osl", "tp", "conc"],
         },
         "Gate": master["definitions"]["rl"]["properties"]["gate"],
+        "Halving": master["definitions"]["rl"]["properties"]["halving"],
         "Runner": source("runner"),
         "Policy": source("policy"),
     }

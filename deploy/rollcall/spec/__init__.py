@@ -29,7 +29,17 @@ SPEC_VERSION = 1
 RESULT_VERSION = 1
 ResultStatus = Literal["succeeded", "failed"]
 State = Literal[
-    "running", "pending", "failed", "lost", "blocked", "unsubmitted", "cancelled", "private", "outdated", "succeeded"
+    "running",
+    "pending",
+    "failed",
+    "lost",
+    "blocked",
+    "unsubmitted",
+    "cancelled",
+    "private",
+    "outdated",
+    "outranked",
+    "succeeded",
 ]
 
 # The runner's exit status after SIGUSR2 made it save and stop: the job wants to be requeued.

@@ -449,6 +449,16 @@ class GateSettings(Typed):
     nested: ClassVar = {"require": GateRequire}
 
 
+HalvingBest = Literal["highest", "lowest"]
+
+
+class HalvingSettings(Typed):
+    metric: str = "eval/reward_mean"
+    at: Sequence[int]
+    keep: float = 0.5
+    best: HalvingBest = "highest"
+
+
 RunnerExecutor = Literal["local", "slurm"]
 
 RunnerArch = Literal["x86_64", "aarch64"]
@@ -477,6 +487,7 @@ class RunnerSettings(Typed):
     executor: RunnerExecutor
     launcher: str
     setup: str | None = None
+    on_sweep_end: str | None = None
     python: str | None = None
     arch: RunnerArch = "x86_64"
     gpus_per_node: int = 0

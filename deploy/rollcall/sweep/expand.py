@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +30,7 @@ MAX_JOBS = 100_000
 
 _ASSUMED_GPUS_PER_NODE = 8  # where runners.yaml does not say
 _KERNEL_GATE: GateKind = "kernel"
-_NOT_SETTINGS = ("name", "after", "gate", "search-space", "conc-list", "conc-start", "conc-end")
+_NOT_SETTINGS = ("name", "after", "gate", "halving", "search-space", "conc-list", "conc-start", "conc-end")
 
 
 class TooManyJobsError(Exception):
@@ -49,6 +49,7 @@ class Point:
     nodes: int
     time_limit_minutes: int
     picked_by: tuple[str, ...] = ()  # the settings by which `--where` left out others of its scenario
+    of_entry: Sequence[Point] = dataclasses.field(default=(), repr=False)  # all of its entry's, selected or not
 
     @functools.cached_property
     def rl(self) -> RlSettings:
@@ -96,11 +97,16 @@ def expand(project: Project, entries: Iterable[Entry], overrides: Mapping[str, S
                 rows.append((entry, scenario, row, place, given))
     variants: dict[object, Entry] = {}
     points = (_with_own_entry(point, variants) for row_parts in rows for point in _points(project, *row_parts))
-    return [
+    ordered = [
         point
         for scenario, its in itertools.groupby(points, lambda point: point.scenario)
         for point in (_in_varied_order(list(its)) if scenario.kind == "replay" else its)
     ]
+    by_key: dict[str, list[Point]] = {}
+    for point in ordered:
+        point.of_entry = its_entry = by_key.setdefault(point.entry.key, [])
+        its_entry.append(point)
+    return ordered
 
 
 def with_variants(project: Project) -> list[Entry]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections import defaultdict
@@ -29,6 +30,7 @@ from rollcall.sweep.inferencex import client_files, files_beside
 from rollcall.sweep.inputs import Input, Inputs
 from rollcall.sweep.select import shown
 from rollcall.sweep.sources import held_out_scorer, template_file, user_code
+from rollcall.sweep.stages import Stage, named_scenario, points_named, upstream
 
 PROVISIONAL = "-provisional"
 # Inputs are looked up from these settings alone, so a new one that names a file or the user's code belongs here.
@@ -141,6 +143,7 @@ class _Builder:
         self.kit = code.hash_files(code.kit_files())
         self.overlay = code.hash_files(code.overlay_files(self.root))
         self.last: tuple[object, _Shared] | None = None
+        self.stages: dict[tuple[str, str], Stage | None] = {}
         self.siblings: dict[object, Siblings] = defaultdict(Siblings)
         self.config = functools.cache(lambda model: model_config(self.root, model, resolved))
         self.client_files = functools.cache(lambda kind: client_files(project, kind))
@@ -153,7 +156,9 @@ class _Builder:
         request = request_of(scenario.kind, entry.precision, entry.framework, settings)
         base = shared.identity
         identity = Identity(request, base.names, base.inputs, base.files, base.code)
-        suffix, read = "" if all(base.inputs.values()) else PROVISIONAL, shared.own_code
+        if stage := self._stage_before(point):
+            identity = stage.before(identity)
+        suffix, read = "" if all(identity.inputs.values()) else PROVISIONAL, shared.own_code
         files, uncopied = shared.files, shared.uncopied
         if read.files:
             identity = self._with_changed_reads(identity, suffix)
@@ -163,7 +168,7 @@ class _Builder:
             settings = with_data_sources(settings, lambda keys, source: source | shared.revisions.get(keys, {}))
         gate, limit = scenario.mapping.get("gate"), point.time_limit_minutes
         spec = JobSpec(
-            id=(identity.id if read.files else identity.id_with(shared.inputs_json)) + suffix,
+            id=(identity.id if read.files or stage else identity.id_with(shared.inputs_json)) + suffix,
             key=entry.key,
             scenario=scenario.kind,
             model=entry.model,
@@ -194,6 +199,7 @@ class _Builder:
                 "image": entry.image,
                 "time_limit_minutes": limit,
                 "gate": gate,
+                "halving": scenario.mapping.get("halving"),
             },
         )
         siblings = self.siblings[scenario]
@@ -204,6 +210,18 @@ class _Builder:
             teacher = self.config(name) if (name := point.setting("teacher")) else None
             fit = Fit.of(self.config(entry.model), runner, point.rl, entry.precision, teacher)
         return Job(spec, identity, runner, shared.image, limit, scenario.after, gate, files, siblings, fit)
+
+    def _stage_before(self, point: Point) -> Stage | None:
+        """A `from` that names no scenario, or that leads into a cycle, is for the rules to report."""
+        if not (name := named_scenario(point.settings)):
+            return None
+        if (place := (point.entry.key, name)) not in self.stages:
+            points = [] if name in upstream(point, name) else points_named(point, name)
+            builder = copy.copy(self)
+            builder.siblings = defaultdict(Siblings)  # these jobs may not be selected
+            parents = [builder.job(each).identity for each in points]
+            self.stages[place] = Stage.of(parents, points[0].scenario.mapping.get("halving")) if points else None
+        return self.stages[place]
 
     def _shared_by(self, point: Point) -> _Shared:
         """Neighbouring jobs mostly name the same inputs, so the last answer often holds."""

@@ -31,8 +31,14 @@ class Evaluation:
     """Evaluates on the held-out sets, if any. Every rank makes the same calls, and the first gets the metrics."""
 
     def __init__(
-        self, producer: Producer, sets: dict[str, HeldOutSet], settings: RlSettings, folder: RunFolder
+        self,
+        producer: Producer,
+        sets: dict[str, HeldOutSet],
+        settings: RlSettings,
+        folder: RunFolder,
+        rung: int | None = None,
     ) -> None:
+        self._last_steps = (settings.steps, rung)
         self._producer, self._sets, self._settings = producer, sets, settings
         self._files = SampleFiles(folder, "eval", lambda sample: sets[sample.source].prompts[sample.prompt_index])
 
@@ -41,7 +47,7 @@ class Evaluation:
 
     def after(self, step: int) -> dict[str, float]:
         done, interval = step + 1, self._settings.eval.interval
-        return self._run(done, "eval") if done == self._settings.steps or (interval and done % interval == 0) else {}
+        return self._run(done, "eval") if done in self._last_steps or (interval and done % interval == 0) else {}
 
     def _run(self, steps_done: int, prefix: str) -> dict[str, float]:
         started, metrics, every = time.perf_counter(), dict[str, float](), []

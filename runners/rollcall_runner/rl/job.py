@@ -106,8 +106,9 @@ def _run(
             resumed = (start.steps_done, start.evaluated, start.stream) if start else ()
             progress = Progress(team, trainer, placement, checkpoints, step_log, time_warning, *resumed)
             stream = SampleStream(producer, prompts, work.task, settings, progress.stream_state)
-            evaluation = Evaluation(producer, work.held_out, settings, folder)
-            if not Loop(settings, stream, placement, evaluation, progress, step_log).run():
+            rung = spec.provenance.get("rung")
+            evaluation = Evaluation(producer, work.held_out, settings, folder, rung)
+            if not Loop(settings, stream, placement, evaluation, progress, step_log, rung).run():
                 return None
     if trainer:
         export_model(team.side, trainer.weights(), model, folder.export)

@@ -23,6 +23,7 @@ class Loop:
     evaluation: Evaluation
     progress: Progress
     log: StepLog
+    rung: int | None = None  # the step after which the job pauses, for its halving's arms to be ranked
 
     def run(self) -> bool:
         """Runs the steps, and says whether it reached the last; if not, it has saved. The trainer then has the GPUs."""
@@ -33,6 +34,9 @@ class Loop:
                 self.log.amend(self.evaluation.after(progress.steps_done - 1))
                 progress.evaluated = True
             for step in range(progress.steps_done, self.settings.steps):
+                if step == self.rung:
+                    progress.pause()
+                    return False
                 self._step(step)
                 if progress.save_if_due(is_last=step + 1 == self.settings.steps) == "stop":
                     return False

@@ -87,6 +87,10 @@ class Progress:
             self.placement.to_engine()
         return "go on"
 
+    def pause(self) -> None:
+        self.placement.to_trainer()
+        self._save()
+
     def finish(self) -> None:
         self.placement.to_trainer()
         if self.checkpoints.are_wanted:

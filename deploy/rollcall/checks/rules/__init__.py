@@ -27,6 +27,8 @@ CONFIG_RULES = (
     "truncated-sampling",
     "gate-arms",
     "after",
+    "from-scenario",
+    "halving",
     "secret",
 )
 # These judge the repository's other files, in `check` alone.

@@ -13,17 +13,20 @@ from rollcall.cluster.host import slurm
 from rollcall.cluster.host.processes import host_name, this_process
 from rollcall.cluster.host.records import Damaged, Record, replace_record
 from rollcall.cluster.host.tails import last_metrics
+from rollcall.cluster.node.charges import Charges
 from rollcall.cluster.node.launching import enter, explain_exit, runner_command
 from rollcall.cluster.node.stalls import StallWatch, explain_stall
 from rollcall.cluster.node.supervisor import OutOfTime, Stopped, Supervisor, insist
 from rollcall.cluster.node.takeover import Takeover, is_entitled
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.failures import Failure, FailureKind, classify, failure
+from rollcall.cluster.state.halvings import Halvings
 from rollcall.cluster.state.inheritance import inherit, stored_lineage
 from rollcall.cluster.state.lease import Lease
 from rollcall.cluster.state.outcomes import clear_outcome, has_succeeded, read_attempt, read_result, result_hash
 from rollcall.cluster.state.snapshot import SnapshotFolder
 from rollcall.cluster.state.store import ATTEMPT_FILE
+from rollcall.cluster.state.winners import winners_link
 from rollcall.evidence.closing import close_bundle, withdraw_targets
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, UserError
 from rollcall.spec.claims import CLAIM_VARIABLE, give_way
@@ -39,6 +42,10 @@ _LOCAL_REQUEUE_STATUS = 144  # submitit's local controller starts such a task ag
 
 class _Stalled(Exception):
     """The job has stopped making progress. The argument is its Failure."""
+
+
+class _AtRung(Exception):
+    """The job may not go on before its halving's arms have been ranked."""
 
 
 class Attempt:
@@ -58,6 +65,7 @@ class Attempt:
         self.pause, self.execute = self._supervisor.pause, self._supervisor.execute
         self._record: Record = {}
         self._takeover: Takeover | None = None
+        self._charges = Charges(self._store, self._batch)
         enter(self._batch, self._folder.root)
 
     def run(self) -> None:
@@ -94,10 +102,12 @@ class Attempt:
         return True
 
     def _attempt(self, lease: Lease) -> None:
-        self._begin(lease)
+        problem = self._begin(lease)
         try:
-            problem = self._work()
+            problem = problem or self._work()
             absent = self._dismiss_followers()
+        except _AtRung:
+            return self._leave_queue()
         except Stopped:
             return self._stop()
         except OutOfTime:
@@ -113,23 +123,26 @@ class Attempt:
         self._supervisor.note(stage)
         self._save(stage=stage)
 
-    def _begin(self, lease: Lease) -> None:
+    def _begin(self, lease: Lease) -> Failure | None:
+        """Records the attempt, and returns a failure if the budget has no room for it."""
         self._require_claim()
-        earlier, kept = read_attempt(self._folder.root), None
+        earlier, kept, problem = read_attempt(self._folder.root), None, None
         is_requeued = earlier.get("batch") == self._batch_folder.name
         if not has_succeeded(self._folder, earlier):
             kept = clear_outcome(self._folder, keep_model=not is_requeued)
+            problem = self._charges.begin(earlier, self._folder)
             self._spec_with_verdict().write(self._folder.spec)
         record = {"batch": self._batch_folder.name, "stalls": 0, "furthest_step": self._progress()[0]}
         record |= {name: earlier[name] for name in record if is_requeued and name in earlier}
         self._log.touch()
         record |= {"state": "running", "stage": None, "process": this_process(), "claim": lease.number}
-        record |= {"slurm_id": self._slurm_id, "log_start": self._log.stat().st_size}
+        record |= {"slurm_id": self._slurm_id, "log_start": self._log.stat().st_size} | self._charges.fields
         replace_record(self._folder.root / ATTEMPT_FILE, record)
         self._record = record
         if kept:
             self._supervisor.note(f"the model that was trained before is kept in {kept}")
         self._supervisor.note(f"starting on {host_name()}{f' as Slurm job {self._slurm_id}' if self._slurm_id else ''}")
+        return problem
 
     def _spec_with_verdict(self) -> JobSpec:
         if not (self._batch.after and (verdict := self._batch_folder.verdict())):
@@ -139,11 +152,24 @@ class Attempt:
         return dataclasses.replace(self._spec, provenance=self._spec.provenance | {"after": after})
 
     def _inherit(self) -> None:
-        if link := parent_of(self._spec):
+        if link := parent_of(self._spec) or winners_link(self._batch_folder, self._spec):
             inherit(self._store, self._spec, link)
         if lineage := stored_lineage(self._folder):
             self._spec = dataclasses.replace(self._spec, provenance=self._spec.provenance | {"lineage": lineage})
             self._spec_with_verdict().write(self._folder.spec)
+
+    def _find_rung(self) -> Failure | None:
+        """Tells the runner after which step to evaluate, save and stop."""
+        halvings, job_id = Halvings(self._store), self._spec.id
+        if not halvings.knows(job_id):  # it would otherwise run to its end, unranked
+            return failure("halving", "The record of this job's halving, in the runs folder's .state, is lost.")
+        if (halving := halvings.of(job_id)) and not halving.may_run(job_id):
+            raise _AtRung
+        rung = halving.rung_of(job_id) if halving else None
+        self._spec = dataclasses.replace(self._spec, provenance=self._spec.provenance | {"rung": rung})
+        self._spec_with_verdict().write(self._folder.spec)
+        self._save(rung=rung)
+        return None
 
     def _work(self) -> Failure | None:
         if self._has_succeeded() and self._folder.manifest.exists():
@@ -151,6 +177,8 @@ class Attempt:
         try:
             if not self._has_succeeded():
                 self._inherit()
+                if self._batch.pauses and (lost := self._find_rung()):
+                    return lost
                 self._meeting.post("begun")
             command = runner_command(self._store, self._batch, self._spec, self._meeting, 0, self)
             if isinstance(command, Failure):
@@ -172,6 +200,8 @@ class Attempt:
             self._supervisor.watchdog = None
         if self._has_succeeded():
             return None
+        if status == EXIT_INTERRUPTED and self._progress()[0] == self._record.get("rung"):
+            raise _AtRung
         # Some sites signal every process of a job, so a failure after the warning may be the warning's doing.
         if status == EXIT_INTERRUPTED or self._supervisor.warned:
             raise OutOfTime
@@ -218,6 +248,7 @@ class Attempt:
         if problem and not self._folder.result.exists():
             JobResult("failed", "\n".join((problem.message, *problem.lines))).write(self._folder.result)
         step, reward = self._progress()
+        self._charges.end(self._supervisor.left_s)
         self._supervisor.note(f"failed ({problem.kind})" if problem else "succeeded")
         lock = SnapshotFolder(Path(self._batch.snapshot)).overlay_lock(self._spec.image)
         close_bundle(self._spec, self._folder, self._status, lock)
@@ -226,7 +257,15 @@ class Attempt:
         if problem:
             sys.exit(1)  # submitit would report any returned value as a success
 
+    def _leave_queue(self) -> None:
+        """Ends this batch's part in the job. If its arm is to go on, it is queued in a new one."""
+        step = self._progress()[0]
+        self._charges.end(self._supervisor.left_s)
+        self._supervisor.note(f"paused after {step} steps, until the arms are ranked")
+        self._save(state="paused", paused_at=step, failure=None)
+
     def _stop(self) -> None:
+        self._charges.end(self._supervisor.left_s)
         self._supervisor.note("stopped by a signal" if self._cancellation() is None else "cancelled")
         self._save(state="stopped")
         sys.exit(128 + signal.SIGTERM)
@@ -242,6 +281,8 @@ class Attempt:
             return self._finish(failure(kind, f"{stalls} attempts in a row ended without a new step.{why}"))
         if not self._supervisor.may_go_on():
             return self._stop()
+        if over_budget := self._charges.end(self._supervisor.left_s, again=True):
+            return self._finish(over_budget)
         self._supervisor.note(f"requeueing after {step} steps")
         self._save(state="requeued", stalls=stalls, furthest_step=max(step, furthest))
         try:
@@ -272,5 +313,5 @@ class Attempt:
 
     def _save(self, **fields: object) -> None:
         self._require_claim()
-        self._record.update(fields)
+        self._record.update(fields | self._charges.fields)
         replace_record(self._folder.root / ATTEMPT_FILE, self._record)

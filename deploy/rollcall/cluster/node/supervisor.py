@@ -74,6 +74,10 @@ class Supervisor:
         with suppress(OSError), self._log.open("a", encoding="utf-8", errors="replace") as log:
             log.write(f"{time.strftime('%H:%M:%S')} rollcall: {text}\n")
 
+    @property
+    def left_s(self) -> float:
+        return self._end - time.time() if self._minutes else 0.0
+
     def pause(self) -> None:
         time.sleep(0.5)
         self._check(can_save=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from rollcall.config.runner import Runner
 from rollcall.spec import JobSpec
@@ -17,6 +17,8 @@ class Gate:
     rule: dict[str, Any] | None  # the scenario's `gate`
     jobs: list[str]
     skipped_by: str | None = None  # the user who gave --skip-gate
+    is_race: bool = False  # its scenario has a `halving`, so that only the winner need finish
+    gives: Literal["", "model", "checkpoint"] = ""  # what the waiting jobs begin with, so that it cannot be skipped
 
     def with_jobs(self, replacements: Mapping[str, str]) -> Gate:
         return dataclasses.replace(self, jobs=[replacements.get(job_id, job_id) for job_id in self.jobs])
@@ -35,6 +37,8 @@ class Batch:
     sbatch: dict[str, Any]  # options by their long names; empty for a local runner
     after: Gate | None = None
     title: str = ""  # what its name in Slurm begins with
+    pauses: bool = False  # its jobs are arms of a halving
+    budget: str | None = None  # the name of the budget that its requeues are booked with
 
     @property
     def gpus(self) -> int:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ class BatchFolder:
         self.queue_log = path / "queue.log"  # of the local queue itself
         self.judge = path / "gate"  # the folder of the Slurm job that judges its `after`
         self.feeder = path / "feeder"  # that of the job that queues what a submit limit holds back
+        self.end_log = path / "sweep-end.log"  # of the runner's `on-sweep-end`
         self.store = Store(path.parents[2])
 
     def write(self, batch: Batch, cluster: str | None = None) -> None:
@@ -107,29 +109,39 @@ class BatchFolder:
         """Returns whether the gate that the batch waits for has passed or was skipped."""
         return (self.verdict() or {}).get("verdict") in ("pass", "skipped")
 
-    def cancel(self, job_ids: list[str], save: bool = False) -> None:
+    def cancel(self, job_ids: list[str], save: bool = False, dropped: Collection[str] = ()) -> None:
         """Records a cancellation, which the jobs of every release read before they start or requeue themselves."""
         make_shared(self.path)
-        number = 0
-        while not create_record(self.path / f"cancel-{number}.json", {"jobs": job_ids, "save": save}):
+        number, record = 0, {"jobs": job_ids, "save": save, "dropped": [each for each in job_ids if each in dropped]}
+        while not create_record(self.path / f"cancel-{number}.json", record):
             number += 1
 
     def cancelled(self) -> dict[str, bool]:
         """Returns the cancelled jobs' ids, and for each whether it may save first."""
-        with contextlib.suppress(OSError):  # opening a folder makes NFS forget which names it lacked
-            os.close(os.open(self.path, os.O_RDONLY))
         found: dict[str, bool] = {}
-        for number in itertools.count():
-            if not os.access(path := f"{self.path}/cancel-{number}.json", os.F_OK):
-                break
-            with contextlib.suppress(Damaged):
-                record = read_record(path, {"jobs": list}) or {"jobs": []}
-                found |= {job: found.get(job, True) and record.get("save") is True for job in map(str, record["jobs"])}
+        for record in self._cancellations():
+            found |= {job: found.get(job, True) and record.get("save") is True for job in map(str, record["jobs"])}
         return found
+
+    def dropped(self) -> set[str]:
+        """Returns the jobs that were cancelled by their ids or settings. They stay so until they are asked for."""
+        listed = (record.get("dropped") for record in self._cancellations())
+        return {str(job_id) for ids in listed if isinstance(ids, list) for job_id in ids}
 
     def executor_log(self, index: int) -> Path:
         """Returns the path of the scheduler's log, which also shows a crash before the job's own log began."""
         return self.path / f"{index}.log"
+
+    def _cancellations(self) -> list[Record]:
+        with contextlib.suppress(OSError):  # opening a folder makes NFS forget which names it lacked
+            os.close(os.open(self.path, os.O_RDONLY))
+        records = []
+        for number in itertools.count():
+            if not os.access(path := f"{self.path}/cancel-{number}.json", os.F_OK):
+                break
+            with contextlib.suppress(Damaged):
+                records.append(read_record(path, {"jobs": list}) or {"jobs": []})
+        return records
 
     def _settle(self, receipt: Record) -> Record:
         while (kept := self.receipt()) is None:

@@ -15,7 +15,7 @@ from rollcall.cluster.state.ledger import Ledger
 
 _SUBMITTING_S = 300  # how long a submitter on another host is taken to be alive
 # An sbatch or a local queue lives on when its submitter is killed. The runs folder may have been renamed since.
-_BATCH_ARGUMENT = re.compile(r"/\.state/batches/(\w+)(?:/\.submission_file[^/]*)?$")
+_BATCH_ARGUMENT = re.compile(r"/\.state/batches/(\w+(?:/feeder)?)(?:/\.submission_file[^/]*)?$")
 
 
 class BatchView:
@@ -30,7 +30,8 @@ class BatchView:
         self.receipt = claim.folder.receipt()
         self.void = bool(self.receipt and self.receipt["void"])
         self.submitting = self.receipt is None and (submitter_alive or self.in_use)
-        self.is_fed = False  # its feeder is pending or running
+        # Its feeder is pending or running. A local batch's is the program that its queue turns into.
+        self.is_fed = claim.executor == "local" and f"{claim.folder.name}/feeder" in in_use
         self.cancelled = claim.folder.cancelled()
         self.gate_wait = f"waiting for {claim.after}" if claim.after and not claim.folder.verdict() else None
 
@@ -40,7 +41,10 @@ class BatchView:
         folder, name = self.claim.folder, self.claim.after
         if not name or folder.may_start():
             return None
-        if verdict := folder.verdict():
+        if (verdict := folder.verdict()) and verdict.get("gives"):
+            message = f"It begins with the {verdict['gives']} of {name}, and there is none: {verdict['reason']}"
+            return failure("gate", message)._replace(advice=f"`rollcall retry` queues it again, after {name}.")
+        if verdict:
             return failure("gate", f"The gate of {name} did not pass ({verdict['verdict']}): {verdict['reason']}")
         log = folder.masker.text(tail(folder.judge / "0.log"))
         return failure("gate", f"The job that judges the gate of {name} ended without a verdict.", log) if log else None

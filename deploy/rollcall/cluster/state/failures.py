@@ -22,6 +22,8 @@ FailureKind = Literal[
     "nccl",
     "stall",
     "gate",
+    "halving",
+    "budget",
     "user-code",
     "sick",
     "damaged",
@@ -48,6 +50,8 @@ _ADVICE: dict[FailureKind, str] = {
     "stall": "Look at the place named first; logs/attempts/ has each rank's stack. If the job was only slow, raise the "
     "runner's stall-minutes and `submit --rerun-failed`.",
     "gate": "Submit again once the gate's jobs are fixed or complete, or override it with `submit --skip-gate`.",
+    "halving": "Correct the scenario's `halving`, or remove it, and submit again. The jobs go on where they are.",
+    "budget": "`rollcall retry` goes on from the last checkpoint, with a whole budget of its own.",
     "user-code": "Fix the file or the setting, and `rollcall submit --continue` goes on from the last checkpoint. If "
     "the cause has passed, such as a server that was down, `rollcall retry` does.",
     "sick": "A retry stops again unless the cause has passed. To train on regardless, take the symptom out of "

@@ -43,6 +43,10 @@ def setup_script(project: Path, runner: Runner) -> Path | None:
     return _own_script(project, runner, "setup", runner.setup) if runner.setup else None
 
 
+def sweep_end_script(project: Path, runner: Runner) -> Path | None:
+    return _own_script(project, runner, "on-sweep-end", runner.on_sweep_end) if runner.on_sweep_end else None
+
+
 def _own_script(project: Path, runner: Runner, key: str, name: str) -> Path:
     script = project / Path(name).expanduser()
     if not script.is_file():

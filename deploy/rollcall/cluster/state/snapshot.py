@@ -43,6 +43,9 @@ class SnapshotFolder:
     def setup(self, runner: Runner) -> Path | None:
         return self._script(runner.setup) if runner.setup else None
 
+    def sweep_end(self, runner: Runner) -> Path:
+        return self._script(runner.on_sweep_end or "")
+
     def _script(self, name: str) -> Path:
         return self.root / "launchers" / f"{_sha256_of_text(name)[:8]}-{Path(name).name}"
 
@@ -73,6 +76,8 @@ class Snapshot:
         for runner in runners:
             if (copy := layout.setup(runner)) and (script := kit.setup_script(project, runner)):
                 self._sources[copy] = script
+            if script := kit.sweep_end_script(project, runner):
+                self._sources[layout.sweep_end(runner)] = script
             if runner.uses_container:
                 self._sources[layout.launcher(runner)] = kit.launcher_script(project, runner)
                 self._sources |= {layout.root / name: kit.overlay_lock(project, name) for name in OVERLAYS}

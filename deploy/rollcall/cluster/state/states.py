@@ -20,6 +20,7 @@ from rollcall.cluster.state import lease
 from rollcall.cluster.state.batch_views import BatchView, look_at
 from rollcall.cluster.state.entries import Claim, JobInfo
 from rollcall.cluster.state.failures import Failure, classify, failure, of_vanished_job
+from rollcall.cluster.state.halvings import Halving, Halvings
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.outcomes import has_succeeded, read_attempt, read_result
 from rollcall.cluster.state.store import Store
@@ -30,6 +31,7 @@ STATES: tuple[State, ...] = get_args(State)
 _FULL_BYTES = 2**20
 _INTERRUPTED = "The submission was interrupted before it had queued this job."
 _UNRECORDED = "The ledger has no batch with this job."
+_UNTENDED = "It has paused for its halving, and nothing is left running to rank the arms and queue it again."
 _UNHEEDED = "to be cancelled, but Slurm still has it"
 
 
@@ -49,6 +51,8 @@ class JobState:
     in_slurm: bool | None = None  # whether this cluster has it pending or running; None where that is not certain
     stopping: bool = False  # it runs or is in Slurm's queue, but has been told to stop without saving
     feeder: str | None = None  # the feeder that will queue it, while a submit limit holds it back
+    has_paused: bool = False  # it has left the queue by itself, at a step of its halving
+    at_rung: bool = False  # it cannot go on before the arms have been ranked
 
     @property
     def active(self) -> bool:
@@ -56,7 +60,7 @@ class JobState:
 
     @property
     def awaits_queueing(self) -> bool:
-        return self.state == "unsubmitted" or self.feeder is not None
+        return self.state == "unsubmitted" or self.feeder is not None or (self.has_paused and self.state == "pending")
 
 
 def counts_text(counts: Mapping[State, int]) -> str:
@@ -65,7 +69,7 @@ def counts_text(counts: Mapping[State, int]) -> str:
 
 def job_states(ledger: Ledger, jobs: list[JobInfo]) -> list[JobState]:
     store = ledger.store
-    started = set(names_in(store.root))
+    started, halvings = set(names_in(store.root)), Halvings(store)
     private = _private(ledger, jobs, started)
     found: dict[str, JobState] = {}
     unsettled: dict[Claim, dict[int, JobInfo]] = {}
@@ -75,7 +79,9 @@ def job_states(ledger: Ledger, jobs: list[JobInfo]) -> list[JobState]:
             found[job.id] = JobState(job, "private", reason=f"of {claim.user}" if claim and claim.user else None)
         elif claim is None:  # a run folder may have been copied here, or have outlived the ledger
             found[job.id] = (job.id in started and _by_result(store, job, None)) or _unsubmitted(job, _UNRECORDED)
-        elif job.id in started and (state := _settled(store, job, _attempt(store, job, claim))):
+        elif job.id in started and (state := _settled(store, job, attempt := _attempt(store, job, claim))):
+            if state.state == "succeeded" and "rung" in attempt and (halving := halvings.of(job.id)):
+                state.reason = halving.last_word(job.id)
             if state.state == "unsubmitted" and job.id in claim.folder.cancelled():
                 state.state, state.reason = "cancelled", None
             found[job.id] = state
@@ -83,13 +89,23 @@ def job_states(ledger: Ledger, jobs: list[JobInfo]) -> list[JobState]:
             unsettled.setdefault(claim, {})[index] = job
     for claim, view in look_at(ledger, {claim: list(its) for claim, its in unsettled.items()}).items():
         for index, job in unsettled[claim].items():
-            found[job.id] = _state(store, job, view, index, job.id in started)
+            found[job.id] = _state(store, job, view, index, job.id in started, halvings)
     for job in jobs:
         if claim := ledger.claims.get(job.id, (None, 0))[0]:
             state = found[job.id]
             state.gate_skipped_by = claim.gate_skipped_by
             state.failure = state.failure and Failure(*claim.folder.masker.json(list(state.failure)))
     return [found[job.id] for job in jobs]
+
+
+def current_states(ledger: Ledger, jobs: list[JobInfo]) -> list[JobState]:
+    """Reads on in the ledger too. A job that moves to a new batch meanwhile would look ended in its old one."""
+    while True:
+        claims = [ledger.claims.get(job.id) for job in jobs]
+        states = job_states(ledger, jobs)
+        ledger.read_on()
+        if claims == [ledger.claims.get(job.id) for job in jobs]:
+            return states
 
 
 def _private(ledger: Ledger, jobs: list[JobInfo], started: set[str]) -> set[str]:
@@ -105,18 +121,16 @@ def _private(ledger: Ledger, jobs: list[JobInfo], started: set[str]) -> set[str]
     return found
 
 
-def _state(store: Store, job: JobInfo, view: BatchView, index: int, started: bool) -> JobState:
-    if view.void:
-        if job.id in view.cancelled:
-            return JobState(job, "cancelled", in_slurm=False)
-        if (view.is_fed or view.elsewhere) and not view.blockage:
-            why = view.elsewhere or view.gate_wait or "held back by the submit limit"
-            return JobState(job, "pending", reason=why, in_slurm=False, feeder=view.claim.feeder)
-        if view.blockage:
-            return JobState(job, "blocked", failure=view.blockage, in_slurm=False)
-        return _unsubmitted(job, _why_void(view))
+def _state(store: Store, job: JobInfo, view: BatchView, index: int, started: bool, halvings: Halvings) -> JobState:
     queued = view.queue.get(index)
-    state = _listed(store, job, view, queued, started) if queued else _unlisted(store, job, view)
+    state = None
+    if not view.void:
+        state = _listed(store, job, view, queued, started) if queued else _unlisted(store, job, view)
+    has_paused = (started or not state) and _attempt(store, job, view.claim).get("state") == "paused"
+    if view.void or has_paused:
+        state = _in_no_queue(job, view, halvings.of(job.id), has_paused)
+        state.in_slurm, state.has_paused = False, has_paused
+        return _with_progress(store, state) if started or has_paused else state
     if state is None:
         state = _ended_state(store, job, view, index, queued)
     elif job.id in view.cancelled and state.state == "pending":  # it would end as soon as it started
@@ -131,6 +145,26 @@ def _state(store: Store, job: JobInfo, view: BatchView, index: int, started: boo
     return _with_progress(store, state) if started or not state.active else state
 
 
+def _in_no_queue(job: JobInfo, view: BatchView, halving: Halving | None, has_paused: bool) -> JobState:
+    """Returns the state of a job that was held back, or that has paused at a step of its halving."""
+    if halving and (stop := halving.stop_of(job.id)):
+        ranking, standing = stop
+        if ranking.is_void:
+            message = f"No arm could be ranked at step {ranking.step}. Of this one, {standing.why}."
+            return JobState(job, "blocked", failure=failure("halving", message))
+        return JobState(job, "outranked", reason=ranking.text_of(standing))
+    if job.id in view.cancelled:
+        return JobState(job, "cancelled")
+    if view.blockage:
+        return JobState(job, "blocked", failure=view.blockage)
+    at_rung = bool(halving and not halving.may_run(job.id))
+    if not (view.is_fed or view.elsewhere or (has_paused and view.holds_local_jobs())):
+        return _unsubmitted(job, _UNTENDED if has_paused or at_rung else _why_void(view))
+    why = "paused until the arms are ranked" if at_rung else view.elsewhere or view.gate_wait
+    why = why or ("to be queued again" if has_paused else "held back by the submit limit")
+    return JobState(job, "pending", reason=why, feeder=view.claim.feeder, at_rung=at_rung)
+
+
 def _unsubmitted(job: JobInfo, why: str) -> JobState:
     return JobState(job, "unsubmitted", reason=why, in_slurm=False)
 
@@ -139,7 +173,7 @@ def _why_void(view: BatchView) -> str:
     if isinstance(reason := (view.receipt or {}).get("reason"), str):
         return printable(reason)
     if view.claim.feeder:
-        return "The submit limit held it back, and no job is left in Slurm to queue it."
+        return "It was held back, and no job is left in Slurm to queue it."
     return _INTERRUPTED if "reason" in (view.receipt or {}) else "sbatch refused it, or the submission was interrupted."
 
 

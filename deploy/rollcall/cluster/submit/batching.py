@@ -35,6 +35,7 @@ from rollcall.spec.lookup import data_paths, planned_steps
 from rollcall.sweep.job import Job
 from rollcall.sweep.readers import Readers, is_narrower_than_usual, narrowest, readers_of
 from rollcall.sweep.sources import local_path, template_file
+from rollcall.sweep.stages import INHERITED
 from rollcall.wording import one_line
 
 
@@ -73,7 +74,7 @@ def batches_of(store: Store, project: Path, jobs: list[Job], site: Site, gates: 
     groups: dict[tuple[Runner, int, int, int, object], list[Job]] = {}
     for job in _with_readers(store, project, jobs):
         assert job.runner, "the checks stop a job without a runner"
-        place = gates.scenario_of(job), (gate := gates.awaited_by(job)) and gate.name
+        place = gates.scenario_of(job), (gate := gates.awaited_by(job)) and (gate.name, gate.gives)
         size = (job.runner, job.spec.gpus, job.spec.nodes, job.time_limit_minutes, place)
         groups.setdefault(size, []).append(job)
     data = {path for job in jobs for path in data_paths(job.spec.settings).values()}
@@ -136,7 +137,8 @@ def _with_readers(store: Store, project: Path, jobs: list[Job]) -> list[Job]:
         spec = job.spec
         names = (_config_of(job), *runners_files, spec.model, *_copied(job), *job.identity.files)
         names += (teacher,) if (teacher := spec.setting("teacher")) else ()
-        of_data = map(data_readers, data_paths(spec.settings).values())
+        inherited = [name for place, name in job.identity.names.items() if place.startswith(INHERITED)]
+        of_data = map(data_readers, [*data_paths(spec.settings).values(), *inherited])
         of_parent = spec.provenance.get("readers")
         known = spec.provenance | {"readers": narrowest([*map(readers, names), *of_data, of_parent])}
         return dataclasses.replace(job, spec=dataclasses.replace(spec, provenance=known))

@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from rollcall.cluster.host import slurm
 from rollcall.cluster.host.processes import terminate, terminate_servers_of
 from rollcall.cluster.state.entries import Claim, JobInfo
+from rollcall.cluster.state.halvings import Halvings
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.outcomes import read_attempt
 from rollcall.cluster.state.states import JobState, job_states
+from rollcall.cluster.submit.endings import owed_calls
 from rollcall.spec import UserError
 from rollcall.wording import plural
 
@@ -37,12 +39,14 @@ def cancel(
     now: bool = False,
     on_saving: Callable[[int], None] = lambda count: None,
     warn: Callable[[str], None] = lambda text: None,
+    dropped: Collection[str] = (),
 ) -> list[JobState]:
     """Stops this user's jobs that run or might yet, and returns their states. Unless `now`, they save first.
 
-    If any job goes on, it raises NotStopped once it has stopped the others.
+    Those in `dropped` stay cancelled until they are asked for. If any job goes on, it raises NotStopped once it has
+    stopped the others.
     """
-    states, foreign, unrecorded = _record(ledger, jobs, save=not now)  # first, so that none requeues itself
+    states, foreign, unrecorded = _record(ledger, jobs, not now, dropped)  # first, so that none requeues itself
     saving = [each for each in states if each.state == "running" and each.step and not each.stopping]
     saving = [] if now else [each for each in saving if each.job.id not in unrecorded]
     savers = {state.job.id for state in saving}
@@ -69,7 +73,7 @@ def cancel(
 
 def displace(ledger: Ledger, states: list[JobState]) -> None:
     """Cancels jobs in their old batches before they are queued again, in case Slurm wrongly left them out."""
-    states = [state for state in states if state.job.id in ledger.claims]
+    states = [state for state in states if state.job.id in ledger.claims and not state.has_paused]
     for claim, its in _by_claim(ledger, states).items():
         if (claim.folder.receipt() or {}).get("void"):  # it never starts, and a record would pass for the user's
             continue
@@ -81,7 +85,9 @@ def displace(ledger: Ledger, states: list[JobState]) -> None:
             _scancel(ledger, its)  # one that stays behind stops itself
 
 
-def _record(ledger: Ledger, jobs: list[JobInfo], save: bool) -> tuple[list[JobState], dict[str, str], dict[str, str]]:
+def _record(
+    ledger: Ledger, jobs: list[JobInfo], save: bool, dropped: Collection[str]
+) -> tuple[list[JobState], dict[str, str], dict[str, str]]:
     """Records the cancellation in each job's newest batch, even while `advance` moves jobs to new ones.
 
     Returns this user's jobs, and by job id why others are left alone and why a record could not be written.
@@ -101,7 +107,7 @@ def _record(ledger: Ledger, jobs: list[JobInfo], save: bool) -> tuple[list[JobSt
             found |= dict(zip(ids, its, strict=True))
             dormant += [state.job.id for state in its if _is_dormant(state)]
             try:
-                claim.folder.cancel(ids, save)
+                claim.folder.cancel(ids, save, dropped)
             except OSError as error:
                 unrecorded |= dict.fromkeys(ids, str(error.strerror))
         try:
@@ -143,11 +149,17 @@ def _dismiss_feeders(ledger: Ledger, cancelled: list[JobState], unrecorded: dict
         its = [ledger.jobs[job_id] for job_id, (claim, _) in ledger.claims.items() if claim.feeder == feeder]
         exposed = [job.id for job in its if job.id in unrecorded]
         try:
-            if exposed or not any(state.active and not state.slurm_id for state in job_states(ledger, its)):
+            if exposed or not _has_work_left(ledger, its):
                 slurm.ask("scancel", "--quiet", f"--name={slurm.feeder_name(feeder)}")
         except slurm.SlurmError as error:  # with the records, it finds nothing to queue, and ends
             refusals |= dict.fromkeys(exposed, str(error))
     return refusals
+
+
+def _has_work_left(ledger: Ledger, fed: list[JobInfo]) -> bool:
+    halvings = Halvings(ledger.store)
+    waiting = (each.active and (not each.slurm_id or halvings.of(each.job.id)) for each in job_states(ledger, fed))
+    return any(waiting) or any(owed_calls(ledger, [job.id for job in fed], "slurm"))
 
 
 def _stop_local(ledger: Ledger, states: list[JobState]) -> None:

@@ -1,5 +1,7 @@
 """Keeps a submission's feeder in Slurm's queue: the small job that queues what the submit limit holds back.
 
+It also ranks a halving's arms and queues those that go on, and calls the script at the sweep's end.
+
 Each run first queues the next one, to start in some minutes. So a run that is killed or fails only delays the sweep.
 """
 
@@ -34,10 +36,15 @@ class Feeder:
             options = judge_options(batch) | {"job-name": self._name, "begin": _LATER}
             self.next_id = executors.queue_helper(self.folder, batch, self.folder.feeder, options, function)
 
-    def wake_after(self, slurm_ids: list[str]) -> None:
-        """Has the next run start as soon as one of these jobs, or another of the user's, ends in any way."""
-        others = sorted(self.other_jobs(), key=lambda job: job.state != "RUNNING")
-        ids = dict.fromkeys([*slurm_ids[: _MOST_AWAITED // 2], *(job.slurm_id for job in others)])
+    def wake_after(self, slurm_ids: list[str], for_room: bool) -> None:
+        """Has the next run start as soon as the whole array of one of these jobs has ended in any way.
+
+        `for_room` has any single job of the user's do.
+        """
+        ids = dict.fromkeys(each.partition("_")[0] for each in slurm_ids)
+        if for_room:
+            others = sorted(self.other_jobs(), key=lambda job: job.state != "RUNNING")
+            ids = dict.fromkeys([*slurm_ids[: _MOST_AWAITED // 2], *(job.slurm_id for job in others)])
         conditions = [f"afterany:{each}" for each in ids if re.fullmatch(r"[\d_]+", each)][:_MOST_AWAITED]
         slurm.ask("scontrol", "update", f"JobId={self.next_id}", f"Dependency={'?'.join(conditions)}", "StartTime=now")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.states import JobState
 from rollcall.cluster.submit import executors, local_queue
+from rollcall.cluster.submit.endings import Ending, owe_calls
 from rollcall.cluster.submit.judging import run_judge_job, settle_gate
 from rollcall.cluster.submit.resources import import_options, judge_options
 from rollcall.cluster.submit.submission import Submission, withdraw
@@ -30,7 +32,9 @@ class Outcome:
     blocked: list[tuple[Batch, str]] = field(default_factory=list)  # by a gate, with its verdict
     left_out: list[str] = field(default_factory=list)  # why some stored jobs cannot be queued again
     held: int = 0  # jobs that the feeder queues as the submit limit allows
+    waiting: int = 0  # jobs that it queues once a gate has passed, or a halving's arms have been ranked
     stranded: int = 0  # jobs over that limit, where it had no room for a feeder either
+    warnings: list[str] = field(default_factory=list)
 
 
 class Handover:
@@ -40,14 +44,18 @@ class Handover:
         self._ledger = ledger
         self._imports: dict[tuple[str, ...], str] = {}
         self.outcome = Outcome("")
+        self.endings: list[Ending] = []
 
     def queue(self, submission: Submission, with_import: bool = True) -> None:
         """Claims the missing jobs, and queues each batch unless its gate has failed or the submission holds it."""
         claimed = submission.claim()
         try:
+            self.endings += owe_calls(self._ledger, submission.sweep, claimed) if submission.sweep else []
             while claimed:
                 folder, batch = claimed[0]
                 note_needs(self._ledger.store, batch)
+                if submission.verdict:
+                    folder.record_verdict(submission.verdict)
                 if submission.is_held and batch.runner.executor == "slurm":
                     folder.void()
                 else:
@@ -116,6 +124,9 @@ def run_local_batch(folder: BatchFolder) -> None:
             time.sleep(1)
     if not batch.after or folder.may_start():
         local_queue.serve(folder, batch)
+    if (batch.pauses or batch.runner.on_sweep_end) and folder.path.exists():
+        # While a process names the batch, its jobs that never began count as waiting.
+        os.execv(sys.executable, [sys.executable, "-m", "rollcall.cluster.tending", str(folder.feeder)])
 
 
 if __name__ == "__main__":

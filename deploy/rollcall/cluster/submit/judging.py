@@ -11,10 +11,12 @@ from rollcall.cluster.host import slurm
 from rollcall.cluster.host.records import Record
 from rollcall.cluster.state.batch import Gate
 from rollcall.cluster.state.batch_folder import BatchFolder
+from rollcall.cluster.state.halvings import Halvings
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.outcomes import read_attempt, read_result
-from rollcall.cluster.state.states import JobState, job_states
+from rollcall.cluster.state.states import JobState, current_states
 from rollcall.cluster.state.store import Store
+from rollcall.cluster.submit.ranking import rank_arms
 from rollcall.spec import JobSpec, UserError
 from rollcall.sweep.outdated import Present, why_outdated
 
@@ -30,18 +32,29 @@ def settle_gate(ledger: Ledger, folder: BatchFolder, gate: Gate) -> list[JobStat
         folder.record_verdict({"verdict": "skipped", "reason": f"{gate.skipped_by} gave --skip-gate"})
         return []
     if not (awaited := _unfinished(ledger, gate)):
-        folder.record_verdict(judge(folder.store, gate))
+        for halving in Halvings(ledger.store).of_any(gate.jobs):
+            rank_arms(ledger, halving)
+        folder.record_verdict(judge(folder.store, gate) | {"gives": gate.gives})
     return awaited
 
 
 def judge(store: Store, gate: Gate, show: Callable[[GateReport], None] = lambda report: None) -> Record:
     """Returns the gate's `verdict` and `reason`.
 
-    A scenario without a `gate` passes if all of its jobs have succeeded.
+    A scenario without a `gate` passes if all of its jobs have succeeded, or with a `halving` if that has a winner.
+    `jobs` are then those whose model another job may begin with.
     """
     from rollcall.evidence.gates import judge_gate  # not on top: its libraries take longer than a submission
 
-    folders = [store.run(job_id) for job_id in gate.jobs]
+    job_ids, passed = gate.jobs, "all of its jobs succeeded"
+    halving = Halvings(store).of(gate.jobs[0]) if gate.is_race or gate.gives == "checkpoint" else None
+    if halving and not gate.is_race and halving.stop_of(gate.jobs[0]):
+        return {"verdict": "pass", "reason": "it has stopped for its halving, with a checkpoint"}
+    if halving and gate.is_race:
+        if not halving.winner:
+            return {"verdict": "inconclusive", "reason": "no arm of its halving has finished with a score"}
+        job_ids, passed = halving.winner.jobs, f"the arm of {halving.winner.jobs[0]} has won its halving"
+    folders = [store.run(job_id) for job_id in job_ids]
     if missing := [folder.root.name for folder in folders if not folder.result.exists()]:
         reason = f"no result from {len(missing)} of its {len(folders)} jobs, such as {missing[0]}"
         return {"verdict": "inconclusive", "reason": reason}
@@ -59,7 +72,10 @@ def judge(store: Store, gate: Gate, show: Callable[[GateReport], None] = lambda 
         return {"verdict": report.verdict, "reason": report.reason, "report": report.to_json()}
     if failed := [name for name, result in results.items() if not (result and result.succeeded)]:
         return {"verdict": "fail", "reason": f"{len(failed)} of its {len(folders)} jobs failed, such as {failed[0]}"}
-    return {"verdict": "pass", "reason": "all of its jobs succeeded"}
+    if gate.gives == "model" and (gone := [folder.export for folder in folders if not folder.export.is_dir()]):
+        advice = f"`rollcall retry {gone[0].parents[1].name}` makes it again once its result.json is removed"
+        return {"verdict": "inconclusive", "reason": f"{gone[0]} is gone; {advice}"}
+    return {"verdict": "pass", "reason": passed, "jobs": job_ids}
 
 
 def run_judge_job(batch_path: str) -> None:
@@ -77,5 +93,5 @@ def run_judge_job(batch_path: str) -> None:
 
 
 def _unfinished(ledger: Ledger, gate: Gate) -> list[JobState]:
-    states = job_states(ledger, [ledger.jobs[job_id] for job_id in gate.jobs if job_id in ledger.jobs])
+    states = current_states(ledger, [ledger.jobs[job_id] for job_id in gate.jobs if job_id in ledger.jobs])
     return [state for state in states if state.active]

@@ -19,7 +19,11 @@ RETRIED: frozenset[State] = WITHOUT_RESULT | {"failed"}
 
 
 def retry(
-    ledger: Ledger, jobs: list[JobInfo], project: Path | None, wanted: Collection[State] = RETRIED
+    ledger: Ledger,
+    jobs: list[JobInfo],
+    project: Path | None,
+    wanted: Collection[State] = RETRIED,
+    asked: Collection[str] = (),
 ) -> tuple[Submission, list[str]]:
     """Returns a submission of the stored jobs whose state is `wanted`, and the reasons why it leaves some out."""
     by_claim: dict[Claim | None, list[JobInfo]] = {}
@@ -33,12 +37,12 @@ def retry(
         except Damaged as error:
             if stuck := [state.job.id for state in job_states(ledger, its) if state.state in wanted]:
                 problems.append(f"{_named(stuck)}: {error}")
-    submission = Submission(ledger, jobs, candidates, wanted, ledger.site, is_retry=True)
+    submission = Submission(ledger, jobs, candidates, wanted, ledger.site, is_retry=True, asked=asked)
     if doomed := _with_changed_inputs(ledger, submission.batches):
         problems += [f"{_named(ids)}: {cause}" for cause, ids in doomed.items()]
         sound = {job.id for job in jobs}.difference(*doomed.values())
         candidates = [batch.only(sound) for batch in candidates]
-        submission = Submission(ledger, jobs, candidates, wanted, ledger.site, is_retry=True)
+        submission = Submission(ledger, jobs, candidates, wanted, ledger.site, is_retry=True, asked=asked)
     return submission, problems
 
 

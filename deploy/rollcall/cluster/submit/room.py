@@ -30,8 +30,9 @@ def room_for(count: int, batch: Batch, site: Site) -> int:
     return bisect.bisect_left(range(1, count), True, key=is_too_many) if is_too_many(count) else count
 
 
-def all_fit(batches: list[Batch], site: Site) -> bool:
+def all_fit(batches: list[Batch], site: Site, with_feeder: bool = False) -> bool:
     """Returns whether there is room for all of the batches at once, with the jobs that import and judge for them."""
     batches = [batch for batch in batches if batch.runner.executor == "slurm"]
     count = sum(len(batch.specs) + bool(batch.after) + bool(batch.runner.import_partition) for batch in batches)
+    count += with_feeder
     return all(room_for(count, batch, site) == count for batch in {each.runner: each for each in batches}.values())

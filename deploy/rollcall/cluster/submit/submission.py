@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import shutil
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from rollcall.cluster.host import slurm
+from rollcall.cluster.host.records import Record
 from rollcall.cluster.host.site import Site
 from rollcall.cluster.state.batch import Batch, Gate
 from rollcall.cluster.state.batch_folder import BatchFolder
@@ -26,7 +28,10 @@ WITHOUT_RESULT: frozenset[State] = frozenset(("unsubmitted", "lost", "cancelled"
 
 
 class Submission:
-    """Picks from `candidates`, which hold every job that might be queued, the jobs whose state is `wanted`."""
+    """Picks from `candidates`, which hold every job that might be queued, the jobs whose state is `wanted`.
+
+    A job that was cancelled by its id or settings is picked only if it is `asked` for, or if all of `jobs` were.
+    """
 
     def __init__(
         self,
@@ -36,12 +41,16 @@ class Submission:
         wanted: Collection[State],
         site: Site,
         is_retry: bool = False,
+        asked: Collection[str] = (),
     ) -> None:
+        self._asked, self._revived = asked, set[str]()
         self.ledger, self._candidates, self._wanted, self.site = ledger, candidates, wanted, site
         self.jobs = jobs
         self.replaced: dict[str, str] = {}  # job id → the id of the earlier job that stands in for it
         self.is_held = False  # its Slurm batches are only claimed, for a feeder to queue
+        self.is_tended = False  # it gets a feeder even if they are not
         self.feeder: str | None = None  # that feeder's name, once they are
+        self.verdict: Record | None = None  # by which the batch that it goes on from has passed its gate
         self.sweep = ""  # its name, once it is claimed
         self._is_sweep, self._is_retry = True, is_retry
         self._look()
@@ -56,9 +65,21 @@ class Submission:
     def left_alone(self) -> Counter[State]:
         return Counter(state.state for state in with_outdated(self.ledger, self._states) if not self._wants(state))
 
+    @property
+    def left_cancelled(self) -> list[JobInfo]:
+        return [state.job for state in self._states if state.job.id in self._dropped]
+
+    def amend(self, change: Callable[[Batch], Batch]) -> None:
+        self._candidates = [change(batch) for batch in self._candidates]
+
+    def revive(self, job_ids: Collection[str]) -> None:
+        """Takes these jobs although they are outranked, since their halving is about to be replaced."""
+        self._revived.update(job_ids)
+        self._look()
+
     def substitute(self, stand_ins: dict[str, JobInfo]) -> None:
         self.jobs = [stand_ins.get(job.id, job) for job in self.jobs]
-        self.replaced = {job_id: other.id for job_id, other in stand_ins.items()}
+        self.replaced |= {job_id: other.id for job_id, other in stand_ins.items()}
         self._candidates = [
             dataclasses.replace(batch, after=batch.after and batch.after.with_jobs(self.replaced))
             for batch in self._candidates
@@ -68,6 +89,7 @@ class Submission:
     def go_on_from(self, claim: Claim) -> None:
         """Makes this a further part of the claim's submission: it is no new sweep, and it takes the feeder's jobs."""
         self.feeder, self._is_sweep = claim.feeder, False
+        self.verdict = claim.folder.verdict() if claim.folder.may_start() else None
         self._look()
 
     def claim(self) -> list[tuple[BatchFolder, Batch]]:
@@ -79,11 +101,18 @@ class Submission:
 
     def _look(self) -> None:
         self._states: list[JobState] = job_states(self.ledger, self.jobs)
+        cancelled = [state.job.id for state in self._states if state.state == "cancelled" or state.stopping]
+        dropped = dropped_among(self.ledger, cancelled)
+        self._dropped = dropped.difference(self._asked) if len(dropped) < len(self.jobs) else set()
         self._missing = [state for state in self._states if self._wants(state)]
 
     def _wants(self, state: JobState) -> bool:
-        if state.feeder:
-            return state.feeder == self.feeder
+        if state.job.id in self._dropped:
+            return False
+        if state.state == "outranked":
+            return state.job.id in self._revived
+        if state.state == "pending" and state.awaits_queueing:
+            return not self._is_sweep and state.feeder == self.feeder
         if not (self._is_sweep or self.ledger.claims[state.job.id][0].is_own):  # a teammate has just taken it over
             return False
         return ("cancelled" if state.stopping else state.state) in self._wanted
@@ -112,7 +141,7 @@ class Submission:
             return []
         on_slurm = [folder.name for folder, batch in claimed if batch.runner.executor == "slurm"]
         cluster = self.site.cluster if on_slurm else None
-        feeder = on_slurm[0] if on_slurm and self.is_held else self.feeder
+        feeder = on_slurm[0] if on_slurm and (self.is_held or self.is_tended) else self.feeder
         queued = {spec.id for _, batch in claimed for spec in batch.specs}
         appended = False
         try:
@@ -136,6 +165,12 @@ class Submission:
         last = [name for name in [ledger.last_sweep] if ledger.is_own(name)] if ledger.sweeps else []
         names = [*last, *reversed(ledger.sweeps)] if self._is_retry else [n for n in last if n not in ledger.retries]
         return next((name for name in names if ledger.sweeps[name] == ids), "")
+
+
+def dropped_among(ledger: Ledger, job_ids: Collection[str]) -> set[str]:
+    """Finds those that were cancelled by their ids or settings, and have not been queued since."""
+    of_batch = functools.cache(lambda claim: claim.folder.dropped())
+    return {job_id for job_id in job_ids if job_id in ledger.claims and job_id in of_batch(ledger.claims[job_id][0])}
 
 
 def new_folder(ledger: Ledger) -> BatchFolder:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from rollcall.checks.gate_needs import without
 from rollcall.evidence.evaluations import evaluation_files
 from rollcall.evidence.gates import judge_runs
+from rollcall.evidence.halving_table import HalvingTable
 from rollcall.evidence.hiding import Hider
 from rollcall.evidence.learning import Learning
 from rollcall.evidence.objects import read_rows
@@ -68,6 +69,7 @@ class Content:
     completions: list[Completion]
     learning: list[Learning]  # of each arm that is drawn
     hide: Hider
+    halvings: Sequence[HalvingTable] = ()
 
     @property
     def tally(self) -> str:
@@ -80,7 +82,7 @@ class Content:
 
     @property
     def troubled_first(self) -> list[Job]:
-        return sorted(self.jobs, key=lambda job: (job.state == "succeeded", not job.symptoms))
+        return sorted(self.jobs, key=lambda job: (job.state in ("succeeded", "outranked"), not job.symptoms))
 
     @property
     def sicknesses(self) -> list[Sickness]:
@@ -91,7 +93,9 @@ class Content:
         return [Sickness(advice, its[:_MOST_CASES], len(its[_MOST_CASES:])) for advice, its in cases.items() if its]
 
 
-def gather(title: str, jobs: Sequence[Job], gates: Gates, project: Surroundings) -> Content:
+def gather(
+    title: str, jobs: Sequence[Job], gates: Gates, project: Surroundings, halvings: Sequence[HalvingTable] = ()
+) -> Content:
     """`gates` are those of the config as it is now. Changing a gate changes no job, so they win where they fit."""
     hide = load(jobs, project)
     arms = _arms(jobs)
@@ -100,7 +104,8 @@ def gather(title: str, jobs: Sequence[Job], gates: Gates, project: Surroundings)
     for job in jobs:  # also those that are damaged or have no step yet, which a line names as left out
         members.get(job.arm, []).append(job)
     learning = list(held_out_lines(members, MOST_ARMS))
-    return Content(title, jobs, list(_judgements(jobs, gates)), arms, completions, learning, hide)
+    halvings = [HalvingTable(*hide(list(each))) for each in halvings]
+    return Content(title, jobs, list(_judgements(jobs, gates)), arms, completions, learning, hide, halvings)
 
 
 def _judgements(jobs: Sequence[Job], gates: Gates) -> Iterator[Judgement]:

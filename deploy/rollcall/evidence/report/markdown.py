@@ -22,6 +22,9 @@ def as_markdown(content: Content) -> str:
     blocks += map(text, content.usage)
     for judgement in content.judgements:
         blocks += _judgement(judgement)
+    for each in content.halvings:
+        blocks += [f"### Halving of {text(each.scenario)}", text(each.summary), f"By the {text(each.measure)}."]
+        blocks.append(_table(each.headings, (map(text, row) for row in each.rows[:_MOST_JOBS])))
     blocks += [*_symptoms(content), *_learning(content), *_jobs(content), *_lineage(content), *_completions(content)]
     kept, size = [], 0
     for block in blocks:

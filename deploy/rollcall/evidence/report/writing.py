@@ -60,6 +60,7 @@ def as_json(content: Content) -> dict[str, Any]:
     jobs = [row(job) | details(job) for job in content.jobs]
     learning = [each._asdict() | {"change": each.change.values} for each in content.learning]
     head = {"version": REPORT_VERSION, "title": content.title, "gates": judged(True), "evaluations": judged(False)}
+    head["halvings"] = [each._asdict() for each in content.halvings]
     return dict(json_safe(head | {"learning": learning, "jobs": jobs}))
 
 

@@ -55,6 +55,8 @@ if "leave-child" in script:
     start["child"] = subprocess.Popen(stubborn, start_new_session=True).pid
 if "import" in script:
     start["imported"] = importlib.import_module(script["import"]).__file__
+if folder.start_model.exists():
+    start["model"] = (folder.start_model / "trained-by").read_text()
 append(folder.root / "starts.jsonl", start)
 print(script.get("say", "the scripted runner has started"), flush=True)
 if node:
@@ -76,7 +78,16 @@ for step in range(first, steps):
         time.sleep(float(script.get("save-for", 0)))
         print(f"warnings: {len(warnings)}")
         sys.exit(EXIT_INTERRUPTED)
-    append(folder.metrics, {"step": step, "rollout/reward_mean": reward(), "perf/step_s": 0.01})
+    row = {"step": step, "rollout/reward_mean": reward(), "perf/step_s": 0.01}
+    is_rung = step + 1 == spec.provenance.get("rung")
+    if "score" in script and (is_rung or step + 1 == steps):
+        row["eval/reward_mean"] = spec.settings["lr"] + spec.settings["seed"] / 100
+    append(folder.metrics, row)
+    if is_rung:
+        sys.exit(EXIT_INTERRUPTED)
+if "score" in script:
+    folder.export.mkdir(parents=True, exist_ok=True)
+    (folder.export / "trained-by").write_text(spec.id)
 summary = {"steps": steps, "reward_first": reward(), "reward_last": reward(), "ended": time.time()}
 JobResult("succeeded", summary=summary | {"peak_vram_estimate_bytes": 3 * 2**29}).write(folder.result)
 write_run_manifest(spec, folder, sys.argv, 0, {})
