@@ -30,7 +30,7 @@ def halving_tables(ledger: Ledger, states: Mapping[str, str]) -> Iterator[Halvin
         if not (arms and (spec := specs.get(arms[0][0].id))):
             continue
         costs = [_cost(ledger, specs, halving, jobs) for jobs in arms]
-        has_gpus, steps = any(cost.hours_used for cost in costs), (*halving.rungs, END)
+        has_gpus, steps = any(cost.hours_saved for cost in costs), (*halving.rungs, END)
         headings = ["arm", *(f"step {step}" for step in halving.rungs), "end", "outcome", "steps saved"]
         rows = [
             [
@@ -70,7 +70,7 @@ def _summary(halving: Halving, arms: Sequence[Sequence[JobInfo]], costs: Sequenc
     if steps:
         planned = sum(job.steps or 0 for jobs in arms for job in jobs)
         text += f", which saved {steps:,} of {planned:,} steps ({steps / planned:.0%})"
-    if steps and used:
+    if hours:
         text += f": about {hours:,.2f} GPU-hours at their own pace, against {used:,.2f} that all arms have used"
     return f"{text}."
 
