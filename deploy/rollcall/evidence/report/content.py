@@ -104,7 +104,7 @@ def gather(
     for job in jobs:  # also those that are damaged or have no step yet, which a line names as left out
         members.get(job.arm, []).append(job)
     learning = list(held_out_lines(members, MOST_ARMS))
-    halvings = [HalvingTable(*hide(list(each))) for each in halvings]
+    halvings = [HalvingTable._make(hide(list(each))) for each in halvings]
     return Content(title, jobs, list(_judgements(jobs, gates)), arms, completions, learning, hide, halvings)
 
 
