@@ -31,7 +31,6 @@ class Job:
         self.folder = run_folder(project / "run", dataclasses.replace(spec, nodes=case.nodes, framework=case.framework))
         self._variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
         self._variables |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", HOOK: case.hook or ""}
-        self._variables["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # each spawned process would import torch again
         if ON_CPU:
             alias = name_the_cpu_build_vllm(project / "alias")["PYTHONPATH"]
             self._variables["PYTHONPATH"] += os.pathsep + alias
