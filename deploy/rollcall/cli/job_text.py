@@ -80,7 +80,9 @@ def _note(state: JobState, symptoms: str) -> str:
     note = state.failure.kind if state.failure else state.reason or ""
     note = "" if state.state in ("outdated", "unsubmitted") else note  # there is room for it below the table
     counts = (f"{text} {count:,}" for text, count in _counts(state).items())
-    note = ", ".join(filter(None, [note, symptoms, *counts]))
+    score = (state.summary or {}).get("eval_last") if state.job.steps == 0 else None
+    held_out = f"held-out reward {score:.3f}" if isinstance(score, int | float) else ""
+    note = ", ".join(filter(None, [note, held_out, symptoms, *counts]))
     return f"{note} (gate skipped by {state.gate_skipped_by})".lstrip() if state.gate_skipped_by else note
 
 

@@ -8,9 +8,11 @@ from typing import Any
 
 import yaml
 
+from rollcall.config.entry import ENTRY_AXES
 from rollcall.fit.data_files import data_files
 from rollcall.registry.reference import IMAGE_FILES
 from rollcall.spec import JobSpec, RunFolder, UserError
+from rollcall.spec.lineage import lineage_of
 from rollcall.spec.lookup import Keys, Source, with_data_sources
 from rollcall.spec.settings import RunnerSettings
 from rollcall.sweep.readers import make_folder, readers_of
@@ -49,7 +51,8 @@ def _entry(spec: JobSpec) -> dict[str, Any]:
         return unpinned | {"path": known["paths"][".".join(keys)]}
 
     known = spec.provenance
-    settings = with_data_sources(dict(spec.settings), as_written)
+    settings = {name: value for name, value in spec.settings.items() if name not in ENTRY_AXES}  # the entry has them
+    settings = with_data_sources(settings, as_written)
     if template := known.get("identity", {}).get("names", {}).get("chat-template"):
         settings["chat-template"] = template
     if teacher := known["paths"].get("teacher"):
@@ -81,4 +84,4 @@ def _needs(spec: JobSpec, project: Path) -> list[str]:
             needs.append(f"the {name} {path}")
     if (launcher := RunnerSettings(known["runner"]).launcher).endswith(".sh"):
         needs.append(f"the site's launcher {launcher}")
-    return needs
+    return needs + [f"its parent (the job {link.text})" for link in lineage_of(spec) if link.how != "extended"]
