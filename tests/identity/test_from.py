@@ -55,5 +55,7 @@ def test_a_job_that_only_evaluates_needs_a_held_out_set_and_no_data(site):
     site.project.edit("data: { path: prompts.jsonl }", "eval: { data: { path: prompts.jsonl } }")
     site.project.edit("steps: 24", "steps: 0")
     assert "1 job to queue" in site.rollcall("submit")
+    site.finish(JobResult("succeeded", summary={"eval_last": 0.25}))
+    assert "held-out reward 0.250" in site.rollcall("status", "*")
     assert "`data`" in site.rollcall("submit", "--set", "steps=3", status=1)
     assert "would idle" in site.rollcall("submit", "--set", "rollout-gpus=1", "--set", "tp=1", status=1)

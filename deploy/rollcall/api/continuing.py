@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from rollcall.api.dialogue import Dialogue
 from rollcall.api.options import Options
+from rollcall.checks.gate_needs import required_steps
 from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.inheritance import inherit
 from rollcall.cluster.state.ledger import Ledger
@@ -14,6 +15,8 @@ from rollcall.cluster.submit.ancestors import Ancestor, Ancestors
 from rollcall.cluster.submit.named_parents import NamedParents, why_unloadable
 from rollcall.spec import UserError
 from rollcall.spec.lineage import Link, parent_of
+from rollcall.spec.lookup import planned_steps
+from rollcall.spec.settings import GateSettings
 from rollcall.sweep.changes import Comparer
 from rollcall.sweep.identity import PARENT, Identity
 from rollcall.sweep.job import Job
@@ -96,14 +99,23 @@ def _fit_for_gates(
     awaited, every = {(job.spec.key, job.after) for job in jobs}, taken | offers
     for place, its in gated.items():
         links = [every[job.id].link if job.id in every else None for job in its]
-        histories = {link and (link.step, *link.changes) for link in links}
-        if len(histories) > 1 and any(job.id in offers for job in its):
-            name = " ".join(place).strip()
-            fact = f"Continued, the jobs of {name} would differ in their history, which its gate refuses."
+        if any(job.id in offers for job in its) and (why := _why_hopeless(its, links)):
+            fact = f"Continued, the jobs of {' '.join(place).strip()} would {why}."
             dialogue.warn(f"{fact} Others wait for that gate, so they do not continue." if place in awaited else fact)
             if place in awaited:
                 offers = {job_id: each for job_id, each in offers.items() if job_id not in {job.id for job in its}}
     return offers
+
+
+def _why_hopeless(jobs: list[Job], links: list[Link | None]) -> str | None:
+    if len({link and (link.step, *link.changes) for link in links}) > 1:
+        return "differ in their history, which its gate refuses"
+    gate = GateSettings(jobs[0].gate or {})
+    min_steps, warm_up = required_steps(gate)
+    needed = max(link.step or 0 for link in links if link) + max(min_steps, warm_up + 1)
+    if gate.kind != "paired" and any((planned_steps(job.spec.settings) or needed) < needed for job in jobs):
+        return f"need `steps: {needed}`, since its gate judges only the steps after the edit"
+    return None
 
 
 def _title(job: Job) -> str:

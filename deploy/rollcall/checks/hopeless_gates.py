@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rollcall.checks import gate_needs as needs
 from rollcall.spec.eval_sets import Measure, key_of
+from rollcall.spec.lineage import named_job
 from rollcall.spec.lookup import setting_of
 from rollcall.spec.settings import GateSettings
 from rollcall.sweep.axes import Settings
@@ -62,6 +63,8 @@ def causes(gate: GateSettings, pairs: Pairs, arm: Sequence[str], is_training: bo
     if warm_up and (early := next((name for name in metrics if name.startswith("eval_initial/")), None)):
         yield Cause(f"`{early}` is logged only at the first step, which is warm-up.", "Set `warm-up: 0` in the gate.")
     least, fewest = max(min_steps, warm_up + 1), min(job.get("steps", math.inf) for job in jobs)
+    named = (named_job(setting_of(job, "from") or "") for job in jobs)
+    least += max((each[1] or 0 for each in named if each), default=0)  # a parent's steps are not judged
     if gate.kind != "paired" and not fewest:
         yield Cause("it judges steps, and a job has `steps: 0`.", "Use a gate of `kind: paired`.")
     elif gate.kind != "paired" and fewest < least:
