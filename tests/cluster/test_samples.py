@@ -60,7 +60,7 @@ def test_following_shows_each_step_once_and_again_if_a_requeue_has_undone_it(sto
         ([JOB, "--step", "3-1"], "is no step"),
         ([JOB, "--min-reward", "1", "--max-reward", "0"], "No reward is at least 1 and at most 0"),
         (["8e5c"], "only `rl` jobs have samples"),
-        (["sweep-1"], f"has 3 jobs. Give the id of one, or its beginning:\n  {JOB}"),
+        (["sweep-1"], f"has 3 jobs. Give the id of one, or add a setting that tells it from the others:\n  {JOB}"),
         (["./nowhere"], "is no run folder"),
     ],
 )

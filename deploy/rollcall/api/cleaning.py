@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Literal
 
 from rollcall.api.exporting import final_step, is_exported
-from rollcall.api.following import Warn, find_jobs
+from rollcall.api.following import Warn, among_all, find_jobs
 from rollcall.cluster.state.inheritance import saved_steps, stored_lineage
 from rollcall.cluster.state.lease import is_live
 from rollcall.cluster.state.ledger import Ledger
@@ -76,7 +76,7 @@ def plan_cleaning(root: Path, targets: Sequence[str], finished: bool, stopped: b
     if stopped and not targets:
         raise UserError("--stopped gives up unfinished work, so name its sweeps or jobs. '*' names all.")
     if targets:
-        ledger, jobs = find_jobs(root, targets, warn)
+        ledger, jobs = find_jobs(root, among_all(targets), warn)
     else:
         jobs = list((ledger := Ledger(Store.of_project(root))).jobs.values())
     states = {state.job.id: state for state in job_states(ledger, list(ledger.jobs.values()))}

@@ -44,6 +44,11 @@ def find_jobs(
     return ledger, select_jobs(ledger, targets)
 
 
+def among_all(targets: Sequence[str]) -> list[str]:
+    """Makes states and settings narrow all jobs, for a command whose default is not the last sweep."""
+    return [*targets] if names_among(targets) else ["*", *targets]
+
+
 def find_job(root: Path, targets: Sequence[str], warn: Warn) -> tuple[Ledger, JobInfo]:
     """Finds the one job that the targets select. A run folder's path will do too, even where no ledger has it."""
     if len(targets) == 1 and "/" in targets[0] and (names_among(targets) or Path(targets[0]).is_dir()):
@@ -56,10 +61,10 @@ def find_job(root: Path, targets: Sequence[str], warn: Warn) -> tuple[Ledger, Jo
     ledger, jobs = find_jobs(root, targets, warn, only_reads=True)
     if len(jobs) > 1:
         lines = [one_line(f"{job.id} {job.key} {job.label}") for job in jobs[:_MOST_CHOICES]]
-        lines += [f"and {len(jobs) - _MOST_CHOICES:,} more, which `rollcall status` lists"] * (
-            len(jobs) > _MOST_CHOICES
-        )
-        fact = f"{' '.join(targets) or ledger.last_sweep} has {len(jobs):,} jobs. Give the id of one, or its beginning:"
+        if len(jobs) > _MOST_CHOICES:
+            lines.append(f"and {len(jobs) - _MOST_CHOICES:,} more, which `rollcall status` lists")
+        asked = " ".join(targets) or ledger.last_sweep
+        fact = f"{asked} has {len(jobs):,} jobs. Give the id of one, or add a setting that tells it from the others:"
         raise UserError("\n  ".join([fact, *lines]))
     return ledger, jobs[0]
 

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rollcall.api.following import Warn, find_jobs
+from rollcall.api.following import Warn, among_all, find_jobs
 from rollcall.api.sweeps import names_of_sweeps
 from rollcall.cluster.host.records import names_in
 from rollcall.cluster.state.ledger import Ledger
+from rollcall.cluster.state.selecting import names_among
 from rollcall.cluster.state.store import Store
 from rollcall.cluster.state.stored_specs import StoredSpecs
 from rollcall.evidence.usage import files_below
@@ -32,9 +33,9 @@ def measure_usage(root: Path, targets: Sequence[str], warn: Warn) -> Usage:
     """Measures the jobs of `targets`. Without any, it measures all that the runs folder holds."""
     store = Store.of_project(root)
     if targets:
-        ledger, infos = find_jobs(root, targets, warn)
+        ledger, infos = find_jobs(root, among_all(targets), warn)
         ids = [info.id for info in infos]
-        named = [ledger.sweep_of(target) for target in targets]
+        named = [ledger.sweep_of(target) for target in names_among(targets)]
         wanted = set(named) if all(named) else None
     else:
         ledger, wanted = Ledger(store), None

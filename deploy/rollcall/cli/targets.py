@@ -18,7 +18,7 @@ def add_targets(parser: argparse.ArgumentParser, default: str = "your last sweep
 
 
 def add_job(parser: argparse.ArgumentParser) -> None:
-    summary = "a job id or its beginning, a run folder, or a sweep or entry key of one job (default: your last sweep)"
+    summary = "a job id or its beginning, a run folder, or a sweep (default: your last) and settings (lr=0.1)"
     parser.add_argument("targets", nargs="*", metavar="JOB", help=summary)
 
 
