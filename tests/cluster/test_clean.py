@@ -68,10 +68,16 @@ def test_it_shows_first_and_each_option_frees_only_its_own(site, jobs):
     site.rollcall("clean", "--yes", "--finished")
     assert jobs.kept() == ["2", "234", ".1234"]
     assert "name its sweeps or jobs" in site.rollcall("clean", "--yes", "--stopped", status=1)
-    site.rollcall("clean", "--yes", "--stopped", "sweep-1")
+    site.rollcall("clean", "--yes", "--stopped", "cancelled")
     assert jobs.kept() == ["2", "2", ".1234"]
     assert verify(jobs.done.root).intact
     assert "Nothing to queue" in site.rollcall("submit", "--offline", "--where", "seed=0")
+
+    longer = ["submit", "--offline", "--where", "seed=0", "--set", "steps=9"]
+    assert f"steps 3 to 4, which {jobs.done.root.name} has made" in site.rollcall(*longer, status=1)
+    assert "has freed their checkpoints" in site.rollcall("retry", jobs.cancelled.root.name, status=1)
+    assert "1 job to queue" in site.rollcall("submit", "--offline", "--set", "seed=5")
+    assert "Queued 1 job" in site.rollcall(*longer, "--yes")
 
 
 def test_a_job_that_is_queued_while_the_user_reads_keeps_all(site, jobs, monkeypatch):

@@ -34,7 +34,7 @@ def test_steps_count_from_one_and_rewards_select(stored):
     assert [step for step, _ in rows(stored, "--step", "2-9", "--best", "-n", "1")] == [2, 3]
     assert rows(stored, "--eval", "--step", "all", "--contains", "2 + 3") == [(0, 0.64), (3, 0.64)]
     assert not rows(stored, "--failed")
-    assert len(rollcall.load(stored.root).samples(str(stored.root / "runs" / JOB), step="all", truncated=True)) == 12
+    assert len(rollcall.load(stored.root).samples(stored.root / "runs" / JOB, step="all", truncated=True)) == 12
 
 
 def test_a_reply_cannot_steer_the_terminal_and_damage_hides_no_other_line(stored):

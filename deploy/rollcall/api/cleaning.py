@@ -20,6 +20,7 @@ from typing import Literal
 
 from rollcall.api.exporting import final_step, is_exported
 from rollcall.api.following import Warn, among_all, find_jobs
+from rollcall.api.freed import note_freed
 from rollcall.cluster.state.inheritance import saved_steps, stored_lineage
 from rollcall.cluster.state.lease import is_live
 from rollcall.cluster.state.ledger import Ledger
@@ -34,10 +35,10 @@ from rollcall.spec.kept_steps import best_step
 from rollcall.spec.lineage import lineage_of, of_own_curve, parent_of
 
 Reason = Literal[
-    "older",  # a newer checkpoint serves all that it could
+    "older",  # the job would not go on from it
     "leftover",  # of a writer that was killed
     "finished",  # the last one of a job that has succeeded
-    "stopped",  # what a cancelled, failed or lost job resumes from
+    "stopped",  # what a cancelled, failed, lost or outranked job resumes from
     "best",
     "active",
     "parent",
@@ -45,7 +46,7 @@ Reason = Literal[
     "only",  # the job has succeeded, but its model is gone
     "foreign",
 ]
-_STOPPED = ("cancelled", "failed", "lost")
+_STOPPED = ("cancelled", "failed", "lost", "outranked")
 _TO_RESUME = 2  # the one before the newest stands in for a damaged one
 _ABANDONED_S = 86_400  # no export takes as long
 _NAMED_STEP = re.compile(r"\b([0-9a-f]{12})@([0-9]{1,10})\b")
@@ -101,6 +102,9 @@ def clean(root: Path, shown: Cleaning, targets: Sequence[str], finished: bool, s
             removed.append(item)
         except OSError as error:
             warn(f"{item.path} could not be removed ({error.strerror}). Clean again later.")
+            continue
+        if item.step and item.reason in ("finished", "stopped"):  # only now, since the disk may have been full
+            note_freed(Store.of_project(root), item.job, item.step)
     return Cleaning(removed, now.kept, is_done=True)
 
 

@@ -164,7 +164,7 @@ class Project:
 
     def samples(
         self,
-        *job: str,
+        *job: str | Path,
         step: int | str = "last",
         eval: bool = False,
         min_reward: float | None = None,
@@ -175,7 +175,7 @@ class Project:
     ) -> list[dict[str, Any]]:
         """Reads the samples of one job, which may be running. Their `step` counts from 1."""
         wanted = Wanted(step, eval, min_reward, max_reward, failed, truncated, contains)
-        steps = read_samples(*find_job(self.root, job, _log.warning), wanted, _log.warning)
+        steps = read_samples(*find_job(self.root, [*map(str, job)], _log.warning), wanted, _log.warning)
         return [sample for each in steps for sample in each.samples]
 
     def usage(self, *targets: str) -> Usage:
@@ -183,11 +183,17 @@ class Project:
         return measure_usage(self.root, targets, _log.warning)
 
     def export(
-        self, *job: str, step: int | str = "last", output: str | Path | None = None, model: str | Path | None = None
+        self,
+        *job: str | Path,
+        step: int | str = "last",
+        output: str | Path | None = None,
+        model: str | Path | None = None,
     ) -> Export:
         """Writes one job's model at a step that it keeps: a number, "best" or "last"."""
         target, source = (None if each is None else Path(each) for each in (output, model))
-        return export_job(self.root, *find_job(self.root, job, _log.warning), step, target, source, Dialogue())
+        return export_job(
+            self.root, *find_job(self.root, [*map(str, job)], _log.warning), step, target, source, Dialogue()
+        )
 
     def clean(self, *targets: str, yes: bool = False, finished: bool = False, stopped: bool = False) -> Cleaning:
         """Says which checkpoints can go. Only with `yes` does it remove them. No target means all jobs."""

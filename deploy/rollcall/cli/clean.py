@@ -19,7 +19,7 @@ from rollcall.evidence.usage_sums import size_text
 from rollcall.wording import plural
 
 _GOING: dict[Reason, str] = {
-    "older": "a newer one stays",
+    "older": "not needed to go on",
     "leftover": "left by a writer that was killed",
     "finished": "its model stays; more `steps` would train from the start",
     "stopped": "`retry` would train from the start",
@@ -39,7 +39,7 @@ _STAYING: dict[Reason, str] = {
 def configure(parser: argparse.ArgumentParser) -> None:
     add_targets(parser, default="all jobs")
     parser.add_argument("--finished", action="store_true", help="also the last checkpoints of jobs that succeeded")
-    parser.add_argument("--stopped", action="store_true", help="also those of the named cancelled, failed or lost jobs")
+    parser.add_argument("--stopped", action="store_true", help="also those of the named jobs that ended unfinished")
     answer = parser.add_mutually_exclusive_group()
     answer.add_argument("-y", "--yes", action="store_true", help="free it without asking")
     answer.add_argument("--dry-run", action="store_true", help="only show it")

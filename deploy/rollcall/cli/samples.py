@@ -71,7 +71,8 @@ def _heading(step: Step, held_out: bool, shown: int) -> str:
     scores = [reward for reward in step.rewards if reward is not None]
     text = f"{'evaluation at ' * held_out}step {step.number}: {plural(len(step.rewards), 'sample')}"
     if scores:
-        text += f", mean reward {statistics.fmean(scores):.3f} (from {min(scores):.3g} to {max(scores):.3g})"
+        text += f", mean reward {statistics.fmean(scores):.3f}"
+        text += f" (from {min(scores):.3g} to {max(scores):.3g})" if len(scores) > 1 else ""
     if len(step.samples) < len(step.rewards):
         text += f"; {len(step.samples) or 'none'} {'match' if len(step.samples) > 1 else 'matches'}"
     return f"{text}.{f' Here are {shown}; `-n all` shows all.' if 1 < shown < len(step.samples) else ''}"

@@ -33,9 +33,7 @@ def run(args: argparse.Namespace) -> int:
         if not (rows := tables[kind]):
             continue
         shown = rows if args.by else rows[-_MOST_ROWS:] if kind == "sweep" else rows[:_MOST_ROWS]
-        print(
-            aligned((kind.upper(), "NAME" if kind == "sweep" else "SETTINGS", *_FIGURES), map(_cells, shown), _FIGURES)
-        )
+        print(aligned((kind.upper(), "NAME" if kind == "sweep" else "ENTRY", *_FIGURES), map(_cells, shown), _FIGURES))
         if len(shown) < len(rows):
             print(f"... and {len(rows) - len(shown):,} more; `rollcall usage --by {kind}` lists them")
         if kind == "sweep" and sum(row.jobs for row in rows) > usage.total.jobs:

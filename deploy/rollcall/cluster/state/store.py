@@ -17,6 +17,7 @@ class Store:
         state = root / ".state"
         self.ledger = state / "ledger"
         self.names = state / "names"
+        self.freed = state / "freed"
         self.batches = state / "batches"
         self.snapshots = state / "snapshots"
         self.files = state / "files"
