@@ -11,6 +11,7 @@ from pathlib import Path
 from rollcall.api.continuing import continued_jobs, take_over_checkpoints, with_named_parents
 from rollcall.api.dialogue import Dialogue
 from rollcall.api.dropping import dropped_text, keep_dropped_arms, singled_out
+from rollcall.api.freed import confirm_restarts
 from rollcall.api.halving import draft_halvings
 from rollcall.api.options import Options
 from rollcall.api.repeats import Repeats
@@ -72,6 +73,8 @@ class Draft:
             if not runner.setup and (unset := [name for name in runner.env if name not in os.environ]):
                 self.dialogue.warn(f"runner {runner.name} passes on {', '.join(unset)}, which this shell has not set.")
         if not self.options.yes:
+            if not self.options.from_start:
+                confirm_restarts(ledger, [s for batch in self.submission.batches for s in batch.specs], self.dialogue)
             self._confirm_budgets()
         self.commit()
         try:
