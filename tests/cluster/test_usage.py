@@ -67,6 +67,8 @@ def test_the_releases_attempts_are_read_from_its_log(tmp_path, monkeypatch):
     (folder.logs / "job.log").write_text("\n".join(lines))
     attempt(folder, monkeypatch, 7200)
     assert [round(each.seconds / 3600, 1) for each in attempts_of(folder)] == [26, 0.5, 2]
+    Meeting(folder, "of a node whose first node never claimed the job").post("over")
+    assert len(attempts_of(folder)) == 3
 
 
 def test_a_linked_file_takes_its_room_once(tmp_path):

@@ -21,8 +21,8 @@ from rollcall.wording import plural
 _GOING: dict[Reason, str] = {
     "older": "not needed to go on",
     "leftover": "left by a writer that was killed",
-    "finished": "its model stays; more `steps` would train from the start",
-    "stopped": "`retry` would train from the start",
+    "finished": "its model stays; more `steps` would train these again",
+    "stopped": "`retry` would train these steps again",
 }
 _STAYING: dict[Reason, str] = {
     "finished": "for finished jobs to go on from, with more `steps`. --finished frees these.",

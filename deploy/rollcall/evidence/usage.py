@@ -49,8 +49,10 @@ def attempts_of(folder: RunFolder) -> list[Spent]:
     names = _names(claims)
     claimed = [_claimed(claims, number, names) for number in claim_numbers(folder)]
     # Every attempt has a folder beside the claims, and those of release 0.1 have no claim.
-    unclaimed = len(set(_names(claims.parent)) - {claims.name}) - len(claimed)
-    return [*(_logged(folder.logs / "job.log")[: unclaimed if claimed else None] if unclaimed > 0 else ()), *claimed]
+    if len(set(_names(claims.parent)) - {claims.name}) <= len(claimed):
+        return claimed
+    logged = _logged(folder.logs / "job.log")
+    return logged[: max(len(logged) - len(claimed), 0)] + claimed
 
 
 def files_below(root: Path) -> Iterator[File]:
