@@ -29,7 +29,7 @@ def tiny_chat(template=CHAT_TEMPLATE, tokenizer=None, **variables):
 def tiny_model(folder, model_type="llama", **changes):
     """Save a two-layer model and its tokenizer in `folder`, and return the folder."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     tokenizer = tiny_tokenizer()
     shape = {
@@ -47,7 +47,11 @@ def tiny_model(folder, model_type="llama", **changes):
         "eos_token_id": tokenizer.eos_token_id,
     }
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | changes), dtype=torch.float32)
+    shape, kind = shape | changes, AutoModelForCausalLM
+    if vision := shape.pop("vision_config", None):
+        shape = {"text_config": shape, "vision_config": vision, "tie_word_embeddings": shape["tie_word_embeddings"]}
+        kind = AutoModelForImageTextToText
+    model = kind.from_config(AutoConfig.for_model(model_type, **shape), dtype=torch.float32)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1:  # norms of 1 and biases of 0 would hide a mix-up among them

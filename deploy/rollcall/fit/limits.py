@@ -15,7 +15,7 @@ from rollcall.fit.serving_limits import unsupported_benchmark
 from rollcall.fit.staleness import staleness_refusals
 from rollcall.spec import JobSpec
 from rollcall.spec.eval_sets import longest_sequence
-from rollcall.spec.families import FAMILIES, Family, family_of
+from rollcall.spec.families import FAMILIES, Family, family_of, text_config
 from rollcall.spec.lookup import reward_names, setting_of
 from rollcall.spec.settings import RlKey, RlSettings
 
@@ -141,7 +141,7 @@ def unsupported_model(config: Mapping[str, Any], settings: RlSettings) -> Iterat
         fix = f"The trainer knows {', '.join(FAMILIES)}."
         yield Refusal("model", f"its model_type is `{config.get('model_type')}`.", fix)
         return
-    config = with_overrides(config, settings.model_config.mapping)
+    config = text_config(with_overrides(config, settings.model_config.mapping))
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     damaged = [key for key in _SIZES if config.get(key) is not None and type(config[key]) is not int]
     if damaged := damaged + ["rope_scaling"] * (not isinstance(rope, dict)):
@@ -209,6 +209,13 @@ def _uneven_splits(config: Mapping[str, Any], family: Family, settings: RlSettin
         ("pp", settings.pp, layers, "layers"),
         ("ep", settings.ep, experts and experts.total, "experts"),
     ]
+    if net := family.delta_net:
+        for_rank = net.key_heads // settings.tp if net.key_heads % settings.tp == 0 else None
+        splits += [
+            ("tp", settings.tp, net.key_heads, "delta-net key heads"),
+            ("cp", settings.cp, for_rank, "delta-net key heads" + " on each `tp` rank" * (settings.tp > 1)),
+            ("rollout-tp", settings.rollout_tp, net.key_heads, "delta-net key heads"),
+        ]
     refused = set()
     for name, parts, whole, what in splits:
         if whole and whole % parts and name not in refused:

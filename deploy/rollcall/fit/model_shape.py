@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rollcall.spec.families import Config, Family, family_of
+from rollcall.spec.families import Family, family_of, text_config
 
 
 class ModelShape(NamedTuple):
@@ -22,7 +22,7 @@ class ModelShape(NamedTuple):
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> ModelShape:
         """Raises ValueError, which names the key, where a dimension is missing or no positive integer."""
-        size, family = Config(config).size, family_of(config)
+        size, family = text_config(config).size, family_of(config)
         hidden, heads = size("hidden_size"), size("num_attention_heads")
         return cls(
             layers=size("num_hidden_layers"),
@@ -59,20 +59,45 @@ class ModelShape(NamedTuple):
         return max(self.layers - self.family.experts.first_block, 0) if self.family.experts else 0
 
     @property
+    def attention_blocks(self) -> int:
+        return self.layers - (len(self.family.delta_net.blocks) if self.family.delta_net else 0)
+
+    @property
     def embedding(self) -> int:
         return self.vocabulary * self.hidden
 
     @property
     def qkv_width(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_size
+        return (self.heads * (1 + self.family.gated_attention) + 2 * self.kv_heads) * self.head_size
 
     @property
     def block_without_experts(self) -> float:
         """Gives the mean over the blocks, with routers and shared experts."""
-        attention = self.layers * (self.qkv_width + self.heads * self.head_size)
+        attention = self.attention_blocks * (self.qkv_width + self.heads * self.head_size)
         mlps = (self.layers - self.expert_blocks) * 3 * self.dense_inner
-        beside_experts = self.expert_blocks * (self.experts + 3 * self.shared_inner)
-        return self.hidden * (attention + mlps + beside_experts) / self.layers
+        gate = bool(self.family.experts and self.family.experts.shared_gate)
+        total = self.hidden * (attention + mlps + self.expert_blocks * (self.experts + 3 * self.shared_inner + gate))
+        if net := self.family.delta_net:
+            convolution = net.key_heads * sum(net.sections[:3]) * net.taps
+            total += len(net.blocks) * (self.hidden * (net.width + net.value_width) + convolution)
+        return total / self.layers
+
+    @property
+    def attention_activations(self) -> float:
+        """Counts the numbers that attention or a delta net keeps for a token, as a mean over the blocks."""
+        outputs = self.heads * self.head_size * (1 + self.family.gated_attention)
+        total = self.attention_blocks * (self.qkv_width * (1 + self.family.qk_norm) + outputs)
+        if net := self.family.delta_net:  # its projection before and after the convolution, a chunk's matrix, 2 outputs
+            total += len(net.blocks) * (2 * net.width + 64 * net.value_heads + 2 * net.value_width)
+        return total / self.layers
+
+    @property
+    def delta_rule_activations(self) -> float:
+        """Counts the fp32 numbers that the backward pass of the delta rule in plain PyTorch holds for a token."""
+        if not (net := self.family.delta_net):
+            return 0
+        states = net.key_size * net.value_size / 64  # one for each chunk
+        return net.value_heads * (8 * net.key_size + 7 * net.value_size + 10 * 64 + 4 * states)
 
     @property
     def block_experts(self) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -12,6 +13,15 @@ from transformers import AutoConfig
 from rollcall.spec import UserError
 from rollcall.spec.families import family_of
 from rollcall_runner.models.weight_files import HEAD, stored_tensors
+
+
+class _Place(NamedTuple):
+    """Locates a tensor, which may be a part of a stack of experts."""
+
+    stored_name: str
+    shape: list[int]
+    expert: int | None = None
+    first_row: int = 0
 
 
 class HfWeights:
@@ -23,11 +33,9 @@ class HfWeights:
         self._stored, carried = stored_tensors(folder), family_of(config.to_dict()).carried
         self._carried = [name for name in self._stored if name.startswith(carried)]
         spare = {*self._carried, *[HEAD] * bool(config.tie_word_embeddings)}
-        self.shapes = {
-            name: tensor.shape
-            for name, tensor in self._stored.items()
-            if not name.endswith("rotary_emb.inv_freq") and name not in spare
-        }
+        kept = (name for name in self._stored if not name.endswith("rotary_emb.inv_freq") and name not in spare)
+        self._places = dict(place for name in kept for place in _places(name, self._stored[name].shape))
+        self.shapes = {name: place.shape for name, place in self._places.items()}
 
     def carried(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields the tensors that neither the trainer nor the engine uses, and that an export keeps."""
@@ -46,5 +54,23 @@ class HfWeights:
 
     def read(self, name: str, dim: int, start: int, length: int) -> torch.Tensor:
         """Reads a slice of a tensor, cut short at the tensor's end. The rest is never loaded."""
-        with safe_open(self._stored[name].file, "pt") as file:
-            return file.get_slice(name)[(*[slice(None)] * dim, slice(start, start + length))]
+        place = self._places[name]
+        box = [slice(0, size) for size in place.shape]
+        box[dim] = slice(start, min(start + length, place.shape[dim]))
+        box[0] = slice(place.first_row + box[0].start, place.first_row + box[0].stop)
+        with safe_open(self._stored[place.stored_name].file, "pt") as file:
+            stored = file.get_slice(place.stored_name)
+            return stored[*box] if place.expert is None else stored[place.expert : place.expert + 1, *box][0]
+
+
+def _places(name: str, shape: list[int]) -> Iterator[tuple[str, _Place]]:
+    """Gives each expert of a stack the names that it has on its own."""
+    prefix, _, kind = name.rpartition(".")
+    if not prefix.endswith(".experts") or len(shape) != 3:
+        yield name, _Place(name, shape)
+        return
+    projections = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+    rows = shape[1] // len(projections)
+    for expert in range(shape[0]):
+        for number, projection in enumerate(projections):
+            yield f"{prefix}.{expert}.{projection}.weight", _Place(name, [rows, shape[2]], expert, number * rows)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollcall.spec import UserError
+from rollcall.spec.families import family_of, text_config
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -49,14 +50,19 @@ def check_weights(folder: Path, config: Mapping[str, Any], is_trained: bool) -> 
     tensors = stored_tensors(folder)
     if not is_trained:  # a server takes families whose tensors have other names
         return
-    if fused := next((name for name in tensors if name.endswith("experts.gate_up_proj")), None):
+    family, config = family_of(config), text_config(config)
+    fused = next((name for name in tensors if name.endswith("experts.gate_up_proj")), None)
+    if fused and not (family.experts and family.experts.may_be_stacked):
         raise UserError(
             f"{folder}: {fused} holds all experts of a layer, and the trainer and vLLM read them one by one. Build a "
             "model with from_config(), give it these weights with load_state_dict(), and call its save_pretrained()."
         )
-    ends = [name for name in (EMBEDDING, HEAD) if name in tensors]
-    needed = [f"model.layers.{n}.input_layernorm.weight" for n in range(config.get("num_hidden_layers") or 0)]
-    needed += [] if ends and config.get("tie_word_embeddings") else [EMBEDDING, HEAD]
+    ends = [name for name in (family.embedding, HEAD) if name in tensors]
+    needed = [f"{family.prefix}.layers.{n}.input_layernorm.weight" for n in range(config.get("num_hidden_layers") or 0)]
+    if not (ends and config.get("tie_word_embeddings")):
+        needed += [family.embedding, HEAD]
+    elif family.embedding != EMBEDDING:  # only under that name can a model's view make it from the head
+        needed.append(family.embedding)
     if lacking := [name for name in needed if name not in tensors]:
         raise UserError(f"{folder}: its weights lack {lacking[0]}, which config.json calls for. {_AGAIN}")
     for name in ends:

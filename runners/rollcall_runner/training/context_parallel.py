@@ -58,6 +58,8 @@ def all_tokens(hidden_states: torch.Tensor, group: Any) -> torch.Tensor:
 
 def by_heads(states: torch.Tensor, group: Any) -> torch.Tensor:
     """Turns [own tokens, heads, size] into [all tokens, own heads, size]. Heads that are too few are repeated."""
+    if group.size() == 1:
+        return states
     if (copies := group.size() // math.gcd(group.size(), states.shape[1])) > 1:
         states = states.repeat_interleave(copies, dim=1)
     return all_to_all(group, states.unflatten(1, (group.size(), -1)).transpose(0, 1).flatten(0, 1))
@@ -65,4 +67,6 @@ def by_heads(states: torch.Tensor, group: Any) -> torch.Tensor:
 
 def by_tokens(states: torch.Tensor, group: Any) -> torch.Tensor:
     """Turns [all tokens, own heads, size] into [own tokens, heads, size]."""
+    if group.size() == 1:
+        return states
     return all_to_all(group, states).unflatten(0, (group.size(), -1)).transpose(0, 1).flatten(1, 2)

@@ -38,6 +38,33 @@ class Experts(NamedTuple):
     first_block: int = 0  # those before it have a plain MLP
     shared_inner: int = 0  # of an MLP that all tokens go through as well
     shared_name: str = "shared_experts"
+    shared_gate: bool = False  # a sigmoid scales its output for each token
+    may_be_stacked: bool = False  # a checkpoint may hold a block's experts in two tensors
+
+
+class DeltaNet(NamedTuple):
+    """Describes the gated delta nets that some blocks have in place of attention."""
+
+    blocks: frozenset[int]
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of its convolution
+
+    @property
+    def sections(self) -> tuple[int, ...]:
+        """Counts a key head's rows of the input projection: query, key, values, output gates, betas and steps."""
+        heads = self.value_heads // self.key_heads
+        return self.key_size, self.key_size, heads * self.value_size, heads * self.value_size, heads, heads
+
+    @property
+    def width(self) -> int:
+        return self.key_heads * sum(self.sections)
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
 
 
 class Family(NamedTuple):
@@ -45,8 +72,17 @@ class Family(NamedTuple):
 
     qkv_bias: bool = False
     qk_norm: bool = False
+    gated_attention: bool = False  # each query head has a second, whose sigmoid scales its output
+    zero_centred_norms: bool = False
+    delta_net: DeltaNet | None = None
     window: int | None = None  # the most keys that a query reads, its own included
     experts: Experts | None = None
+    prefix: str = "model"  # of the language model's tensors, but for its head
     carried: tuple[str, ...] = ()  # how the names begin of tensors that are not trained, and are exported as they came
+    engine_flags: tuple[str, ...] = ()  # vLLM's
     takes: tuple[str, ...] = ()  # keys of config.json that are refused in other families
     refuses: tuple[str, ...] = ()  # further keys that must not be set
+
+    @property
+    def embedding(self) -> str:
+        return f"{self.prefix}.embed_tokens.weight"

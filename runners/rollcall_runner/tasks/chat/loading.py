@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import UserError
+from rollcall.spec.families import text_config
 from rollcall.spec.settings import RlSettings
 from rollcall.spec.typos import did_you_mean
 from rollcall_runner.models.files import read_config
@@ -26,7 +27,7 @@ def load_chat(
     model: Path, settings: RlSettings | None = None, project: Path = Path(), tools: Schemas | None = None
 ) -> Chat:
     """Without `tools`, those that the settings name are described from their source."""
-    tokenizer, config = load_tokenizer(model), read_config(model / "config.json")
+    tokenizer, config = load_tokenizer(model), text_config(read_config(model / "config.json"))
     source = own_template(settings, project) if settings else None
     if not (settings and settings.chat_template) and tokenizer.chat_template:
         source = _checked(
@@ -126,6 +127,6 @@ def _eos_ids(model: Path, tokenizer: Any) -> set[int]:
     """Returns the end-of-sequence ids, which are all that rollouts take from generation_config.json."""
     found = [tokenizer.eos_token_id]
     for path in (model / "config.json", model / "generation_config.json"):
-        ids = read_config(path).get("eos_token_id") if path.exists() else None
+        ids = text_config(read_config(path)).get("eos_token_id") if path.exists() else None
         found += ids if isinstance(ids, list) else [ids]
     return {token for token in found if token is not None}

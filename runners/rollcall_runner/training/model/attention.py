@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +15,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from rollcall_runner.training.batches import MicroBatch
 from rollcall_runner.training.context_parallel import by_heads, by_tokens
 from rollcall_runner.training.model.attention_passes import MergedPasses, Pass, Runs, has_flash
+from rollcall_runner.training.model.fusing import fused
+from rollcall_runner.training.model.norms import RMSNorm
 
 _States = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # query, key, value: [tokens, heads, head size]
 
@@ -60,18 +60,18 @@ class PackedSelfAttention(SelfAttention):
         mixed, _bias = self.linear_qkv(hidden_states)
         mixed = mixed.view(len(mixed), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
         output = self.core_attention(*self._states(mixed, packed_seq_params), packed_seq_params)
+        if self.config.attention_output_gate:  # each query head is followed by its gate
+            output = output * mixed[:, :, 1:-2:2].sigmoid().flatten(1, 2)
         return self.linear_proj(output.reshape(len(output), 1, -1))
 
     def _states(self, mixed: torch.Tensor, packing: Packing) -> _States:
         """Splits `mixed` into queries, keys and values, which it holds for each token and key-value head."""
         norms, (_, _, heads, size) = (self.q_layernorm, self.k_layernorm), mixed.shape
-        if not mixed.is_cuda or mixed.dtype == torch.float32:
-            return _split_and_rotate(mixed, norms, packing.cos, packing.sin)
         turns_all = packing.angles is not None and packing.angles.shape[1] == size
-        if not self.config.qk_layernorm or not turns_all or size.bit_count() > 1:
-            for tensor in (mixed, packing.cos, packing.sin):
-                torch._dynamo.maybe_mark_dynamic(tensor, 0)
-            return _compiled_split_and_rotate()(mixed, norms, packing.cos, packing.sin)
+        is_qwen3s = type(norms[0]) is RMSNorm and turns_all and not self.config.attention_output_gate
+        if not (has_flash(mixed) and is_qwen3s and size.bit_count() == 1):  # all that Megatron's kernel takes
+            stride = 1 + self.config.attention_output_gate
+            return fused(_split_and_rotate, [mixed, packing.cos, packing.sin], norms, stride)
         weights, eps = (norm.weight for norm in norms), self.config.layernorm_epsilon
         query, key, value = fused_qkv_qknorm_rope(
             mixed.flatten(2).unsqueeze(1), packing.angles, None, *weights, heads - 2, eps
@@ -87,8 +87,6 @@ class PackedAttention(torch.nn.Module):
         self._context = pg_collection.cp
 
     def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packing: Packing) -> Any:
-        if self._context.size() == 1:
-            return attend(query, key, value, packing.passes)
         query, key, value = (by_heads(states, self._context) for states in (query, key, value))
         return by_tokens(attend(query, key, value, packing.passes), self._context)
 
@@ -106,7 +104,7 @@ def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, passes: 
     return output.transpose(1, 2).flatten(0, 1).index_select(0, rows)
 
 
-def _split_and_rotate(mixed: torch.Tensor, norms: tuple[Any, Any], cos: torch.Tensor, sin: torch.Tensor) -> _States:
+def _split_and_rotate(mixed: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, norms: tuple[Any, Any], stride: int) -> _States:
     def turned(states: torch.Tensor) -> torch.Tensor:
         first, second = states.chunk(2, dim=-1)
         return torch.addcmul(states * cos, torch.cat((-second, first), dim=-1), sin)
@@ -117,14 +115,9 @@ def _split_and_rotate(mixed: torch.Tensor, norms: tuple[Any, Any], cos: torch.Te
             return torch.cat((turned(states[..., :width]), states[..., width:]), dim=-1)
         return turned(states)
 
-    query, key, value = (part.flatten(1, 2) for part in mixed.split([mixed.shape[2] - 2, 1, 1], dim=2))
+    query, key, value = mixed.split([mixed.shape[2] - 2, 1, 1], dim=2)
+    query, key, value = (part.flatten(1, 2) for part in (query[:, :, ::stride], key, value))
     return placed(query, norms[0]), placed(key, norms[1]), value.contiguous()
-
-
-@functools.cache
-def _compiled_split_and_rotate() -> Callable[..., _States]:
-    """Compiles the path for what Megatron's kernel does not take. It is lazy, since the import takes seconds."""
-    return torch.compile(_split_and_rotate)
 
 
 def _pad(states: torch.Tensor, runs: Runs, rows: torch.Tensor) -> torch.Tensor:

@@ -35,8 +35,8 @@ class Policy:
         self, folder: Path, device: torch.device, dtype: torch.dtype, groups: ProcessGroupCollection, recompute: bool
     ) -> None:
         """Builds the model without its weights, which `load` then reads."""
-        hf_config = AutoConfig.from_pretrained(folder)
-        shape = ModelShape.of(hf_config.to_dict())
+        whole_config = AutoConfig.from_pretrained(folder)
+        shape, hf_config = ModelShape.of(whole_config.to_dict()), whole_config.get_text_config()
         config = _transformer_config(hf_config, shape, device, dtype, groups, recompute)
         self.vocabulary = hf_config.vocab_size
         self.module = HybridModel(
@@ -47,14 +47,14 @@ class Policy:
             hybrid_layer_pattern=_layer_pattern(shape, groups.pp.size()),
             pre_process=groups.pp.rank() == 0,
             post_process=groups.pp.rank() == groups.pp.size() - 1,
-            share_embeddings_and_output_weights=hf_config.tie_word_embeddings,
+            share_embeddings_and_output_weights=shape.tied,
             position_embedding_type="none",  # our attention applies RoPE
             pg_collection=groups,
         ).to(device)
         self.weights = WeightMap(self.module, shape)
         # ROCm's flash attention lays out its log-sum-exps otherwise, so its passes cannot be merged. All of a
-        # shared prompt is read, so it must stay within a window.
-        self.longest_shared = 0 if torch.version.hip else shape.family.window or math.inf
+        # shared prompt is read, so it must stay within a window. A delta net's state does not pass from run to run.
+        self.longest_shared = 0 if torch.version.hip or shape.family.delta_net else shape.family.window or math.inf
         self._window = shape.family.window
         self._folder = folder
         self._groups = groups
@@ -128,6 +128,7 @@ def _transformer_config(
             "num_moe_experts": experts.total,
             "moe_ffn_hidden_size": experts.inner,
             "moe_shared_expert_intermediate_size": experts.shared_inner or None,
+            "moe_shared_expert_gate": experts.shared_gate,
             "moe_router_topk": experts.per_token,
             "moe_router_pre_softmax": not experts.are_normalised,
             "moe_router_dtype": "fp32",
@@ -145,6 +146,7 @@ def _transformer_config(
         normalization="RMSNorm",
         layernorm_epsilon=hf_config.rms_norm_eps,
         qk_layernorm=shape.family.qk_norm,
+        attention_output_gate=shape.family.gated_attention,
         add_qkv_bias=shape.family.qkv_bias,
         add_bias_linear=False,
         gated_linear_unit=True,
