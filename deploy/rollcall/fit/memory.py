@@ -75,7 +75,7 @@ class Memory:
     def engine_minimum(self) -> Terms:
         """vLLM refuses to start unless its share of the GPU holds this."""
         model, ranks = self.model, self.settings.rollout_tp
-        per_token = 2 * model.layers * math.ceil(model.kv_heads / ranks) * model.head_size * self._width
+        per_token = 2 * model.attention_blocks * math.ceil(model.kv_heads / ranks) * model.head_size * self._width
         cache = per_token * longest_sequence(self.settings)
         return {"weights": self._engine_weights, "one sequence's cache": cache, "workspace": _ENGINE_WORKSPACE}
 
@@ -261,6 +261,7 @@ class Memory:
         gathered = 3 * settings.cp * tokens * model.hidden * self._width * (settings.cp > 1)  # the last hidden states
         head = self._head(most_loss_rows(settings, tokens)) + gathered
         block, block_backward = (tokens * self._width * each / tp for each in self._block_numbers())
+        block_backward = max(block_backward, tokens * 4 * model.delta_rule_activations / tp)
         weight_gradient = self._largest_parameter * self._width
         if not settings.recompute:
             return model.layers * block + max(head, block_backward + weight_gradient)
@@ -270,7 +271,7 @@ class Memory:
     def _block_numbers(self) -> tuple[float, float]:
         """Counts, per token, the activations that a block keeps, and those that the backward pass adds briefly."""
         model = self.model
-        attention = 2 * model.hidden + model.qkv_width * (1 + model.family.qk_norm) + model.heads * model.head_size
+        attention = 2 * model.hidden + model.attention_activations
         attention += exchanged_numbers(model, self.settings)
         if not model.experts:
             return attention + 2 * model.hidden + 3 * model.inner, 3 * model.inner

@@ -12,9 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from rollcall.fit.model_shape import ModelShape
+from rollcall.spec.families import DeltaNet
 from rollcall_runner.export.pieces import WholeTensor
 from rollcall_runner.export.writing import BLOCK_BYTES, Planned
-from rollcall_runner.models.weight_files import EMBEDDING, HEAD
+from rollcall_runner.models.weight_files import HEAD
 
 STORED_EMBEDDING, STORED_HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
@@ -23,6 +24,11 @@ _RENAMED = {
     "self_attention.q_layernorm.weight": "self_attn.q_norm.weight",
     "self_attention.k_layernorm.weight": "self_attn.k_norm.weight",
     "self_attention.linear_proj.weight": "self_attn.o_proj.weight",
+    "self_attention.A_log": "linear_attn.A_log",
+    "self_attention.dt_bias": "linear_attn.dt_bias",
+    "self_attention.norm.weight": "linear_attn.norm.weight",
+    "self_attention.out_proj.weight": "linear_attn.out_proj.weight",
+    "mlp.shared_experts.gate_weight": "mlp.shared_expert_gate.weight",
     "pre_mlp_layernorm.weight": "post_attention_layernorm.weight",
     "mlp.router.weight": "mlp.gate.weight",
     "mlp.router.choice_bias": "mlp.gate.e_score_correction_bias",
@@ -49,12 +55,12 @@ def planned_tensors(stored: Mapping[str, WholeTensor], model: ModelShape) -> lis
 
 def _parts(tensor: WholeTensor, model: ModelShape) -> Iterator[_Part]:
     if tensor.key in (STORED_EMBEDDING, STORED_HEAD):  # tensor parallelism may have padded the vocabulary
-        yield _Part(HEAD if tensor.key == STORED_HEAD else EMBEDDING, [range(model.vocabulary)])
+        yield _Part(HEAD if tensor.key == STORED_HEAD else model.family.embedding, [range(model.vocabulary)])
     elif tensor.key == "decoder.final_norm.weight":
-        yield _Part("model.norm.weight")
+        yield _Part(f"{model.family.prefix}.norm.weight")
     elif (found := _LAYER.fullmatch(tensor.key)) and (parts := list(_of_block(found[2], tensor.shape, model))):
         block = int(found[1]) // 2  # attention and the MLP are a layer each
-        yield from (part._replace(name=f"model.layers.{block}.{part.name}") for part in parts)
+        yield from (part._replace(name=f"{model.family.prefix}.layers.{block}.{part.name}") for part in parts)
     else:
         raise Mismatch(f"it has the tensor {tensor.key}, which this Rollcall does not know")
 
@@ -65,6 +71,8 @@ def _of_block(name: str, shape: Sequence[int], model: ModelShape) -> Iterator[_P
         yield _Part(_RENAMED[name])
     elif name in ("self_attention.linear_qkv.weight", "self_attention.linear_qkv.bias"):
         yield from _attention(name.rpartition(".")[2], shape[0], model)
+    elif name in ("self_attention.in_proj.weight", "self_attention.conv1d") and model.family.delta_net:
+        yield from _delta_net(name.endswith("conv1d"), shape[0], model.family.delta_net)
     elif found := re.fullmatch(r"mlp\.(shared_experts\.)?linear_fc([12])\.weight", name):
         prefix = f"mlp.{shared}" if found[1] else "mlp"
         yield from _gate_and_up(prefix, shape[0]) if found[2] == "1" else [_Part(f"{prefix}.down_proj.weight")]
@@ -79,10 +87,26 @@ def _attention(kind: str, rows: int, model: ModelShape) -> Iterator[_Part]:
     if rows != model.qkv_width:
         raise Mismatch(f"its attention has {rows} rows of queries, keys and values")
     group, start = rows // model.kv_heads, 0
-    for letter, heads in zip("qkv", (model.heads // model.kv_heads, 1, 1), strict=True):
+    queries = model.heads // model.kv_heads * (1 + model.family.gated_attention)
+    for letter, heads in zip("qkv", (queries, 1, 1), strict=True):
         size = heads * model.head_size
         yield _Part(f"self_attn.{letter}_proj.{kind}", [range(at, at + size) for at in range(start, rows, group)])
         start += size
+
+
+def _delta_net(is_convolution: bool, rows: int, net: DeltaNet) -> Iterator[_Part]:
+    """Each key head has its own rows of every section. The convolution has only the first three."""
+    sizes = net.sections[:3] if is_convolution else net.sections
+    if rows != net.key_heads * sum(sizes):
+        raise Mismatch(f"its delta net has {rows} rows")
+    sections = [
+        [range(at, at + size) for at in range(sum(sizes[:number]), rows, sum(sizes))]
+        for number, size in enumerate(sizes)
+    ]
+    joined = [its for section in sections[:3] for its in section]
+    yield _Part(f"linear_attn.{'conv1d' if is_convolution else 'in_proj_qkv'}.weight", joined)
+    for letter, section in zip("zba", sections[3:], strict=False):
+        yield _Part(f"linear_attn.in_proj_{letter}.weight", section)
 
 
 def _gate_and_up(prefix: str, rows: int, expert: int | None = None) -> Iterator[_Part]:

@@ -11,6 +11,7 @@ from rollcall_runner.models.files import read_config
 DESCRIPTION_FILES = (
     *("config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "*.model", "*.tiktoken", "*.py", "chat_template.*", "additional_chat_templates/*"),
+    "*processor_config.json",
 )
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from rollcall.fit.model_overrides import with_overrides
 from rollcall.spec import write_json
+from rollcall.spec.families import family_of
 from rollcall_runner.models.files import read_config
 from rollcall_runner.models.weight_files import (
     EMBEDDING,
@@ -76,8 +77,8 @@ def changed_files(
         return read_config(source / name) if (source / name).exists() else {}
 
     changed: dict[str, Any] = {}
-    if config.get("tie_word_embeddings") and {EMBEDDING, HEAD} <= tensors.keys():
-        embedding, head = (_read(tensors, name) for name in (EMBEDDING, HEAD))
+    if config.get("tie_word_embeddings") and HEAD in tensors and (own := family_of(config).embedding) in tensors:
+        embedding, head = (_read(tensors, name) for name in (own, HEAD))
         if not head.to(embedding.dtype).equal(embedding):
             log.info("The head differs from the embedding, so the two are not tied, as in transformers.")
             changed["config.json"] = config | {"tie_word_embeddings": False}

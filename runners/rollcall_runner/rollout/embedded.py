@@ -9,8 +9,10 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, null
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, TopKLogitsWarper, TopPLogitsWarper
 
+from rollcall.spec.families import family_of
+from rollcall_runner.models.files import read_config
 from rollcall_runner.rollout.engine import Completion, Connection, NamedTensors, Request, Sampling
 from rollcall_runner.rollout.lockstep import Lockstep
 from rollcall_runner.rollout.weight_audit import complete_weights
@@ -24,12 +26,15 @@ class EmbeddedEngine:
     address: Path | str | None = None
 
     def __init__(self, model: Path, device: torch.device, dtype: torch.dtype, seed: str) -> None:
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+        config = read_config(model / "config.json")
+        kind = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
+        self._model = kind.from_pretrained(model, dtype=dtype).to(device).eval()
+        self._carried = family_of(config).carried
         self._device = device
         self._seed = seed
 
     def load_weights(self, weights: NamedTensors) -> None:
-        views = dict(self._checkpoint_views())
+        views = {name: view for name, view in self._checkpoint_views() if not name.startswith(self._carried)}
         for name, tensor in complete_weights(weights, views):
             views[name].copy_(tensor)
 

@@ -14,6 +14,7 @@ from transformers import AutoConfig
 from rollcall.fit.memory import Memory
 from rollcall.fit.model_shape import ModelShape
 from rollcall.spec.settings import RlRollout, RlSettings
+from rollcall_runner.models.files import engine_flags
 from rollcall_runner.models.hf_weights import HfWeights
 from rollcall_runner.rollout.disaggregated import ReceivesWeights, SendsWeights, WeightLink
 from rollcall_runner.rollout.embedded import EmbeddedEngine
@@ -89,6 +90,7 @@ def _server(
     release = installed_release(vllm_python())
     arguments = [*release.flags, *loading_arguments(settings), *engine_arguments(settings, dtype, number, sleeps)]
     gpus = range(device.index, device.index + settings.rollout_tp) if device.type == "cuda" else []
+    arguments = [*engine_flags(folders.model), *arguments]
     shortcuts = shortcuts_for(release, settings, folders.model, arguments, bool(gpus), serving.has_stop_strings)
     return VllmServer(
         folders.model,

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from rollcall.spec.settings import RlSettings
+from rollcall_runner.models.files import engine_flags
 from rollcall_runner.models.hf_weights import HfWeights
 from rollcall_runner.rollout.client import Client, RequestFailed
 from rollcall_runner.rollout.dynamo.dialect import DynamoDialect
@@ -50,7 +51,7 @@ class DynamoEngine:
             role = "prefill" if number < prefill_engines else "decode" if prefill_engines else "agg"
             gpus = range(device.index, device.index + self.ranks) if device.type == "cuda" else range(0)
             arguments, log_file = rollout_arguments(settings, dtype, number), logs / f"vllm-{number}.log"
-            self._worker = Worker(model, arguments, role, gpus, private, log_file, cleanup)
+            self._worker = Worker(model, [*engine_flags(model), *arguments], role, gpus, private, log_file, cleanup)
         self.address: Path | str | None = self._worker.url if self._worker else None
         workers = [str(url) for url in hosts.gather(self.address) if url]
         if self._frontend:

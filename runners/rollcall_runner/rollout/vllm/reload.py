@@ -39,7 +39,8 @@ class Reloader:
         if stale:
             raise ValueError(f"the sync wrote nothing to vLLM's {stale[0]}, so that is not the trainer's model.")
         if self._config.model_config.hf_config.tie_word_embeddings:  # a reload misses a CPU's packed copy of the head
-            self._model.lm_head.quant_method.process_weights_after_loading(self._model.lm_head)
+            head = getattr(self._model, "language_model", self._model).lm_head
+            head.quant_method.process_weights_after_loading(head)
 
     def _enter(self, block: str) -> None:
         if not self._blocks:
@@ -79,8 +80,8 @@ def _drop_cpu_moe_kernels(model: Any) -> None:
 
 
 def _block_of(name: str) -> str:
-    """Names a tensor's decoder block, or else its module."""
-    return found[0] if (found := re.match(r".*\.layers\.\d+", name)) else name.rpartition(".")[0]
+    """Names a tensor's decoder block, or else its module, without the prefix that vLLM may have changed."""
+    return found[0] if (found := re.search(r"layers\.\d+", name)) else name.split(".")[-2]
 
 
 def _elements_held(layer: torch.nn.Module) -> int | None:
