@@ -23,7 +23,7 @@ HOPPER_PEAK_FLOPS = 989.4e12  # dense bf16, of an H100 SXM or H200
 def useful_flops(model: ModelShape, batch: list[Sample]) -> float:
     """Counts a step's FLOPs without padding, the masked half of the attention, or the head for prompt tokens."""
     blocks = model.layers * model.block_without_experts * workload.tokens_in(batch)
-    attention = model.layers * model.heads * model.head_size * sum(each.input_length**2 for each in batch)
+    attention = model.attention_blocks * model.heads * model.head_size * sum(each.input_length**2 for each in batch)
     return 6 * (blocks + attention + model.embedding * sum(len(each.response_ids) for each in batch))
 
 

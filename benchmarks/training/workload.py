@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rollcall.spec.settings import RlSettings
 from rollcall_runner.runtime.hardware import avoid_fragmentation
@@ -26,10 +26,15 @@ _QWEN3 = {"model_type": "qwen3", "num_hidden_layers": 28, "num_attention_heads":
 _MOE = {"model_type": "qwen3_moe", "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4}
 _MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 _QWEN2 = {"model_type": "qwen2", "num_hidden_layers": 28, "num_attention_heads": 12, "num_key_value_heads": 2}
+_QWEN3_5 = {"vocab_size": 248_320, "hidden_size": 4096, "intermediate_size": 12_288, "num_hidden_layers": 4}
+_QWEN3_5 |= {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256, "linear_conv_kernel_dim": 4}
+_QWEN3_5 |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+_QWEN3_5 |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 MODELS: dict[str, dict[str, Any]] = {
     "Qwen3-0.6B": _QWEN3 | {"hidden_size": 1024, "intermediate_size": 3072, "tie_word_embeddings": True},
     "Qwen3-1.7B": _QWEN3 | {"hidden_size": 2048, "intermediate_size": 6144, "tie_word_embeddings": True},
     "Qwen2.5-1.5B": _QWEN2 | {"hidden_size": 1536, "intermediate_size": 8960, "tie_word_embeddings": True},
+    "Qwen3.5-4-layers": {"model_type": "qwen3_5", "text_config": _QWEN3_5, "vision_config": {"depth": 1}},
     "30B-A3B-2-layers": _MOE | {"num_hidden_layers": 2},
     "30B-A3B-4-layers": _MOE | {"num_hidden_layers": 4},
 }
@@ -53,8 +58,9 @@ def config_of(name: str) -> dict[str, Any]:
 @functools.cache
 def checkpoint(name: str) -> Path:
     torch.manual_seed(0)
+    kind = AutoModelForImageTextToText if "vision_config" in MODELS[name] else AutoModelForCausalLM
     with team().device:
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config_of(name)), dtype=torch.bfloat16)
+        model = kind.from_config(AutoConfig.for_model(**config_of(name)), dtype=torch.bfloat16)
     model.save_pretrained(Path(_scratch.name, name))
     return Path(_scratch.name, name)
 

@@ -8,9 +8,12 @@ from tests.e2e.test_training_vllm import ON_GPU, PYTHON, ROLLOUT, name_the_cpu_b
 from tests.support.families import example_model
 from tests.support.jobs import run_folder, small_job, start_runner
 
+DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "initializer_range": 0.05, "head_dim": 256}
 # Random routers are nearly tied, so a GPU's routes are replayed. vLLM's CPU build reports none.
 CASES = {
     "mistral": ({"sliding_window": 16}, {} if ON_GPU else {"rollout": ROLLOUT | {"extra-args": ["--block-size=16"]}}),
+    "qwen3_5": (DELTA_NET, {}),
+    "qwen3_5_moe": (DELTA_NET | {"moe_intermediate_size": 64}, {"routing_replay": ON_GPU}),
     "glm4_moe": ({"moe_intermediate_size": 64, "initializer_range": 0.05}, {"routing_replay": ON_GPU}),
 }
 
@@ -19,7 +22,7 @@ CASES = {
 @pytest.mark.parametrize("family", CASES)
 def test_the_gap_stays_small_after_updates(tmp_path, family):
     changes, settings = CASES[family]
-    model = example_model(tmp_path / "model", family, head_dim=64, **changes)
+    model = example_model(tmp_path / "model", family, **{"head_dim": 64} | changes)
     job = small_job(tmp_path, model, "bf16", int(ON_GPU), max_response_len=32, **{"rollout": ROLLOUT} | settings)
     folder, variables = run_folder(tmp_path / "run", job), {"ROLLCALL_VLLM_PYTHON": str(PYTHON)}
     if not ON_GPU:

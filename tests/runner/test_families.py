@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tests.support.families import EXAMPLES, example_model
 from tests.support.jobs import rl_settings
-from tests.support.samples import copied, made_up_samples, reference_model, reference_pass, siblings
+from tests.support.samples import as_in_a_checkpoint, copied, made_up_samples, reference_model, reference_pass, siblings
 from tests.support.trainers import team, trainer_for
 
 from rollcall.fit.limits import unsupported_model
@@ -42,7 +42,9 @@ def test_a_family_is_checked_counted_trained_synced_and_exported(tmp_path, famil
     assert not list(unsupported_model(config, rl_settings()))
     check_weights(folder, config, is_trained=True)
     model = reference_model(folder)
-    assert ModelShape.of(config).parameters == sum(each.numel() for each in model.parameters() if each.dim() > 1)
+    assert ModelShape.of(config).parameters == sum(
+        each.numel() for each in as_in_a_checkpoint(model).values() if each.dim() > 1
+    )
 
     trainer = trainer_for(folder, logp="native", global_batch_size=7)
     logprobs, gradients = reference_pass(model, batch())
@@ -62,6 +64,16 @@ def test_a_family_is_checked_counted_trained_synced_and_exported(tmp_path, famil
     after = reference_model(tmp_path / "hf")
     torch.testing.assert_close(copied(engine._model.state_dict().items()), after.state_dict(), atol=0, rtol=0)
     torch.testing.assert_close(trainer.logprobs(batch()), reference_pass(after, batch())[0], atol=5e-5, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_experts_load_from_the_stacks_that_qwen_publishes(tmp_path):
+    folder = example_model(tmp_path, "qwen3_5_moe")
+    model = reference_model(folder)
+    save_file(copied(model.state_dict().items()), folder / "model.safetensors", {"format": "pt"})
+    assert any(name.endswith("experts.gate_up_proj") for name in stored(folder))
+    check_weights(folder, json.loads((folder / "config.json").read_text()), is_trained=True)
+    torch.testing.assert_close(copied(trainer_for(folder).weights()), as_in_a_checkpoint(model), atol=0, rtol=0)
 
 
 @pytest.mark.gpu

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 MODELS = {
     "tied": ("qwen2", {}),  # whose vocabulary tensor parallelism must pad
     "moe": ("qwen3_moe", {"tie_word_embeddings": False}),
-    **{family: (family, {}) for family in ("mistral", "glm4_moe")},
+    **{family: (family, {}) for family in ("mistral", "glm4_moe", "qwen3_5", "qwen3_5_moe")},
 }
 EXTRAS = {"entropy_coef": 0.1, "kl_coef": 0.1, "algorithm": "gspo"}
 # model, ranks, layout, and settings that the single process has too
@@ -36,6 +36,9 @@ CASES = {
     "tp2-cp2-ep2-replay": ("moe", 4, {"tp": 2, "cp": 2, "ep": 2}, EXTRAS | {"routing_replay": True}),
 }
 LONG_CASES = {
+    "qwen3.5-tp2-cp2": ("qwen3_5", 4, {"tp": 2, "cp": 2}, {}),
+    "qwen3.5-pp2-dp2": ("qwen3_5", 4, {"pp": 2, "recompute": True}, {}),
+    "qwen3.5-tp2-ep2-replay": ("qwen3_5_moe", 2, {"tp": 2, "ep": 2}, {"routing_replay": True}),
     "cp2-dp2": ("tied", 4, {"cp": 2}, {}),
     "cp2-pp2-native": ("tied", 4, {"cp": 2, "pp": 2, "logp": "native", "recompute": True}, EXTRAS),
     "mistral-cp4": ("mistral", 4, {"cp": 4}, {}),

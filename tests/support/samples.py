@@ -4,7 +4,7 @@ import dataclasses
 import random
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rollcall_runner.training.sample import Sample, Span
 
@@ -39,10 +39,10 @@ def with_routes(samples, blocks=4):
 
 
 def reference_model(folder):
-    options = (
-        {"experts_implementation": "eager"} if "num_experts_per_tok" in (folder / "config.json").read_text() else {}
-    )
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+    config = (folder / "config.json").read_text()
+    options = {"experts_implementation": "eager"} if "num_experts_per_tok" in config else {}
+    kind = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
+    return kind.from_pretrained(folder, dtype=torch.float32, **options)
 
 
 def reference_distributions(model, sample, temperature=1.0):
@@ -60,6 +60,8 @@ def as_in_a_checkpoint(model, of=lambda parameter: parameter.data):
     tensors = {}
     for name, parameter in model.named_parameters():
         prefix, _, kind = name.rpartition(".")
+        if ".visual." in name:
+            continue
         if kind == "gate_up_proj":
             for number, both in enumerate(of(parameter)):
                 gate, up = both.chunk(2)

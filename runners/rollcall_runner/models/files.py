@@ -10,6 +10,7 @@ from typing import Any
 from rollcall.fit.limits import unsupported_model
 from rollcall.fit.serving_limits import unservable_model
 from rollcall.spec import JobSpec, UserError
+from rollcall.spec.families import family_of
 from rollcall_runner.models.hub import download_model
 from rollcall_runner.models.weight_files import check_weights
 
@@ -67,6 +68,11 @@ def read_config(path: Path) -> dict[str, Any]:
         return dict(json.loads(text))
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"cannot read {path} ({error}). Give a Hugging Face checkpoint, with JSON as UTF-8.") from error
+
+
+def engine_flags(folder: Path) -> tuple[str, ...]:
+    """Gives the flags that vLLM needs in order to build what the trainer does."""
+    return family_of(read_config(folder / "config.json")).engine_flags
 
 
 def _check_config(spec: JobSpec, folder: Path) -> None:

@@ -60,7 +60,7 @@ class HfWeights:
         box[0] = slice(place.first_row + box[0].start, place.first_row + box[0].stop)
         with safe_open(self._stored[place.stored_name].file, "pt") as file:
             stored = file.get_slice(place.stored_name)
-            return stored[*box] if place.expert is None else stored[place.expert : place.expert + 1, *box][0]
+            return stored[tuple(box)] if place.expert is None else stored[(place.expert, *box)]
 
 
 def _places(name: str, shape: list[int]) -> Iterator[tuple[str, _Place]]:

@@ -104,7 +104,9 @@ def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, passes: 
     return output.transpose(1, 2).flatten(0, 1).index_select(0, rows)
 
 
-def _split_and_rotate(mixed: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, norms: tuple[Any, Any], stride: int) -> _States:
+def _split_and_rotate(
+    mixed: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, norms: tuple[Any, Any], stride: int
+) -> _States:
     def turned(states: torch.Tensor) -> torch.Tensor:
         first, second = states.chunk(2, dim=-1)
         return torch.addcmul(states * cos, torch.cat((-second, first), dim=-1), sin)

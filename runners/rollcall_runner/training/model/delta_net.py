@@ -32,7 +32,9 @@ class GatedDeltaNet(MegatronModule):
         self.norm = RMSNorm(config, net.value_size, config.layernorm_epsilon)
 
         def split(rows: int, *others: int) -> torch.nn.Parameter:
-            parameter = torch.nn.Parameter(torch.empty(rows // self.tp_group.size(), *others, dtype=config.params_dtype))
+            parameter = torch.nn.Parameter(
+                torch.empty(rows // self.tp_group.size(), *others, dtype=config.params_dtype)
+            )
             set_tensor_model_parallel_attributes(parameter, True, 0, 1)
             return parameter
 

@@ -39,7 +39,9 @@ def _fla_kernel() -> Any:
     return None
 
 
-def _in_chunks(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, lengths: list[int]) -> Tensor:
+def _in_chunks(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, lengths: list[int]
+) -> Tensor:
     """Solves all chunks at once for an unknown S at their start, so that only S is passed on in a loop."""
     counts = [-(-length // _CHUNK) for length in lengths]
     is_token = torch.cat([torch.arange(_CHUNK * count) < length for count, length in zip(counts, lengths, strict=True)])
