@@ -114,7 +114,8 @@ def test_layout(outcome, name):
     for step in ("metrics", "next metrics"):
         tallied = ("train/entropy", "train/rollout_ratio_max", "train/ratio_max")
         for key in ("train/loss", "train/grad_norm", "train/logprob_mean", "train/rollout_logprob_abs_diff", *tallied):
-            assert ours[step][key] == pytest.approx(plain[step][key], rel=1e-5, abs=1e-6), (step, key)
+            rel = 1e-3 if step != "metrics" and key.endswith("_max") else 1e-5  # one token's, after Adam's rounding
+            assert ours[step][key] == pytest.approx(plain[step][key], rel=rel, abs=1e-6), (step, key)
     torch.testing.assert_close(ours["logprobs"], plain["logprobs"], atol=2e-5, rtol=1e-5)
     torch.testing.assert_close(ours["gradients"], plain["gradients"], atol=2e-6, rtol=1e-4)
     assert ours["weights"].keys() == plain["weights"].keys()

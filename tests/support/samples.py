@@ -1,6 +1,7 @@
 """Made-up samples, and what transformers computes for them."""
 
 import dataclasses
+import inspect
 import random
 
 import torch
@@ -42,7 +43,11 @@ def reference_model(folder):
     config = (folder / "config.json").read_text()
     options = {"experts_implementation": "eager"} if "num_experts_per_tok" in config else {}
     kind = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
-    return kind.from_pretrained(folder, dtype=torch.float32, **options)
+    model = kind.from_pretrained(folder, dtype=torch.float32, **options)
+    module = inspect.getmodule(model)
+    if rule := getattr(module, "torch_chunk_gated_delta_rule", None):  # with fla installed, it would need a GPU
+        module.torch_chunk_gated_delta_rule = inspect.unwrap(rule)
+    return model
 
 
 def reference_distributions(model, sample, temperature=1.0):
