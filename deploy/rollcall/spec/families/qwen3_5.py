@@ -28,7 +28,7 @@ def read(config: Config) -> Family:
         delta_net=delta_net,
         prefix="model.language_model",
         carried=("model.visual.", "mtp."),
-        engine_flags=("--language-model-only",),
+        engine_flags=("--language-model-only", "--mamba-ssm-cache-dtype", "float32"),  # as the trainer's state is
         takes=("partial_rotary_factor",),
     )
 
