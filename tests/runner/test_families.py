@@ -23,6 +23,8 @@ GLM_AIR = {
     **{"num_attention_heads": 96, "num_key_value_heads": 8, "intermediate_size": 10_944, "attention_bias": True},
     **{"n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408, "partial_rotary_factor": 0.5},
 }
+_TEXT = {"num_attention_heads": 8, "linear_conv_kernel_dim": 4, "max_position_embeddings": 128}
+QWEN3_5 = {"model_type": "qwen3_5", "text_config": EXAMPLES["qwen3_5"] | _TEXT}
 
 
 def batch():
@@ -98,6 +100,10 @@ def test_a_familys_gpu_kernels_are_near_fp32(tmp_path, family):
         (GLM_AIR, {"pp": 46}, "leaves its first stage no block with experts"),
         (GLM_AIR, {"ep": 3}, "ep 3 does not divide its 128 experts"),
         (GLM_AIR | {"routed_scaling_factor": "2.5"}, {}, "no valid `routed_scaling_factor`"),
+        (QWEN3_5, {"tp": 2, "cp": 2}, None),
+        (QWEN3_5, {"cp": 8}, "cp 8 does not divide its 4 delta-net key heads"),
+        (QWEN3_5 | {"quantization_config": {"quant_method": "fp8"}}, {}, "sets `quantization_config`"),
+        (QWEN3_5, {"max_response_len": 200}, "it has 128 positions"),
         ({"model_type": "mistral", "sliding_window": None}, {}, None),
         ({"model_type": "mistral", "sliding_window": 0}, {}, "no valid `sliding_window`"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, {}, "sets `layer_types`"),
