@@ -20,7 +20,7 @@ from rollcall_runner.training.model.norms import RMSNorm
 
 
 class GatedDeltaNet(MegatronModule):
-    """Stores its rows for each key head in turn, as `DeltaNet.sections` lists them, so that any layout cuts them alike."""
+    """Stores the rows of `DeltaNet.sections` for each key head in turn, so that any layout cuts them alike."""
 
     def __init__(self, config: Any, net: DeltaNet, pg_collection: Any, **_: Any) -> None:
         super().__init__(config)

@@ -10,7 +10,7 @@ import torch
 
 
 def fused(function: Callable[..., Any], by_token: list[torch.Tensor], *others: Any) -> Any:
-    """Calls `function(*by_token, *others)`, compiled once for any number of tokens where it runs in 16 bits on a GPU."""
+    """Calls `function(*by_token, *others)`. In 16 bits on a GPU it is compiled, for any number of tokens."""
     if not by_token[0].is_cuda or by_token[0].dtype == torch.float32 or torch.compiler.is_compiling():
         return function(*by_token, *others)
     for tensor in by_token:
