@@ -116,10 +116,11 @@ def test_what_a_family_cannot_do_is_refused(config, settings, cause):
 
 
 @pytest.mark.slow
-def test_vllm_is_not_shown_the_copy_in_mistrals_own_format(tmp_path):
+def test_in_training_vllm_is_not_shown_the_copy_in_mistrals_own_format(tmp_path):
     folder = example_model(tmp_path / "source", "mistral")
     (folder / "model.safetensors").rename(folder / "part.safetensors")
     weight_map = dict.fromkeys(stored(folder), "part.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     (folder / "consolidated.safetensors").touch()
+    assert model_view(folder, tmp_path, is_served=True) == folder
     assert [path.name for path in model_view(folder, tmp_path).glob("*.safetensors")] == ["model-00001.safetensors"]

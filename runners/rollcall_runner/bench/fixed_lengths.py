@@ -28,7 +28,8 @@ _CHAT = ("openai-chat", "/v1/chat/completions")
 
 
 def run_fixed_lengths(spec: JobSpec, folder: RunFolder, private: Path) -> dict[str, Any]:
-    settings, model, results = spec.fixed_lengths, model_view(fetch_model(spec), private), result_folder(folder)
+    model = model_view(fetch_model(spec), private, is_served=True)
+    settings, results = spec.fixed_lengths, result_folder(folder)
     longest = settings.isl + settings.osl + SPARE_POSITIONS
     longest = min(longest, fixed_positions(json.loads((model / "config.json").read_bytes())) or longest)
     fetch_draft_model(spec)

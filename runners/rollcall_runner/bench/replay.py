@@ -50,7 +50,7 @@ def _replay(spec: JobSpec, folder: RunFolder, private: Path, scorer: Scorer) -> 
         stale.unlink(missing_ok=True)
     max_tokens = settings.max_response_len
     recorded = as_sessions(load_problems(DataSource.of(settings.data.mapping), project), settings)
-    model = model_view(fetch_model(spec), private)
+    model = model_view(fetch_model(spec), private, is_served=True)
     chat = load_chat(model)
     sessions = session_prompts(recorded, model, chat, max_tokens)
     stops = chat.added_stop_ids, chat.stop_text
