@@ -14,7 +14,6 @@ from typing import Any
 
 from rollcall.fit.model_overrides import with_overrides
 from rollcall.spec import write_json
-from rollcall.spec.families import family_of
 from rollcall_runner.models.files import read_config
 from rollcall_runner.models.weight_files import (
     EMBEDDING,
@@ -35,11 +34,12 @@ def model_view(
     template: str | None = None,
     turn_ends: Collection[int] = (),
     overrides: Mapping[str, Any] | None = None,
+    is_served: bool = False,
 ) -> Path:
     """Returns a corrected view of the model, or the source if it needs none. The ranks of a node share one view.
 
     `template` and `turn_ends` are those that the job adds, so that its export is prompted and stops as it was trained.
-    `overrides` is its `model-config`.
+    `overrides` is its `model-config`. A model that only `is_served` may keep Mistral's own format, which vLLM prefers.
     """
     view = private / "model"
     with (private / "model.lock").open("w") as lock:
@@ -57,7 +57,7 @@ def model_view(
         has_rivals = "transformers_weights" in config or (
             (source / SINGLE_FILE).exists() and ((source / INDEX).exists() or len([*source.glob("*.safetensors")]) > 1)
         )
-        has_rivals |= any(source.glob("consolidated*.safetensors"))  # vLLM would prefer Mistral's own format
+        has_rivals |= not is_served and any(source.glob("consolidated*.safetensors"))
         if not (changed or lacks_embedding or has_rivals):
             return source
         view.mkdir()
@@ -77,7 +77,8 @@ def changed_files(
         return read_config(source / name) if (source / name).exists() else {}
 
     changed: dict[str, Any] = {}
-    if config.get("tie_word_embeddings") and HEAD in tensors and (own := family_of(config).embedding) in tensors:
+    own = EMBEDDING if EMBEDDING in tensors else "model.language_model.embed_tokens.weight"  # a multimodal model's
+    if config.get("tie_word_embeddings") and {own, HEAD} <= tensors.keys():
         embedding, head = (_read(tensors, name) for name in (own, HEAD))
         if not head.to(embedding.dtype).equal(embedding):
             log.info("The head differs from the embedding, so the two are not tied, as in transformers.")
