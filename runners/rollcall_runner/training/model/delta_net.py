@@ -49,7 +49,7 @@ class GatedDeltaNet(MegatronModule):
         positions = rows - runs.starts[torch.searchsorted(runs.starts, rows, right=True) - 1]
         own = [each.chunk(context.size())[context.rank()] for each in (self.conv1d, self.A_log, self.dt_bias)]
         *inputs, gate = fused(_inputs, [mixed, positions], *own, sections, self._net.value_size)
-        output = fused(_gated_norm, [delta_rule(*inputs, runs), gate], self.norm.weight, self.norm.eps)
+        output = fused(_gated_norm, [delta_rule(inputs, runs), gate], self.norm.weight, self.norm.eps)
         return self.out_proj(by_tokens(output, context).reshape(-1, 1, self._net.value_width // self.tp_group.size()))
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:

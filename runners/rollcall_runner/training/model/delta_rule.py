@@ -22,10 +22,9 @@ _CHUNK = 64
 log = logging.getLogger(__name__)
 
 
-def delta_rule(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, runs: Runs) -> Tensor:
-    """Takes [tokens, heads, size], and [tokens, value heads] for the last two. Queries and keys have unit length."""
-    inputs = (query, key, value, log_decay, beta)
-    if has_flash(query) and (kernel := _fla_kernel()):
+def delta_rule(inputs: list[Tensor], runs: Runs) -> Tensor:
+    """Takes queries and keys of unit length, and values: [tokens, heads, size]. Then log-decays and betas."""
+    if has_flash(inputs[0]) and (kernel := _fla_kernel()):
         return kernel(*(each[None] for each in inputs), cu_seqlens=runs.starts)[0][0]
     # Its intermediates are several times a block's other activations, so they are computed again.
     return checkpoint(_in_chunks, *inputs, runs.lengths, use_reentrant=False, preserve_rng_state=False)
