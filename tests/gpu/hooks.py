@@ -6,7 +6,6 @@ import os
 import signal
 
 import torch
-from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase
 from tests.gpu.cases import EXPERTS, TOP_K
 from tests.support.samples import copied, made_up_samples
 
@@ -60,9 +59,9 @@ def killed_after_the_third_update(out, spec):
     def watched(trainer, *arguments):
         if next(updates) != 3:
             return update(trainer, *arguments)
-        before = dict(_tensors(trainer.sharded_state()))
+        before = _state(trainer)
         metrics = update(trainer, *arguments)
-        states = {"before": before, "after": dict(_tensors(trainer.sharded_state()))}
+        states = {"before": before, "after": _state(trainer)}
         torch.save(states, out / f"{attempt}-{trainer.team.rank}.pt")
         trainer.team.barrier()
         if attempt == "first":
@@ -73,19 +72,13 @@ def killed_after_the_third_update(out, spec):
     Trainer.update = watched
 
 
-def _tensors(state, path=""):
-    """Yields copies of the weights, the master weights, Adam's moments and its step counts."""
-    if isinstance(state, dict):
-        if not _unwrapped(state.get("padding")):  # which is never initialised
-            for key, value in state.items():
-                yield from _tensors(value, f"{path}/{key}")
-    elif isinstance(state, list):
-        yield from _tensors(dict(enumerate(state)), path)
-    elif isinstance(state, ShardedBase):
-        yield from _tensors(state.data, path)
-    elif isinstance(state, torch.Tensor) or path.endswith("/step"):
-        yield path, torch.as_tensor(_unwrapped(state)).detach().to("cpu", copy=True)
-
-
-def _unwrapped(value):
-    return value.unwrap() if isinstance(value, LocalNonpersistentObject) else value
+def _state(trainer):
+    """Copies the weights and Adam's state from PyTorch's own objects, so that what a checkpoint forgets would show."""
+    found = {f"/model/{name}": each for name, each in trainer.policy.module.named_parameters()}
+    for part, adam in enumerate(trainer.optimizer._adam.chained_optimizers):
+        parameters = [each for group in adam.optimizer.param_groups for each in group["params"]]
+        for number, parameter in enumerate(parameters):
+            found |= {
+                f"/optimizer/{part}/{number}/{key}": each for key, each in adam.optimizer.state[parameter].items()
+            }
+    return {path: each.detach().to("cpu", copy=True) for path, each in found.items()}

@@ -78,7 +78,8 @@ def test_a_killed_job_gets_adams_state_back(name, ended):
     assert len(job.folder.read_metrics()) == COMMON["steps"]
     for rank in range(job.case.gpus):
         first, resumed = (torch.load(job.project / f"{attempt}-{rank}.pt") for attempt in ("first", "resumed"))
-        assert {key.rpartition("/")[2] for key in first["before"]} >= {"param", "exp_avg", "exp_avg_sq", "step"}
+        kinds = {key.rpartition("/")[2] for key in first["before"]}
+        assert kinds >= {"master_param", "exp_avg", "exp_avg_sq", "step"}
         torch.testing.assert_close(resumed["before"], first["before"], atol=0, rtol=0)
         # A GPU's backward pass does not repeat bit for bit, so the next update is judged by how far it went.
         missed = {
