@@ -22,14 +22,17 @@ def planned(site, *scenarios, **settings):
 
 def test_a_stage_waits_in_slurm_even_with_skip_gate_and_is_outdated_with_its_parent(site):
     site.project.write("first.jsonl", '{"prompt": "2 + 2", "answer": "4"}\n')
-    site.configure(SLURM, scenarios=[NEXT_STAGE, ONE_JOB | {"data": {"path": "first.jsonl"}}], **SCORED)
+    site.project.write("teacher/config.json", "{}")
+    site.project.write("teacher/notes.jsonl", "{}")
+    first = ONE_JOB | {"data": {"path": "first.jsonl"}, "algorithm": "distill", "teacher": "./teacher"}
+    site.configure(SLURM, scenarios=[NEXT_STAGE, first], **SCORED)
     site.rollcall("submit", "--skip-gate")
     assert "--dependency=afterany:1" in site.script(2) and "--dependency=afterok:2" in site.script(3)
     assert site.start_task(1).wait(100) == 0
     site.end(1)
     assert [site.start_task(number).wait(100) for number in (2, 3)] == [0, 0]
     stage, parent = jobs(site)
-    assert site.project.starts(stage["id"])[0]["model"] == parent["id"]
+    assert site.project.starts(stage["id"])[0]["model"] == parent["id"] and stage["state"] == "succeeded"
     site.project.write("first.jsonl", '{"prompt": "2 + 3", "answer": "5"}\n')
     assert [(job["state"], job["reason"]) for job in jobs(site)] == [("outdated", "first.jsonl has changed")] * 2
 

@@ -42,21 +42,21 @@ class Stage:
     """Holds what decides the model that a scenario ends with, but for Rollcall's own code."""
 
     digest: str
-    inputs: dict[str, str | None]  # by their names
+    names: dict[str, str]  # this and the next: by their places among the later job's inputs
+    inputs: dict[str, str | None]
     files: dict[str, str]
 
     @classmethod
     def of(cls, parents: Sequence[Identity], halving: object) -> Stage:
         """The model's content is left out, since the job has that among its own inputs."""
         works = {hash_of_json([each.work, [each.names[place] for place in sorted(each.inputs)]]) for each in parents}
-        inputs = {
-            each.names[place]: content
-            for each in parents
-            for place, content in each.inputs.items()
-            if place not in ("model", "image")
-        }
+        names, inputs = {}, {}
+        for each in parents:
+            for place in each.inputs.keys() - {"model", "image"}:
+                own = place if place.startswith(INHERITED) else f"{INHERITED}{place} {each.names[place]}"
+                names[own], inputs[own] = each.names[place], each.inputs[place]
         files = {name: content for each in parents for name, content in each.files.items()}
-        return cls(hash_of_json([sorted(works), halving])[:12], inputs, files)
+        return cls(hash_of_json([sorted(works), halving])[:12], names, inputs, files)
 
     def before(self, identity: Identity) -> Identity:
         """With these inputs as its own, the job is outdated whenever the scenario's jobs are."""
@@ -65,7 +65,7 @@ class Stage:
         return dataclasses.replace(
             identity,
             request=request,
-            names=identity.names | {INHERITED + name: name for name in self.inputs},
-            inputs=identity.inputs | {INHERITED + name: content for name, content in self.inputs.items()},
+            names=identity.names | self.names,
+            inputs=identity.inputs | self.inputs,
             files=self.files | identity.files,
         )

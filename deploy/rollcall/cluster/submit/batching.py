@@ -140,7 +140,7 @@ def _with_readers(store: Store, project: Path, jobs: list[Job]) -> list[Job]:
         inherited = [name for place, name in job.identity.names.items() if place.startswith(INHERITED)]
         of_data = map(data_readers, [*data_paths(spec.settings).values(), *inherited])
         of_parent = spec.provenance.get("readers")
-        known = spec.provenance | {"readers": narrowest([*map(readers, names), *of_data, of_parent])}
+        known = spec.provenance | {"readers": narrowest([*map(readers, [*names, *inherited]), *of_data, of_parent])}
         return dataclasses.replace(job, spec=dataclasses.replace(spec, provenance=known))
 
     return [of(job) for job in jobs]
