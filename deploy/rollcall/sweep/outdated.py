@@ -59,12 +59,12 @@ class Present:
             if not (then and (name := identity.names.get(place))) or place == "image":
                 continue
             if len(then) == _COMMIT_LENGTH:
-                now = self._revisions.get(str(HubRepo("model" if place in _MODELS else "dataset", name)), then)
+                now = self._revisions.get(str(HubRepo("model" if _is_model(place) else "dataset", name)), then)
                 if now != then and not (place == "model" and spec.setting("model-revision")):
                     yield f"the revision of {name}"
                 continue
             with contextlib.suppress(OSError):
-                if place in _MODELS and self._stamp(name) in stamps:
+                if _is_model(place) and self._stamp(name) in stamps:
                     continue
                 if (found := self.fingerprint(place, name, identity.version)) != then:
                     yield name if found else f"{name} (its files' dates at least; `submit` reads them)"
@@ -74,9 +74,14 @@ class Present:
         path = local_path(self.root, name)
         if not version:
             return former_fingerprint(path)
-        if place not in _MODELS and (shards := shards_of(path)):
+        if not _is_model(place) and (shards := shards_of(path)):
             return shards.fingerprint() or file_hash(path)  # which raises, as for any input that is gone
         return None if path.is_dir() and unread_bytes(path) > QUICK_BYTES else fingerprint(path)
+
+
+def _is_model(place: str) -> bool:
+    """An input of the scenario that `from` names has a place such as `from teacher NAME`."""
+    return place.removeprefix("from ").partition(" ")[0] in _MODELS
 
 
 def why_outdated(spec: JobSpec, folder: RunFolder, project: Path | Present | None) -> str | None:
