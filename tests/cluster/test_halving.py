@@ -109,6 +109,7 @@ def test_no_job_is_in_slurm_while_it_waits_and_only_the_best_go_on(arms, site):
     assert (arms.then(6, {"0.1": 0.95}), arms.slurm.rows("feed-")) == ([], [])
     assert "Left as they are: 3 outranked, 1 succeeded" in site.rollcall("submit")
     assert "Nothing to queue" in site.rollcall("retry", "lr=0.2")
+    assert [job["done"] for job in json.loads(site.rollcall("plan", "--json"))] == [True] * 4
 
     site.rollcall("report", "-o", str(site.project.root / "report"))
     for name in ("report.md", "report.html"):
@@ -180,6 +181,16 @@ def test_a_feeder_that_is_killed_or_lost_only_delays_the_arms(arms, site, monkey
     assert "nothing is left running to rank the arms" in site.rollcall("status")
     site.rollcall("submit")
     assert sorted(arms.queued()) == ["0.3"]
+
+
+def test_more_steps_go_on_from_each_arms_checkpoint_and_queue_only_the_winner(arms, site):
+    arms.submit(rates=(0.1, 0.2), at=[2])
+    arms.then(2, {"0.1": 0.1, "0.2": 0.2})
+    arms.then(6, {"0.2": 0.6})
+    for job in arms.jobs().values():
+        site.project.write(f"runs/{job['id']}/checkpoints/step-{job['step']:06}/progress.json", {"version": 3})
+    arms.submit(rates=(0.1, 0.2), at=[2], steps=9)
+    assert [(job["state"], job["step"]) for job in arms.jobs().values()] == [("outranked", 2), ("pending", 6)]
 
 
 def test_under_a_submit_limit_the_arms_take_turns(arms):

@@ -48,7 +48,9 @@ def keep_dropped_arms(submission: Submission, jobs: list[Job]) -> None:
 def dropped_text(submission: Submission) -> str:
     if not (jobs := submission.left_cancelled):
         return ""
-    named = " ".join(job.id for job in jobs) if len(jobs) <= _MOST_NAMED else "cancelled"
+    ledger = submission.ledger
+    is_last = set(ledger.sweeps[ledger.last_sweep]).issuperset(job.id for job in jobs)
+    named = "cancelled" if is_last and len(jobs) > _MOST_NAMED else " ".join(job.id for job in jobs)
     return f" {plural(len(jobs), 'job')} cancelled by id or settings will stay so until `rollcall retry {named}`."
 
 

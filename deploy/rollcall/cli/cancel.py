@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"Cancelled {plural(len(states) - finished, 'job')}{f'; {ending:,} still ending' if ending else ''}.")
         names = dict.fromkeys("cancelled" if each in UNDER_WAY else each for each in args.targets)
         print(f"`{shlex.join(['rollcall', 'retry', *names])}` resumes from the last checkpoint.")
-        if dropped:
+        if dropped and any(dropped < set(sweep) for sweep in ledger.sweeps.values()):
             print("A plain `submit` or `retry` of the whole sweep does not.")
     for problem in problems:
         warn(f"rollcall: {problem}")

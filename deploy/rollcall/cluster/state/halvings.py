@@ -127,10 +127,10 @@ class Halving:
             return None
         return ("winner, " if standing == self.winner else "") + self.rankings[END].text_of(standing)
 
-    def is_like(self, rule: Mapping[str, Any], arms: Arms) -> bool:
+    def has_rule(self, rule: Mapping[str, Any]) -> bool:
         other = HalvingSettings(rule)
         ours, theirs = ((each.metric, rungs_of(each), each.keep, each.best) for each in (self.rule, other))
-        return ours == theirs and sorted(map(sorted, self.arms)) == sorted(map(sorted, arms))
+        return ours == theirs
 
 
 class Halvings:
@@ -153,7 +153,9 @@ class Halvings:
     def holding(self, rule: Mapping[str, Any], arms: Arms) -> Halving | None:
         """Returns the halving that has just this rule and these arms, if it still holds for all of their jobs."""
         halving, *others = {self.of(job_id) for jobs in arms for job_id in jobs}
-        return halving if halving and not others and halving.is_like(rule, arms) else None
+        if not halving or others or not halving.has_rule(rule):
+            return None
+        return halving if sorted(map(sorted, halving.arms)) == sorted(map(sorted, arms)) else None
 
     def _newest(self, job_id: str) -> Halving | None:
         while job_id not in self._of_job and (halving := next(self._unread, None)):

@@ -1,8 +1,11 @@
-"""Finds the planned jobs that have a result already, from the runs folder alone. Slurm is not asked."""
+"""Finds the planned jobs that have a result or are outranked, from the runs folder alone. Slurm is not asked."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from rollcall.cluster.host.records import names_in
+from rollcall.cluster.state.halvings import Halvings
 from rollcall.cluster.state.outcomes import has_succeeded, read_attempt
 from rollcall.cluster.state.store import Store
 from rollcall.config.project import Project
@@ -18,6 +21,7 @@ def finished_work(project: Project, jobs: list[Job]) -> dict[str, str | None]:
         return job_id in started and has_succeeded(store.run(job_id), read_attempt(store.run(job_id).root))
 
     found: dict[str, str | None] = dict.fromkeys(filter(has_result, current))
+    found |= dict.fromkeys(_outranked(store, [job for job in jobs if job.spec.provenance.get("halving")]))
     if (rest := [job for job in jobs if job.id not in found]) and started - current:
         from rollcall.cluster.state.ledger import Ledger
         from rollcall.cluster.submit.earlier import matching_work
@@ -30,3 +34,14 @@ def finished_work(project: Project, jobs: list[Job]) -> dict[str, str | None]:
                 found[job_id] = changes.text
                 taken.add(earlier.id)
     return found
+
+
+def _outranked(store: Store, jobs: list[Job]) -> Iterator[str]:
+    """Under a `halving` that has been edited since, or that has other arms by now, a job may yet go on."""
+    halvings = Halvings(store)
+    for job in jobs:
+        halving = halvings.of(job.id)
+        if not (halving and halving.has_rule(job.spec.provenance["halving"])):
+            continue
+        if len(job.siblings) <= len(halving.arm_of) and (stop := halving.stop_of(job.id)) and not stop[0].is_void:
+            yield job.id

@@ -51,8 +51,8 @@ def _scored(ledger: Ledger, halving: Halving, arm: int, step: int, arrived: Stat
         rows = [row for row in map(parse_metrics, lines) if row and (step == END or row["step"] < step)]
         if (score := score_of(rule, rows)) is not None:
             scores[job_id] = score
-    missing = [states[job_id] for job_id in halving.arms[arm] if job_id in states and job_id not in arrived]
-    if any(state.failure and state.failure.kind == "sick" for state in missing):
+    seeds = [states[job_id] for job_id in halving.arms[arm] if job_id in states]
+    if any(each.failure and each.failure.kind == "sick" and (step == END or each.step <= step) for each in seeds):
         return Standing(arm, False, None, None, [], "one of its seeds stopped as sick")
     if not scores and step != END and any(halving.steps_done(job_id) > step for job_id in halving.arms[arm]):
         return Standing(arm, True, None, None, [], "it had passed this step without the measure")
