@@ -24,7 +24,7 @@ def test_a_stage_waits_in_slurm_even_with_skip_gate_and_is_outdated_with_its_par
     site.project.write("first.jsonl", '{"prompt": "2 + 2", "answer": "4"}\n')
     site.project.write("teacher/config.json", "{}")
     site.project.write("teacher/notes.jsonl", "{}")
-    first = ONE_JOB | {"data": {"path": "first.jsonl"}, "algorithm": "distill", "teacher": "./teacher"}
+    first = ONE_JOB | {"data": {"path": "first.jsonl"}, "algorithm": "distill", "teacher": "./teacher", "eval": {}}
     site.configure(SLURM, scenarios=[NEXT_STAGE, first], **SCORED)
     site.rollcall("submit", "--skip-gate")
     assert "--dependency=afterany:1" in site.script(2) and "--dependency=afterok:2" in site.script(3)
