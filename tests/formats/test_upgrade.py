@@ -107,6 +107,7 @@ def test_a_project_of_the_release_outlives_two_upgrades(tmp_path, release, next_
             (project.runs / job["id"] / "go").touch()
     rollcall("retry", "sweep-1", "--wait")
     rollcall("retry", "sweep-2")
+    rollcall("retry", ids["cancelled"])
     for code in (SCRIPTED_RUNNER, next_version):
         cluster.use(code)
         project.write("configs/runners.yaml", {"runners": {"site": SLURM, "here": LOCAL}})
