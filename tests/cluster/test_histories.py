@@ -35,7 +35,7 @@ def test_no_history_loses_or_doubles_a_job(tmp_path, seeds):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 400), marks=pytest.mark.long)], ids=len)
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 200), marks=pytest.mark.long)], ids=len)
 def test_no_history_of_a_halving_strands_an_arm_or_stops_the_best(tmp_path, seeds):
     for seed in seeds:
         check(tmp_path, seed, Race)

@@ -173,7 +173,7 @@ def _why_void(view: BatchView) -> str:
     if isinstance(reason := (view.receipt or {}).get("reason"), str):
         return printable(reason)
     if view.claim.feeder:
-        return "It was held back, and no job is left in Slurm to queue it."
+        return "The submit limit or a halving held it back, and no job is left in Slurm to queue it."
     return _INTERRUPTED if "reason" in (view.receipt or {}) else "sbatch refused it, or the submission was interrupted."
 
 
