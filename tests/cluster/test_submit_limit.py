@@ -4,7 +4,7 @@ import pytest
 from tests.support.feeders import Killed
 from tests.support.sweeps import SLURM, gated
 
-from rollcall.cluster import advance
+from rollcall.cluster import feeding
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.submit import executors
@@ -63,7 +63,7 @@ def test_a_feeder_that_is_killed_doubles_and_strands_nothing(limited, monkeypatc
 
 
 def test_a_feeder_outlasts_refusals_but_not_for_ever(limited, site, monkeypatch):
-    monkeypatch.setattr(advance, "MOST_FAILED_RUNS", 2)
+    monkeypatch.setattr(feeding, "MOST_FAILED_RUNS", 2)
     limited.submit(4, jobs=5)
     for row in limited.rows("tiny-"):
         limited.change(row, "FAILED")

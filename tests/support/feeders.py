@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tests.support.sweeps import SLURM
 
-from rollcall.cluster import advance
+from rollcall.cluster import feeding
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.states import job_states
 from rollcall.cluster.state.store import Store
@@ -43,7 +43,7 @@ class LimitedSite:
         row, requeues = self.change(row, "RUNNING"), len(self.site.calls("scontrol requeue"))
         with self._monkeypatch.context() as patch, suppress(Killed, SystemExit):
             patch.setenv("SLURM_JOB_ID", slurm_id)
-            advance.run_feeder_job(str(self.site.project.runs / ".state/batches" / name.rpartition("-")[2]))
+            feeding.run_feeder_job(str(self.site.project.runs / ".state/batches" / name.rpartition("-")[2]))
         self.change(row, "PENDING" if len(self.site.calls("scontrol requeue")) > requeues else "COMPLETED")
         return self.site.output()
 

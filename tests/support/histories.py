@@ -17,8 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
-from rollcall.cluster import advance as advance_module
-from rollcall.cluster.advance import advance, queue_missing
+from rollcall.cluster import feeding
+from rollcall.cluster.advance import advance
+from rollcall.cluster.feeding import queue_missing
 from rollcall.cluster.host import processes, records, slurm
 from rollcall.cluster.node import attempt, supervisor
 from rollcall.cluster.state import batch_views, lease, ledger
@@ -402,7 +403,7 @@ class Race(World):
 
     def __init__(self, folder, seed, patch):
         super().__init__(folder, seed, patch)
-        patch(advance_module, "time", supervisor.time)
+        patch(feeding, "time", supervisor.time)
 
     def start_task(self, task=None):
         """A feeder's next run is minutes later than the start of the one before."""
