@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from rollcall.cluster.advance import advance
+from rollcall.cluster.advance import advance, gate_of
 from rollcall.cluster.host import slurm
 from rollcall.cluster.host.records import Damaged, read_record, replace_record
 from rollcall.cluster.state.batch import Batch
@@ -165,7 +165,7 @@ def _feed(ledger: Ledger, feeder: Feeder, handover: Handover, is_job: bool) -> _
 def _watched(ledger: Ledger, jobs: list[JobInfo]) -> list[str]:
     """Adds to a feeder's own jobs those of their gates, their halvings and the sweeps whose end it awaits."""
     ids = [job.id for job in jobs]
-    gates = filter(None, map(_gate_of, {ledger.claims[job_id][0] for job_id in ids}))
+    gates = filter(None, map(gate_of, {ledger.claims[job_id][0] for job_id in ids}))
     others = [job_id for gate in gates for job_id in gate.jobs]
     others += [job_id for halving in Halvings(ledger.store).of_any(ids) for job_id in halving.arm_of]
     others += [job_id for ending in owed_calls(ledger, ids, "slurm") for job_id in ledger.sweeps[ending.sweep]]
