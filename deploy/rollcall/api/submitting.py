@@ -18,7 +18,7 @@ from rollcall.api.repeats import Repeats
 from rollcall.api.sweeps import name_sweep
 from rollcall.checks.submission import Submission as Checked
 from rollcall.checks.submission import prepare_submission
-from rollcall.cluster.advance import queue_missing
+from rollcall.cluster.feeding import queue_missing
 from rollcall.cluster.host.processes import user_name
 from rollcall.cluster.host.site import Site
 from rollcall.cluster.state.access import require_access
