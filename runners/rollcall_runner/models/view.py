@@ -14,6 +14,7 @@ from typing import Any
 
 from rollcall.fit.model_overrides import with_overrides
 from rollcall.spec import write_json
+from rollcall.spec.families import text_config
 from rollcall_runner.models.files import read_config
 from rollcall_runner.models.weight_files import (
     EMBEDDING,
@@ -89,7 +90,7 @@ def changed_files(
             changed["tokenizer_config.json"] = told | {"chat_template": template}
     if ends:
         generation = optional("generation_config.json")
-        known = generation.get("eos_token_id", config.get("eos_token_id"))
+        known = generation.get("eos_token_id", text_config(config).get("eos_token_id"))
         known = known if isinstance(known, list) else [known] * (known is not None)
         changed["generation_config.json"] = generation | {"eos_token_id": [*known, *ends]}
     return changed
