@@ -21,7 +21,7 @@ from rollcall.spec import write_atomically
 
 _STARTER_FILES = (
     *("configs/*-master.yaml", "configs/runners.yaml", "configs/policy.yaml", "configs/data/demo.jsonl"),
-    "examples/warehouse/*.*",
+    *("examples/warehouse/*.*", "examples/olympiad.py"),
 )
 _CHANGELOG_HEADER = b"""\
 # yaml-language-server: $schema=configs/schemas/changelog.json
