@@ -62,7 +62,7 @@ def test_each_type_of_gpu_has_its_own_nodes_and_a_slice_is_no_gpu(site):
         "gpu-h100": 8,
         "gpu-a100": 3,
     }
-    site.configure(proposed["gpu-3090"] | {"launcher": "none"}, steps=4)
+    site.configure(proposed["gpu-3090"] | {"launcher": "none"}, lr=1e-5)
     site.rollcall("submit")
     assert options(site, 2)["gres"] == "gpu:3090:1"
 

@@ -32,6 +32,7 @@ class MockVllm:
 
     def __exit__(self, *_):
         self.die()
+        asyncio.run_coroutine_threadsafe(_end_other_tasks(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -68,3 +69,11 @@ class MockVllm:
         if answer is None:
             request.transport.abort()
         return web.Response(status=answer) if isinstance(answer, int) else web.Response(text=json.dumps(answer))
+
+
+async def _end_other_tasks():
+    """A handler that outlived its loop would be reported in the log of whichever test collects it."""
+    while others := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in others:
+            task.cancel()
+        await asyncio.wait(others)
