@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import threading
 import time
+import weakref
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -255,3 +256,23 @@ def test_a_failure_in_the_background_is_raised_and_leaves_nothing(trainer, tmp_p
     with pytest.raises(JobError, match="could not be saved"):
         checkpoints.wait(until_whole=False)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_save_holds_only_a_few_files_tensors_on_the_host(trainer, tmp_path, monkeypatch):
+    sizes, held, peaks, write = [], {}, [], filesystem._write_item
+
+    def watched(transforms, stream, data, item, *others):
+        if isinstance(data, torch.Tensor):
+            sizes.append(data.nbytes)
+            held[item.index] = data.nbytes
+            weakref.finalize(data, held.pop, item.index)
+            peaks.append(sum(held.copy().values()))
+        return write(transforms, stream, data, item, *others)
+
+    monkeypatch.setattr(filesystem, "_write_item", watched)
+    monkeypatch.setattr("rollcall_runner.training.checkpoint_writer.CHECKPOINT_FILE_BYTES", 2**15)
+    expected = copied(trainer.weights())
+    Checkpoints(tmp_path, 1, "fp32").save(trainer, 1)
+    assert max(peaks) <= 2 * (max(2**15, *sizes) + max(sizes)) < sum(sizes) / 2
+    assert Checkpoints(tmp_path, 1, "fp32").restore(trainer) == 1
+    torch.testing.assert_close(copied(trainer.weights()), expected, atol=0, rtol=0)

@@ -17,6 +17,7 @@ from rollcall.spec.settings import RlSettings
 GIB = 2**30
 BUCKET_BYTES = 512 * 2**20
 EXPORT_SHARD_BYTES = 4 * 10**9
+CHECKPOINT_FILE_BYTES = GIB  # or one tensor, if that is larger
 HOST_ADAM_CHUNK = 2**26  # parameters that `cpu-adam` moves and updates at once
 FIXED_SAMPLE_SHARES = (1 / 8, 1 / 4, 1 / 2, 1)  # of a micro-batch; the kernel gate takes the largest that fits
 Terms = dict[str, float]
@@ -64,11 +65,6 @@ class Memory:
         if self.settings.fixed_samples:
             phases["fixed samples"] = phases["start-up"] | {"activations": self._fixed_samples(phases["start-up"])}
         if self.takes_turns:
-            sync = phases["weight sync"]
-            # The gradients are still there when the phase begins, but are gone before vLLM's weights come back.
-            phases["weight sync"] = {
-                term: sync[term] for term in ("weights", "gathered weights", "bucket") if term in sync
-            }
             phases["generation"] = {"bucket": self._bucket}
         return phases
 
@@ -97,14 +93,15 @@ class Memory:
         awake = self.engine_share + _ENGINE_CONTEXT
         alone = {"vLLM": awake, "bucket": 2 * self._bucket}  # one bucket to receive in, and one that vLLM reads
         if not self.settings.steps:  # there is no trainer
-            engine = (
-                alone if self.settings.rollout.engine == "vllm" else {"weights": self.model.parameters * self._width}
-            )
+            embedded: Terms = {"weights": self.model.parameters * self._width}
+            engine = alone if self.settings.rollout.engine == "vllm" else embedded
             return {"generation": engine | {"overhead": self._process_overhead}}
         phases = {name: self._with_others(terms, self._idle_engine) for name, terms in self.trainer_phases().items()}
         if self.takes_turns:
-            sync = phases["weight sync"] | {"vLLM": self._engine_weights + _SLEEPING_ENGINE}
-            phases["weight sync"] = _fullest({"as it begins": phases["start-up"], "later": sync})
+            # All but the weights is still there as a sync begins, and is gone before vLLM's weights come back.
+            stays = {"weights": self._parameters * self._width, "bucket": self._bucket + self._gathered}
+            later = stays | {"vLLM": self._engine_weights + _SLEEPING_ENGINE, "overhead": self._process_overhead}
+            phases["weight sync"] = _fullest({"as it begins": phases["start-up"], "later": later})
             phases["generation"]["vLLM"] = awake
         elif self.settings.rollout.engine == "vllm" and not self._is_colocated:
             phases["generation"] = alone | {"overhead": self._process_overhead}
@@ -124,9 +121,9 @@ class Memory:
         if self.takes_turns:  # PyTorch rounds each pinned buffer up to a power of two
             buffers = [count * self._width for count in self._dense_and_experts if count]
             later["weights"] = trainers * sum(2 ** math.ceil(math.log2(size)) for size in buffers)
-        # One replica's weights are copied for a checkpoint, with a tensor of each of Adam's three kinds.
-        copied = min(trainers * state["weights"], self.model.parameters * self._width)
-        copied += trainers * 12 * self._largest_parameter * ("Adam" in state)
+        # Each of a rank's two threads holds the file that it writes, and for a moment the last tensor before it.
+        held = 2 * (max(CHECKPOINT_FILE_BYTES, 4 * self._largest_parameter) + 4 * self._largest_parameter)
+        copied = trainers * min(held, state["weights"] + 12 * self._adam_parameters)
         moved = state.get("Adam", 0) + state.get("reference", 0) + state.get("teacher", 0)
         offloaded = trainers * moved * self.takes_turns
         idle = later | ({"offloaded": offloaded} if offloaded else {})
@@ -140,19 +137,12 @@ class Memory:
         """Gives the trainer's tensors in the phases of every job, if it keeps its state on the GPU."""
         model, state, bucket = self.model, self._trainer_state(), {"bucket": self._bucket}
         gathered = {"gathered weights": self._gathered} if self._gathered else {}
-        added = {
-            "start-up": {},
-            "training": _largest(
-                {"activations": max(self._backward_peak(), self._teachers_pass()), "update": self._update_peak()}
-            ),
-        }
-        added |= {"weight sync": gathered, "export": gathered}
+        training = {"activations": max(self._backward_peak(), self._teachers_pass()), "update": self._update_peak()}
+        added = {"start-up": {}, "training": _largest(training), "weight sync": gathered, "export": gathered}
         if self._saves:  # at a resume, Megatron joins the gate's and the up projection's weights in a copy
             gate_and_up = 0 if model.experts else model.layers / self.settings.pp * 2 * model.hidden * model.inner
-            added |= {
-                "save": {},
-                "resume": {"copies": gate_and_up / self.settings.tp * self._width} if gate_and_up else {},
-            }
+            joined = {"copies": gate_and_up / self.settings.tp * self._width} if gate_and_up else {}
+            added |= {"save": {}, "resume": joined}
         return {name: state | terms | bucket for name, terms in added.items()}
 
     @property

@@ -6,7 +6,9 @@ state, in a process of its own, and needs a package that the image lacks.
 
 from __future__ import annotations
 
+import math
 import os
+import queue
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -20,14 +22,23 @@ from megatron.core.dist_checkpointing.strategies.torch import (
     mcore_to_pyt_state_dict,
 )
 from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import _split_by_size_and_type
 
+from rollcall.fit.memory import CHECKPOINT_FILE_BYTES
 from rollcall_runner.runtime.team import Team
 
 
-class _CheckedWriter(dcp.FileSystemWriter):
+class _Writer(dcp.FileSystemWriter):
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
-        """torch only prints an error of its second thread, and would finish the checkpoint without that file."""
-        written = super().write_data(plan, planner)
+        """Writes many files, since torch keeps its copy of each tensor on the host until that tensor's file ends."""
+        size = sum(item.tensor_storage_size() or 0 for item in plan.items)
+        count = max(self.thread_count, math.ceil(size / CHECKPOINT_FILE_BYTES))
+        files: queue.Queue[Any] = queue.Queue()
+        for number, items in enumerate(filter(None, _split_by_size_and_type(count, plan.items))):
+            name = f"{plan.storage_data.prefix}{number}.distcp"
+            files.put((Path(self.path, name), name, items))
+        written = self._write_data(planner, files)
+        # torch only prints an error of its second thread, and would finish the checkpoint without that file.
         if len(written.wait()) != len(plan.items):
             raise OSError("one of its files could not be written")
         return written
@@ -46,7 +57,7 @@ class PlannedSave(TorchDistSaveShardedStrategy):
 
     def write(self, team: Team) -> None:
         # With one thread, torch would pin a copy of all the weights, and never give it back.
-        writer = _CheckedWriter(self._folder, thread_count=2, sync_files=False)
+        writer = _Writer(self._folder, thread_count=2, sync_files=False)
         planner = MCoreSavePlanner(
             dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False
         )
