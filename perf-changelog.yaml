@@ -111,3 +111,9 @@
   description:
     - "Add on-policy distillation of SmolLM2-1.7B into SmolLM2-135M"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - smollm2-bf16-cpu-vllm-gate
+  description:
+    - "Add a gate that runs without a GPU: two learning rates, over three seeds"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

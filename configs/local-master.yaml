@@ -24,6 +24,36 @@ smollm2-bf16-cpu-vllm:
       search-space:
       - { seed: 0 }
 
+smollm2-bf16-cpu-vllm-gate:
+  image: vllm/vllm-openai:v0.26.0
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  model-prefix: smollm2
+  runner: cpu
+  precision: bf16
+  framework: vllm
+  multinode: false
+  scenarios:
+    rl:
+    - name: demo
+      data: { path: configs/data/demo.jsonl, system-prompt: Be brief. }
+      reward: math
+      steps: 16
+      prompts-per-step: 3
+      samples-per-prompt: 8
+      max-prompt-len: 64
+      max-response-len: 12
+      save-interval: 0
+      rollout: { engine: embedded }
+      search-space:
+      - { lr: [2e-6, 2e-5], seed: [0, 1, 2] }
+      gate:
+        kind: metrics
+        baseline: { lr: 2e-6 }
+        candidate: { lr: 2e-5 }
+        min-steps: 16
+        require:
+        - { metric: rollout/reward_mean, is: higher, by: 0.05 }
+
 smollm2-bf16-gpu-vllm:
   image: vllm/vllm-openai:v0.26.0
   model: HuggingFaceTB/SmolLM2-135M-Instruct
