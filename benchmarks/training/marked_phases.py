@@ -18,7 +18,7 @@ def mark_phases(marks: Path) -> None:
 
     from rollcall_runner.rl import job
     from rollcall_runner.rl.stream import SampleStream
-    from rollcall_runner.rollout.placement import Offloading
+    from rollcall_runner.rollout.vllm.engine import VllmEngine
     from rollcall_runner.training.checkpoints import Checkpoints
     from rollcall_runner.training.trainer import Trainer
 
@@ -51,7 +51,8 @@ def mark_phases(marks: Path) -> None:
     mark("start-up", Trainer, "__init__")
     mark("fixed samples", job, "try_both_paths")
     mark("training", Trainer, "update")
-    mark("weight sync", Offloading, "to_engine")
+    mark("weight sync", Trainer, "offload_all_but_weights")
+    mark("weight sync", VllmEngine, "load_weights")  # not the wake-up of the KV cache, which is generation's
     mark("generation", SampleStream, "take")
     mark("save", Checkpoints, "save")
     mark("resume", Checkpoints, "restore")
