@@ -210,3 +210,12 @@ def test_a_runner_that_is_slurms_own_task_takes_sigterm_as_the_request_to_save(t
         "signal.raise_signal(signal.SIGTERM); assert warning.received"
     )
     assert subprocess.call(["sh", "-c", f'SLURM_TASK_PID={task} exec "$0" -c "$1"', sys.executable, code]) == status
+
+
+def test_a_time_warning_to_every_process_reaches_the_runner_and_kills_none_of_its_children():
+    code = (
+        "import subprocess; from rollcall_runner.runtime.interrupts import *; warning = TimeWarning(); "
+        "child = subprocess.Popen(['cat'], stdin=subprocess.PIPE); assert not warning.received; "
+        "os.killpg(0, signal.SIGUSR2); child.communicate(); assert warning.received; sys.exit(child.returncode)"
+    )
+    assert subprocess.call([sys.executable, "-c", code], start_new_session=True) == 0

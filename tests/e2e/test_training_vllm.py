@@ -164,6 +164,8 @@ def test_the_engine_follows_the_trainer_and_its_death_ends_the_job(tmp_path, mon
                 for query in dashboard_queries():
                     server.until(lambda query=query: server.query(query))
         family = psutil.Process(runner.pid).children(recursive=True)
+        for process in family:  # some sites send the time warning to every process, and all must live to the save
+            process.send_signal(signal.SIGUSR2)
         (server,) = [process for process in family if standby.__name__ in process.cmdline()]
         with in_the_network_of(server, monkeypatch):
             engine, router = engine_and_router(folder, family)

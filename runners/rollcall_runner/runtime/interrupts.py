@@ -16,14 +16,23 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 class TimeWarning:
-    """Remembers SIGUSR2 until the loop is between two steps."""
+    """Remembers SIGUSR2 until the loop is between two steps.
+
+    Some sites send it to every process of a job, and it would kill vLLM before the job has saved. So it is blocked and
+    left pending: every child inherits that, even one that a library starts.
+    """
 
     def __init__(self) -> None:
-        self.received = False
-        signal.signal(signal.SIGUSR2, self._receive)
+        self._handled = False
+        signal.signal(signal.SIGUSR2, self._handle)  # a thread that is already running does not block it
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
 
-    def _receive(self, number: int, frame: FrameType | None) -> None:
-        self.received = True
+    @property
+    def received(self) -> bool:
+        return self._handled or signal.SIGUSR2 in signal.sigpending()
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self._handled = True
 
 
 def exit_on_termination() -> None:
@@ -36,7 +45,7 @@ def exit_on_termination() -> None:
     # Under pyxis the runner is a task of a Slurm step. Each gets SIGTERM as a preemption's grace time begins, and its
     # supervisor kills the step if it is to stop at once.
     if os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
-        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGUSR2))
+        signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGUSR2))
 
 
 def _terminate(number: int, frame: FrameType | None) -> NoReturn:
