@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Starts Rollcall's jobs with enroot. docs/cluster.md describes the variables, for those who adapt this script.
+# Starts Rollcall's jobs with enroot. docs/images.md describes the variables, for those who adapt this script.
 #
 #   launch_enroot.sh import             writes $IMAGE to $SQUASH_FILE
 #   launch_enroot.sh start COMMAND...   becomes COMMAND, inside $SQUASH_FILE
