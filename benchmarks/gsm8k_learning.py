@@ -4,6 +4,7 @@
 
 The `math` reward reads a completion's final answer. It also rises when a model merely learns to finish in time, or to
 put a result that it already had last. Each row pairs the first and the last evaluation by problem.
+To compare two arms of settings, see `benchmarks.gsm8k_arms`.
 """
 
 import argparse
