@@ -9,7 +9,9 @@ from tests.support.sweeps import SweepProject
 
 from rollcall.cluster.state.snapshot import Snapshot
 from rollcall.cluster.state.store import Store
+from rollcall.cluster.submit.job_readers import JobReaders
 from rollcall.config.runner import Runner
+from rollcall.spec import JobResult
 from rollcall.sweep.readers import EVERYONE, OWNER, make_folder, narrowest, readers_of
 
 GROUP, RUNNERS = os.getgid(), "configs/runners.yaml"
@@ -108,3 +110,40 @@ def test_a_run_of_private_rows_and_its_report_admit_nobody_else(tmp_path):
     assert "1 + 1" in project.starts()[0]["data"]
     for folder in (job["id"], "reports/sweep-1"):
         assert stat.S_IMODE((project.runs / folder).stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize("kind", ["models", "datasets"])
+@pytest.mark.parametrize(
+    ("access", "mode", "readers"),
+    [("public", 0o755, EVERYONE), ("private", 0o755, OWNER), ("gated", 0o755, OWNER), ("private", 0o775, GROUP)],
+)
+def test_a_hub_repository_that_is_not_public_closes_the_folders(site, hub, monkeypatch, kind, access, mode, readers):
+    monkeypatch.setenv("HF_TOKEN", "granted")
+    hub.repos[name := f"{kind}/org/ours"] = "1" * 40
+    getattr(hub, access, set()).add(name)
+    site.project.edit("./model" if kind == "models" else "prompts.jsonl", "org/ours")
+    (runs := site.project.root / "runs").mkdir()
+    runs.chmod(mode)
+    site.rollcall("submit")
+    assert {spec.provenance["readers"] for spec in site.specs()} == {readers}
+
+    site.rollcall("submit", "--offline", "--set", "seed=5")  # the Hub's last answer is on record
+    assert {spec.provenance["readers"] for spec in site.specs()} == {readers}
+
+
+def test_a_hub_repository_about_which_nothing_is_known_closes_them_too(site):
+    site.project.edit("prompts.jsonl", "org/ours")
+    site.rollcall("submit", "--offline")
+    assert {spec.provenance["readers"] for spec in site.specs()} == {OWNER}
+
+
+@pytest.mark.parametrize(("mode", "readers"), [(0o644, EVERYONE), (0o600, OWNER)])
+@pytest.mark.parametrize("file", ["prompts.jsonl", "rewards.py"])
+def test_a_retry_closes_the_folders_of_a_job_that_was_stored_without_readers(site, monkeypatch, file, mode, readers):
+    with monkeypatch.context() as as_in_the_release:
+        as_in_the_release.setattr(JobReaders, "new", lambda _, job: job)
+        site.rollcall("submit")
+    site.finish(JobResult("failed", "no luck"))
+    (site.project.root / file).chmod(mode)
+    site.rollcall("retry")
+    assert {spec.provenance["readers"] for spec in site.specs()} == {readers}

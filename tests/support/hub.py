@@ -82,6 +82,7 @@ def hub(project, serve, monkeypatch):
                 "id": name.partition("/")[2],
                 "sha": server.repos[name],
                 "gated": gated,
+                "private": name in server.private,
             },
         )
 

@@ -119,7 +119,7 @@ def draft_submission(root: Path, selection: Selection, options: Options, dialogu
     gates = Gates(checked.project, selection, checked.context.resolved, jobs, skipped_by, continued)
     jobs, orphans = with_named_parents(ledger, [continued.get(job.id, job) for job in jobs], comparer)
     checked = replace(checked, jobs=jobs)
-    batches, snapshot = batches_of(store, root, jobs, site, gates)
+    batches, snapshot = batches_of(store, checked.context.resolved, jobs, site, gates)
     wanted = RETRIED if options.rerun_failed else WITHOUT_RESULT
     submission = Submission(ledger, job_infos(store, root, jobs), batches, wanted, site)
     keep_dropped_arms(submission, jobs)

@@ -27,6 +27,7 @@ _BAD_ANSWER = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 class HubAnswer:
     status: str  # a private repository is MISSING: the Hub does not admit that it exists
     detail: str = ""  # the revision, or why there is none
+    is_restricted: bool = False  # it is private or gated, and this user may read it
 
 
 def look_up_all(repos: Iterable[HubRepo]) -> dict[HubRepo, HubAnswer]:
@@ -52,7 +53,7 @@ def _look_up(repo: HubRepo) -> HubAnswer:
         if info.gated and not _has_access(repo):
             return HubAnswer(PRIVATE, "it is gated")
         if info.sha and REVISION.fullmatch(info.sha):
-            return HubAnswer(FOUND, info.sha)
+            return HubAnswer(FOUND, info.sha, bool(info.private or info.gated))
     except HFValidationError:
         return HubAnswer(MISSING, "the Hub allows no such name")
     except HfHubHTTPError as error:

@@ -72,6 +72,7 @@ class Resolved:
         self.revisions = dict(self._recorded.get("revisions", {}))
         self.digests = dict(self._recorded.get("digests", {}))  # of images that are not locked
         self.configs = dict(self._recorded.get("configs", {}))  # each fetched config.json
+        self.access = dict(self._recorded.get("access", {}))  # "public" or "restricted", as the Hub last said
         self.moved: list[str] = []  # the Hub's repositories that have a newer revision than the one kept
         self.hub_is_silent = False  # it was asked, and no answer came
 
@@ -85,7 +86,8 @@ class Resolved:
     def record(self, commit: str | None) -> None:
         """Saves what was resolved. `commit` is the one submitted from, where that is on the default branch."""
         record = _read_record(self.root)  # again: another shell may have submitted meanwhile
-        for name, values in {"revisions": self.revisions, "digests": self.digests, "configs": self.configs}.items():
+        parts = {"revisions": self.revisions, "digests": self.digests, "configs": self.configs, "access": self.access}
+        for name, values in parts.items():
             record[name] = record.get(name, {}) | dict(values.items() - self._recorded.get(name, {}).items())
         if commit:
             record["commits"] = record.get("commits", {}) | {str(self.root): commit}

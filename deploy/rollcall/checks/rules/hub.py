@@ -37,6 +37,8 @@ def check(context: Context) -> Iterator[Problem]:
         answer, (noun, local) = answers.get(repo), _NOUNS[repo.kind]
         status = answer.status if answer else None if repo in named else MISSING
         newest = answer.detail if answer and status == FOUND else None
+        if answer and newest:
+            context.resolved.access[str(repo)] = "restricted" if answer.is_restricted else "public"
         kept = context.resolved.revisions.get(str(repo))
         # Without the Hub's word, what is in the cache is what a job can load.
         if revision := newest or repo.cached_revision():

@@ -22,20 +22,18 @@ from rollcall.cluster.state.ledger import JobInfo
 from rollcall.cluster.state.snapshot import Snapshot
 from rollcall.cluster.state.store import Store
 from rollcall.cluster.submit.gates import Gates
+from rollcall.cluster.submit.job_readers import JobReaders, config_of
 from rollcall.cluster.submit.local_queue import local_devices
 from rollcall.cluster.submit.resources import sbatch_options
-from rollcall.config.paths import CONFIG_DIRS, further_runners
 from rollcall.config.runner import Runner
 from rollcall.evidence.origin import with_origin
-from rollcall.fit.data_files import data_files
-from rollcall.registry.resolved import hf_home
+from rollcall.registry.resolved import Resolved, hf_home
 from rollcall.spec import JobSpec, UserError
-from rollcall.spec.fingerprints import files_of, hash_of_json
+from rollcall.spec.fingerprints import hash_of_json
 from rollcall.spec.lookup import data_paths, planned_steps
 from rollcall.sweep.job import Job
-from rollcall.sweep.readers import Readers, is_narrower_than_usual, narrowest, readers_of
+from rollcall.sweep.readers import is_narrower_than_usual, readers_of
 from rollcall.sweep.sources import local_path, template_file
-from rollcall.sweep.stages import INHERITED
 from rollcall.wording import one_line
 
 
@@ -46,7 +44,7 @@ def job_infos(store: Store, project: Path, jobs: list[Job]) -> list[JobInfo]:
     )
 
     def label(job: Job) -> str:
-        if not is_private(_config_of(job)):
+        if not is_private(config_of(job.spec)):
             return job.label
         texts = job.distinction.items()
         return " ".join(f"{key}={f'#{hash_of_json(text)[:6]}' if ' ' in text else text}" for key, text in texts)
@@ -63,7 +61,9 @@ def job_infos(store: Store, project: Path, jobs: list[Job]) -> list[JobInfo]:
     ]
 
 
-def batches_of(store: Store, project: Path, jobs: list[Job], site: Site, gates: Gates) -> tuple[list[Batch], Snapshot]:
+def batches_of(
+    store: Store, resolved: Resolved, jobs: list[Job], site: Site, gates: Gates
+) -> tuple[list[Batch], Snapshot]:
     """Groups the jobs by runner and size, and by scenario in an entry with gates. Nothing is written yet."""
     if match := re.search(r"[%:\\\x00-\x1f\x7f]", str(store.root)):
         raise UserError(
@@ -71,8 +71,9 @@ def batches_of(store: Store, project: Path, jobs: list[Job], site: Site, gates: 
             "misread. Set ROLLCALL_RUNS to a folder without it."
         )
     check_images(jobs)
+    project = resolved.root
     groups: dict[tuple[Runner, int, int, int, object], list[Job]] = {}
-    for job in _with_readers(store, project, jobs):
+    for job in map(JobReaders(store.root, resolved).new, jobs):
         assert job.runner, "the checks stop a job without a runner"
         place = gates.scenario_of(job), (gate := gates.awaited_by(job)) and (gate.name, gate.gives)
         size = (job.runner, job.spec.gpus, job.spec.nodes, job.time_limit_minutes, place)
@@ -109,41 +110,9 @@ def _inputs(project: Path, jobs: list[Job]) -> set[Path]:
     }
 
 
-def _config_of(job: Job) -> str:
-    return job.spec.origin.rpartition(":")[0]
-
-
 def _copied(job: Job) -> tuple[str, ...]:
     settings = job.spec.settings
     return (*job.files, *data_paths(settings).values(), *filter(None, [template_file(settings)]))
-
-
-def _with_readers(store: Store, project: Path, jobs: list[Job]) -> list[Job]:
-    """Records who may read each job's folder: those who can read its config, runners, data, reward and model."""
-
-    @functools.cache
-    def readers(name: str) -> Readers:
-        path = local_path(project, name)
-        return readers_of([path, *files_of(path)], beside=store.root)
-
-    @functools.cache
-    def data_readers(name: str) -> Readers:
-        return readers_of(data_files(local_path(project, name)), beside=store.root)
-
-    runners_files = [str(path) for name in CONFIG_DIRS for path in project.glob(f"{name}/runners.y*ml")]
-    runners_files += filter(None, [further_runners()])
-
-    def of(job: Job) -> Job:
-        spec = job.spec
-        names = (_config_of(job), *runners_files, spec.model, *_copied(job), *job.identity.files)
-        names += (teacher,) if (teacher := spec.setting("teacher")) else ()
-        inherited = [name for place, name in job.identity.names.items() if place.startswith(INHERITED)]
-        of_data = map(data_readers, [*data_paths(spec.settings).values(), *inherited])
-        of_parent = spec.provenance.get("readers")
-        known = spec.provenance | {"readers": narrowest([*map(readers, [*names, *inherited]), *of_data, of_parent])}
-        return dataclasses.replace(job, spec=dataclasses.replace(spec, provenance=known))
-
-    return [of(job) for job in jobs]
 
 
 def _batch(store: Store, project: Path, runner: Runner, group: list[Job], snapshot: Snapshot, site: Site) -> Batch:

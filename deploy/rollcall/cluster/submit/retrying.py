@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection
 from pathlib import Path
 
@@ -10,8 +11,10 @@ from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.entries import Claim, JobInfo
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.states import job_states
+from rollcall.cluster.submit.job_readers import JobReaders
 from rollcall.cluster.submit.relocation import relocated
 from rollcall.cluster.submit.submission import WITHOUT_RESULT, Submission
+from rollcall.registry.resolved import Resolved
 from rollcall.spec import State, UserError
 from rollcall.spec.uncopied import check_unchanged
 
@@ -33,7 +36,9 @@ def retry(
     for claim, its in by_claim.items():
         try:
             batch = _stored(claim, its)
-            candidates.append(relocated(batch, ledger.store, project or Path(batch.project)))
+            batch = relocated(batch, ledger.store, project or Path(batch.project))
+            readers = JobReaders(ledger.store.root, Resolved(Path(batch.project), {}))
+            candidates.append(dataclasses.replace(batch, specs=[readers.stored(spec) for spec in batch.specs]))
         except Damaged as error:
             if stuck := [state.job.id for state in job_states(ledger, its) if state.state in wanted]:
                 problems.append(f"{_named(stuck)}: {error}")
