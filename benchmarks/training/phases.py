@@ -14,8 +14,9 @@ import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ PREGATE = {
     "rollout": {"gpu-memory-utilization": 0.5, "enforce-eager": True, "offload": "always"},
 }
 REWARD = "import zlib\ndef reward(completion, answer):\n    return zlib.crc32(completion.encode()) / 2**32\n"
-Reading = dict[str, float]
+Reading = dict[str, Any]
 
 
 @contextmanager
@@ -59,8 +60,8 @@ def watching() -> Iterator[list[Reading]]:
 
     def read_the_host() -> None:
         while smi.poll() is None:
-            resident = sum(map(_resident, psutil.Process().children(recursive=True)))
-            readings.append({"at": time.time(), "host": resident})
+            by_program = _resident_by_program()
+            readings.append({"at": time.time(), "host": by_program.total(), "by_program": by_program})
             time.sleep(0.05)
 
     for reader in (read_the_gpu, read_the_host):
@@ -71,11 +72,14 @@ def watching() -> Iterator[list[Reading]]:
         smi.terminate()
 
 
-def _resident(process: psutil.Process) -> int:
-    try:
-        return int(process.memory_info().rss)
-    except psutil.NoSuchProcess:
-        return 0
+def _resident_by_program() -> Counter[str]:
+    """Adds up the descendants by the start of their arguments, which tells vLLM from compile and reward workers."""
+    sizes: Counter[str] = Counter()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            words = [Path(word).name for word in process.cmdline()[:3] if word]
+            sizes[" ".join(words)] += process.memory_info().rss
+    return sizes
 
 
 def _save_model(name: str, folder: Path) -> None:
@@ -137,6 +141,8 @@ def _compare(job: str, memory: Memory, folder: RunFolder, readings: list[Reading
             "host": max((each.get("host", 0) for each in during), default=0),
         }
         row = {"job": job, "phase": phase, "s": round(sum(span["to"] - span["from"] for span in its), 1)}
+        fullest = max(during, key=lambda each: each.get("host", 0), default={}).get("by_program", {})
+        row["host_by_program"] = {name: round(size / GIB, 2) for name, size in fullest.items()}
         print(json.dumps(row | {key: round(size / GIB, 2) for key, size in sizes.items()}), flush=True)
 
 
