@@ -44,7 +44,7 @@ def test_a_runner_that_dies_on_either_node_ends_both_and_is_named(site, node):
 
 
 def test_a_failure_while_a_node_is_silent_is_the_nodes_and_is_requeued(site):
-    tasks, runners = start(site, before="import rollcall.cluster.node.attempt as a; a.LEAVING_S = 1")
+    tasks, runners = start(site, before="import rollcall.cluster.node.follower as f; f.LEAVING_S = 1")
     tasks[1].kill()
     os.kill(runners[0], signal.SIGABRT)  # as NCCL's watchdog does when a peer has gone
     assert tasks[0].wait(100) == 0

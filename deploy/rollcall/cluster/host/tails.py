@@ -28,6 +28,16 @@ def last_metrics(path: Path | str) -> dict[str, Any]:
     return parse_metrics(lines[-2]) if len(lines) > 1 else {}
 
 
+def progress(path: Path | str) -> tuple[int, float | None]:
+    """Returns the steps that a metrics.jsonl has, and the last one's mean reward."""
+    row = last_metrics(path)
+    return row.get("step", -1) + 1, row.get("rollout/reward_mean")
+
+
+def steps_done(path: Path | str) -> int:
+    return progress(path)[0]
+
+
 def parse_metrics(line: str) -> dict[str, Any]:
     """Returns the numbers in a line of metrics.jsonl, or none if a crash or a full disk has cut the line."""
     try:

@@ -2,41 +2,37 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 from rollcall.cluster.host import slurm
-from rollcall.cluster.host.processes import host_name, this_process
-from rollcall.cluster.host.records import Damaged, Record, replace_record
-from rollcall.cluster.host.tails import last_metrics
+from rollcall.cluster.host.processes import host_name
+from rollcall.cluster.host.tails import progress, steps_done
+from rollcall.cluster.node.attempt_record import AttemptRecord
+from rollcall.cluster.node.causes import explain_failure
 from rollcall.cluster.node.charges import Charges
-from rollcall.cluster.node.launching import enter, explain_exit, runner_command
+from rollcall.cluster.node.follower import dismiss_followers
+from rollcall.cluster.node.launching import enter, runner_command
+from rollcall.cluster.node.run_spec import write_spec, write_with_lineage, write_with_verdict
 from rollcall.cluster.node.stalls import StallWatch, explain_stall
 from rollcall.cluster.node.supervisor import OutOfTime, Stopped, Supervisor, insist
 from rollcall.cluster.node.takeover import Takeover, is_entitled
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.failures import Failure, FailureKind, classify, failure
 from rollcall.cluster.state.halvings import Halvings
-from rollcall.cluster.state.inheritance import inherit, stored_lineage
 from rollcall.cluster.state.lease import Lease
-from rollcall.cluster.state.outcomes import clear_outcome, has_succeeded, read_attempt, read_result, result_hash
+from rollcall.cluster.state.outcomes import clear_outcome, has_succeeded, read_attempt, result_hash
 from rollcall.cluster.state.snapshot import SnapshotFolder
-from rollcall.cluster.state.store import ATTEMPT_FILE
-from rollcall.cluster.state.winners import winners_link
 from rollcall.evidence.closing import close_bundle, withdraw_targets
-from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, UserError
-from rollcall.spec.claims import CLAIM_VARIABLE, give_way
-from rollcall.spec.lineage import parent_of
+from rollcall.spec import EXIT_INTERRUPTED, JobResult, UserError
+from rollcall.spec.claims import CLAIM_VARIABLE
 from rollcall.spec.masking import Masker
 from rollcall.spec.meeting import Meeting
 from rollcall.sweep.readers import make_folder
 
 MOST_STALLS = 3  # attempts in a row that may end without a new step
-LEAVING_S = 60  # for the other nodes to end their ranks and say so
 _LOCAL_REQUEUE_STATUS = 144  # submitit's local controller starts such a task again
 
 
@@ -63,8 +59,7 @@ class Attempt:
         minutes = self._batch.minutes if slurm_id else None
         self._supervisor = Supervisor(self._spec, self._folder, self._log, minutes, self._cancellation)
         self.pause, self.execute = self._supervisor.pause, self._supervisor.execute
-        self._record: Record = {}
-        self._takeover: Takeover | None = None
+        self._record = AttemptRecord(self._folder)
         self._charges = Charges(self._store, self._batch)
         enter(self._batch, self._folder.root)
 
@@ -89,9 +84,9 @@ class Attempt:
 
     def _take_over(self, lease: Lease) -> bool:
         """Waits until every earlier attempt has left the run folder. Returns whether this one may go on."""
-        self._takeover = Takeover(self._folder, lease)
+        takeover = self._record.takeover = Takeover(self._folder, lease)
         try:
-            while not self._takeover.is_clear():
+            while not takeover.is_clear():
                 self.pause()
         except Stopped:
             return False
@@ -105,14 +100,14 @@ class Attempt:
         problem = self._begin(lease)
         try:
             problem = problem or self._work()
-            absent = self._dismiss_followers()
+            absent = dismiss_followers(self._meeting, self._spec.nodes, self.pause)
         except _AtRung:
             return self._leave_queue()
         except Stopped:
             return self._stop()
         except OutOfTime:
             return self._requeue("time-out", "")
-        self._require_claim()
+        self._record.require_claim()
         if problem and absent:
             silence = f"Node {', '.join(map(str, absent))} of the job stopped answering."
             self._supervisor.note(silence)
@@ -125,38 +120,20 @@ class Attempt:
 
     def _begin(self, lease: Lease) -> Failure | None:
         """Records the attempt, and returns a failure if the budget has no room for it."""
-        self._require_claim()
+        self._record.require_claim()
         earlier, kept, problem = read_attempt(self._folder.root), None, None
-        is_requeued = earlier.get("batch") == self._batch_folder.name
+        batch_folder = self._batch_folder
         if not has_succeeded(self._folder, earlier):
-            kept = clear_outcome(self._folder, keep_model=not is_requeued)
+            kept = clear_outcome(self._folder, keep_model=earlier.get("batch") != batch_folder.name)
             problem = self._charges.begin(earlier, self._folder)
-            self._spec_with_verdict().write(self._folder.spec)
-        record = {"batch": self._batch_folder.name, "stalls": 0, "furthest_step": self._progress()[0]}
-        record |= {name: earlier[name] for name in record if is_requeued and name in earlier}
+            self._spec = write_with_verdict(batch_folder, self._spec, self._batch.after)
         self._log.touch()
-        record |= {"state": "running", "stage": None, "process": this_process(), "claim": lease.number}
-        record |= {"slurm_id": self._slurm_id, "log_start": self._log.stat().st_size} | self._charges.fields
-        replace_record(self._folder.root / ATTEMPT_FILE, record)
-        self._record = record
+        own = {"claim": lease.number, "slurm_id": self._slurm_id, "log_start": self._log.stat().st_size}
+        self._record.begin(batch_folder.name, earlier, **own, **self._charges.fields)
         if kept:
             self._supervisor.note(f"the model that was trained before is kept in {kept}")
         self._supervisor.note(f"starting on {host_name()}{f' as Slurm job {self._slurm_id}' if self._slurm_id else ''}")
         return problem
-
-    def _spec_with_verdict(self) -> JobSpec:
-        if not (self._batch.after and (verdict := self._batch_folder.verdict())):
-            return self._spec
-        after = {"scenario": self._batch.after.name, "jobs": self._batch.after.jobs}
-        after |= {name: verdict[name] for name in ("verdict", "reason")}
-        return dataclasses.replace(self._spec, provenance=self._spec.provenance | {"after": after})
-
-    def _inherit(self) -> None:
-        if link := parent_of(self._spec) or winners_link(self._batch_folder, self._spec):
-            inherit(self._store, self._spec, link)
-        if lineage := stored_lineage(self._folder):
-            self._spec = dataclasses.replace(self._spec, provenance=self._spec.provenance | {"lineage": lineage})
-            self._spec_with_verdict().write(self._folder.spec)
 
     def _find_rung(self) -> Failure | None:
         """Tells the runner after which step to evaluate, save and stop."""
@@ -166,8 +143,7 @@ class Attempt:
         if (halving := halvings.of(job_id)) and not halving.may_run(job_id):
             raise _AtRung
         rung = halving.rung_of(job_id) if halving else None
-        self._spec = dataclasses.replace(self._spec, provenance=self._spec.provenance | {"rung": rung})
-        self._spec_with_verdict().write(self._folder.spec)
+        self._spec = write_spec(self._batch_folder, self._spec, rung=rung)
         self._save(rung=rung)
         return None
 
@@ -176,7 +152,7 @@ class Attempt:
             return None
         try:
             if not self._has_succeeded():
-                self._inherit()
+                self._spec = write_with_lineage(self._batch_folder, self._spec)
                 if self._batch.pauses and (lost := self._find_rung()):
                     return lost
                 self._meeting.post("begun")
@@ -189,7 +165,7 @@ class Attempt:
             status, output = self.execute(command, can_save=True)
             self._status = status
         except _Stalled as stall:
-            self._require_claim()
+            self._record.require_claim()
             if self._has_succeeded():
                 return None
             self._folder.result.unlink(missing_ok=True)  # it could only tell of being ended
@@ -200,66 +176,35 @@ class Attempt:
             self._supervisor.watchdog = None
         if self._has_succeeded():
             return None
-        if status == EXIT_INTERRUPTED and self._progress()[0] == self._record.get("rung"):
+        if status == EXIT_INTERRUPTED and steps_done(self._folder.metrics) == self._record.fields.get("rung"):
             raise _AtRung
         # Some sites signal every process of a job, so a failure after the warning may be the warning's doing.
         if status == EXIT_INTERRUPTED or self._supervisor.warned:
             raise OutOfTime
-        return self._explain(status, output)
+        return explain_failure(self._spec, self._folder, self._meeting, self._batch.project, status, output)
 
     def _watch_for_stall(self, watch: StallWatch) -> None:
         if idle_s := watch.stalled_s():
             raise _Stalled(explain_stall(self._spec, self._meeting, idle_s))
-
-    def _dismiss_followers(self) -> list[int]:
-        """Tells the other nodes to leave, and returns those that do not answer.
-
-        Slurm takes minutes to notice a dead node.
-        """
-        absent, deadline = list(range(1, self._spec.nodes)), time.monotonic() + LEAVING_S
-        if absent:
-            self._meeting.post("over")
-        while absent and time.monotonic() < deadline:
-            self.pause()
-            subjects = self._meeting.subjects()
-            absent = [node for node in absent if f"left-{node}" not in subjects]
-        return absent
-
-    def _explain(self, status: int, output: str) -> Failure:
-        project = self._spec.project_dir
-        if (cause := self._meeting.read("cause")) and "failure" in cause and status > 0:
-            return Failure(*cause["failure"])
-        try:
-            result = read_result(self._folder.root, {})
-        except Damaged as error:
-            return failure("damaged", str(error))
-        if result:
-            message = result.error or "The runner gave no reason."
-            is_users = f"{project}/" in message or f"{self._spec.origin}: " in message
-            kind: FailureKind = "user-code" if is_users else "other"
-            if "ModuleNotFoundError" in message and kind == "other":
-                kind = "launch"
-            return classify(message.replace(project, self._batch.project), "", kind)
-        return explain_exit(self._folder, status, output)
 
     def _finish(self, problem: Failure | None) -> None:
         if problem:
             problem = Failure(*Masker(os.environ).json(list(problem)))
         if problem and not self._folder.result.exists():
             JobResult("failed", "\n".join((problem.message, *problem.lines))).write(self._folder.result)
-        step, reward = self._progress()
+        step, reward = progress(self._folder.metrics)
         self._charges.end(self._supervisor.left_s)
         self._supervisor.note(f"failed ({problem.kind})" if problem else "succeeded")
         lock = SnapshotFolder(Path(self._batch.snapshot)).overlay_lock(self._spec.image)
         close_bundle(self._spec, self._folder, self._status, lock)
-        self._record["result"] = result_hash(self._folder.result.read_bytes())
+        self._record.fields["result"] = result_hash(self._folder.result.read_bytes())
         self._save(state="failed" if problem else "succeeded", failure=problem, step=step, reward=reward)
         if problem:
             sys.exit(1)  # submitit would report any returned value as a success
 
     def _leave_queue(self) -> None:
         """Ends this batch's part in the job. If its arm is to go on, it is queued in a new one."""
-        step = self._progress()[0]
+        step = steps_done(self._folder.metrics)
         self._charges.end(self._supervisor.left_s)
         self._supervisor.note(f"paused after {step} steps, until the arms are ranked")
         self._save(state="paused", paused_at=step, failure=None)
@@ -275,8 +220,8 @@ class Attempt:
         if self._has_succeeded():
             return self._finish(None)
         self._folder.result.unlink(missing_ok=True)
-        step, furthest = self._progress()[0], self._record["furthest_step"]
-        stalls = 0 if step > furthest else self._record["stalls"] + 1
+        step, furthest = steps_done(self._folder.metrics), self._record.fields["furthest_step"]
+        stalls = 0 if step > furthest else self._record.fields["stalls"] + 1
         if stalls >= MOST_STALLS and not is_cancelled:
             return self._finish(failure(kind, f"{stalls} attempts in a row ended without a new step.{why}"))
         if not self._supervisor.may_go_on():
@@ -297,21 +242,11 @@ class Attempt:
         insist(lambda: slurm.ask("scontrol", "requeue", slurm_id))
 
     def _cancellation(self) -> bool | None:
-        self._require_claim()
+        self._record.require_claim()
         return self._batch_folder.cancelled().get(self._spec.id)
-
-    def _require_claim(self) -> None:
-        if self._takeover and self._takeover.is_lost(has_begun=bool(self._record)):
-            give_way(self._folder)
 
     def _has_succeeded(self) -> bool:
         return has_succeeded(self._folder, {})
 
-    def _progress(self) -> tuple[int, float | None]:
-        row = last_metrics(self._folder.metrics)
-        return row.get("step", -1) + 1, row.get("rollout/reward_mean")
-
     def _save(self, **fields: object) -> None:
-        self._require_claim()
-        self._record.update(fields | self._charges.fields)
-        replace_record(self._folder.root / ATTEMPT_FILE, self._record)
+        self._record.save(**fields, **self._charges.fields)

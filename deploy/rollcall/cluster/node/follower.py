@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from rollcall.cluster.host.processes import host_name
-from rollcall.cluster.node.launching import enter, explain_exit, runner_command
+from rollcall.cluster.node.causes import explain_exit
+from rollcall.cluster.node.launching import enter, runner_command
 from rollcall.cluster.node.supervisor import OutOfTime, Stopped, Supervisor
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.failures import Failure, classify
 from rollcall.spec import EXIT_INTERRUPTED, UserError
 from rollcall.spec.meeting import Meeting
 from rollcall.sweep.readers import make_folder
+
+LEAVING_S = 60  # for the other nodes to end their ranks and say so
+
+
+def dismiss_followers(meeting: Meeting, nodes: int, pause: Callable[[], None]) -> list[int]:
+    """Tells the other nodes to leave, and returns those that do not answer. Slurm takes minutes to notice a death."""
+    absent, deadline = list(range(1, nodes)), time.monotonic() + LEAVING_S
+    if absent:
+        meeting.post("over")
+    while absent and time.monotonic() < deadline:
+        pause()
+        subjects = meeting.subjects()
+        absent = [node for node in absent if f"left-{node}" not in subjects]
+    return absent
 
 
 class Follower:

@@ -1,9 +1,8 @@
-"""Starts the runner on one node of a job, in its container if it has one, and explains an end without a result."""
+"""Starts the runner on one node of a job, in its container if it has one."""
 
 from __future__ import annotations
 
 import os
-import signal
 import sys
 from pathlib import Path
 
@@ -15,11 +14,11 @@ from rollcall.cluster.images.environment import site_environment, variables_of
 from rollcall.cluster.images.machine import amd_devices, compile_caches
 from rollcall.cluster.images.preparation import Worker, prepare
 from rollcall.cluster.state.batch import Batch
-from rollcall.cluster.state.failures import Failure, FailureKind, classify
+from rollcall.cluster.state.failures import Failure
 from rollcall.cluster.state.snapshot import SnapshotFolder
 from rollcall.cluster.state.store import Store
 from rollcall.fit.exposure import SHARED_NETWORK_VARIABLE
-from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec import JobSpec
 from rollcall.spec.claims import CLAIM_VARIABLE
 from rollcall.spec.masking import NAMED_VARIABLE
 from rollcall.spec.meeting import Meeting
@@ -62,11 +61,3 @@ def _command(
         return problem
     read_only = [path for path in (Path(batch.project), snapshot.root) if path.exists()]
     return container.runner_command(spec, run, snapshot.code, read_only, arguments)
-
-
-def explain_exit(folder: RunFolder, status: int, output: str) -> Failure:
-    if status < 0:
-        killed = f"The runner was killed by {signal.Signals(-status).name}."
-        return classify(killed, output, "host-memory" if status == -signal.SIGKILL else "other")
-    kind: FailureKind = "other" if folder.metrics.exists() and "pyxis: " not in output else "launch"
-    return classify(f"The runner exited with status {status} and wrote no result.", output, kind)
