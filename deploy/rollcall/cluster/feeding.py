@@ -85,7 +85,7 @@ def run_feeder_job(batch_path: str) -> None:
 
 
 def _attach_halvings_and_budgets(submission: Submission) -> None:
-    """A submission that is above a runner's budget has been agreed to, and may take what it showed."""
+    """Marks the batches of halvings, and opens budgets. One that the user has agreed to exceed grows to fit."""
     store, hours = submission.ledger.store, defaultdict[Runner, float](float)
     for batch in submission.batches:
         if batch.runner.executor == "slurm" and batch.runner.gpu_hour_budget is not None and batch.gpus:
@@ -173,7 +173,7 @@ def _watched(ledger: Ledger, jobs: list[JobInfo]) -> list[str]:
 
 
 def _left(ledger: Ledger, jobs: list[JobInfo]) -> _Left:
-    """Also counts the jobs that another process is handing over, since that may have been killed."""
+    """Counts the jobs yet to be queued, with those that another process is handing over: it may have been killed."""
     states, ids = job_states(ledger, jobs), [job.id for job in jobs]
     unqueued = [each for each in states if each.awaits_queueing or (each.state == "pending" and not each.slurm_id)]
     awaits_gate = functools.cache(

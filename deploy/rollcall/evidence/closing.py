@@ -64,11 +64,6 @@ def _keep_inputs(spec: JobSpec, folder: RunFolder, overlay_lock: Path) -> None:
                     target.hardlink_to(source)
 
 
-def masked(text: str) -> str:
-    """Hides the values of this process's secret variables, which the job had too."""
-    return Masker(os.environ).text(text)
-
-
 def _mask_result(folder: RunFolder, masker: Masker) -> bool:
     result = JobResult.read(folder.result)
     if not result.error or masker.text(result.error) == result.error:

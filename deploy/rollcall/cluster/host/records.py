@@ -61,6 +61,17 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
+def numbered(folder: Path, number: int) -> Path:
+    """Returns the path of one in a series of records, each of which only one process can create."""
+    return folder / f"{number:08}.json"
+
+
+def numbers_in(folder: Path) -> list[int]:
+    """Lists the numbers of a folder's series of records, oldest first."""
+    stems = (name.removesuffix(".json") for name in names_in(folder) if name.endswith(".json"))
+    return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+
 def _readable_by_team(folder: Path) -> AbstractContextManager[None]:
     """A teammate would take a record that they cannot read for a damaged one."""
     mask = current_umask()

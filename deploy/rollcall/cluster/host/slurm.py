@@ -12,6 +12,7 @@ import subprocess
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from rollcall.cluster.host.processes import host_name
 from rollcall.spec import UserError
 
 TIMEOUT_S = 120
@@ -50,14 +51,14 @@ class NodeKind(NamedTuple):
     is_default: bool
     cpus: int  # that jobs may take, as with the memory
     memory_mib: int
-    cards: tuple[tuple[str, int], ...]  # each name of a GPU, such as `gpu:h100`, with its count
+    gres_counts: tuple[tuple[str, int], ...]  # each name of a GPU, such as `gpu:h100`, with its count
     max_minutes: int | None
 
     def gpus(self, gres: str = "gpu") -> int:
         """Counts the GPUs of this name. A MIG slice counts only for a job that asks for it by its type."""
         if ":" in gres:
-            return sum(count for name, count in self.cards if name == gres)
-        return sum(count for name, count in self.cards if not _MIG_SLICE.search(name))
+            return sum(count for name, count in self.gres_counts if name == gres)
+        return sum(count for name, count in self.gres_counts if not _MIG_SLICE.search(name))
 
 
 def ask(*command: str) -> str:
@@ -111,7 +112,7 @@ def _listing(which: str) -> list[Queued]:
 
 
 def job_name(batch_name: str, title: str = "") -> str:
-    """The title comes first, since squeue cuts names short. The rest identifies the batch."""
+    """Returns a batch's name in Slurm. The title comes first, since squeue cuts names short."""
     return f"{f'{title}@' if title else ''}rollcall-{batch_name}"
 
 
@@ -139,9 +140,9 @@ def node_kinds() -> list[NodeKind]:
     for partition, cpus, mib, limit, gres in _NODE_KIND.findall(listing):
         name = partition.rstrip("*")
         kept_cpus, kept_mib = kept_back.get((name, int(cpus), int(mib)), (0, 0))
-        cards = tuple((kind, int(count)) for kind, count in _GPUS.findall(gres))
+        gpus = tuple((kind, int(count)) for kind, count in _GPUS.findall(gres))
         kinds.append(
-            NodeKind(name, name != partition, int(cpus) - kept_cpus, int(mib) - kept_mib, cards, _minutes(limit))
+            NodeKind(name, name != partition, int(cpus) - kept_cpus, int(mib) - kept_mib, gpus, _minutes(limit))
         )
     return kinds
 
@@ -183,7 +184,7 @@ def own_address() -> str:
     with contextlib.suppress(SlurmError, KeyError):
         if found := re.search(r"\bNodeAddr=(\S+)", ask("scontrol", "show", "node", os.environ["SLURMD_NODENAME"])):
             return found[1]
-    return os.uname().nodename
+    return host_name()
 
 
 def own_state() -> str | None:

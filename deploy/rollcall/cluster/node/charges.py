@@ -15,7 +15,7 @@ from rollcall.spec import RunFolder
 
 
 class Charges:
-    """A job's first attempt was booked by its submission. `fields`, in attempt.json, tell the next what is booked."""
+    """Books each attempt but the first, which the submission has. `fields` go into attempt.json, for the next one."""
 
     def __init__(self, store: Store, batch: Batch) -> None:
         self._budget, self._batch = Budget(store, batch.budget) if batch.budget else None, batch
@@ -26,7 +26,7 @@ class Charges:
         return {"budget": self._budget.name, "booked": self._booked} if self._budget else {}
 
     def begin(self, earlier: Record, folder: RunFolder) -> Failure | None:
-        """Books this attempt unless that is done. It is not after a pause, or when Slurm itself requeued the job."""
+        """Books this attempt if the last one has not, as after a pause or when Slurm itself has requeued the job."""
         problem = None
         if self._budget and earlier.get("budget") == self._budget.name and earlier.get("booked") != "next":
             before = attempts_of(folder)[-2:-1] if earlier.get("booked") == "this" else []

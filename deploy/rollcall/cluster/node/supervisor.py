@@ -59,9 +59,8 @@ class Supervisor:
         self._cancellation = cancellation
         self._terminated = self._was_terminated = self._is_saving = False
         self._end = math.inf
-        self._warning_s = self._slowest_step_s = self._next_estimate = self._next_request = self._next_cancel_check = (
-            0.0
-        )
+        self._warning_s = self._slowest_step_s = 0.0
+        self._next_estimate = self._next_request = self._next_cancel_check = 0.0
         if minutes:
             self._end = float(os.environ.get("SLURM_JOB_END_TIME") or time.time() + minutes * 60)
             self._warning_s = base_warning_s(minutes)

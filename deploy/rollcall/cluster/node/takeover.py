@@ -6,11 +6,12 @@ import time
 from contextlib import suppress
 
 from rollcall.cluster.host import slurm
+from rollcall.cluster.host.once import SILENCE_S
 from rollcall.cluster.host.processes import is_alive
 from rollcall.cluster.host.records import Record
 from rollcall.cluster.host.tails import last_metrics
 from rollcall.cluster.state.batch_folder import BatchFolder
-from rollcall.cluster.state.lease import SILENCE_S, Lease
+from rollcall.cluster.state.lease import Lease
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.outcomes import read_attempt
 from rollcall.spec import RunFolder, UserError
@@ -47,10 +48,7 @@ class Takeover:
         return not self._lease.is_held() or (bool(attempt) and "claim" not in attempt)
 
     def _may_live(self, attempt: Record) -> bool:
-        """Cancels an attempt that has no claim.
-
-        It counts as alive until Slurm lists it as ended, or it is long silent.
-        """
+        """Cancels an attempt without a claim, which is alive until Slurm lists it as ended or it is long silent."""
         alive = is_alive(attempt["process"])
         if alive is False:
             return False

@@ -18,7 +18,7 @@ def require_access(ledger: Ledger, job_ids: Iterable[str]) -> None:
     store = ledger.store
     _require(store.root, [store.root, store.ledger.parent, store.ledger, store.batches, store.snapshots, store.files])
     for job_id in job_ids:
-        folder, claim = store.run(job_id), ledger.claims.get(job_id, (None, 0))[0]
+        folder, claim = store.run(job_id), ledger.claim_of(job_id)
         if folder.root.exists() and {folder.root.stat().st_uid, claim.uid if claim else os.getuid()} != {os.getuid()}:
             _require(folder.root, _written_on_resume(folder))
 

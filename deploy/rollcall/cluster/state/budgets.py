@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from rollcall.cluster.host.records import Damaged, Record, create_record, names_in, read_record
+from rollcall.cluster.host.records import Damaged, Record, create_record, numbered, numbers_in, read_record
 from rollcall.cluster.state.store import Store
 from rollcall.config.team import make_shared
 
@@ -19,13 +19,13 @@ _ROUNDING = 1e-9
 
 class Budget:
     def __init__(self, store: Store, name: str) -> None:
-        self.name, self._folder = name, store.batches.with_name("budgets") / name
+        self.name, self._folder = name, store.budgets / name
 
     @classmethod
     def open(cls, store: Store, allowed: float, booked: float) -> Budget:
         budget = cls(store, os.urandom(6).hex())
         make_shared(budget._folder)
-        create_record(budget._folder / f"{1:08}.json", {"allowed": allowed, "booked": booked})
+        create_record(numbered(budget._folder, 1), {"allowed": allowed, "booked": booked})
         return budget
 
     def book(self, unused: float, wanted: float = 0.0) -> Record | None:
@@ -37,13 +37,12 @@ class Budget:
             totals["booked"] -= unused
             fits = not wanted or totals["booked"] + wanted <= totals["allowed"] + _ROUNDING
             totals["booked"] += wanted * fits
-            if create_record(self._folder / f"{number + 1:08}.json", totals):
+            if create_record(numbered(self._folder, number + 1), totals):
                 return None if fits else totals
 
     def _newest(self) -> tuple[int, Record | None]:
-        stems = (name.removesuffix(".json") for name in names_in(self._folder))
-        numbers = sorted((int(stem) for stem in stems if stem.isdecimal()), reverse=True)
-        for number in numbers:
+        numbers = numbers_in(self._folder)
+        for number in reversed(numbers):
             with suppress(Damaged):
-                return numbers[0], read_record(self._folder / f"{number:08}.json", _SHAPE)
+                return numbers[-1], read_record(numbered(self._folder, number), _SHAPE)
         return 0, None

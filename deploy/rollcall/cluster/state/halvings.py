@@ -9,11 +9,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from rollcall.cluster.host.records import Damaged, create_record, names_in, read_record
-from rollcall.cluster.host.tails import last_metrics
+from rollcall.cluster.host.records import Damaged, create_record, names_in, numbered, numbers_in, read_record
+from rollcall.cluster.host.tails import last_metrics, steps_done
 from rollcall.cluster.state.outcomes import read_attempt
 from rollcall.cluster.state.store import Store
 from rollcall.config.team import make_shared
@@ -31,7 +30,7 @@ class Standing(NamedTuple):
     score: float | None  # None where it is not finite, or was never measured
     rank: int | None
     jobs: list[str]  # those that were scored, best first
-    why: str  # it has no rank
+    why: str  # the reason, if it has no rank
 
 
 class Ranking(NamedTuple):
@@ -53,11 +52,11 @@ class Ranking(NamedTuple):
 
 class Halving:
     def __init__(self, store: Store, number: int, rule: Mapping[str, Any] | None, arms: Arms) -> None:
-        """Without a rule, it frees its jobs from an earlier halving."""
+        """A halving without a rule only frees its jobs from an earlier one."""
         self.number, self.rule, self.arms = number, HalvingSettings(rule or {"at": []}), arms
         self.rungs = rungs_of(self.rule)
         self.arm_of = {job_id: arm for arm, jobs in enumerate(arms) for job_id in jobs}
-        self._store, self._folder = store, _root(store) / f"{number:08}"
+        self._store, self._folder = store, store.halvings / f"{number:08}"
 
     @functools.cached_property
     def rankings(self) -> dict[int, Ranking]:
@@ -73,15 +72,15 @@ class Halving:
 
     def next_ranking(self) -> int:
         """Returns the number to `record` under. Ask before reading `rankings`, so that a stale view loses the race."""
-        number = max(_numbers(self._folder), default=0)
+        number = max(numbers_in(self._folder), default=0)
         vars(self).pop("rankings", None)
         return number + 1
 
     def record(self, number: int, ranking: Ranking, readers: Readers | None) -> None:
-        """Of those who record under one number, only the first counts."""
+        """Stores a ranking, unless another process has stored one under this number."""
         make_folder(self._folder, readers)
         standings = [each._asdict() for each in ranking.standings.values()]
-        create_record(self._folder / f"{number:08}.json", ranking._asdict() | {"standings": standings})
+        create_record(numbered(self._folder, number), ranking._asdict() | {"standings": standings})
 
     def standing(self, job_id: str, step: int) -> Standing | None:
         return ranking.standings.get(self.arm_of[job_id]) if (ranking := self.rankings.get(step)) else None
@@ -99,7 +98,7 @@ class Halving:
         return next((step for step in self.rungs if step >= done and not self.standing(job_id, step)), None)
 
     def has_reached(self, job_id: str, step: int) -> bool:
-        """A job that has made the step but not its evaluation has not."""
+        """Says whether the job has made the step, and the evaluation that ranks it there."""
         row = last_metrics(self._store.run(job_id).metrics)
         if row.get("step", -1) + 1 != step:
             return bool(row.get("step", -1) + 1 > step)
@@ -110,11 +109,11 @@ class Halving:
         return not self.stop_of(job_id) and not (rung and self.has_reached(job_id, rung))
 
     def steps_done(self, job_id: str) -> int:
-        return int(last_metrics(self._store.run(job_id).metrics).get("step", -1)) + 1
+        return steps_done(self._store.run(job_id).metrics)
 
     @property
     def winner(self) -> Standing | None:
-        """Of arms that tie, it is the first in the config."""
+        """Returns the arm that ranks first at the end. Of arms that tie, the first in the config wins."""
         standings = self.rankings[END].standings.values() if END in self.rankings else ()
         return min((each for each in standings if each.rank == 1), default=None)
 
@@ -134,7 +133,7 @@ class Halving:
 
 
 class Halvings:
-    """Reads only as far back as it must, and each file once. Make a new one to see newer files."""
+    """Finds each job's halving, reading each file at most once. Make a new instance to see newer files."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -163,29 +162,21 @@ class Halvings:
         return self._of_job.get(job_id)
 
     def _newest_first(self) -> Iterator[Halving]:
-        for number in sorted(_numbers(_root(self._store)), reverse=True):
+        for number in reversed(numbers_in(self._store.halvings)):
             halving = None
             with suppress(Damaged, TypeError, AttributeError):
-                if record := read_record(_root(self._store) / f"{number:08}.json", {"rule": object, "arms": list}):
+                if record := read_record(numbered(self._store.halvings, number), {"rule": object, "arms": list}):
                     halving = Halving(self._store, number, record["rule"], record["arms"])
             if halving:
                 yield halving
 
 
 def record_halving(store: Store, rule: Mapping[str, Any] | None, arms: Arms) -> None:
-    """Makes it hold for these jobs, unless an equal one does."""
+    """Stores a halving for these jobs, unless an equal one holds for them already."""
     while True:
-        number = max(_numbers(_root(store)), default=0) + 1
+        number = max(numbers_in(store.halvings), default=0) + 1
         if rule and Halvings(store).holding(rule, arms):
             return
-        make_shared(_root(store))
-        if create_record(_root(store) / f"{number:08}.json", {"rule": rule, "arms": arms}):
+        make_shared(store.halvings)
+        if create_record(numbered(store.halvings, number), {"rule": rule, "arms": arms}):
             return
-
-
-def _root(store: Store) -> Path:
-    return store.batches.with_name("halvings")
-
-
-def _numbers(folder: Path) -> list[int]:
-    return [int(name[:-5]) for name in names_in(folder) if name.endswith(".json") and name[:-5].isdecimal()]

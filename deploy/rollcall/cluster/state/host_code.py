@@ -10,31 +10,26 @@ import hashlib
 import os
 from pathlib import Path
 
+from rollcall.cluster.host.copies import create_folder
 from rollcall.cluster.state.store import Store
 from rollcall.config.team import make_shared
-from rollcall.spec import staged
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 
 
 def host_code(store: Store) -> Path:
     """Returns the copy's folder. Its name hashes the content and the user, since another user may not read it."""
-    return store.batches.with_name("hosts") / _package()[0]
+    return store.hosts / _package()[0]
 
 
 def copy_host_code(store: Store) -> None:
-    root = host_code(store)
-    if root.exists():
-        return
-    make_shared(root.parent)
-    try:
-        with staged(root) as partial:
-            for name, content in _package()[1].items():
-                (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                (partial / name).write_bytes(content)
-    except OSError:
-        if not root.exists():  # otherwise another shell has just made the same copy
-            raise
+    def write(partial: Path) -> None:
+        for name, content in _package()[1].items():
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            (partial / name).write_bytes(content)
+
+    make_shared(store.hosts)
+    create_folder(host_code(store), write)
 
 
 @functools.cache

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import os
 import shutil
 from pathlib import Path
 
+from rollcall.cluster.host.copies import create_folder, link_or_copy
 from rollcall.cluster.host.records import Record, create_record, names_in, read_record
 from rollcall.cluster.state.store import Store
 from rollcall.spec import JobSpec, RunFolder, UserError, staged, write_atomically
@@ -70,17 +70,4 @@ def _link_steps(own: RunFolder, parent: RunFolder, link: Link) -> Link:
 
 def _link_folder(source: Path, target: Path) -> None:
     target.parent.mkdir(exist_ok=True)
-    try:
-        if not target.exists():
-            with staged(target) as partial:
-                shutil.copytree(source, partial, copy_function=link_or_copy)
-    except OSError:
-        if not target.exists():  # otherwise another process has just made it
-            raise
-
-
-def link_or_copy(source: Path | str, target: Path | str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # older BeeGFS links only within a folder, and Linux not to another user's file
-        shutil.copy2(source, target)
+    create_folder(target, lambda partial: shutil.copytree(source, partial, copy_function=link_or_copy))

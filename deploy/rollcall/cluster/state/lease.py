@@ -13,13 +13,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from rollcall.cluster.host.once import SILENCE_S
 from rollcall.cluster.host.processes import is_alive, this_process, user_name
 from rollcall.cluster.host.records import VERSION, Damaged, create_record, names_in, read_record
 from rollcall.spec import RunFolder
 from rollcall.spec.claims import claim_numbers, claims_folder, holds_claim
 
 HEARTBEAT_S = 10.0
-SILENCE_S = 120.0  # well above NFS's attribute cache
 
 
 class Lease:

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from rollcall.cluster.host.processes import this_process, user_name
-from rollcall.cluster.host.records import Damaged, Record, create_record, names_in, read_record
+from rollcall.cluster.host.records import Damaged, Record, create_record, names_in, numbered, numbers_in, read_record
 from rollcall.cluster.host.site import Site
 from rollcall.cluster.state import entries
 from rollcall.cluster.state.batch import Batch
@@ -57,6 +57,10 @@ class Ledger:
             raise UserError(f"Nothing has been submitted to {self.store.root}. Start with `rollcall submit`.")
         return max(reversed(self.sweeps), key=lambda name: (self.is_own(name), name not in self.retries))
 
+    def claim_of(self, job_id: str) -> Claim | None:
+        """Returns the job's newest batch, if it was ever queued."""
+        return self.claims[job_id][0] if job_id in self.claims else None
+
     def is_own(self, sweep: str) -> bool:
         return self.owners.get(sweep, os.getuid()) == os.getuid()
 
@@ -72,7 +76,7 @@ class Ledger:
         return sweep in self.sweeps and self.origins.get(sweep, (created,))[0] == created
 
     def entry_path(self, number: int) -> Path:
-        return self.store.ledger / f"{number:08}.json"
+        return numbered(self.store.ledger, number)
 
     def append(
         self,
@@ -111,10 +115,7 @@ class Ledger:
         return True
 
     def select(self, targets: list[str]) -> list[str]:
-        """Returns the ids that sweep names, prefixes of job ids or globs on keys match.
-
-        The default is `last_sweep`.
-        """
+        """Returns the ids that sweep names, id prefixes or globs on keys match, or else those of `last_sweep`."""
         return list(dict.fromkeys(job for target in targets or [self.last_sweep] for job in self._matches(target)))
 
     def _matches(self, target: str) -> list[str]:
@@ -135,8 +136,7 @@ class Ledger:
 
     def _numbers(self) -> list[int]:
         """Lists the entries that have not been read."""
-        stems = (name.removesuffix(".json") for name in names_in(self.store.ledger) if name.endswith(".json"))
-        return sorted(int(stem) for stem in stems if stem.isdecimal() and int(stem) > self._count)
+        return [number for number in numbers_in(self.store.ledger) if number > self._count]
 
     def _read_entries(self) -> None:
         for number in self._numbers():

@@ -36,9 +36,8 @@ def check_name(name: str, keys: Collection[str]) -> None:
             f"{name!r} cannot name a sweep. Use at most 64 letters, digits, `-`, `_` and `.`, and begin with a letter "
             "or a digit, as in lr-search."
         )
-    kinds = [kind for pattern, kind in _TAKEN.items() if re.fullmatch(pattern, name)] + ["an entry key"] * (
-        name in keys
-    )
+    kinds = [kind for pattern, kind in _TAKEN.items() if re.fullmatch(pattern, name)]
+    kinds += ["an entry key"] if name in keys else []
     if kinds:
         raise UserError(f"{name!r} cannot name a sweep, since commands take it for {kinds[0]}. Choose another name.")
 

@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from rollcall.cluster.host.copies import create_folder, link_or_copy
 from rollcall.cluster.state import kit
 from rollcall.cluster.state.model_files import model_folder, teacher_folder
 from rollcall.cluster.state.store import Store
@@ -53,9 +54,7 @@ class SnapshotFolder:
 class Snapshot:
     """Copies the code, and the data and reward files in `inputs`.
 
-    It links the rest of the project, for rewards to read.
-
-    Only those who can read every input can enter it.
+    It links the rest of the project, for rewards to read. Only those who can read every input can enter it.
     """
 
     def __init__(
@@ -97,10 +96,7 @@ class Snapshot:
         self.folder = SnapshotFolder(store.snapshots / name)
 
     def rebase(self, spec: JobSpec) -> JobSpec:
-        """Returns the spec with its paths pointing into the snapshot.
-
-        A model is too large to copy, and stays in place.
-        """
+        """Returns the spec with its paths in the snapshot. A model is too large to copy, and stays in place."""
         settings = with_data_sources(spec.settings, lambda _, data: data | {"path": self._copy_of(data["path"])})
         if template := template_file(settings):
             settings = settings | {"chat-template": self._copy_of(template)}
@@ -112,21 +108,16 @@ class Snapshot:
         return dataclasses.replace(spec, project_dir=str(self.folder.project), model=model, settings=settings)
 
     def take(self) -> None:
-        root = self.folder.root
-        if root.exists():
-            return
-        try:
-            with staged(root) as partial:
-                make_folder(partial, self._admitted)
-                make_shared(SnapshotFolder(partial).project)
-                for place, source in self._sources.items():
-                    make_shared((partial / place).parent)
-                    _link_or_copy(self._stored(source, self._digests[place]), partial / place)
-                for place, target in self._links.items():
-                    (partial / place).symlink_to(target)
-        except OSError:
-            if not root.exists():  # otherwise another shell has just taken the same snapshot
-                raise
+        create_folder(self.folder.root, self._write)
+
+    def _write(self, root: Path) -> None:
+        make_folder(root, self._admitted)
+        make_shared(SnapshotFolder(root).project)
+        for place, source in self._sources.items():
+            make_shared((root / place).parent)
+            link_or_copy(self._stored(source, self._digests[place]), root / place)
+        for place, target in self._links.items():
+            (root / place).symlink_to(target)
 
     def _copy_of(self, path: str) -> str:
         if path in self._shard_places:
@@ -183,13 +174,6 @@ def _is_shipped(path: Path, project: Path) -> bool:
 def _readers_name(readers: Readers) -> str:
     """Names a set of readers, so that copies with different permissions are kept apart."""
     return {EVERYONE: "", OWNER: f"user-{os.getuid()}"}.get(str(readers), f"group-{readers}")
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    try:
-        target.hardlink_to(source)
-    except OSError:  # older BeeGFS links only within a folder, and Linux not to another user's file
-        shutil.copy(source, target)
 
 
 def _normal(path: Path) -> Path:

@@ -15,11 +15,8 @@ class StoredSpecs:
         self._of_batch = functools.cache(self._read_batch)
 
     def get(self, job_id: str) -> JobSpec | None:
-        """Reads a spec from its batch, one file for many jobs, or else its run folder.
-
-        Returns None if both are damaged.
-        """
-        claim, _ = self._ledger.claims.get(job_id, (None, 0))
+        """Reads a spec from its batch, or else from its run folder. Returns None if both are damaged."""
+        claim = self._ledger.claim_of(job_id)
         if claim and (spec := self._of_batch(claim).get(job_id)):
             return spec
         with contextlib.suppress(UserError):

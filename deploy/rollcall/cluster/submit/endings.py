@@ -22,7 +22,6 @@ from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.snapshot import SnapshotFolder
 from rollcall.cluster.state.states import JobState, counts_text, current_states
-from rollcall.cluster.state.store import Store
 from rollcall.config.team import make_shared
 
 LONGEST_CALL_S = 300
@@ -37,7 +36,7 @@ class Ending(NamedTuple):
 
     @property
     def record(self) -> Path:
-        return _root(self.folder.store) / f"{self.folder.name}.json"
+        return self.folder.store.endings / f"{self.folder.name}.json"
 
 
 def owe_calls(ledger: Ledger, sweep: str, claimed: list[tuple[BatchFolder, Batch]]) -> list[Ending]:
@@ -58,7 +57,7 @@ def owe_calls(ledger: Ledger, sweep: str, claimed: list[tuple[BatchFolder, Batch
 
 def owed_calls(ledger: Ledger, job_ids: Collection[str], executor: str) -> Iterator[Ending]:
     """Yields this user's calls that are owed for sweeps with any of these jobs."""
-    store, root = ledger.store, _root(ledger.store)
+    store, root = ledger.store, ledger.store.endings
     for name in sorted(names_in(root)):
         record = None
         with suppress(Damaged, OSError):
@@ -77,10 +76,6 @@ def call_if_ended(ledger: Ledger, ending: Ending) -> list[JobState]:
             build_once(ending.folder.end_log, lambda log: _call(ending, batch, states, log), lambda: time.sleep(1))
         ending.record.unlink(missing_ok=True)
     return active
-
-
-def _root(store: Store) -> Path:
-    return store.batches.with_name("endings")
 
 
 def _call(ending: Ending, batch: Batch, states: list[JobState], log: Path) -> None:

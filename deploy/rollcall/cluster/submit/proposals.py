@@ -35,7 +35,7 @@ def proposed_runners(project: Path) -> dict[str, dict[str, Any]]:
     variables = {name: value for name, value in sorted(os.environ.items()) if _SITE_VARIABLE.fullmatch(name)}
     variables = {name: value for name, value in variables.items() if masker.text(value) == value}
     # The last of each wins: the smallest node with the most GPUs.
-    nodes = {(kind.partition, gres): kind for kind in kinds for gres in _whole_cards(kind)}
+    nodes = {(kind.partition, gres): kind for kind in kinds for gres in _whole_gpus(kind)}
     nodes |= {(kind.partition, "gpu"): kind for kind in kinds if all(kind.partition != each for each, _ in nodes)}
     launcher, runners = _launcher(), {}
     for (partition, gres), kind in nodes.items():
@@ -56,9 +56,13 @@ def allows_private_networks() -> bool:
     return not shutil.which("unshare") or any(output_of("unshare", *form, "echo", "made") for form in forms)
 
 
+def enroot_release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
 def missing_enroot_helpers(version: str, to_start: bool) -> list[str]:
     """Lists what enroot lacks to import an image, and with `to_start` to start its file. pyxis unpacks that instead."""
-    is_old = tuple(map(int, re.findall(r"\d+", version)[:2])) < (4, 1)
+    is_old = enroot_release(version) < (4, 1)
     mounters = ["squashfuse", *(["fuse-overlayfs"] if is_old else [])] if to_start else []
     return [name for name in ("mksquashfs", "unsquashfs", *mounters) if not shutil.which(name)]
 
@@ -81,8 +85,8 @@ def _launcher() -> str:
     return "pyxis" if has_pyxis() else "apptainer" if shutil.which("apptainer") else "none"
 
 
-def _whole_cards(kind: slurm.NodeKind) -> list[str]:
-    return [name for name, count in kind.cards if kind._replace(cards=((name, count),)).gpus()]
+def _whole_gpus(kind: slurm.NodeKind) -> list[str]:
+    return [name for name, count in kind.gres_counts if kind._replace(gres_counts=((name, count),)).gpus()]
 
 
 def _runner(kind: slurm.NodeKind, gres: str, launcher: str) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rollcall.cluster.host.copies import create_folder, link_or_copy
 from rollcall.cluster.host.records import Damaged
 from rollcall.cluster.state.batch import Batch
-from rollcall.cluster.state.inheritance import link_or_copy
 from rollcall.cluster.state.store import Store
-from rollcall.spec import JobSpec, staged
+from rollcall.spec import JobSpec
 
 Moves = Mapping[str, str]  # old folder → new folder
 
@@ -50,17 +50,14 @@ def _moved(value: Any, moves: Moves) -> Any:
 
 def _relinked(snapshot: Path, moves: Moves) -> Path:
     """Copies a snapshot with its links to the project updated. The copy shares the original's files."""
+
+    def write(partial: Path) -> None:
+        shutil.copytree(snapshot, partial, symlinks=True, copy_function=link_or_copy)
+        for link in [path for path in partial.rglob("*") if path.is_symlink()]:
+            target = _moved(str(link.readlink()), moves)
+            link.unlink()
+            link.symlink_to(target)
+
     copy = snapshot.with_name(hashlib.sha256(repr([snapshot.name, moves]).encode()).hexdigest()[:16])
-    if copy.exists():
-        return copy
-    try:
-        with staged(copy) as partial:
-            shutil.copytree(snapshot, partial, symlinks=True, copy_function=link_or_copy)
-            for link in [path for path in partial.rglob("*") if path.is_symlink()]:
-                target = _moved(str(link.readlink()), moves)
-                link.unlink()
-                link.symlink_to(target)
-    except OSError:
-        if not copy.exists():  # otherwise another shell has just made it
-            raise
+    create_folder(copy, write)
     return copy

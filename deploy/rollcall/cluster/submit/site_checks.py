@@ -19,6 +19,7 @@ from rollcall.cluster.state.store import Store
 from rollcall.cluster.submit.proposals import (
     SETUP_FILE,
     allows_private_networks,
+    enroot_release,
     has_pyxis,
     missing_enroot_helpers,
     module_commands,
@@ -117,8 +118,7 @@ def _enroot(is_used: bool) -> Iterator[Observation]:
         text = "it does not run here. If only the compute nodes have it, check there: srun rollcall doctor"
         yield Observation("warning", "enroot", text)
         return
-    release = tuple(map(int, re.findall(r"\d+", version)[:3]))
-    if release < (3, 4, 1):
+    if enroot_release(version) < (3, 4, 1):
         yield Observation("warning", "enroot", f"{version} cannot import images with OCI manifests; 3.4.1 can.")
     else:
         yield Observation("ok", "enroot", version)
