@@ -6,7 +6,7 @@ import pytest
 import yaml
 from tests.support.sweeps import SLURM
 
-from rollcall.cluster.submit import site_checks
+from rollcall.cluster.doctor import site_checks
 
 
 def program(site, name, output):

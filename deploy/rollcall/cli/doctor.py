@@ -7,8 +7,8 @@ import json
 
 import yaml
 
-from rollcall.cluster.submit.proposals import proposed_runners
-from rollcall.cluster.submit.site_checks import observe
+from rollcall.cluster.doctor.proposals import proposed_runners
+from rollcall.cluster.doctor.site_checks import observe
 from rollcall.config.project import load_project
 
 

@@ -11,12 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from rollcall.cluster.host import slurm
-from rollcall.cluster.host.records import create_record
-from rollcall.cluster.images.container import cache_folder
-from rollcall.cluster.images.machine import enroot_setting
-from rollcall.cluster.state.store import Store
-from rollcall.cluster.submit.proposals import (
+from rollcall.cluster.doctor.proposals import (
     SETUP_FILE,
     allows_private_networks,
     enroot_release,
@@ -25,6 +20,11 @@ from rollcall.cluster.submit.proposals import (
     module_commands,
     output_of,
 )
+from rollcall.cluster.host import slurm
+from rollcall.cluster.host.records import create_record
+from rollcall.cluster.images.container import cache_folder
+from rollcall.cluster.images.machine import enroot_setting
+from rollcall.cluster.state.store import Store
 from rollcall.config.runner import Runner
 
 MOUNT_TABLE = Path("/proc/self/mounts")
