@@ -1,5 +1,6 @@
-"""Judges the user's modules and environment from their source, without running them: their imports may exist only
-inside the image. `check` asks, then `submit`, and the job again when it starts.
+"""Judges the user's modules and environment from their source, since their imports may exist only in the image.
+
+`check` asks, then `submit`, and the job again when it starts.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ class Mistake(UserError):
 
 
 class NoModule(Mistake):
-    """Its file is not there."""
+    """The file of a module that a setting names is not there."""
 
 
 def from_disk(path: Path) -> bytes | None:
@@ -33,7 +34,7 @@ def from_disk(path: Path) -> bytes | None:
 def check_environment(
     name: str, project: Path, read: Read = from_disk, arguments: Collection[str] | None = None
 ) -> None:
-    """`arguments` are the names in `environment.args`, where they are known."""
+    """Raises Mistake unless the class can be called. `arguments` names the `environment.args`, if they are known."""
     path, tree = parse_module("environment", name, project, read)
     wanted = name.split(":")[1]
     classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
@@ -54,7 +55,7 @@ def check_environment(
 
 
 def _may_be_method(function: Function, count: int) -> bool:
-    """All but `__init__` may be async, and only that may ask for more than its first arguments."""
+    """Says whether the job can call the method. Only `__init__` may ask for more arguments, and it cannot be async."""
     arguments, is_init = function.args, function.name == "__init__"
     takes_all = len(arguments.posonlyargs + arguments.args) >= count or arguments.vararg is not None
     fits = isinstance(function, ast.FunctionDef) if is_init else not required_after(function, count)
@@ -82,14 +83,14 @@ def _check_arguments(init: Function, given: Collection[str], owner: str) -> None
 
 
 def environment_may_score(name: str, project: Path) -> bool:
-    """False only where the class surely has no `reward()`, so that the job's `reward` judges its samples."""
+    """Returns False only if the class surely has no `reward()`, so that the job's `reward` judges its samples."""
     _, tree = parse_module("environment", name, project)
     found = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == name.split(":")[1]]
     return not found or bool(found[-1].bases) or may_bind(ast.Module([*found[-1].body], []), "reward")
 
 
 def parse_module(part: str, name: str, project: Path, read: Read = from_disk) -> tuple[Path, ast.Module]:
-    """`name` is the `module:name` of the setting `part`."""
+    """Finds and parses the module of `name`, which is the `module:name` that the setting `part` gives."""
     module, _, attribute = name.partition(":")
     stem = project.joinpath(*module.split("."))
     for path in (stem.with_suffix(".py"), stem / "__init__.py"):
@@ -113,6 +114,6 @@ def may_bind(tree: ast.Module, name: str) -> bool:
     return any(
         (isinstance(node, ast.alias) and (node.asname or node.name) in (name, "*"))
         or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id == name)
-        or (isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name)
+        or (isinstance(node, Function | ast.ClassDef) and node.name == name)
         for node in ast.walk(tree)
     )
