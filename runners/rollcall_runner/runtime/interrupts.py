@@ -10,6 +10,8 @@ import threading
 from types import FrameType
 from typing import NoReturn
 
+from rollcall.spec.signals import signal_name
+
 _EXIT_HOOKS_S = 15
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
@@ -72,4 +74,4 @@ def exit_ending(status: int) -> str:
     if status >= 0:
         return f"died (exit status {status})"
     hint = " (most often the host ran out of memory)" if status == -signal.SIGKILL else ""
-    return f"was killed by {signal.Signals(-status).name}{hint}"
+    return f"was killed by {signal_name(-status)}{hint}"

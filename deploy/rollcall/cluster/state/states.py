@@ -91,7 +91,7 @@ def job_states(ledger: Ledger, jobs: list[JobInfo]) -> list[JobState]:
         for index, job in unsettled[claim].items():
             found[job.id] = _state(store, job, view, index, job.id in started, halvings)
     for job in jobs:
-        if claim := ledger.claims.get(job.id, (None, 0))[0]:
+        if claim := ledger.claim_of(job.id):
             state = found[job.id]
             state.gate_skipped_by = claim.gate_skipped_by
             state.failure = state.failure and Failure(*claim.folder.masker.json(list(state.failure)))
@@ -99,7 +99,7 @@ def job_states(ledger: Ledger, jobs: list[JobInfo]) -> list[JobState]:
 
 
 def current_states(ledger: Ledger, jobs: list[JobInfo]) -> list[JobState]:
-    """Reads on in the ledger too. A job that moves to a new batch meanwhile would look ended in its old one."""
+    """Returns the states by the newest ledger. A job that has just moved to a new batch looks ended in its old one."""
     while True:
         claims = [ledger.claims.get(job.id) for job in jobs]
         states = job_states(ledger, jobs)
@@ -112,7 +112,7 @@ def _private(ledger: Ledger, jobs: list[JobInfo], started: set[str]) -> set[str]
     """Finds other users' jobs whose folders this user cannot read. Their state is unknown, so none is queued again."""
     found = set()
     for job in jobs:
-        claim = ledger.claims.get(job.id, (None, 0))[0]
+        claim = ledger.claim_of(job.id)
         if claim is None or not claim.is_own:
             folders = [claim.folder.path] if claim else []
             folders += [ledger.store.root / job.id] if job.id in started else []
@@ -260,10 +260,7 @@ def _settled(store: Store, job: JobInfo, attempt: Record) -> JobState | None:
 
 
 def _by_result(store: Store, job: JobInfo, view: BatchView | None) -> JobState | None:
-    """Derives the state from result.json.
-
-    A failure counts only without attempt.json, since it may be an earlier one's.
-    """
+    """Derives the state from result.json. Beside an attempt.json a failure does not count, as it may be older."""
     root = store.run(job.id).root
     attempt = read_attempt(root)
     try:

@@ -31,7 +31,7 @@ def retry(
     """Returns a submission of the stored jobs whose state is `wanted`, and the reasons why it leaves some out."""
     by_claim: dict[Claim | None, list[JobInfo]] = {}
     for job in jobs:
-        by_claim.setdefault(ledger.claims.get(job.id, (None, 0))[0], []).append(job)
+        by_claim.setdefault(ledger.claim_of(job.id), []).append(job)
     candidates, problems = [], []
     for claim, its in by_claim.items():
         try:
