@@ -13,6 +13,11 @@ def plural(count: int, noun: str, many: str = "") -> str:
     return f"{count:,} {noun if count == 1 else many or noun + 's'}"
 
 
+def first_lines(lines: list[str], most: int) -> list[str]:
+    """Cuts a list short, and ends it with a line that counts the rest."""
+    return [*lines[:most], f"and {len(lines) - most:,} more"] if len(lines) > most else lines
+
+
 def printable(text: str) -> str:
     """Replaces control characters, so that text from a file cannot steer the terminal."""
     return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)

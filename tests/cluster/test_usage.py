@@ -10,11 +10,11 @@ import pytest
 from tests.support.sweeps import SLURM
 
 from rollcall.api import submitting
-from rollcall.cluster.host.processes import user_name
 from rollcall.cluster.state import lease
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.store import Store
 from rollcall.cluster.state.stored_specs import StoredSpecs
+from rollcall.config.users import user_name
 from rollcall.evidence.usage import attempts_of, gpu_hours_used
 from rollcall.evidence.usage_sums import JobUse
 from rollcall.spec import RunFolder

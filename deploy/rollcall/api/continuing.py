@@ -20,7 +20,7 @@ from rollcall.spec.settings import GateSettings
 from rollcall.sweep.changes import Comparer
 from rollcall.sweep.identity import PARENT, Identity
 from rollcall.sweep.job import Job
-from rollcall.wording import one_line, plural
+from rollcall.wording import first_lines, one_line, plural
 
 _MOST_SHOWN = 10
 
@@ -28,7 +28,7 @@ _MOST_SHOWN = 10
 def continued_jobs(
     ledger: Ledger, jobs: list[Job], comparer: Comparer, options: Options, dialogue: Dialogue
 ) -> dict[str, Job]:
-    """Maps the ids of those that do to the jobs that take their place."""
+    """Maps the id of each job that goes on from a checkpoint to the job that takes its place."""
     if options.from_start and options.continue_:
         raise UserError("--continue and --from-start contradict each other. Give one of them.")
     choices = {} if options.from_start else Ancestors(ledger, comparer, options.continue_).of(jobs)
@@ -67,7 +67,7 @@ def with_named_parents(ledger: Ledger, jobs: list[Job], comparer: Comparer) -> t
 
 
 def take_over_checkpoints(ledger: Ledger, batches: Iterable[Batch]) -> None:
-    """Links them at once, since a parent that runs on drops its older checkpoints while the job waits."""
+    """Links the parents' checkpoints at once, since a running parent drops its older ones while the job waits."""
     for spec in (spec for batch in batches for spec in batch.specs):
         if (link := parent_of(spec)) and link.step is not None:
             inherit(ledger.store, spec, link)
@@ -92,7 +92,7 @@ def _is_agreed(offers: list[tuple[Job, Link]], options: Options, dialogue: Dialo
 def _fit_for_gates(
     jobs: list[Job], offers: dict[str, Ancestor], taken: dict[str, Ancestor], dialogue: Dialogue
 ) -> dict[str, Ancestor]:
-    """A gate judges only jobs with the same history. One that others wait for must not be made hopeless."""
+    """Drops the offers that would make a gate hopeless while others wait for it. A gate needs equal histories."""
     gated: dict[tuple[str, str], list[Job]] = defaultdict(list)
     for job in filter(lambda job: job.gate, jobs):
         gated[job.spec.key, job.spec.name].append(job)
@@ -123,6 +123,5 @@ def _title(job: Job) -> str:
 
 
 def _listed(links: list[tuple[Job, Link]]) -> str:
-    lines = [one_line(f"{_title(job)}: {link.text.partition(' ')[2]}") for job, link in links[:_MOST_SHOWN]]
-    lines += [f"and {len(links) - len(lines):,} more"] * (len(links) > len(lines))
-    return "\n".join(f"  {line}" for line in lines)
+    lines = [one_line(f"{_title(job)}: {link.text.partition(' ')[2]}") for job, link in links]
+    return "\n".join(f"  {line}" for line in first_lines(lines, _MOST_SHOWN))

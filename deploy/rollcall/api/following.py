@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from rollcall.cluster.host.processes import user_name
 from rollcall.cluster.host.slurm import SlurmError
 from rollcall.cluster.state.excerpt import ledger_for
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.selecting import names_among, select_jobs
 from rollcall.cluster.state.states import JobState, current_states
 from rollcall.cluster.state.store import Store
+from rollcall.config.users import user_name
 from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.wording import one_line
 

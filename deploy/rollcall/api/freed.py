@@ -18,7 +18,7 @@ from rollcall.spec.claims import claim_numbers
 from rollcall.spec.lineage import parent_of
 from rollcall.sweep import edits
 from rollcall.sweep.identity import Identity
-from rollcall.wording import plural
+from rollcall.wording import first_lines, plural
 
 _MOST_SHOWN = 10
 
@@ -32,8 +32,9 @@ def confirm_restarts(ledger: Ledger, specs: Sequence[JobSpec], dialogue: Dialogu
     if not (lines := list(_restarts(ledger, specs))):
         return
     fact = f"{plural(len(lines), 'job')} would train steps again, since `rollcall clean` has freed their checkpoints:"
-    shown = lines[:_MOST_SHOWN] + [f"and {len(lines) - _MOST_SHOWN:,} more"] * (len(lines) > _MOST_SHOWN)
-    if not dialogue.ask("\n  ".join([fact, *shown]) + "\nGo on?", "Pass --yes, or select fewer jobs."):
+    if not dialogue.ask(
+        "\n  ".join([fact, *first_lines(lines, _MOST_SHOWN)]) + "\nGo on?", "Pass --yes, or select fewer jobs."
+    ):
         raise UserError("Nothing was queued.")
 
 

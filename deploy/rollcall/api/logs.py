@@ -8,7 +8,6 @@ from pathlib import Path
 from rollcall.api.following import Warn, poll
 from rollcall.cluster.host.tails import LineReader, tail
 from rollcall.cluster.state.ledger import JobInfo, Ledger
-from rollcall.spec.masking import own_masker
 
 
 def read_logs(
@@ -45,9 +44,7 @@ def _has_text(path: Path) -> bool:
 
 
 def _masked(ledger: Ledger, job_id: str, blocks: Iterator[str]) -> Iterator[tuple[str, str]]:
-    for block in blocks:
-        masker = ledger.claims[job_id][0].folder.masker if job_id in ledger.claims else own_masker()
-        yield job_id, masker.text(block)
+    return ((job_id, ledger.masker_of(job_id).text(block)) for block in blocks)
 
 
 def _executor_log(ledger: Ledger, job_id: str) -> Path | None:

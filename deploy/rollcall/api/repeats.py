@@ -17,7 +17,7 @@ from rollcall.spec import UserError
 from rollcall.spec.lineage import parent_of
 from rollcall.sweep.changes import Comparer
 from rollcall.sweep.job import Job
-from rollcall.wording import plural, printable
+from rollcall.wording import first_lines, plural, printable
 
 _MOST_REASONS = 5
 
@@ -92,7 +92,7 @@ class Repeats:
         return best
 
     def _was_agreed(self, job_id: str, earlier: Earlier) -> bool:
-        """A job that was queued before, and has failed or was cancelled since, needs no second answer."""
+        """Says whether the job was queued before and has failed or was cancelled since, which needs no new answer."""
         is_open = self._options.keep_finished or earlier.state.active or job_id in self._in_gates
         return job_id in self._ledger.claims and not is_open
 
@@ -139,5 +139,5 @@ class Repeats:
 
 def _reasons(group: list[Earlier]) -> str:
     counts = Counter(each.changes.text for each in group).most_common()
-    lines = [f"  {printable(str(text))} ({plural(count, 'job')})" for text, count in counts[:_MOST_REASONS]]
-    return "\n".join([*lines, *([f"  and {len(counts) - len(lines)} more"] if len(counts) > len(lines) else [])])
+    lines = [f"{printable(str(text))} ({plural(count, 'job')})" for text, count in counts]
+    return "\n".join(f"  {line}" for line in first_lines(lines, _MOST_REASONS))

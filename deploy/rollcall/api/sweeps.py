@@ -8,13 +8,13 @@ from datetime import datetime
 from pathlib import Path
 
 from rollcall.api.dialogue import Dialogue
-from rollcall.cluster.host.processes import user_name
 from rollcall.cluster.state.excerpt import ledger_for
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.names import give_name, namings
 from rollcall.cluster.state.outdated import with_outdated
 from rollcall.cluster.state.states import job_states
 from rollcall.cluster.state.store import Store
+from rollcall.config.users import user_name
 from rollcall.spec import State
 
 

@@ -30,14 +30,14 @@ class Comparison:
 
 
 def compare_with_base(context: Context, selection: Selection, jobs: list[Job]) -> Comparison:
-    """Jobs are paired within whole entries, so that a filter does not make a changed job look new."""
+    """Pairs the jobs within whole entries, so that a filter does not make a changed job look new."""
     base, project = context.base, context.project
     assert base
     if not (then := base.project):
         changes = [JobChange(job, "added", ("new entry",)) for job in {job.id: job for job in jobs}.values()]
         return Comparison(base.name, changes)
     keys, today = {job.spec.key for job in jobs}, {entry.key for entry in project.whole.entries}
-    faulty = {path[0] for master in then.masters for path, _ in master.failures if path}
+    faulty = then.faulty_keys
     entries = [
         entry for entry in then.entries if entry.key not in faulty and (entry.key in keys or entry.key not in today)
     ]
@@ -53,10 +53,8 @@ def compare_with_base(context: Context, selection: Selection, jobs: list[Job]) -
         resolved.lock = read_lock(project.root, then.tree)
     old = build_jobs(then, points, resolved, quick=True)
 
-    whole = jobs
-    if keys and (selection.where or selection.changed):
-        unfiltered = dataclasses.replace(selection, keys=[*map(glob.escape, keys)], where=(), changed=False)
-        whole = build_jobs(project, select(project, unfiltered), context.resolved, quick=True)
+    entire = selection.whole_entries(keys)
+    whole = build_jobs(project, select(project, entire), context.resolved, quick=True) if entire else jobs
     asked = _asked_for(context, selection, then, entries, points)
     former = {job.id[:12] for job, point in zip(old, points, strict=True) if _place(point) in asked}
     present = {job.id for job in jobs}

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import json
 from pathlib import Path
-from typing import Any
 
+from rollcall.api.comparing import parse_value
 from rollcall.api.gym import write_gym_data
 from rollcall.spec import UserError
 
@@ -25,14 +24,7 @@ def run(args: argparse.Namespace) -> int:
     counts = {"train": args.rows, "test": args.test_rows}
     if not all(1 <= count <= _MOST_ROWS for count in counts.values()):
         raise UserError(f"Give --rows and --test-rows from 1 to {_MOST_ROWS:,}.")
-    options = {name: _value(text) for name, _, text in (each.partition("=") for each in args.set)}
+    options = {name: parse_value(text) for name, _, text in (each.partition("=") for each in args.set)}
     train, test = write_gym_data(args.task, args.folder, counts, options)
     print(f"Wrote {train} and {test}. Score them with `reward: reasoning-gym`.")
     return 0
-
-
-def _value(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text

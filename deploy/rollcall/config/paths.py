@@ -1,4 +1,4 @@
-"""Where a project keeps its files."""
+"""Says where a project keeps its files."""
 
 from __future__ import annotations
 
@@ -27,6 +27,11 @@ def further_runners() -> str | None:
     """Returns the path of a runners file outside the project, whose runners win."""
     named = os.environ.get("ROLLCALL_RUNNERS")
     return str(Path(os.path.expanduser(named)).absolute()) if named else None  # noqa: PTH111 (never raises)
+
+
+def nearest_existing(path: Path) -> Path:
+    """Returns the path if it exists, and otherwise the nearest folder above it that does."""
+    return next(each for each in (path.absolute(), *path.absolute().parents) if os.access(each, os.F_OK))
 
 
 def kit_dir() -> Path:

@@ -150,6 +150,11 @@ class Project:
                 problems.append(Problem(entry.place, message, f"Remove or rename this one, or that at {other.place}."))
         return problems
 
+    @property
+    def faulty_keys(self) -> set[str]:
+        """Names the entries that have failed the schema."""
+        return {path[0] for master in self.masters for path, _ in master.failures if path}
+
     def uses_container(self, entry: Entry) -> bool:
         """A runner that is not defined is assumed to use a container."""
         runner = self.runners.get(entry.runner)

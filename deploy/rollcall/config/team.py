@@ -8,10 +8,12 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from rollcall.config.paths import nearest_existing
+
 
 def team_of(folder: Path) -> int | None:
     """Returns the group of ours that may write to the folder, or to the nearest one above it that exists."""
-    folder = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.access(each, os.F_OK))
+    folder = nearest_existing(folder)
     status = folder.stat()
     is_public = status.st_mode & (stat.S_ISVTX | stat.S_ISGID) == stat.S_ISVTX  # as /tmp is
     if status.st_mode & stat.S_IRWXG != stat.S_IRWXG or is_public or has_access_list(folder):

@@ -6,17 +6,16 @@ It needs only the run folder, and no accounting in Slurm.
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import json
 import os
-import pwd
 import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollcall.config.users import user_name
 from rollcall.spec import RunFolder
 from rollcall.spec.claims import claim_numbers, claims_folder
 
@@ -69,14 +68,6 @@ def files_below(root: Path) -> Iterator[File]:
         yield from files_below(root / name)
 
 
-@functools.cache
-def name_of_user(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return f"user {uid}"
-
-
 def _claimed(claims: Path, number: int, names: list[str]) -> Spent:
     claim, beats = claims / str(number), [claims / name for name in names if name.startswith(f"{number}.")]
     user = _field(claim, "user")
@@ -120,7 +111,7 @@ def _field(path: Path, name: str) -> Any:
 
 def _owner(path: Path) -> str:
     try:
-        return name_of_user(path.stat().st_uid)
+        return user_name(path.stat().st_uid)
     except OSError:
         return "unknown"
 

@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from rollcall.evidence.usage import attempts_of, files_below, name_of_user
+from rollcall.config.users import user_name
+from rollcall.evidence.usage import attempts_of, files_below
 from rollcall.spec import JobSpec, RunFolder
 from rollcall.wording import plural
 
@@ -40,9 +41,9 @@ class JobUse:
         self.linked: dict[tuple[int, int], tuple[str, int]] = {}  # the others' owners and bytes
         for file in files_below(folder.root):
             if file.links > 1:
-                self.linked[file.identity] = name_of_user(file.uid), file.size
+                self.linked[file.identity] = user_name(file.uid), file.size
             else:
-                self.own[name_of_user(file.uid)] += file.size
+                self.own[user_name(file.uid)] += file.size
 
     @property
     def figures(self) -> dict[str, float | None]:

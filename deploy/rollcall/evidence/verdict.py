@@ -9,7 +9,7 @@ from typing import Any, Final, Literal
 from rollcall.evidence.figures import json_safe
 from rollcall.evidence.intervals import Interval
 from rollcall.spec.settings import GateKind
-from rollcall.wording import one_line
+from rollcall.wording import first_lines, one_line
 
 GATE_REPORT_VERSION = 1
 _MOST_GROUNDS = 6
@@ -33,7 +33,7 @@ class Condition:
 
 @dataclass(frozen=True)
 class Comparison:
-    """One candidate against its baseline."""
+    """Holds the conditions by which one candidate is judged against its baseline."""
 
     title: str  # empty where the gate makes only one
     jobs: list[str]
@@ -91,7 +91,7 @@ class GateReport:
             if each.verdict == verdict
             for its in each.deciding
         ]
-        return lines[:_MOST_GROUNDS] + [f"and {len(lines) - _MOST_GROUNDS:,} more"] * (len(lines) > _MOST_GROUNDS)
+        return first_lines(lines, _MOST_GROUNDS)
 
     def to_json(self) -> dict[str, Any]:
         comparisons = [
@@ -109,7 +109,7 @@ class GateReport:
 
 
 def all_of(verdicts: Iterable[Literal[Verdict, "note"]]) -> Verdict:
-    """Nothing to judge is no pass."""
+    """Passes only if all verdicts do, and there is at least one."""
     found = set(verdicts)
     return FAIL if FAIL in found else PASS if PASS in found and INCONCLUSIVE not in found else INCONCLUSIVE
 

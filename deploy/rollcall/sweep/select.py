@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import glob
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -27,9 +28,14 @@ class Selection:
     where: Sequence[tuple[str, str]] = ()
     overrides: Sequence[tuple[str, str]] = ()
 
+    def whole_entries(self, keys: Collection[str]) -> Selection | None:
+        """Returns a selection of all jobs of these entries, or None if this one has no filter that leaves any out."""
+        is_filtered = keys and (self.where or self.changed)
+        return replace(self, keys=[*map(glob.escape, keys)], where=(), changed=False) if is_filtered else None
+
 
 def select(project: Project, selection: Selection, changes: Sequence[ChangelogEntry] = ()) -> list[Point]:
-    """`changes` are the new changelog entries, which count only where the selection asks for what changed."""
+    """Returns the selected points. `changes` are the new changelog entries, which count only with `--changed`."""
     entries = _named(project.entries, selection.keys)
     if selection.changed:
         entries = [entry for entry in entries if any(change.names(entry.key) for change in changes)]
@@ -69,7 +75,7 @@ def _named(entries: list[Entry], patterns: Sequence[str]) -> list[Entry]:
         if not any(fnmatchcase(key, pattern) for key in keys):
             hint = did_you_mean(pattern, keys) or f" The entries are {listing(keys) or 'none'}."
             raise UserError(f"no entry matches `{pattern}`.{hint}")
-    return [entry for entry in entries if not patterns or any(fnmatchcase(entry.key, glob) for glob in patterns)]
+    return [entry for entry in entries if not patterns or any(fnmatchcase(entry.key, each) for each in patterns)]
 
 
 def _where(points: list[Point], name: str, wanted: str) -> list[Point]:

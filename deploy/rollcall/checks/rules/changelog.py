@@ -58,7 +58,7 @@ def _unrecorded(project: Project, base: Base) -> Iterator[Problem]:
     for compared in filter(None, (base, base.earlier)):
         changes = unrecorded_changes(project, compared.project)
         # What a mistyped entry means is known only once the `schema` rule's finding is fixed.
-        reported |= _faulty_keys(project) - _faulty_keys(compared.project) if changes and compared.project else set()
+        reported |= project.faulty_keys - compared.project.faulty_keys if changes and compared.project else set()
         for change in (change for change in changes if change.entry.key not in reported):
             reported.add(change.entry.key)
             causes.setdefault((compared.name, change.kind, change.causes), []).append(change.entry)
@@ -73,10 +73,6 @@ def _unrecorded(project: Project, base: Base) -> Iterator[Problem]:
             yield Problem(Place(path), message, fix, severity=WARNING)
         else:
             yield Problem(entries[0].place, message, fix)
-
-
-def _faulty_keys(project: Project) -> set[str]:
-    return {path[0] for master in project.masters for path, _ in master.failures if path}
 
 
 def _removed_entries(project: Project, base: Base) -> Iterator[Problem]:

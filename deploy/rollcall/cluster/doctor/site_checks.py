@@ -25,6 +25,7 @@ from rollcall.cluster.host.records import create_record
 from rollcall.cluster.images.container import cache_folder
 from rollcall.cluster.images.machine import enroot_setting
 from rollcall.cluster.state.store import Store
+from rollcall.config.paths import nearest_existing
 from rollcall.config.runner import Runner
 
 MOUNT_TABLE = Path("/proc/self/mounts")
@@ -67,7 +68,7 @@ def observe(project: Path, runners: Sequence[Runner]) -> Iterator[Observation]:
 
 
 def _runs_folder(root: Path) -> Observation:
-    folder = _existing(root)
+    folder = nearest_existing(root)
     try:
         with tempfile.TemporaryDirectory(dir=folder, prefix=".rollcall-doctor-") as scratch:
             create_record(Path(scratch, "probe"), {})
@@ -129,7 +130,7 @@ def _enroot(is_used: bool) -> Iterator[Observation]:
 
 def _enroot_temp() -> Observation:
     name = enroot_setting("ENROOT_TEMP_PATH") or os.environ.get("TMPDIR", "/tmp")
-    folder = _existing(Path(os.path.expandvars(name.strip())))
+    folder = nearest_existing(Path(os.path.expandvars(name.strip())))
     kind, free = _filesystem(folder), _free_gib(folder)
     fix = "Point ENROOT_TEMP_PATH at a node-local disk"
     if _NETWORK_FILESYSTEMS.fullmatch(kind):
@@ -162,10 +163,6 @@ def _filesystem(path: Path) -> str:
     kinds = {Path(row[1].replace("\\040", " ")): row[2] for row in rows}
     path = path.resolve()
     return next((kinds[folder] for folder in (path, *path.parents) if folder in kinds), "an unknown filesystem")
-
-
-def _existing(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if os.access(folder, os.F_OK))
 
 
 def _free_gib(folder: Path) -> int:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import pwd
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -23,14 +21,6 @@ def host_name() -> str:
     return os.uname().nodename
 
 
-def user_name(uid: int | None = None) -> str:
-    uid = os.getuid() if uid is None else uid
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return f"user {uid}"
-
-
 def this_process() -> Process:
     return {"host": host_name(), "pid": os.getpid(), "birth": _birth(os.getpid())}
 
@@ -44,7 +34,7 @@ def is_alive(process: Process) -> bool | None:
 
 
 def terminate(process: Process) -> None:
-    with contextlib.suppress(psutil.Error):
+    with suppress(psutil.Error):
         if is_alive(process):
             psutil.Process(process["pid"]).terminate()
 
@@ -54,7 +44,7 @@ def terminate_servers_of(batch: Path) -> None:
     for process in psutil.process_iter(["cmdline"]):
         words = process.info["cmdline"] or []
         if words[1:2] == ["-m"] and words[3:] == [str(batch)] and words[2].startswith("rollcall."):
-            with contextlib.suppress(psutil.Error):
+            with suppress(psutil.Error):
                 process.terminate()
 
 

@@ -8,8 +8,8 @@ import os
 import stat
 from pathlib import Path
 
-from rollcall.cluster.host.processes import user_name
 from rollcall.config.team import current_umask, team_of
+from rollcall.config.users import user_name
 from rollcall.registry.resolved import hf_home
 
 

@@ -7,8 +7,8 @@ import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rollcall.cluster.host.processes import user_name
 from rollcall.cluster.state.ledger import Ledger
+from rollcall.config.users import user_name
 from rollcall.spec import RunFolder, UserError
 from rollcall.spec.claims import claims_folder
 

@@ -14,8 +14,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from rollcall.cluster.host.once import SILENCE_S
-from rollcall.cluster.host.processes import is_alive, this_process, user_name
+from rollcall.cluster.host.processes import is_alive, this_process
 from rollcall.cluster.host.records import VERSION, Damaged, create_record, names_in, read_record
+from rollcall.config.users import user_name
 from rollcall.spec import RunFolder
 from rollcall.spec.claims import claim_numbers, claims_folder, holds_claim
 

@@ -12,7 +12,7 @@ import os
 import time
 from pathlib import Path
 
-from rollcall.cluster.host.processes import this_process, user_name
+from rollcall.cluster.host.processes import this_process
 from rollcall.cluster.host.records import Damaged, Record, create_record, names_in, numbered, numbers_in, read_record
 from rollcall.cluster.host.site import Site
 from rollcall.cluster.state import entries
@@ -22,7 +22,9 @@ from rollcall.cluster.state.entries import Claim, JobInfo
 from rollcall.cluster.state.names import namings
 from rollcall.cluster.state.store import Store
 from rollcall.config.team import make_shared
+from rollcall.config.users import user_name
 from rollcall.spec import UserError
+from rollcall.spec.masking import Masker, own_masker
 
 
 class Ledger:
@@ -60,6 +62,10 @@ class Ledger:
     def claim_of(self, job_id: str) -> Claim | None:
         """Returns the job's newest batch, if it was ever queued."""
         return self.claims[job_id][0] if job_id in self.claims else None
+
+    def masker_of(self, job_id: str) -> Masker:
+        """Returns what masks the secrets that the job's runner passes on."""
+        return claim.folder.masker if (claim := self.claim_of(job_id)) else own_masker()
 
     def is_own(self, sweep: str) -> bool:
         return self.owners.get(sweep, os.getuid()) == os.getuid()

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from rollcall.config.paths import nearest_existing
 from rollcall.fit.memory import GIB
 from rollcall.spec import RunFolder
 from rollcall.sweep.job import Job
@@ -17,7 +18,7 @@ def disk_refusals(runs: Path, jobs: list[Job]) -> Iterator[str]:
     disks = {job.id: job.fit.disk for job in jobs if job.fit}
     kept = sum(max(0, disk.kept - _size(RunFolder(runs / job_id).checkpoints)) for job_id, disk in disks.items())
     needed = kept + max((disk.peak - disk.kept for disk in disks.values()), default=0)
-    free = shutil.disk_usage(next(folder for folder in (runs, *runs.parents) if folder.exists())).free
+    free = shutil.disk_usage(nearest_existing(runs)).free
     if needed > free:
         yield (
             f"the checkpoints and exports of {plural(len(disks), 'job')} need {needed / GIB:,.0f} GiB, but {runs} has "

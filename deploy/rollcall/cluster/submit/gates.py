@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import glob
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,10 +30,8 @@ class Gates:
     ) -> None:
         """`continued` has the jobs that take the place of some of `jobs`."""
         keys = {job.spec.key for job in jobs if job.gate or job.after or halving_of(job) or _stage_of(job)}
-        whole = jobs
-        if keys and (selection.where or selection.changed):
-            entries = dataclasses.replace(selection, keys=[*map(glob.escape, keys)], where=(), changed=False)
-            whole = build_jobs(project, select(project, entries), resolved)
+        entire = selection.whole_entries(keys)
+        whole = build_jobs(project, select(project, entire), resolved) if entire else jobs
         self.jobs = [continued.get(job.id, job) for job in whole if job.spec.key in keys]
         self.scenarios: dict[tuple[str, str], list[Job]] = {}
         for job in {job.id: job for job in self.jobs}.values():
@@ -46,7 +43,7 @@ class Gates:
         self.of_selected = [self._gates[place] for place in dict.fromkeys(_scenario(job) for job in jobs if job.gate)]
 
     def awaited_by(self, job: Job) -> Gate | None:
-        """A parent that has yet to end has been through the job's own gate, or waits for it too."""
+        """Returns the gate that the job waits for. An unfinished parent comes first, since it passes `after` too."""
         if (link := parent_of(job.spec)) and link.job and link.step is None:
             return Gate(link.job, None, [link.job], gives="model" if link.how == "chained" else "checkpoint")
         if not link and (name := _stage_of(job)):
