@@ -18,7 +18,6 @@ from rollcall.cluster.state.states import job_states
 from rollcall.cluster.state.stored_specs import StoredSpecs
 from rollcall.evidence.objects import NEWEST_VERSION
 from rollcall.spec import RunFolder, UserError
-from rollcall.spec.masking import own_masker
 from rollcall.wording import plural
 
 Row = dict[str, Any]
@@ -58,7 +57,7 @@ def read_samples(ledger: Ledger, job: JobInfo, wanted: Wanted, warn: Warn, follo
     if None not in (wanted.min_reward, wanted.max_reward) and (wanted.min_reward or 0) > (wanted.max_reward or 0):
         raise UserError(f"No reward is at least {wanted.min_reward:g} and at most {wanted.max_reward:g}.")
     folder = ledger.store.run(job.id)
-    masker = ledger.claims[job.id][0].folder.masker if job.id in ledger.claims else own_masker()
+    masker = ledger.masker_of(job.id)
     first, last = _bounds(wanted.step, list(_files(folder, wanted.eval)), follow)
     seen: set[int] = set()
     for _ in poll(ledger, [job], warn) if follow else [None]:

@@ -19,7 +19,6 @@ from rollcall.api.sweeps import name_sweep
 from rollcall.checks.submission import Submission as Checked
 from rollcall.checks.submission import prepare_submission
 from rollcall.cluster.feeding import queue_missing
-from rollcall.cluster.host.processes import user_name
 from rollcall.cluster.host.site import Site
 from rollcall.cluster.state.access import require_access
 from rollcall.cluster.state.batch import Batch, Gate
@@ -34,6 +33,7 @@ from rollcall.cluster.submit.handover import Outcome
 from rollcall.cluster.submit.preflight import refusals
 from rollcall.cluster.submit.retrying import RETRIED, retry
 from rollcall.cluster.submit.submission import WITHOUT_RESULT, Submission
+from rollcall.config.users import user_name
 from rollcall.spec import UserError
 from rollcall.sweep.changes import Comparer
 from rollcall.sweep.select import Selection

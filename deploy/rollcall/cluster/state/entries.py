@@ -6,10 +6,11 @@ import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rollcall.cluster.host.processes import Process, user_name
+from rollcall.cluster.host.processes import Process
 from rollcall.cluster.host.records import Damaged, Record, has_shape, read_record
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.store import Store
+from rollcall.config.users import user_name
 from rollcall.spec.lookup import planned_steps
 
 ENTRY_SHAPE = {"created": int | float, "uid": int, "submitter": dict, "sweep": list, "jobs": list, "batches": list}
