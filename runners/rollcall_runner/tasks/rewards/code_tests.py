@@ -94,16 +94,28 @@ def _runnable(source: str, entry_point: str) -> str:
         raise ValueError(f"it is not Python ({error})") from error
     if not re.search(r"assert|\braise", source):
         raise ValueError("it asserts nothing, so any code would pass")
+    if name := _unawaited_test(tree):
+        raise ValueError(f"nothing awaits its `{name}`, so that test would never run")
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     for node in tree.body:
         if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or node.name in used:
             continue
-        is_collected = node.name.startswith("test") and isinstance(node, ast.FunctionDef) and not node.args.args
+        is_collected = node.name.startswith("test") and not node.args.args
         if node.name == "check" and entry_point:
             source += f"\ncheck({entry_point})"
         elif not is_collected and any(isinstance(each, ast.Assert) for each in ast.walk(node)):
             raise ValueError(f"nothing calls its `{node.name}`, so that test would never run")
     return source
+
+
+def _unawaited_test(tree: ast.Module) -> str | None:
+    """Names an `async` test that is only collected. Calling one runs none of it, except in unittest's async class."""
+    used = {getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(tree)}
+    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
+    if "IsolatedAsyncioTestCase" in used:
+        classes = [each for each in classes if not each.bases]
+    collected = [node for scope in (tree, *classes) for node in scope.body if isinstance(node, ast.AsyncFunctionDef)]
+    return next((node.name for node in collected if node.name.startswith("test") and node.name not in used), None)
 
 
 def _lines(text: str) -> list[str]:
