@@ -60,10 +60,11 @@ class Occupancy:
         self._under_way += by
 
 
-def idle_share(step_s: float, waiting_s: float, full_s: float, apart: float) -> float:
-    """Returns the share of the GPUs' time that went to waiting. `apart` is the share of them that only generates.
+def idle_share(step_s: float, waiting_s: float, full_s: float, rollout_share: float) -> float:
+    """Returns the share of the GPUs' time that went to waiting. `rollout_share` of them only generate.
 
     `waiting_s` is the trainer's wait for samples, and `full_s` the engines' mean.
     """
-    idle_s = (1 - apart) * waiting_s + apart * (step_s - full_s) if apart else waiting_s - full_s
+    disaggregated_s = (1 - rollout_share) * waiting_s + rollout_share * (step_s - full_s)
+    idle_s = disaggregated_s if rollout_share else waiting_s - full_s
     return min(max(idle_s / step_s, 0.0), 1.0)

@@ -1,4 +1,4 @@
-"""Reserves tCP ports for the servers that a job starts."""
+"""Reserves TCP ports for the servers that a job starts."""
 
 from __future__ import annotations
 

@@ -80,9 +80,9 @@ class Team:
 
         Every rank of the default process group must ask for it at the same point.
         """
-        twin = copy.copy(self)
-        twin._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        return twin
+        other = copy.copy(self)
+        other._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        return other
 
     @property
     def group(self) -> dist.ProcessGroup:

@@ -28,7 +28,7 @@ class Request(NamedTuple):
     number: int
     name: str
     call: Call | None  # None to import and describe the function
-    cancel_after: float = 0  # seconds; such a call runs side by side with others
+    cancel_after: float = 0  # seconds; such a call runs concurrently with others
 
 
 class Answer(NamedTuple):

@@ -137,7 +137,7 @@ class Pool:
         return self._all[-1]
 
 
-class SideBySide:
+class AsyncWorker:
     """Runs the calls to one `async` reward in one process.
 
     If that dies or hangs, any of its calls may be the cause. So each runs again alone, where only its own fault counts.
