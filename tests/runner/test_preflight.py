@@ -28,6 +28,13 @@ def test_a_sound_job_passes_and_a_fault_is_told_once_without_torch(tmp_path):
     assert " torch." not in reply.stderr
 
 
+def test_a_layout_is_judged_even_after_a_sound_one_of_the_same_model(tmp_path):
+    model = tiny_model(tmp_path / "model")
+    assert not list(problems(small_job(tmp_path, model, gpus=3)))
+    (problem,) = problems(small_job(tmp_path, model, gpus=3, cp=3))
+    assert "cp 3 does not divide its 4 attention heads" in problem
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
