@@ -8,7 +8,8 @@ from tests.support.project import MASTER, REVISION
 
 from rollcall.checks.submission import prepare_submission
 from rollcall.registry import http
-from rollcall.registry.resolved import HubRepo, hf_home
+from rollcall.registry.resolved import HubRepo
+from rollcall.spec.hub_cache import hf_home
 from rollcall.sweep.select import Selection
 
 NEWER = "2" * 40

@@ -16,8 +16,8 @@ from rollcall.cluster.state.failures import failure_body
 from rollcall.cluster.state.store import Store
 from rollcall.cluster.submit.batching import check_images
 from rollcall.config.team import make_shared, share, under_umask
-from rollcall.registry.resolved import hf_home
 from rollcall.spec import UserError
+from rollcall.spec.hub_cache import hf_home
 from rollcall.spec.lookup import data_paths
 from rollcall.sweep.job import Job
 from rollcall.sweep.select import Selection

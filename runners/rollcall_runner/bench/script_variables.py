@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-from pathlib import Path
 from typing import Any
 
 from rollcall.fit.serving_limits import pools_of
 from rollcall.spec import JobSpec
+from rollcall.spec.hub_cache import hub_cache
 from rollcall.spec.serving import workspace_in
 from rollcall.spec.settings import RunnerSettings, ServingKey, ServingSettings
 from rollcall_runner.bench.bench_result import RESULT_NAME
@@ -65,7 +65,6 @@ def _of_workspace(spec: JobSpec) -> dict[str, object]:
         name += "" if settings.spec_decoding == "none" else f"_spec-{settings.spec_decoding}"
     else:
         name = _SHORT_LENGTHS.get((settings.isl, settings.osl), f"{settings.isl}_{settings.osl}")
-    hub = Path(os.environ.get("HF_HOME") or "~/.cache/huggingface", "hub").expanduser()
     return {
         "EXP_NAME": f"{spec.provenance.get('model_prefix')}_{name}",
         "SCENARIO_SUBDIR": "agentic/" if is_agentic else "fixed_seq_len/",
@@ -74,7 +73,7 @@ def _of_workspace(spec: JobSpec) -> dict[str, object]:
         "DURATION": 3600,
         "RESULT_DIR": f"{place}/results",
         "INFMAX_CONTAINER_WORKSPACE": place,
-        "HF_HUB_CACHE": os.environ.get("HF_HUB_CACHE") or str(hub),
+        "HF_HUB_CACHE": str(hub_cache()),
         "PYTHONDONTWRITEBYTECODE": 1,
     } | ({} if spec.setting("kv-offloading") == "dram" else {"TOTAL_CPU_DRAM_GB": 0})
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rollcall.config.team import current_umask, team_of
 from rollcall.config.users import user_name
-from rollcall.registry.resolved import hf_home
+from rollcall.spec.hub_cache import hf_home
 
 
 def team_umask(*folders: Path) -> int:

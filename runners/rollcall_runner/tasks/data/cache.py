@@ -16,6 +16,7 @@ from typing import BinaryIO
 
 from rollcall.spec import UserError, staged, text
 from rollcall.spec.fingerprints import file_hash, hash_of_json
+from rollcall.spec.hub_cache import hf_home
 
 CACHE_VERSION = 1
 _NAME = "rollcall-data-"
@@ -60,8 +61,7 @@ def _written(folder: Path, write: Callable[[BinaryIO], object]) -> Path:
 
 def _shared_root() -> Path:
     """Only its owner may enter it, since it quotes the data. A container may give the same user another id."""
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    home = Path(os.environ.get("HF_HOME") or Path(cache, "huggingface")).expanduser()
+    home = hf_home()
     home.mkdir(parents=True, exist_ok=True)
     own = [root for root in home.glob(f"{_NAME}*") if root.lstat().st_uid == os.getuid()]
     private = [root for root in own if not root.lstat().st_mode & 0o077]
