@@ -46,7 +46,7 @@ _TASK_SETTINGS: tuple[SettingKey, ...] = (
     *("tools", "stop-token-ids", "rows-per-session", "sessions", "max-response-len", "rewards", "reward-args"),
 )
 _MODEL_SETTINGS: tuple[SettingKey, ...] = (
-    *("tp", "pp", "ep", "rollout-tp", "routing-replay", "max-prompt-len", "max-response-len", "isl", "osl"),
+    *("tp", "pp", "cp", "ep", "rollout-tp", "routing-replay", "max-prompt-len", "max-response-len", "isl", "osl"),
     *("dp-attn", "model-revision", "eval", "model-config"),
 )
 _OF_SCHEDULE: tuple[SettingKey, ...] = ("epochs", "steps", "prompts-per-step", "lr-schedule")

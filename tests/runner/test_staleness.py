@@ -251,4 +251,4 @@ def test_the_idle_share_counts_the_wait_for_a_long_reply(monkeypatch):
         stream.take(2)
         # All four run for 2 s, and one for 8 s more. Training takes 2 s.
         assert stream.usage(12, 10) == {"perf/idle_share": pytest.approx(8 * 0.75 / 12)}
-    assert idle_share(step_s=10, waiting_s=4, full_s=9, apart=0.75) == pytest.approx((4 + 3 * 1) / 40)
+    assert idle_share(step_s=10, waiting_s=4, full_s=9, rollout_share=0.75) == pytest.approx((4 + 3 * 1) / 40)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,19 +12,10 @@ from rollcall.config.team import make_shared, share
 from rollcall.registry.lock import Pin
 from rollcall.registry.reference import ImageRef
 from rollcall.spec import write_json
+from rollcall.spec.hub_cache import hub_cache
 
 RECORD_VERSION = 1
 REVISION = re.compile(r"[0-9a-f]{40}")
-
-
-def hf_home() -> Path:
-    """Returns huggingface_hub's HF_HOME without importing it, which would slow every offline command."""
-    default = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    return _expanded(os.environ.get("HF_HOME") or default)
-
-
-def _expanded(path: str) -> Path:
-    return Path(os.path.expandvars(os.path.expanduser(path)))  # noqa: PTH111 (Path's raises for an unknown user)
 
 
 @dataclass(frozen=True)
@@ -38,8 +28,7 @@ class HubRepo:
 
     @property
     def cache_folder(self) -> Path:
-        moved = os.environ.get("HF_HUB_CACHE")
-        return (_expanded(moved) if moved else hf_home() / "hub") / str(self).replace("/", "--")
+        return hub_cache() / str(self).replace("/", "--")
 
     def cached_revision(self) -> str | None:
         """Returns the newest revision in the local Hugging Face cache, preferring one that has weights."""

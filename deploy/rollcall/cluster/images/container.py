@@ -22,9 +22,9 @@ from rollcall.config.runner import Runner
 from rollcall.config.team import make_shared
 from rollcall.fit.exposure import SHARED_NETWORK_VARIABLE
 from rollcall.registry.reference import ImageRef
-from rollcall.registry.resolved import hf_home
 from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.spec.claims import CLAIM_VARIABLE
+from rollcall.spec.hub_cache import hf_home
 from rollcall.spec.masking import NAMED_VARIABLE
 from rollcall.spec.serving import RESULTS, workspace_in
 from rollcall.sweep.readers import OWNER, make_folder

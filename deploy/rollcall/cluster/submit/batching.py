@@ -27,9 +27,10 @@ from rollcall.cluster.submit.local_queue import local_devices
 from rollcall.cluster.submit.resources import sbatch_options
 from rollcall.config.runner import Runner
 from rollcall.evidence.origin import with_origin
-from rollcall.registry.resolved import Resolved, hf_home
+from rollcall.registry.resolved import Resolved
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.fingerprints import hash_of_json
+from rollcall.spec.hub_cache import hf_home
 from rollcall.spec.lookup import data_paths, planned_steps
 from rollcall.sweep.job import Job
 from rollcall.sweep.readers import is_narrower_than_usual, readers_of

@@ -26,7 +26,7 @@ from rollcall_runner.tasks.rewards.code_tests import python_tests
 from rollcall_runner.tasks.rewards.messages import Answer, Call, Start
 from rollcall_runner.tasks.rewards.row_checks import check_row
 from rollcall_runner.tasks.rewards.sandbox import check_sandbox
-from rollcall_runner.tasks.rewards.workers import Pool, SideBySide
+from rollcall_runner.tasks.rewards.workers import AsyncWorker, Pool
 from rollcall_runner.tasks.user_code import UserCodeFailed, excerpt
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ _LONGEST_FAULT = 2000  # characters
 
 class _Function(NamedTuple):
     signature: Signature
-    workers: Pool | SideBySide
+    workers: Pool | AsyncWorker
 
 
 class Panel:
@@ -66,7 +66,7 @@ class Panel:
 
     def start_workers(self) -> None:
         built_ins = [code for name, code in (("math", _MATH), ("reasoning-gym", _GYM)) if name in self._names]
-        names: dict[Pool | SideBySide, list[str]] = {self._built_in: built_ins} if built_ins else {}
+        names: dict[Pool | AsyncWorker, list[str]] = {self._built_in: built_ins} if built_ins else {}
         for name, function in self._functions.items():
             names.setdefault(function.workers, []).append(name)
         for workers, its_names in names.items():
@@ -120,7 +120,7 @@ class Panel:
             fields, is_async = answer.value
             signature = Signature(*fields) if fields else written or Signature(name, (), has_args=True)
             at_once = self._settings.reward_concurrency or _ASYNC_AT_ONCE
-            self._functions[name] = _Function(signature, SideBySide(self._start, at_once) if is_async else self._plain)
+            self._functions[name] = _Function(signature, AsyncWorker(self._start, at_once) if is_async else self._plain)
         return self._functions[name]
 
     def _tend(self) -> None:
