@@ -114,8 +114,9 @@ def _unawaited_test(tree: ast.Module) -> str | None:
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
     if "IsolatedAsyncioTestCase" in used:
         classes = [each for each in classes if not each.bases]
-    collected = [node for scope in (tree, *classes) for node in scope.body if isinstance(node, ast.AsyncFunctionDef)]
-    return next((node.name for node in collected if node.name.startswith("test") and node.name not in used), None)
+    members = [*tree.body, *(node for each in classes for node in each.body)]
+    names = (node.name for node in members if isinstance(node, ast.AsyncFunctionDef))
+    return next((name for name in names if name.startswith("test") and name not in used), None)
 
 
 def _lines(text: str) -> list[str]:
