@@ -49,3 +49,11 @@ def test_a_secret_is_masked_across_the_reads_of_a_long_line(tmp_path, before):
     with masked_log(tmp_path / "log", Masker(SECRETS)) as pipe:
         pipe.write(b"." * before + os.fsencode(SECRETS["JUDGE_API_KEY"]) + b" end")
     assert (tmp_path / "log").read_text() == "." * before + "*" * len(SECRETS["JUDGE_API_KEY"]) + " end"
+
+
+def test_the_end_of_a_secret_is_masked_where_a_read_ends_after_its_first_word(tmp_path):
+    first, secret = "first-word-0123456789", "first-word-0123456789:hunter2"
+    before = 2**16 - len(first)
+    with masked_log(tmp_path / "log", Masker({"JUDGE_API_KEY": secret})) as pipe:
+        pipe.write(b"." * before + secret.encode())
+    assert (tmp_path / "log").read_text().lstrip(".") == "*" * len(secret)

@@ -5,6 +5,7 @@ Standard library only, because this file is imported inside the image too.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -32,11 +33,13 @@ _SETTING_NAME = (
 )
 _URL = r"[a-z][a-z0-9+.-]*://(?:(?P<user>[^\s/:@]*)(?::(?P<password>[^\s/]*))?@)?[^\s/?]*(?P<rest>\S*)"
 _OPAQUE = r"(?=[\w%+~-]*\d)[\w%+~-]{20,}"
+_LONGEST_LINE = 2**20
+_OVERLAP = 2**16  # this much of a longer line is held back, since a secret may begin in it
 _ESCAPES = {"\n": "n", "\r": "r", "\t": "t"}
 
 
 class Masker:
-    """`named` are the variables of a runner's `env`. What it returns has as many bytes as what it was given."""
+    """Overwrites secrets with as many asterisks as they have bytes. `named` are the variables of a runner's `env`."""
 
     def __init__(self, variables: Mapping[str, str], named: Iterable[str] = ()) -> None:
         names = {*named, *variables.get(NAMED_VARIABLE, "").split()}
@@ -57,6 +60,18 @@ class Masker:
     def data(self, data: bytes) -> bytes:
         return self.text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
+    def copy(self, source: int, target: int) -> None:
+        """Copies from one file descriptor to another until the source ends. It masks and writes whole lines."""
+        held = b""
+        while block := os.read(source, _OVERLAP):
+            held += block
+            end = max(held.rfind(b"\n"), held.rfind(b"\r")) + 1
+            if len(held) - end > _LONGEST_LINE:
+                held, end = self.data(held), len(held) - _OVERLAP
+            _write(target, self.data(held[:end]))
+            held = held[end:]
+        _write(target, self.data(held))
+
     def json(self, value: Any) -> Any:
         """Returns a copy with every text masked, keys too. Masking the dumped text instead could spoil a number."""
         if isinstance(value, str):
@@ -72,6 +87,12 @@ class Masker:
 def own_masker() -> Masker:
     """Masks a job's variables as they were in this process at the first call."""
     return Masker(os.environ)
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    with contextlib.suppress(OSError):  # a full disk must neither block the writing program nor break its pipe
+        while data:
+            data = data[os.write(descriptor, data) :]
 
 
 def _secrets(name: str, value: str, is_named: bool) -> Iterator[str]:

@@ -15,8 +15,6 @@ from typing import IO
 
 from rollcall.spec.masking import own_masker
 
-_LONGEST_LINE = 2**20
-_OVERLAP = 2**16  # of a longer line, so much is kept back, since a secret may begin in it
 DRAIN_S = 2
 
 
@@ -51,23 +49,5 @@ def mask_own_output() -> None:
             masking.wait(DRAIN_S)
 
 
-def _copy() -> None:
-    masker, rest = own_masker(), b""
-    while block := os.read(0, _OVERLAP):
-        rest += block
-        end = max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
-        if len(rest) - end > _LONGEST_LINE:
-            rest, end = masker.data(rest), len(rest) - _OVERLAP
-        _write(masker.data(rest[:end]))
-        rest = rest[end:]
-    _write(masker.data(rest))
-
-
-def _write(data: bytes) -> None:
-    with contextlib.suppress(OSError):  # a full disk must not end the program with a broken pipe
-        while data:
-            data = data[os.write(1, data) :]
-
-
 if __name__ == "__main__":
-    _copy()
+    own_masker().copy(0, 1)

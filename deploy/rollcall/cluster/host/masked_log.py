@@ -5,14 +5,12 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 from rollcall.spec.masking import Masker
 
-_LONGEST_LINE = 2**20
-_OVERLAP = 2**14  # of a longer line this much is kept back, since a secret may have begun in it
 _DRAINING_S = 10  # a process that is stuck in the GPU driver keeps the pipe open for ever
 
 
@@ -29,14 +27,5 @@ def masked_log(log: Path, masker: Masker) -> Iterator[IO[bytes]]:
 
 
 def _copy(reading: int, log: IO[bytes], masker: Masker) -> None:
-    held, more = b"", True
-    with os.fdopen(reading, "rb", buffering=0) as pipe, log:
-        while more:
-            more = bool(block := pipe.read(2**16))
-            held = masker.data(held + block)
-            end = max(held.rfind(b"\n"), held.rfind(b"\r")) + 1 if more else len(held)
-            if len(held) - end > _LONGEST_LINE:
-                end = len(held) - _OVERLAP
-            with suppress(OSError):  # a full disk must not block the command
-                log.write(held[:end])
-            held = held[end:]
+    with os.fdopen(reading, "rb", buffering=0), log:
+        masker.copy(reading, log.fileno())
