@@ -70,6 +70,12 @@ class RlEnvironment(Typed):
 
 RlOnFailure = Literal["stop", "skip"]
 
+
+class RlLora(Typed):
+    rank: int
+    alpha: float = 32
+
+
 RlLrScheduleDecay = Literal["none", "linear", "cosine"]
 
 
@@ -215,6 +221,7 @@ class RlSettings(Typed):
     bad_words: Sequence[str] = ()
     seed: int = 0
     lr: float = 1e-06
+    lora: RlLora | None = None
     lr_schedule: RlLrSchedule = RlLrSchedule({})
     adam_betas: RlAdamBetas = RlAdamBetas({})
     weight_decay: float = 0.0
@@ -261,6 +268,7 @@ class RlSettings(Typed):
         "model-config": RlModelConfig,
         "tool-calls": RlToolCalls,
         "environment": RlEnvironment,
+        "lora": RlLora,
         "lr-schedule": RlLrSchedule,
         "adam-betas": RlAdamBetas,
         "eval": RlEval,
@@ -586,6 +594,9 @@ RlKey = Literal[
     "bad-words",
     "seed",
     "lr",
+    "lora",
+    "lora.rank",
+    "lora.alpha",
     "lr-schedule",
     "lr-schedule.warm-up",
     "lr-schedule.decay",
