@@ -34,7 +34,7 @@ from rollcall_runner.runtime.interrupts import TimeWarning
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.telemetry.monitor import Monitor
 from rollcall_runner.training.checkpoints import Checkpoints
-from rollcall_runner.training.export import export_model
+from rollcall_runner.training.export import export_trained
 from rollcall_runner.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ def _run(
             if not Loop(settings, stream, placement, evaluation, progress, step_log, rung).run():
                 return None
     if trainer:
-        export_model(team.side, trainer.weights(), model, folder.export)
+        export_trained(trainer, model, spec, folder)
     team.barrier()
     if not (trainer and team.is_first):
         return {}
