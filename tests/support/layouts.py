@@ -54,7 +54,7 @@ def train(team, case, folder):
     return outcome
 
 
-def run_rank(case, folder, rank):
+def run_rank(train, case, folder, rank):
     try:
         team = Team(torch.device("cpu"), rank, case["ranks"], folder)
         outcome = train(team, case, folder)
@@ -64,10 +64,13 @@ def run_rank(case, folder, rank):
     return JobResult("succeeded")
 
 
-if __name__ == "__main__":
+def run_cases(root, train):
     path_trial.REPEATS = 1  # no test reads the timings
-    root = Path(sys.argv[1])
     for name, case in json.loads((root / "cases.json").read_text()).items():
         (root / name).mkdir()
-        result = run_ranks(case["ranks"], functools.partial(run_rank, case, root / name), warned=lambda: False)
+        result = run_ranks(case["ranks"], functools.partial(run_rank, train, case, root / name), warned=lambda: False)
         result.write(root / name / "result.json")
+
+
+if __name__ == "__main__":
+    run_cases(Path(sys.argv[1]), train)

@@ -41,7 +41,7 @@ class _Path:
     logprob_error_mean: float
     logprob_error_max: float
     hidden_grad_error: float
-    weight_grad_error: float
+    weight_grad_error: float | None  # None for a frozen head
     seconds: list[float]
     peak_bytes: float | None
 
@@ -122,9 +122,11 @@ def _liveness(steps: Steps, fixed: _FixedSamples | None) -> Iterator[Condition]:
 
 
 def _accuracy(fixed: _FixedSamples, allowances: dict[str, float]) -> Iterator[Condition]:
+    is_frozen = None in (fixed.paths.native.weight_grad_error, fixed.paths.fused.weight_grad_error)
+    of_head = {} if is_frozen else {"output layer": "weight_grad_error"}
     for name, errors in {
         "log-prob error": {"mean": "logprob_error_mean", "largest": "logprob_error_max"},
-        "gradient error": {"hidden states": "hidden_grad_error", "output layer": "weight_grad_error"},
+        "gradient error": {"hidden states": "hidden_grad_error"} | of_head,
     }.items():
         rule = f"on the fixed samples, against fp32: at most {_ERROR_FACTOR} × native's + {allowances[name]:g}"
         found = {
@@ -139,7 +141,7 @@ def _accuracy(fixed: _FixedSamples, allowances: dict[str, float]) -> Iterator[Co
 
     name = "whole model's gradient"
     whole, native = fixed.model_gradient, fixed.paths.native
-    rounding = max(native.hidden_grad_error, native.weight_grad_error, whole.native_to_native)
+    rounding = max(native.hidden_grad_error, native.weight_grad_error or 0, whole.native_to_native)
     limit = _MODEL_GRADIENT_FACTOR * rounding + allowances[name]
     measured = 0 < whole.norm < math.inf and math.isfinite(limit + whole.native_to_native)
     verdict = holds(whole.fused_to_native <= limit) if measured else INCONCLUSIVE

@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass, replace
 
 from rollcall.fit.context_parallel import exchanged_numbers, most_loss_rows
+from rollcall.fit.lora import MERGE_CHUNK, AdapterCounts
 from rollcall.fit.model_shape import ModelShape
 from rollcall.spec.algorithms import Objective
 from rollcall.spec.eval_sets import longest_sequence
@@ -99,7 +100,7 @@ class Memory:
         phases = {name: self._with_others(terms, self._idle_engine) for name, terms in self.trainer_phases().items()}
         if self.takes_turns:
             # All but the weights is still there as a sync begins, and is gone before vLLM's weights come back.
-            stays = {"weights": self._parameters * self._width, "bucket": self._bucket + self._gathered}
+            stays = {"weights": self._trainer_state()["weights"], "bucket": self._bucket + self._gathered}
             later = stays | {"vLLM": self._engine_weights + _SLEEPING_ENGINE, "overhead": self._process_overhead}
             phases["weight sync"] = _fullest({"as it begins": phases["start-up"], "later": later})
             phases["generation"]["vLLM"] = awake
@@ -119,15 +120,16 @@ class Memory:
             first["Adam"] = trainers * (12 * self._adam_parameters + 4 * HOST_ADAM_CHUNK)
         later = dict(first)
         if self.takes_turns:  # PyTorch rounds each pinned buffer up to a power of two
-            buffers = [count * self._width for count in self._dense_and_experts if count]
-            later["weights"] = trainers * sum(2 ** math.ceil(math.log2(size)) for size in buffers)
+            pinned = sum(2 ** math.ceil(math.log2(count * self._width)) for count in self._trained if count)
+            later["weights"] = trainers * (pinned + self._frozen * self._width)
         # Each of a rank's two threads holds the file that it writes, and for a moment the last tensor before it.
         held = 2 * (max(CHECKPOINT_FILE_BYTES, 4 * self._largest_parameter) + 4 * self._largest_parameter)
-        copied = trainers * min(held, state["weights"] + 12 * self._adam_parameters)
+        copied = trainers * min(held, sum(self._trained) * self._width + 12 * self._adam_parameters)
         moved = state.get("Adam", 0) + state.get("reference", 0) + state.get("teacher", 0)
         offloaded = trainers * moved * self.takes_turns
         idle = later | ({"offloaded": offloaded} if offloaded else {})
         shards = 2 * min(EXPORT_SHARD_BYTES, self.model.parameters * self._width)
+        shards = max(shards, 2 * 4 * self._adapters.exported) if self._adapters else shards
         phases = {"start-up": first, "fixed samples": first, "training": later, "weight sync": idle, "generation": idle}
         if self._saves:
             phases |= {"save": later | {"checkpoint": copied}, "resume": first | {"checkpoint": copied}}
@@ -140,7 +142,8 @@ class Memory:
         training = {"activations": max(self._backward_peak(), self._teachers_pass()), "update": self._update_peak()}
         added = {"start-up": {}, "training": _largest(training), "weight sync": gathered, "export": gathered}
         if self._saves:  # at a resume, Megatron joins the gate's and the up projection's weights in a copy
-            gate_and_up = 0 if model.experts else model.layers / self.settings.pp * 2 * model.hidden * model.inner
+            columns = self.settings.lora.rank if self.settings.lora else model.hidden
+            gate_and_up = 0 if model.experts else model.layers / self.settings.pp * 2 * columns * model.inner
             joined = {"copies": gate_and_up / self.settings.tp * self._width} if gate_and_up else {}
             added |= {"save": {}, "resume": joined}
         return {name: state | terms | bucket for name, terms in added.items()}
@@ -182,8 +185,13 @@ class Memory:
 
     @property
     def _gathered(self) -> float:
-        """A tensor in parts and whole, while the one before it is still held."""
-        return 3 * self._width * max(self.model.embedding, self.model.block_experts * 2 / 3) * (self._trainers > 1)
+        """A tensor in parts and whole, while the one before it is still held. Adapters are first merged into a copy."""
+        model = self.model
+        gathered = 3 * self._width * max(model.embedding, model.block_experts * 2 / 3) * (self._trainers > 1)
+        if not self._adapters:
+            return gathered
+        largest = max(model.hidden * max(model.dense_inner, model.qkv_width), model.block_experts / 3)
+        return max(gathered, 2 * self._width * largest + 3 * 4 * min(largest, MERGE_CHUNK))
 
     @property
     def _parameters(self) -> float:
@@ -199,11 +207,33 @@ class Memory:
         return (dense + experts, 0) if tp == ep == 1 else (dense, experts)
 
     @property
+    def _adapters(self) -> AdapterCounts | None:
+        return AdapterCounts.of(self.model, lora.rank, self.settings.tp) if (lora := self.settings.lora) else None
+
+    @property
+    def _frozen(self) -> float:
+        return self._parameters if self.settings.lora else 0
+
+    @property
+    def _trained(self) -> tuple[float, float]:
+        """Counts those of `_dense_and_experts` that have gradients, or their adapters."""
+        if not (adapters := self._adapters):
+            return self._dense_and_experts
+        blocks = min(self.model.layers / self.settings.pp, self.model.expert_blocks)
+        dense, experts = adapters.dense / self.settings.pp, blocks * adapters.block_experts / self.settings.ep
+        return (dense + experts, 0) if self.settings.tp == self.settings.ep == 1 else (dense, experts)
+
+    @property
     def _adam_parameters(self) -> float:
-        return self.model.parameters / self._trainers
+        if not (adapters := self._adapters):
+            return self.model.parameters / self._trainers
+        return (adapters.dense * self.settings.tp + adapters.block_experts * self.model.expert_blocks) / self._trainers
 
     @property
     def _largest_parameter(self) -> float:
+        """Counts the largest that trains. A block's adapters stand in for the largest of them."""
+        if adapters := self._adapters:
+            return max(adapters.dense / self.model.layers, adapters.block_experts / self.settings.ep)
         return float(max(self.model.embedding / self.settings.tp, self.model.block_experts * 2 / 3 / self.settings.ep))
 
     def _fixed_samples(self, resident: Terms) -> float:
@@ -221,8 +251,9 @@ class Memory:
 
     def _trainer_state(self) -> Terms:
         gradient_width = 4 if self.settings.grad_dtype == "fp32" else self._width
-        state = {"weights": self._parameters * self._width, "gradients": self._parameters * gradient_width}
-        if self.settings.kl_coef:
+        trained = sum(self._trained)
+        state = {"weights": (self._frozen + trained) * self._width, "gradients": trained * gradient_width}
+        if self.settings.kl_coef and not self.settings.lora:
             state["reference"] = state["weights"]
         if self.teacher:
             state["teacher"] = replace(self, model=self.teacher)._parameters * self._width
@@ -263,17 +294,20 @@ class Memory:
         model = self.model
         attention = 2 * model.hidden + model.attention_activations
         attention += exchanged_numbers(model, self.settings)
+        if lora := self.settings.lora:  # each projection's A x, which a `tp` rank has for all tokens
+            attention += lora.rank * (8 * self.settings.tp + 2 * model.experts_per_token)
         if not model.experts:
             return attention + 2 * model.hidden + 3 * model.inner, 3 * model.inner
         routed = model.experts_per_token * (model.hidden + 3 * model.inner)
         return (
             attention + 2 * model.hidden + routed + 3 * model.shared_inner,
-            model.experts_per_token * 2 * model.hidden,
+            model.experts_per_token * (3 if lora else 2) * model.hidden,
         )
 
     def _head(self, tokens: float) -> float:
         settings, width = self.settings, self._width
-        logits, head = tokens * self.model.vocabulary / settings.tp, self.model.embedding / settings.tp
+        logits = tokens * self.model.vocabulary / settings.tp
+        head = 0 if settings.lora else self.model.embedding / settings.tp  # of its gradient
         rows = tokens * self.model.hidden * (3 * width + 4)
         if settings.logp == "native":
             return float(rows + logits * (2 * width + 4 + 12 * bool(settings.entropy_coef)) + head * width)

@@ -23,6 +23,7 @@ import numpy as np
 
 from rollcall.spec import UserError
 from rollcall.spec.manifest import checksum, file_entry
+from rollcall_runner.models.adapter_files import Adapted
 
 NEWEST_VERSION = 3  # of a checkpoint's format
 _OF_THE_MODEL = ("embedding.", "decoder.", "output_layer.")  # the rest is the optimizer's
@@ -98,8 +99,11 @@ class WholeTensor:
         return rows
 
 
-def model_tensors(checkpoint: Path, cleanup: ExitStack) -> dict[str, WholeTensor]:
-    """Opens the model's part of a checkpoint. Its files stay open, since a running job may drop it meanwhile."""
+def model_tensors(checkpoint: Path, cleanup: ExitStack) -> tuple[dict[str, WholeTensor], Adapted | None]:
+    """Opens the model's part of a checkpoint, and describes its adapters, if that is all that it holds.
+
+    Its files stay open, since a running job may drop it meanwhile.
+    """
     with _as_damage("progress.json"):
         progress = json.loads((checkpoint / "progress.json").read_bytes())
         if progress["version"] > NEWEST_VERSION:
@@ -110,6 +114,7 @@ def model_tensors(checkpoint: Path, cleanup: ExitStack) -> dict[str, WholeTensor
             raise ValueError("its checksum differs")
         if progress["steps_done"] != int(checkpoint.name.removeprefix("step-")):
             raise ValueError("it is another step's")
+        adapted = Adapted(**progress["lora"]) if "lora" in progress else None
     files: dict[str, IO[bytes]] = {}
     with _as_damage(".metadata"), (checkpoint / ".metadata").open("rb") as pickled:
         if is_sealed and file_entry((checkpoint / ".metadata").resolve()) != progress["files"][".metadata"]:
@@ -123,11 +128,12 @@ def model_tensors(checkpoint: Path, cleanup: ExitStack) -> dict[str, WholeTensor
                 files[name] = files.get(name) or cleanup.enter_context((checkpoint / name).open("rb", buffering=0))
             return _Piece(files[name], place, chunk)
 
-        return {
+        tensors = {
             key: WholeTensor(key, KINDS[its.properties.state[0]], its.size, [piece(key, each) for each in its.chunks])
             for key, its in metadata.state_dict_metadata.items()
             if key.startswith(_OF_THE_MODEL) and hasattr(its, "chunks")
         }
+    return tensors, adapted
 
 
 @contextmanager

@@ -11,10 +11,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from rollcall.fit.model_shape import ModelShape
 from rollcall.spec.families import DeltaNet
 from rollcall_runner.export.pieces import WholeTensor
 from rollcall_runner.export.writing import BLOCK_BYTES, Planned
+from rollcall_runner.models.adapter_files import factor_name
 from rollcall_runner.models.weight_files import HEAD
 
 STORED_EMBEDDING, STORED_HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
@@ -50,19 +53,32 @@ def planned_tensors(stored: Mapping[str, WholeTensor], model: ModelShape) -> lis
     rows, hidden = stored[STORED_EMBEDDING].shape
     if (blocks, hidden) != (model.layers, model.hidden) or rows < model.vocabulary:
         raise Mismatch(f"it has {blocks} layers of width {hidden}, and at most {rows:,} tokens")
-    return [_planned(tensor, part) for tensor in stored.values() for part in _parts(tensor, model)]
+    return [_planned(its, part) for key, its in stored.items() for part in _parts(key, its.shape, model)]
 
 
-def _parts(tensor: WholeTensor, model: ModelShape) -> Iterator[_Part]:
-    if tensor.key in (STORED_EMBEDDING, STORED_HEAD):  # tensor parallelism may have padded the vocabulary
-        yield _Part(HEAD if tensor.key == STORED_HEAD else model.family.embedding, [range(model.vocabulary)])
-    elif tensor.key == "decoder.final_norm.weight":
+def stored_factors(stored: Mapping[str, WholeTensor], model: ModelShape) -> Iterator[tuple[str, np.ndarray]]:
+    """Reads the bits of each projection's two factors. B has its weight's rows, and A a rank's for each projection."""
+    for owner in (key.removesuffix(".lora_B") for key in stored if key.endswith(".lora_B")):
+        a, b = (whole.read(0, whole.shape[0]) for whole in (stored[f"{owner}.lora_{letter}"] for letter in "AB"))
+        weight = owner.replace(".adapters.", ".") if ".adapters." in owner else f"{owner}.weight"
+        for number, part in enumerate(_parts(weight, b.shape, model)):
+            own_a, own_b = (a[number * b.shape[1] :][: b.shape[1]], b)
+            if part.expert is not None:
+                own_a, own_b = a[part.expert], b[part.expert]
+            yield factor_name(part.name, "A"), own_a
+            yield factor_name(part.name, "B"), own_b[np.concatenate(part.rows)] if part.rows else own_b
+
+
+def _parts(key: str, shape: Sequence[int], model: ModelShape) -> Iterator[_Part]:
+    if key in (STORED_EMBEDDING, STORED_HEAD):  # tensor parallelism may have padded the vocabulary
+        yield _Part(HEAD if key == STORED_HEAD else model.family.embedding, [range(model.vocabulary)])
+    elif key == "decoder.final_norm.weight":
         yield _Part(f"{model.family.prefix}.norm.weight")
-    elif (found := _LAYER.fullmatch(tensor.key)) and (parts := list(_of_block(found[2], tensor.shape, model))):
+    elif (found := _LAYER.fullmatch(key)) and (parts := list(_of_block(found[2], shape, model))):
         block = int(found[1]) // 2  # attention and the MLP are a layer each
         yield from (part._replace(name=f"{model.family.prefix}.layers.{block}.{part.name}") for part in parts)
     else:
-        raise Mismatch(f"it has the tensor {tensor.key}, which this Rollcall does not know")
+        raise Mismatch(f"it has the tensor {key}, which this Rollcall does not know")
 
 
 def _of_block(name: str, shape: Sequence[int], model: ModelShape) -> Iterator[_Part]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollcall.spec import write_json
-from rollcall_runner.models.weight_files import INDEX, SINGLE_FILE, stored_tensors
+from rollcall_runner.models.weight_files import INDEX, SINGLE_FILE, StoredBytes, stored_bytes
 from rollcall_runner.tasks.data.progress import with_bar
 
 BLOCK_BYTES = 2**25
@@ -46,20 +46,13 @@ def write_weights(tensors: Sequence[Planned], folder: Path, shard_bytes: int) ->
 
 def copied_tensors(model: Path, beginnings: tuple[str, ...]) -> Iterator[Planned]:
     """Plans a copy of those of a Hugging Face model's tensors whose names begin so."""
-    for file in sorted({its.file for name, its in stored_tensors(model).items() if name.startswith(beginnings)}):
-        with file.open("rb") as opened:
-            header = json.loads(opened.read(struct.unpack("<Q", opened.read(8))[0]))
-            data = opened.tell()
-        for name in (name for name in header if name.startswith(beginnings)):
-            start, stop = header[name]["data_offsets"]
-            blocks = _blocks(file, data + start, data + stop)
-            yield Planned(name, header[name]["dtype"], header[name]["shape"], stop - start, blocks)
+    for name, its in stored_bytes(model).items():
+        if name.startswith(beginnings):
+            yield Planned(name, its.kind, its.shape, its.size, _blocks(its))
 
 
-def _blocks(file: Path, start: int, stop: int) -> Iterator[bytes]:
-    with file.open("rb") as opened:
-        opened.seek(start)
-        yield from (opened.read(min(BLOCK_BYTES, stop - at)) for at in range(start, stop, BLOCK_BYTES))
+def _blocks(stored: StoredBytes) -> Iterator[bytes]:
+    return (stored.read(at, min(at + BLOCK_BYTES, stored.size)) for at in range(0, stored.size, BLOCK_BYTES))
 
 
 def _write_file(path: Path, tensors: list[Planned]) -> None:

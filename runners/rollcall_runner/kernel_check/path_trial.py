@@ -17,7 +17,7 @@ import torch
 from rollcall.fit.memory import FIXED_SAMPLE_SHARES, may_double
 from rollcall.spec.algorithms import Objective
 from rollcall.spec.settings import RlSettings
-from rollcall_runner.kernel_check.exact_head import HeadResult, exact_head, sketch
+from rollcall_runner.kernel_check.exact_head import exact_head, sketch
 from rollcall_runner.training.batches import MicroBatch
 from rollcall_runner.training.logprobs import LogprobHead, head_weight
 from rollcall_runner.training.loss import with_loss_weights
@@ -91,7 +91,7 @@ class PathTrial:
         with self._peak_memory() as peak:
             self._policy.run([dataclasses.replace(batch)], self._heads[path].loss, trained=self._optimizer.wrapped)
         self._heads[path].timer.take()
-        parameters: Any = self._policy.module.parameters()
+        parameters: Any = (each for each in self._policy.module.parameters() if each.requires_grad)
         return _WholePass(torch.cat([sketch(each.main_grad).cpu() for each in parameters]), peak[0])
 
     def _heads_alone(self, states: torch.Tensor, batch: MicroBatch) -> dict[str, dict[str, Any]]:
@@ -103,17 +103,18 @@ class PathTrial:
             with torch.no_grad():
                 forward_only = self._heads[path].logprobs(model, states, batch)
             logprobs, hidden_grad, _ = self._head_pass(path, states, batch)
-            ours = HeadResult(logprobs, hidden_grad, sketch(head_weight(model).main_grad))
             errors = (torch.stack([forward_only, logprobs]) - exact.logprobs).abs()
             measured[path] = {
                 "rows": 0 if batch.is_filler else len(logprobs),
                 "logprob_mean": float(logprobs.mean()),
                 "logprob_error_mean": float(errors.mean()),
                 "logprob_error_max": float(errors.max()),
-                "hidden_grad": (_squares(ours.hidden_grad - exact.hidden_grad), _squares(exact.hidden_grad)),
-                "weight_grad": (_squares(ours.weight_grad - exact.weight_grad), _squares(exact.weight_grad)),
+                "hidden_grad": (_squares(hidden_grad - exact.hidden_grad), _squares(exact.hidden_grad)),
                 "seconds": [],
             }
+            if (weight := head_weight(model)).requires_grad:
+                error = sketch(weight.main_grad) - exact.weight_grad
+                measured[path]["weight_grad"] = _squares(error), _squares(exact.weight_grad)
         for repeat in range(REPEATS):
             for path in PATHS[:: -1 if repeat % 2 else 1]:  # alternated, since a GPU's clock drifts as it warms
                 measured[path]["seconds"].append(self._head_pass(path, states, batch)[2])
@@ -160,7 +161,10 @@ def _over_ranks(ranks: list[dict[str, Any]]) -> dict[str, Any]:
         },
         "logprob_error_max": float(torch.tensor([each["logprob_error_max"] for each in ranks]).max()),  # keeps a NaN
         "seconds": ranks[-1]["seconds"],
-        **{f"{name}_error": _relative([each[name] for each in ranks]) for name in ("hidden_grad", "weight_grad")},
+        **{  # a frozen head has no gradient
+            f"{name}_error": _relative([each[name] for each in ranks]) if name in ranks[0] else None
+            for name in ("hidden_grad", "weight_grad")
+        },
     }
 
 

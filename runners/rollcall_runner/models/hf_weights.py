@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -12,16 +11,7 @@ from transformers import AutoConfig
 
 from rollcall.spec import UserError
 from rollcall.spec.families import family_of
-from rollcall_runner.models.weight_files import HEAD, stored_tensors
-
-
-class _Place(NamedTuple):
-    """Locates a tensor, which may be a part of a stack of experts."""
-
-    stored_name: str
-    shape: list[int]
-    expert: int | None = None
-    first_row: int = 0
+from rollcall_runner.models.weight_files import HEAD, places_of, stored_tensors
 
 
 class HfWeights:
@@ -34,7 +24,7 @@ class HfWeights:
         self._carried = [name for name in self._stored if name.startswith(carried)]
         spare = {*self._carried, *[HEAD] * bool(config.tie_word_embeddings)}
         kept = (name for name in self._stored if not name.endswith("rotary_emb.inv_freq") and name not in spare)
-        self._places = dict(place for name in kept for place in _places(name, self._stored[name].shape))
+        self._places = dict(place for name in kept for place in places_of(name, self._stored[name].shape))
         self.shapes = {name: place.shape for name, place in self._places.items()}
 
     def carried(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -61,16 +51,3 @@ class HfWeights:
         with safe_open(self._stored[place.stored_name].file, "pt") as file:
             stored = file.get_slice(place.stored_name)
             return stored[tuple(box)] if place.expert is None else stored[(place.expert, *box)]
-
-
-def _places(name: str, shape: list[int]) -> Iterator[tuple[str, _Place]]:
-    """Gives each expert of a stack the names that it has on its own."""
-    prefix, _, kind = name.rpartition(".")
-    if not prefix.endswith(".experts") or len(shape) != 3:
-        yield name, _Place(name, shape)
-        return
-    projections = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
-    rows = shape[1] // len(projections)
-    for expert in range(shape[0]):
-        for number, projection in enumerate(projections):
-            yield f"{prefix}.{expert}.{projection}.weight", _Place(name, [rows, shape[2]], expert, number * rows)

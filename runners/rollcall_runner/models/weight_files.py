@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,28 @@ _AGAIN = "Download or save the model again."
 class StoredTensor(NamedTuple):
     file: Path
     shape: list[int]
+
+
+class Place(NamedTuple):
+    """Locates a tensor, which may be a part of a stack of experts."""
+
+    stored_name: str
+    shape: list[int]
+    expert: int | None = None
+    first_row: int = 0
+
+
+class StoredBytes(NamedTuple):
+    file: Path
+    shape: list[int]
+    kind: str  # as safetensors spells it
+    offset: int
+    size: int
+
+    def read(self, start: int, stop: int) -> bytes:
+        with self.file.open("rb") as opened:
+            opened.seek(self.offset + start)
+            return opened.read(stop - start)
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
@@ -35,6 +57,32 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     if lacking := sorted(promised.keys() - tensors.keys() - {EMBEDDING, HEAD}):
         raise UserError(f"{folder / promised[lacking[0]]}: it lacks {lacking[0]}, which the index lists. {_AGAIN}")
     return tensors
+
+
+def stored_bytes(folder: Path) -> dict[str, StoredBytes]:
+    """Locates each tensor's bytes. The library reads bf16 only with torch."""
+    found = {}
+    for file in sorted({its.file for its in stored_tensors(folder).values()}):
+        with file.open("rb") as opened:
+            header = json.loads(opened.read(int.from_bytes(opened.read(8), "little")))
+            data = opened.tell()
+        for name in sorted(header.keys() - {"__metadata__"}):
+            start, stop = header[name]["data_offsets"]
+            found[name] = StoredBytes(file, header[name]["shape"], header[name]["dtype"], data + start, stop - start)
+    return found
+
+
+def places_of(name: str, shape: list[int]) -> Iterator[tuple[str, Place]]:
+    """Gives each expert of a stack the names that it has on its own."""
+    prefix, _, kind = name.rpartition(".")
+    if not prefix.endswith(".experts") or len(shape) != 3:
+        yield name, Place(name, shape)
+        return
+    projections = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+    rows = shape[1] // len(projections)
+    for expert in range(shape[0]):
+        for number, projection in enumerate(projections):
+            yield f"{prefix}.{expert}.{projection}.weight", Place(name, [rows, shape[2]], expert, number * rows)
 
 
 def has_standard_names(folder: Path) -> bool:

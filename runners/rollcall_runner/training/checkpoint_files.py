@@ -14,6 +14,7 @@ from typing import Any
 
 from rollcall.spec import UserError
 from rollcall.spec.manifest import checksum, file_entry
+from rollcall_runner.models.adapter_files import Adapted
 from rollcall_runner.runtime.no_pickles import load_metadata
 from rollcall_runner.runtime.team import Team
 
@@ -31,6 +32,7 @@ class Checkpoint:
     evaluated: bool  # False if the job failed in the evaluation after this step
     stream: dict[str, Any]  # the state of the stream of samples
     version: int
+    adapted: Adapted | None = None  # set where it holds only adapters
 
 
 class _Damaged(Exception):
@@ -93,6 +95,7 @@ def _checked(path: Path, team: Team) -> Checkpoint:
         progress.get("evaluated", True),
         progress.get("stream", {"batches_taken": steps_of(path)}),
         progress["version"],
+        Adapted(**progress["lora"]) if "lora" in progress else None,
     )
 
 

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from rollcall.spec import UserError, write_json
 from rollcall.spec.manifest import checksum
+from rollcall_runner.models.adapter_files import Adapted
 from rollcall_runner.runtime.errors import JobError
 from rollcall_runner.runtime.no_pickles import restricted_unpickling
 from rollcall_runner.runtime.team import Team
@@ -71,6 +72,7 @@ class Checkpoints:
         progress = {"version": CHECKPOINT_VERSION, "steps_done": steps_done, "precision": self._precision}
         progress |= {"counters": trainer.from_last_stage(trainer.counters.totals()), "evaluated": evaluated}
         progress["stream"] = copy.deepcopy(stream)
+        progress |= {"lora": trainer.adapted._asdict()} if trainer.adapted else {}
         with ExitStack() as stack:
             folder = stack.enter_context(atomic_folder(target, team))
             planned = PlannedSave(trainer.sharded_state(), folder, validates=not self._saving)  # the layout stays
@@ -111,6 +113,7 @@ class Checkpoints:
         """Loads an intact checkpoint, by default the newest, and returns the number of steps that are done."""
         if not (checkpoint := checkpoint or newest_whole(self._folder, trainer.team)):
             return 0
+        _require_same_adapters(checkpoint, trainer.adapted)
         wanted = trainer.sharded_state(as_formerly=checkpoint.version < 3)
         wanted.pop("updates", None)  # a plain value, which comes with the rest
         try:
@@ -126,6 +129,22 @@ class Checkpoints:
         self._last = checkpoint.path
         log.info("Resumed from %s", checkpoint.path)
         return checkpoint.steps_done
+
+
+def _require_same_adapters(checkpoint: Checkpoint, ours: Adapted | None) -> None:
+    def trained(adapted: Adapted | None) -> str:
+        return f"adapters of rank {adapted.rank} and alpha {float(adapted.alpha)}" if adapted else "the whole model"
+
+    if (saved := trained(checkpoint.adapted)) != trained(ours):
+        raise UserError(
+            f"{checkpoint.path} holds {saved}, and this job trains {trained(ours)}. Set `lora` as it was, or submit "
+            "the job with --from-start."
+        )
+    if checkpoint.adapted != ours:
+        raise UserError(
+            f"{checkpoint.path} holds only adapters, and the model's weights are not those that they were trained on. "
+            "Restore the model that the job began with, and retry it."
+        )
 
 
 def _seal(folder: Path, target: Path, team: Team, progress: dict[str, Any], metrics: str) -> None:

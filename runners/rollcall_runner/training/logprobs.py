@@ -136,7 +136,7 @@ class LogprobHead:
                 hidden,
                 weight,
                 targets,
-                main_grad=weight.main_grad if hidden.requires_grad else None,
+                main_grad=weight.main_grad if hidden.requires_grad and weight.requires_grad else None,
                 reduce_hidden_grad=False,  # the gather in response_rows does it
                 **self._options(model),
                 **options,

@@ -12,6 +12,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from rollcall.spec.settings import RlSettings
 from rollcall_runner.training import host_adam
 from rollcall_runner.training.checkpoint_shards import FlatState
+from rollcall_runner.training.frozen_weights import FrozenWeights
 
 
 class Optimizer:
@@ -25,6 +26,7 @@ class Optimizer:
             use_distributed_optimizer=True, grad_reduce_in_fp32=settings.grad_dtype == "fp32"
         )
         _release(module)
+        self._frozen = FrozenWeights([each for each in module.parameters() if not each.requires_grad])
         self.wrapped = DistributedDataParallel(config, buffers, module, pg_collection=groups)
         load_weights()
         self._buffers = self.wrapped.buffers + self.wrapped.expert_parallel_buffers
@@ -108,10 +110,13 @@ class Optimizer:
     def offload_weights(self) -> None:
         for buffer in self._buffers:
             if buffer.param_data_cpu is None:  # Megatron would make one copy, and then pin another
-                buffer.param_data_cpu = torch.empty_like(buffer.param_data, device="cpu", pin_memory=True)
+                weights = buffer.param_data
+                buffer.param_data_cpu = torch.empty_like(weights, device="cpu", pin_memory=weights.is_cuda)
+        self._frozen.offload()
         self._offload_buffers(move_params=True)
 
     def reload(self) -> None:
+        self._frozen.reload()
         for buffer in self._buffers:
             buffer.reload_from_cpu()
         if self._has_master_copy and not self._on_host:

@@ -13,6 +13,7 @@ import torch
 from rollcall.fit.context_parallel import keeps_samples_whole
 from rollcall.spec.rates import learning_rate
 from rollcall.spec.settings import RlSettings
+from rollcall_runner.models.adapter_files import Adapted, frozen_digest
 from rollcall_runner.runtime.errors import UpdateRefused
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.batches import MicroBatch
@@ -22,6 +23,7 @@ from rollcall_runner.training.logprob_gap import check_gap
 from rollcall_runner.training.logprobs import LogprobHead
 from rollcall_runner.training.loss import kl_estimate
 from rollcall_runner.training.model.policy import Policy
+from rollcall_runner.training.model.whole_tensors import Part
 from rollcall_runner.training.optimizer import Optimizer
 from rollcall_runner.training.process_groups import process_groups
 from rollcall_runner.training.sample import Sample
@@ -38,10 +40,15 @@ class Trainer:
         self.settings = settings
         self._groups = groups = process_groups(team, settings.tp, settings.pp, settings.ep, settings.cp)
         self._replica_of_rank = team.gather(groups.dp.rank())
-        self.policy = Policy(folder, team.device, dtype, groups, settings.recompute)
+        self.policy = Policy(folder, team.device, dtype, groups, settings.recompute, settings.lora, settings.seed)
         self.optimizer = Optimizer(self.policy.module, settings, self.policy.load)
-        self._reference = None
-        if settings.kl_coef or settings.teacher:
+        self.adapted = None
+        if lora := settings.lora:
+            digest = team.on_first(lambda: frozen_digest(folder, self.policy.shape.family))
+            self.adapted = Adapted(lora.rank, lora.alpha, digest, self.policy.shape.tied)
+        self._has_reference = bool(settings.kl_coef or settings.teacher)
+        self._reference = None  # with adapters, the starting model is the policy without them
+        if settings.teacher or (settings.kl_coef and not lora):
             self._reference = Policy(Path(settings.teacher or folder), team.device, dtype, groups, recompute=False)
             self._reference.load()
             self.policy.longest_shared = min(self.policy.longest_shared, self._reference.longest_shared)
@@ -67,9 +74,8 @@ class Trainer:
         early = idle + [batch for batches in updates[1:] for batch in batches]
         for batch, logprobs in zip(early, self.policy.run(early, self._head.old_logprobs), strict=False):
             batch.old_logprobs = logprobs
-        if self._reference:
-            head = self._head.for_vocabulary(self._reference.vocabulary)
-            for batch, logprobs in zip(everything, self._reference.run(everything, head.logprobs), strict=False):
+        if self._has_reference:
+            for batch, logprobs in zip(everything, self._reference_logprobs(everything), strict=False):
                 batch.reference_logprobs = logprobs
         # The first backward pass completes the old log-probs, which are judged before any weight changes.
         losses, grad_norms = [self._backward(batches) for batches in updates[:1]], []
@@ -110,14 +116,18 @@ class Trainer:
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields whole tensors under their Hugging Face names, valid until the next update.
 
-        All ranks must read along.
+        Any adapters are merged into them. All ranks must read along.
         """
-        return self.policy.weights.whole_tensors()
+        return self.policy.weights()
+
+    def adapters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields the adapters' factors under PEFT's names, as `weights` yields the weights."""
+        return self.policy.lora.whole.of(Part.value) if self.policy.lora else iter(())
 
     def gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yields the last update's gradients, as `weights` yields the weights."""
+        """Yields the last update's gradients, as `weights` yields the weights, or `adapters` the adapters."""
         self.optimizer.gather_gradients()
-        return self.policy.weights.whole_tensors(gradients=True)
+        return self.policy.gradients()
 
     def from_last_stage(self, value: Any) -> Any:
         return self.team.gather(value)[-1]
@@ -125,7 +135,7 @@ class Trainer:
     def sharded_state(self, as_formerly: bool = False) -> dict[str, Any]:
         """Describes what a checkpoint holds. Adam's state is loaded in place."""
         metadata = {"dp_cp_group": self._groups.dp_cp}
-        state = {"model": self.policy.module.sharded_state_dict(metadata=metadata)}
+        state = {"model": self.policy.sharded_state(metadata)}
         if as_formerly:
             return state | {"optimizer": self.optimizer.former_state(state, metadata)}
         adam = in_model_space(self.optimizer.flat_states(), state["model"], self.policy.vocabulary)
@@ -133,7 +143,7 @@ class Trainer:
         return state | {"adam": adam, "updates": updates}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self.policy.module.load_state_dict(state["model"])
+        self.policy.module.load_state_dict(state["model"], strict=not self.adapted)
         if "optimizer" in state:
             self.optimizer.load_former_state(state["optimizer"])
         else:
@@ -155,6 +165,13 @@ class Trainer:
 
     def _packed(self, bins: Bins) -> list[MicroBatch]:
         return [self.pack(samples) for samples in bins]
+
+    def _reference_logprobs(self, batches: list[MicroBatch]) -> list[torch.Tensor]:
+        if self._reference:
+            return self._reference.run(batches, self._head.for_vocabulary(self._reference.vocabulary).logprobs)
+        assert self.policy.lora
+        with self.policy.lora.switched_off():
+            return self.policy.run(batches, self._head.logprobs)
 
     def _backward(self, batches: list[MicroBatch]) -> float:
         self.optimizer.zero_gradients()
@@ -179,7 +196,7 @@ class Trainer:
             raise UpdateRefused(f"the trainer's log-probs are not finite. {_ADVICE}")
         metrics = {"train/logprob_mean": logprob / tokens, "train/rollout_logprob_abs_diff": gap / compared}
         name = "train/teacher_kl" if self.settings.teacher else "train/kl"
-        return metrics | ({name: kl / tokens} if self._reference else {})
+        return metrics | ({name: kl / tokens} if self._has_reference else {})
 
     def _summed(self, values: list[float]) -> list[float]:
         return [sum(column) for column in zip(*self.team.gather(values), strict=True)]

@@ -83,6 +83,13 @@ class NamedParents:
 
 
 def why_unloadable(store: Store, old: JobSpec, link: Link) -> str | None:
+    if any(name.partition(".")[0] == "lora" for name in link.settings):
+        lora = old.rl.lora
+        trained = f"with `lora: {{rank: {lora.rank}, alpha: {lora.alpha:g}}}`" if lora else "without `lora`"
+        return (
+            f"{old.id} trained {trained}, and its checkpoints load only so. Keep that, or begin anew with its trained "
+            f"model: `from: {old.id}`, once it has succeeded."
+        )
     if not (moved := [name for name in edits.FIXED_IN_OLD_CHECKPOINTS if name in link.settings]):
         return None
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # the job itself tells of damage

@@ -25,19 +25,24 @@ class GroupedExperts(torch.nn.Module):
         for weight in self.parameters():
             # False has Megatron reduce the gradient among the ranks that hold the same experts.
             weight.allreduce = config.expert_model_parallel_size == config.tensor_model_parallel_size == 1  # type: ignore[attr-defined]
+        self.adapters = torch.nn.ModuleDict()  # LoRA's, by the weight's name
 
     def forward(self, tokens: torch.Tensor, counts: torch.Tensor, probs: torch.Tensor) -> tuple[torch.Tensor, None]:
         """Applies the experts to `tokens`, which are sorted by expert, with `counts` of them for each."""
         if not len(tokens):  # the other ranks still wait for this one's gradients
             return tokens * probs[:, None].to(tokens.dtype), None
         ends = counts.cumsum(0).to(tokens.device, torch.int32)
-        gate_up = grouped_mm(tokens, self.gate_up.transpose(1, 2), offs=ends)
+        gate_up = self._projected("gate_up", tokens, ends)
         if tokens.is_cuda:
             inner = weighted_bias_swiglu_impl(gate_up, None, probs[:, None])
         else:
             gate, up = gate_up.chunk(2, dim=-1)
             inner = silu(gate) * up * probs[:, None].to(tokens.dtype)
-        return grouped_mm(inner, self.down.transpose(1, 2), offs=ends), None
+        return self._projected("down", inner, ends), None
+
+    def _projected(self, name: str, tokens: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        outputs = grouped_mm(tokens, getattr(self, name).transpose(1, 2), offs=ends)
+        return self.adapters[name](outputs, tokens, ends) if self.adapters else outputs
 
     def sharded_state_dict(self, prefix: str = "", *_: Any, **__: Any) -> dict[str, ShardedTensor]:
         shard, replica = (0, self._groups.ep.rank(), self._groups.ep.size()), (0, 0, self._groups.expt_dp.rank())

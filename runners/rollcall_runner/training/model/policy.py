@@ -19,11 +19,14 @@ from transformers import AutoConfig
 from transformers.models.glm4_moe.modeling_glm4_moe import Glm4MoeRotaryEmbedding
 
 from rollcall.fit.model_shape import ModelShape
+from rollcall.spec.settings import RlLora
 from rollcall_runner.training.batches import MicroBatch
 from rollcall_runner.training.context_parallel import all_tokens
 from rollcall_runner.training.model.attention import Packing
 from rollcall_runner.training.model.layers import stack_spec
+from rollcall_runner.training.model.lora import Lora
 from rollcall_runner.training.model.weights import WeightMap
+from rollcall_runner.training.model.whole_tensors import Part
 
 Head = Callable[[Any, torch.Tensor, MicroBatch], torch.Tensor]
 
@@ -32,9 +35,16 @@ class Policy:
     """Holds this rank's part of the model. A transformer block is two of its layers: attention, then MLP or experts."""
 
     def __init__(
-        self, folder: Path, device: torch.device, dtype: torch.dtype, groups: ProcessGroupCollection, recompute: bool
+        self,
+        folder: Path,
+        device: torch.device,
+        dtype: torch.dtype,
+        groups: ProcessGroupCollection,
+        recompute: bool,
+        lora: RlLora | None = None,
+        seed: int = 0,
     ) -> None:
-        """Builds the model without its weights, which `load` then reads."""
+        """Builds the model without its weights, which `load` then reads. `seed` is for the adapters of `lora`."""
         whole_config = AutoConfig.from_pretrained(folder)
         shape, hf_config = ModelShape.of(whole_config.to_dict()), whole_config.get_text_config()
         config = _transformer_config(hf_config, shape, device, dtype, groups, recompute)
@@ -51,7 +61,9 @@ class Policy:
             position_embedding_type="none",  # our attention applies RoPE
             pg_collection=groups,
         ).to(device)
-        self.weights = WeightMap(self.module, shape)
+        self.shape = shape
+        self._weights = WeightMap(self.module, shape)
+        self.lora = Lora(self.module, self._weights.parts, lora, seed) if lora else None
         # ROCm's flash attention lays out its log-sum-exps otherwise, so its passes cannot be merged. All of a
         # shared prompt is read, so it must stay within a window. A delta net's state does not pass from run to run.
         self.longest_shared = 0 if torch.version.hip or shape.family.delta_net else shape.family.window or math.inf
@@ -64,7 +76,22 @@ class Policy:
         self._rope = Glm4MoeRotaryEmbedding(hf_config).to(device)
 
     def load(self) -> None:
-        self.weights.load(self._folder)
+        self._weights.load(self._folder)
+        if self.lora:
+            self.lora.initialize()
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields the whole model's tensors, with any adapters merged into them. All ranks must read along."""
+        return self._weights.whole.of(self.lora.merged if self.lora else Part.value)
+
+    def gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields the whole gradients of the adapters, or without any, of the model."""
+        return (self.lora or self._weights).whole.of(Part.gradient)
+
+    def sharded_state(self, metadata: dict[str, Any]) -> dict[str, Any]:
+        """Describes what a checkpoint holds of the model. That is only the adapters, if it has any."""
+        state = self.module.sharded_state_dict(metadata=metadata)
+        return {name: each for name, each in state.items() if ".lora_" in name} if self.lora else state
 
     def forward(self, batch: MicroBatch, head: Head, wrapped: Any = None) -> torch.Tensor:
         """Runs this pipeline stage's part of one forward pass."""
