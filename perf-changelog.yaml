@@ -117,3 +117,9 @@
   description:
     - "Add a gate that runs without a GPU: two learning rates, over three seeds"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - qwen3-bf16-h100-vllm-lora
+  description:
+    - "Add Qwen3-8B with LoRA, beside vLLM on one GPU"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

@@ -42,6 +42,32 @@ qwen3-bf16-h100-vllm-0.6b:
       search-space:
       - { gpus: 1, logp: [native, fused] }
 
+qwen3-bf16-h100-vllm-lora:
+  image: vllm/vllm-openai:v0.26.0
+  model: Qwen/Qwen3-8B
+  model-prefix: qwen3
+  runner: h100
+  precision: bf16
+  framework: vllm
+  multinode: false
+  scenarios:
+    rl:
+    - name: gsm8k
+      data: *gsm8k
+      chat-template-kwargs: { enable_thinking: false }
+      reward: math
+      lora: { rank: 16, alpha: 32 }
+      lr: 2e-5  # about ten times that of full tuning
+      steps: 100
+      prompts-per-step: 16
+      samples-per-prompt: 8
+      max-response-len: 2048
+      max-tokens-per-gpu: 3072  # so that vLLM and the trainer both stay on the GPU, without `recompute`
+      time-limit: 3h
+      rollout: { gpu-memory-utilization: 0.4 }
+      search-space:
+      - { gpus: 1 }
+
 qwen3-bf16-h100-dynamo-vllm:
   image: vllm/vllm-openai:v0.26.0  # the overlay brings Dynamo
   model: Qwen/Qwen3-1.7B
