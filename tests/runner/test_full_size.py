@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from tests.support.jobs import rl_settings
 from tests.support.manual import REPO
 from tests.support.project import QWEN3_30B
 
@@ -29,3 +30,18 @@ def test_the_reference_workloads_hold_their_weights_and_adam_once(tmp_path):
         for phase, peak in phases.items():
             assert state * 0.99 < peak["gpu"] < state * 1.01 + extra[phase], (phase, peak["gpu"] / GIB)
             assert adam * 0.98 < peak["host"] <= adam, (phase, peak["host"] / GIB)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_with_lora_the_frozen_weights_are_held_once_and_have_no_other_state(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B))
+    settings = rl_settings(lora={"rank": 16}, gpus=8, tp=4, ep=8)
+    command = [sys.executable, "-m", "tests.support.meta_trainer", tmp_path, json.dumps(settings.mapping)]
+    done = subprocess.run(command, cwd=REPO, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    (peaks,) = json.loads(done.stdout.splitlines()[-1])
+    estimates = Memory(ModelShape.of(QWEN3_30B), settings, "bf16", 79 * GIB).trainer_phases()
+    state = sum(estimates["start-up"].values()) - estimates["start-up"]["bucket"]
+    for phase, extra in {"start-up": 0, "resume": 0, "sync": estimates["export"]["gathered weights"]}.items():
+        assert state * 0.99 < peaks[phase]["gpu"] < state * 1.01 + extra, (phase, peaks[phase]["gpu"] / state)

@@ -81,13 +81,13 @@ def measure(model, settings):
     found = {}
     with Peaks() as peaks:
         with META:
-            built = policy.Policy(model, META, torch.bfloat16, groups, settings.recompute)
+            built = policy.Policy(model, META, torch.bfloat16, groups, settings.recompute, settings.lora)
         optimizer = Optimizer(built.module, settings, built.load)
         found["start-up"] = peaks.take()
-        for _ in itertools.islice(built.weights.whole_tensors(), 1200):  # three layers; the others are alike
+        for _ in itertools.islice(built.weights(), 1200):  # three layers; the others are alike
             pass
         found["sync"] = peaks.take()
-        state = built.module.sharded_state_dict(metadata={"dp_cp_group": groups.dp_cp})
+        state = built.sharded_state({"dp_cp_group": groups.dp_cp})
         in_model_space(optimizer.flat_states(), state, built.vocabulary)
         found["resume"] = peaks.take()
     parallel_state.destroy_model_parallel()
