@@ -24,6 +24,8 @@ CASES: list[tuple[str, int, dict[str, Any]]] = [
     ("30B-A3B-2-layers", 16_384, {"recompute": True, "grad-dtype": "bf16", "logp": "native"}),
     ("30B-A3B-2-layers", 4096, {"grad-dtype": "bf16", "optimizer": "cpu-adam"}),
     ("Qwen3.5-4-layers", 8192, {}),
+    ("Qwen3-8B", 4096, {"lora": {"rank": 16}, "kl-coef": 0.01}),
+    ("30B-A3B-2-layers", 16_384, {"lora": {"rank": 16}}),
 ]
 
 

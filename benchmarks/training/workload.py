@@ -21,8 +21,10 @@ from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.sample import Sample
 
 VOCABULARY = 151_936
+TINY = "tiny"  # the only model that runs without a GPU, to try a command
 PROMPT_TOKENS, LONGEST_RESPONSE = 128, 1024
 _QWEN3 = {"model_type": "qwen3", "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8}
+_8B = {"num_hidden_layers": 36, "num_attention_heads": 32}
 _MOE = {"model_type": "qwen3_moe", "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4}
 _MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 _QWEN2 = {"model_type": "qwen2", "num_hidden_layers": 28, "num_attention_heads": 12, "num_key_value_heads": 2}
@@ -33,10 +35,12 @@ _QWEN3_5 |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 MODELS: dict[str, dict[str, Any]] = {
     "Qwen3-0.6B": _QWEN3 | {"hidden_size": 1024, "intermediate_size": 3072, "tie_word_embeddings": True},
     "Qwen3-1.7B": _QWEN3 | {"hidden_size": 2048, "intermediate_size": 6144, "tie_word_embeddings": True},
+    "Qwen3-8B": _QWEN3 | {"hidden_size": 4096, "intermediate_size": 12_288} | _8B,
     "Qwen2.5-1.5B": _QWEN2 | {"hidden_size": 1536, "intermediate_size": 8960, "tie_word_embeddings": True},
     "Qwen3.5-4-layers": {"model_type": "qwen3_5", "text_config": _QWEN3_5, "vision_config": {"depth": 1}},
     "30B-A3B-2-layers": _MOE | {"num_hidden_layers": 2},
     "30B-A3B-4-layers": _MOE | {"num_hidden_layers": 4},
+    TINY: _QWEN3 | {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 8},
 }
 _WARM_UP_ROUNDS = 2
 _scratch = tempfile.TemporaryDirectory()
@@ -44,9 +48,7 @@ _scratch = tempfile.TemporaryDirectory()
 
 @functools.cache
 def team() -> Team:
-    if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs an NVIDIA GPU.")
-    device = torch.device("cuda", 0)
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     avoid_fragmentation(device)
     return Team(device)
 
@@ -57,6 +59,8 @@ def config_of(name: str) -> dict[str, Any]:
 
 @functools.cache
 def checkpoint(name: str) -> Path:
+    if name != TINY and not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs an NVIDIA GPU.")
     torch.manual_seed(0)
     kind = AutoModelForImageTextToText if "vision_config" in MODELS[name] else AutoModelForCausalLM
     with team().device:
@@ -100,6 +104,9 @@ def race(steps: dict[str, Callable[[], Any]], rounds: int) -> dict[str, dict[str
 
 
 def _timed(step: Callable[[], Any]) -> dict[str, float]:
+    if not torch.cuda.is_available():
+        started, figures = time.perf_counter(), step() or {}
+        return {"ms": 1000 * (time.perf_counter() - started)} | figures
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     resident, started = torch.cuda.memory_allocated(), time.perf_counter()
@@ -123,4 +130,5 @@ def run_command(
     parser.add_argument("--rounds", type=int, default=rounds)
     arguments = parser.parse_args()
     figures = compare(arguments.model, arguments.tokens, arguments.rounds)
-    print(json.dumps(vars(arguments) | {"gpu": torch.cuda.get_device_name()} | figures, indent=1))
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    print(json.dumps(vars(arguments) | {"gpu": gpu} | figures, indent=1))
