@@ -56,7 +56,7 @@ def mark_phases(marks: Path) -> None:
     mark("generation", SampleStream, "take")
     mark("save", Checkpoints, "save")
     mark("resume", Checkpoints, "restore")
-    mark("export", job, "export_model")
+    mark("export", job, "export_trained")
 
 
 def run_rank(spec: JobSpec, folder: RunFolder, *others: Any) -> Any:
