@@ -10,6 +10,7 @@ from rollcall.fit.data_files import names_a_file
 from rollcall.spec import JobSpec, UserError
 from rollcall_runner.models.files import fetch_draft_model, fetch_model
 from rollcall_runner.models.teacher import fetch_teacher
+from rollcall_runner.runtime.installing import install_command
 from rollcall_runner.tasks.data.dataset import hub_table
 from rollcall_runner.tasks.data.sources import data_sources, local_files
 
@@ -29,7 +30,7 @@ def main() -> None:
     except UserError as error:
         sys.exit(str(error))
     except ModuleNotFoundError as error:
-        sys.exit(f"{error}. With `launcher: none`, install Rollcall's `train` extra.")
+        sys.exit(f"{error}. With `launcher: none`, install Rollcall's `train` extra: {install_command('train')}")
 
 
 if __name__ == "__main__":
