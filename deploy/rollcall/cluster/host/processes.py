@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -59,7 +60,17 @@ def descendants(spared: Collection[psutil.Process] = ()) -> list[psutil.Process]
 
 def running_arguments() -> set[str]:
     """Returns every word of every command line on this machine."""
-    return {word for process in psutil.process_iter(["cmdline"]) for word in process.info["cmdline"] or ()}
+    return {word for process in psutil.process_iter() for word in _command_line(process)}
+
+
+def _command_line(process: psutil.Process) -> list[str]:
+    """Waits for a process in `exec`, which has memory but no command line yet. A kernel thread has neither."""
+    with suppress(psutil.Error):
+        for _ in range(200):
+            if (words := process.cmdline()) or not process.memory_info().vms:
+                return words
+            time.sleep(0.01)
+    return []
 
 
 def _is_live(process: psutil.Process) -> bool:
