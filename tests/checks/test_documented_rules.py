@@ -42,6 +42,9 @@ def test_example_fails_and_then_passes(project, request, rule):
     project.write("rewards.py", "def brief(completion, answer): ...")
     if rule == "script":
         project.write("benchmarks/single_node/fixed_seq_len/another.sh", "")
+    if rule == "overlay":
+        project.write("grpo.py", "from trl.rewards import accuracy_reward")
+        project.edit("launcher: none, gpus", "launcher: enroot, gpus", "configs/runners.yaml")
     if rule == "hub":
         request.getfixturevalue("hub")
     if rule == "image-pullable":
@@ -54,7 +57,7 @@ def test_example_fails_and_then_passes(project, request, rule):
         apply(project, example, sign)
         if rule == "hub":
             return [(finding.rule, finding.severity) for finding in project.submission().findings]
-        only = ["--select", rule] if rule == "line-count" else []
+        only = ["--select", rule] if rule in ("line-count", "overlay") else []
         found = project.found(*only, online=rule == "image-pullable")
         return [(name, severity) for name, severity, _ in found if name == rule or sign == "+"]
 

@@ -22,11 +22,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
     lock.add_argument("--update", action="store_true", help="look locked tags up again, and move their pins")
     lock.add_argument("--json", action="store_true", help="print the pins as JSON")
     lock.set_defaults(action=_lock)
+    summary = "add Python packages to the overlay, for a reward or tool that imports them"
+    add = commands.add_parser("add", help=summary, description=summary)
+    add.add_argument("packages", nargs="+", metavar="PACKAGE", help="as in trl or trl==1.21.0")
+    add.set_defaults(action=_add)
     images_cache.add_commands(commands)
 
 
 def run(args: argparse.Namespace) -> int:
     return int(args.action(args))
+
+
+def _add(args: argparse.Namespace) -> int:
+    from rollcall.api.packages import add_packages
+
+    try:
+        overlays = add_packages(args.root, args.packages)
+    except Blocked as error:
+        print_findings(error.findings)
+        return 1
+    for overlay in overlays:
+        for note in overlay.notes:
+            print(note)
+        if overlay.added:
+            pins = ", ".join(f"{name} {version}" for name, version in overlay.added.items())
+            print(f"Added {pins} to {overlay.name}. Commit that file.")
+    return 0
 
 
 def _lock(args: argparse.Namespace) -> int:

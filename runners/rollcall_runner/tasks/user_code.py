@@ -49,7 +49,15 @@ def import_module_of(part: str, name: str, project: Path) -> Any:
     try:
         return importlib.import_module(name.split(":")[0])
     except Exception as error:
-        raise UserError(f"{where(error, project)}importing the {part} {name} raised {describe(error)}") from error
+        cause = f"{where(error, project)}importing the {part} {name} raised {describe(error)}"
+        raise UserError(f"{cause}. {fix}" if (fix := fix_for_import(error)) else cause) from error
+
+
+def fix_for_import(error: BaseException) -> str | None:
+    """A library that is missing is no fault of the code that imports it."""
+    if not isinstance(error, ModuleNotFoundError):
+        return None
+    return f"Install its package for {sys.executable}. A container gets it from `rollcall images add PACKAGE`."
 
 
 def where(error: BaseException, folder: Path) -> str:

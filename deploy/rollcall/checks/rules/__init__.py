@@ -17,6 +17,7 @@ CONFIG_RULES = (
     "image-public",
     "image-pullable",
     "image-version",
+    "overlay",
     "model-prefix",
     "topology",
     "runner",

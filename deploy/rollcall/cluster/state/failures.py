@@ -43,7 +43,7 @@ _ADVICE: dict[FailureKind, str] = {
     "overlay": "See that the node reaches a package index, and that the image's Python fits "
     "images/overlay-requirements.txt. `rollcall images import` builds the overlay ahead, on a machine that does.",
     "launch": "Run `rollcall doctor` on a compute node. With `launcher: none`, install any missing module there; in a "
-    "container, add it to images/overlay-requirements.txt.",
+    "container, run `rollcall images add PACKAGE`.",
     "time-out": "Raise the time limit, so that the job can start, finish a step and save within it.",
     "node": "The node was at fault, not the job: `rollcall retry` resumes it.",
     "nccl": "Set NCCL_DEBUG=INFO and `rollcall retry`; if one node keeps failing, add `sbatch: {exclude: NODE}`.",

@@ -77,7 +77,7 @@ class _Server:
             function = self._functions[name] = getattr(importlib.import_module(module), attribute)
             return Answer(described(function, name))
         except BaseException as error:
-            return self._failure(error)._replace(fix="Correct it.")
+            return self._failure(error)._replace(fix=user_code.fix_for_import(error) or "Correct it.")
 
     def _call(self, name: str, call: Call) -> Answer:
         logged: dict[str, Any] = {}
