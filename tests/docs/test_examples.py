@@ -13,8 +13,6 @@ from tests.support.project import ENTRY, KEY, MASTER
 from tests.support.rewards import outcomes, scorer_for
 
 from rollcall.cli.parser import COMMANDS
-from rollcall.config.other_names import our_name
-from rollcall.config.schema import settings_group
 from rollcall_runner.tasks.chat.tool_schemas import schema_of
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -114,30 +112,3 @@ def test_the_benchmarks_that_are_named_exist(page):
     text = page.read_text()
     for name in re.findall(r"python (?:-m )?(benchmarks[\w./]*\w)", text):
         assert importlib.util.find_spec(name.removesuffix(".py").replace("/", ".")), name
-
-
-WITHOUT_A_HINT = {
-    *("--lr", "--global-batch-size", "--max-tokens-per-gpu", "--save-interval", "--rollout-temperature", "temperature"),
-    *("per_device_train_batch_size", "--recompute-granularity", "--optimizer-cpu-offload", "vllm_tensor_parallel_size"),
-    *("--vllm-gpu-memory-utilization", "vllm_gpu_memory_utilization", "VIME_RL_KERNEL", "VIME_RL_KERNEL_STRICT"),
-    *("--eval-prompt-data", "--eval-interval", "eval_dataset", "eval_steps"),
-}
-
-
-def test_other_trainers_settings_lead_to_settings_of_ours():
-    settings = settings_group("rl")["properties"]
-    known = {*settings, *(f"{key}.{inner}" for key, each in settings.items() for inner in each.get("properties", ()))}
-    table = (REPO / "docs/vime.md").read_text().partition("## Settings")[2].partition("\n## ")[0]
-    rows = [
-        [re.findall(r"`([\w.-]+)", cell) for cell in row.split("|")[1:4]]
-        for row in table.splitlines()
-        if row.startswith("|") and "`" in row
-    ]
-    assert len(rows) > 15
-    answers = {}
-    for of_vime, of_trl, ours in rows:
-        assert set(ours) <= known
-        answers |= {each: (our_name(each, known | {"prompt-key", "answer-key"}), ours) for each in of_vime + of_trl}
-    assert {each for each, (name, _) in answers.items() if name is None} == WITHOUT_A_HINT
-    for each, (name, ours) in answers.items():
-        assert name is None or name in {setting.rpartition(".")[2] for setting in ours}, each

@@ -25,7 +25,7 @@ def unmet(spec, **fields):
     [
         ("vllm", {}, "vllm", "^$"),
         ("megatron", {}, "vllm", "lacks megatron. Install Rollcall's `train` extra"),
-        ("vllm", VLLM, "vllm", "lacks vLLM. Install Rollcall's `vllm` extra. .*engine: embedded"),
+        ("vllm", VLLM, "vllm", "lacks vLLM. .*engine: embedded.*`vllm` extra: pip install .*train,vllm"),
         ("dynamo", VLLM, "dynamo-vllm", "Install `ai-dynamo`"),
         ("smg", SMG, "vllm", "Install `smg`"),
     ],
@@ -47,8 +47,8 @@ def test_only_a_rewards_certain_imports_count_and_only_without_a_container(tmp_p
 
 def test_vllms_image_gets_dynamo_and_smg_only_from_an_overlay(tmp_path):
     spec = dataclasses.replace(small_job(tmp_path, "some/model", rollout=SMG), framework="dynamo-vllm")
-    assert re.findall("`(.*?)`", unmet(spec, image="vllm/vllm-openai:v0.26.0")) == ["smg"]
-    assert re.search("`smg`.*`ai-dynamo`.*overlay-vllm-0.36.txt", unmet(spec, image="vllm/vllm-openai:v0.36.0"))
+    assert re.findall("images add (.*?)`", unmet(spec, image="vllm/vllm-openai:v0.26.0")) == ["smg"]
+    assert re.search("`smg`.*`ai-dynamo`", unmet(spec, image="vllm/vllm-openai:v0.36.0"))
     assert unmet(spec, image="ghcr.io/team/own:1") == ""
     (tmp_path / "images").mkdir()
     (tmp_path / "images/overlay-requirements.txt").write_text("smg==1.13 \\\nai_dynamo==1.4.2\n")

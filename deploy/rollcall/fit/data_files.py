@@ -89,3 +89,11 @@ def _tables_in(folder: Path, above: tuple[Path, ...]) -> list[Path]:
 
 def _is_table(file: Path) -> bool:
     return bool(table_suffix(file)) and file.name not in _METADATA
+
+
+def fix_for_variable(path: str) -> str | None:
+    """Launch scripts have paths such as `$HOME/data`, and no shell reads ours."""
+    if not (found := re.match(r"\$\{?(\w+)\}?", path)):
+        return None
+    written = f"`~{path[found.end() :]}`" if found[1] == "HOME" else f"the value of `{found[1]}` in its place"
+    return f"Variables are not expanded. Write {written}."

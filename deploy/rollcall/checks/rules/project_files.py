@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rollcall.checks.context import Context
 from rollcall.config.entry import INFERENCEX_KINDS
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
-from rollcall.fit.data_files import meant_file, names_a_file, shards_of
+from rollcall.fit.data_files import fix_for_variable, meant_file, names_a_file, shards_of
 from rollcall.spec.lookup import data_paths, reward_names, rewards_by_place
 from rollcall.spec.settings import SettingKey
 from rollcall.sweep.expand import Point
@@ -47,7 +47,9 @@ def _data_file(context: Context, path: str, place: Place) -> Iterator[Problem]:
     if (shards := shards_of(context.project.root / path)) and shards.names:
         return
     near = meant_file(context.project.root / path)
-    if near or names_a_file(path):
+    if fix := fix_for_variable(path):
+        yield Problem(place, f"the project has no file `{path}`.", fix, severity=WARNING)
+    elif near or names_a_file(path):
         meant = Path(path).with_name(near).as_posix() if near else None
         fix = f"Did you mean `{meant}`?" if meant else "Correct the path, which starts at the project's root."
         yield Problem(place, f"the project has no file `{path}`.", fix, meant, WARNING)
