@@ -10,7 +10,7 @@ from typing import Any
 import jsonschema_rs
 
 from rollcall.config.document import Document
-from rollcall.config.other_names import our_name
+from rollcall.config.other_names import advice_on, our_name
 from rollcall.config.problem import Place, Problem, listing
 from rollcall.config.scalars import coerce
 from rollcall.config.schema import Schema, file_schema
@@ -126,7 +126,9 @@ class _Failure:
         near_keys = self.near_keys()
         for key in self.unknown_keys():
             place, near = self.document.key_place(self.value, key), near_keys.get(key)
-            if ":" in key and self.value[key] is None:
+            if advice := advice_on(key, self.path, near):
+                problem = Problem(place, f"unknown key `{key}`.", advice)
+            elif ":" in key and self.value[key] is None:
                 spaced = key.replace(":", ": ", 1)
                 problem = Problem(place, f"`{key}` has no space after its colon.", f"Write `{spaced}`.", spaced)
             elif self.value[key] is None and not key[:1].isalpha():

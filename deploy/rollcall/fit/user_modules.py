@@ -102,7 +102,10 @@ def parse_module(part: str, name: str, project: Path, read: Read = from_disk) ->
                 raise Mistake(f"{place}: the {part}'s file is not Python: {error}.", "Correct it.") from error
     if module.endswith(".py"):
         raise Mistake(f"{part} {name}: a module's name has no `.py`.", f"Write `{module[:-3]}:{attribute}`.")
-    raise NoModule(f"{part} {name}: there is no file {stem}.py.", "The module's path starts at the project's root.")
+    fix = "The module's path starts at the project's root."
+    if "." in module and not stem.parent.is_dir():
+        fix += f" For a library's, write `from {module} import {attribute}` in a module there, and name that."
+    raise NoModule(f"{part} {name}: there is no file {stem}.py.", fix)
 
 
 def functions_in(block: ast.Module | ast.ClassDef) -> dict[str, Function]:

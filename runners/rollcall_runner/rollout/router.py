@@ -95,7 +95,7 @@ class Router:
 def check_installed(program: str) -> None:
     """Refuses a router that is not installed. Call it before the engines start, which takes minutes."""
     if "ROLLCALL_ROUTER_PYTHON" not in os.environ and not importlib.util.find_spec(_package(program)):
-        fix = "Install it with pip, or for a container, add it to images/overlay-requirements.txt."
+        fix = "Install it with pip, or for a container, with `rollcall images add`."
         raise UserError(f"the router `{program}` is not installed. {fix}")
 
 

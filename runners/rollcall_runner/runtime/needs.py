@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import importlib.util
 import os
@@ -12,11 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rollcall.fit.dynamo_limits import DYNAMO
-from rollcall.fit.user_modules import parse_module
-from rollcall.spec import JobSpec, UserError
+from rollcall.fit.user_imports import outside_imports
+from rollcall.fit.user_modules import from_disk
+from rollcall.spec import JobSpec
 from rollcall.spec.lookup import reward_names
 from rollcall.spec.releases import release_of_image
 from rollcall.spec.settings import RunnerSettings
+from rollcall_runner.runtime.installing import install_command
 
 BWRAP_VARIABLE = "ROLLCALL_BWRAP"
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
@@ -41,18 +42,18 @@ def _missing_here(spec: JobSpec) -> Iterator[str]:
     lacks = f"the job runs with this Python ({sys.executable}), which lacks"
     needed = ("torch", "transformers", "megatron") if spec.scenario == "rl" else ("transformers", "prometheus_client")
     if absent := next((name for name in needed if not _is_installed(name)), None):
-        too_old = f", in a Python 3.12 or later; this is {sys.version.split()[0]}" if sys.version_info < (3, 12) else ""
-        yield f"{lacks} {absent}. Install Rollcall's `train` extra{too_old}."
+        too_old = " in a new environment, with Python 3.12 or later" if sys.version_info < (3, 12) else ""
+        yield f"{lacks} {absent}. Install Rollcall's `train` extra{too_old}: {install_command('train')}"
     if (not rollout or rollout.engine == "vllm") and "ROLLCALL_VLLM_PYTHON" not in os.environ:
-        without = "" if spec.gpus or not rollout else " Without a GPU, set `rollout: {engine: embedded}`."
+        without = "" if spec.gpus or not rollout else " Without a GPU, set `rollout: {engine: embedded}`. With one:"
         if not _is_installed("vllm"):
-            yield f"{lacks} vLLM. Install Rollcall's `vllm` extra.{without}"
+            yield f"{lacks} vLLM.{without} Install Rollcall's `vllm` extra: {install_command('train,vllm')}"
         if spec.framework == DYNAMO and not _is_installed("dynamo"):
             yield f"{lacks} Dynamo. Install `ai-dynamo`."
     if (router := _router(spec)) and not _is_installed(router.replace("-", "_")):
         yield f"{lacks} the router. Install `{router}`."
     if "reasoning-gym" in reward_names(spec.settings) and not _is_installed("reasoning_gym"):
-        yield f"{lacks} reasoning-gym. Install Rollcall's `gym` extra."
+        yield f"{lacks} reasoning-gym. Install Rollcall's `gym` extra: {install_command('gym')}"
     others = spec.setting("environment.class"), spec.setting("tools"), spec.setting("loss")
     for name in filter(None, (*reward_names(spec.settings), *others)):
         for place, module in _imports_from_outside(name, Path(spec.project_dir)) if ":" in name else ():
@@ -78,7 +79,7 @@ def _missing_in_image(spec: JobSpec) -> Iterator[str]:
     locked = lock.read_text(errors="replace").lower().replace("_", "-") if wanted and lock.is_file() else ""
     for package in wanted:
         if not any(line.startswith((f"{package}=", f"{package} ")) for line in locked.splitlines()):
-            yield f"neither the image nor the overlay has `{package}`. Add it to the project's {name}."
+            yield f"neither the image nor the overlay has `{package}`. Run `rollcall images add {package}`."
 
 
 def _router(spec: JobSpec) -> str | None:
@@ -92,18 +93,8 @@ def _router(spec: JobSpec) -> str | None:
 
 @functools.cache
 def _imports_from_outside(name: str, project: Path) -> list[tuple[str, str]]:
-    """Returns the imports at the top of the user's module, which are sure to run, each with its place."""
-    try:
-        path, tree = parse_module("", name, project)
-    except UserError:  # the check of the module tells
-        return []
-    if "sys.path" in ast.unparse(tree):  # it looks in places of its own
-        return []
-    found = [(node.lineno, alias.name) for node in tree.body if isinstance(node, ast.Import) for alias in node.names]
-    froms = [node for node in tree.body if isinstance(node, ast.ImportFrom) and not node.level]
-    found += [(node.lineno, str(node.module)) for node in froms]
-    tops = [(f"{path}:{line}", module.partition(".")[0]) for line, module in found]
-    return [(place, top) for place, top in tops if not ((project / top).is_dir() or (project / f"{top}.py").exists())]
+    found = dict.fromkeys(outside_imports(name, project, from_disk, Path.is_dir))
+    return [(f"{path}:{line}", module) for path, line, module in found]
 
 
 @functools.cache

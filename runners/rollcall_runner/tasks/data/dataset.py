@@ -14,6 +14,7 @@ from rollcall.spec.text import swallowed_latex
 from rollcall.spec.typos import did_you_mean
 from rollcall_runner.models.hub import HubData, hub_rows
 from rollcall_runner.tasks.data.arrow_rows import BATCH_ROWS, arrow_rows
+from rollcall_runner.tasks.data.columns import fix_for_column
 from rollcall_runner.tasks.data.messages import as_messages, refuse_given_answer
 from rollcall_runner.tasks.data.progress import bars_on_terminal
 from rollcall_runner.tasks.data.rows import DEEPEST_VALUE, Row, WrittenFloat, column_name, too_deep
@@ -127,7 +128,7 @@ def _cell(row: Row, key: str, setting: str) -> Any:
     if name is None:
         raise UserError(
             f"{row.place}: there is no `{key}`, only {', '.join(map(repr, row.values)) or 'an empty row'}."
-            f"{did_you_mean(key, list(row.values))} Add it, or set `data.{setting}`."
+            f"{did_you_mean(key, list(row.values))} {fix_for_column(row.values, setting)}"
         )
     value = row.values[name]
     if value is None or value != value or value == [] or (isinstance(value, str) and not value.strip()):

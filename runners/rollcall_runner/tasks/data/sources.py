@@ -9,7 +9,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rollcall.fit.data_files import COMPRESSIONS, TABLE_SUFFIXES, meant_file, names_a_file, shards_of, table_suffix
+from rollcall.fit.data_files import (
+    COMPRESSIONS,
+    TABLE_SUFFIXES,
+    fix_for_variable,
+    meant_file,
+    names_a_file,
+    shards_of,
+    table_suffix,
+)
 from rollcall.spec import UserError
 from rollcall.spec.eval_sets import eval_sets
 from rollcall.spec.settings import RlData, RlDataMix, RlEvalData, RlSettings
@@ -91,6 +99,8 @@ def local_files(source: DataSource, project: Path) -> Files | None:
         return Files(shards.folder, [shards.folder / name for name in names], are_of_split)
     if table_suffix(path) and path.is_file():
         return Files(path, [path])
+    if not path.exists() and (fix := fix_for_variable(source.path)):
+        raise UserError(f"data path {source.path} does not exist. {fix}")
     near = None if path.exists() else meant_file(path)
     if near or table_suffix(path) or source.path.endswith("/"):
         raise UserError(f"data file {path} does not exist.{f' Did you mean `{near}`?' if near else ''}")
