@@ -106,7 +106,9 @@ def test_no_job_is_in_slurm_while_it_waits_and_only_the_best_go_on(arms, site):
     assert "Nothing to queue" in site.rollcall("submit") + site.rollcall("retry")
     assert arms.then(2, {"0.4": 0.2}) == ["0.1", "0.3"]
     assert arms.then(4, {"0.1": 0.9, "0.3": 0.8}) == ["0.1"]
+    assert "No job of sweep-1 is the winner of a halving" in site.rollcall("status", "winner", status=None)
     assert (arms.then(6, {"0.1": 0.95}), arms.slurm.rows("feed-")) == ([], [])
+    assert [job["label"] for job in json.loads(site.rollcall("status", "winner", "--json"))] == ["race lr=0.1"]
     assert "Left as they are: 3 outranked, 1 succeeded" in site.rollcall("submit")
     assert "Nothing to queue" in site.rollcall("retry", "lr=0.2")
     assert [job["done"] for job in json.loads(site.rollcall("plan", "--json"))] == [True] * 4

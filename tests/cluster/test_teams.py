@@ -76,6 +76,20 @@ def test_umask_077_keeps_jobs_private_and_the_ledger_whole(top, project):
     output = project.configure(LOCAL, jobs=2).used_by(User(BOB, top)).rollcall("submit", "--wait", status=1)
     assert "2 jobs: 1 private, 1 succeeded" in output
     assert len(project.starts()) == 2
+    bob = project.used_by(User(BOB, top))
+    assert "You cannot read any job of sweep-1." in bob.rollcall("report", "sweep-1", status=1)
+    assert "you cannot read the settings" in bob.rollcall("status", "sweep-1", "seed=0", status=1)
+    assert "no figures of 1 job that you cannot read" in bob.rollcall("report")
+
+
+@pytest.mark.slow
+def test_one_who_may_only_read_a_repository_gets_its_report(top, project):
+    project.configure(LOCAL).rollcall("submit", "--wait")
+    subprocess.run(["git", "init", "-q"], cwd=project.root, check=True)
+    reader = User(STRANGER, top, groups=())
+    assert "goes to a temporary folder" in project.used_by(reader).rollcall("report")
+    (manifest,) = reader.home.glob("rollcall-report-*/manifest.json")
+    assert "succeeded" in manifest.with_name("report.md").read_text()
 
 
 _USE_CACHES = """

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 from rollcall.api.halving_report import halving_tables
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.names import namings
-from rollcall.cluster.state.selecting import is_filter, names_among, select_jobs
+from rollcall.cluster.state.selecting import WHY_PRIVATE, is_filter, names_among, select_jobs
 from rollcall.cluster.state.states import job_states
 from rollcall.cluster.state.store import Store
 from rollcall.config.project import load_project
@@ -17,6 +19,7 @@ from rollcall.evidence.report.content import Content, gather
 from rollcall.evidence.report.jobs import Job, Surroundings
 from rollcall.evidence.report.writing import PAGE, check_destination, write_report
 from rollcall.spec import UserError
+from rollcall.wording import plural
 
 
 def report(root: Path, named: Sequence[str], output: Path | None, warn: Callable[[str], None]) -> tuple[Content, Path]:
@@ -36,7 +39,11 @@ def report(root: Path, named: Sequence[str], output: Path | None, warn: Callable
         targets = targets if names_among(targets) else [ledger.last_sweep, *targets]
         jobs, names = jobs + _submitted_jobs(ledger, targets, warn), names + targets
         halvings = list(halving_tables(ledger, {job.id: job.state for job in jobs if job.id in ledger.jobs}))
-    output = output or store.root / "reports" / _folder_name(names)
+    if private := sum(job.state == "private" for job in jobs):
+        if private == len(jobs):
+            raise UserError(f"You cannot read any job of {', '.join(names)}. {WHY_PRIVATE}")
+        warn(f"The report has no figures of {plural(private, 'job')} that you cannot read. {WHY_PRIVATE}")
+    output = output or _writable(store.root / "reports" / _folder_name(names), warn)
     check_destination(output)
 
     title = ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
@@ -46,6 +53,15 @@ def report(root: Path, named: Sequence[str], output: Path | None, warn: Callable
     content = gather(title, distinct, gates if is_submitted else {}, surroundings, halvings)
     write_report(content, output, root)
     return content, (output / PAGE).absolute()
+
+
+def _writable(usual: Path, warn: Callable[[str], None]) -> Path:
+    """Whoever may read a project's jobs gets their report, even without the right to write there."""
+    nearest = next(each for each in (usual, *usual.parents) if os.access(each, os.F_OK))
+    if os.access(nearest, os.W_OK | os.X_OK):
+        return usual
+    warn(f"You cannot write to {nearest}, so the report goes to a temporary folder. -o names another.")
+    return Path(tempfile.mkdtemp(prefix="rollcall-report-"))
 
 
 def _jobs_in(folder: Path) -> list[Job]:

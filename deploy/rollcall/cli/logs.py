@@ -32,6 +32,6 @@ def run(args: argparse.Namespace) -> int:
         else:
             print(prefix + inert(lines.removesuffix("\r")).replace("\n", f"\n{prefix}"), flush=True)
     if silent:
-        why = f"they have no node {args.node}, or" if args.node else "`rollcall status` says why they"
-        print(f"No log for {silent} of {len(jobs)}: {why} have not started.", file=sys.stderr)
+        why = f"have no node {args.node}, " * bool(args.node) + "have not started, or are private"
+        print(f"No log for {silent} of {len(jobs)}: they {why}. See `rollcall status`.", file=sys.stderr)
     return 0

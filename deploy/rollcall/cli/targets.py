@@ -13,12 +13,14 @@ _ONLY_READ = ("status", "logs")  # these commands need no more of the ledger tha
 
 def add_targets(parser: argparse.ArgumentParser, default: str = "your last sweep") -> None:
     summary = f"a sweep (sweep-3, or its name), a job id or its beginning, or a glob on entry keys (default: {default})"
-    summary += "; states (failed, sick) and settings (lr=0.1) narrow these"
+    summary += "; states (failed, sick, winner) and settings (lr=0.1) narrow these"
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=summary)
 
 
 def add_job(parser: argparse.ArgumentParser) -> None:
-    summary = "a job id or its beginning, a run folder, or a sweep (default: your last) and settings (lr=0.1)"
+    summary = (
+        "a job id or its beginning, a run folder, or a sweep (default: your last) and `winner` or settings (lr=0.1)"
+    )
     parser.add_argument("targets", nargs="*", metavar="JOB", help=summary)
 
 

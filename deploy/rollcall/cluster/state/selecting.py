@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from rollcall.cluster.state.halvings import END, Halvings
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.outdated import with_outdated
 from rollcall.cluster.state.states import STATES, JobState, job_states
@@ -15,7 +16,11 @@ from rollcall.spec import JobSpec, UserError
 from rollcall.spec.lookup import Keys, Source, with_data_sources
 from rollcall.sweep.axes import flatten
 
-_CONDITIONS = frozenset((*STATES, "sick", *SYMPTOMS))
+_CONDITIONS = frozenset((*STATES, "winner", "sick", *SYMPTOMS))
+WHY_PRIVATE = (
+    "A job admits only those who could read all of its inputs when it was submitted, a model's files included. "
+    "Its owner can send you the report.html of `rollcall report`."
+)
 
 
 class NoneSelected(UserError):
@@ -41,11 +46,20 @@ def select_jobs(ledger: Ledger, targets: Sequence[str]) -> list[JobInfo]:
         states = job_states(ledger, jobs)
         if {"succeeded", "outdated"} & {*conditions}:
             states = with_outdated(ledger, states)
-        if not (jobs := [state.job for state in states if _is_in(ledger, state, conditions)]):
+        winners = _winners(ledger, states) if "winner" in conditions else set()
+        if not (jobs := [each.job for each in states if each.job.id in winners or _is_in(ledger, each, conditions)]):
             among = " ".join([*(names or [ledger.last_sweep]), *settings])
-            words = (f"sick with {each}" if each in SYMPTOMS else each for each in conditions)
+            phrases = {each: f"sick with {each}" for each in SYMPTOMS} | {"winner": "the winner of a halving"}
+            words = (phrases.get(each, each) for each in conditions)
             raise NoneSelected(f"No job of {among} is {' or '.join(words)}.")
     return jobs
+
+
+def _winners(ledger: Ledger, states: list[JobState]) -> set[str]:
+    """Finds the finished jobs of the arms that have won their halvings."""
+    halvings = Halvings(ledger.store)
+    finished = {each.job.id: halvings.of(each.job.id) for each in states if each.state in ("succeeded", "outdated")}
+    return {job for job, its in finished.items() if its and its.winner and its.standing(job, END) == its.winner}
 
 
 def _is_in(ledger: Ledger, state: JobState, conditions: list[str]) -> bool:
@@ -64,6 +78,8 @@ def _with_settings(ledger: Ledger, jobs: list[JobInfo], targets: list[str]) -> l
         wanted.setdefault(name, []).append(value)
     specs = StoredSpecs(ledger)
     known = [(job, _facts(spec) if (spec := specs.get(job.id)) else {}) for job in jobs]
+    if not any(facts for _, facts in known) and any(each.state == "private" for each in job_states(ledger, jobs)):
+        raise UserError(f"{targets[0]}: you cannot read the settings of these jobs. {WHY_PRIVATE}")
     for name, values in wanted.items():
         facts = [its for _, its in known]
         known = [known[index] for index in sorted({index for each in values for index in having(facts, name, each)})]

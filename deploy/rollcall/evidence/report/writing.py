@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import json
+import os
 import platform
 from pathlib import Path
 from typing import Any
@@ -35,12 +36,13 @@ def check_destination(folder: Path) -> None:
 
 def write_report(content: Content, folder: Path, project: Path) -> None:
     texts = as_html(content), as_markdown(content), as_csv(content.jobs), json.dumps(as_json(content), indent=1) + "\n"
-    make_folder(folder, readers_of([path for job in content.jobs for path in _quoted(job)], beside=folder))
+    quoted = [path for job in content.jobs if os.access(job.folder, os.X_OK) for path in _quoted(job)]
+    make_folder(folder, readers_of(quoted, beside=folder))
     for name, text in zip(_FILES, texts, strict=True):
         write_atomically(folder / name, text.encode(errors="replace").decode())  # a model may write half a character
     description = {
         "kind": "report",
-        "git": git_state(project),
+        "git": _commit_of(project),
         "command": command_line(),
         "return_code": 0,
         "python": platform.python_version(),
@@ -62,6 +64,14 @@ def as_json(content: Content) -> dict[str, Any]:
     head = {"version": REPORT_VERSION, "title": content.title, "gates": judged(True), "evaluations": judged(False)}
     head["halvings"] = [each._asdict() for each in content.halvings]
     return dict(json_safe(head | {"learning": learning, "jobs": jobs}))
+
+
+def _commit_of(project: Path) -> dict[str, Any] | None:
+    """git refuses another user's repository, which must not keep a teammate from a report. Each run has its commit."""
+    try:
+        return git_state(project)
+    except UserError:
+        return None
 
 
 def _quoted(job: Job) -> list[Path]:
