@@ -19,7 +19,7 @@ from rollcall.spec import State, UserError
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _TAKEN = {r"sweep-\d+|recovered": "a sweep's number", r"[0-9a-f]{12}": "a job id", "|".join(get_args(State)): "a state"}
-_TAKEN["|".join(["sick", *SYMPTOMS])] = "a symptom"
+_TAKEN |= {"|".join(["sick", *SYMPTOMS]): "a symptom", "winner": "a halving's best arm"}
 
 
 class Naming(NamedTuple):
