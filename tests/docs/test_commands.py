@@ -86,3 +86,4 @@ def test_the_first_project(tmp_path):
     assert output.count("2 held-out prompts, before and after 4 steps") == 2
     assert [json.loads(path.read_text())["status"] for path in folder.glob("runs/*/result.json")] == ["succeeded"] * 2
     assert len(list(folder.glob("runs/*/checkpoints/hf/model.safetensors"))) == 2
+    assert (tmp_path / "brief/model.safetensors").exists()
