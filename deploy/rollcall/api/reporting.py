@@ -14,6 +14,7 @@ from rollcall.cluster.state.names import namings
 from rollcall.cluster.state.selecting import WHY_PRIVATE, is_filter, names_among, select_jobs
 from rollcall.cluster.state.states import job_states
 from rollcall.cluster.state.store import Store
+from rollcall.config.paths import nearest_existing
 from rollcall.config.project import load_project
 from rollcall.evidence.report.content import Content, gather
 from rollcall.evidence.report.jobs import Job, Surroundings
@@ -57,7 +58,7 @@ def report(root: Path, named: Sequence[str], output: Path | None, warn: Callable
 
 def _writable(usual: Path, warn: Callable[[str], None]) -> Path:
     """Whoever may read a project's jobs gets their report, even without the right to write there."""
-    nearest = next(each for each in (usual, *usual.parents) if os.access(each, os.F_OK))
+    nearest = nearest_existing(usual)
     if os.access(nearest, os.W_OK | os.X_OK):
         return usual
     warn(f"You cannot write to {nearest}, so the report goes to a temporary folder. -o names another.")
