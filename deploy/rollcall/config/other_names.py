@@ -101,6 +101,8 @@ _RETHOUGHT = {
     ),
     "ppo-micro-batch-size-per-gpu log-prob-micro-batch-size-per-gpu micro-batch-size use-dynamic-bsz "
     "use-dynamic-batch-size use-remove-padding": "Remove it: samples are packed, up to `max-tokens-per-gpu`.",
+    "lora-rank lora-r lora-alpha use-peft peft-config": "Write `lora: {rank: 16, alpha: 32}`, with your values.",
+    "target-modules lora-target-modules": "Remove it: `lora` adapts every projection of the attention and the MLPs.",
     "recompute-granularity": "For `full`, write `recompute: true`.",
     "optimizer-offload optimizer-cpu-offload": "To keep Adam's state on the host, write `optimizer: cpu-adam`.",
     "param-offload grad-offload": "Remove it: `rollout.offload` has the trainer and the engine take turns.",
