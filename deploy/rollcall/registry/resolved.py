@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from rollcall.registry.lock import Pin
 from rollcall.registry.reference import ImageRef
 from rollcall.spec import write_json
 from rollcall.spec.hub_cache import hub_cache
+from rollcall.spec.shapes import parse_stored
 
 RECORD_VERSION = 1
 REVISION = re.compile(r"[0-9a-f]{40}")
@@ -95,7 +95,7 @@ def _record_path(root: Path) -> Path:
 
 def _read_record(root: Path) -> dict[str, dict[str, str]]:
     try:
-        record = json.loads(_record_path(root).read_bytes())
+        record = parse_stored(_record_path(root).read_bytes())
         if record.pop("version") == RECORD_VERSION:
             return {part: {name: str(value) for name, value in values.items()} for part, values in record.items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

@@ -24,6 +24,8 @@ from rollcall.spec.settings import (
     ServingSettings,
     SettingKey,
 )
+from rollcall.spec.shapes import COUNT, Shape, check_shape, has_shape, parse_stored
+from rollcall.spec.spec_shape import SPEC_SHAPE
 
 SPEC_VERSION = 1
 RESULT_VERSION = 1
@@ -111,7 +113,7 @@ class JobSpec:
 
     @classmethod
     def read(cls, path: Path) -> JobSpec:
-        return _from_file(cls, path, SPEC_VERSION)
+        return _from_file(cls, path, SPEC_VERSION, SPEC_SHAPE)
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,7 @@ class JobResult:
 
     @classmethod
     def read(cls, path: Path) -> JobResult:
-        return _from_file(cls, path, RESULT_VERSION)
+        return _from_file(cls, path, RESULT_VERSION, dict)
 
 
 class _Place:
@@ -187,8 +189,8 @@ class RunFolder:
 
 
 def _metrics_row(line: bytes, place: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
+    with contextlib.suppress(ValueError):
+        if has_shape(row := parse_stored(line), {"step": COUNT}):
             return row
     raise UserError(f"{place}: this line is no step's metrics. {MEND_RUN}")
 
@@ -238,11 +240,12 @@ def create_atomically(path: Path, text: str) -> bool:
         draft.unlink(missing_ok=True)
 
 
-def _from_file(kind: Any, path: Path, newest: int) -> Any:
+def _from_file(kind: Any, path: Path, newest: int, shape: Shape) -> Any:
     try:
-        fields = json.loads(path.read_text(encoding="utf-8"))
+        fields = parse_stored(path.read_bytes())
         if fields["version"] > newest:
             raise UserError(f"{path}: format version {fields['version']} is newer than this Rollcall. Upgrade it.")
+        check_shape(fields, shape)
         return kind(**fields)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path}: cannot be read ({error}). {MEND_RUN}") from error

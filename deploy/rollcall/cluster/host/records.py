@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import os
 import stat
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from rollcall.config.team import current_umask, team_of, under_umask
 from rollcall.spec import UserError, create_atomically, write_atomically
+from rollcall.spec.shapes import Shape, check_shape, parse_stored
 
 VERSION = 1
 Record = dict[str, Any]
@@ -21,25 +21,19 @@ class Damaged(UserError):
     """A file is not as Rollcall wrote it. The caller decides what that means for which job."""
 
 
-def read_record(path: Path | str, shape: Mapping[str, Any] | None = None) -> Record | None:
+def read_record(path: Path | str, shape: Shape = dict) -> Record | None:
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - making a Path costs more than this read
-            record = json.loads(file.read())
-        newer = record.pop("version") > VERSION
+            record = parse_stored(file.read())
+        if not (newer := record.pop("version") > VERSION):
+            check_shape(record, shape)
     except FileNotFoundError:
         return None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(f"{path}: cannot be read ({type(error).__name__}: {error}).") from error
     if newer:
         raise UserError(f"{path}: it was written by a newer Rollcall. Upgrade this one.")
-    if shape and not has_shape(record, shape):
-        raise Damaged(f"{path}: cannot be read (a field is missing, or of another type).")
     return record
-
-
-def has_shape(record: Record, shape: Mapping[str, Any]) -> bool:
-    """Returns whether the record has each field of `shape`, with the type given there."""
-    return all(name in record and isinstance(record[name], kind) for name, kind in shape.items())
 
 
 def replace_record(path: Path, record: Record) -> None:

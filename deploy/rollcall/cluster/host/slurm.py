@@ -20,9 +20,11 @@ TIMEOUT_S = 120
 _HIDDEN = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS")
 _IDS_PER_CALL = 500
 # A site's wrappers may print other lines around these.
-_LISTED = re.compile(r"^(.*?)\|(\d+|N/A)\|([\d_+]+)\|(\w+)\|([^|\n]*)\|(.*)$", re.MULTILINE)
-_NODE_KIND = re.compile(r"^(\S+?)\|(\d+)\+?\|(\d+)\+?\|([^|\n]*)\|(.*)$", re.MULTILINE)
-_GPUS = re.compile(r"(?:^|,)(gpu(?::[\w.+-]+)?):(\d+)(?=$|[,(\s])")
+_NUMBER = "[0-9]{1,18}"
+# A job's name may look like the fields after it, so the last ones on a line count.
+_LISTED = re.compile(rf"^(.*)\|({_NUMBER}|N/A)\|([0-9_+]+)\|([A-Z_]+)\|([^|\n]*)\|(.*)$", re.MULTILINE)
+_NODE_KIND = re.compile(rf"^(\S+?)\|({_NUMBER})\+?\|({_NUMBER})\+?\|([^|\n]*)\|(.*)$", re.MULTILINE)
+_GPUS = re.compile(rf"(?:^|,)(gpu(?::[\w.+-]+)?):({_NUMBER})(?=$|[,(\s])")
 _MIG_SLICE = re.compile(r"\dg\.\d+gb")
 _ENDED = frozenset(
     ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT")
@@ -151,7 +153,7 @@ def _kept_back() -> dict[tuple[str, int, int], tuple[int, int]]:
     """Returns the CPUs and MiB that CoreSpecCount and MemSpecLimit keep from jobs, which sinfo's figures include."""
     found: dict[tuple[str, int, int], tuple[int, int]] = {}
     for line in ask("scontrol", "--all", "--oneliner", "show", "node").splitlines():
-        node = dict(re.findall(r"\b(CPUTot|CPUEfctv|RealMemory|MemSpecLimit)=(\d+)", line))
+        node = dict(re.findall(rf"\b(CPUTot|CPUEfctv|RealMemory|MemSpecLimit)=({_NUMBER})", line))
         if (partitions := re.search(r"\bPartitions=(\S+)", line)) and {"CPUTot", "RealMemory"} <= node.keys():
             cpus, mib = int(node["CPUTot"]), int(node["RealMemory"])
             kept = cpus - int(node.get("CPUEfctv", cpus)), int(node.get("MemSpecLimit", 0))
@@ -166,7 +168,7 @@ def in_partition(kinds: list[NodeKind], partition: str | None) -> list[NodeKind]
 
 
 def _minutes(duration: str) -> int | None:
-    match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):\d+", duration)
+    match = re.fullmatch(rf"(?:(?:({_NUMBER})-)?({_NUMBER}):)?({_NUMBER}):\d+", duration)
     if not match:
         return None
     days, hours, minutes = (int(part or 0) for part in match.groups())

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from rollcall.spec.shapes import COUNT, has_shape, parse_stored
 
 _BLOCK_BYTES = 2**20
 _COMPARED_BYTES = 4096  # before the reader's place, to tell that the file is still the same
@@ -41,10 +42,10 @@ def steps_done(path: Path | str) -> int:
 def parse_metrics(line: str) -> dict[str, Any]:
     """Returns the numbers in a line of metrics.jsonl, or none if a crash or a full disk has cut the line."""
     try:
-        row = json.loads(line)
-    except (ValueError, RecursionError):
+        row = parse_stored(line)
+    except ValueError:
         return {}
-    if not (isinstance(row, dict) and isinstance(row.get("step"), int)):
+    if not has_shape(row, {"step": COUNT}):
         return {}
     return {name: value for name, value in row.items() if isinstance(value, int | float)}
 

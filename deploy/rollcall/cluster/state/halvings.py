@@ -17,11 +17,20 @@ from rollcall.cluster.state.outcomes import read_attempt
 from rollcall.cluster.state.store import Store
 from rollcall.config.team import make_shared
 from rollcall.spec.settings import HalvingSettings
+from rollcall.spec.shapes import COUNT, NAME, NUMBER, has_shape, or_null
 from rollcall.sweep.readers import Readers, make_folder
 from rollcall.sweep.survivors import rungs_of
 
 END = 0  # in the place of a step, for the ranking of the arms that have finished
 Arms = list[list[str]]  # each arm's jobs, which differ only in their seeds
+_RULE = {"at": [COUNT], "metric?": str, "best?": str, "keep?": lambda keep: isinstance(keep, NUMBER) and 0 < keep <= 1}
+_HALVING = {"rule": or_null(_RULE), "arms": [[NAME]]}
+_STANDING = {"arm": COUNT, "goes_on": bool, "rank": or_null(COUNT), "score": NUMBER | None, "jobs": [NAME], "why": str}
+_RANKING = {
+    "step": COUNT,
+    "entered": COUNT,
+    "standings": [lambda row: has_shape(row, _STANDING) and (row["rank"] is None or row["score"] is not None)],
+}
 
 
 class Standing(NamedTuple):
@@ -65,7 +74,7 @@ class Halving:
         with suppress(PermissionError):
             for name in sorted(names_in(self._folder)):
                 with suppress(Damaged, TypeError):
-                    if record := read_record(self._folder / name, {"step": int, "entered": int, "standings": list}):
+                    if record := read_record(self._folder / name, _RANKING):
                         standings = {each.arm: each for each in (Standing(**row) for row in record["standings"])}
                         found[record["step"]] = Ranking(record["step"], record["entered"], standings)
         return found
@@ -165,7 +174,7 @@ class Halvings:
         for number in reversed(numbers_in(self._store.halvings)):
             halving = None
             with suppress(Damaged, TypeError, AttributeError):
-                if record := read_record(numbered(self._store.halvings, number), {"rule": object, "arms": list}):
+                if record := read_record(numbered(self._store.halvings, number), _HALVING):
                     halving = Halving(self._store, number, record["rule"], record["arms"])
             if halving:
                 yield halving

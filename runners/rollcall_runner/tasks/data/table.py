@@ -27,7 +27,7 @@ from rollcall_runner.tasks.data.rows import too_deep
 from rollcall_runner.tasks.data.sources import DataSource, local_files
 
 _WORD = 8  # bytes
-_TAG = "$rollcall"  # marks a value of a type that Arrow has and JSON lacks
+_TAG = "$rollcall-5be1c07d"  # marks a value of a type that Arrow has and JSON lacks; the digits keep it from any column
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "bytes": base64.b64decode,
     "Decimal": Decimal,
