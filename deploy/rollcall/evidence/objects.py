@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rollcall.spec import UserError
+from rollcall.spec.shapes import parse_stored
 
 T = TypeVar("T")
 NEWEST_VERSION = 1
@@ -41,8 +41,8 @@ def typed(fields: dict[str, Any], kind: type[T], place: str) -> T:
 
 def _object(content: bytes, place: str, newest: int) -> dict[str, Any]:
     try:
-        fields = json.loads(content)
-    except (ValueError, RecursionError) as error:
+        fields = parse_stored(content)
+    except ValueError as error:
         raise UserError(f"{place}: this is not JSON ({error}). {FIX_DAMAGE}") from error
     if not isinstance(fields, dict) or not isinstance(fields.get("version", 0), int):
         raise UserError(f"{place}: this is no record of Rollcall's. {FIX_DAMAGE}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from rollcall.config.team import make_shared, share
 from rollcall.config.tree import Tree, WorkTree
 from rollcall.registry.reference import DIGEST
 from rollcall.spec import UserError, write_json
+from rollcall.spec.shapes import by_name, check_shape, parse_stored
 from rollcall.spec.text import decode
 
 LOCK_VERSION = 1
@@ -30,9 +30,10 @@ def read_lock(root: Path, tree: Tree | None = None) -> dict[str, Pin]:
     if content is None:
         return {}
     try:
-        lock = json.loads(decode(content))
+        lock = parse_stored(decode(content))
         if lock["version"] > LOCK_VERSION:
             raise UserError(f"{IMAGE_LOCK}: format version {lock['version']} is newer than this Rollcall. Upgrade it.")
+        check_shape(lock, {"images": by_name({"digest": str, "architectures": [str]})})
         pins = {name: Pin(pin["digest"], tuple(pin["architectures"])) for name, pin in lock["images"].items()}
         for name, pin in pins.items():
             if not re.fullmatch(DIGEST, pin.digest):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from rollcall.spec import RunFolder
 from rollcall.spec.fingerprints import file_hash, hash_of_json
+from rollcall.spec.shapes import check_shape, parse_stored
 
 READS_VERSION = 1
 _CREDENTIAL = re.compile(r"(^|[\W_])(token|secrets?|credentials?|passw(or)?d|api.?keys?)(\W|$)|\.(pem|key|env)$", re.I)
@@ -47,9 +48,9 @@ def noted_reads(folder: RunFolder) -> set[tuple[str, str]]:
     for path in folder.logs.glob("reads-*.jsonl"):
         for line in path.read_bytes().splitlines():
             try:
-                row = json.loads(line)
-                rows.add((str(row["name"]), row["sha256"]))
-            except (ValueError, KeyError, TypeError):  # a killed job leaves half a line
+                check_shape(row := parse_stored(line), {"name": str, "sha256": str | None})
+            except ValueError:  # a killed job leaves half a line
                 continue
+            rows.add((row["name"], row["sha256"]))
     outputs = {each for name, content in rows if not content for each in (name, f"{Path(name).parent}/")}
     return {(name, content) for name, content in rows if name not in outputs}

@@ -19,9 +19,20 @@ from rollcall.config.runner import Runner
 from rollcall.config.team import make_shared
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.masking import Masker
+from rollcall.spec.shapes import COUNT, NAME, or_null
+from rollcall.spec.spec_shape import SPEC_SHAPE
 from rollcall.sweep.readers import make_folder, narrowest
 
 _RESUBMIT = "`rollcall submit --rerun-failed` queues its jobs from the configs, and they resume."
+_BATCH = {
+    "specs": [SPEC_SHAPE],
+    "runner": {"name": str, "executor": str, "env?": [str]},
+    "after?": or_null({"name": str, "rule": dict | None, "jobs": [NAME], "skipped_by?": str | None}),
+    "minutes": COUNT,
+    "budget?": or_null(NAME),
+    "cluster?": str | None,
+    **{"snapshot": str, "project": str, "title?": str, "images": dict, "sbatch": dict},
+}
 
 
 class BatchFolder:
@@ -49,9 +60,9 @@ class BatchFolder:
     def read(self) -> Batch:
         """Reads the batch. Another release may have written it, with more or fewer fields than this one has."""
         try:
-            fields = read_record(self.record, {"specs": list, "snapshot": str, "project": str, "minutes": int})
-            if fields is None:
-                raise Damaged(f"{self.record} is gone.")
+            fields = read_record(self.record, _BATCH)
+            if not (fields and fields["specs"]):
+                raise Damaged(f"{self.record} {'has no job' if fields else 'is gone'}.")
             fields["runner"] = Runner(fields["runner"]["name"], fields["runner"])
             fields["specs"] = [JobSpec(**_known(JobSpec, spec)) for spec in fields["specs"]]
             fields["after"] = Gate(**_known(Gate, fields["after"])) if fields.get("after") else None
@@ -96,7 +107,7 @@ class BatchFolder:
         if "verdict.json" not in names_in(self.path):
             return None
         try:
-            return read_record(self.path / "verdict.json", {"verdict": str, "reason": str})
+            return read_record(self.path / "verdict.json", {"verdict": str, "reason": str, "jobs?": [NAME]})
         except Damaged as error:
             return {"verdict": "inconclusive", "reason": str(error)}
 

@@ -7,13 +7,25 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rollcall.cluster.host.processes import Process
-from rollcall.cluster.host.records import Damaged, Record, has_shape, read_record
+from rollcall.cluster.host.records import Record, read_record
 from rollcall.cluster.state.batch_folder import BatchFolder
+from rollcall.cluster.state.outcomes import PROCESS_SHAPE
 from rollcall.cluster.state.store import Store
 from rollcall.config.users import user_name
 from rollcall.spec.lookup import planned_steps
+from rollcall.spec.shapes import COUNT, NAME, is_time, or_null
 
-ENTRY_SHAPE = {"created": int | float, "uid": int, "submitter": dict, "sweep": list, "jobs": list, "batches": list}
+ENTRY_SHAPE = {
+    "created": is_time,
+    "uid": range(2**32 - 1),
+    "submitter": PROCESS_SHAPE,
+    "sweep": [NAME],
+    "jobs": lambda rows: isinstance(rows, list) and all(map(_is_job, rows)),
+    "batches": [{"name": NAME, "executor": str, "jobs": [NAME], "after?": str | None, "gate_skipped_by?": str | None}],
+    "cluster?": str | None,
+    "user?": str | None,
+    "feeder?": or_null(NAME),
+}
 _NOBODY: Process = {"host": "", "pid": 0, "birth": None}
 
 
@@ -53,15 +65,8 @@ class Claim:
 
 
 def contents(store: Store, entry: Record) -> tuple[list[JobInfo], list[Claim]]:
-    try:
-        jobs = [JobInfo(*row) for row in entry["jobs"]]
-        claims = [_claim(store, entry, batch) for batch in entry["batches"]]
-    except (KeyError, TypeError) as error:
-        raise Damaged(repr(error)) from error
-    texts = [*entry["sweep"], *(text for job in jobs for text in job[:3]), *(j for each in claims for j in each.jobs)]
-    if set(map(type, texts)) - {str} or not has_shape(entry["submitter"], {"host": str, "pid": int, "birth": object}):
-        raise Damaged("a field has the wrong type")
-    return jobs, claims
+    """`entry` has `ENTRY_SHAPE`."""
+    return [JobInfo(*row) for row in entry["jobs"]], [_claim(store, entry, batch) for batch in entry["batches"]]
 
 
 def recovered(folder: BatchFolder) -> tuple[list[JobInfo], Claim]:
@@ -84,6 +89,14 @@ def newest(job_id: str, *claims: Claim) -> Claim:
         return not is_void and job_id not in claim.folder.cancelled(), written
 
     return max(claims, key=rank)
+
+
+def _is_job(row: object) -> bool:
+    """Checks a row by hand, since a ledger may have a million."""
+    match row:
+        case [str(job_id), str(), str(), int() | None as steps, str()]:
+            return bool(NAME.fullmatch(job_id)) and (steps or 0) in COUNT
+    return False
 
 
 def _claim(store: Store, entry: Record, batch: Record) -> Claim:

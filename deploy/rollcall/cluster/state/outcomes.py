@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import json
 from pathlib import Path
 
-from rollcall.cluster.host.records import Damaged, Record, has_shape, read_record
+from rollcall.cluster.host.records import Damaged, Record, read_record
 from rollcall.cluster.state.store import ATTEMPT_FILE
 from rollcall.spec import RESULT_VERSION, JobResult, RunFolder, UserError
+from rollcall.spec.shapes import COUNT, NUMBER, has_shape, parse_stored
 
-_ENDED = {"step": int, "reward": int | float | None, "slurm_id": str | None, "failure": list | None}
-_BEGUN = {"log_start": int, "stage": str | None, "stalls": int, "furthest_step": int, "process": dict}
+PROCESS_SHAPE = {"host": str, "pid": COUNT, "birth": object}
+_ENDED = {"step": COUNT, "reward": NUMBER | None, "slurm_id": str | None}
+_BY_STATE = {"succeeded": _ENDED | {"failure": type(None)}, "failed": _ENDED | {"failure": (str, str, [str], str)}}
+_BEGUN = {
+    **{"log_start": range(2**62), "stage": str | None, "stalls": COUNT, "furthest_step": int},
+    **{"process": PROCESS_SHAPE, "slurm_id?": str | None},
+}
 
 
 def read_attempt(run: Path | str) -> Record:
@@ -21,7 +26,7 @@ def read_attempt(run: Path | str) -> Record:
         attempt = read_record(f"{run}/{ATTEMPT_FILE}", {"batch": str, "state": str})
     except UserError:
         return {}
-    return attempt if attempt and _is_whole(attempt) else {}
+    return attempt if attempt and has_shape(attempt, _BY_STATE.get(attempt["state"], _BEGUN)) else {}
 
 
 def read_result(run: Path | str, attempt: Record) -> JobResult | None:
@@ -32,13 +37,13 @@ def read_result(run: Path | str, attempt: Record) -> JobResult | None:
             content = file.read()
         if "result" in attempt and attempt["result"] != result_hash(content):
             raise Damaged(f"{path} has changed since the job wrote it.")
-        result = JobResult(**json.loads(content))
-        if result.version > RESULT_VERSION:
-            raise Damaged(f"{path} has format version {result.version}, which this Rollcall does not know.")
-        return result
+        fields = parse_stored(content)
+        if fields.get("version", 0) > RESULT_VERSION:
+            raise Damaged(f"{path}: format version {fields['version']} is newer than this Rollcall. Upgrade it.")
+        return JobResult(**fields)
     except FileNotFoundError:
         return None
-    except (OSError, ValueError, TypeError, RecursionError) as error:
+    except (OSError, ValueError, TypeError, AttributeError) as error:
         raise Damaged(f"{path}: cannot be read ({error}).") from error
 
 
@@ -63,12 +68,3 @@ def clear_outcome(folder: RunFolder, keep_model: bool) -> Path | None:
 
 def result_hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
-
-
-def _is_whole(attempt: Record) -> bool:
-    if attempt["state"] not in ("succeeded", "failed"):
-        return has_shape(attempt, _BEGUN) and has_shape(attempt["process"], {"host": str, "pid": int, "birth": object})
-    if not has_shape(attempt, _ENDED):
-        return False
-    kinds = [type(part) for part in attempt["failure"] or ()]
-    return kinds == ([str, str, list, str] if attempt["state"] == "failed" else [])
