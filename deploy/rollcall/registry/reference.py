@@ -12,7 +12,9 @@ IMAGE_FILES = (".sqsh", ".squashfs", ".sif")
 DIGEST = r"sha256:[0-9a-f]{64}"
 
 _DOCKER_HUB_ALIASES = ("docker.io", "index.docker.io", "registry.hub.docker.com")
-_HOST = re.compile(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?(:[0-9]{1,5})?")
+_LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
+_HOST = re.compile(rf"(?P<machine>{_LABEL}(?:\.{_LABEL})*)(?::(?P<port>[0-9]{{1,5}}))?")
+_LONGEST_MACHINE, _LONGEST_REPOSITORY = 253, 255  # as DNS and registries allow
 _COMPONENT = r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*"
 _NAME = re.compile(
     rf"(?P<repository>{_COMPONENT}(?:/{_COMPONENT})*)"
@@ -35,7 +37,7 @@ class ImageRef:
         """Returns the canonical reference, which is the same for every spelling of an image."""
         host = "docker.io" if self.registry == DOCKER_HUB else self.registry
         return (
-            f"{host}/{self.repository}"
+            f"{host}{'/' if _docker_takes_for_a_host(host) else '#'}{self.repository}"
             + (f":{self.tag}" if self.tag else "")
             + (f"@{self.digest}" if self.digest else "")
         )
@@ -47,17 +49,28 @@ def parse_image(text: str) -> ImageRef:
     if "://" in text:
         raise InvalidImageError("starts with a scheme")
     host, separator, name = text.partition("#" if "#" in text else "/")
-    if not separator or (separator == "/" and not re.search(r"[.:]|^localhost$", host)):
+    if not separator or (separator == "/" and not _docker_takes_for_a_host(host)):
         host, name = DOCKER_HUB, text
-    host = host.lower()
     found = _NAME.fullmatch(name) if len(name) < 512 else None
-    if not found or not _HOST.fullmatch(host):
+    if not found or not _is_host(host):
         raise InvalidImageError("is not a valid reference")
-    registry = DOCKER_HUB if host in _DOCKER_HUB_ALIASES else host
+    registry = DOCKER_HUB if host.lower() in _DOCKER_HUB_ALIASES else host.lower()
     repository = found["repository"]
     if registry == DOCKER_HUB and "/" not in repository:
         repository = f"library/{repository}"
+    if len(repository) > _LONGEST_REPOSITORY:
+        raise InvalidImageError(f"has a name of over {_LONGEST_REPOSITORY} characters")
     return ImageRef(registry, repository, found["tag"] or (None if found["digest"] else "latest"), found["digest"])
+
+
+def _docker_takes_for_a_host(part: str) -> bool:
+    """Any other first part is an account on Docker Hub, so only enroot's `#` can name such a host."""
+    return "." in part or ":" in part or part == "localhost"
+
+
+def _is_host(text: str) -> bool:
+    found = _HOST.fullmatch(text.lower()) if text.isascii() else None
+    return bool(found and len(found["machine"]) <= _LONGEST_MACHINE and int(found["port"] or 0) < 2**16)
 
 
 def allowed_registries(added: Iterable[str]) -> frozenset[str]:
