@@ -66,7 +66,7 @@ class Script:
         return Place(self.path, line, column, None if "\n" in word.raw else column + len(word.raw))
 
     def stored_in(self, variable: str | None) -> list[Command]:
-        return [command for command in self.commands if variable and command.variable == variable]
+        return self._by_variable.get(variable, []) if variable else []
 
     def with_variables(self, command: Command) -> list[Command]:
         """Returns the command, and all that the script may have put in the variables that it uses or is kept in."""
@@ -77,6 +77,13 @@ class Script:
                 stored = [other for other in self.stored_in(name) if other is not command]
                 found += stored
                 waiting += _variables(stored)
+        return found
+
+    @functools.cached_property
+    def _by_variable(self) -> dict[str | None, list[Command]]:
+        found: dict[str | None, list[Command]] = {}
+        for command in self.commands:
+            found.setdefault(command.variable, []).append(command)
         return found
 
     @functools.cached_property

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from fnmatch import fnmatchcase
 
 from tree_sitter import Node
@@ -23,6 +25,7 @@ _COMPARE = {
     "!=": operator.ne,
 }
 _EXPANSION = re.compile(r"\$\{?([A-Za-z_]\w*)(:?[-=?][^}]*)?\}?")
+_DEEPEST_TEST = 200  # each `&&` of a chain is a level
 
 
 def reachable(command: Command, values: Values) -> bool:
@@ -46,18 +49,19 @@ def conditions(command: Command) -> Iterator[tuple[Node, bool]]:
                     yield from ((other, False) for other in (test, *map(_test_of, earlier)) if other)
                 elif child.start_byte > test.start_byte:
                     yield test, True
-            yield from _exits_before(child)
+            yield from (guard for end, guard in _guards(parent) if end <= child.start_byte)
 
 
-def _exits_before(node: Node) -> Iterator[tuple[Node, bool]]:
-    """Lists earlier statements such as `if test; then exit 1; fi` and `test || return`."""
-    sibling = node.prev_named_sibling
-    while sibling:
-        if sibling.type == "list" and re.search(r"\b(exit|return)\b", node_text(sibling.children[-1])):
-            yield sibling.children[0], sibling.children[1].type == "||"
-        elif sibling.type == "if_statement" and (test := _test_of(sibling)) and any(map(_leaves, sibling.children)):
-            yield test, False
-        sibling = sibling.prev_named_sibling
+@functools.lru_cache(maxsize=64)
+def _guards(block: Node) -> list[tuple[int, tuple[Node, bool]]]:
+    """Lists a block's statements such as `if test; then exit 1; fi` and `test || return`, each with where it ends."""
+    found = []
+    for each in block.named_children:
+        if each.type == "list" and re.search(r"\b(exit|return)\b", node_text(each.children[-1])):
+            found.append((each.end_byte, (each.children[0], each.children[1].type == "||")))
+        elif each.type == "if_statement" and (test := _test_of(each)) and any(map(_leaves, each.children)):
+            found.append((each.end_byte, (test, False)))
+    return found
 
 
 def _leaves(node: Node) -> bool:
@@ -83,28 +87,31 @@ def _other_case(node: Node, values: Values) -> bool:
     return True
 
 
-def _truth(node: Node, values: Values) -> bool | None:
+def _truth(node: Node, values: Values, depth: int = 0) -> bool | None:
     """Returns None where it depends on something unknown."""
+    if depth > _DEEPEST_TEST:
+        return None
     parts = [child for child in node.children if child.type not in ("[", "]", "[[", "]]", "((", "))", "(", ")")]
     words = [node_text(part) for part in parts]
     if words[:1] == ["test"]:
         parts, words = parts[1:], words[1:]
     if len(parts) == 1:
-        return _truth(parts[0], values)
+        return _truth(parts[0], values, depth + 1)
     if len(parts) == 2 and words[0] == "!":
-        inner = _truth(parts[1], values)
+        inner = _truth(parts[1], values, depth + 1)
         return None if inner is None else not inner
     if len(parts) != 3:
         return None
     if words[1] in ("&&", "-a", "||", "-o"):
         deciding = words[1] in ("||", "-o")
-        sides = {_truth(parts[0], values), _truth(parts[2], values)}
+        sides = {_truth(parts[0], values, depth + 1), _truth(parts[2], values, depth + 1)}
         return deciding if deciding in sides else None if None in sides else not deciding
     compare = _COMPARE.get(_ORDER.get(words[1], words[1]))
     left, right = (values(words[i]) if parts[i].type == "variable_name" else _value(words[i], values) for i in (0, 2))
     if compare is None or left is None or right is None:
         return None
-    return bool(compare(int(left), int(right)) if left.isdecimal() and right.isdecimal() else compare(left, right))
+    are_numbers = left.isdecimal() and right.isdecimal()
+    return bool(compare(Decimal(left), Decimal(right)) if are_numbers else compare(left, right))
 
 
 def _value(word: str, values: Values) -> str | None:

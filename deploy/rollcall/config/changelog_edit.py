@@ -16,9 +16,11 @@ from rollcall.config.scalars import plain_value
 from rollcall.spec import UserError
 from rollcall.spec.text import decode
 
+# A side ends at the next marker. Those of a conflict within the ancestor are longer than seven characters.
+_SIDE = r"(?:(?![<|=>]{7}(?![<|=>])).*\n)*"
 # The part after `|||||||` is the common ancestor, which git shows under `merge.conflictStyle=diff3`.
 _CONFLICT = re.compile(
-    r"^<{7}[^\n]*\n(?P<ours>.*?)(?:^\|{7}[^\n]*\n.*?)?^={7}\r?\n(?P<theirs>.*?)^>{7}[^\n]*\n?", re.MULTILINE | re.DOTALL
+    rf"(?m)^<{{7}}(?!<).*\n(?P<ours>{_SIDE})(?:\|{{7}}(?!\|).*\n{_SIDE})?={{7}}\r?\n(?P<theirs>{_SIDE})>{{7}}.*\n?"
 )
 
 

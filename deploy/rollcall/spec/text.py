@@ -24,7 +24,9 @@ def _after_escape(commands: str) -> str:
     return "|".join(words)
 
 
-_SWALLOWED = rf"({_after_escape(_COMMANDS)})|\$(?![\s$])[^$\n]*?({_after_escape(_MATH_COMMANDS)})[^$\n]*(?<!\s)\$"
+_MATH = _after_escape(_MATH_COMMANDS)
+# It finds a formula's last command, since looking for the formula's end from each of them takes quadratic time.
+_SWALLOWED = rf"({_after_escape(_COMMANDS)})|\$(?![\s$])[^$\n]*?({_MATH})(?:(?!{_MATH})[^$\n])*(?<!\s)\$"
 
 
 def decode(content: bytes) -> str:

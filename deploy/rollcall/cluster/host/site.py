@@ -44,8 +44,9 @@ class Site:
 
     @functools.cached_property
     def array_size(self) -> int:
-        size = int(self._settings.get("MaxArraySize", _DEFAULT_ARRAY_SIZE))
-        tasks = re.search(r"max_array_tasks=(\d+)", self._settings.get("SchedulerParameters", ""))
+        stated = re.match(r"\d{1,18}", self._settings.get("MaxArraySize", ""))
+        size = int(stated[0]) if stated else _DEFAULT_ARRAY_SIZE
+        tasks = re.search(r"max_array_tasks=(\d{1,18})", self._settings.get("SchedulerParameters", ""))
         return max(1, min(size, int(tasks[1])) if tasks else size)
 
     @functools.cached_property
