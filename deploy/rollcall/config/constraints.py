@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 from rollcall.config.entry import INFERENCEX_KINDS, OLD_SPELLING, Entry, Scenario, mappings_at, only_evaluates
 from rollcall.config.problem import Place, Problem
+from rollcall.config.schema import Schema, row_schema
 from rollcall.spec.settings import DATA_PLACES
 
 
@@ -41,15 +43,34 @@ def _repeated_names(entry: Entry) -> Iterator[Problem]:
 
 def _row_with_data(entry: Entry, scenario: Scenario, row: dict[str, Any], place: Place) -> Iterator[Problem]:
     for setting in (place for place in DATA_PLACES if "*" not in place):  # the schema asks the others for a path
-        levels = [
-            sources
-            for mapping in map(scenario.sound, (row, scenario.mapping))
-            if (sources := mappings_at(mapping, setting))
-        ]
+        levels = _levels(scenario, row, setting)
         is_needed = setting == ("data",) and not only_evaluates(scenario, row)
         if (levels or is_needed) and not any(all(map(_names_data, level)) for level in levels):
             fix = "Write `data: {path: FILE}`, with a file of prompts or the name of a Hub data set."
             yield Problem(scenario.place, f"the scenario lacks `{'.'.join(setting)}` with a `path`.", fix)
+    for setting, key, meaning in _required_keys(scenario.kind):
+        levels = _levels(scenario, row, setting)
+        is_given = any(all(key in mapping for mapping in level) for level in levels)
+        if levels and not is_given and not scenario.doubts(row, setting[:1]):
+            yield Problem(place, f"`{'.'.join(setting)}` lacks the key `{key}`.", f"Add `{key}`. {meaning}")
+
+
+def _levels(scenario: Scenario, row: dict[str, Any], setting: tuple[str, ...]) -> list[list[dict[str, Any]]]:
+    """Finds a nested setting in the row and in its scenario, each of which may give a part of it."""
+    return [found for each in map(scenario.sound, (row, scenario.mapping)) if (found := mappings_at(each, setting))]
+
+
+@functools.cache
+def _required_keys(kind: str) -> list[tuple[tuple[str, ...], str, str]]:
+    """Lists the keys that the file's schema cannot ask for, since it does not see a row and its scenario merged."""
+
+    def below(schema: Schema, setting: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str, str]]:
+        for key, inner in schema.get("properties", {}).items():
+            if key in schema.get("required", ()) and setting not in DATA_PLACES:
+                yield setting, key, inner["description"]
+            yield from below(inner, (*setting, key))
+
+    return [*below(row_schema(kind), ())]
 
 
 def _names_data(source: dict[str, Any]) -> bool:

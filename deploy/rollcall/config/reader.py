@@ -96,6 +96,9 @@ class _Reader:
 
     def scalar(self, event: Any) -> Any:
         text = event.value
+        if "\0" in text:
+            fix = "Remove it. Use single quotes around a value with backslashes."
+            raise self.refusal(event, "this text holds U+0000, which no path, argument or variable can.", fix)
         if event.style or (event.tag and event.tag.endswith(":str")):
             return text
         if text not in self.scalars:
@@ -144,6 +147,8 @@ class _Reader:
                 written = getattr(event, "value", "")
             if key == "<<":
                 merged += self.merge_sources(key_event, value)
+            elif not key:  # the schema's validator would leave it out of the path to a fault
+                self.report(key_event, "this key is empty.", "Give it a name, or remove it with its value.")
             elif key in mapping:
                 message = f"duplicate key `{key}`: it is already set on line {marks[key][0].line + 1}."
                 self.report(key_event, message, "Remove or rename one of the two.")

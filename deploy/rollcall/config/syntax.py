@@ -65,6 +65,8 @@ def explain_syntax_error(document: Document, error: yaml.YAMLError) -> list[Prob
     if start and re.search("flow (mapping|sequence)|quoted scalar|simple key", getattr(error, "context", "")):
         mark = start
     place = Place(document.path, mark.line + 1, mark.column + 1) if mark else Place(document.path)
+    if place.line > len(document.lines):  # libyaml puts the end of the file on a line of its own
+        place = Place(document.path, len(document.lines), len(document.lines[-1]) + 1)
     if "nesting depth" in cause:  # libyaml's own limit, which a long run of brackets meets before ours
         return [Problem(place, *TOO_DEEP)]
     if odd := _odd_character(document, place.line):

@@ -25,7 +25,7 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
         # vLLM has no default for this length, and transformers' would be the new `max_position_embeddings`.
         trained_on = rope.get("original_max_position_embeddings") or config.get("max_position_embeddings")
         rope = {name: value for name, value in rope.items() if name in _OF_ANY_SCALING}
-        rope |= {"original_max_position_embeddings": trained_on} if scaling["rope_type"] == "yarn" else {}
+        rope |= {"original_max_position_embeddings": trained_on} if scaling.get("rope_type") == "yarn" else {}
         rope |= scaling
     if theta and (key == "rope_parameters" or "rope_theta" in rope):
         rope["rope_theta"] = theta
@@ -38,8 +38,8 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
 
 def override_refusals(config: Mapping[str, Any], settings: RlSettings) -> Iterator[tuple[RlKey, str, str]]:
     """Judges the scaling that `model-config` asks for. `config` has it already."""
-    if not (scaling := settings.model_config.rope_scaling):
-        return
+    if not (scaling := settings.model_config.rope_scaling) or "rope_type" not in scaling.mapping:
+        return  # the `schema` rule asks for the type
     setting: RlKey = "model-config.rope_scaling"
     kind, config = scaling.rope_type, config.get("text_config") or config
     takes = {"default": (), "linear": ("factor",), "yarn": ("factor", "original_max_position_embeddings")}[kind]
