@@ -20,7 +20,7 @@ def parquet_rows(path: Path, _: str) -> Iterator[Row]:
         # Without a buffer's size, each column of a row group is read whole.
         file = pyarrow.parquet.ParquetFile(path, buffer_size=CHUNK_BYTES, pre_buffer=False)
         yield from arrow_rows(str(path), file.iter_batches(BATCH_ROWS, use_threads=False))
-    except pyarrow.ArrowException as error:
+    except (pyarrow.ArrowException, UnicodeError) as error:
         raise UserError(f"{path}: this is not a whole Parquet file ({error}). Copy or export it again.") from error
 
 
@@ -34,15 +34,22 @@ def arrow_file_rows(path: Path, _: str) -> Iterator[Row]:
             file.seek(0)
             reader = (pyarrow.ipc.open_file if has_index else pyarrow.ipc.open_stream)(file)
             batches = map(reader.get_batch, range(reader.num_record_batches)) if has_index else reader
+            batches = map(_validated, batches)
             parts = (each.slice(start, BATCH_ROWS) for each in batches for start in range(0, len(each), BATCH_ROWS))
             yield from arrow_rows(str(path), parts)
-    except pyarrow.ArrowException as error:
+    except (pyarrow.ArrowException, UnicodeError) as error:
         raise UserError(f"{path}: this is not a whole Arrow file ({error}). Copy or save it again.") from error
 
 
 def arrow_rows(source: str, batches: Iterable[Any]) -> Iterator[Row]:
     rows = (row for batch in batches for row in _with_meant_floats(batch).to_pylist())
     return (Row(f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _validated(batch: Any) -> Any:
+    """An Arrow file is used as it lies in memory, so a damaged offset would crash the process."""
+    batch.validate(full=True)
+    return batch
 
 
 def _with_meant_floats(batch: Any) -> Any:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import UserError
+from rollcall.spec.shapes import has_shape
 from rollcall_runner.tasks.data.rows import CHUNK_BYTES, Row, WrittenFloat, column_name, text_chunks, too_deep
 
 _LONGEST_NUMBER = 1000  # digits
@@ -130,7 +131,7 @@ def _as_table(whole: dict[str, Any], wanted_column: str, path: Path) -> dict[str
 
     if is_row(whole):
         return _by_columns(whole) or whole
-    if isinstance(whole.get("columns"), list) and all(isinstance(cells, list) for cells in whole.get("data") or [0]):
+    if has_shape(whole, {"columns": list, "data": [list]}) and whole["data"]:
         return [dict(zip(map(str, whole["columns"]), cells, strict=False)) for cells in whole["data"]]
     if whole and all(map(is_row, whole.values())):
         return list(whole.values())
