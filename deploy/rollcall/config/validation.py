@@ -56,6 +56,13 @@ def _validator(kind: str) -> Any:
     return jsonschema_rs.validator_for(file_schema(kind))
 
 
+def _key(mapping: dict[str, Any], step: str | int) -> str:
+    """The validator gives a key of digits as a number, so that `007` comes as 7."""
+    if str(step) in mapping:
+        return str(step)
+    return next(key for key in mapping if key.removeprefix("+").lstrip("0") == str(step or ""))
+
+
 class _Failure:
     def __init__(self, document: Document, root: Schema, error: Any) -> None:
         self.document = document
@@ -67,7 +74,7 @@ class _Failure:
         self.parent: Any = None
         self.value, path = document.value, []
         for step in error.instance_path:
-            path.append(str(step) if isinstance(self.value, dict) else step)  # a key of digits comes as a number
+            path.append(_key(self.value, step) if isinstance(self.value, dict) else step)
             self.parent, self.value = self.value, self.value[path[-1]]
         self.path: ValuePath = tuple(path)
 

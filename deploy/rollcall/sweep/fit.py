@@ -129,7 +129,7 @@ class Fit:
             "cp": cp,
             "max-tokens-per-gpu": math.ceil((settings.max_prompt_len + settings.max_response_len) / cp),
             "tp": math.gcd(stage // cp, node, model.heads // cp, model.kv_heads, model.dense_inner, model.shared_inner),
-            "rollout.gpu-memory-utilization": min(0.9, math.ceil(20 * engine / memory.gpu_bytes + 2) / 20),
+            "rollout.gpu-memory-utilization": min(0.9, math.ceil(20 * min(engine / memory.gpu_bytes, 1) + 2) / 20),
             "rollout-tp": rollout_tp,
             "ep": math.gcd(stage, model.experts or 1),
             "logp": "fused",

@@ -23,7 +23,7 @@ WHY = "The changelog says why results moved, and tells `--changed` what to run."
 
 _ADD = 'Run `rollcall changelog add -m "what and why"`'
 _SHOWN = 80  # characters of a description
-_LINK = re.compile(r"https?://[^\s/]+/\S*\d\S*")
+_LINK = re.compile(r"https?://[^\s/]+/[^\s\d]*\d\S*")
 
 
 def check(context: Context) -> Iterator[Problem]:

@@ -19,7 +19,7 @@ _LOOKS_LIKE_MESSAGES = re.compile(
     r"""\s*\[\s*\{\s*(?=["'])(?=.*?["'](?:role|from)["']\s*:)(?=.*?["'](?:content|value)["']\s*:)(?=.*\}\s*\]\s*$)""",
     re.DOTALL,
 )
-_TEXT_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(\}\s+\{)|\barray(?=\()|,\s*dtype=\w+""")
+_TEXT_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)|(\}\s+\{)|\barray(?=\()|,\s*dtype=\w+""")
 _FORM = 'a prompt is text, or a list of {"role": ..., "content": ...} messages of text.'
 _CALL_FORM = 'Write it as {"function": {"name": "search", "arguments": {"query": "bolts"}}}.'
 _READ_KEYS = ("from", "value", "tool_calls", "function_call")
@@ -70,7 +70,9 @@ def _parsed(cell: str, place: str) -> Any:
 
 
 def _python_literal(cell: str) -> Any:
-    return ast.literal_eval(_TEXT_OR_GAP.sub(lambda found: found[1] or ("}, {" if found[2] else ""), cell))
+    """Python also has sets, bytes and keys that are no text. Only what JSON can hold is kept."""
+    literal = _TEXT_OR_GAP.sub(lambda found: found[1] or ("}, {" if found[2] else ""), cell)
+    return json.loads(json.dumps(ast.literal_eval(literal)))
 
 
 def _message(given: dict[str, Any], place: str) -> dict[str, Any]:
