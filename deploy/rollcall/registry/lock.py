@@ -30,7 +30,7 @@ def read_lock(root: Path, tree: Tree | None = None) -> dict[str, Pin]:
     if content is None:
         return {}
     try:
-        lock = parse_stored(decode(content))
+        check_shape(lock := parse_stored(decode(content)), {"version": int})
         if lock["version"] > LOCK_VERSION:
             raise UserError(f"{IMAGE_LOCK}: format version {lock['version']} is newer than this Rollcall. Upgrade it.")
         check_shape(lock, {"images": by_name({"digest": str, "architectures": [str]})})

@@ -104,8 +104,19 @@ class _Text:
         # A row that lacks its closing brace is noticed only on the next line.
         is_unclosed = read.startswith("{") and read.count("\n") == 1 and read.endswith("\n")
         line = self.line + (0 if is_unclosed else read.count("\n"))
-        fix = "Double each backslash that is meant as one." if "escape" in cause else "Write one object a line."
-        return UserError(f"{self._path}:{line}: this is not JSON ({cause}). {fix}")
+        return UserError(f"{self._path}:{line}: this is not JSON ({cause}). {self._fix(cause, position)}")
+
+    def _fix(self, cause: str, position: int) -> str:
+        if "escape" in cause:
+            return "Double each backslash that is meant as one."
+        if self._text.startswith("```", position):
+            return "Remove both Markdown fences."
+        if self._text.startswith(("#", "//", "/*"), position):
+            return "Remove the comment, since JSON has none."
+        is_after_comma = self._text.startswith(("]", "}"), position) and self._text[:position].rstrip().endswith(",")
+        if is_after_comma or "trailing comma" in cause:  # as Python words it since 3.13
+            return "Remove the comma before the closing bracket."
+        return "Write one object a line."
 
 
 def _integer(digits: str) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import importlib
 import io
+import unicodedata
 from collections.abc import Iterator
 from json import detect_encoding
 from pathlib import Path
@@ -40,6 +41,11 @@ def column_name(name: object) -> str:
     return str(name).strip().removeprefix("\ufeff").strip('" ').casefold()
 
 
+def label(value: object) -> str:
+    """Normalises a split's or a subset's name, so that no row is passed over for how its cell was typed."""
+    return column_name(unicodedata.normalize("NFKC", str(value))).removesuffix(".")
+
+
 def too_deep(place: str) -> UserError:
     return UserError(f"{place}: lists and objects are nested over {DEEPEST_VALUE} deep. Flatten them.")
 
@@ -67,18 +73,16 @@ def text_chunks(path: Path) -> Iterator[str]:
             try:
                 text = decoder.decode(raw, final=not raw)
             except UnicodeDecodeError as error:
-                raise _no_text(path, line + error.object.count(b"\n", 0, error.start)) from error
+                place = line + error.object.count(b"\n", 0, error.start)
+                raise UserError(f"{path}:{place}: this is not UTF-8 text. Save the file as UTF-8.") from error
             if "\0" in text:
-                raise _no_text(path, line + text.count("\n", 0, text.index("\0")))
+                place, fix = line + text.count("\n", 0, text.index("\0")), "Remove it, or save the file as UTF-8."
+                raise UserError(f"{path}:{place}: this is not UTF-8 text, or it holds a NUL character. {fix}")
             if text:
                 yield text
             if not raw:
                 return
             raw, line = _read(file, path), line + text.count("\n")
-
-
-def _no_text(path: Path, line: int) -> UserError:
-    return UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.")
 
 
 def _opened(path: Path) -> Any:
