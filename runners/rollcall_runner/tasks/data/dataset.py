@@ -17,7 +17,7 @@ from rollcall_runner.tasks.data.arrow_rows import BATCH_ROWS, arrow_rows
 from rollcall_runner.tasks.data.columns import fix_for_column
 from rollcall_runner.tasks.data.messages import as_messages, refuse_given_answer
 from rollcall_runner.tasks.data.progress import bars_on_terminal
-from rollcall_runner.tasks.data.rows import DEEPEST_VALUE, Row, WrittenFloat, column_name, too_deep
+from rollcall_runner.tasks.data.rows import DEEPEST_VALUE, Row, WrittenFloat, column_name, label, too_deep
 from rollcall_runner.tasks.data.sources import DEFAULT_SPLITS, DataSource, Files, local_files
 from rollcall_runner.tasks.data.tables import read_rows
 
@@ -67,16 +67,16 @@ def _in_subset(rows: Iterator[Row], subset: str | None) -> Iterator[Row]:
     """A file without that column is taken whole, so that a copy of a Hub data set can stand in for it."""
     for row in rows:
         column = _column(row, "subset") if subset else None
-        if column is None or column_name(row.values[column]) == column_name(subset):
+        if column is None or label(row.values[column]) == label(subset):
             yield row
 
 
 def _in_split(rows: Callable[[], Iterator[Row]], source: DataSource, files: Files) -> Iterator[Row]:
     """A file of one split, or without that column, is taken whole, unless another split is asked for by name."""
-    wanted, firsts, file = column_name(source.split), dict[str, str](), files.root
+    wanted, firsts, file = label(source.split), dict[str, str](), files.root
     takes_any = wanted in DEFAULT_SPLITS or files.are_of_split
     for row in rows():
-        split = column_name(row.values.get(_column(row, "split") or "") or "")
+        split = label(row.values.get(_column(row, "split") or "") or "")
         firsts.setdefault(split, row.place)
         if split == wanted or (not split and takes_any):
             yield row
