@@ -10,7 +10,7 @@ import os
 import re
 from pathlib import Path
 
-from rollcall.spec import RunFolder
+from rollcall.spec import RunFolder, UserError
 from rollcall.spec.fingerprints import file_hash, hash_of_json
 from rollcall.spec.shapes import check_shape, parse_stored
 
@@ -48,7 +48,10 @@ def noted_reads(folder: RunFolder) -> set[tuple[str, str]]:
     for path in folder.logs.glob("reads-*.jsonl"):
         for line in path.read_bytes().splitlines():
             try:
-                check_shape(row := parse_stored(line), {"name": str, "sha256": str | None})
+                check_shape(row := parse_stored(line), {"version": int})
+                if row["version"] > READS_VERSION:
+                    raise UserError(f"{path}: it was written by a newer Rollcall. Upgrade this one.")
+                check_shape(row, {"name": str, "sha256": str | None})
             except ValueError:  # a killed job leaves half a line
                 continue
             rows.add((row["name"], row["sha256"]))
