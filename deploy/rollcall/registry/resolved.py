@@ -10,7 +10,7 @@ from rollcall.config.paths import runs_dir
 from rollcall.config.team import make_shared, share
 from rollcall.registry.lock import Pin
 from rollcall.registry.reference import ImageRef
-from rollcall.spec import write_json
+from rollcall.spec import UserError, write_json
 from rollcall.spec.hub_cache import hub_cache
 from rollcall.spec.shapes import parse_stored
 
@@ -96,8 +96,8 @@ def _record_path(root: Path) -> Path:
 def _read_record(root: Path) -> dict[str, dict[str, str]]:
     try:
         record = parse_stored(_record_path(root).read_bytes())
-        if record.pop("version") == RECORD_VERSION:
-            return {part: {name: str(value) for name, value in values.items()} for part, values in record.items()}
+        if record.pop("version") > RECORD_VERSION:  # a submission would drop its revisions, and write over it
+            raise UserError(f"{_record_path(root)}: it was written by a newer Rollcall. Upgrade this one.")
+        return {part: {name: str(value) for name, value in values.items()} for part, values in record.items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        pass
-    return {}
+        return {}

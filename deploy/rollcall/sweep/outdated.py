@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rollcall.fit.data_files import shards_of
 from rollcall.registry.resolved import HubRepo, Resolved
-from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.spec.fingerprints import file_hash, fingerprint, former_fingerprint, stamp_of, unread_bytes
 from rollcall.spec.reads import content_of, noted_reads
 from rollcall.sweep import code
@@ -89,6 +89,8 @@ def why_outdated(spec: JobSpec, folder: RunFolder, project: Path | Present | Non
     present = Present(project) if isinstance(project, Path) else project
     try:
         return reason_text(present.changes(spec, folder) if present else [], faults_of(spec, folder))
+    except UserError as error:  # one job's file must not stop a command for all
+        return f"what it ran on is unknown ({error})"
     except (TypeError, LookupError, AttributeError, ValueError) as error:
         return f"its spec.json is damaged, and does not tell what it ran on ({error!r})"
 
