@@ -127,7 +127,7 @@ def _run_rank(
         answer_when_stalled(node.meeting, rank)
     note_reads(spec, folder, rank)
     try:
-        if spec.scenario != "rl":
+        if not spec.is_training:
             from rollcall_runner.bench.job import run_benchmark
 
             return JobResult("succeeded", summary=run_benchmark(spec, folder, private, rank, rendezvous))
@@ -138,10 +138,12 @@ def _run_rank(
             from rollcall_runner.rl.job import run_rl
             from rollcall_runner.runtime.hardware import claim_device
             from rollcall_runner.runtime.team import Team
+            from rollcall_runner.sft.job import run_sft
 
             device = claim_device(spec.gpus // spec.nodes, node.ranks.index(rank))
             team = Team(device, rank, rank_count(spec), rendezvous or private, spec.rl.rollout_gpus)
-            summary = run_rl(spec, folder, team, private, time_warning, standby)
+            given = spec, folder, team, private, time_warning
+            summary = run_sft(*given) if spec.scenario == "sft" else run_rl(*given, standby)
     except UserError as error:
         return _users_mistake(spec, str(error))
     except (JobError, ChildDied) as error:

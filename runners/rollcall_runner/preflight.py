@@ -84,7 +84,7 @@ def task_key(spec: JobSpec) -> str:
 
 
 def _has_unsound_data(spec: JobSpec) -> bool:
-    return spec.scenario == "rl" and any(data_refusals(spec.rl))
+    return spec.is_training and any(data_refusals(spec.rl))
 
 
 def _complaint(check: Callable[..., Any], *arguments: object) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import sys
 from collections.abc import Sequence
@@ -14,13 +15,14 @@ import numpy as np
 from rollcall.fit.user_modules import environment_may_score
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.algorithms import NO_REWARD
-from rollcall.spec.trial import TriedRow, TriedSource, TriedTask
+from rollcall.spec.trial import Stretch, TriedRow, TriedSource, TriedTask
 from rollcall_runner import preflight
 from rollcall_runner.tasks.chat.codec import Chat
 from rollcall_runner.tasks.chat.loading import load_chat
 from rollcall_runner.tasks.data.table import Table
 from rollcall_runner.tasks.prompt_sets import load_tables
-from rollcall_runner.tasks.prompts import prompt_lengths, tokenize
+from rollcall_runner.tasks.prompts import Prompt, prompt_lengths, tokenize
+from rollcall_runner.tasks.responses import response_lengths, response_to
 from rollcall_runner.tasks.rewards.scoring import Scorer
 from rollcall_runner.tasks.rewards.trial import RewardTrial
 
@@ -57,18 +59,36 @@ def _tried(
 ) -> TriedSource:
     prompts, repeats = tokenize(table.first(rows), chat), table.repeats()
     verdicts = trial.verdicts(prompts, table.first(_ROWS_FOR_WRONG_ANSWERS), replies) if trial else [[]] * len(prompts)
+    has_replies = table.source.has_replies
     return TriedSource(
         title=" ".join(filter(None, [use, table.source.name and f"`{table.source.name}`", f"({table.source.path})"])),
         count=len(table),
-        tokens=np.percentile(prompt_lengths(table, chat), [0, 50, 100]).astype(int).tolist(),
+        tokens=_spread(prompt_lengths(table, chat)),
+        response_tokens=_spread(response_lengths(table, chat)) if has_replies else [],
         rewards=list(trial.rewards) if trial else [],
         rows=[
-            TriedRow(place=prompt.problem.place, prompt=prompt.text, tokens=len(prompt.ids), replies=its)
+            TriedRow(
+                place=prompt.problem.place,
+                prompt=prompt.text,
+                tokens=len(prompt.ids),
+                replies=its,
+                response=_stretches(prompt, chat) if has_replies else [],
+            )
             for prompt, its in zip(prompts, verdicts, strict=True)
         ],
         repeats=repeats.rows,
         first_repeats=repeats.places,
     )
+
+
+def _spread(lengths: np.ndarray) -> list[int]:
+    return list(np.percentile(lengths, [0, 50, 100]).astype(int).tolist())
+
+
+def _stretches(prompt: Prompt, chat: Chat) -> list[Stretch]:
+    ids, replies = response_to(prompt, chat)
+    cuts = itertools.pairwise(itertools.chain(*replies))
+    return [Stretch(text=chat.decode(ids[a:b]), tokens=b - a, is_learned=(a, b) in replies) for a, b in cuts]
 
 
 def main() -> None:

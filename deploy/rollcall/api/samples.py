@@ -136,6 +136,8 @@ def _why_none(ledger: Ledger, job: JobInfo, wanted: Wanted) -> str:
     kind = "evaluation" if wanted.eval else "samples"
     if steps := list(_files(folder, wanted.eval)):
         return f"{job.id} has no {kind} at step {wanted.step}, only at {step_list(steps)}."
+    if spec and spec.scenario == "sft":
+        return f"{job.id} is an `sft` job, which generates nothing. `rollcall try {spec.key}` shows what it learns."
     if spec and spec.scenario != "rl":
         return f"{job.id} is a `{spec.scenario}` job, and only `rl` jobs have samples. Its files are in {folder.root}."
     if spec and wanted.eval and not (spec.rl.eval.data or spec.rl.eval.sets):

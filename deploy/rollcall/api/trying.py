@@ -30,8 +30,8 @@ def try_tasks(
 ) -> list[tuple[list[Job], TriedTask]]:
     planned = plan_jobs(root, selection)
     dialogue.stop_if_blocked(planned.findings)
-    if not (jobs := {job.id: job for job in planned.jobs if job.spec.scenario == "rl"}):
-        raise UserError("No `rl` job is selected, so there is no task to try. `rollcall plan` lists the jobs.")
+    if not (jobs := {job.id: job for job in planned.jobs if job.spec.is_training}):
+        raise UserError("No `rl` or `sft` job is selected, so there is no task to try. `rollcall plan` lists the jobs.")
     arguments = [str(rows), json.dumps(list(replies))]
     found = ask_runner("try_task", arguments, list(jobs.values()), offline, dialogue.terminal)
     tasks: list[TriedTask] = Masker(os.environ).json(found)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from rollcall.config.schema import row_schema
-from rollcall.spec.eval_sets import Measure, key_of
+from rollcall.spec.eval_sets import Measure, key_of, loss_metric
 from rollcall.spec.lookup import setting_of
 from rollcall.spec.settings import GateRequireIs, GateSettings, SettingKey
 from rollcall.sweep.axes import Settings, combinations, flatten
@@ -27,6 +27,10 @@ _OF_THE_MACHINERY = re.compile(
     r"perf/.*|train/(rl_kernel_.*|updates|(rollout|probe)_logprob_abs_diff)|rollout/(retries|staleness(_mean)?)"
 )
 _TRAINING_SCORE = re.compile(r"rollout/([^/]+/)?reward_mean")
+_OF_SFT = re.compile(
+    r"perf/(\w+_s|peak_vram_bytes)|train/(loss|grad_norm|lr|entropy|logprob_mean|updates|rl_kernel_.*)"
+    r"|rollout/(epoch|response_len_mean)|eval(_initial)?/seconds"
+)
 _SET_PATH = re.compile(r"(eval\.sets\.[^.]+\.data)\.path")
 _WITHOUT_EFFECT: tuple[SettingKey, ...] = ("fixed-samples", "keep-checkpoints")
 _ROLLOUT_SIZES: tuple[SettingKey, ...] = ("prompts-per-step", "samples-per-prompt")
@@ -85,6 +89,12 @@ def is_timing(metric: str) -> bool:
 def is_learned(metric: str) -> bool:
     """Says whether it follows what a run happens to learn, so that its steps say nothing of another seed's."""
     return not (is_timing(metric) or _OF_THE_MACHINERY.fullmatch(metric))
+
+
+def may_be_in_sft(metric: str, sets: Collection[str]) -> bool:
+    """Says whether an `sft` job with these held-out sets logs the metric."""
+    losses = {loss_metric(name, prefix) for name in ("", *sets) for prefix in ("eval", "eval_initial")}
+    return metric in losses or bool(_OF_SFT.fullmatch(metric))
 
 
 def compared_metrics(gate: GateSettings) -> list[str]:

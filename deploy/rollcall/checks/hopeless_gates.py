@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rollcall.checks import gate_needs as needs
+from rollcall.spec.algorithms import is_supervised
 from rollcall.spec.eval_sets import Measure, key_of
 from rollcall.spec.lineage import named_job
 from rollcall.spec.lookup import setting_of
@@ -41,6 +42,9 @@ def paired(
 
 def causes(gate: GateSettings, pairs: Pairs, arm: Sequence[str], is_training: bool) -> Iterator[Cause]:
     jobs = [job for pair in pairs for job in pair]
+    if is_supervised(jobs[0]) and (lack := _not_in_sft(gate, jobs)):
+        yield lack
+        return
     if gate.kind == "kernel" and any(
         [setting_of(job, "logp") for job in pair] != ["native", "fused"] for pair in pairs
     ):
@@ -78,6 +82,16 @@ def causes(gate: GateSettings, pairs: Pairs, arm: Sequence[str], is_training: bo
         if (count := min(seeds.values())) < needs.FEWEST_SEEDS:
             message = f"it has {plural(count, 'seed')}, and comparing what arms learn takes {needs.FEWEST_SEEDS}."
             yield Cause(message, "Add `seed: [0, 1, 2]` to `search-space`.", True)
+
+
+def _not_in_sft(gate: GateSettings, jobs: Sequence[Settings]) -> Cause | None:
+    if gate.kind != "metrics":
+        fix = "Use `kind: metrics`, with `require: [{ metric: eval/loss, is: lower }]`."
+        return Cause(f"a `{gate.kind}` gate judges rewards, and an `sft` job has none.", fix)
+    for metric in (each.metric for each in gate.require or ()):
+        if not all(needs.may_be_in_sft(metric, needs.set_names(job)) for job in jobs):
+            return Cause(f"an `sft` job does not log `{metric}`.", "Name `eval/loss`, `train/loss` or `perf/step_s`.")
+    return None
 
 
 def _not_logged(metric: str, job: Settings) -> Cause | None:

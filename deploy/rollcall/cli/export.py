@@ -21,10 +21,10 @@ class _Aside(Terminal):
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_job(parser)
-    parser.add_argument("--step", default="last", help="a step from 1 on, best (by held-out reward) or last (default)")
+    parser.add_argument("--step", default="last", help="a step from 1 on, best (on held-out data) or last (default)")
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: exports/JOB-step-N among the runs")
     parser.add_argument("--model", type=Path, metavar="DIR", help="the model that the job began with, if it has moved")
-    parser.add_argument("--json", action="store_true", help="print the job, step, held-out reward and path as JSON")
+    parser.add_argument("--json", action="store_true", help="print the job, step, held-out score and path as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -36,6 +36,7 @@ def run(args: argparse.Namespace) -> int:
     for note in export.notes:
         complain(note)
     score = "" if export.eval_reward is None else f", with a held-out reward of {export.eval_reward:.3f},"
+    score = score if export.eval_loss is None else f", with a held-out loss of {export.eval_loss:.4f},"
     warn(f"Step {export.step} of {export.job}{score} is {'now' if export.is_new else 'already'} in:")
     print(export.path)
     return 0

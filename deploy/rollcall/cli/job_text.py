@@ -13,6 +13,7 @@ from rollcall.cluster.state.states import JobState, counts_text
 from rollcall.cluster.state.store import Store
 from rollcall.evidence.symptoms import in_words, is_sick
 from rollcall.spec import State
+from rollcall.spec.algorithms import supervised_loss
 from rollcall.wording import inert, plural
 
 _HEADINGS = ("JOB", "KEY", "SETTINGS", "STATE", "STEP", "REWARD", "LEFT", "SLURM", "NOTE")
@@ -21,6 +22,7 @@ _MOST_URGENT_FIRST: tuple[State, ...] = (
     *("failed", "lost", "blocked", "running", "unsubmitted"),
     *("pending", "cancelled", "private", "outdated", "succeeded", "outranked"),
 )
+_FIRST_AND_LAST = {"reward": "reward", "eval": "held-out reward", "loss": "loss", "eval_loss": "held-out loss"}
 # What a reward's mean leaves out, or should.
 _COUNTS = {
     "failed_samples": "failed samples",
@@ -80,9 +82,12 @@ def _note(state: JobState, symptoms: str) -> str:
     note = state.failure.kind if state.failure else state.reason or ""
     note = "" if state.state in ("outdated", "unsubmitted") else note  # there is room for it below the table
     counts = (f"{text} {count:,}" for text, count in _counts(state).items())
-    score = (state.summary or {}).get("eval_last") if state.job.steps == 0 else None
+    summary = state.summary or {}
+    score = summary.get("eval_last") if state.job.steps == 0 else None
     held_out = f"held-out reward {score:.3f}" if isinstance(score, int | float) else ""
-    note = ", ".join(filter(None, [note, held_out, symptoms, *counts]))
+    losses = {"loss": summary.get("loss_last", state.loss), "held-out loss": summary.get("eval_loss_last")}
+    of_sft = (f"{name} {value:.3f}" for name, value in losses.items() if isinstance(value, int | float))
+    note = ", ".join(filter(None, [note, held_out, *of_sft, symptoms, *counts]))
     return f"{note} (gate skipped by {state.gate_skipped_by})".lstrip() if state.gate_skipped_by else note
 
 
@@ -146,6 +151,7 @@ def _failure_text(group: list[JobState]) -> str:
 def step_text(row: Mapping[str, Any], steps: int | None) -> str:
     total = str(steps or "?")
     parts = [f"step {row['step'] + 1:>{len(total)}}/{total}"]
+    parts += [f"loss {loss:.4f}"] if (loss := supervised_loss(row)) is not None else []
     for name, key, form in (
         ("reward", "rollout/reward_mean", "{:.3f}"),
         ("length", "rollout/response_len_mean", "{:5.1f}"),
@@ -155,6 +161,8 @@ def step_text(row: Mapping[str, Any], steps: int | None) -> str:
         ("epoch", "rollout/epoch", "{:.2f}"),
         ("held-out before", "eval_initial/reward_mean", "{:.3f}"),
         ("held-out", "eval/reward_mean", "{:.3f}"),
+        ("held-out loss before", "eval_initial/loss", "{:.4f}"),
+        ("held-out loss", "eval/loss", "{:.4f}"),
     ):
         if isinstance(row.get(key), int | float):
             parts.append(f"{name} {form.format(row[key])}")
@@ -169,7 +177,7 @@ def result_text(store: Store, state: JobState) -> str:
             rf"^.*/{state.job.id}(?=/)", lambda _: str(folder.root), str(summary["checkpoint"])
         )
     rows = {}
-    for key, name in (("reward", "reward"), ("eval", "held-out reward")):
+    for key, name in _FIRST_AND_LAST.items():
         if all(isinstance(summary.get(f"{key}_{end}"), int | float) for end in ("first", "last")):
             rows[name] = f"{summary.pop(f'{key}_first'):.3f} at first, {summary.pop(f'{key}_last'):.3f} at last"
     if summary.get("updates") == 0:

@@ -1,5 +1,6 @@
 """Show a task's rendered prompts, and what its rewards give the right answer, an empty reply and a wrong one.
 
+Of an `sft` job it shows the replies, with `+` before what is learned.
 It loads the tokenizer and runs your rewards here, but loads no model and queues nothing.
 """
 
@@ -63,9 +64,16 @@ def _source_lines(source: TriedSource, rows: int) -> Iterator[str]:
     fewest, median, most = source["tokens"]
     yield ""
     yield f"  {source['title']}: {plural(source['count'], 'row')} of {fewest} to {most} tokens, median {median}"
+    if source["response_tokens"]:
+        fewest, median, most = source["response_tokens"]
+        yield f"  then {fewest} to {most} tokens after the prompt, median {median}"
     for row in source["rows"][:rows]:
         yield f"  {row['place']}, {plural(row['tokens'], 'token')}:"
         yield from (f"    | {line}" for line in _shortened(row["prompt"], _LONGEST_PROMPT).split("\n"))
+        for each in row["response"]:
+            yield f"    {'learned' if each['is_learned'] else 'not learned'}, {plural(each['tokens'], 'token')}:"
+            mark = "+" if each["is_learned"] else "|"
+            yield from (f"    {mark} {line}" for line in _shortened(each["text"], _LONGEST_PROMPT).split("\n"))
         if row["replies"]:
             yield f"    scored by {' + '.join(source['rewards'])}:"
         yield from map(_reply_line, row["replies"])

@@ -12,6 +12,8 @@ from rollcall.config.document import Document
 from rollcall.config.problem import Place
 from rollcall.config.schema import settings_group, source
 from rollcall.config.validation import ValuePath
+from rollcall.spec import TRAINING_KINDS
+from rollcall.spec.eval_sets import loss_metric
 from rollcall.spec.settings import EntryKey
 from rollcall.spec.typos import nearest
 
@@ -48,6 +50,17 @@ class Scenario:
     @property
     def name(self) -> str:
         return _text(self.mapping.get("name"))
+
+    @property
+    def is_training(self) -> bool:
+        return self.kind in TRAINING_KINDS
+
+    @property
+    def halving(self) -> Any:
+        """An `sft` scenario has no reward, so by default its arms are ranked by the lowest held-out loss."""
+        rule = self.mapping.get("halving")
+        is_by_loss = self.kind == "sft" and isinstance(rule, dict)
+        return {"metric": loss_metric(), "best": "lowest", **(rule or {})} if is_by_loss else rule
 
     @property
     def after(self) -> str | None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from rollcall.config.schema import Schema, declared_settings, resolve, source
+from rollcall.config.schema import Schema, declared_settings, fixed_settings, resolve, source
 from rollcall.spec.typed import attribute_of
 
 _HEADER = '''"""Typed settings. `make generate` writes this file from config/schemas/, which also explains each key."""
@@ -30,9 +31,11 @@ def module_text() -> str:
         for multinode in (False, True)
         for key, schema in declared_settings(kind, multinode).items()
     }
+    training = copy.deepcopy(declared_settings("rl"))
+    _admit(training, fixed_settings("sft"))
     # Expanding a sweep fills in these required keys, which a file may leave out.
     roots = {
-        "Rl": {"properties": declared_settings("rl"), "required": ["data", "gpus", "global-batch-size"]},
+        "Rl": {"properties": training, "required": ["data", "gpus", "global-batch-size"]},
         "Replay": {"properties": declared_settings("replay"), "required": ["data", "gpus"]},
         "Serving": {"properties": serving | _CONC, "required": ["conc"]},
         "FixedLengths": {
@@ -51,6 +54,15 @@ def module_text() -> str:
     places = tuple(dict.fromkeys(place for name in ("Rl", "Replay", "Serving") for place in data_places(roots[name])))
     table = f"DATA_PLACES: tuple[tuple[str, ...], ...] = {places!r}"
     return "\n\n".join([_HEADER, *definitions, *keys, table]) + "\n"
+
+
+def _admit(properties: dict[str, Schema], values: dict[str, Any]) -> None:
+    """Widens the enums by values that a job may have and a file may not."""
+    for key, value in values.items():
+        if isinstance(value, dict):
+            _admit(properties[key]["properties"], value)
+        elif "enum" in properties[key]:
+            properties[key]["enum"].append(value)
 
 
 def data_places(schema: Schema, place: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:

@@ -16,7 +16,7 @@ Every key of every file. [config.md](config.md) explains how they work together.
 
 def reference() -> str:
     master = source("master")["definitions"]
-    groups = source("settings")["definitions"]
+    groups = {name: _own_part(name) for name in source("settings")["definitions"]}
     sections = [
         ("An entry of a master file", master["entry"]),
         ("An `rl` scenario", master["rl"]),
@@ -32,6 +32,16 @@ def reference() -> str:
         ("An entry of `perf-changelog.yaml`", source("changelog")["items"]),
     ]
     return "\n\n".join([_HEADER, *(_section(title, schema) for title, schema in sections)])
+
+
+def _own_part(name: str) -> Schema:
+    """Of the settings that a group shares with `rl`, it describes again only those that differ."""
+    written, whole = source("settings")["definitions"][name], settings_group(name)
+    if "x-shared" not in written:
+        return whole
+    shared, left_out = (", ".join(f"`{key}`" for key in keys) for keys in (whole["properties"], written["x-without"]))
+    text = f"{written['description']} It takes {shared}. Inside them it takes no {left_out}. These differ:"
+    return whole | {"description": text, "properties": {key: whole["properties"][key] for key in written["properties"]}}
 
 
 def _section(title: str, schema: Schema) -> str:

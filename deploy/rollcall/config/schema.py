@@ -2,6 +2,8 @@
 
 Two keywords there are ours, and are gone from what `file_schema` returns. `x-settings` names groups of settings that an
 object takes, each of which may also be a list of values: an axis. `x-file` stands for another schema file.
+The group `sft` has three more: it takes the settings of `rl` that `x-shared` names, without the nested keys of
+`x-without`, and its jobs all have the values of `x-fixed`.
 """
 
 from __future__ import annotations
@@ -28,13 +30,31 @@ def source(name: str) -> Schema:
 @functools.cache
 def settings_group(name: str) -> Schema:
     """Returns the schema of a group of settings, each with a single value."""
-    return source("rl-settings") if name == "rl" else dict(source("settings")["definitions"][name])
+    if name == "rl":
+        return source("rl-settings")
+    group = dict(source("settings")["definitions"][name])
+    if "x-shared" in group:
+        shared = {key: each for key, each in settings_group("rl")["properties"].items() if key in group["x-shared"]}
+        own, unwanted = group["properties"], group["x-without"]
+        group["properties"] = {key: _without(each, unwanted) | own.get(key, {}) for key, each in shared.items()}
+    return group
+
+
+def _without(node: Any, keys: list[str]) -> Any:
+    if not isinstance(node, dict):
+        return node
+    return {key: _without(value, keys) for key, value in node.items() if key not in keys}
+
+
+def fixed_settings(kind: str) -> dict[str, Any]:
+    """Returns the settings of `rl` that make the trainer's code run this kind of scenario. No file gives them."""
+    return dict(source("settings")["definitions"].get(kind, {}).get("x-fixed", {}))
 
 
 @functools.cache
 def declared_settings(kind: str, multinode: bool = False) -> dict[str, Schema]:
     """Returns the settings that a job of this kind of scenario has, in their order."""
-    groups = {"rl": ["rl"], "replay": ["replay", "server"]}.get(kind)
+    groups = {"rl": ["rl"], "sft": ["sft"], "replay": ["replay", "server"]}.get(kind)
     groups = groups or [*_SERVING_GROUPS[kind], "multi-node" if multinode else "single-node", "serving"]
     groups.append("variables")
     return {key: schema for group in groups for key, schema in settings_group(group)["properties"].items()}
@@ -78,7 +98,7 @@ def _composed(node: Any, groups: dict[str, Schema]) -> Any:
         settings = settings_group(name)["properties"]
         if f"{name}-settings" not in groups:
             # A row of an rl scenario may set a part of `data`, so what that needs is judged once the two are merged.
-            axes = {key: _axis(value, partial=name in ("rl", "replay")) for key, value in settings.items()}
+            axes = {key: _axis(value, partial=name in ("rl", "sft", "replay")) for key, value in settings.items()}
             groups[f"{name}-settings"] = {"properties": axes}
         references = {key: {"$ref": f"#/definitions/{name}-settings/properties/{key}"} for key in settings}
         result["properties"] = result.get("properties", {}) | references

@@ -13,7 +13,7 @@ from rollcall.config.document import Document
 from rollcall.config.other_names import advice_on, our_name
 from rollcall.config.problem import Place, Problem, listing
 from rollcall.config.scalars import coerce
-from rollcall.config.schema import Schema, file_schema
+from rollcall.config.schema import Schema, file_schema, settings_group
 from rollcall.spec.typos import nearest
 
 ValuePath = tuple[Any, ...]
@@ -29,6 +29,16 @@ TYPE_NAMES = {
 }
 _BOUNDS = {"minimum": "at least", "maximum": "at most", "exclusiveMinimum": "above", "exclusiveMaximum": "below"}
 _COMBINATIONS = ("required", "anyOf", "oneOf")
+_GENERATES_NOTHING = (
+    "which learns the replies in its data by their cross-entropy",
+    "Remove it, or move it to an `rl` scenario that starts `from` this one.",
+)
+_HELD_OUT_LENGTH = "whose held-out rows have the limits of its training", "Move it out of `eval`."
+_NOT_FOR_SFT = {
+    "global-batch-size": ("whose step is one update", "Give the rows of an update as `prompts-per-step`."),
+    "max-prompt-len": _HELD_OUT_LENGTH,
+    "max-response-len": _HELD_OUT_LENGTH,
+}
 
 
 def validate(document: Document, kind: str) -> list[tuple[ValuePath, Problem]]:
@@ -118,7 +128,18 @@ class _Failure:
     def near_keys(self) -> dict[str, str]:
         unused = [key for key in self.schema.get("properties", ()) if self.unknown_keys() and key not in self.value]
         guesses = {key: our_name(key, unused) or nearest(key.split(":")[0], unused) for key in self.unknown_keys()}
-        return {key: near for key, near in guesses.items() if near}
+        return {key: near for key, near in guesses.items() if near and not self.is_only_for_rl(key)}
+
+    def is_only_for_rl(self, key: str) -> bool:
+        """Says whether an `sft` scenario's unknown key would be known at the same place of an `rl` one."""
+        if self.path[1:3] != ("scenarios", "sft"):
+            return False
+        schema: Any = settings_group("rl")
+        for step in (*self.path[4:], key):
+            if isinstance(step, str) and step != "search-space":
+                schema = schema.get("items", schema)
+                schema = schema.get("properties", {}).get(step) or schema.get("additionalProperties") or {}
+        return bool(schema)
 
     def follows_from(self, meant_keys: set[str]) -> bool:
         """Says whether spelling those keys rightly would fix this failure too."""
@@ -140,6 +161,9 @@ class _Failure:
                 problem = Problem(place, f"`{key}` has no space after its colon.", f"Write `{spaced}`.", spaced)
             elif self.value[key] is None and not key[:1].isalpha():
                 problem = Problem(place, f"`{key}` stands where a key belongs.", "Put several values in `[…]`.")
+            elif self.is_only_for_rl(key):
+                cause, fix = _NOT_FOR_SFT.get(key, _GENERATES_NOTHING)
+                problem = Problem(place, f"`{key}` means nothing to an `sft` scenario, {cause}.", fix)
             elif near:
                 problem = Problem(place, f"unknown key `{key}`.", f"Did you mean `{near}`?", near)
             else:

@@ -8,7 +8,7 @@ from typing import Any
 from rollcall.checks.gate_needs import CODE, REPEAT_SETTINGS
 from rollcall.evidence.comparable import differing_settings
 from rollcall.evidence.gates import judge_arms
-from rollcall.evidence.run import Run, described
+from rollcall.evidence.run import EVAL_LOSS, Run, described
 from rollcall.evidence.verdict import GateReport
 from rollcall.spec import UserError
 from rollcall.spec.settings import GateSettings
@@ -27,10 +27,20 @@ def compare(
     arm = arm or (["logp"] if options.get("kind") == "kernel" else _only_difference(arms))
     is_kernel_pair = arm == ["logp"] and arms[1][0].folder.fixed_samples.exists()
     gate = GateSettings({"kind": "kernel" if is_kernel_pair else "paired", **own, **options})
+    if gate.kind != "metrics" and any(run.spec.scenario == "sft" for runs in arms for run in runs):
+        gate = _by_held_out_loss(options)
     if gate.kind == "metrics" and not gate.require:
         raise UserError("a gate on metrics needs a requirement. Add one, such as --require 'perf/step_s lower 5%'.")
     named = [(_name(runs[0], arm), runs) for runs in arms]
     return judge_arms(gate, named[0], named[1:], [*arm, *[CODE] * across_code])
+
+
+def _by_held_out_loss(options: Mapping[str, Any]) -> GateSettings:
+    if options:
+        fix = "Leave out --gate and --min-gain, or give one such as --require 'eval/loss lower 2%'."
+        raise UserError(f"an `sft` job has no rewards for a `{options.get('kind', 'paired')}` gate to judge. {fix}")
+    lower = {"metric": EVAL_LOSS, "is": "lower"}
+    return GateSettings({"kind": "metrics", "require": [lower], "min-steps": 1, "warm-up": 0})
 
 
 def _own_gate(arms: Sequence[Sequence[Run]], options: Mapping[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,7 @@ FAILURES_BEFORE, EVAL_FAILURES = "eval_initial/failures", "eval/failures"
 TRUNCATED_BEFORE, EVAL_TRUNCATED = "eval_initial/truncated_share", "eval/truncated_share"
 LENGTH, TRUNCATED, TIED = "rollout/response_len_mean", "rollout/truncated_share", "rollout/tied_groups"
 LOSS = "train/loss"
+EVAL_LOSS_BEFORE, EVAL_LOSS = "eval_initial/loss", "eval/loss"
 GRAD_NORM = "train/grad_norm"
 # The report draws each of these under its title, where a job has it.
 OF_UPDATES = {
@@ -57,7 +58,7 @@ PEAK_VRAM = "perf/peak_vram_bytes"
 PHASES = ("perf/rollout_s", "perf/reward_s", "perf/train_s", "perf/weight_sync_s")
 _READ_TOGETHER = (
     *(REWARD, LOSS, GRAD_NORM, LOGPROB, GAP, FALLBACKS, FUSED_CALLS, FUSED_TOKENS),
-    *(EVAL_BEFORE, EVAL, TOKENS_PER_S, STEP_S, LOGPROB_S, PEAK_VRAM, *PHASES),
+    *(EVAL_BEFORE, EVAL, EVAL_LOSS_BEFORE, EVAL_LOSS, TOKENS_PER_S, STEP_S, LOGPROB_S, PEAK_VRAM, *PHASES),
     *(LENGTH, TRUNCATED, TIED, FAILED, "rollout/staleness", *OF_UPDATES.values()),
     *(*FAILURES, FAILURES_BEFORE, EVAL_FAILURES, TRUNCATED_BEFORE, EVAL_TRUNCATED),
 )
@@ -150,7 +151,7 @@ class Run:
         if (astray := np.flatnonzero(steps != np.arange(len(steps)))).size:
             cause = f"step {steps[astray[0]] + 1:g} stands where step {astray[0] + 1} belongs"
             raise UserError(f"{path}:{astray[0] + 1}: {cause}. {FIX_DAMAGE}")
-        if succeeded and self.spec.scenario == "rl" and planned is not None and len(steps) != planned:
+        if succeeded and self.spec.is_training and planned is not None and len(steps) != planned:
             raise UserError(f"{path}: it has {len(steps):,} steps, and the job ran {planned}. {FIX_DAMAGE}")
         if has_ended:
             self.check_intact(path)

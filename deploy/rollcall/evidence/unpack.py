@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from rollcall.config.entry import ENTRY_AXES
+from rollcall.config.schema import fixed_settings
 from rollcall.fit.data_files import data_files
 from rollcall.registry.reference import IMAGE_FILES
 from rollcall.spec import JobSpec, RunFolder, UserError
@@ -26,8 +27,8 @@ def unpack(root: Path, project: Path) -> list[str]:
         raise UserError(f"{root} is no run folder, so it has no job to unpack.")
     spec = JobSpec.read(folder.spec)
     known = spec.provenance
-    if spec.scenario != "rl" or not {"runner", "model_prefix", "paths"} <= known.keys():
-        raise UserError(f"{root}: only an `rl` job that `rollcall submit` or `run` started can be unpacked.")
+    if not spec.is_training or not {"runner", "model_prefix", "paths"} <= known.keys():
+        raise UserError(f"{root}: only an `rl` or `sft` job that `rollcall submit` or `run` started can be unpacked.")
     if project.exists() and any(project.iterdir()):
         raise UserError(f"{project} is not empty. Name a new folder.")
     if project.resolve().is_relative_to(root.resolve()):
@@ -51,7 +52,8 @@ def _entry(spec: JobSpec) -> dict[str, Any]:
         return unpinned | {"path": known["paths"][".".join(keys)]}
 
     known = spec.provenance
-    settings = {name: value for name, value in spec.settings.items() if name not in ENTRY_AXES}  # the entry has them
+    implied = {*ENTRY_AXES, *fixed_settings(spec.scenario), *["global-batch-size"] * (spec.scenario == "sft")}
+    settings = {name: value for name, value in spec.settings.items() if name not in implied}
     settings = with_data_sources(settings, as_written)
     if template := known.get("identity", {}).get("names", {}).get("chat-template"):
         settings["chat-template"] = template
@@ -69,7 +71,9 @@ def _entry(spec: JobSpec) -> dict[str, Any]:
         "precision": spec.precision,
         "framework": spec.framework,
         "multinode": spec.nodes > 1,
-        "scenarios": {"rl": [scenario | {"time-limit": known["time_limit_minutes"], "search-space": [settings]}]},
+        "scenarios": {
+            spec.scenario: [scenario | {"time-limit": known["time_limit_minutes"], "search-space": [settings]}]
+        },
     }
 
 

@@ -10,6 +10,8 @@ SHARED_NETWORK_VARIABLE = "ROLLCALL_SHARED_NETWORK"  # set where the runner has 
 
 def tcp_servers(job: JobSpec) -> str | None:
     """Names the servers that Rollcall starts and that cannot use a Unix socket. A plain job has none."""
+    if job.scenario == "sft":
+        return None
     if job.scenario != "rl":
         return None if job.setting("script") else "vLLM's servers"
     if job.framework == DYNAMO:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 
 from rollcall.spec import UserError
-from rollcall.spec.algorithms import ALGORITHMS, NO_REWARD, Objective
+from rollcall.spec.algorithms import ALGORITHMS, NO_REWARD, Objective, is_supervised
 from rollcall.spec.eval_sets import eval_sets, key_of
 from rollcall.spec.lookup import planned_steps, setting_of
 from rollcall.spec.settings import RlKey, RlSettings
@@ -20,6 +20,8 @@ WHOLE_REWARD = "score"
 def objective_refusals(settings: RlSettings) -> Refusals:
     yield from _of_schedule(settings)
     yield from _of_idle_steps(settings, planned_steps(settings.mapping))
+    if is_supervised(settings.mapping):
+        return
     yield from _of_loss(settings)
     yield from _of_resampling(settings)
     yield from _of_distilling(settings) if Objective.of(settings).distills else _of_comparing(settings)

@@ -29,6 +29,7 @@ from rollcall.spec.spec_shape import SPEC_SHAPE
 
 SPEC_VERSION = 1
 RESULT_VERSION = 1
+TRAINING_KINDS = ("rl", "sft")  # of scenario
 ResultStatus = Literal["succeeded", "failed"]
 State = Literal[
     "running",
@@ -81,6 +82,11 @@ class JobSpec:
     provenance: dict[str, Any] = field(default_factory=dict)  # hashes, commit and command, for the manifest
     monitoring: dict[str, Any] = field(default_factory=dict)  # the runner's; it is no part of the id
     version: int = SPEC_VERSION
+
+    @property
+    def is_training(self) -> bool:
+        """Says whether it is of a kind that has the trainer's settings, which `rl` then gives."""
+        return self.scenario in TRAINING_KINDS
 
     @property
     def rl(self) -> RlSettings:

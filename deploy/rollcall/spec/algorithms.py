@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from rollcall.spec.lookup import setting_of
 from rollcall.spec.settings import RlAlgorithm, RlLossAveraging, RlSettings
 
 NO_REWARD = "none"
 Averaging = Literal[RlLossAveraging, "longest-response"]
-Advantage = Literal["standardised", "centred", "leave-one-out", "teacher"]
+Advantage = Literal["standardised", "centred", "leave-one-out", "teacher", "one"]
 
 
 class Algorithm(NamedTuple):
@@ -33,11 +34,24 @@ ALGORITHMS: dict[RlAlgorithm, Algorithm] = {
     "cispo": Algorithm("standardised", "token", clips="weight", defaults={"clip-low": 1.0, "clip-high": 0.2}),
     # A token's advantage takes the old log-probs, which the fused loss would find too late.
     "distill": Algorithm("teacher", "token", defaults={"reward": NO_REWARD, "samples-per-prompt": 1}),
+    # No config names this one: it is what an `sft` scenario has.
+    "sft": Algorithm("one", "token", averaging="token", has_fused_loss=True),
 }
 _KNOWN_TO_FUSED_LOSS = (
     *("algorithm", "clip_low", "clip_high", "dual_clip"),
     *("averaging", "max_response_len", "masks_truncated"),  # these reach it as the tokens' weights
 )
+
+
+def is_supervised(settings: Mapping[str, Any]) -> bool:
+    """Says whether these are the settings of an `sft` job."""
+    return bool(setting_of(settings, "algorithm") == "sft")
+
+
+def supervised_loss(row: Mapping[str, Any]) -> float | None:
+    """Reads the cross-entropy from a step's metrics. An `rl` step has a reward, and a loss that says little."""
+    loss = None if "rollout/reward_mean" in row else row.get("train/loss")
+    return loss if isinstance(loss, int | float) else None
 
 
 def defaults_for(given: Mapping[str, Any]) -> dict[str, Any]:

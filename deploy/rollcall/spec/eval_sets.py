@@ -1,4 +1,4 @@
-"""Gives each held-out set of an `rl` job its whole settings, and names and defines its scores."""
+"""Gives each held-out set of a job its whole settings, and names and defines its scores."""
 
 from __future__ import annotations
 
@@ -24,6 +24,11 @@ class Measure(NamedTuple):
 
     def metric(self, prefix: str = "eval") -> str:
         return "/".join(filter(None, [prefix, self.set, f"pass_at_{self.k}" if self.k else "reward_mean"]))
+
+
+def loss_metric(name: str = "", prefix: str = "eval") -> str:
+    """Names an `sft` job's loss on one set, or on all held-out rows."""
+    return "/".join(filter(None, [prefix, name, "loss"]))
 
 
 def eval_sets(settings: RlSettings) -> dict[str, RlEval]:

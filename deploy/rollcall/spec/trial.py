@@ -13,17 +13,27 @@ class Verdicts(TypedDict):
     failure: str
 
 
+class Stretch(TypedDict):
+    """Holds a reply of an `sft` row, or what stands between two."""
+
+    text: str
+    tokens: int
+    is_learned: bool
+
+
 class TriedRow(TypedDict):
     place: str
     prompt: str
     tokens: int
     replies: list[Verdicts]
+    response: list[Stretch]  # empty unless the job is `sft`
 
 
 class TriedSource(TypedDict):
     title: str
     count: int
     tokens: list[int]  # the fewest, the median and the most
+    response_tokens: list[int]  # the same of what follows the prompt; empty unless the job is `sft`
     rewards: list[str]
     rows: list[TriedRow]
     repeats: int

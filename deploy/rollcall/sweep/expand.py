@@ -16,9 +16,9 @@ from rollcall.config.entry import ENTRY_AXES, INFERENCEX_KINDS, Entry, Scenario,
 from rollcall.config.problem import Place, Problem
 from rollcall.config.project import Project
 from rollcall.config.runner import Runner
-from rollcall.config.schema import declared_settings, row_schema
+from rollcall.config.schema import declared_settings, fixed_settings, row_schema
 from rollcall.fit.serving_limits import pool_sizes, server_ranks
-from rollcall.spec import UserError
+from rollcall.spec import TRAINING_KINDS, UserError
 from rollcall.spec.algorithms import defaults_for
 from rollcall.spec.lookup import Keys, setting_of
 from rollcall.spec.settings import GateKind, ReplaySettings, RlSettings, ServingSettings, SettingKey
@@ -191,6 +191,7 @@ def _points(
                 f"{scenario.place}: with --set, this scenario trains, and it has no `data`. Set `data.path`."
             )
         settings = axes.with_defaults(choice, declared_settings(scenario.kind, bool(setting_of(choice, "prefill"))))
+        settings |= fixed_settings(scenario.kind)
         if setting_of(choice, "epochs") and setting_of(choice, "steps") is None:
             del settings["steps"]  # the job works them out from its data
         if setting_of(choice, "rewards") and not setting_of(choice, "reward"):
@@ -199,7 +200,7 @@ def _points(
             settings = with_script(project, entry, scenario.kind, settings)
         pools = _fill_in_sizes(scenario.kind, settings, per_node)
         nodes = sum(math.ceil(gpus / per_node) for gpus in pools) if entry.multinode and per_node else 1
-        if entry.multinode and scenario.kind == "rl" and not any(pools):
+        if entry.multinode and scenario.is_training and not any(pools):
             nodes = RlSettings(settings).cpu_ranks
         limit = minutes(choice.get("time-limit", (runner or Runner).time_limit_minutes))
         for load in loads:
@@ -212,7 +213,7 @@ def _fill_in_sizes(kind: str, settings: Settings, per_node: int) -> list[int]:
         serving = ServingSettings(settings)
         return pool_sizes(serving) or [server_ranks(serving) if per_node else 0]
     derived: dict[SettingKey, int]
-    if kind == "rl":
+    if kind in TRAINING_KINDS:
         rl = RlSettings(settings)
         derived = {"gpus": min(1, per_node), "global-batch-size": rl.prompts_per_step * rl.samples_per_prompt}
     else:

@@ -85,15 +85,15 @@ class Fit:
 
     def nearest(self) -> Changes | None:
         """Finds changes, by dotted name, that make the job fit on the fewest GPUs. Each of them is needed."""
+        present = flatten(dict(self.memory.settings.mapping))  # an `sft` job lacks the engine's settings
         for gpus in self._gpu_counts():
             for on_host, cp in itertools.product((False, True), self._context_sizes(gpus)):
-                changes = self._savings(gpus, on_host, cp)
+                changes = {name: each for name, each in self._savings(gpus, on_host, cp).items() if name in present}
                 if not self._fits_with(changes):
                     continue
                 for name in [name for name in changes if name != "gpus"]:
                     tried = ({**changes, name: value} for value in self._milder(name, changes[name]))
                     changes = next(filter(self._fits_with, tried), changes)
-                present = flatten(dict(self.memory.settings.mapping))
                 return {name: value for name, value in changes.items() if value != present[name]}
         return None
 

@@ -31,6 +31,7 @@ _OLD_BEHAVIOUR: dict[str, Settings] = {
         "data": {"long-prompts": "drop"},
         "eval": {"top-p": 1.0, "top-k": 0, "bad-words": [], "trained-problems": "allow"},
     },
+    "sft": {"chat-template-kwargs": {}, "data": {"long-prompts": "drop"}, "eval": {"trained-problems": "allow"}},
     **dict.fromkeys(INFERENCEX_KINDS, {"workspace": False}),  # noqa: RUF024 (it is never changed)
 }
 _NAMING_AN_INPUT = frozenset(("path", "revision", "script", "chat-template", "teacher"))  # see `names` and `inputs`
@@ -103,8 +104,8 @@ def request_of(kind: str, precision: str, framework: str, settings: Settings) ->
 
 @functools.cache
 def implied_settings(kind: str) -> Settings:
-    """Returns the flat values that an `rl` or `replay` job has, in effect, for the settings that it lacks."""
-    flat = flatten(_absent_values(kind, False)) if kind in ("rl", "replay") else {}
+    """Returns the flat values that an `rl`, `sft` or `replay` job has, in effect, for the settings that it lacks."""
+    flat = flatten(_absent_values(kind, False)) if kind in ("rl", "sft", "replay") else {}
     return {name: value for name, value in flat.items() if value is not _ANY and _OPTIONAL not in name}
 
 

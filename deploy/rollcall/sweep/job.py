@@ -199,14 +199,14 @@ class _Builder:
                 "image": entry.image,
                 "time_limit_minutes": limit,
                 "gate": gate,
-                "halving": scenario.mapping.get("halving"),
+                "halving": scenario.halving,
             },
         )
         siblings = self.siblings[scenario]
         siblings.append(point.settings)
         siblings.picked_by = point.picked_by
         fit = None
-        if scenario.kind == "rl":
+        if scenario.is_training:
             teacher = self.config(name) if (name := point.setting("teacher")) else None
             fit = Fit.of(self.config(entry.model), runner, point.rl, entry.precision, teacher)
         return Job(spec, identity, runner, shared.image, limit, scenario.after, gate, files, siblings, fit)
@@ -220,7 +220,7 @@ class _Builder:
             builder = copy.copy(self)
             builder.siblings = defaultdict(Siblings)  # these jobs may not be selected
             parents = [builder.job(each).identity for each in points]
-            self.stages[place] = Stage.of(parents, points[0].scenario.mapping.get("halving")) if points else None
+            self.stages[place] = Stage.of(parents, points[0].scenario.halving) if points else None
         return self.stages[place]
 
     def _shared_by(self, point: Point) -> _Shared:

@@ -51,7 +51,7 @@ def check_model(spec: JobSpec, folder: Path, with_weights: bool = True) -> None:
     if spec.setting("model-revision") and local_model(spec):
         raise UserError(f"model {spec.model}: a folder has no revisions. Remove `model-revision`.")
     if with_weights:
-        check_weights(folder, read_config(folder / "config.json"), is_trained=spec.scenario == "rl")
+        check_weights(folder, read_config(folder / "config.json"), is_trained=spec.is_training)
     if not any(folder.glob("tokenizer*")):
         raise UserError(f"model {spec.model}: {folder} has no tokenizer. Save the tokenizer into the same folder.")
     for name in _JSON_FILES:
@@ -79,7 +79,7 @@ def _check_config(spec: JobSpec, folder: Path) -> None:
     config = read_config(folder / "config.json")
     refusals = (
         unsupported_model(config, spec.rl)
-        if spec.scenario == "rl"
+        if spec.is_training
         else unservable_model(config, spec.scenario, spec.settings)
     )
     if problems := list(map(str, refusals)):

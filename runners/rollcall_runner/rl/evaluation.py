@@ -27,7 +27,24 @@ class HeldOutSet(NamedTuple):
     pass_at: Sequence[int] = ()
 
 
-class Evaluation:
+class Schedule:
+    """Says at which steps a job evaluates."""
+
+    def __init__(self, settings: RlSettings, rung: int | None) -> None:
+        self._settings, self._last_steps = settings, (settings.steps, rung)
+
+    def before(self, step: int) -> dict[str, float]:
+        return self._run(0, "eval_initial") if step == 0 and self._settings.eval.before_training else {}
+
+    def after(self, step: int) -> dict[str, float]:
+        done, interval = step + 1, self._settings.eval.interval
+        return self._run(done, "eval") if done in self._last_steps or (interval and done % interval == 0) else {}
+
+    def _run(self, steps_done: int, prefix: str) -> dict[str, float]:
+        raise NotImplementedError
+
+
+class Evaluation(Schedule):
     """Evaluates on the held-out sets, if any. Every rank makes the same calls, and the first gets the metrics."""
 
     def __init__(
@@ -38,16 +55,9 @@ class Evaluation:
         folder: RunFolder,
         rung: int | None = None,
     ) -> None:
-        self._last_steps = (settings.steps, rung)
-        self._producer, self._sets, self._settings = producer, sets, settings
+        super().__init__(settings, rung)
+        self._producer, self._sets = producer, sets
         self._files = SampleFiles(folder, "eval", lambda sample: sets[sample.source].prompts[sample.prompt_index])
-
-    def before(self, step: int) -> dict[str, float]:
-        return self._run(0, "eval_initial") if step == 0 and self._settings.eval.before_training else {}
-
-    def after(self, step: int) -> dict[str, float]:
-        done, interval = step + 1, self._settings.eval.interval
-        return self._run(done, "eval") if done in self._last_steps or (interval and done % interval == 0) else {}
 
     def _run(self, steps_done: int, prefix: str) -> dict[str, float]:
         started, metrics, every = time.perf_counter(), dict[str, float](), []

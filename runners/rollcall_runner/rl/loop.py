@@ -4,23 +4,35 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from rollcall.spec.settings import RlSettings
-from rollcall_runner.rl.evaluation import Evaluation
+from rollcall_runner.rl.evaluation import Schedule
 from rollcall_runner.rl.progress import Progress
 from rollcall_runner.rl.step_log import StepLog
-from rollcall_runner.rl.stream import SampleStream
 from rollcall_runner.rollout.placement import Placement
 from rollcall_runner.runtime.failures import Halted
 from rollcall_runner.telemetry.timing import StepClock
+from rollcall_runner.training.sample import Group, Sample
+
+
+class Stream(Protocol):
+    """Gives a step its samples: an engine's in `rl`, and the data's in `sft`."""
+
+    probes: list[Sample]
+
+    def take(self, count: int) -> tuple[list[Group], dict[str, float]]: ...
+    def settle(self) -> None: ...
+    def state(self) -> dict[str, Any]: ...
+    def usage(self, step_s: float, waiting_s: float) -> dict[str, float]: ...
 
 
 @dataclass
 class Loop:
     settings: RlSettings
-    stream: SampleStream
+    stream: Stream
     placement: Placement
-    evaluation: Evaluation
+    evaluation: Schedule
     progress: Progress
     log: StepLog
     rung: int | None = None  # the step after which the job pauses, for its halving's arms to be ranked

@@ -5,15 +5,22 @@ from __future__ import annotations
 import json
 import logging
 from dataclasses import replace
+from typing import Protocol
 
 from rollcall.spec import JobSpec, RunFolder, UserError
-from rollcall.spec.eval_sets import Measure
+from rollcall.spec.kept_steps import held_out_score
 from rollcall.spec.lineage import Link, lineage_of, of_own_curve
-from rollcall_runner.rl.workload import Workload
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.checkpoint_files import METRICS_FILE, Checkpoint, newest_whole
 
 log = logging.getLogger(__name__)
+
+
+class _Work(Protocol):
+    @property
+    def steps(self) -> int: ...
+    @property
+    def held_out(self) -> object: ...
 
 
 def find_start(spec: JobSpec, folder: RunFolder, team: Team) -> tuple[Checkpoint | None, Link | None]:
@@ -38,13 +45,13 @@ def find_start(spec: JobSpec, folder: RunFolder, team: Team) -> tuple[Checkpoint
     return start, replace(links[-1], keeps_evaluations=all(link.keeps_evaluations for link in since))
 
 
-def as_inherited(start: Checkpoint, parent: Link, work: Workload) -> Checkpoint:
+def as_inherited(start: Checkpoint, parent: Link, work: _Work) -> Checkpoint:
     """The evaluation after the parent's last step is owed, unless the checkpoint has one that is of use."""
     if start.steps_done > work.steps:
         raise UserError(f"this job {parent.text}, but `epochs` gives it only {work.steps} steps in all. Raise it.")
     rows = start.path / METRICS_FILE
     last_row = rows.read_text(encoding="utf-8").rstrip().rpartition("\n")[2] if rows.exists() else ""
-    has_scores = parent.keeps_evaluations and Measure().metric() in json.loads(last_row or "{}")
+    has_scores = parent.keeps_evaluations and held_out_score(json.loads(last_row or "{}")) is not None
     return replace(start, evaluated=has_scores or not work.held_out)
 
 

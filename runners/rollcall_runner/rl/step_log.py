@@ -6,6 +6,7 @@ import logging
 from typing import Any
 
 from rollcall.spec import RunFolder
+from rollcall.spec.algorithms import supervised_loss
 from rollcall_runner.rl.health import Health
 from rollcall_runner.rl.sample_files import SampleFiles
 from rollcall_runner.runtime.failures import Failure
@@ -17,13 +18,24 @@ from rollcall_runner.training.sample import Group
 
 log = logging.getLogger(__name__)
 _SHORT_WAIT_S, _SMALL_SHARE = 2, 0.1  # of a step
+_SHOWN = {
+    "rollout/reward_mean": "reward %.3f",
+    "train/grad_norm": "gradient norm %.3g",
+    "train/rollout_logprob_abs_diff": "log-prob gap %.4f",
+    "perf/step_s": "%.1f s",
+}
 
 
 class StepLog:
     """Records steps. Only the first rank writes."""
 
     def __init__(
-        self, team: Team, folder: RunFolder, start: Checkpoint | None, monitor: Monitor, samples: SampleFiles
+        self,
+        team: Team,
+        folder: RunFolder,
+        start: Checkpoint | None,
+        monitor: Monitor,
+        samples: SampleFiles | None = None,
     ) -> None:
         self._team, self._monitor, self._samples = team, monitor, samples
         self._metrics, self._has_told_of_wait = None, False
@@ -72,19 +84,15 @@ class StepLog:
 
     def _write(self, step: int, metrics: dict[str, float], groups: list[Group]) -> None:
         assert self._metrics
-        self._samples.write(step, groups)
+        if self._samples:
+            self._samples.write(step, groups)
         self._health.add(self._metrics.rows[-1])  # first, so that whoever sees the step finds its symptoms
         self._metrics.append_newest()
         self._monitor.record(step, metrics, self._metrics.rows)
         self._monitor.show_symptoms(self._health.episodes)
-        log.info(
-            "step %d: reward %.3f, gradient norm %.3g, log-prob gap %.4f, %.1f s",
-            step + 1,
-            metrics["rollout/reward_mean"],
-            metrics["train/grad_norm"],
-            metrics["train/rollout_logprob_abs_diff"],
-            metrics["perf/step_s"],
-        )
+        figures = [f"loss {loss:.4f}"] if (loss := supervised_loss(metrics)) is not None else []
+        figures += [form % metrics[name] for name, form in _SHOWN.items() if name in metrics]
+        log.info("step %d: %s", step + 1, ", ".join(figures))
         if not self._has_told_of_wait and (wait := reward_wait([metrics])):
             self._has_told_of_wait = True
             log.warning("This step waited for the reward %s", wait)

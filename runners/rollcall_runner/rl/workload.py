@@ -54,7 +54,7 @@ def prepare_workload(spec: JobSpec, team: Team, private: Path, cleanup: ExitStac
     if settings.loss:
         import_named("loss", "function", settings.loss, project)
         try_own_loss(objective, team.device)
-    tables = _checked_tables(settings, project) if team.is_first else None
+    tables = checked_tables(settings, project) if team.is_first else None
     source = team.on_first(lambda: fetch_model(spec))
     teacher = team.on_first(lambda: fetch_teacher(spec, source)) if settings.teacher and settings.steps else None
     chat = load_chat(source, settings, project, tools.schemas if tools else None)
@@ -100,7 +100,7 @@ def _teacher_view(source: Path, folder: Path) -> Path:
     return model_view(source, folder)
 
 
-def _checked_tables(settings: RlSettings, project: Path) -> Tables:
+def checked_tables(settings: RlSettings, project: Path) -> Tables:
     tables = load_tables(settings, project)
     check_problems(tables, settings, project)
     # `submit` has seen files, but maybe not the Hub.

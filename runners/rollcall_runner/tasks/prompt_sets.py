@@ -22,6 +22,7 @@ from rollcall_runner.tasks.data.progress import with_bar
 from rollcall_runner.tasks.data.sources import DataSource, held_out_sources, training_sources
 from rollcall_runner.tasks.data.table import Table
 from rollcall_runner.tasks.prompts import Prompt, SourcePrompts, TrainingPrompts, prompt_lengths, tokenize
+from rollcall_runner.tasks.responses import response_lengths, response_to
 from rollcall_runner.tasks.rewards.row_checks import row_check
 
 _MOST_DROPPED = 0.01
@@ -30,6 +31,23 @@ _MOST_DROPPED = 0.01
 class Tables(NamedTuple):
     training: list[Table]
     held_out: list[Table]
+
+
+class _Limit(NamedTuple):
+    setting: str
+    most: int
+    lengths: np.ndarray  # of each row
+    part: str = "prompts"
+
+    @property
+    def is_exceeded(self) -> np.ndarray:
+        return self.lengths > self.most
+
+    def cause(self, kind: str, longest: Problem) -> str:
+        return (
+            f"{self.is_exceeded.sum()} of {len(self.lengths)} {kind} {self.part} are longer than {self.setting} "
+            f"{self.most}; the longest, {longest.place}, has {self.lengths.max()} tokens."
+        )
 
 
 @dataclass(frozen=True)
@@ -115,8 +133,8 @@ def prompt_sets(tables: Tables, chat: Chat, settings: RlSettings) -> PromptSets:
 
 def _rewards_of(source: DataSource, settings: RlSettings, project: Path) -> list[str]:
     """Returns the rewards that are sure to score a source. An environment's own may take the place of `reward`."""
-    if source.reward:
-        return [source.reward]
+    if source.reward or source.has_replies:
+        return [source.reward] if source.reward else []
     environment = settings.environment
     is_replaced = environment and not settings.rewards and environment_may_score(environment.class_, project)
     return [] if is_replaced else list(settings.rewards or [settings.reward])
@@ -148,26 +166,28 @@ def _held_out_prompts(table: Table, chat: Chat, settings: RlSettings) -> list[Pr
     name = table.source.name
     own = eval_sets(settings)[name]
     prompts = tokenize(table.first(own.max_prompts), chat, source=name)
-    lengths, (limit, _) = np.array([len(prompt.ids) for prompt in prompts]), lengths_of(own, settings)
-    if lengths.max() > limit:
-        cause = _too_long("held-out", lengths, limit, table[lengths.argmax()])
-        fix = f"Set `{key_of(name, 'max-prompt-len')}: {lengths.max()}`, since a score must cover them all."
-        raise UserError(f"{cause} {fix}")
+    limits = [_Limit("max-prompt-len", lengths_of(own, settings)[0], np.array([len(each.ids) for each in prompts]))]
+    if table.source.has_replies:
+        lengths = np.array([len(response_to(each, chat).ids) for each in prompts])
+        limits.append(_Limit("max-response-len", settings.max_response_len, lengths, "replies"))
+    for limit in (each for each in limits if each.is_exceeded.any()):
+        key = limit.setting if table.source.has_replies else key_of(name, limit.setting)
+        fix = f"Set `{key}: {limit.lengths.max()}`, since a score must cover them all."
+        raise UserError(f"{limit.cause('held-out', table[limit.lengths.argmax()])} {fix}")
     return prompts
 
 
 def _short_enough(table: Table, rows: np.ndarray, chat: Chat, settings: RlSettings) -> np.ndarray:
-    lengths, limit = prompt_lengths(table, chat)[rows], settings.max_prompt_len
-    kept = rows[lengths <= limit]
+    """A reply is never cut, since the model would learn not to end its turn."""
+    limits = [_Limit("max-prompt-len", settings.max_prompt_len, prompt_lengths(table, chat)[rows])]
+    if table.source.has_replies:
+        lengths = response_lengths(table, chat)[rows]
+        limits.append(_Limit("max-response-len", settings.max_response_len, lengths, "replies"))
+    kept = rows[~np.any([each.is_exceeded for each in limits], axis=0)]
     if kept.size and (len(rows) - len(kept) <= _MOST_DROPPED * len(rows) or settings.data.long_prompts == "drop"):
         return kept
-    cause = _too_long("training", lengths, limit, table[rows[lengths.argmax()]])
+    exceeded = [each for each in limits if each.is_exceeded.any()]
+    cause = " ".join(each.cause("training", table[rows[each.lengths.argmax()]]) for each in exceeded)
+    needed = " and ".join(f"`{each.setting}: {each.lengths.max()}`" for each in exceeded)
     otherwise = "set `data.long-prompts: drop` to train without" if kept.size else "nothing is left to train on"
-    raise UserError(f"{cause} Set `max-prompt-len: {lengths.max()}`, or {otherwise}.")
-
-
-def _too_long(kind: str, lengths: np.ndarray, limit: int, longest: Problem) -> str:
-    return (
-        f"{(lengths > limit).sum()} of {len(lengths)} {kind} prompts are longer than max-prompt-len {limit}; the "
-        f"longest, {longest.place}, has {lengths.max()} tokens."
-    )
+    raise UserError(f"{cause} Set {needed}, or {otherwise}.")

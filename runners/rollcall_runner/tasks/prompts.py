@@ -70,7 +70,7 @@ def prompt_lengths(table: Table, chat: Chat) -> np.ndarray:
             lengths.extend(known[key] for key in its_keys)
         return lengths
 
-    return table.remembered(["lengths", _fingerprint(chat)], count)
+    return table.remembered(["lengths", chat_fingerprint(chat)], count)
 
 
 class SourcePrompts(Sequence[Prompt]):
@@ -120,7 +120,7 @@ def _encoded(texts: list[tuple[str, str]], chat: Chat) -> list[list[int]]:
         raise UserError(f"{texts[0][0]}: the tokenizer refuses the prompt ({error}). {fix}") from error
 
 
-def _fingerprint(chat: Chat) -> list[object]:
+def chat_fingerprint(chat: Chat) -> list[object]:
     """Describes all that the tokens depend on, alike under the login node's libraries and the image's."""
     tokenizer = chat.tokenizer
     file = Path(tokenizer.name_or_path, "tokenizer.json")

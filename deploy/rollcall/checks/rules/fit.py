@@ -1,4 +1,4 @@
-"""The trainer can run each `rl` job's model, precision and layout, within the runner's memory."""
+"""The trainer can run each `rl` or `sft` job's model, precision and layout, within the runner's memory."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ def check(context: Context) -> Iterator[Problem]:
         yield from _wrong_encoding(context, entry)
     for point in context.points:
         entry = point.entry
-        if context.submitting and point.scenario.kind != "rl" and point.row_place not in reported:
+        if context.submitting and not point.scenario.is_training and point.row_place not in reported:
             for problem in _judge_served(point, config_of):
                 reported.add(point.row_place)
                 yield problem
         # A value that the schema refused would only be judged as its default here.
         if (
-            point.scenario.kind != "rl"
+            not point.scenario.is_training
             or point.row_place in reported
             or point.scenario.doubts(point.row, point.settings)
         ):

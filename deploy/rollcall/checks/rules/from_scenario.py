@@ -33,7 +33,7 @@ def _fault(point: Point, name: str) -> tuple[str, str] | None:
     parents, before = points_named(point, name), upstream(point, name)
     if own.name in (name, *before):
         return f"`from` makes a cycle: `{name}` cannot end before this scenario has.", "Remove one of its links."
-    if scenarios[name].kind != "rl" or any(each.setting("steps") == 0 for each in parents):
+    if not scenarios[name].is_training or any(each.setting("steps") == 0 for each in parents):
         return f"`from` names `{name}`, which has a job that trains nothing.", "Name a scenario that trains."
     if len(parents) > 1 and "halving" not in scenarios[name].mapping:
         fix = "Give it a `halving`, whose winner is then meant, or name one of its jobs by its id."

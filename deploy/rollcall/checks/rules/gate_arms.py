@@ -77,7 +77,7 @@ def _hopeless(entry: Entry, scenario: Scenario, jobs: list[Settings], points: li
     for candidates in filter(None, others if baselines else ()):
         pairs, unpaired = paired(baselines, candidates, arm)
         found = [unpaired] if unpaired and is_whole else []
-        for cause in [*found, *(causes(gate, pairs, arm, scenario.kind == "rl") if pairs else ())]:
+        for cause in [*found, *(causes(gate, pairs, arm, scenario.is_training) if pairs else ())]:
             if is_whole or not cause.is_scale:
                 place = entry.document.key_place(scenario.mapping, "gate")
                 severity = WARNING if cause.is_scale and not is_awaited else None

@@ -32,18 +32,18 @@ _SHAPING_TRAINING_SCORES = ("data", "temperature", "max-response-len")
 def check(context: Context) -> Iterator[Problem]:
     selected = (point for point in context.points if "halving" in point.scenario.mapping and point.scenario.complete)
     for scenario, point in {point.scenario: point for point in selected}.items():
-        if scenario.kind == "rl":
+        if scenario.is_training:
             yield from _problems(point.entry, [each for each in point.of_entry if each.scenario is scenario])
 
 
 def _problems(entry: Entry, points: list[Point]) -> Iterator[Problem]:
     mapping = points[0].scenario.mapping
-    rule, place = HalvingSettings(mapping["halving"]), entry.document.key_place(mapping, "halving")
+    rule, place = HalvingSettings(points[0].scenario.halving), entry.document.key_place(mapping, "halving")
     if "gate" in mapping:
         message = "a gate needs all of its scenario's jobs to finish, and `halving` stops some."
         yield Problem(place, message, "Give each a scenario of its own.")
     for key, cause, fix in [*_of_steps(rule, points), *(list(_unlogged(rule, points)) or _unshared(rule, points))]:
-        own = entry.document.value_place(rule.mapping, key) if key in rule.mapping else place
+        own = entry.document.value_place(mapping["halving"], key) if key in mapping["halving"] else place
         yield Problem(own, cause, fix)
 
 
@@ -68,15 +68,18 @@ def _unlogged(rule: HalvingSettings, points: list[Point]) -> Iterator[Fault]:
     """A reward may log parts under names of its own, so only what is surely wrong is refused."""
     metric = rule.metric
     for point in points:
-        sets = eval_sets(point.rl)
+        sets, is_sft = eval_sets(point.rl), point.scenario.kind == "sft"
         if is_held_out(rule) and not sets:
-            fix = "Add `eval: { data: { path: … } }`, or give `metric: rollout/reward_mean`."
+            fix = f"Add `eval: {{ data: {{ path: … }} }}`, or give `metric: {'train/loss' if is_sft else _OF_TRAINING[0]}`."
             yield "metric", f"`halving` ranks by `{metric}`, and a job has no held-out prompts.", fix
+            return
+        if is_sft and (metric.startswith("eval_initial/") or not needs.may_be_in_sft(metric, sets)):
+            yield "metric", f"an `sft` job does not log `{metric}` as it trains.", "Name `eval/loss` or `train/loss`."
             return
         scores = [each.metric() for each in measures(point.rl)]
         known = [*scores, *(f"eval/{f'{name}/' * bool(name)}{end}" for name in {"", *sets} for end in _OF_A_SET)]
         known = [*dict.fromkeys(known if sets else []), *_OF_TRAINING]
-        if metric not in known and _is_surely_absent(metric, known, point):
+        if not is_sft and metric not in known and _is_surely_absent(metric, known, point):
             near = nearest(metric, known)
             fix = f"Did you mean `{near}`?" if near else f"Name one of {listing(known)}."
             yield "metric", f"a job does not log `{metric}` as it trains.", fix
@@ -112,6 +115,7 @@ def _measuring(rule: HalvingSettings, point: Point) -> dict[str, object]:
     found: dict[str, object] = {}
     for name, own in eval_sets(point.rl).items():
         settings = {key: value for key, value in own.mapping.items() if key not in ("interval", "before-training")}
-        settings["max-response-len"] = lengths_of(own, point.rl)[1]
+        if point.scenario.kind == "rl":  # a written reply is never cut
+            settings["max-response-len"] = lengths_of(own, point.rl)[1]
         found |= flatten({"eval": {"sets": {name: settings}} if name else settings})
     return found

@@ -21,7 +21,7 @@ _BATCH_SIZES: tuple[SettingKey, ...] = ("prompts-per-step", "samples-per-prompt"
 def check(context: Context) -> Iterator[Problem]:
     seen = set()
     for point in context.points:
-        if point.scenario.kind == "rl":
+        if point.scenario.is_training:
             problems = training_problems(point)
         elif point.scenario.kind == "replay":
             problems = _replay(point)
@@ -40,7 +40,7 @@ def _node(point: Point, per_node: int | None) -> Iterator[Problem]:
         return
     setting: SettingKey = "gpus" if point.setting("gpus") else "tp"
     runner = point.entry.runner
-    spans_nodes = point.scenario.kind == "rl"
+    spans_nodes = point.scenario.is_training
     if not point.entry.multinode or not per_node:
         message = f"the job needs {point.gpus} GPU{'s' * (point.gpus > 1)}, but a node of `{runner}` has {per_node}."
         other = "set `multinode: true`" if per_node and spans_nodes else "correct the runner's `gpus-per-node`"
@@ -101,6 +101,7 @@ def _batches(point: Point, ranks: int) -> Iterator[Problem]:
     if not remainder and batch % replicas:
         message = f"a global batch of {batch} samples does not divide among {replicas} data-parallel ranks."
         fix = f"Make `global-batch-size`, and prompts × samples, multiples of {replicas}."
+        fix = f"Make `prompts-per-step` a multiple of {replicas}." if point.scenario.kind == "sft" else fix
         yield Problem(point.place_of("global-batch-size"), message, fix)
 
 

@@ -24,6 +24,7 @@ from rollcall.cluster.state.halvings import Halving, Halvings
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.outcomes import has_succeeded, read_attempt, read_result
 from rollcall.cluster.state.store import Store
+from rollcall.spec.algorithms import supervised_loss
 from rollcall.spec import State
 from rollcall.wording import printable
 
@@ -49,6 +50,7 @@ class JobState:
     gate_skipped_by: str | None = None
     summary: dict[str, Any] | None = None  # of a job that has succeeded
     in_slurm: bool | None = None  # whether this cluster has it pending or running; None where that is not certain
+    loss: float | None = None  # of the newest step of an `sft` job that has not ended
     stopping: bool = False  # it runs or is in Slurm's queue, but has been told to stop without saving
     feeder: str | None = None  # the feeder that will queue it, while a submit limit holds it back
     has_paused: bool = False  # it has left the queue by itself, at a step of its halving
@@ -277,4 +279,5 @@ def _by_result(store: Store, job: JobInfo, view: BatchView | None) -> JobState |
 def _with_progress(store: Store, state: JobState) -> JobState:
     if row := last_metrics(f"{store.root}/{state.job.id}/metrics.jsonl"):
         state.step, state.reward = row["step"] + 1, row.get("rollout/reward_mean")
+        state.loss = supervised_loss(row)
     return state

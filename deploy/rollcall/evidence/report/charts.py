@@ -72,7 +72,8 @@ def draw_charts(content: Content) -> list[Chart]:
             f"Reward part: {printable(name.removeprefix('reward/'))}": functools.partial(_curves, arms=arms, name=name)
             for name in _reward_parts(arms)
         },
-        "Held-out reward": lambda axes: _evaluations(axes, arms),
+        "Held-out reward": lambda axes: _evaluations(axes, arms, metric.EVAL_BEFORE, metric.EVAL),
+        "Held-out loss": lambda axes: _evaluations(axes, arms, metric.EVAL_LOSS_BEFORE, metric.EVAL_LOSS),
         "Loss": lambda axes: _curves(axes, arms, metric.LOSS),
         "Log-prob gap between trainer and engine": lambda axes: _curves(axes, arms, metric.GAP, LogprobGapGrowing),
         "Gradient norm": lambda axes: _curves(axes, arms, metric.GRAD_NORM, NoUpdates),
@@ -185,12 +186,12 @@ def _curves(
     return legend
 
 
-def _evaluations(axes: Axes, arms: Arms) -> Legend:
+def _evaluations(axes: Axes, arms: Arms, before: str, after: str) -> Legend:
     legend = []
     for colour, arm, jobs in _coloured(arms):
         by_steps: dict[int, list[float]] = {}
         for run in (job.run for job in jobs if job.run):
-            for name, later in ((metric.EVAL_BEFORE, 0), (metric.EVAL, 1)):
+            for name, later in ((before, 0), (after, 1)):
                 for step in np.flatnonzero(np.isfinite(run.column(name).filled(np.nan))):
                     by_steps.setdefault(int(step) + later, []).append(run.column(name)[step])
         if steps := sorted(by_steps):

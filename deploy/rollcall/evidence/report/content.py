@@ -157,7 +157,8 @@ def _arms(jobs: Sequence[Job]) -> dict[str, list[Job]]:
         return arms
 
     def final_reward(members: list[Job]) -> float:
-        rewards = [reward for job in members if (reward := job.figures["reward_last"]) is not None and reward == reward]
+        scores = (job.figures["reward_last"] if (x := job.figures.get("loss_last")) is None else -x for job in members)
+        rewards = [reward for reward in scores if reward is not None and reward == reward]
         return sum(rewards) / len(rewards) if rewards else -float("inf")
 
     return dict(sorted(arms.items(), key=lambda item: -final_reward(item[1])))

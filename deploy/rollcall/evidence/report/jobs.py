@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from rollcall.checks.gate_needs import REPEAT_SETTINGS, WARM_UP
+from rollcall.checks.gate_needs import REPEAT_SETTINGS, WARM_UP, set_names
 from rollcall.evidence import run as metric
 from rollcall.evidence.currency import mark_outdated
 from rollcall.evidence.failed_samples import failed_in_evaluations, failed_in_training
@@ -21,7 +21,7 @@ from rollcall.evidence.symptoms import symptoms_in
 from rollcall.evidence.usage_sums import JobUse
 from rollcall.fit.symptoms import Episode
 from rollcall.spec import State, UserError
-from rollcall.spec.eval_sets import Measure
+from rollcall.spec.eval_sets import Measure, loss_metric
 from rollcall.spec.serving import ServingSummary
 
 _LONGEST_NOTE = 1000
@@ -103,6 +103,7 @@ def _read(job: Job) -> None:
     job.figures = _figures(run) | (
         _of_samples(job, run) | _of_sets_and_sources(run) if run.spec.scenario == "rl" else {}
     )
+    job.figures |= _of_sft(run) if run.spec.scenario == "sft" else {}
     job.symptoms = symptoms_in(job.folder) if run.steps_done else []
     if requests:
         job.figures["failed_requests"] = sum(bool(record.error) for record in requests)
@@ -116,7 +117,7 @@ def _figures(run: Run) -> dict[str, float | None]:
     summary = _summary(run)
     peak = _of(np.max, run.column(metric.PEAK_VRAM).compressed())
     return {
-        "steps": run.steps_done if run.spec.scenario == "rl" else None,
+        "steps": run.steps_done if run.spec.is_training else None,
         "reward_first": _of(np.mean, rewards[:window]),
         "reward_last": _of(np.mean, rewards[-window:]),
         "eval_reward_first": _latest(run, metric.EVAL_BEFORE),
@@ -131,6 +132,19 @@ def _figures(run: Run) -> dict[str, float | None]:
         "logprob_gap_max": _of(np.max, run.column(metric.GAP).compressed()),
         "fallbacks": _of(np.max, run.column(metric.FALLBACKS).compressed()),
     } | {name: summary.get(name) for name in _SERVING_FIGURES}
+
+
+def _of_sft(run: Run) -> dict[str, float | None]:
+    losses, summary = run.column(metric.LOSS).compressed(), _summary(run)
+    window = max(1, len(losses) // 5)
+    return {
+        "loss_first": _of(np.mean, losses[:window]),
+        "loss_last": _of(np.mean, losses[-window:]),
+        "eval_loss_first": _latest(run, metric.EVAL_LOSS_BEFORE),
+        "eval_loss": _latest(run, metric.EVAL_LOSS),
+        **{loss_metric(name): _latest(run, loss_metric(name)) for name in set_names(run.settings)},
+        **{name: summary.get(name) for name in ("dropped_prompts", "eval_trained_problems")},
+    }
 
 
 def _of_sets_and_sources(run: Run) -> dict[str, float | None]:

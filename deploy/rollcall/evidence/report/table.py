@@ -15,6 +15,10 @@ from rollcall.sweep.axes import flatten
 
 HEADINGS = {
     "steps": "steps",
+    "loss_first": "first loss",
+    "loss_last": "last loss",
+    "eval_loss_first": "first eval loss",
+    "eval_loss": "last eval loss",
     "reward_first": "first reward",
     "reward_last": "last reward",
     "eval_reward_first": "first eval",

@@ -33,6 +33,7 @@ class Chat:
         closers = {n: token.content for n, token in added.items() if token.content.strip()}
         closers = {n: token for n, token in closers.items() if ending.lstrip().startswith(token)}
         turn_end = max(closers, key=lambda number: len(closers[number]), default=None)
+        self._turn_end = turn_end
         self.added_stop_ids = [] if turn_end is None or turn_end in eos_ids else [turn_end]
         self.stop_ids = sorted({*eos_ids, *self.added_stop_ids})
         # A turn that ends in plain text, such as "\nUser:", has no id at which an engine could stop.
@@ -57,7 +58,7 @@ class Chat:
         if (highest := max(ids)) < self.embedding_rows:
             return None
         return (
-            f"the token `{self._decode([highest])}` has the id {highest}, past the {self.embedding_rows} rows of the "
+            f"the token `{self.decode([highest])}` has the id {highest}, past the {self.embedding_rows} rows of the "
             "model's embedding. Call resize_token_embeddings(len(tokenizer)) on the model, and save it again."
         )
 
@@ -66,9 +67,43 @@ class Chat:
         has_stop_token = not truncated and (ids[-1] in self._special or ids[-1] in self.stop_ids)
         if has_stop_token and ids[-1] not in self.stop_ids and self._stop:
             has_stop_token = not self._holds(ids, self._stop)
-        text = self._decode(ids[:-1] if has_stop_token else ids)
+        text = self.decode(ids[:-1] if has_stop_token else ids)
         text = text.partition(self.stop_text)[0] if self.stop_text else text
         return text[: min((text.index(stop) + len(stop) for stop in self._stop if stop in text), default=None)]
+
+    def reply_ids(self, before: list[int], message: dict[str, Any]) -> list[int]:
+        """Returns the ids that the model would write for `message` after `before`, up to where a rollout stops."""
+        context = self.decode(before[-16:])
+        text = self.template.reply(message, context) if self.template else with_calls_as_text([message])[0]["content"]
+        ids = self._following(context, text + (self.stop_text or ""))
+        is_closed = bool(self.stop_text or (not self.template and ids and ids[-1] in self.stop_ids))
+        ids += [] if is_closed else [self._closer(message)]
+        early = next((self.decode([each]) for each in ids[:-1] if each in self.stop_ids), None)
+        if early := early or (self.stop_text if self.stop_text and self.stop_text in text else None):
+            raise TemplateRefuses(f"the reply holds {early!r}, at which a rollout would stop. Remove it.")
+        if fault := self.fault_of(ids):
+            raise TemplateRefuses(fault)
+        return ids
+
+    def _following(self, context: str, text: str) -> list[int]:
+        """Tokenises `text` as a continuation, since many tokenizers put a space before what begins a text.
+
+        The prompt's tokens are fixed. Where the last would merge with the text, a line break stands in for them.
+        """
+        for start in (context, "\n"):
+            alone, joined = self.encode([start, start + text])
+            if joined[: len(alone)] == alone:
+                return joined[len(alone) :]
+        return self.encode([text])[0]
+
+    def _closer(self, message: dict[str, Any]) -> int:
+        """Some models end a turn that calls a tool with a token of its own."""
+        ending = self.template.end_of_call.lstrip() if self.template and message.get("tool_calls") else ""
+        own = [each for each in self.stop_ids if ending and ending.startswith(self.decode([each]))]
+        for each in (*own, self._turn_end, self.tokenizer.eos_token_id, *self.stop_ids):
+            if each is not None:
+                return each
+        raise TemplateRefuses("the model has no token to end a reply with. Give its tokenizer an `eos_token`.")
 
     def length_of_turn(self, ids: list[int]) -> int | None:
         """Counts the ids up to the one that completes the first stop string, or returns None if there is none."""
@@ -81,7 +116,7 @@ class Chat:
         """Says whether the reply to `ids` starts in thinking. They end with `prefill`, the reply's start."""
         if "think>" in prefill:
             return prefill.rfind("<think>") > prefill.rfind("</think>")
-        ending = self._decode(ids[-16 - len(prefill.encode()) :]).removesuffix(prefill)
+        ending = self.decode(ids[-16 - len(prefill.encode()) :]).removesuffix(prefill)
         return ending.rstrip().endswith("<think>")
 
     def calls_in(self, reply: str) -> list[Call]:
@@ -91,8 +126,8 @@ class Chat:
     def between_replies(self, written: list[int], messages: Messages) -> list[int]:
         """Returns the ids that close the reply in `written`, hold `messages`, and open the next reply."""
         if self.template:
-            added, last = self.template.after_reply(messages), self._decode(written[-1:])
-            if self.stop_text and self.stop_text in self._decode(written[-len(self.stop_text.encode()) :]):
+            added, last = self.template.after_reply(messages), self.decode(written[-1:])
+            if self.stop_text and self.stop_text in self.decode(written[-len(self.stop_text.encode()) :]):
                 added = added.partition(self.stop_text)[2]
             elif written[-1] in self.stop_ids and added.lstrip().startswith(last):  # the model closed it itself
                 added = added.lstrip().removeprefix(last)
@@ -115,11 +150,11 @@ class Chat:
     def _opening(self) -> str:
         """Returns the beginning-of-text token, where the tokenizer puts one before plain text."""
         whole, (bare,) = self.tokenizer.encode("a"), self.encode(["a"])
-        return self._decode(whole[: whole.index(bare[0])]) if bare else ""
+        return self.decode(whole[: whole.index(bare[0])]) if bare else ""
 
     def _holds(self, ids: list[int], strings: Sequence[str]) -> bool:
-        text = self._decode(ids)
+        text = self.decode(ids)
         return any(string in text for string in strings)
 
-    def _decode(self, ids: list[int]) -> str:
+    def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

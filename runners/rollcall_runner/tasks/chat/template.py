@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from rollcall_runner.tasks.chat.calls import Call, CallReader, Schemas, reader_of, with_calls_as_text
+from rollcall_runner.tasks.chat.thinking import after_opening, fault_in_thinking
 from rollcall_runner.tasks.data.messages import Messages, as_tool_call, prefill_of
 
 # Templates that ask for the date get this one, which is Llama 3's own fallback, so that a job is the same on any day.
@@ -49,6 +50,42 @@ class ChatTemplate:
         if prefill.lstrip().startswith("<think>") and rendered.rstrip().endswith("<think>"):
             rendered = rendered.rstrip().removesuffix("<think>")
         return rendered + prefill
+
+    def reply(self, message: dict[str, Any], before: str) -> str:
+        """Returns an assistant's message as the model would write it after `before`, without the end of its turn."""
+        if mark := self._mark_in(message):
+            raise TemplateRefuses(f"the reply holds `{mark}`, a mark of the chat template. Give the bare text.")
+        if fault := fault_in_thinking(message["content"], before):
+            raise TemplateRefuses(fault)
+        if message.get("tool_calls") and not self._shows_calls:
+            (message,) = with_calls_as_text([message])
+        (opening, closing), turn = self._around_reply, self._as_last_turn(message)
+        is_whole = all(part.strip() in turn for part in re.split("</?think>", message["content"]))
+        if is_whole and turn.startswith(opening) and turn.endswith(closing):
+            return after_opening(turn.removeprefix(opening).removesuffix(closing), before)
+        if message.get("tool_calls"):
+            cause = "the chat template writes this tool call otherwise than a reply that the model could give."
+            raise TemplateRefuses(f"{cause} Write the call into the message's text, in the model's own format.")
+        # Some templates drop a turn's thinking, or open a past turn otherwise than a new one.
+        return after_opening(message["content"], before)
+
+    @functools.cached_property
+    def _around_reply(self) -> tuple[str, str]:
+        """Returns the text between a user's words and the model's first token, and the text after a last reply."""
+        opening = self._render(_stand_ins(("user",))).partition(_MARKER.format(0))[2]
+        return opening, self._as_last_turn(_stand_ins(("user", "assistant"))[1]).partition(_MARKER.format(1))[2]
+
+    def _as_last_turn(self, message: dict[str, Any]) -> str:
+        rendered = self._render([*_stand_ins(("user",)), message], add_generation_prompt=False)
+        return rendered.partition(_MARKER.format(0))[2]
+
+    @functools.cached_property
+    def end_of_call(self) -> str:
+        """Returns the text between a reply and a tool's result."""
+        try:
+            return self.after_reply([_RESULT]).partition(_RESULT["content"])[0]
+        except TemplateRefuses:
+            return ""
 
     def call_reader(self) -> CallReader:
         """Learns how the model writes a call, from the way in which the template writes one."""
@@ -135,9 +172,9 @@ class ChatTemplate:
         return next((role for number, role in enumerate(roles) if _MARKER.format(number) not in rendered), None)
 
     def _render(self, messages: Messages, **changes: Any) -> str:
-        render, options = self._tokenizer.apply_chat_template, {"tools": self._tools, **self._options, **changes}
+        options = {"tools": self._tools, "add_generation_prompt": True, **self._options, **changes}
         try:
-            return render(messages, add_generation_prompt=True, tokenize=False, **options)
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except Exception as error:  # a template is a program, and may raise anything
             fix = "Correct them, or name another template with `chat-template`."
             raise TemplateRefuses(f"the chat template refuses these messages ({error}). {fix}") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -15,8 +16,9 @@ from rollcall.spec.typos import did_you_mean
 from rollcall_runner.models.hub import HubData, hub_rows
 from rollcall_runner.tasks.data.arrow_rows import BATCH_ROWS, arrow_rows
 from rollcall_runner.tasks.data.columns import fix_for_column
-from rollcall_runner.tasks.data.messages import as_messages, refuse_given_answer
+from rollcall_runner.tasks.data.messages import Messages, as_messages, read_messages, refuse_given_answer
 from rollcall_runner.tasks.data.progress import bars_on_terminal
+from rollcall_runner.tasks.data.replies import answer_turns, checked_turns, split_conversation
 from rollcall_runner.tasks.data.rows import DEEPEST_VALUE, Row, WrittenFloat, column_name, label, too_deep
 from rollcall_runner.tasks.data.sources import DEFAULT_SPLITS, DataSource, Files, local_files
 from rollcall_runner.tasks.data.tables import read_rows
@@ -28,7 +30,7 @@ _LONGEST_TEXT = 16_000_000  # characters
 class Problem:
     place: str
     messages: list[dict[str, Any]]
-    answer: Any
+    answer: Any  # in `sft`, the messages from the first reply to learn to the last
     spellings: list[str] = field(default_factory=list)  # each text that the answer offers, as its file has it
     decimal_comma: bool = False
     row: dict[str, Any] = field(default_factory=dict)  # all its columns, as they were read
@@ -48,7 +50,10 @@ def read_problems(source: DataSource, project: Path, needs_answer: bool = True) 
         rows = arrow_rows(source.path, hub_table(source).with_format("arrow").iter(BATCH_ROWS))
     row = None
     for row in rows:
-        yield _problem(row, source, bool(files), needs_answer)
+        if source.has_replies:
+            yield _example(row, source, bool(files))
+        else:
+            yield _problem(row, source, bool(files), needs_answer)
     if row is None:
         where = f"its subset `{source.subset}`" if source.subset else "it"
         raise UserError(f"{files.root if files else source.path}: there is no prompt in {where}. Add a row for each.")
@@ -101,15 +106,47 @@ def _problem(row: Row, source: DataSource, is_editable: bool, needs_answer: bool
     except UserError:
         if needs_answer or source.answer_key != "answer":
             raise
-    if row.is_text and answer and "\n" not in answer and not answer.startswith(("  ", "\t")):
-        answer = answer.strip()
+    answer = _unpadded(answer, row)
     messages = as_messages(_plain(prompt, row.place, is_editable), row.place)
     refuse_given_answer(messages, _spellings(answer), row.place)
-    if source.system_prompt is not None and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": source.system_prompt}, *messages]
+    messages = _with_system_prompt(messages, source)
     is_text = isinstance(prompt, str) and messages[-1]["content"] == prompt
     answer, spellings = _plain(answer, row.place, is_editable), _spellings(answer)
     return Problem(row.place, messages, answer, spellings, row.decimal_comma, row.values, source.reward, is_text)
+
+
+def _example(row: Row, source: DataSource, is_editable: bool) -> Problem:
+    """Reads a row of an `sft` job. Its replies are its answer, or else the assistant's turns of its conversation."""
+    place, answer = row.place, None
+    messages = read_messages(_plain(_cell(row, source.prompt_key, "prompt-key"), place, is_editable), place)
+    ends_with_reply = messages[-1]["role"] == "assistant"
+    if column_name(source.answer_key) != column_name(source.prompt_key):
+        with contextlib.suppress(UserError) if ends_with_reply else contextlib.nullcontext():
+            answer = _cell(row, source.answer_key, "answer-key")
+    if answer is None:
+        messages, turns = split_conversation(messages, place)
+    elif ends_with_reply:
+        raise UserError(
+            f"{place}: `{source.prompt_key}` ends with the assistant's turn, and the row has `{source.answer_key}` "
+            f"too, so it is unclear which to learn. Set `data.answer-key: {source.prompt_key}` to learn the "
+            "conversation's replies, or drop that turn."
+        )
+    else:
+        answer = _plain(_unpadded(answer, row), place, is_editable)
+        turns = checked_turns(messages, answer_turns(answer, place), place)
+    return Problem(place, _with_system_prompt(messages, source), turns)
+
+
+def _unpadded(answer: Any, row: Row) -> Any:
+    """Drops the spaces beside a CSV file's separators, and keeps those that indent code."""
+    is_padded = row.is_text and answer and "\n" not in answer and not answer.startswith(("  ", "\t"))
+    return answer.strip() if is_padded else answer
+
+
+def _with_system_prompt(messages: Messages, source: DataSource) -> Messages:
+    if source.system_prompt is None or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": source.system_prompt}, *messages]
 
 
 def _column(row: Row, key: str) -> str | None:

@@ -25,14 +25,25 @@ _CALL_FORM = 'Write it as {"function": {"name": "search", "arguments": {"query":
 _READ_KEYS = ("from", "value", "tool_calls", "function_call")
 
 
-def as_messages(prompt: Any, place: str) -> list[dict[str, Any]]:
+def holds_messages(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return bool(_LOOKS_LIKE_MESSAGES.match(cell))
+    return isinstance(cell, list) and all(isinstance(each, dict) and {"role", "from"} & each.keys() for each in cell)
+
+
+def read_messages(prompt: Any, place: str) -> Messages:
     if isinstance(prompt, str):
-        if not _LOOKS_LIKE_MESSAGES.match(prompt):
+        if not holds_messages(prompt):
             return [{"role": "user", "content": prompt}]
         prompt = _parsed(prompt, place)
     if not isinstance(prompt, list) or not all(isinstance(message, dict) for message in prompt):
         raise UserError(f"{place}: {_FORM}")
-    messages = [_message(each, place) for each in prompt]
+    return [_message(each, place) for each in prompt]
+
+
+def as_messages(prompt: Any, place: str) -> Messages:
+    """Reads a prompt that a model can go on from."""
+    messages = read_messages(prompt, place)
     if messages[-1]["role"] == "assistant" and not any(each["role"] != "assistant" for each in messages):
         raise UserError(f"{place}: the prompt is only the assistant's reply. Put the user's message before it.")
     if messages[-1].get("tool_calls"):

@@ -19,6 +19,7 @@ from rollcall.fit.data_files import (
     table_suffix,
 )
 from rollcall.spec import UserError
+from rollcall.spec.algorithms import is_supervised
 from rollcall.spec.eval_sets import eval_sets
 from rollcall.spec.settings import RlData, RlDataMix, RlEvalData, RlSettings
 
@@ -42,13 +43,14 @@ class DataSource:
     name: str = ""  # in a mix or among `eval.sets`
     weight: float = 1.0
     reward: str | None = None  # None for the job's
+    has_replies: bool = False  # its answers are replies to learn
 
     @classmethod
-    def of(cls, source: Mapping[str, Any]) -> DataSource:
+    def of(cls, source: Mapping[str, Any], has_replies: bool = False) -> DataSource:
         """`submit` adds the `revision`, which is no key of the schema."""
         data, item = RlData(source), RlDataMix(source)
         reading = (data.split, data.prompt_key, data.answer_key, data.subset, source.get("revision"))
-        return cls(item.path, *reading, data.system_prompt, item.name or "", item.weight, item.reward)
+        return cls(item.path, *reading, data.system_prompt, item.name or "", item.weight, item.reward, has_replies)
 
 
 class Files(NamedTuple):
@@ -58,10 +60,10 @@ class Files(NamedTuple):
 
 
 def training_sources(settings: Mapping[str, Any]) -> list[DataSource]:
-    data = RlData(settings["data"])
+    data, has_replies = RlData(settings["data"]), is_supervised(settings)
     if not data.mix:
-        return [DataSource.of(data.mapping)] if data.path else []  # a job that only evaluates needs none
-    sources = [DataSource.of({**data.mapping, **item.mapping}) for item in data.mix]
+        return [DataSource.of(data.mapping, has_replies)] if data.path else []  # a job that only evaluates needs none
+    sources = [DataSource.of({**data.mapping, **item.mapping}, has_replies) for item in data.mix]
     names = [source.name or _name_of(source) for source in sources]
     while shared := [n for n, name in enumerate(names) if names.count(name) > 1 and not sources[n].name]:
         for number in shared:
@@ -73,7 +75,7 @@ def held_out_sources(settings: Mapping[str, Any]) -> list[DataSource]:
     """Held-out data has the columns and the system prompt of `data`, unless it names its own."""
     common = {key: value for key, value in settings["data"].items() if key in _INHERITED} | {"split": RlEvalData.split}
     return [
-        DataSource.of({**common, **each.data.mapping, "name": name, "reward": each.reward})
+        DataSource.of({**common, **each.data.mapping, "name": name, "reward": each.reward}, is_supervised(settings))
         for name, each in eval_sets(RlSettings(settings)).items()
         if each.data
     ]

@@ -59,7 +59,7 @@ class Table(Sequence[Problem]):
         else:
             content = [source.path, source.revision or hub_table(source)._fingerprint]
         reading = [source.split, source.subset, source.prompt_key, source.answer_key, source.system_prompt]
-        self._key = [content, reading, needs_answer]
+        self._key = [content, reading, needs_answer, source.has_replies]
         path = cached_file(self._key, lambda file: self._write(file, read_problems(source, project, needs_answer)))
         self._file = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._file)
