@@ -22,8 +22,8 @@ from rollcall.cluster.submit.relocation import relocated
 from rollcall.config.team import make_shared
 from rollcall.evidence.objects import read_object
 from rollcall.spec import JobSpec, RunFolder, UserError, staged
-from rollcall.spec.eval_sets import Measure
-from rollcall.spec.kept_steps import best_step
+from rollcall.spec.eval_sets import Measure, loss_metric
+from rollcall.spec.kept_steps import best_step, held_out_score
 from rollcall.spec.manifest import MANIFEST_VERSION, file_entry, listed
 from rollcall.sweep.readers import make_folder, readers_of
 
@@ -38,6 +38,7 @@ class Export:
     path: Path
     is_new: bool  # False where the model was there already
     notes: list[str]
+    eval_loss: float | None = None  # an `sft` job has this in place of the reward
 
 
 def export_job(
@@ -50,12 +51,14 @@ def export_job(
     if not kept:
         raise UserError(_why_none(ledger, job, spec))
     number, notes = _chosen(job.id, step, kept, rows), []
-    scores = {row["step"] + 1: row.get(Measure().metric()) for row in rows}
-    before = rows[0].get(Measure().metric("eval_initial")) if rows else None
-    if step == "best" and isinstance(before, int | float) and before > (scores[number] or 0):
-        notes.append(f"The model scored higher before training: {before:.3f}.")
+    row = next((each for each in rows if each["step"] + 1 == number), {})
+    reward, loss = row.get(Measure().metric()), row.get(loss_metric())
+    before = held_out_score(rows[0], "eval_initial") if rows else None
+    if step == "best" and before is not None and before > (held_out_score(row) or 0):
+        how, figure = ("scored higher", before) if loss is None else ("had a lower held-out loss", -before)
+        notes.append(f"The model {how} before training: {figure:.3f}.")
     if number == final and not output:
-        return Export(job.id, number, scores.get(number), folder.export, False, notes)
+        return Export(job.id, number, reward, folder.export, False, notes, loss)
 
     target = output.expanduser().resolve() if output else default_place(ledger.store, job.id, number)
     origin = {"job": job.id, "step": number, "source": _source_hash(folder, saved.get(number))}
@@ -71,7 +74,7 @@ def export_job(
             else:
                 notes += _convert(spec, folder, source, partial, model, [each for each in kept if each != number], talk)
             replace_record(partial / ORIGIN_FILE, origin)
-    return Export(job.id, number, scores.get(number), target, is_new, notes)
+    return Export(job.id, number, reward, target, is_new, notes, loss)
 
 
 def default_place(store: Store, job_id: str, step: int) -> Path:
@@ -96,8 +99,8 @@ def _spec(root: Path, ledger: Ledger, job: JobInfo) -> JobSpec:
     """Gives the spec with today's paths, where the project or its runs have moved."""
     if not (spec := StoredSpecs(ledger).get(job.id)):
         raise UserError(f"{ledger.store.run(job.id).spec} cannot be read. The job is private, or its folder damaged.")
-    if spec.scenario != "rl" or not spec.rl.steps:
-        raise UserError(f"{job.id} trains nothing, so it has no model to export. Name an `rl` job that has steps.")
+    if not spec.is_training or not spec.rl.steps:
+        raise UserError(f"{job.id} trains nothing, so it has no model to export. Name a job that trains.")
     if job.id in ledger.claims and not (Path(spec.project_dir).is_dir() and Path(spec.model).exists()):
         with contextlib.suppress(UserError, OSError):
             return relocated(ledger.claims[job.id][0].folder.read().only({job.id}), ledger.store, root).specs[0]

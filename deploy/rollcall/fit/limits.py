@@ -51,11 +51,11 @@ class Refusal(NamedTuple):
 
 def rank_count(spec: JobSpec) -> int:
     """Counts the runner's own processes. A benchmark has one, since its servers start theirs."""
-    return (spec.gpus or spec.rl.cpu_ranks) if spec.scenario == "rl" else spec.nodes
+    return (spec.gpus or spec.rl.cpu_ranks) if spec.is_training else spec.nodes
 
 
 def unsupported_job(spec: JobSpec) -> Iterator[str]:
-    if spec.scenario == "rl":
+    if spec.is_training:
         yield from map(str, unsupported_training(spec.framework, spec.precision, spec.gpus, spec.nodes, spec.rl))
     else:
         yield from unsupported_benchmark(spec)
@@ -65,6 +65,7 @@ def unsupported_training(
     framework: str, precision: str, gpus: int, nodes: int, settings: RlSettings
 ) -> Iterator[Refusal]:
     rollout = settings.rollout
+    framework = "vllm" if rollout.engine == "none" else framework  # `sft` starts no engine, so any entry will do
     if framework not in ("vllm", DYNAMO):
         yield Refusal("framework", f"`rl` cannot generate with `{framework}`.", f"Use `framework: vllm` or `{DYNAMO}`.")
     yield from map(Refusal._make, dynamo_refusals(framework, gpus, nodes, settings))

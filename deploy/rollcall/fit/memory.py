@@ -67,7 +67,7 @@ class Memory:
             phases["fixed samples"] = phases["start-up"] | {"activations": self._fixed_samples(phases["start-up"])}
         if self.takes_turns:
             phases["generation"] = {"bucket": self._bucket}
-        return phases
+        return {name: terms for name, terms in phases.items() if self._generates or name != "weight sync"}
 
     def engine_minimum(self) -> Terms:
         """vLLM refuses to start unless its share of the GPU holds this."""
@@ -113,7 +113,7 @@ class Memory:
 
     def host_phases(self, gpus_on_node: int) -> dict[str, Terms]:
         state, trainers = self._trainer_state(), min(gpus_on_node, self._trainers)
-        first: Terms = {"processes": _HOST_PER_PROCESS * (1 + 2 * gpus_on_node)}
+        first: Terms = {"processes": _HOST_PER_PROCESS * (1 + (1 + self._generates) * gpus_on_node)}
         if not self.settings.steps:
             return {"generation": first}
         if self.settings.optimizer == "cpu-adam":
@@ -156,6 +156,10 @@ class Memory:
         return self.engine_share + _ENGINE_CONTEXT if self._is_colocated else 0
 
     @property
+    def _generates(self) -> bool:
+        return self.settings.rollout.engine != "none"
+
+    @property
     def _saves(self) -> bool:
         return self.settings.save_interval > 0
 
@@ -181,6 +185,8 @@ class Memory:
 
     @property
     def _bucket(self) -> float:
+        if not self._generates:
+            return 0
         return max(self.model.embedding * self._width, min(self.model.parameters * self._width, BUCKET_BYTES))
 
     @property

@@ -91,7 +91,7 @@ class RlAdamBetas(Typed):
     second: float = 0.999
 
 
-RlAlgorithm = Literal["grpo", "dr-grpo", "gspo", "rloo", "cispo", "distill"]
+RlAlgorithm = Literal["grpo", "dr-grpo", "gspo", "rloo", "cispo", "distill", "sft"]
 
 RlLossAveraging = Literal["token", "sequence"]
 
@@ -161,7 +161,7 @@ RlOptimizer = Literal["adam", "cpu-adam"]
 
 RlLogp = Literal["native", "fused"]
 
-RlRolloutEngine = Literal["vllm", "embedded"]
+RlRolloutEngine = Literal["vllm", "embedded", "none"]
 
 RlRolloutOffload = Literal["auto", "always", "never"]
 

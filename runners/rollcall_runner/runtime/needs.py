@@ -38,9 +38,9 @@ def unmet_needs(spec: JobSpec) -> Iterator[str]:
 
 
 def _missing_here(spec: JobSpec) -> Iterator[str]:
-    rollout = spec.rl.rollout if spec.scenario == "rl" else None
+    rollout = spec.rl.rollout if spec.is_training else None
     lacks = f"the job runs with this Python ({sys.executable}), which lacks"
-    needed = ("torch", "transformers", "megatron") if spec.scenario == "rl" else ("transformers", "prometheus_client")
+    needed = ("torch", "transformers", "megatron") if spec.is_training else ("transformers", "prometheus_client")
     if absent := next((name for name in needed if not _is_installed(name)), None):
         too_old = " in a new environment, with Python 3.12 or later" if sys.version_info < (3, 12) else ""
         yield f"{lacks} {absent}. Install Rollcall's `train` extra{too_old}: {install_command('train')}"
@@ -74,7 +74,7 @@ def _missing_in_image(spec: JobSpec) -> Iterator[str]:
     lock = Path(spec.project_dir, name)
     wanted = ["smg"] if _router(spec) == "smg" else []
     wanted += ["reasoning-gym"] if "reasoning-gym" in reward_names(spec.settings) else []
-    if spec.framework == DYNAMO and "ROLLCALL_VLLM_PYTHON" not in os.environ:
+    if spec.framework == DYNAMO and spec.scenario != "sft" and "ROLLCALL_VLLM_PYTHON" not in os.environ:
         wanted += ["ai-dynamo"] if lock.is_file() or not release_of_image(spec.image).has_dynamo else []
     locked = lock.read_text(errors="replace").lower().replace("_", "-") if wanted and lock.is_file() else ""
     for package in wanted:

@@ -194,7 +194,8 @@ class Trainer:
         tokens, logprob, kl, compared, gap = self._summed(sums.tolist())
         if not math.isfinite(logprob):
             raise UpdateRefused(f"the trainer's log-probs are not finite. {_ADVICE}")
-        metrics = {"train/logprob_mean": logprob / tokens, "train/rollout_logprob_abs_diff": gap / compared}
+        metrics = {"train/logprob_mean": logprob / tokens}
+        metrics |= {"train/rollout_logprob_abs_diff": gap / compared} if compared else {}  # `sft` has no engine
         name = "train/teacher_kl" if self.settings.teacher else "train/kl"
         return metrics | ({name: kl / tokens} if self._has_reference else {})
 

@@ -16,7 +16,7 @@ _USE = f"Use `vllm/vllm-openai` at {SUPPORTED}"
 
 
 def check(context: Context) -> Iterator[Problem]:
-    training = {(point.entry.key, point.entry.image) for point in context.points if point.scenario.kind == "rl"}
+    training = {(point.entry.key, point.entry.image) for point in context.points if point.scenario.is_training}
     for entry in (entry for entry in context.entries_with_images() if (entry.key, entry.image) in training):
         try:
             parse_image(entry.image)

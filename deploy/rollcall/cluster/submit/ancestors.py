@@ -105,7 +105,7 @@ class Ancestors:
 
     def _changes(self, job: Job, old: _Old) -> Changes | None:
         """Returns None where the earlier job is other work, such as that of another model or scenario."""
-        if (old.spec.precision, old.spec.framework) != (job.spec.precision, job.spec.framework):
+        if any(getattr(old.spec, name) != getattr(job.spec, name) for name in ("scenario", "precision", "framework")):
             return None
         as_asked = dataclasses.replace(job.identity, request=old.identity.request)
         changes = self._comparer.changes(old.spec, self._ledger.store.run(old.spec.id), as_asked)
@@ -169,7 +169,7 @@ class Ancestors:
 
 
 def _trains(spec: JobSpec) -> bool:
-    return spec.scenario == "rl" and spec.rl.steps > 0
+    return spec.is_training and spec.rl.steps > 0
 
 
 def _relatives(job: Job, olds: list[_Old], current: Collection[str]) -> Iterator[_Relative]:

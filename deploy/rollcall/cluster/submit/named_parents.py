@@ -38,7 +38,7 @@ class NamedParents:
         if not (old := self._specs.get(job_id)):
             hint = did_you_mean(job_id, self._ledger.jobs) or " `rollcall status '*'` lists every job."
             raise UserError(f"{self._store.root} has no job {job_id} that you can read.{hint}")
-        if old.scenario != "rl" or not old.rl.steps:
+        if not old.is_training or not old.rl.steps:
             raise UserError(f"{job_id} trains nothing. Name a job that does.")
         changes = self._comparer.between(old, self._store.run(job_id), job.identity)
         theirs, ours = (as_written(spec)["model"] for spec in (old, job.spec))
@@ -67,6 +67,9 @@ class NamedParents:
         return None
 
     def _why_not_a_branch(self, old: JobSpec, job: Job, step: int) -> str | None:
+        if old.scenario != job.spec.scenario:
+            cause = f"{old.id} is an `{old.scenario}` job, whose steps an `{job.spec.scenario}` job cannot go on with."
+            return f"{cause} Use `from: {old.id}`, or give `model` the folder of `rollcall export --step {step}`."
         if step not in saved_steps(self._store.run(old.id)):
             return f"{old.id} has no checkpoint of step {step}. {self._kept(old.id)}"
         if old.precision != job.spec.precision:

@@ -27,11 +27,11 @@ _FIX = f"Use vLLM's image at {SUPPORTED}, and correct or remove the project's ow
 
 
 def check_packages(spec: JobSpec) -> None:
-    for needed in map(Requirement, TRAINERS_NEEDS if spec.scenario == "rl" else ()):
+    for needed in map(Requirement, TRAINERS_NEEDS if spec.is_training else ()):
         found = _versions(needed.name)
         if not (found and needed.specifier.contains(found[0], prereleases=True)):
             raise UserError(f"the trainer needs {needed}, but finds {found[0] if found else 'none'}. {_FIX}")
-    if spec.scenario != "rl" or spec.rl.rollout.engine == "vllm":
+    if not spec.is_training or spec.rl.rollout.engine == "vllm":
         installed_release(vllm_python())
 
 
