@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
 def _heading(jobs: list[Job]) -> str:
     shared = [f"{key}={text}" for key, text in jobs[0].distinction.items() if _is_shared(key, text, jobs)]
     keys = ", ".join(dict.fromkeys(job.spec.key for job in jobs))
-    return " ".join([keys, *shared, f"({plural(len(jobs), 'job')})"])
+    return " ".join([keys, *["sft"] * (jobs[0].spec.scenario == "sft"), *shared, f"({plural(len(jobs), 'job')})"])
 
 
 def _is_shared(key: str, text: str, jobs: list[Job]) -> bool:

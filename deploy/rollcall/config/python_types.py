@@ -6,6 +6,7 @@ import copy
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from rollcall.config.schema import Schema, declared_settings, fixed_settings, resolve, source
 from rollcall.spec.typed import attribute_of

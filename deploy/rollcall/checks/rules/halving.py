@@ -70,7 +70,8 @@ def _unlogged(rule: HalvingSettings, points: list[Point]) -> Iterator[Fault]:
     for point in points:
         sets, is_sft = eval_sets(point.rl), point.scenario.kind == "sft"
         if is_held_out(rule) and not sets:
-            fix = f"Add `eval: {{ data: {{ path: … }} }}`, or give `metric: {'train/loss' if is_sft else _OF_TRAINING[0]}`."
+            other = "train/loss" if is_sft else "rollout/reward_mean"
+            fix = f"Add `eval: {{ data: {{ path: … }} }}`, or give `metric: {other}`."
             yield "metric", f"`halving` ranks by `{metric}`, and a job has no held-out prompts.", fix
             return
         if is_sft and (metric.startswith("eval_initial/") or not needs.may_be_in_sft(metric, sets)):

@@ -80,7 +80,7 @@ def training_problems(point: Point) -> Iterator[Problem]:
     if dedicated:
         gpus, engines = f"the {ranks} that rollout-gpus leaves of {gpus}", f"rollout-gpus {dedicated}"
     alone = [problem for name in _DEGREES for problem in _divides(point, name, ranks, gpus)]
-    alone += _divides(point, "rollout-tp", dedicated or ranks, engines)
+    alone += _divides(point, "rollout-tp", dedicated or ranks, engines) if point.setting("rollout-tp") else []
     yield from alone
     for names in () if alone else _PRODUCTS:
         if ranks % (product := math.prod(map(point.setting, names))):

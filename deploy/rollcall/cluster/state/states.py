@@ -24,8 +24,8 @@ from rollcall.cluster.state.halvings import Halving, Halvings
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.outcomes import has_succeeded, read_attempt, read_result
 from rollcall.cluster.state.store import Store
-from rollcall.spec.algorithms import supervised_loss
 from rollcall.spec import State
+from rollcall.spec.algorithms import supervised_loss
 from rollcall.wording import printable
 
 STATES: tuple[State, ...] = get_args(State)
