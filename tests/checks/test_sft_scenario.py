@@ -91,6 +91,4 @@ def test_the_estimate_has_no_engine_and_its_advice_works(project):
 
 
 def test_each_setting_that_it_shares_is_one_of_rl():
-    assert set(source("settings")["definitions"]["sft"]["x-shared"]) - {"lora"} <= set(
-        settings_group("rl")["properties"]
-    )
+    assert set(source("settings")["definitions"]["sft"]["x-shared"]) <= set(settings_group("rl")["properties"])

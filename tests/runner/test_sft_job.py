@@ -64,7 +64,8 @@ def test_loss_and_gradients_are_those_of_transformers(tmp_path, model_folder, lo
     torch.testing.assert_close(copied(trainer.gradients()), theirs, atol=2e-6, rtol=1e-4)
 
 
-def test_a_stopped_job_ends_as_an_unbroken_one_and_logs_the_held_out_loss_of_its_export(tmp_path, model_folder):
+@pytest.mark.parametrize("lora", [None, {"rank": 4}])
+def test_a_stopped_job_ends_as_an_unbroken_one_and_logs_the_loss_of_its_export(tmp_path, model_folder, lora):
     held_out = {"a": [[said("user", "Yo"), said("assistant", "Hello!")]], "b": [TALKS[2][2:], TALKS[2][:2], TALKS[0]]}
     for name, talks in held_out.items():
         write_rows(tmp_path / f"{name}.jsonl", [{"prompt": talk} for talk in talks])
@@ -73,6 +74,7 @@ def test_a_stopped_job_ends_as_an_unbroken_one_and_logs_the_held_out_loss_of_its
         epochs=2.5,
         prompts_per_step=2,
         lr=3e-3,
+        lora=lora,
         lr_schedule={"warm-up": 2, "decay": "linear", "steps": 6},
         eval={"sets": sets, "interval": 2, "trained-problems": "allow"},
     )
@@ -104,4 +106,5 @@ def test_a_stopped_job_ends_as_an_unbroken_one_and_logs_the_held_out_loss_of_its
         "eval/b/loss": cross_entropy(trained, held_out["b"]).item(),
     }
     assert {name: summary[name] for name in expected} == pytest.approx(expected, abs=1e-5)
+    assert any(whole.export.glob("*/adapter_config.json")) == bool(lora)
     assert summary["eval_loss_last"] < summary["eval_loss_first"]

@@ -27,7 +27,7 @@ from rollcall_runner.sft.workload import prepare_workload
 from rollcall_runner.tasks.prompt_sets import PromptSets
 from rollcall_runner.telemetry.monitor import Monitor
 from rollcall_runner.training.checkpoints import Checkpoints
-from rollcall_runner.training.export import export_model
+from rollcall_runner.training.export import export_trained
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def run_sft(
         evaluation = HeldOutLoss(trainer, work.sets.held_out, work.chat, settings, rung)
         if not Loop(settings, stream, placement, evaluation, progress, step_log, rung).run():
             return None
-        export_model(team, trainer.weights(), work.model, folder.export)
+        export_trained(trainer, work.model, spec, folder)
     team.barrier()
     if not team.is_first:
         return {}
