@@ -69,7 +69,8 @@ def unbounded(schema, name):
 
 def test_every_number_and_list_has_an_upper_limit():
     files = ("rl-settings", "settings", "runner", "policy", "master")
-    rows = {"search-space", "rl", "replay", "fixed-seq-len", "agentic-coding", "seq-len-configs"}  # jobs are counted
+    # The jobs of these are counted.
+    rows = {"search-space", "rl", "sft", "replay", "fixed-seq-len", "agentic-coding", "seq-len-configs"}
     assert {name for file in files for name in unbounded(source(file), file)} == rows
 
 
