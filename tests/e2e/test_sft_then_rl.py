@@ -92,7 +92,7 @@ def test_a_gate_and_compare_judge_the_held_out_loss_and_more_steps_go_on(project
     configure(
         project, sft=[SFT | {"steps": 3, "gate": gate, "search-space": [{"lr": [1e-5, 0.01], "seed": [0, 1, 2]}]}]
     )
-    assert "PASS" in project.rollcall("run", patience_s=900)
+    assert "says pass: eval/loss lower" in project.rollcall("run", patience_s=900)
     assert "eval/loss lower" in project.rollcall("compare", "lr=0.01", "lr=0.00001", status=1)
 
     configure(project, sft=[SFT | {"steps": 5}])
