@@ -176,3 +176,13 @@ def test_metrics_that_were_edited_afterwards_are_not_judged(tmp_path):
     folders = kernel_pair(tmp_path)
     (folders[1] / "metrics.jsonl").write_text((folders[1] / "metrics.jsonl").read_text().replace(": 0.0,", ": 0,"))
     assert "fused/metrics.jsonl: it has changed since the job ended" in judge_gate(KERNEL_GATE, folders).reason
+
+
+@pytest.mark.parametrize(("hidden_error", "verdict"), [(0.002, "pass"), (0.2, "fail")])
+def test_with_a_frozen_head_the_hidden_states_gradient_is_judged_alone(tmp_path, hidden_error, verdict):
+    fixed = fixed_samples()
+    for path in fixed["paths"].values():
+        path["weight_grad_error"] = None
+    fixed["paths"]["fused"]["hidden_grad_error"] = hidden_error
+    found, reason = judged(kernel_pair(tmp_path, fixed=fixed))
+    assert found == verdict and "output layer" not in reason

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tests.support.adapters import LORA, adapted_pass, read_adapter, stored
-from tests.support.families import example_model
+from tests.support.families import EXAMPLES, example_model
 from tests.support.jobs import small_job
 from tests.support.models import tiny_model
 from tests.support.samples import copied, made_up_samples, reference_logprobs, reference_model, siblings
@@ -78,6 +78,20 @@ def test_a_familys_adapters_train_as_hand_written_ones_and_are_exported(tmp_path
     with_gradients = [each for each in trainer.policy.module.parameters() if hasattr(each, "main_grad")]
     assert counts.total == sum(each.numel() for each in with_gradients)
     assert counts.total == sum(len(state.tensors["exp_avg"]) for state in trainer.optimizer.flat_states())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_in_bf16_on_a_gpu_the_gradients_are_near_fp32(tmp_path, family):
+    """Every token goes to every expert, since rounding would otherwise change some routes."""
+    everywhere = {"num_experts_per_tok": 8, "topk_group": 4} if "num_experts_per_tok" in EXAMPLES[family] else {}
+    folder = example_model(tmp_path, family, **everywhere)
+    trainer = trained(folder, torch.bfloat16, logp="fused", lr=1e-3)
+    logprobs, gradients = adapted_pass(folder, copied(trainer.adapters()), batch())
+    assert (trainer.logprobs(batch()) - logprobs).abs().mean() < 0.03
+    trainer.update(batch())
+    for name, ours in copied(trainer.gradients()).items():
+        assert (ours - gradients[name]).norm() < 0.2 * gradients[name].norm(), name
 
 
 @pytest.mark.long
