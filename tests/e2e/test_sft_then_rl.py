@@ -3,11 +3,12 @@
 import csv
 import json
 import os
+import re
 
 import pytest
 from tests.support.models import tiny_model
 from tests.support.sft import write_rows
-from tests.support.sweeps import SweepProject
+from tests.support.sweeps import SweepProject, wait_for
 
 from rollcall.spec import RunFolder
 
@@ -94,8 +95,22 @@ def test_a_gate_and_compare_judge_the_held_out_loss_and_more_steps_go_on(project
     )
     assert "says pass: eval/loss lower" in project.rollcall("run", patience_s=900)
     assert "eval/loss lower" in project.rollcall("compare", "lr=0.01", "lr=0.00001", status=1)
+    project.rollcall("report", "-o", str(project.root / "report"))
+    assert "eval/loss lower" in (project.root / "report/report.md").read_text()
 
     configure(project, sft=[SFT | {"steps": 5}])
     project.rollcall("run", patience_s=600)
     (longer,) = project.jobs()
     assert "Training from step 4" in (folder_of(project, longer).logs / "job.log").read_text()
+
+
+@pytest.mark.long
+def test_a_cancelled_job_has_saved_its_steps(project):
+    configure(project, sft=[SFT | {"steps": 10**6, "lr": 1e-4, "cpu-ranks": 2}])
+    project.rollcall("submit")
+    wait_for(lambda: len(project.steps()) >= 2, "two steps")
+    assert re.search(r"running .* loss \d", project.rollcall("status", status=None))
+    project.rollcall("cancel", "*")
+    (job,) = project.finish()
+    assert job["state"] == "cancelled"
+    assert f"Step {len(project.steps())} of" in project.rollcall("export", job["id"])
