@@ -123,3 +123,9 @@
   description:
     - "Add Qwen3-8B with LoRA, beside vLLM on one GPU"
   pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
+    - smollm2-bf16-cpu-vllm-sft
+  description:
+    - "Add supervised fine-tuning of SmolLM2-135M, and RL from its model"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request

@@ -54,6 +54,41 @@ smollm2-bf16-cpu-vllm-gate:
         require:
         - { metric: rollout/reward_mean, is: higher, by: 0.05 }
 
+smollm2-bf16-cpu-vllm-sft:
+  image: vllm/vllm-openai:v0.26.0
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  model-prefix: smollm2
+  runner: cpu
+  precision: bf16
+  framework: vllm
+  multinode: false
+  scenarios:
+    sft:
+    - name: answers
+      data: { path: configs/data/demo.jsonl, system-prompt: Be brief. }
+      eval: { data: { path: configs/data/demo.jsonl }, max-prompts: 9, trained-problems: drop, interval: 3 }
+      epochs: 1
+      prompts-per-step: 8
+      max-prompt-len: 64
+      max-response-len: 12
+      lr: 5e-5
+      search-space:
+      - { seed: 0 }
+    rl:
+    - name: practice
+      from: answers
+      data: { path: configs/data/demo.jsonl, system-prompt: Be brief. }
+      reward: math
+      steps: 4
+      prompts-per-step: 3
+      samples-per-prompt: 8
+      max-prompt-len: 64
+      max-response-len: 12
+      lr: 2e-6
+      rollout: { engine: embedded }
+      search-space:
+      - { seed: 0 }
+
 smollm2-bf16-gpu-vllm:
   image: vllm/vllm-openai:v0.26.0
   model: HuggingFaceTB/SmolLM2-135M-Instruct
