@@ -11,7 +11,8 @@ from rollcall.fit.limits import unsupported_model
 from rollcall.fit.serving_limits import unservable_model
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.families import family_of
-from rollcall_runner.models.hub import download_model
+from rollcall.spec.releases import UNKNOWN, Release
+from rollcall_runner.models.hub import download_model, download_trained
 from rollcall_runner.models.weight_files import check_weights
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "*.py"]
@@ -28,12 +29,17 @@ def local_model(spec: JobSpec) -> Path | None:
     return None
 
 
-def fetch_model(spec: JobSpec) -> Path:
-    folder = local_model(spec)
-    if folder is None:
-        # The config comes first, so that a model that cannot be trained is refused before its weights are fetched.
-        _check_config(spec, download_model(spec, ["config.json"]))
-        folder = download_model(spec, [*SMALL_FILES, "*.safetensors"])
+def fetch_model(spec: JobSpec, vllm: Release = UNKNOWN) -> Path:
+    # The config comes first, so that a model that cannot be run is refused before its weights are fetched.
+    folder = (local := local_model(spec)) or download_model(spec, ["config.json"])
+    if refusal := vllm.model_refusal(read_config(folder / "config.json").get("model_type")):
+        raise UserError(f"model {spec.model}: {' '.join(refusal)}")
+    if not local:
+        _check_config(spec, folder)
+        if spec.scenario in ("fixed-seq-len", "replay"):  # vLLM chooses among the formats that a repository has
+            folder = download_model(spec, [*SMALL_FILES, "*.safetensors"])
+        else:
+            folder = download_trained(spec, SMALL_FILES)
     check_model(spec, folder)
     return folder
 

@@ -11,6 +11,7 @@ from rollcall.fit.objective_limits import checked_steps
 from rollcall.spec import JobSpec
 from rollcall.spec.algorithms import Objective
 from rollcall.spec.eval_sets import eval_sets, lengths_of
+from rollcall.spec.releases import UNKNOWN
 from rollcall.spec.settings import RlEval, RlSettings
 from rollcall_runner.models.files import fetch_model
 from rollcall_runner.models.teacher import fetch_teacher
@@ -19,6 +20,7 @@ from rollcall_runner.rl.advantages import Comparison
 from rollcall_runner.rl.episodes import Task
 from rollcall_runner.rl.evaluation import HeldOutSet
 from rollcall_runner.rollout.engine import Sampling
+from rollcall_runner.rollout.vllm.installed import installed_release, vllm_python
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.tasks.chat.codec import Chat
 from rollcall_runner.tasks.chat.loading import load_chat, own_template
@@ -45,6 +47,10 @@ class Workload:
     teacher: Path | None = None
 
 
+def _checked_model(spec: JobSpec) -> Path:
+    return fetch_model(spec, installed_release(vllm_python()) if spec.rl.rollout.engine == "vllm" else UNKNOWN)
+
+
 def prepare_workload(spec: JobSpec, team: Team, private: Path, cleanup: ExitStack) -> Workload:
     settings, project = spec.rl, Path(spec.project_dir)
     scorer = cleanup.enter_context(Scorer(settings, project))
@@ -55,7 +61,7 @@ def prepare_workload(spec: JobSpec, team: Team, private: Path, cleanup: ExitStac
         import_named("loss", "function", settings.loss, project)
         try_own_loss(objective, team.device)
     tables = checked_tables(settings, project) if team.is_first else None
-    source = team.on_first(lambda: fetch_model(spec))
+    source = team.on_first(lambda: _checked_model(spec))
     teacher = team.on_first(lambda: fetch_teacher(spec, source)) if settings.teacher and settings.steps else None
     chat = load_chat(source, settings, project, tools.schemas if tools else None)
     sets = prompt_sets(tables, chat, settings) if tables else None
