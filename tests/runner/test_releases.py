@@ -11,7 +11,9 @@ from rollcall.cluster.state.snapshot import Snapshot
 from rollcall.cluster.state.store import Store
 from rollcall.config.runner import Runner
 from rollcall.spec import UserError
-from rollcall.spec.releases import OVERLAYS, RELEASES, release_of_image
+from rollcall.spec.families import FAMILIES
+from rollcall.spec.releases import FIRST_RELEASES, OVERLAYS, RELEASES, release_of, release_of_image
+from rollcall_runner.models.files import fetch_model
 from rollcall_runner.rollout.vllm import installed
 
 OLD, NEW = OVERLAYS
@@ -90,3 +92,16 @@ def test_an_old_torch_is_refused_before_anything_is_loaded(tmp_path, monkeypatch
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(UserError, match=re.escape("needs torch>=2.11, but finds 2.4.0+cu121")):
         installed.check_packages(small_job(tmp_path, "some/model"))
+
+
+def test_every_family_has_a_first_release_and_each_supported_one_trains_it():
+    assert FAMILIES.keys() <= FIRST_RELEASES.keys()
+    for row in (row for row in RELEASES if row.is_supported):
+        release = release_of("{}.{}.0".format(*row.since))
+        assert [name for name in FAMILIES if release.model_refusal(name)] == []
+
+
+def test_a_job_judges_its_model_by_the_vllm_that_it_finds(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_5"}')
+    with pytest.raises(UserError, match=r"vLLM 0\.16 cannot run .*qwen3_5.* Use `vllm/vllm-openai:v0\.26\.0`"):
+        fetch_model(small_job(tmp_path, str(tmp_path)), release_of("0.16.0+cpu"))

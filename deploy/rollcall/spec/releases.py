@@ -7,6 +7,15 @@ from typing import NamedTuple
 
 DEFAULT_OVERLAY = "overlay-requirements.txt"
 _SCALE_OUT = ("--enable-scale-out",)  # serves the token route
+# The first release that can run each `model_type`: the earlier ones have no model of their own for it, nor a
+# transformers to fall back on. Every family has a row. What has none is left to vLLM.
+FIRST_RELEASES = {
+    **dict.fromkeys(("llama", "mistral", "qwen2"), (0, 0)),
+    **dict.fromkeys(("qwen3", "qwen3_moe"), (0, 8)),
+    "glm4_moe": (0, 10),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), (0, 17)),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), (0, 27)),  # saved without the vision tower; only served
+}
 
 
 class Release(NamedTuple):
@@ -21,6 +30,20 @@ class Release(NamedTuple):
     has_dynamo: bool = False  # the overlay has the release of Dynamo that is made for it
     forks: bool = False  # on NVIDIA's GPUs its scheduler and workers may be forks, which import nothing again
     has_rust_front_end: bool = False  # that front end serves all the routes that a training job calls
+    version: tuple[int, int] | None = None  # that which the row was looked up by
+
+    def model_refusal(self, model_type: object) -> tuple[str, str] | None:
+        """Gives the cause and the fix, if this release is known not to run such a model."""
+        first = FIRST_RELEASES.get(str(model_type), (0, 0))
+        if self.version is None or self.version >= first:
+            return None
+        able = next(row.since for row in RELEASES if row.is_supported and row.since >= first)
+        cause = f"vLLM {_text(self.version)} cannot run its model_type `{model_type}`, which came with {_text(first)}."
+        return cause, f"Use `vllm/vllm-openai:v{_text(able)}.0`."
+
+
+def _text(version: tuple[int, int]) -> str:
+    return "{}.{}".format(*version)
 
 
 # It has a second way to reload weights, and would prepare for that one.
@@ -39,14 +62,16 @@ RELEASES = (
 )
 UNKNOWN = Release((0, 0))
 OVERLAYS = tuple(dict.fromkeys(release.overlay for release in RELEASES))
-SUPPORTED = " or ".join("{}.{}".format(*release.since) for release in RELEASES if release.is_supported)
+SUPPORTED = " or ".join(_text(release.since) for release in RELEASES if release.is_supported)
 _VLLMS_IMAGE = re.compile(r"(?:^|[/#])vllm/vllm-openai(?P<variant>-\w+)?(?::(?P<tag>[\w.-]+)|$)")
 
 
 def release_of(version: str) -> Release:
     """Takes a version or a tag. A build without git's tags calls itself 0.1.dev, whatever its age."""
-    found = re.match(r"v?(\d+)\.(\d+)\.\d", version)
-    return [row for row in RELEASES if row.since <= (int(found[1]), int(found[2]))][-1] if found else UNKNOWN
+    if not (found := re.match(r"v?(\d+)\.(\d+)\.\d", version)):
+        return UNKNOWN
+    number = int(found[1]), int(found[2])
+    return [row for row in RELEASES if row.since <= number][-1]._replace(version=number)
 
 
 def release_of_image(image: str) -> Release:

@@ -19,6 +19,7 @@ from rollcall_runner.bench.script_variables import SPARE_POSITIONS
 from rollcall_runner.bench.servers import SERVED_NAME, start_servers
 from rollcall_runner.models.files import fetch_draft_model, fetch_model
 from rollcall_runner.models.view import model_view
+from rollcall_runner.rollout.vllm.installed import installed_release, vllm_python
 from rollcall_runner.rollout.vllm.server import vllm_command
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ _CHAT = ("openai-chat", "/v1/chat/completions")
 
 
 def run_fixed_lengths(spec: JobSpec, folder: RunFolder, private: Path) -> dict[str, Any]:
-    model = model_view(fetch_model(spec), private, is_served=True)
+    model = model_view(fetch_model(spec, installed_release(vllm_python())), private, is_served=True)
     settings, results = spec.fixed_lengths, result_folder(folder)
     longest = settings.isl + settings.osl + SPARE_POSITIONS
     longest = min(longest, fixed_positions(json.loads((model / "config.json").read_bytes())) or longest)

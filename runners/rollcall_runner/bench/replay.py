@@ -25,6 +25,7 @@ from rollcall_runner.bench.servers import ROUTER_LOG, SERVED_NAME, start_router,
 from rollcall_runner.bench.sessions import as_sessions, session_prompts
 from rollcall_runner.models.files import fetch_model
 from rollcall_runner.models.view import model_view
+from rollcall_runner.rollout.vllm.installed import installed_release, vllm_python
 from rollcall_runner.runtime.errors import JobError
 from rollcall_runner.tasks.chat.loading import load_chat
 from rollcall_runner.tasks.data.dataset import load_problems
@@ -50,7 +51,7 @@ def _replay(spec: JobSpec, folder: RunFolder, private: Path, scorer: Scorer) -> 
         stale.unlink(missing_ok=True)
     max_tokens = settings.max_response_len
     recorded = as_sessions(load_problems(DataSource.of(settings.data.mapping), project), settings)
-    model = model_view(fetch_model(spec), private, is_served=True)
+    model = model_view(fetch_model(spec, installed_release(vllm_python())), private, is_served=True)
     chat = load_chat(model)
     sessions = session_prompts(recorded, model, chat, max_tokens)
     stops = chat.added_stop_ids, chat.stop_text
