@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rollcall.spec import JobSpec, UserError
+from rollcall_runner.models.weight_files import INDEX, SINGLE_FILE
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,25 @@ def download_model(spec: JobSpec, patterns: list[str]) -> Path:
             f"model {spec.model}{_at(spec.model_revision)}: it is no folder, and the Hub did not give it ({cause}). "
             f"Check the name; set HF_TOKEN for a gated model; {_PREFETCH}"
         ) from error
+
+
+def download_trained(spec: JobSpec, small_files: list[str]) -> Path:
+    """Fetches only the weights that the trainer reads. Mistral's repositories hold a second copy in another format."""
+    folder = download_model(spec, [*small_files, SINGLE_FILE])
+    lacking = [glob.escape(name) for name in _weight_files(folder) if not (folder / name).exists()]
+    return download_model(spec, lacking) if lacking else folder
+
+
+def _weight_files(folder: Path) -> set[str]:
+    """Names the files that transformers would load. What is missing or damaged is left to `check_weights`."""
+    try:
+        named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
+        entry = named or (SINGLE_FILE if (folder / SINGLE_FILE).exists() else INDEX)
+        if not entry.endswith(".json"):
+            return {entry}
+        return set(map(str, json.loads((folder / entry).read_bytes())["weight_map"].values()))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return set()
 
 
 def hub_rows(source: HubData) -> Any:

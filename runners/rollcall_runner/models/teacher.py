@@ -8,7 +8,7 @@ from pathlib import Path
 from rollcall.fit.teacher import unsupported_teacher
 from rollcall.spec import JobSpec, UserError
 from rollcall_runner.models.files import SMALL_FILES, local_model, read_config
-from rollcall_runner.models.hub import download_model
+from rollcall_runner.models.hub import download_model, download_trained
 from rollcall_runner.models.weight_files import check_weights
 
 
@@ -24,7 +24,7 @@ def fetch_teacher(spec: JobSpec, student: Path, with_weights: bool = True) -> Pa
     if with_weights or local or (folder / "tokenizer.json").exists():  # a login node's cache may hold only the config
         _check_tokens(own.model, folder, student)
     if with_weights and not local:
-        folder = download_model(own, [*SMALL_FILES, "*.safetensors"])
+        folder = download_trained(own, SMALL_FILES)
     if with_weights or local:
         check_weights(folder, config, is_trained=True)
     return folder
