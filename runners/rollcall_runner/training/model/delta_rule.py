@@ -13,12 +13,14 @@ import logging
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rollcall_runner.training.model.attention_passes import Runs, has_flash
 
 _CHUNK = 64
+_OLDEST_FLA = "0.5.2"  # on Hopper, earlier ones have no backward pass for more value heads than key heads
 log = logging.getLogger(__name__)
 
 
@@ -32,9 +34,21 @@ def delta_rule(inputs: list[Tensor], runs: Runs) -> Tensor:
 
 @functools.cache
 def _fla_kernel() -> Any:
-    if all(map(importlib.util.find_spec, ("fla", "tilelang"))):  # on Hopper, its backward pass needs the second
-        return importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
-    log.warning("The gated delta net runs in plain PyTorch, since fla-core or tilelang is missing. They are faster.")
+    if needed := _missing_for_fla():
+        log.warning("The gated delta net runs in plain PyTorch. Its kernels are faster, and need %s.", needed)
+        return None
+    return importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+
+
+def _missing_for_fla() -> str | None:
+    """Asks beforehand, since fla would raise only in the first backward pass."""
+    fla = importlib.import_module("fla") if importlib.util.find_spec("fla") else None
+    if not fla or Version(fla.__version__) < Version(_OLDEST_FLA):
+        return f"fla-core {_OLDEST_FLA} or later"
+    utils = importlib.import_module("fla.utils")
+    is_miscompiled = utils.IS_NVIDIA_HOPPER and not utils.TRITON_ABOVE_3_7_1  # one kernel then comes from tilelang
+    if is_miscompiled and not (importlib.util.find_spec("tilelang") and utils.has_usable_nvcc()):
+        return "tilelang and nvcc on this GPU"
     return None
 
 

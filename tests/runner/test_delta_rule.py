@@ -1,0 +1,92 @@
+"""fla's kernels give what the plain delta rule does, and are used only where their backward pass runs.
+
+Without a GPU, the first test runs with TRITON_INTERPRET=1. It needs fla-core, which the overlays have.
+"""
+
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from types import SimpleNamespace
+
+import pytest
+import torch
+from tests.runner.test_locks import pins
+
+from rollcall.spec.releases import OVERLAYS
+from rollcall_runner.training.model import delta_rule as rule
+from rollcall_runner.training.model.attention_passes import Runs
+
+pytestmark = pytest.mark.slow
+
+
+def fit_the_interpreter(monkeypatch):
+    """It cannot time a kernel's variants, and counts its loops in Python's integers, which have no `to`."""
+    import triton.language as tl
+
+    def steps(*bounds):
+        is_in_kernel = any(isinstance(each, tl.tensor) for each in bounds)
+        return (tl.full((), n, tl.int32) for n in range(*bounds)) if is_in_kernel else range(*bounds)
+
+    monkeypatch.setenv("FLA_CACHE_RESULTS", "0")
+    monkeypatch.setattr("triton.runtime.Autotuner.prune_configs", lambda tuner, _: tuner.configs[:1])
+    monkeypatch.setattr("triton.runtime.Autotuner._bench", lambda *_, **__: [0.0])
+    monkeypatch.setattr("fla.ops.common.chunk_delta_h.range", steps, raising=False)
+
+
+@pytest.mark.parametrize("value_heads", [2, 4])
+def test_flas_kernels_agree_with_the_plain_rule(monkeypatch, value_heads):
+    if not importlib.util.find_spec("fla"):
+        pytest.skip("needs fla-core")
+    if not ((on_gpu := torch.cuda.is_available()) or os.environ.get("TRITON_INTERPRET")):
+        pytest.skip("needs a GPU, or Triton's interpreter")
+    device, dtype, size, bound = ("cuda", torch.bfloat16, 128, 0.02) if on_gpu else ("cpu", torch.float32, 32, 1e-4)
+    if not on_gpu:
+        fit_the_interpreter(monkeypatch)
+    torch.manual_seed(0)
+    runs = Runs.of(0, [70, 1, 64, 130], torch.device(device))
+    query, key = torch.nn.functional.normalize(torch.randn(2, 265, 2, size), dim=3).to(device, dtype)
+    value, weights = torch.randn(2, 265, value_heads, size).to(device, dtype)
+    decay, beta = torch.rand(2, 265, value_heads, device=device)
+    inputs = [each.clone().requires_grad_() for each in (query, key, value, -0.1 * decay, beta.to(dtype))]
+
+    def results(with_kernels):
+        monkeypatch.setattr(rule, "has_flash", lambda _: with_kernels)
+        output = rule.delta_rule(inputs, runs)
+        return [each.float() for each in (output, *torch.autograd.grad(output, inputs, weights))]
+
+    assert rule._missing_for_fla() is None
+    errors = [float((a - b).norm() / b.norm()) for a, b in zip(results(True), results(False), strict=True)]
+    assert all(error < bound for error in errors), errors
+
+
+@pytest.mark.parametrize(
+    ("version", "facts", "missing"),
+    [
+        (None, "", "fla-core"),
+        ("0.5.1", "hopper tilelang nvcc", "fla-core"),
+        ("0.5.2", "hopper tilelang nvcc", None),
+        ("0.5.2", "hopper tilelang", "tilelang"),
+        ("0.5.2", "hopper nvcc", "tilelang"),
+        ("0.10.0", "hopper new-triton", None),
+        ("0.5.2", "", None),
+    ],
+)
+def test_the_kernels_are_not_taken_where_their_backward_pass_would_raise(monkeypatch, version, facts, missing):
+    def install(name, is_there, **names):
+        module = SimpleNamespace(__spec__=ModuleSpec(name, None), **names)
+        monkeypatch.setitem(sys.modules, name, module if is_there else None)
+
+    flags = {"IS_NVIDIA_HOPPER": "hopper" in facts, "TRITON_ABOVE_3_7_1": "new-triton" in facts}
+    install("fla", version, __version__=version)
+    install("fla.utils", version, has_usable_nvcc=lambda: "nvcc" in facts, **flags)
+    install("tilelang", "tilelang" in facts)
+    found = rule._missing_for_fla()
+    assert (found and found.split()[0]) == missing
+
+
+@pytest.mark.parametrize("lock", OVERLAYS)
+def test_an_overlay_has_the_kernels_and_leaves_their_compiler_to_the_image(lock):
+    locked = pins(f"images/{lock}")
+    assert locked["fla-core"] == rule._OLDEST_FLA
+    assert not locked.keys() & {"tilelang", "einops", "apache-tvm-ffi"}
