@@ -108,3 +108,10 @@ class ModelShape(NamedTuple):
         """The count leaves out norms and biases, which are under a thousandth."""
         blocks = round(self.layers * self.block_without_experts) + self.expert_blocks * self.block_experts
         return blocks + self.embedding * (2 - self.tied)
+
+    @property
+    def carried_parameters(self) -> int:
+        """Counts what is not trained, but exported: the vision tower, and the blocks for speculative decoding."""
+        mlp = self.experts + 3 * self.shared_inner if self.experts else 3 * self.dense_inner
+        rows = self.qkv_width + self.heads * self.head_size + mlp + 2 * self.hidden  # the last mix in the next token
+        return self.family.tower_parameters + self.family.draft_blocks * (self.hidden * rows + self.block_experts)

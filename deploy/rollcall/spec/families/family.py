@@ -79,6 +79,8 @@ class Family(NamedTuple):
     experts: Experts | None = None
     prefix: str = "model"  # of the language model's tensors, but for its head
     carried: tuple[str, ...] = ()  # how the names begin of tensors that are not trained, and are exported as they came
+    draft_blocks: int = 0  # among those: blocks with attention, for speculative decoding
+    tower_parameters: int = 0  # among those: the vision tower's matrices
     engine_flags: tuple[str, ...] = ()  # vLLM's
     takes: tuple[str, ...] = ()  # keys of config.json that are refused in other families
     refuses: tuple[str, ...] = ()  # further keys that must not be set

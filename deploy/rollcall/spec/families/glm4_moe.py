@@ -23,5 +23,6 @@ def read(config: Config) -> Family:
         qk_norm=bool(config.get("use_qk_norm")),
         experts=experts,
         carried=tuple(f"model.layers.{blocks + number}." for number in range(drafts)),  # for speculative decoding
+        draft_blocks=drafts,
         takes=("attention_bias", "partial_rotary_factor"),
     )

@@ -8,6 +8,10 @@ from __future__ import annotations
 from rollcall.spec.families.family import Config, DeltaNet, Experts, Family
 
 _LINEAR, _FULL = "linear_attention", "full_attention"
+_TOWER = {
+    **{"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "out_hidden_size": 3584, "in_channels": 3},
+    **{"patch_size": 16, "temporal_patch_size": 2, "spatial_merge_size": 2, "num_position_embeddings": 2304},
+}
 
 
 def read(config: Config) -> Family:
@@ -28,6 +32,8 @@ def read(config: Config) -> Family:
         delta_net=delta_net,
         prefix="model.language_model",
         carried=("model.visual.", "mtp."),
+        draft_blocks=config.size("mtp_num_hidden_layers", default=0, least=0),
+        tower_parameters=_tower_parameters(config.get("vision_config")),
         engine_flags=("--language-model-only", "--mamba-ssm-cache-dtype", "float32"),  # as the trainer's state is
         takes=("partial_rotary_factor",),
     )
@@ -47,6 +53,17 @@ def read_moe(config: Config) -> Family:
         may_be_stacked=True,
     )
     return read(config)._replace(experts=experts)
+
+
+def _tower_parameters(vision: object) -> int:
+    if not isinstance(vision, dict):
+        return 0
+    # The tower is never built, so a value that is no size counts as the default, and refuses nothing.
+    size = _TOWER | {key: value for key, value in vision.items() if key in _TOWER and type(value) is int}
+    hidden, merged = size["hidden_size"], size["hidden_size"] * size["spatial_merge_size"] ** 2
+    patch = size["in_channels"] * size["temporal_patch_size"] * size["patch_size"] ** 2
+    blocks = size["depth"] * (4 * hidden + 2 * size["intermediate_size"])
+    return hidden * (patch + size["num_position_embeddings"] + blocks) + merged * (merged + size["out_hidden_size"])
 
 
 def _delta_net_blocks(config: Config) -> frozenset[int]:
