@@ -140,6 +140,30 @@ qwen3moe-bf16-h100-vllm:
       - { gpus: 8, tp: 4, ep: 8, rollout-tp: 4, logp: [native, fused] }
       gate: *kernel-gate
 
+qwen3.5-bf16-h100-vllm:
+  image: vllm/vllm-openai:v0.26.0
+  model: Qwen/Qwen3.5-4B
+  model-prefix: qwen3.5
+  runner: h100
+  precision: bf16
+  framework: vllm
+  multinode: false
+  scenarios:
+    rl:
+    - name: gsm8k
+      data: *gsm8k
+      chat-template-kwargs: { enable_thinking: false }
+      reward: math
+      steps: 100
+      prompts-per-step: 32
+      samples-per-prompt: 8
+      max-response-len: 2048
+      lr: 1e-6
+      recompute: true
+      time-limit: 2h
+      search-space:
+      - { gpus: 4, tp: 2 }
+
 qwen2.5-bf16-h100-vllm-routing:
   image: vllm/vllm-openai:v0.26.0
   model: Qwen/Qwen2.5-1.5B-Instruct

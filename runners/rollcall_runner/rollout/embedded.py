@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from pathlib import Path
@@ -26,6 +27,8 @@ class EmbeddedEngine:
     address: Path | str | None = None
 
     def __init__(self, model: Path, device: torch.device, dtype: torch.dtype, seed: str) -> None:
+        if device.type == "cpu":  # transformers calls fla's GPU kernels wherever it can import them.
+            sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
         config = read_config(model / "config.json")
         kind = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
         self._model = kind.from_pretrained(model, dtype=dtype).to(device).eval()
