@@ -6,18 +6,23 @@ Without a GPU, the first test runs with TRITON_INTERPRET=1. It needs fla-core, w
 import importlib.util
 import os
 import sys
-from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
 import pytest
 import torch
 from tests.runner.test_locks import pins
+from torch.utils.checkpoint import checkpoint
 
 from rollcall.spec.releases import OVERLAYS
 from rollcall_runner.training.model import delta_rule as rule
 from rollcall_runner.training.model.attention_passes import Runs
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def nothing_tried(monkeypatch):
+    monkeypatch.setattr(rule, "_tried", {})
 
 
 def fit_the_interpreter(monkeypatch):
@@ -55,38 +60,40 @@ def test_flas_kernels_agree_with_the_plain_rule(monkeypatch, value_heads):
         output = rule.delta_rule(inputs, runs)
         return [each.float() for each in (output, *torch.autograd.grad(output, inputs, weights))]
 
-    assert rule._missing_for_fla() is None
-    errors = [float((a - b).norm() / b.norm()) for a, b in zip(results(True), results(False), strict=True)]
+    assert rule._kernels_run(inputs, runs)
+    errors = [((a - b).norm() / b.norm()).item() for a, b in zip(results(True), results(False), strict=True)]
     assert all(error < bound for error in errors), errors
 
 
-@pytest.mark.parametrize(
-    ("version", "facts", "missing"),
-    [
-        (None, "", "fla-core"),
-        ("0.5.1", "hopper tilelang nvcc", "fla-core"),
-        ("0.5.2", "hopper tilelang nvcc", None),
-        ("0.5.2", "hopper tilelang", "tilelang"),
-        ("0.5.2", "hopper nvcc", "tilelang"),
-        ("0.10.0", "hopper new-triton", None),
-        ("0.5.2", "", None),
-    ],
-)
-def test_the_kernels_are_not_taken_where_their_backward_pass_would_raise(monkeypatch, version, facts, missing):
-    def install(name, is_there, **names):
-        module = SimpleNamespace(__spec__=ModuleSpec(name, None), **names)
-        monkeypatch.setitem(sys.modules, name, module if is_there else None)
+@pytest.mark.parametrize("mode", ["recomputing", "inference"])
+@pytest.mark.parametrize("fault", [None, "absent", "incompatible headers"])
+def test_the_kernels_are_taken_only_if_their_backward_pass_runs(monkeypatch, caplog, mode, fault):
+    def fail(_):
+        raise RuntimeError("source\n" * 1000 + fault)
 
-    flags = {"IS_NVIDIA_HOPPER": "hopper" in facts, "TRITON_ABOVE_3_7_1": "new-triton" in facts}
-    install("fla", version, __version__=version)
-    install("fla.utils", version, has_usable_nvcc=lambda: "nvcc" in facts, **flags)
-    install("tilelang", "tilelang" in facts)
-    found = rule._missing_for_fla()
-    assert (found and found.split()[0]) == missing
+    def kernel(query, key, value, log_decay, beta, cu_seqlens):
+        output = query * key * value * (log_decay * beta)[..., None]
+        if fault:
+            output.register_hook(fail)
+        return output, None
+
+    stand_in = None if fault == "absent" else SimpleNamespace(chunk_gated_delta_rule=kernel)
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", stand_in)
+    monkeypatch.setattr(rule, "has_flash", lambda _: True)
+    inputs = [torch.full((5, 1, 2)[:dims], 0.5, requires_grad=True) for dims in (3, 3, 3, 2, 2)]
+    runs = Runs.of(0, [5], torch.device("cpu"))
+    if mode == "recomputing":
+        output = checkpoint(rule.delta_rule, inputs, runs, use_reentrant=False)
+        output.sum().backward()
+    else:
+        with torch.inference_mode():
+            output = rule.delta_rule([each.clone() for each in inputs], runs)
+    assert output.equal(rule._in_chunks(*inputs, [5]) if fault else torch.full((5, 1, 2), 0.5**5))
+    assert [len(message) < 1200 and "plain PyTorch" in message for message in caplog.messages] == [True] * bool(fault)
 
 
 @pytest.mark.parametrize("lock", OVERLAYS)
 def test_an_overlay_has_the_kernels_and_leaves_their_compiler_to_the_image(lock):
     locked = pins(f"images/{lock}")
-    assert locked["fla-core"] == rule._OLDEST_FLA
+    assert locked["fla-core"] == "0.5.2"
     assert not locked.keys() & {"tilelang", "einops", "apache-tvm-ffi"}

@@ -6,50 +6,56 @@ and reads S under its query.
 
 from __future__ import annotations
 
-import functools
 import importlib
-import importlib.util
 import logging
-from typing import Any
 
 import torch
-from packaging.version import Version
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from rollcall_runner.training.model.attention_passes import Runs, has_flash
 
 _CHUNK = 64
-_OLDEST_FLA = "0.5.2"  # on Hopper, earlier ones have no backward pass for more value heads than key heads
+_CAUSE_CHARACTERS = 1000  # from the end, since a compiler's error begins with the whole source
+_tried: dict[tuple[torch.Size, torch.Size], bool] = {}
 log = logging.getLogger(__name__)
 
 
 def delta_rule(inputs: list[Tensor], runs: Runs) -> Tensor:
     """Takes queries and keys of unit length, and values: [tokens, heads, size]. Then log-decays and betas."""
-    if has_flash(inputs[0]) and (kernel := _fla_kernel()):
-        return kernel(*(each[None] for each in inputs), cu_seqlens=runs.starts)[0][0]
+    if has_flash(inputs[0]) and _kernels_run(inputs, runs):
+        return _in_kernels(inputs, runs)
     # Its intermediates are several times a block's other activations, so they are computed again.
     return checkpoint(_in_chunks, *inputs, runs.lengths, use_reentrant=False, preserve_rng_state=False)
 
 
-@functools.cache
-def _fla_kernel() -> Any:
-    if needed := _missing_for_fla():
-        log.warning("The gated delta net runs in plain PyTorch. Its kernels are faster, and need %s.", needed)
-        return None
-    return importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+def _in_kernels(inputs: list[Tensor], runs: Runs) -> Tensor:
+    kernel = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+    return kernel(*(each[None] for each in inputs), cu_seqlens=runs.starts)[0][0]
 
 
-def _missing_for_fla() -> str | None:
-    """Asks beforehand, since fla would raise only in the first backward pass."""
-    fla = importlib.import_module("fla") if importlib.util.find_spec("fla") else None
-    if not fla or Version(fla.__version__) < Version(_OLDEST_FLA):
-        return f"fla-core {_OLDEST_FLA} or later"
-    utils = importlib.import_module("fla.utils")
-    is_miscompiled = utils.IS_NVIDIA_HOPPER and not utils.TRITON_ABOVE_3_7_1  # one kernel then comes from tilelang
-    if is_miscompiled and not (importlib.util.find_spec("tilelang") and utils.has_usable_nvcc()):
-        return "tilelang and nvcc on this GPU"
-    return None
+def _kernels_run(inputs: list[Tensor], runs: Runs) -> bool:
+    """Tries both passes once for each shape of heads.
+
+    On Hopper with Triton before 3.7.1, the backward pass needs tilelang and an nvcc that fits its headers. No version
+    number shows that: fla raises only when the pass is reached, after the forward pass has been paid for.
+    """
+    heads = inputs[0].shape[1:], inputs[2].shape[1:]
+    if heads not in _tried:
+        try:
+            # The trial must leave nothing in a recomputation that may be under way.
+            with torch.inference_mode(False), torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
+                copies = [each.detach().clone().requires_grad_() for each in inputs]
+                torch.autograd.grad(_in_kernels(copies, runs._replace(starts=runs.starts.clone())).sum(), copies)
+            _tried[heads] = True
+        except torch.OutOfMemoryError:
+            raise
+        except (ImportError, RuntimeError) as error:
+            cause = str(error).strip()[-_CAUSE_CHARACTERS:]
+            log.warning("The gated delta net runs in plain PyTorch, which is slower than fla-core's kernels: %s", cause)
+            _tried[heads] = False
+    return _tried[heads]
 
 
 def _in_chunks(
