@@ -1,18 +1,21 @@
-"""Times whole GRPO steps in Rollcall and then in TRL or in release 0.1, on one GPU, with the same model and prompts.
+"""Times whole GRPO steps in Rollcall and then in verl, TRL or release 0.1, on one GPU, with the same model and prompts.
 
-    python -m benchmarks.whole_step gsm8k/train.jsonl
-    python -m benchmarks.whole_step gsm8k/train.jsonl --against release --long-tail \\
+    python -m benchmarks.whole_step gsm8k/train.jsonl --against verl trl
+    python -m benchmarks.whole_step gsm8k/train.jsonl --against verl --long-tail \\
         --set max-staleness=4 --set importance-cap=2
 
-It needs vLLM, and for TRL `pip install trl liger-kernel`. A random model hardly ever stops, so nearly every sample has
---response-tokens. The first two steps compile, and are left out. A second run with the same --keep starts warm.
+It needs vLLM, liger-kernel, and trl or verl 0.9.1. With `max-staleness`, verl runs asynchronously too. A random model
+hardly ever stops, so nearly every sample has --response-tokens. The first two steps compile, and are left out. A second
+run with the same --keep starts warm.
 """
 
 import argparse
+import importlib.util
 import itertools
 import json
 import statistics
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -24,13 +27,17 @@ import torch
 import yaml
 from benchmarks.training import workload
 from benchmarks.whole_step import in_rollcall
+from benchmarks.whole_step.limits import CARDS, Card, shares_of_limit
 from benchmarks.whole_step.random_model import save_random_model
 from benchmarks.whole_step.task import Step, Task
 from transformers import AutoTokenizer
 
+from rollcall.fit.model_shape import ModelShape
+
 _WARM_UP_STEPS = 2
 _TAIL = 8  # the longest reply over the mean
 _KV_SHARE = 0.85  # of the engine's memory
+_PEERS = ("release", "verl", "trl")
 _PARTS = ("generation_s", "training_s", "weight_sync_s")
 
 
@@ -64,19 +71,24 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--engine-share", type=float, default=0.3, help="of the GPU's memory")
     parser.add_argument("--steps", type=int, default=5, help="after the warm-up")
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a setting of Rollcall's")
-    parser.add_argument("--against", choices=("trl", "release"), default="trl")
-    parser.add_argument("--peer-steps", type=int, help="that one's; by default --steps")
+    parser.add_argument("--against", nargs="+", choices=_PEERS, default=["trl"])
+    parser.add_argument("--peer-steps", type=int, help="theirs; by default --steps")
     parser.add_argument("--release", type=Path, metavar="DIR", help="its source, which is unpacked there if need be")
     parser.add_argument("--set-release", action="append", default=[], metavar="NAME=VALUE", help="a setting of its")
     parser.add_argument("--together", action="store_true", help="start the release meanwhile; both must fit the GPU")
     parser.add_argument("--trl", type=yaml.safe_load, default={}, metavar="YAML", help="arguments of GRPOConfig")
-    parser.add_argument("--only", choices=("rollcall", "trl", "release"))
+    parser.add_argument("--verl", action="append", default=[], metavar="NAME=VALUE", help="an override of verl's")
+    parser.add_argument("--card", nargs=2, type=float, metavar=("TFLOPS", "TB_S"), help="if no H100 SXM or H200")
+    parser.add_argument("--only", choices=("rollcall", *_PEERS))
     parser.add_argument("--keep", type=Path, metavar="DIR", help="work there, and leave the logs")
     args = parser.parse_args()
-    args.against = args.only if args.only in ("trl", "release") else args.against
-    if args.long_tail and args.against == "trl" and args.only != "rollcall":
-        parser.error("--long-tail needs --against release, or --only rollcall")
-    if args.together and (args.against != "release" or args.only):
+    args.contenders = [args.only] if args.only else ["rollcall", *args.against]
+    for name in {"verl", "trl"}.intersection(args.contenders):
+        if not importlib.util.find_spec(name):
+            parser.error(f"{name} is not installed. Install it, or choose another peer with --against")
+    if "verl" in args.contenders and not torch.cuda.is_available():
+        parser.error("verl needs a GPU")
+    if args.together and ("release" not in args.against or args.only):
         parser.error("--together needs --against release, and no --only")
     return args
 
@@ -93,22 +105,51 @@ def _task(args: argparse.Namespace, folder: Path) -> Task:
     memory = torch.cuda.get_device_properties(0).total_memory if on_gpu and args.together else 0
     sizes = args.samples, longest, args.micro_batch_tokens, _WARM_UP_STEPS + args.steps
     engine = args.engine_share, stop_ids, round(_KV_SHARE * args.engine_share * memory) or None
-    return Task(folder, model.resolve(), args.prompts.resolve(), *sizes, on_gpu, *engine)
-
-
-def _told(name: str, steps: list[Step], more: dict[str, Any]) -> dict[str, Any]:
-    figures = summary(steps) | more
-    print(json.dumps({name: figures}), flush=True)
-    return figures
+    staleness = int(dict(each.partition("=")[::2] for each in args.set).get("max-staleness", 0))
+    return Task(folder, model.resolve(), args.prompts.resolve(), *sizes, on_gpu, *engine, staleness)
 
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
     """Runs each contender, and prints its line as soon as it is known."""
     task = _task(args, folder)
-    print(json.dumps(vars(args) | {"device": torch.cuda.get_device_name() if task.on_gpu else "cpu"}, default=str))
+    device = torch.cuda.get_device_name() if task.on_gpu else "cpu"
+    print(json.dumps(vars(args) | {"device": device}, default=str), flush=True)
+    card = Card(*args.card) if args.card else CARDS.get(device)
+    shape = ModelShape.of(json.loads((task.model / "config.json").read_bytes()))
+    found: dict[str, dict[str, Any]] = {}
+
+    def tell(name: str, steps: list[Step], more: dict[str, Any]) -> None:
+        figures = summary(steps)
+        if card:
+            is_on_policy = not task.staleness or name in ("trl", "release")
+            lengths = [step.lengths for step in steps[_WARM_UP_STEPS:]]
+            figures |= shares_of_limit(card, shape, lengths, figures, is_on_policy)
+        found[name] = figures | more
+        print(json.dumps({name: found[name]}), flush=True)
+
     its_task = replace(task, steps=_WARM_UP_STEPS + (args.peer_steps or args.steps))
-    runs_release = args.against == "release" and args.only != "rollcall"
-    tree = in_rollcall.release_tree((args.release or folder / "release-code").resolve()) if runs_release else None
+    _run_rollcalls(args, task, its_task, tell)
+    if "verl" in args.contenders:
+        from benchmarks.whole_step import in_verl
+
+        tell("verl", *in_verl.train(its_task, args.verl))
+    if "trl" in args.contenders:
+        from benchmarks.whole_step import in_trl  # last, since its vLLM keeps the GPU's memory until the exit
+
+        steps, settings = in_trl.train(its_task, args.trl)
+        tell("trl", steps, {"settings": settings})
+    ours = found.pop("rollcall", None)
+    for name, theirs in found.items() if ours else ():
+        ratios = {"against": name, "speed_up": ours["response_tokens_per_s"] / theirs["response_tokens_per_s"]}
+        print(
+            json.dumps(ratios | ({"start_speed_up": theirs["start_s"] / ours["start_s"]} if name == "release" else {}))
+        )
+
+
+def _run_rollcalls(args: argparse.Namespace, task: Task, its_task: Task, tell: Callable[..., None]) -> None:
+    """Runs today's code and the release, where they are asked for."""
+    runs_release = "release" in args.contenders
+    tree = in_rollcall.release_tree((args.release or task.folder / "release-code").resolve()) if runs_release else None
     with ThreadPoolExecutor() as threads, ExitStack() as cleanup:
 
         def started(task: Task, name: str, overrides: list[str], tree: Path | None = None) -> in_rollcall.Job:
@@ -118,21 +159,13 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         release, turn = started(its_task, "release", args.set_release, tree) if args.together else None, Event()
         held = threads.submit(release.hold_until, turn) if release else None
         cleanup.callback(turn.set)
-        if args.only in (None, "rollcall"):
-            ours = _told("rollcall", *started(task, "rollcall", args.set).result())
+        if "rollcall" in args.contenders:
+            tell("rollcall", *started(task, "rollcall", args.set).result())
         turn.set()
         if held:
             held.result()
         if runs_release:
-            theirs = _told("release", *(release or started(its_task, "release", args.set_release, tree)).result())
-    if args.against == "trl" and args.only != "rollcall":
-        from benchmarks.whole_step import in_trl  # last, since its vLLM keeps the GPU's memory until the exit
-
-        steps, settings = in_trl.train(its_task, args.trl)
-        theirs = _told("trl", steps, {"settings": settings})
-    if not args.only:
-        ratios = {"speed_up": ours["response_tokens_per_s"] / theirs["response_tokens_per_s"]}
-        print(json.dumps(ratios | ({"start_speed_up": theirs["start_s"] / ours["start_s"]} if runs_release else {})))
+            tell("release", *(release or started(its_task, "release", args.set_release, tree)).result())
 
 
 if __name__ == "__main__":

@@ -138,8 +138,9 @@ def _step(row: dict[str, Any], samples_file: Path, tokenizer: Any) -> Step:
     prompts = tokenizer.apply_chat_template([each["messages"] for each in samples], add_generation_prompt=True)
     return Step(
         ended_at=samples_file.stat().st_mtime,
-        prompt_tokens=sum(map(len, prompts["input_ids"])),
-        response_tokens=sum(len(each["completion_ids"]) for each in samples),
+        lengths=[
+            (len(ids), len(each["completion_ids"])) for ids, each in zip(prompts["input_ids"], samples, strict=True)
+        ],
         generation_s=row["perf/rollout_s"],
         training_s=row["perf/train_s"],
         weight_sync_s=row["perf/weight_sync_s"],

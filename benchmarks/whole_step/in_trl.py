@@ -3,14 +3,16 @@
 import functools
 import importlib.util
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import pyarrow
 import torch
-from benchmarks.whole_step.task import LEARNING_RATE, LONGEST_PROMPT, SAMPLES_PER_PROMPT, Step, Task, reward
+from benchmarks.whole_step.task import LEARNING_RATE, LONGEST_PROMPT, SAMPLES_PER_PROMPT, Lengths, Step, Task, reward
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -36,8 +38,10 @@ def fastest_settings(task: Task) -> dict[str, Any]:
 
 def train(task: Task, overrides: dict[str, Any]) -> tuple[list[Step], dict[str, Any]]:
     settings = fastest_settings(task) | overrides
+    task.folder.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="trl-", dir=task.folder))
     config = GRPOConfig(
-        output_dir=str(task.folder / "trl"),
+        output_dir=str(folder),
         max_steps=task.steps,
         gradient_accumulation_steps=task.samples // settings["per_device_train_batch_size"],
         num_generations=SAMPLES_PER_PROMPT,
@@ -54,7 +58,7 @@ def train(task: Task, overrides: dict[str, Any]) -> tuple[list[Step], dict[str, 
     )
     rows = [{"prompt": [{"role": "user", "content": text}]} for text in task.questions()]
     prompts = Dataset(pyarrow.Table.from_pylist(rows), fingerprint="prompts")
-    trainer = GRPOTrainer(str(task.model), _rewards, args=config, train_dataset=prompts)
+    trainer = GRPOTrainer(str(task.model_with_stops(folder)), _rewards, args=config, train_dataset=prompts)
     clock = _Clock(trainer)
     trainer.train()
     return clock.steps, settings
@@ -78,17 +82,18 @@ class _Clock(TrainerCallback):
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._counts.clear()
+        self._lengths: Lengths = []
         self._began = _now()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         ended = _now()
         training_s = ended - self._began - self._counts.pop("sampling_s")
-        self.steps.append(Step(**{"weight_sync_s": 0, **self._counts}, ended_at=ended, training_s=training_s))
+        self.steps.append(Step(ended, self._lengths, **{"weight_sync_s": 0, **self._counts}, training_s=training_s))
         print(f"TRL: {self.steps[-1]}", file=sys.stderr, flush=True)
 
     def _count_tokens(self, generate: Callable[..., Any], **options: Any) -> Any:
         outputs = generate(**options)
-        self._counts.update(prompt_tokens=sum(map(len, outputs[0])), response_tokens=sum(map(len, outputs[1])))
+        self._lengths += zip(map(len, outputs[0]), map(len, outputs[1]), strict=True)
         return outputs
 
     def _timed(self, name: str, call: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,170 @@
+"""Runs the task in verl 0.9.1 with FSDP2 and colocated vLLM, at the settings that its guides give for speed."""
+
+import contextlib
+import importlib.util
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pyarrow.parquet
+import yaml
+from benchmarks.whole_step import verl_attention
+from benchmarks.whole_step.task import LEARNING_RATE, LONGEST_PROMPT, SAMPLES_PER_PROMPT, Step, Task
+
+COMMAND = (sys.executable, "-m", "verl.trainer.main_ppo")
+_HOOKS = Path(__file__).resolve().with_name("verl_hooks.py")
+_MODEL, _ACTOR, _ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("model", "actor", "rollout"))
+_POLL_S = 0.05
+_VARIABLES = {
+    **{"HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1"},
+    # Ray, vLLM and the collectives then stay on loopback.
+    **{"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0.0.1"},
+    **{"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"},
+}
+
+
+def fastest_settings(task: Task) -> dict[str, Any]:
+    """Returns what differs from verl's defaults for the sake of speed. Its weights and moments stay fp32, like ours."""
+    settings: dict[str, Any] = {
+        "algorithm.rollout_correction.bypass_mode": True,  # the engine's log-probs, in place of a further pass
+        f"{_MODEL}.enable_gradient_checkpointing": False,
+        f"{_MODEL}.use_liger": importlib.util.find_spec("liger_kernel") is not None,
+        f"{_MODEL}.use_fused_kernels": True,
+        f"{_MODEL}.fused_kernel_options.impl_backend": "triton",
+        f"{_ACTOR}.strategy": "fsdp2",
+        f"{_ACTOR}.fsdp_config.reshard_after_forward": False,
+        f"{_ACTOR}.use_dynamic_bsz": True,
+        f"{_ACTOR}.optim.override_optimizer_config": {"fused": True},
+        f"{_ROLLOUT}.free_cache_engine": False,
+        f"{_ROLLOUT}.max_num_seqs": task.samples,
+        f"+{_ROLLOUT}.engine_kwargs.vllm.stream_interval": task.response_tokens,  # verl reads only the last output
+        f"{_ROLLOUT}.agent.default_agent_loop": "tokens_only",
+        f"{_ROLLOUT}.agent.num_workers": 4,  # With these three counts, its processes fit 16 cores.
+        "reward.num_workers": 2,
+        "transfer_queue.backend.SimpleStorage.num_data_storage_units": 2,
+        "trainer.v1.sampler.custom_sampler.name": "OnPolicySampler",
+    }
+    if not importlib.util.find_spec("flash_attn"):
+        settings[f"{_MODEL}.external_lib"] = verl_attention.__name__
+        settings[f"+{_MODEL}.override_config.attn_implementation"] = verl_attention.NAME
+    return settings | (_asynchronous(task) if task.staleness else {})
+
+
+def _asynchronous(task: Task) -> dict[str, Any]:
+    """Gives verl the bound that Rollcall has, and as many prompts in hand. Its other such modes need a second GPU."""
+    ahead = math.ceil(task.staleness / 2)
+    in_hand = (1 + ahead) * task.samples
+    return {
+        "trainer.v1.trainer_mode": "colocate_async",
+        "trainer.v1.colocate_async.num_warmup_batches": ahead,
+        "trainer.v1.sampler.max_off_policy_threshold": task.staleness + 1,  # it counts the current weights too
+        "trainer.v1.sampler.max_off_policy_strategy": "wait",  # its default drops long replies
+        "trainer.v1.sampler.custom_sampler.name": "StaleSampler",
+        f"{_ROLLOUT}.max_num_seqs": in_hand,
+        f"{_ROLLOUT}.cudagraph_capture_sizes": sorted({1, 2, 4, 8, *range(16, in_hand, 16), in_hand}),
+    }
+
+
+def prepare(task: Task, folder: Path) -> list[str]:
+    """Writes verl's inputs into the folder, and returns its arguments."""
+    rows = [
+        {"data_source": "step", "prompt": [{"role": "user", "content": text}], "reward_model": {"ground_truth": ""}}
+        | {"extra_info": {"index": number}}
+        for number, text in enumerate(task.questions())
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), prompts := folder / "prompts.parquet")
+    loop = {"name": "tokens_only", "_target_": f"{__package__}.{_HOOKS.stem}.TokensOnly"}
+    (loops := folder / "agent-loops.yaml").write_text(yaml.safe_dump([loop]))
+    settings = {
+        "algorithm.adv_estimator": "grpo",
+        "data.train_files": prompts,
+        "data.val_files": prompts,
+        "data.train_batch_size": task.samples // SAMPLES_PER_PROMPT,
+        "data.shuffle": False,
+        "data.dataloader_num_workers": 0,
+        "data.max_prompt_length": LONGEST_PROMPT,
+        "data.max_response_length": task.response_tokens,
+        f"{_MODEL}.path": task.model_with_stops(folder),
+        f"{_ACTOR}.optim.lr": LEARNING_RATE,
+        f"{_ACTOR}.ppo_mini_batch_size": task.samples // SAMPLES_PER_PROMPT,
+        f"{_ACTOR}.ppo_max_token_len_per_gpu": task.micro_batch_tokens,
+        f"{_ROLLOUT}.name": "vllm",
+        f"{_ROLLOUT}.n": SAMPLES_PER_PROMPT,
+        f"{_ROLLOUT}.tensor_model_parallel_size": 1,
+        f"{_ROLLOUT}.max_model_len": LONGEST_PROMPT + task.response_tokens,
+        f"{_ROLLOUT}.gpu_memory_utilization": task.engine_share,
+        f"{_ROLLOUT}.agent.agent_loop_config_path": loops,
+        "reward.custom_reward_function.path": _HOOKS,
+        "trainer.v1.sampler.custom_sampler.path": _HOOKS,
+        "+trainer.v1.sampler.sampler_kwargs.lengths": folder / "lengths.jsonl",
+        "trainer.n_gpus_per_node": 1,
+        "trainer.logger": ["console", "file"],
+        "trainer.val_before_train": False,
+        "trainer.total_training_steps": task.steps,
+        "+ray_kwargs.ray_init.include_dashboard": False,
+        "+ray_kwargs.ray_init._node_ip_address": "127.0.0.1",
+    }
+    return [f"{name}={_for_hydra(value)}" for name, value in (settings | fastest_settings(task)).items()]
+
+
+def _for_hydra(value: Any) -> str:
+    if isinstance(value, dict):  # Its grammar has no quoted keys.
+        return "{" + ",".join(f"{key}:{_for_hydra(each)}" for key, each in value.items()) + "}"
+    return json.dumps(value, default=str, ensure_ascii=False)
+
+
+def train(task: Task, overrides: list[str]) -> tuple[list[Step], dict[str, Any]]:
+    task.folder.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="verl-", dir=task.folder))
+    (metrics := folder / "metrics.jsonl").touch()
+    # verl starts in its own folder, so the path must hold no relative name.
+    path = [_HOOKS.parents[2], *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, path)), "VERL_FILE_LOGGER_PATH": str(metrics)}
+    command, ends = [*COMMAND, *prepare(task, folder), *overrides], []
+    with _running(command, folder, os.environ | _VARIABLES | variables) as process:
+        while len(ends) < task.steps:
+            time.sleep(_POLL_S)
+            has_ended = process.poll() is not None
+            ends += [time.time()] * (metrics.read_bytes().count(b"\n") - len(ends))
+            if has_ended and len(ends) < task.steps:
+                sys.exit(f"verl ended after {len(ends)} of {task.steps} steps: see above.")
+    rows = [row["data"] for row in _lines(metrics, task.steps)]
+    steps = list(map(_step, ends, rows, _lines(folder / "lengths.jsonl", task.steps)))
+    oldest = max(row["training/off_policy/trajectory_staleness_worst/max"] for row in rows)
+    return steps, {"staleness_max": oldest, "settings": fastest_settings(task), "overrides": overrides}
+
+
+@contextlib.contextmanager
+def _running(command: list[str], folder: Path, variables: dict[str, str]) -> Iterator[psutil.Popen]:
+    """Ends Ray's processes too, so that the next contender finds the GPU empty."""
+    process = psutil.Popen(command, cwd=folder, env=variables, stdin=subprocess.DEVNULL, stdout=sys.stderr)
+    try:
+        yield process
+    finally:
+        family = [process, *process.children(recursive=True)] if process.poll() is None else []
+        for each in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+        psutil.wait_procs(family, timeout=10)
+
+
+def _lines(file: Path, count: int) -> list[Any]:
+    return [json.loads(line) for line in file.read_text().splitlines()[:count]]
+
+
+def _step(ended_at: float, row: dict[str, float], lengths: list[list[int]]) -> Step:
+    return Step(
+        ended_at=ended_at,
+        lengths=[(prompt, response) for prompt, response in lengths],
+        generation_s=row["timing_s/gen"],
+        training_s=sum(row[f"timing_s/{part}"] for part in ("old_log_prob", "adv", "update_actor")),
+        weight_sync_s=row["timing_s/update_weights"],
+    )

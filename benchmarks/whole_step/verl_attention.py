@@ -1,0 +1,27 @@
+"""Gives verl packed attention from PyTorch's flash kernel, where flash-attn, which it would take, is not installed."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface
+from transformers.modeling_flash_attention_utils import prepare_fa_kwargs_from_position_ids
+
+NAME = "packed"
+
+
+@functools.lru_cache(maxsize=1)  # All layers get the same tensor, so the host waits for the GPU once in a micro-batch.
+def _sequences(positions: torch.Tensor) -> tuple[torch.Tensor, int]:
+    (starts, _), (longest, _) = prepare_fa_kwargs_from_position_ids(positions)
+    return starts, int(longest)
+
+
+def _attend(_layer: Any, query: Any, key: Any, value: Any, _mask: Any, *, scaling: float, **given: Any) -> Any:
+    starts, longest = _sequences(given["position_ids"])
+    by_token = [states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value)]
+    causal = {"scale": scaling, "window_size": (-1, 0)}
+    return varlen_attn(*by_token, starts, starts, longest, longest, **causal).unsqueeze(0), None
+
+
+AttentionInterface.register(NAME, _attend)

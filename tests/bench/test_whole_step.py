@@ -1,0 +1,124 @@
+"""The whole-step benchmark's limits, and its way of driving verl. The last test needs verl, but no GPU."""
+
+import json
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+
+import psutil
+import pytest
+import torch
+from benchmarks.whole_step import in_verl, limits
+from benchmarks.whole_step.task import SAMPLES_PER_PROMPT, Task, reward
+from tests.support.models import tiny_model
+
+from rollcall.fit.model_shape import ModelShape
+
+pytestmark = pytest.mark.slow
+SHAPE = ModelShape.of(
+    {"num_hidden_layers": 2, "hidden_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
+    | {"intermediate_size": 16, "vocab_size": 100}
+)
+STAND_IN = """
+import json, os, subprocess, sys, time
+steps, stays = int(sys.argv[1]), sys.argv[2] == "stays"
+if stays:
+    open("../child", "w").write(str(subprocess.Popen(["sleep", "600"], start_new_session=True).pid))
+times = {f"timing_s/{name}": 2**n for n, name in enumerate("gen old_log_prob adv update_actor update_weights".split())}
+for step in range(steps):
+    print([[3, 5 + step]], file=open("lengths.jsonl", "a"), flush=True)
+    row = {"data": times | {"training/off_policy/trajectory_staleness_worst/max": step}}
+    print(json.dumps(row), file=open(os.environ["VERL_FILE_LOGGER_PATH"], "a"), flush=True)
+time.sleep(600 * stays)
+"""
+
+
+@pytest.fixture
+def task(tmp_path):
+    (tmp_path / "prompts.jsonl").write_text('{"question": "1 + 1?"}\n{"question": "2 + 2?"}\n')
+    (model := tmp_path / "model").mkdir()
+    (model / "generation_config.json").write_text('{"eos_token_id": 0}')
+    return Task(tmp_path / "a, b", model, tmp_path / "prompts.jsonl", 16, 32, 4096, 2, False, 0.3, [7, 8], None)
+
+
+def test_the_limits_count_a_group_token_by_token():
+    lengths, block, per_key = [(10, 3)] * SAMPLES_PER_PROMPT, 8 * (8 + 4 + 4 + 8 + 3 * 16), 2 * 2 * 8
+    keys = [place + 0.5 for place in [*range(10), *list(range(10, 13)) * SAMPLES_PER_PROMPT]]
+    forward = 2 * (2 * block * len(keys) + per_key * sum(keys) + 800 * 24)
+    assert limits.training_flops(SHAPE, lengths) == 3 * forward
+    read = sum(2 * block + 800 + (10 + SAMPLES_PER_PROMPT * written) * 2 * 2 * 4 for written in range(3))
+    assert limits.decoding_bytes(SHAPE, lengths) == 2 * read
+
+    card, seconds = limits.Card(3 * forward / 1e12, 2 * read / 1e12), {"training_s": 2, "generation_s": 4, "step_s": 10}
+    assert list(limits.shares_of_limit(card, SHAPE, [lengths] * 2, seconds, True).values()) == [0.5, 0.25, 0.2]
+    assert limits.shares_of_limit(card, SHAPE, [lengths], seconds, False) == {"step_share_of_limit": 0.2}
+
+
+def test_verls_steps_are_read_and_its_processes_are_ended(task, monkeypatch):
+    monkeypatch.setattr(in_verl, "COMMAND", (sys.executable, "-c", STAND_IN, "2", "stays"))
+    steps, more = in_verl.train(task, [])
+    assert [(s.response_tokens, s.generation_s, s.training_s, s.weight_sync_s) for s in steps] == [
+        (5, 1, 14, 16),
+        (6, 1, 14, 16),
+    ]
+    assert more["staleness_max"] == 1
+    child = int((task.folder / "child").read_text())
+    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    (stops,) = task.folder.glob("*/model/generation_config.json")
+    assert json.loads(stops.read_text()) == {"eos_token_id": [0, 7, 8]}
+
+
+def test_a_verl_that_ends_early_gives_no_figure(task, monkeypatch):
+    monkeypatch.setattr(in_verl, "COMMAND", (sys.executable, "-c", STAND_IN, "1", "ends"))
+    with pytest.raises(SystemExit, match="after 1 of 2 steps"):
+        in_verl.train(task, [])
+
+
+def test_packed_attention_keeps_sequences_apart(tmp_path, monkeypatch):
+    """PyTorch's kernel needs a GPU, so without one its arguments go to plain attention."""
+    from transformers import AutoModelForCausalLM
+
+    def plain(query, key, value, starts, _, longest, __, *, scale, window_size):
+        assert (starts.dtype, longest, window_size) == (torch.int32, 5, (-1, 0))
+        runs = zip(
+            *(each.transpose(0, 1).split(starts.diff().tolist(), 1) for each in (query, key, value)), strict=True
+        )
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return torch.cat([attend(*run, is_causal=True, scale=scale, enable_gqa=True) for run in runs], 1).transpose(
+            0, 1
+        )
+
+    device, dtype, bound = ("cuda", torch.bfloat16, 0.1) if torch.cuda.is_available() else ("cpu", torch.float32, 1e-5)
+    if device == "cpu":
+        monkeypatch.setattr(in_verl.verl_attention, "varlen_attn", plain)
+    model = AutoModelForCausalLM.from_pretrained(tiny_model(tmp_path, "qwen3"), dtype=dtype).to(device)
+    ids, positions = torch.tensor([[range(8)], [[0, 1, 2, 0, 1, 2, 3, 4]]], device=device)
+    apart = torch.cat([model(each).logits for each in ids.split([3, 5], 1)], 1)
+    model.set_attn_implementation(in_verl.verl_attention.NAME)
+    torch.testing.assert_close(model(ids, position_ids=positions, use_cache=False).logits, apart, atol=bound, rtol=0)
+
+
+@pytest.mark.skipif(not find_spec("verl"), reason="needs verl")
+@pytest.mark.parametrize("staleness", [0, 4])
+def test_verl_takes_the_settings_prompts_reward_and_sampler(task, staleness):
+    import hydra
+    from verl.trainer.ppo.reward import get_custom_reward_fn
+    from verl.trainer.ppo.v1 import get_trainer_cls
+    from verl.utils.config import omega_conf_to_dataclass, validate_config
+
+    tiny_model(task.model, "qwen3")
+    task.folder.mkdir()
+    with hydra.initialize_config_module("verl.trainer.config", version_base=None):
+        config = hydra.compose("ppo_trainer", in_verl.prepare(replace(task, staleness=staleness), task.folder))
+    validate_config(config, use_reference_policy=False, use_critic=False)
+    rollout = omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
+    assert json.loads(json.dumps(rollout.cudagraph_capture_sizes or [16]))[-1] == rollout.max_num_seqs
+    trainer = get_trainer_cls(config.trainer.v1.trainer_mode)(config)
+    assert trainer.replay_buffer.poll_interval < 0.1
+    assert type(trainer.replay_buffer).__name__ == ("StaleSampler" if staleness else "OnPolicySampler")
+    trainer._init_tokenizer()
+    trainer._init_dataloader()
+    trainer.global_steps = 1
+    assert [messages[0]["content"] for messages in trainer._next_train_batch()["raw_prompt"]] == task.questions()
+    score = get_custom_reward_fn(config)(data_source="step", solution_str="4", ground_truth="", extra_info={})
+    assert score == reward("4", None)
