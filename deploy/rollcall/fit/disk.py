@@ -22,6 +22,7 @@ class Disk(NamedTuple):
         trained = adapters.total if adapters else model.parameters
         checkpoint = trained * (width + 12)  # Adam has fp32 weights and two moments
         export = model.parameters * width + (4 * adapters.exported if adapters else 0)
+        export += 2 * model.carried_parameters  # as they came, which is in bf16
         saves = math.ceil(settings.steps / settings.save_interval) if settings.save_interval else 0
         has_best = bool(saves and eval_sets(settings) and 0 < (settings.eval.interval or 0) < settings.steps)
         most = settings.keep_checkpoints + has_best
