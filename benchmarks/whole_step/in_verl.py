@@ -16,7 +16,6 @@ from typing import Any
 import psutil
 import pyarrow.parquet
 import yaml
-from benchmarks.whole_step import verl_attention
 from benchmarks.whole_step.task import LEARNING_RATE, LONGEST_PROMPT, SAMPLES_PER_PROMPT, Step, Task
 
 COMMAND = (sys.executable, "-m", "verl.trainer.main_ppo")
@@ -53,8 +52,7 @@ def fastest_settings(task: Task) -> dict[str, Any]:
         "trainer.v1.sampler.custom_sampler.name": "OnPolicySampler",
     }
     if not importlib.util.find_spec("flash_attn"):
-        settings[f"{_MODEL}.external_lib"] = verl_attention.__name__
-        settings[f"+{_MODEL}.override_config.attn_implementation"] = verl_attention.NAME
+        settings[f"+{_MODEL}.override_config.attn_implementation"] = "packed"
     return settings | (_asynchronous(task) if task.staleness else {})
 
 
@@ -93,6 +91,7 @@ def prepare(task: Task, folder: Path) -> list[str]:
         "data.max_prompt_length": LONGEST_PROMPT,
         "data.max_response_length": task.response_tokens,
         f"{_MODEL}.path": task.model_with_stops(folder),
+        f"{_MODEL}.external_lib": f"{__package__}.verl_model",
         f"{_ACTOR}.optim.lr": LEARNING_RATE,
         f"{_ACTOR}.ppo_mini_batch_size": task.samples // SAMPLES_PER_PROMPT,
         f"{_ACTOR}.ppo_max_token_len_per_gpu": task.micro_batch_tokens,

@@ -76,6 +76,7 @@ def test_a_verl_that_ends_early_gives_no_figure(task, monkeypatch):
 
 def test_packed_attention_keeps_sequences_apart(tmp_path, monkeypatch):
     """PyTorch's kernel needs a GPU, so without one its arguments go to plain attention."""
+    from benchmarks.whole_step import verl_model
     from transformers import AutoModelForCausalLM
 
     def plain(query, key, value, starts, _, longest, __, *, scale, window_size):
@@ -90,11 +91,11 @@ def test_packed_attention_keeps_sequences_apart(tmp_path, monkeypatch):
 
     device, dtype, bound = ("cuda", torch.bfloat16, 0.1) if torch.cuda.is_available() else ("cpu", torch.float32, 1e-5)
     if device == "cpu":
-        monkeypatch.setattr(in_verl.verl_attention, "varlen_attn", plain)
+        monkeypatch.setattr(verl_model, "varlen_attn", plain)
     model = AutoModelForCausalLM.from_pretrained(tiny_model(tmp_path, "qwen3"), dtype=dtype).to(device)
     ids, positions = torch.tensor([[range(8)], [[0, 1, 2, 0, 1, 2, 3, 4]]], device=device)
     apart = torch.cat([model(each).logits for each in ids.split([3, 5], 1)], 1)
-    model.set_attn_implementation(in_verl.verl_attention.NAME)
+    model.set_attn_implementation("packed")
     torch.testing.assert_close(model(ids, position_ids=positions, use_cache=False).logits, apart, atol=bound, rtol=0)
 
 
@@ -102,6 +103,8 @@ def test_packed_attention_keeps_sequences_apart(tmp_path, monkeypatch):
 @pytest.mark.parametrize("staleness", [0, 4])
 def test_verl_takes_the_settings_prompts_reward_and_sampler(task, staleness):
     import hydra
+    from transformers import AutoModelForCausalLM
+    from verl.models.transformers.monkey_patch import apply_monkey_patch
     from verl.trainer.ppo.reward import get_custom_reward_fn
     from verl.trainer.ppo.v1 import get_trainer_cls
     from verl.utils.config import omega_conf_to_dataclass, validate_config
@@ -122,3 +125,7 @@ def test_verl_takes_the_settings_prompts_reward_and_sampler(task, staleness):
     assert [messages[0]["content"] for messages in trainer._next_train_batch()["raw_prompt"]] == task.questions()
     score = get_custom_reward_fn(config)(data_source="step", solution_str="4", ground_truth="", extra_info={})
     assert score == reward("4", None)
+    described = omega_conf_to_dataclass(config.actor_rollout_ref.model)
+    model = AutoModelForCausalLM.from_pretrained(described.local_path, config=described.hf_config)
+    apply_monkey_patch(model, use_remove_padding=True)
+    assert model.config._attn_implementation == ("flash_attention_2" if find_spec("flash_attn") else "packed")

@@ -1,6 +1,7 @@
-"""Gives verl packed attention from PyTorch's flash kernel, where flash-attn, which it would take, is not installed."""
+"""Runs in verl's processes before they build a model. It offers packed attention from PyTorch's flash kernel."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 from transformers.modeling_flash_attention_utils import prepare_fa_kwargs_from_position_ids
 
-NAME = "packed"
+# verl 0.9.1 fails on a TRL as new as the other contender, whose value head only a critic would use.
+sys.modules["trl"] = None  # type: ignore[assignment]
 
 
 @functools.lru_cache(maxsize=1)  # All layers get the same tensor, so the host waits for the GPU once in a micro-batch.
@@ -24,4 +26,4 @@ def _attend(_layer: Any, query: Any, key: Any, value: Any, _mask: Any, *, scalin
     return varlen_attn(*by_token, starts, starts, longest, longest, **causal).unsqueeze(0), None
 
 
-AttentionInterface.register(NAME, _attend)
+AttentionInterface.register("packed", _attend)
