@@ -122,6 +122,9 @@
     - qwen3-bf16-h100-vllm-lora
   description:
     - "Add Qwen3-8B with LoRA, beside vLLM on one GPU"
+  pr-link: TBD  # rollcall: allow changelog -- committed without a pull request
+
+- config-keys:
     - qwen3.5-bf16-h100-vllm
   description:
     - "Add Qwen3.5-4B on GSM8K"
