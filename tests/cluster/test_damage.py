@@ -6,7 +6,7 @@ import shutil
 import pytest
 from tests.support.sweeps import SLURM, SweepProject
 
-from rollcall.spec import MEND_RUN
+from rollcall.spec import FIX_RUN
 
 pytestmark = pytest.mark.slow
 GARBAGE = [b"", b"\0" * 512, b"[]", b'{"version": 1}', b'{"version": 7}', b"\xff{", b"[" * 100_000]
@@ -58,7 +58,7 @@ def test_a_damaged_result_fails_only_its_job_and_a_retry_keeps_the_model(site):
 def test_the_advice_on_a_damaged_run_works(site):
     folder = finish(site)
     (folder / "spec.json").write_text("{")
-    assert "remove the job's result.json and `rollcall retry`" in MEND_RUN
+    assert "remove the job's result.json and `rollcall retry`" in FIX_RUN
     (folder / "result.json").unlink()
     site.rollcall("retry")
     assert site.start_task(2).wait(100) == 0

@@ -42,8 +42,8 @@ def continued_jobs(
     for job_id, (link, old) in list(offers.items()):
         if why := why_unloadable(ledger.store, old, link):
             if options.continue_:
-                raise UserError(f"{_title(by_id[job_id])} cannot continue, so nothing was queued: {why}")
-            dialogue.warn(f"{_title(by_id[job_id])} cannot continue: {why}")
+                raise UserError(f"{by_id[job_id].title} cannot continue, so nothing was queued: {why}")
+            dialogue.warn(f"{by_id[job_id].title} cannot continue: {why}")
             del offers[job_id]
     offers = _fit_for_gates(jobs, offers, taken, dialogue)
     if offers and _is_agreed([(by_id[job_id], each.link) for job_id, each in offers.items()], options, dialogue):
@@ -118,10 +118,6 @@ def _why_hopeless(jobs: list[Job], links: list[Link | None]) -> str | None:
     return None
 
 
-def _title(job: Job) -> str:
-    return " ".join(filter(None, [job.spec.key, job.spec.name, job.label]))
-
-
 def _listed(links: list[tuple[Job, Link]]) -> str:
-    lines = [one_line(f"{_title(job)}: {link.text.partition(' ')[2]}") for job, link in links]
+    lines = [one_line(f"{job.title}: {link.text.partition(' ')[2]}") for job, link in links]
     return "\n".join(f"  {line}" for line in first_lines(lines, _MOST_SHOWN))

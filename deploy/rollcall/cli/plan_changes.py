@@ -43,7 +43,7 @@ def as_markdown(plan: Plan, comparison: Comparison) -> str:
     ]
     parts += [table(["change", "cause", "entries", "jobs", *sizes], rows), *_rest(groups, _MOST_CAUSES, "And {} more.")]
     rows = [
-        [each.kind, code_span(_title(each.job)), _spans(each.causes), _hours([each.job]), *_memory([each.job])]
+        [each.kind, code_span(each.job.title), _spans(each.causes), _hours([each.job]), *_memory([each.job])]
         for each in changed[:_MOST_JOBS]
     ]
     parts += [
@@ -91,10 +91,6 @@ def _memory(jobs: Iterable[Job]) -> list[str]:
 def _keys(jobs: list[Job]) -> str:
     keys = list(dict.fromkeys(job.spec.key for job in jobs))
     return " ".join([_spans(keys[:_MOST_KEYS]), *_rest(keys, _MOST_KEYS, "and {} more")])
-
-
-def _title(job: Job) -> str:
-    return " ".join(filter(None, [job.spec.key, job.spec.name, job.label]))
 
 
 def _spans(texts: Iterable[str]) -> str:
