@@ -49,7 +49,7 @@ State = Literal[
 EXIT_INTERRUPTED = 75
 TERMINAL_VARIABLE = "ROLLCALL_TERMINAL_FD"  # where a process whose output is captured may draw progress bars
 
-MEND_RUN = (
+FIX_RUN = (
     "Restore the file, or remove the job's result.json and `rollcall retry` it: it resumes from its last checkpoint, "
     "and its trained model stays."
 )
@@ -198,7 +198,7 @@ def _metrics_row(line: bytes, place: str) -> dict[str, Any]:
     with contextlib.suppress(ValueError):
         if has_shape(row := parse_stored(line), {"step": COUNT}):
             return row
-    raise UserError(f"{place}: this line is no step's metrics. {MEND_RUN}")
+    raise UserError(f"{place}: this line is no step's metrics. {FIX_RUN}")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -254,4 +254,4 @@ def _from_file(kind: Any, path: Path, newest: int, shape: Shape) -> Any:
         check_shape(fields, shape)
         return kind(**fields)
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path}: cannot be read ({error}). {MEND_RUN}") from error
+        raise UserError(f"{path}: cannot be read ({error}). {FIX_RUN}") from error

@@ -84,6 +84,11 @@ class Job:
         return " ".join([f"{key}={text}" for key, text in self.distinction.items()])
 
     @property
+    def title(self) -> str:
+        """Names it by its entry, its scenario and its label."""
+        return " ".join(filter(None, [self.spec.key, self.spec.name, self.label]))
+
+    @property
     def distinction(self) -> dict[str, str]:
         flat = self.siblings.flat.get(id(self.spec.settings)) or flatten(self.spec.settings)
         varying = self.siblings.varying
