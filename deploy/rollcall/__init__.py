@@ -1,4 +1,4 @@
-"""Rollcall on the login node: configs, checks and submission. `rollcall.load` opens a project from Python.
+"""Checks configs and submits jobs on the login node. `rollcall.load` opens a project from Python.
 
 The API is imported on first use, because every command and every job imports this file, and a job has no API.
 """

@@ -1,4 +1,4 @@
-"""Which entries differ from those of the base in what they mean, however the files are written."""
+"""Finds the entries that differ from those of the base in what they mean, however the files are written."""
 
 from __future__ import annotations
 

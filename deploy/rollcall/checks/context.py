@@ -1,4 +1,4 @@
-"""What the rules look at."""
+"""Gathers the project, its jobs and its base for the rules to look at."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a rule found, as it is reported."""
+"""Defines a finding, which is a rule's problem as it is reported."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What `rollcall check` does: picks the files and the base, and runs the rules."""
+"""Does the work of `rollcall check`: it picks the files and the base, and runs the rules."""
 
 from __future__ import annotations
 

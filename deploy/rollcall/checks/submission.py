@@ -1,4 +1,4 @@
-"""From a command line to jobs that may be queued, or to the findings that stop them."""
+"""Turns a selection into the jobs that may be queued, or into the findings that stop them."""
 
 from __future__ import annotations
 

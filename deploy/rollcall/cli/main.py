@@ -1,4 +1,4 @@
-"""The `rollcall` command: runs the subcommand, and turns exceptions into messages and exit codes.
+"""Runs the subcommand of `rollcall`, and turns exceptions into messages and exit codes.
 
 It imports little before `main` runs, since until then Ctrl-C prints a traceback.
 """

@@ -1,1 +1,1 @@
-"""The project's files: YAML with line numbers, JSON Schemas and typed entries."""
+"""Reads the project's files: it parses YAML with line numbers, validates it and gives typed entries."""

@@ -1,4 +1,4 @@
-"""The entries of perf-changelog.yaml."""
+"""Reads the entries of perf-changelog.yaml."""
 
 from __future__ import annotations
 

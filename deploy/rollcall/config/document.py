@@ -1,4 +1,4 @@
-"""A YAML file as plain values, with the place of every key and value."""
+"""Holds a YAML file as plain values, with the place of every key and value."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The JSON Schemas for editors, which read YAML 1.2 and know nothing of `coerce`.
+"""Derives the JSON Schemas for editors, which read YAML 1.2 and know nothing of `coerce`.
 
 They take `no` and `1_000` for text and `name: 2024` for a number. So each scalar's schema is widened to what `check`
 accepts, and an editor marks nothing that passes.

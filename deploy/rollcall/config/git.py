@@ -1,4 +1,4 @@
-"""The little that Rollcall asks of git. Nothing here changes a repository.
+"""Reads commits and the index from git. Nothing here changes a repository.
 
 Only plumbing commands are used, since a user's settings, such as `log.showSignature`, change what the others print.
 """
@@ -74,7 +74,7 @@ class Git:
 
 
 class GitTree:
-    """The project's files in a commit, or with none given in the index."""
+    """Reads the project's files from a commit, or from the index if none is given."""
 
     def __init__(self, git: Git, commit: str | None = None) -> None:
         self.git = git

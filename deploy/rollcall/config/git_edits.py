@@ -1,4 +1,4 @@
-"""Which of the files on disk differ from a commit's.
+"""Finds the files on disk that differ from a commit's.
 
 git judges, since a file's bytes may differ from what it stores, as with `core.autocrlf` and Git LFS.
 """

@@ -1,4 +1,4 @@
-"""A fault in a file, with its exact place."""
+"""Defines a problem, which is a fault in a file with its exact place."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A project: its master files, runners, policy and changelog, each read when it is first needed."""
+"""Reads a project's master files, runners, policy and changelog, each when it is first needed."""
 
 from __future__ import annotations
 

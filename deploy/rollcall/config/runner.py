@@ -1,4 +1,4 @@
-"""A runner of runners.yaml. Its keys and defaults come from schemas/runner.schema.json."""
+"""Describes a runner of runners.yaml. Its keys and defaults come from schemas/runner.schema.json."""
 
 from __future__ import annotations
 

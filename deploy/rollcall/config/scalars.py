@@ -34,7 +34,7 @@ def plain_value(text: str) -> Any:
 
 
 def coerce(value: Any, written: str, types: Collection[str]) -> Any:
-    """`value` as one of the JSON `types`, judged by how it was written; None where that would be a guess."""
+    """Converts `value` to one of the JSON `types` by how it was written, or returns None if that is a guess."""
     if value is None or isinstance(value, dict | list):
         return None
     if "boolean" in types and written.strip().lower() in _BOOLEANS:

@@ -1,4 +1,4 @@
-"""A project's files as they are on disk. git.py has the same view of a commit or of the index."""
+"""Reads a project's files as they are on disk. git.py has the same view of a commit or of the index."""
 
 from __future__ import annotations
 

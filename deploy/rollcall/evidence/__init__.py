@@ -1,1 +1,1 @@
-"""From run folders to a decision: statistics, gates, bundles and reports."""
+"""Turns run folders into a decision, through statistics, gates, bundles and reports."""

@@ -1,4 +1,4 @@
-"""metrics.jsonl as columns. A report may read a million lines, so only the fields that are asked for are parsed."""
+"""Reads metrics.jsonl as columns. A report may read a million lines, so only the wanted fields are parsed."""
 
 from __future__ import annotations
 

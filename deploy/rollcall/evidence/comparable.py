@@ -1,4 +1,4 @@
-"""Whether two runs differ in nothing but the arm: in code, lock, packages, workload and topology."""
+"""Checks that two runs differ only in their arm, and not in code, lock, packages, workload or topology."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A run's scores on its held-out problems, from `samples/eval-*.jsonl`."""
+"""Reads a run's scores on its held-out problems from `samples/eval-*.jsonl`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _FILE = re.compile(r"samples/eval-([0-9]{6})\.jsonl")
 
 
 class Evaluation(NamedTuple):
-    """A place for each sample."""
+    """Holds one evaluation as columns, with a position for each sample."""
 
     problems: np.ndarray  # a hash, which the copies of a problem share
     scores: np.ndarray  # NaN where the sample failed

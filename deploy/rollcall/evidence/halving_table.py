@@ -1,4 +1,4 @@
-"""What a report says of one `halving`."""
+"""Builds the report's table for one `halving`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The change in a held-out score. It is significant only if it holds both over problems and over seeds."""
+"""Estimates the change in a held-out score, which is significant only if it holds over problems and over seeds."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Unpaired(NamedTuple):
 
 @dataclass(frozen=True)
 class HeldOut:
-    """Mean scores, with a row for each seed and a column for each problem, so that copies of one count once."""
+    """Holds mean scores, with a row for each seed and a column for each problem. Copies of one count once."""
 
     baseline: np.ndarray  # NaN where there is no score
     candidate: np.ndarray

@@ -1,4 +1,4 @@
-"""The paired gate on trained models: whether one arm learns better than another, by their last evaluations."""
+"""Judges whether one arm learns better than another, by the paired scores of their last evaluations."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Confidence intervals for the mean of a series whose neighbouring values are correlated, as a run's steps are."""
+"""Gives confidence intervals for the mean of an autocorrelated series, such as a run's steps."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Interval(NamedTuple):
 
 
 def correlated_mean(series: np.ndarray, alpha: float = ALPHA, trim: float = 0.0) -> Interval:
-    """Student's interval on the series' √n slowest cosines (the equal-weighted cosine estimator).
+    """Gives Student's interval on the series' √n slowest cosines (the equal-weighted cosine estimator).
 
     Slow swings are what correlation adds to a mean's variance, so only they are measured. `trim` leaves that share out
     at each end, for timings, where one hiccup would hide everything else.

@@ -1,4 +1,4 @@
-"""Whether training changed an arm's score on its held-out problems."""
+"""Judges whether training changed an arm's score on its held-out problems."""
 
 from __future__ import annotations
 

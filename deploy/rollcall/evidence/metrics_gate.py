@@ -1,4 +1,4 @@
-"""A gate of the user's own: requirements on any metric of metrics.jsonl."""
+"""Judges a gate of the user's own, which sets requirements on any metric of metrics.jsonl."""
 
 from __future__ import annotations
 

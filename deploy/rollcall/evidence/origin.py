@@ -1,4 +1,4 @@
-"""What only the submitting shell knows, noted in the spec for the job's manifest and its monitoring."""
+"""Notes in the spec what only the submitting shell knows, for the job's manifest and its monitoring."""
 
 from __future__ import annotations
 

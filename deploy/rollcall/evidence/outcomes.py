@@ -1,4 +1,4 @@
-"""What a job that serves requests recorded."""
+"""Reads the requests that a serving job recorded."""
 
 from __future__ import annotations
 

@@ -190,7 +190,7 @@ def _percentiles(latencies: _Values) -> list[int]:
 
 
 def _pulls(values: _Values) -> np.ndarray:
-    """A number for each prompt, with the mean and the error of all differences, however many repeats each has."""
+    """Gives a number for each prompt, such that they have the mean and the error of all repeats' differences."""
     differences = values.candidate - values.baseline
     totals, sizes = np.bincount(values.prompts, differences), np.bincount(values.prompts)
     return np.asarray(differences.mean() + (totals - differences.mean() * sizes) / sizes.mean())

@@ -1,4 +1,4 @@
-"""The steps of a pair of runs that a gate judges, and whether there are enough and all have their metrics."""
+"""Picks the steps of a pair of runs that a gate judges, and checks that there are enough, each with its metrics."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a gate found: conditions with their figures, and the verdict that follows from them."""
+"""Holds a gate's conditions with their figures, and derives the verdict from them."""
 
 from __future__ import annotations
 

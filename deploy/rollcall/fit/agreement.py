@@ -1,4 +1,4 @@
-"""How far an engine's log-probs may be from the trainer's. A job and its gate judge by the same limit."""
+"""Limits how far an engine's log-probs may be from the trainer's. A job and its gate judge by the same limit."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the trainer and the estimate must agree on about context parallelism."""
+"""Holds the rules of context parallelism that the trainer and the memory estimate share."""
 
 from __future__ import annotations
 

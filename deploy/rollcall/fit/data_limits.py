@@ -1,4 +1,4 @@
-"""What cannot work in a job's mix of data or its held-out sets. Each refusal is a setting, a cause and a fix."""
+"""Refuses what cannot work in a job's data mix or held-out sets. A refusal is a setting, a cause and a fix."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What training cannot do through Dynamo. Each refusal is a setting, a cause and a fix."""
+"""Refuses what training cannot do through Dynamo. Each refusal is a setting, a cause and a fix."""
 
 from __future__ import annotations
 

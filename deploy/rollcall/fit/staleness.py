@@ -1,4 +1,4 @@
-"""How far generation may run ahead of training, and what that needs."""
+"""Says how far generation may run ahead of training, and which settings that needs."""
 
 from __future__ import annotations
 

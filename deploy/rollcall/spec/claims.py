@@ -1,4 +1,4 @@
-"""Who may write to a run folder: each attempt takes the next number there, and only the newest counts.
+"""Decides who may write to a run folder: each attempt takes the next number there, and only the newest counts.
 
 Standard library only, because this file is imported inside the image too.
 """
@@ -18,7 +18,7 @@ EXIT_SUPERSEDED = 76
 
 
 class Superseded(SystemExit):
-    """Not an Exception, so that nothing takes it for a failure of the job and writes that down."""
+    """A newer attempt owns the run folder. This is no Exception, so nothing records it as the job's failure."""
 
 
 def claims_folder(folder: RunFolder) -> Path:

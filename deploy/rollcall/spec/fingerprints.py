@@ -1,4 +1,4 @@
-"""The SHA-256 of a file or a model's folder. That of a large file is remembered until the file changes."""
+"""Hashes a file or a model's folder with SHA-256. A large file's hash is cached until the file changes."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def unread_bytes(path: Path) -> int:
 
 
 def files_of(path: Path) -> list[Path]:
-    """The file itself, or those of a model's folder that a job may load."""
+    """Returns the file itself, or those of a model's folder that a job may load."""
     if not path.is_dir():
         return [path]
     return sorted(each for each in path.iterdir() if each.is_file() and each.suffix != ".md" and each.name[0] != ".")

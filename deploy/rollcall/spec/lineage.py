@@ -1,4 +1,4 @@
-"""Lineage: the earlier jobs whose checkpoints or models a job goes on from.
+"""Describes a job's lineage, which is the earlier jobs whose checkpoints or models it goes on from.
 
 A spec's provenance has `parent`, the link that was asked for. As the job starts it gets `lineage`: all links, oldest
 first. The host has by then put the parent's files in the job's own folder, so the runner reads no other.

@@ -1,4 +1,4 @@
-"""manifest.json: what made a folder, and a SHA-256 inventory of it.
+"""Defines manifest.json, which says what made a folder and lists the SHA-256 of its files.
 
 Standard library only, because this file is imported inside the image too.
 """

@@ -1,4 +1,4 @@
-"""Where the processes of one attempt at a job leave notes for each other, across nodes and containers.
+"""Lets the processes of one attempt at a job leave notes for each other, across nodes and containers.
 
 | note | left by | says |
 |---|---|---|

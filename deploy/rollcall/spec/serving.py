@@ -1,4 +1,4 @@
-"""What a serving job leaves in requests.jsonl and serving.jsonl, a record a line; and InferenceX's names and places.
+"""Defines the records of a serving job's requests.jsonl and serving.jsonl, and InferenceX's names and places.
 
 Standard library only, because this file is imported inside the image too.
 """
@@ -31,7 +31,7 @@ def script_names(kind: str, prefix: str, precision: str, machine: str, framework
 
 @dataclass(frozen=True)
 class RequestRecord:
-    """One request, in the order of sending. Two arms' records pair up by `prompt` and `repeat`."""
+    """Records one request, in the order of sending. Two arms' records pair up by `prompt` and `repeat`."""
 
     prompt: str  # the same in every arm, such as "session 7, turn 2"
     repeat: int = 0
@@ -48,7 +48,7 @@ class RequestRecord:
 
 @dataclass(frozen=True)
 class ServingSummary:
-    """One concurrency of a serving sweep."""
+    """Summarizes one concurrency of a serving sweep."""
 
     concurrency: int
     output_tokens_per_s: float  # of all GPUs together

@@ -1,4 +1,4 @@
-"""The base of the classes in settings.py, which give a mapping's keys as typed attributes."""
+"""Defines the base of the classes in settings.py, which give a mapping's keys as typed attributes."""
 
 from __future__ import annotations
 

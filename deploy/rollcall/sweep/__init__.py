@@ -1,1 +1,1 @@
-"""From entries to jobs: expansion, selection and ids."""
+"""Expands entries into jobs, selects among them and gives each its id."""

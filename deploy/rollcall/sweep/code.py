@@ -1,4 +1,4 @@
-"""The code that a job runs: the kit's, the overlay's lock and the reward's."""
+"""Hashes the code that a job runs: the kit's, the overlay's lock and the reward's."""
 
 from __future__ import annotations
 

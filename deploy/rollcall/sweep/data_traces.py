@@ -1,4 +1,4 @@
-"""What a job's data files and first samples show of the faults that earlier releases had with them."""
+"""Looks in a job's data files and first samples for the faults that earlier releases had with them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The corrected faults that touch earlier results, which are `outdated` therefore."""
+"""Lists the corrected faults that touch earlier results, and so make them `outdated`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What jobs read: each input's hash, revision or digest. Each is looked at once, however many jobs use it."""
+"""Finds each input's hash, revision or digest. Each is looked at once, however many jobs use it."""
 
 from __future__ import annotations
 

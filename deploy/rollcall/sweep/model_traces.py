@@ -1,4 +1,4 @@
-"""What a model's files show of the faults that earlier releases had with them. No model library is loaded for it."""
+"""Looks in a model's files for the faults that earlier releases had with them, without a model library."""
 
 from __future__ import annotations
 

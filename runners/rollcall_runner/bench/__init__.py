@@ -1,1 +1,1 @@
-"""Serving benchmarks: fixed lengths, replayed sessions, and the user's own script."""
+"""Benchmarks serving with fixed lengths, replayed sessions or the user's own script."""

@@ -1,4 +1,4 @@
-"""Cache hits, as the engines and the router themselves count them."""
+"""Reads the cache hits that the engines and the router themselves count."""
 
 from __future__ import annotations
 

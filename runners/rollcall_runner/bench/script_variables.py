@@ -1,4 +1,4 @@
-"""The variables that InferenceX's workflow gives a benchmark script."""
+"""Gives a benchmark script the variables that InferenceX's workflow would."""
 
 from __future__ import annotations
 

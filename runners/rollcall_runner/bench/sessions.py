@@ -1,4 +1,4 @@
-"""Recorded sessions. A request's history is what was recorded, never what a model wrote, so all arms get the same."""
+"""Reads recorded sessions. A request's history is the recorded one, never a model's, so all arms get the same."""
 
 from __future__ import annotations
 

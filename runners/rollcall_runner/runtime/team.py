@@ -141,7 +141,7 @@ class Team:
 
     @contextmanager
     def coming_together(self) -> Iterator[Callable[[], bool]]:
-        """Is a barrier during which this rank can work. It yields a function that says whether all have come."""
+        """Acts as a barrier during which this rank can work, and yields a function that says whether all have come."""
         barrier = dist.barrier(self._group, async_op=True) if self.size > 1 else None
         yield barrier.is_completed if barrier else lambda: True
         if barrier:

@@ -1,1 +1,1 @@
-"""A sweep as one page, with Markdown, CSV and JSON beside it."""
+"""Reports a sweep as one page, with Markdown, CSV and JSON beside it."""

@@ -1,4 +1,4 @@
-"""The report for a pull request: verdicts and jobs, cut to what a comment can hold."""
+"""Writes the report for a pull request: verdicts and jobs, cut to what a comment can hold."""
 
 from __future__ import annotations
 
