@@ -1,4 +1,4 @@
-"""Finds the checkpoints that are no longer needed, and frees them.
+"""Finds the checkpoints and compile caches that are no longer needed, and frees them.
 
 Results, metrics, samples, logs and trained models are never touched. So a finished job stays finished, and its bundle,
 which lists no checkpoint to resume from, stays intact.
@@ -31,6 +31,7 @@ from rollcall.config.project import load_project
 from rollcall.evidence.usage import files_below
 from rollcall.spec import RunFolder, UserError
 from rollcall.spec.claims import claim_numbers
+from rollcall.spec.compiled import is_private, is_spent
 from rollcall.spec.kept_steps import best_step
 from rollcall.spec.lineage import lineage_of, of_own_curve, parent_of
 
@@ -45,6 +46,8 @@ Reason = Literal[
     "continued",
     "only",  # the job has succeeded, but its model is gone
     "foreign",
+    "unused",  # an archive of compile caches that no job has used for long
+    "compiled",  # one that a job has
 ]
 _STOPPED = ("cancelled", "failed", "lost", "outranked")
 _TO_RESUME = 2  # the one before the newest stands in for a damaged one
@@ -54,8 +57,8 @@ _NAMED_STEP = re.compile(r"\b([0-9a-f]{12})@([0-9]{1,10})\b")
 
 @dataclass(frozen=True)
 class Item:
-    job: str  # empty for what a killed export left
-    step: int | None  # None for a leftover
+    job: str  # empty for compile caches, and for what a killed export left
+    step: int | None  # None for a leftover and for compile caches
     reason: Reason  # why it can go, or why it stays
     path: Path
     bytes: int = 0  # that its removal frees; a file that is linked elsewhere frees nothing
@@ -83,9 +86,9 @@ def plan_cleaning(root: Path, targets: Sequence[str], finished: bool, stopped: b
     states = {state.job.id: state for state in job_states(ledger, list(ledger.jobs.values()))}
     needs = _Needs(root, ledger, states.values())
     items = [item for job in jobs for item in _items(ledger, states[job.id], needs)]
-    items += [] if targets else _abandoned_exports(ledger.store)
+    items += [] if targets else [*_abandoned_exports(ledger.store), *_compile_caches(ledger.store)]
     items = [item if _is_own(item.path) else replace(item, reason="foreign") for item in items]
-    going = {"older", "leftover", *["finished"] * finished, *["stopped"] * stopped}
+    going = {"older", "leftover", "unused", *["finished"] * finished, *["stopped"] * stopped}
     removable = [item for item in items if item.reason in going]
     kept = sorted((item for item in items if item.reason not in going), key=lambda item: item.reason != "finished")
     sized = _sized([*removable, *kept])
@@ -98,7 +101,10 @@ def clean(root: Path, shown: Cleaning, targets: Sequence[str], finished: bool, s
     removed = []
     for item in _sized([item for item in now.removable if item.path in agreed]):
         try:  # a kill must not leave half a checkpoint under its name
-            shutil.rmtree(item.path.rename(item.path.with_name(f".{os.urandom(4).hex()}.partial")))
+            if item.reason == "unused":
+                item.path.unlink()
+            else:
+                shutil.rmtree(item.path.rename(item.path.with_name(f".{os.urandom(4).hex()}.partial")))
             removed.append(item)
         except OSError as error:
             warn(f"{item.path} could not be removed ({error.strerror}). Clean again later.")
@@ -201,6 +207,15 @@ def _partials(folder: Path) -> list[Path]:
 def _abandoned_exports(store: Store) -> list[Item]:
     old = (path for path in _partials(store.exports) if time.time() - path.stat().st_mtime > _ABANDONED_S)
     return [Item("", None, "leftover", path) for path in old]
+
+
+def _compile_caches(store: Store) -> list[Item]:
+    items = []
+    with contextlib.suppress(OSError):
+        for path in sorted(store.own_compiled.iterdir()) if is_private(store.own_compiled.lstat()) else ():
+            with contextlib.suppress(FileNotFoundError):  # a job has just renamed it
+                items.append(Item("", None, "unused" if is_spent(path) else "compiled", path))
+    return items
 
 
 def _is_own(path: Path) -> bool:

@@ -82,7 +82,7 @@ def _measured(ledger: Ledger, ids: list[str], warn: Warn) -> dict[str, JobUse]:
 def _other_bytes(store: Store, jobs: dict[str, JobUse]) -> dict[str, int]:
     counted = {identity for job in jobs.values() for identity in job.linked}
     places = {"snapshots and state": store.ledger.parent, "image cache": store.cache}
-    places |= {"exports": store.exports, "reports": store.root / "reports"}
+    places |= {"compile caches": store.compiled, "exports": store.exports, "reports": store.root / "reports"}
     sizes = {}
     for name, folder in places.items():
         sizes[name] = sum({f.identity: f.size for f in files_below(folder) if f.identity not in counted}.values())

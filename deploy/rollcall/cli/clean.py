@@ -1,4 +1,4 @@
-"""Free the checkpoints that are no longer needed. It shows them first, and then asks.
+"""Free the checkpoints and compile caches that are no longer needed. It shows them first, and then asks.
 
 Results, metrics, samples, logs and trained models always stay, so no finished job runs again.
 """
@@ -16,6 +16,7 @@ from rollcall.cli.columns import aligned
 from rollcall.cli.targets import add_targets, complain
 from rollcall.cli.terminal import Terminal
 from rollcall.evidence.usage_sums import size_text
+from rollcall.spec.compiled import KEPT_DAYS
 from rollcall.wording import plural
 
 _GOING: dict[Reason, str] = {
@@ -23,6 +24,7 @@ _GOING: dict[Reason, str] = {
     "leftover": "left by a writer that was killed",
     "finished": "its model stays; more `steps` would train these again",
     "stopped": "`retry` would train these steps again",
+    "unused": f"unused for {KEPT_DAYS} days, or left by a writer that was killed",
 }
 _STAYING: dict[Reason, str] = {
     "finished": "for finished jobs to go on from, with more `steps`. --finished frees these.",
@@ -33,6 +35,7 @@ _STAYING: dict[Reason, str] = {
     "continued": "of stopped jobs that cannot start over, since they went on from others.",
     "only": "of finished jobs whose own model is gone.",
     "foreign": "of other users.",
+    "compiled": "that lately made jobs start sooner. Removing .compiled from the runs folder costs only that.",
 }
 
 
@@ -72,7 +75,8 @@ def _lines(cleaning: Cleaning) -> Iterator[str]:
         yield "\nThese stay:"
     for reason, text in _STAYING.items():
         if items := [item for item in cleaning.kept if item.reason == reason]:
-            yield f"  {plural(len(items), 'checkpoint')} ({size_text(sum(item.bytes for item in items))}) {text}"
+            count = plural(len(items), "compile cache" if reason == "compiled" else "checkpoint")
+            yield f"  {count} ({size_text(sum(item.bytes for item in items))}) {text}"
     if rows:
         yield ""
 
@@ -80,4 +84,6 @@ def _lines(cleaning: Cleaning) -> Iterator[str]:
 def _cells(items: list[Item]) -> tuple[str, ...]:
     steps = [item.step for item in items if item.step is not None]
     size = size_text(sum(item.bytes for item in items))
+    if items[0].reason == "unused":
+        return "compile caches", "", size, _GOING["unused"]
     return items[0].job or "an export", step_list(steps) if steps else "unfinished", size, _GOING[items[0].reason]

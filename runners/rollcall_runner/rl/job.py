@@ -29,6 +29,7 @@ from rollcall_runner.rollout.engine import Engine
 from rollcall_runner.rollout.start import Folders, Serving, estimate_memory, place, start_engine
 from rollcall_runner.rollout.vllm.routed_engine import RoutedEngine
 from rollcall_runner.rollout.vllm.standby import Standby
+from rollcall_runner.runtime.compile_cache import keep_compiled
 from rollcall_runner.runtime.hardware import DTYPES, avoid_fragmentation, usable_precision
 from rollcall_runner.runtime.interrupts import TimeWarning
 from rollcall_runner.runtime.team import Team
@@ -110,6 +111,7 @@ def _run(
             evaluation = Evaluation(producer, work.held_out, settings, folder, rung)
             if not Loop(settings, stream, placement, evaluation, progress, step_log, rung).run():
                 return None
+    keep_compiled()  # a job that only exports has made no step
     if trainer:
         export_trained(trainer, model, spec, folder)
     team.barrier()
@@ -129,6 +131,7 @@ def _evaluate(evaluation: Evaluation, team: Team) -> dict[str, float]:
     """Scores the weights that the engine loaded as it started."""
     scores = evaluation.after(-1)
     team.barrier()  # no rank stops its engine while another still generates
+    keep_compiled()
     return scores
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from rollcall.spec.kept_steps import best_step
 from rollcall_runner.rl.step_log import StepLog
 from rollcall_runner.rollout.placement import Offloading, Placement
+from rollcall_runner.runtime.compile_cache import keep_compiled
 from rollcall_runner.runtime.errors import JobError, UpdateRefused
 from rollcall_runner.runtime.failures import Halted, failure_of
 from rollcall_runner.runtime.interrupts import TimeWarning
@@ -71,6 +72,7 @@ class Progress:
     def complete_step(self, was_trained: bool, stream_state: dict[str, Any]) -> None:
         if not self.team.on_first(lambda: was_trained):
             self.team.halt_on_failure()
+        keep_compiled()
         self.steps_done, self.evaluated, self.stream_state = self.steps_done + 1, False, stream_state
 
     def save_if_due(self, is_last: bool) -> Literal["go on", "stop"]:

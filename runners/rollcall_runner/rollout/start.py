@@ -31,6 +31,7 @@ from rollcall_runner.rollout.vllm.server import VllmServer
 from rollcall_runner.rollout.vllm.shortcuts import RUST, shortcuts_for
 from rollcall_runner.rollout.vllm.standby import Standby
 from rollcall_runner.rollout.weight_bucket import bucket_bytes
+from rollcall_runner.runtime.compile_cache import lasting_path
 from rollcall_runner.runtime.team import Team
 
 log = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ def _server(
     arguments = [*engine_flags(folders.model), *arguments]
     shortcuts = shortcuts_for(release, settings, folders.model, arguments, bool(gpus), serving.has_stop_strings)
     return VllmServer(
-        folders.model,
+        lasting_path(folders.model, folders.private),
         arguments if RUST in shortcuts else [*PYTHONS_FLAGS, *arguments],
         gpus,
         folders.private,

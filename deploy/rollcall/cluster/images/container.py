@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollcall.cluster.host.children import Command
+from rollcall.cluster.images.compile_folders import compile_folders
 from rollcall.cluster.images.environment import variables_of
-from rollcall.cluster.images.machine import amd_devices, compile_caches, device_variables
+from rollcall.cluster.images.machine import amd_devices, device_variables
 from rollcall.cluster.images.passing import host_environment, named_files, passed_variables, pip_settings
 from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.model_files import model_folder, teacher_folder
@@ -106,8 +107,7 @@ class Container:
         self, spec: JobSpec, run: Path, code: Path, read_only: Iterable[Path], arguments: Sequence[str]
     ) -> Command:
         own = variables_of(self.runner, spec)
-        folders = {"HF_HOME": hf_home()}
-        folders |= compile_caches(self.name) if self.runner.executor == "slurm" else {}
+        folders = {"HF_HOME": hf_home()} | compile_folders(Store(run.parent), self.runner, self.name)
         for name in _CACHES:
             if value := os.environ.get(name):
                 folders[name] = Path(os.path.expandvars(value)).expanduser().absolute()

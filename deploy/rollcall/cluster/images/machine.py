@@ -1,10 +1,9 @@
-"""Looks at the node that a job starts on: its devices, its enroot and its own disk."""
+"""Looks at the node that a job starts on: its devices and its enroot."""
 
 from __future__ import annotations
 
 import os
 import re
-import tempfile
 from pathlib import Path
 
 ROOT = Path("/")
@@ -37,15 +36,3 @@ def device_variables(gpus: bool) -> dict[str, str]:
     if gpus and hides_devices and any(ROOT.glob("sys/bus/pci/drivers/mlx?_core/*/infiniband_verbs/*")):
         variables["MELLANOX_VISIBLE_DEVICES"] = os.environ.get("MELLANOX_VISIBLE_DEVICES", "all")
     return variables
-
-
-def compile_caches(name: str) -> dict[str, Path]:
-    """Returns this node's own folders for Triton's and vLLM's caches, which break when nodes share them over NFS."""
-    top = Path(tempfile.gettempdir(), f"rollcall-compiled-{os.getuid()}-{os.uname().nodename}")
-    top.mkdir(mode=0o700, exist_ok=True)
-    if top.lstat().st_uid != os.getuid():  # its owner could plant code in it
-        top = Path(tempfile.mkdtemp(prefix="rollcall-compiled-"))
-    folders = {"TRITON_CACHE_DIR": top / name / "triton", "VLLM_CACHE_ROOT": top / name / "vllm"}
-    for folder in folders.values():
-        folder.mkdir(parents=True, exist_ok=True)
-    return folders

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from rollcall.config.paths import runs_dir
@@ -27,6 +28,8 @@ class Store:
         self.files = state / "files"
         self.exports = root / "exports"
         self.cache = root / ".cache"
+        self.compiled = root / ".compiled"
+        self.own_compiled = self.compiled / str(os.getuid())
 
     @classmethod
     def of_project(cls, project: Path) -> Store:
