@@ -19,6 +19,7 @@ from rollcall.spec.claims import require_claim
 from rollcall.spec.masking import own_masker
 from rollcall.spec.meeting import Meeting
 from rollcall.spec.uncopied import check_unchanged
+from rollcall_runner.runtime.compile_cache import compile_caches
 from rollcall_runner.runtime.environment import log_to_stdout, prepare_environment, private_folder
 from rollcall_runner.runtime.errors import ChildDied, JobError
 from rollcall_runner.runtime.interrupts import TimeWarning, exit_on_termination, exit_soon
@@ -104,6 +105,7 @@ def _run_job(spec: JobSpec, folder: RunFolder, args: argparse.Namespace, time_wa
         except JobError as error:
             return node.blame(JobResult("failed", str(error)))
         private = cleanup.enter_context(private_folder())
+        cleanup.enter_context(compile_caches(spec, args.node))
         run_rank = functools.partial(_run_rank, spec, folder, node, rendezvous, private, time_warning)
         if rank_count(spec) == 1:
             return run_rank(0)

@@ -9,9 +9,10 @@ from pathlib import Path
 from rollcall.cluster.host import slurm
 from rollcall.cluster.host.children import Command
 from rollcall.cluster.host.team_umask import team_umask
+from rollcall.cluster.images.compile_folders import compile_folders
 from rollcall.cluster.images.container import RUNNER_VARIABLES, container_of
 from rollcall.cluster.images.environment import site_environment, variables_of
-from rollcall.cluster.images.machine import amd_devices, compile_caches
+from rollcall.cluster.images.machine import amd_devices
 from rollcall.cluster.images.preparation import Worker, prepare
 from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.failures import Failure
@@ -53,7 +54,7 @@ def _command(
         arguments += [f"--node={node}", f"--address={slurm.own_address()}"]
     if not batch.runner.uses_container:
         python_path = os.pathsep.join(filter(None, [str(snapshot.code), os.environ.get("PYTHONPATH")]))
-        caches = compile_caches("host") if batch.runner.executor == "slurm" else {}
+        caches = compile_folders(store, batch.runner, "host")
         environment = {name: str(folder) for name, folder in caches.items()} | os.environ
         return Command([sys.executable, *arguments], {**environment, **RUNNER_VARIABLES, "PYTHONPATH": python_path})
     container = container_of(store, batch, spec.image)
