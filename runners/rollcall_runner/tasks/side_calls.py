@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from rollcall_runner.tasks.math_verify_threads import send_timed_calls_to
 
+_SLICES = 50
+
 
 class Outcome(NamedTuple):
     value: Any = None
@@ -23,6 +25,9 @@ async def call_aside(action: Callable[[], Any], timeout: float) -> Outcome | Non
     """Calls `action` in a thread, and awaits what it returns if that can be awaited. Returns None if it is late.
 
     A late coroutine is cancelled. A late thread cannot be, and is left running.
+
+    The limit is waited for in slices, so that a halt of the job's loop uses up only one. The loop halts for training
+    and for other samples' math-verify calls, and such a call of this one's waits as long.
     """
     send_timed_calls_to(asyncio.get_running_loop())
     outcome: Future[Outcome] = Future()
@@ -52,8 +57,11 @@ async def call_aside(action: Callable[[], Any], timeout: float) -> Outcome | Non
     threading.Thread(target=run, daemon=True).start()
     awaited = asyncio.wrap_future(outcome)
     try:
-        await asyncio.wait([awaited], timeout=timeout)
-        return outcome.result() if outcome.done() else None
+        for _ in range(_SLICES):
+            await asyncio.wait([awaited], timeout=timeout / _SLICES)
+            if outcome.done():
+                return outcome.result()
+        return None
     finally:
         awaited.cancel()  # the loop may be closed by the time that a late call returns
         given_up.set_result(None)
