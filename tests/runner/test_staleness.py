@@ -24,6 +24,7 @@ from rollcall_runner.rl.pool import batches_under_way, choose
 from rollcall_runner.rl.producer import Producer
 from rollcall_runner.rl.prompt_queue import PromptQueue
 from rollcall_runner.rl.stream import SampleStream
+from rollcall_runner.rl.transcripts import Transcripts
 from rollcall_runner.rollout.client import Client, RequestFailed
 from rollcall_runner.rollout.embedded import EmbeddedEngine
 from rollcall_runner.rollout.engine import Completion, Request
@@ -192,7 +193,7 @@ def carried(pieces, chat=None, **sampling):
             piece = ids(next(script))
             return Completion(piece, [-1.0] * len(piece), truncated=piece[-1:] != [0])
 
-    carrying = Carrying(Scripted(), (chat or tiny_chat()).length_of_turn, None)
+    carrying = Carrying(Scripted(), (chat or tiny_chat()).length_of_turn, None, Transcripts({}), False)
     carrying.release(0)
     done = asyncio.run(carrying.generate(Request(ids(">"), dataclasses.replace(SAMPLING, **sampling), 0, "")))
     assert len(done.ids) == len(done.logprobs)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from rollcall_runner.rl.transcripts import Transcripts
 from rollcall_runner.rollout.client import RequestFailed
 from rollcall_runner.rollout.engine import Completion, Connection, Request
 
@@ -21,9 +22,17 @@ class Carrying:
     Since a reply's history is read again by the new weights, each log-prob is exactly that of its token's version.
     """
 
-    def __init__(self, connection: Connection, has_ended: Callable[[list[int]], object], piece_of: int | None) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        has_ended: Callable[[list[int]], object],
+        piece_of: int | None,
+        transcripts: Transcripts,
+        needs_routes: bool,
+    ) -> None:
         """`piece_of` is the longest reply's length, where the engine must be asked for pieces of it."""
         self._connection, self._has_ended = connection, has_ended
+        self._transcripts, self._needs_routes = transcripts, needs_routes
         self._longest_piece = math.ceil(piece_of / _PIECES) if piece_of else None
         self._version: int | None = None  # None while requests are held
         self._held: list[tuple[str, asyncio.Future[None]]] = []
@@ -50,25 +59,33 @@ class Carrying:
 
     async def generate(self, request: Request) -> Completion:
         limit, words = request.sampling.max_response_len, request.sampling.bad_words_token_ids
-        ids: list[int] = []
-        logprobs: list[float] = []
-        versions: list[tuple[int, int]] = []
-        empty = 0  # replies that came back so, though no sync had cut them
-        while True:
-            version, piece = await self._piece(request, ids)
-            if not piece.ids:
-                empty += self._version is not None
-                if empty == _MOST_EMPTY:
-                    raise RequestFailed(f"at each of {empty} tries, the engine ended a reply before its first token.")
-                continue
-            versions += [] if versions and versions[-1][1] == version else [(len(ids), version)]
-            ids, logprobs = ids + piece.ids, logprobs + piece.logprobs
+        turn, routes = self._transcripts.next_turn(request), None
+        if turn["ending"] and self._needs_routes:  # they are too large to save, so the engine reads the reply again
+            to_its_end = replace(request, sampling=replace(request.sampling, max_response_len=len(turn["ids"])))
+            routes = (await self._some_tokens(to_its_end, turn["ids"][:-1]))[1].routes
+        while not turn["ending"]:
+            version, piece = await self._some_tokens(request, turn["ids"])
+            versions, turn, routes = turn["versions"], turn.copy(), piece.routes
+            turn["versions"] = versions + [(len(turn["ids"]), version)] * (not versions or versions[-1][1] != version)
+            ids, logprobs = turn["ids"] + piece.ids, turn["logprobs"] + piece.logprobs
             # The engine does not see a stop string that lies across two pieces.
             if not piece.truncated or len(ids) == limit or self._has_ended(ids):
-                return replace(piece, ids=ids, logprobs=logprobs, versions=versions)
+                turn["ending"] = "length" if piece.truncated else "stop"
             # Nor does it see such a bad word, so the start of one is drawn again, unless it is the whole piece.
-            if 0 < (begun := _bad_word_begun(ids, words)) < len(piece.ids):
+            elif 0 < (begun := _bad_word_begun(ids, words)) < len(piece.ids):
                 ids, logprobs = ids[:-begun], logprobs[:-begun]
+            turn["ids"], turn["logprobs"] = ids, logprobs
+            self._transcripts.note(request, turn)
+        return Completion(turn["ids"], turn["logprobs"], turn["ending"] == "length", routes, versions=turn["versions"])
+
+    async def _some_tokens(self, request: Request, written: list[int]) -> tuple[int, Completion]:
+        empty = 0  # replies that came back so, though no sync had cut them
+        while empty < _MOST_EMPTY:
+            version, piece = await self._piece(request, written)
+            if piece.ids:
+                return version, piece
+            empty += self._version is not None
+        raise RequestFailed(f"at each of {empty} tries, the engine ended a reply before its first token.")
 
     async def _piece(self, request: Request, written: list[int]) -> tuple[int, Completion]:
         while (version := self._version) is None:

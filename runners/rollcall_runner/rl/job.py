@@ -14,6 +14,7 @@ import torch
 from rollcall.fit.dynamo_limits import DYNAMO
 from rollcall.spec import JobSpec, RunFolder
 from rollcall_runner.kernel_check.fixed_samples import try_both_paths
+from rollcall_runner.kernel_check.warm_up import warm_up
 from rollcall_runner.rl.evaluation import Evaluation
 from rollcall_runner.rl.loop import Loop
 from rollcall_runner.rl.producer import Producer
@@ -23,10 +24,11 @@ from rollcall_runner.rl.start import as_inherited, find_start, with_start_model
 from rollcall_runner.rl.step_log import StepLog
 from rollcall_runner.rl.stream import SampleStream
 from rollcall_runner.rl.summary import summarize, summarize_evaluation
+from rollcall_runner.rl.transcripts import read_transcripts
 from rollcall_runner.rl.workload import prepare_workload
 from rollcall_runner.rollout.dynamo.engine import start_dynamo
 from rollcall_runner.rollout.engine import Engine
-from rollcall_runner.rollout.start import Folders, Serving, estimate_memory, place, start_engine
+from rollcall_runner.rollout.start import Folders, Serving, estimate_memory, may_be_starting, place, start_engine
 from rollcall_runner.rollout.vllm.routed_engine import RoutedEngine
 from rollcall_runner.rollout.vllm.standby import Standby
 from rollcall_runner.runtime.compile_cache import keep_compiled
@@ -98,6 +100,8 @@ def _run(
             trainer = Trainer(team.side, model, dtype, settings)
             if settings.fixed_samples and (parent or not start):
                 try_both_paths(trainer, prompts, work.task.chat.tokenizer, settings, folder)
+            elif not only_exports and may_be_starting(team, settings, engine):
+                warm_up(trainer, prompts)
             if start:
                 checkpoints.restore(trainer, start)
         if not only_exports:
@@ -106,7 +110,8 @@ def _run(
             producer, placement = Producer(team, engine, cleanup), place(team, engine, trainer, model, dtype)
             resumed = (start.steps_done, start.evaluated, start.stream) if start else ()
             progress = Progress(team, trainer, placement, checkpoints, step_log, time_warning, *resumed)
-            stream = SampleStream(producer, prompts, work.task, settings, progress.stream_state)
+            ahead = read_transcripts(start.path) if start and producer.connection else {}
+            stream = SampleStream(producer, prompts, work.task, settings, progress.stream_state | ahead)
             rung = spec.provenance.get("rung")
             evaluation = Evaluation(producer, work.held_out, settings, folder, rung)
             if not Loop(settings, stream, placement, evaluation, progress, step_log, rung).run():

@@ -8,10 +8,12 @@ from collections.abc import Callable
 
 from rollcall.fit.staleness import lead_of
 from rollcall.spec.settings import RlSettings
+from rollcall_runner.rl.carrying import Carrying
 from rollcall_runner.rl.episodes import Task
-from rollcall_runner.rl.pool import Pool, batches_under_way
+from rollcall_runner.rl.pool import New, Pool, batches_under_way
 from rollcall_runner.rl.producer import Draw, Producer
 from rollcall_runner.rl.prompt_queue import PromptQueue
+from rollcall_runner.rl.transcripts import Transcripts
 from rollcall_runner.rollout.engine import Interruptible
 from rollcall_runner.tasks.prompt_order import MixOrder, PromptOrder
 from rollcall_runner.training.sample import Sample
@@ -24,7 +26,13 @@ class Lead:
     """Every rank makes the same calls. From `settle` to the next `take`, the engines have no request of ours."""
 
     def __init__(
-        self, producer: Producer, order: PromptOrder | MixOrder, queue: PromptQueue, task: Task, settings: RlSettings
+        self,
+        producer: Producer,
+        order: PromptOrder | MixOrder,
+        queue: PromptQueue,
+        transcripts: Transcripts,
+        task: Task,
+        settings: RlSettings,
     ) -> None:
         self._producer, self._order, self._queue, self._settings = producer, order, queue, settings
         team, engine = producer.team, producer.engine
@@ -32,24 +40,31 @@ class Lead:
         # On shared GPUs, the trainer's collectives and the engine's would wait for each other's time slices.
         sleeps = bool(self._engine and self._engine.sleeps)
         self._yields_gpus = not settings.rollout_gpus and (team.size > 1 or sleeps)
-        self._pool, self._batches_in_hand = None, 0
+        self._pool, self._batches_in_hand, self._transcripts = None, 0, transcripts
         self._since: float | None = None
         self.generating_s = 0.0  # from the last `take` until its `settle`
-        if producer.connection and producer.own_part(range(settings.prompts_per_step)):
-            most_spares, in_pieces = settings.resample_tied, not self._engine
-            self._pool = Pool(producer.connection, task, lambda name: order.spares(name, 1)[0], most_spares, in_pieces)
+        if (connection := producer.connection) and producer.own_part(range(settings.prompts_per_step)):
+            piece_of = None if self._engine else task.sampling.max_response_len
+            carrying = Carrying(connection, task.chat.length_of_turn, piece_of, transcripts, settings.routing_replay)
+            self._pool = Pool(connection, carrying, task, lambda name: order.spares(name, 1)[0], settings.resample_tied)
 
     def take(self, step: int, count: int) -> tuple[list[Draw], list[Sample]]:
         """Gives the first rank a step's draws, and probes of the current weights."""
         producer, lead, taken = self._producer, lead_of(self._settings), None
         # Nothing is begun that the job's last step would leave over.
         wanted, self._since = min(batches_under_way(lead), self._settings.steps - step), time.perf_counter()
-        batches = [self._queue.begin(count) for _ in range(wanted - self._batches_in_hand)]
+        batches = {step + ahead: self._queue.begin(count) for ahead in range(self._batches_in_hand, wanted)}
         self._batches_in_hand += len(batches) - 1
         if pool := self._pool:
-            new = [(at, self._order.run(at, 1)[0]) for batch in batches for at in producer.own_part(batch)]
+            # A resumed prompt keeps its deadline, unless that comes before the step for which its batch is meant.
+            new = [
+                New(at, self._order.run(at, 1)[0], self._transcripts.begin(at, step, meant_for - lead) + lead)
+                for meant_for, batch in batches.items()
+                for at in producer.own_part(batch)
+            ]
             share, probes = len(producer.own_part(range(count))), math.ceil(_PROBES / len(producer.drivers))
-            taken = producer.attempt(lambda: pool.take(step, share, new, step + lead, probes))
+            taken = producer.attempt(lambda: pool.take(step, share, new, probes))
+            self._transcripts.finish(taken.positions if taken else [])
         self._work_until_all_come()
         draws = producer.collect(taken.draws if taken else [Draw(), Draw()])
         self._queue.finish(at for part in self._team.gather(taken.positions if taken else []) for at in part)

@@ -13,6 +13,7 @@ from rollcall_runner.rl.advantages import give_advantages, is_tied
 from rollcall_runner.rl.carrying import Carrying
 from rollcall_runner.rl.episodes import Episodes, Task
 from rollcall_runner.rl.producer import Draw
+from rollcall_runner.rl.transcripts import name_of
 from rollcall_runner.rollout.engine import Connection, Request
 from rollcall_runner.tasks.prompts import Prompt
 from rollcall_runner.tasks.rewards.attempt import Peers
@@ -28,6 +29,12 @@ class Taken(NamedTuple):
     positions: list[int]  # of the prompts, in the job's order
     draws: list[Draw]  # the prompts' own groups, and those drawn in place of tied ones
     probes: list[Sample]
+
+
+class New(NamedTuple):
+    position: int
+    prompt: Prompt
+    due: int
 
 
 @dataclass
@@ -58,12 +65,10 @@ class Pool:
     """Holds one rank's groups, from their prompts to the step that takes them. Its coroutines run one at a time."""
 
     def __init__(
-        self, connection: Connection, task: Task, spares: Callable[[str], Prompt], most_spares: int, in_pieces: bool
+        self, connection: Connection, carrying: Carrying, task: Task, spares: Callable[[str], Prompt], most_spares: int
     ) -> None:
         self._connection, self._task, self._spares, self._most_spares = connection, task, spares, most_spares
-        longest = task.sampling.max_response_len if in_pieces else None
-        self._carrying = Carrying(connection, task.chat.length_of_turn, longest)
-        self._episodes = Episodes(task, self._carrying, 0)
+        self._carrying, self._episodes = carrying, Episodes(task, carrying, 0)
         self._flights: list[_Flight] = []
         self._news = asyncio.Event()
         self._error: BaseException | None = None
@@ -74,15 +79,16 @@ class Pool:
     def is_quiet(self) -> bool:
         return not self._carrying.under_way
 
-    async def take(self, step: int, count: int, new: list[tuple[int, Prompt]], due: int, probes: int) -> Taken:
+    async def take(self, step: int, count: int, new: list[New], probes: int) -> Taken:
         """Begins the `new` prompts, and waits until `count` groups can be taken. The engine has `step`'s weights."""
         started, self._episodes.version = time.perf_counter(), step
-        self._prompt = new[-1][1] if new else self._prompt
+        self._prompt = new[-1].prompt if new else self._prompt
         self._connection.begin_sessions(0, str(step))
         probing = [self._start(self._probe(f"-probe-{step}/{number}", step)) for number in range(probes)]
         await asyncio.sleep(0)  # so that the probes are first in the engine's queue
         self._carrying.release(step)
-        self._flights += [_Flight(position, due, self._start(self._fly(position, prompt))) for position, prompt in new]
+        self._flights += [_Flight(at, due, self._start(self._fly(at, prompt))) for at, prompt, due in new]
+        self._flights.sort(key=lambda each: each.due)  # a resume with other settings may have mixed them
         while True:
             self._check()
             dues, are_whole = [each.due for each in self._flights], [each.groups.done() for each in self._flights]
@@ -123,9 +129,9 @@ class Pool:
 
     async def _fly(self, position: int, prompt: Prompt) -> list[Group]:
         """Plays a prompt's group, and a spare prompt's for as long as the last one ties."""
-        groups = [await self._group(prompt, f"{position:012}")]
+        groups = [await self._group(prompt, name_of(position))]
         while is_tied(groups[-1]) and len(groups) <= self._most_spares:
-            name = f"{position:012}+{len(groups)}"
+            name = f"{name_of(position)}+{len(groups)}"
             groups.append(await self._group(self._spares(name), name))
         return groups
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from rollcall.spec.kept_steps import best_step
+from rollcall_runner.rl import transcripts
 from rollcall_runner.rl.step_log import StepLog
-from rollcall_runner.rollout.placement import Offloading, Placement
+from rollcall_runner.rollout.placement import Placement
 from rollcall_runner.runtime.compile_cache import keep_compiled
 from rollcall_runner.runtime.errors import JobError, UpdateRefused
 from rollcall_runner.runtime.failures import Halted, failure_of
@@ -80,13 +81,10 @@ class Progress:
         stops, is_due = self.team.on_first(lambda: (self.time_warning.received, self._is_due()))
         if is_last or not (stops or is_due):
             return "go on"
-        self.placement.to_trainer()
-        self._save(in_background=not stops)
         if stops:
+            self.pause()
             return "stop"
-        if isinstance(self.placement, Offloading):  # otherwise nothing has moved, and the engine has these weights
-            self.checkpoints.wait(until_whole=False)
-            self.placement.to_engine()
+        self._save(in_background=True)  # an offloaded trainer is saved from its copies on the host
         return "go on"
 
     def pause(self) -> None:
@@ -103,9 +101,12 @@ class Progress:
         return is_best or self.checkpoints.is_due(self.steps_done)
 
     def _save(self, in_background: bool = False) -> None:
-        if self.trainer and self.steps_done > self._steps_saved:
-            state = self.log.text, self.evaluated, self.stream_state
-            self.checkpoints.save(self.trainer, self.steps_done, *state, best_step(self.log.rows), in_background)
+        if self.steps_done > self._steps_saved:
+            stream = dict(self.stream_state)
+            files = transcripts.as_files(self.team.collect(stream.pop(transcripts.KEY, {}), range(self.team.size)))
+            if self.trainer:
+                state = self.log.text, self.evaluated, stream, best_step(self.log.rows)
+                self.checkpoints.save(self.trainer, self.steps_done, *state, in_background, files)
         if not in_background:
             self.checkpoints.wait()
         self.team.barrier()

@@ -15,6 +15,7 @@ from rollcall_runner.rl.lead import Lead
 from rollcall_runner.rl.occupancy import Usage, idle_share
 from rollcall_runner.rl.producer import Draw, Producer
 from rollcall_runner.rl.prompt_queue import PromptQueue
+from rollcall_runner.rl.transcripts import KEY, Transcripts
 from rollcall_runner.tasks.prompt_order import prompt_order
 from rollcall_runner.tasks.prompts import Prompt
 from rollcall_runner.training.sample import Group, Sample
@@ -31,12 +32,15 @@ class SampleStream:
         self._epoch_size = len(prompts)
         self._batches_taken: int = state.get("batches_taken", 0)
         self._queue = PromptQueue(state, self._batches_taken * settings.prompts_per_step)
-        self._lead = Lead(producer, self._order, self._queue, task, settings) if lead_of(settings) else None
+        self._transcripts, self._lead = Transcripts(state.get(KEY, {}) if lead_of(settings) else {}), None
+        if lead_of(settings):
+            self._lead = Lead(producer, self._order, self._queue, self._transcripts, task, settings)
         self.probes: list[Sample] = []  # with a lead: a few tokens that the last batch's own weights have written
 
     def state(self) -> dict[str, Any]:
-        """Returns the state to checkpoint. It omits samples generated ahead, which a resumed job generates again."""
-        return {"batches_taken": self._batches_taken} | self._queue.state()
+        """Returns the state to checkpoint, with what this rank's engine has written ahead. Call it after `settle`."""
+        ahead = self._transcripts.snapshot()
+        return {"batches_taken": self._batches_taken} | self._queue.state() | ({KEY: ahead} if ahead else {})
 
     def take(self, count: int) -> tuple[list[Group], dict[str, float]]:
         """Gives the next `count` groups and their metrics. Each batch makes one version of the weights."""

@@ -83,6 +83,12 @@ def start_engine(
     return engine
 
 
+def may_be_starting(team: Team, settings: RlSettings, engine: Engine | None) -> bool:
+    """Says whether a trainer on a GPU may have to wait for vLLM. All of its ranks get the same answer."""
+    is_ready = isinstance(engine, RoutedEngine) or (isinstance(engine, VllmEngine) and engine.sleeps)
+    return team.device.type == "cuda" and settings.rollout.engine == "vllm" and not is_ready
+
+
 def _server(
     hosts: Team, settings: RlSettings, dtype: torch.dtype, folders: Folders, sleeps: bool, serving: Serving
 ) -> VllmServer:

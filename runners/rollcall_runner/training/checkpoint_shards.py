@@ -25,6 +25,30 @@ class FlatState(NamedTuple):
     tensors: Mapping[str, torch.Tensor]
 
 
+def where_they_lie(wrapped: Any, model: Mapping[str, Any], states: Iterable[FlatState]) -> list[FlatState]:
+    """Points `model` and the states at the host's copy of any weights that are offloaded.
+
+    `wrapped` is Megatron's data-parallel wrapper. It frees their storage, and leaves each view its shape and offset.
+    """
+    buffers = [*wrapped.buffers, *wrapped.expert_parallel_buffers]
+    views: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # with the tensor itself, so that its id stays its own
+
+    def located(tensor: torch.Tensor) -> torch.Tensor:
+        if (storage := tensor.untyped_storage()).nbytes() or not tensor.numel():
+            return tensor
+        (copy,) = (each.param_data_cpu for each in buffers if each.param_data.untyped_storage() is storage)
+        view = copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return views.setdefault(id(tensor), (tensor, view))[1]
+
+    for entry in model.values():
+        if isinstance(entry, ShardedTensor | ShardedTensorFactory):
+            entry.data = located(entry.data)
+    return [
+        FlatState(located(parameter), start, {name: located(tensor) for name, tensor in tensors.items()})
+        for parameter, start, tensors in states
+    ]
+
+
 def in_model_space(states: Iterable[FlatState], model: Mapping[str, Any], vocabulary: int) -> list[ShardedTensor]:
     """`model` is the model's sharded state, which says where in the whole tensors each parameter lies."""
     placed = {

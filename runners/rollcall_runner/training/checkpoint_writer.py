@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.strategies.torch import (
     MCoreSavePlanner,
@@ -44,6 +45,15 @@ class _Writer(dcp.FileSystemWriter):
         return written
 
 
+class _Planner(MCoreSavePlanner):
+    def transform_object(self, write_item: Any, object: Any) -> Any:
+        """Gives a view on the host a storage of just its own bytes, in place. torch would copy it to get one."""
+        if isinstance(object, torch.Tensor) and object.is_cpu and object.is_contiguous() and object.numel():
+            as_bytes = object.detach().reshape(-1).view(torch.uint8)
+            return torch.from_numpy(as_bytes.numpy()).view(object.dtype).view(object.shape)
+        return super().transform_object(write_item, object)
+
+
 class PlannedSave(TorchDistSaveShardedStrategy):
     """Splits Megatron's save in two. Only the first half uses the default process group."""
 
@@ -58,9 +68,7 @@ class PlannedSave(TorchDistSaveShardedStrategy):
     def write(self, team: Team) -> None:
         # With one thread, torch would pin a copy of all the weights, and never give it back.
         writer = _Writer(self._folder, thread_count=2, sync_files=False)
-        planner = MCoreSavePlanner(
-            dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False
-        )
+        planner = _Planner(dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False)
         tensors, self._tensors = self._tensors, {}
         dcp.save(tensors, storage_writer=writer, planner=planner, process_group=team.group)
 
