@@ -62,10 +62,11 @@ class Checkpoints:
         stream: Mapping[str, Any] = {},
         best: int | None = None,
         in_background: bool = False,
+        files: Mapping[str, bytes] = {},
     ) -> None:
-        """Saves a checkpoint. Only the first rank need give `metrics`, the file's text, and the `best` step.
+        """Saves a checkpoint. Only the first rank gives `metrics`, the file's text, the `best` step and `files`.
 
-        After one `in_background`, call `wait` before the trainer's tensors change or move.
+        After one `in_background`, call `wait` before the trainer's tensors change or are offloaded.
         """
         self.wait()
         team, target, started = trainer.team.in_background, self._folder / f"step-{steps_done:06}", time.monotonic()
@@ -86,6 +87,8 @@ class Checkpoints:
                     raise JobError(f"{target} could not be saved ({_cause(error)}). Check its disk's space.") from error
                 has_read()
                 planned.sync(team)
+                for name, content in files.items():
+                    (folder / name).write_bytes(content)
                 _seal(folder, target, team, progress, metrics)
             log.info("Saved %s", target)
             if team.is_first:

@@ -17,7 +17,7 @@ from rollcall_runner.models.adapter_files import Adapted, frozen_digest
 from rollcall_runner.runtime.errors import UpdateRefused
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.batches import MicroBatch
-from rollcall_runner.training.checkpoint_shards import in_model_space
+from rollcall_runner.training.checkpoint_shards import in_model_space, where_they_lie
 from rollcall_runner.training.context_parallel import own_part
 from rollcall_runner.training.logprob_gap import check_gap
 from rollcall_runner.training.logprobs import LogprobHead
@@ -138,7 +138,8 @@ class Trainer:
         state = {"model": self.policy.sharded_state(metadata)}
         if as_formerly:
             return state | {"optimizer": self.optimizer.former_state(state, metadata)}
-        adam = in_model_space(self.optimizer.flat_states(), state["model"], self.policy.vocabulary)
+        flat = where_they_lie(self.optimizer.wrapped, state["model"], self.optimizer.flat_states())
+        adam = in_model_space(flat, state["model"], self.policy.vocabulary)
         updates = max(self.team.gather([int(count) for count in self.optimizer.step_counters()[:1]]))[0]
         return state | {"adam": adam, "updates": updates}
 
