@@ -131,3 +131,14 @@ def test_a_file_that_another_job_links_frees_nothing_and_another_users_stays(sit
     monkeypatch.setattr(cleaning, "files_below", one_foreign)
     assert [item.step for item in project.clean(yes=True).kept if item.reason == "foreign"] == [1]
     assert first.exists()
+
+
+def test_usage_counts_compile_caches_and_clean_frees_the_unused(site):
+    site.configure(SLURM)
+    (folder := Store(site.project.runs).own_compiled).mkdir(mode=0o700, parents=True)
+    for name in ("used.zip", "unused.zip"):
+        (folder / name).write_bytes(os.urandom(SIZE))
+    os.utime(folder / "unused.zip", (0, 0))
+    assert re.search(r"compile caches 5\d\d KiB", site.rollcall("usage"))
+    assert re.search(r"compile caches +256 KiB +unused(.|\n)*1 compile cache \(256 KiB\)", site.rollcall("clean", "-y"))
+    assert [path.name for path in folder.iterdir()] == ["used.zip"]

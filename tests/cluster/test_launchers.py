@@ -73,10 +73,12 @@ def test_infiniband_is_asked_for_where_enroot_hides_it(node):
 
 
 def test_compile_caches_are_on_the_nodes_own_disk(node):
-    variables = dict(word.split("=", 1) for word in node.job().arguments if "_CACHE_" in word)
-    for name in ("TRITON_CACHE_DIR", "VLLM_CACHE_ROOT"):
+    variables = dict(word.split("=", 1) for word in node.job().arguments if "_CACHE_" in word or "_COMPILE_" in word)
+    for name in ("TRITON_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "ROLLCALL_COMPILE_WORK"):
         assert Path(variables[name]).is_relative_to(node.folder / "tmp")
         assert mounts(node.job())[variables[name]] == "rw"
+    assert variables["ROLLCALL_COMPILE_ARCHIVES"] == str(node.folder / ".compiled" / str(os.getuid()))
+    assert mounts(node.job())[variables["ROLLCALL_COMPILE_ARCHIVES"]] == "rw"
 
 
 def test_the_overlay_gets_the_hosts_index_and_certificates_but_not_its_toolchain(node):

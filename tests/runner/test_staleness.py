@@ -45,7 +45,7 @@ class Engine(MockVllm):
         super().__init__(self._write)
         self.slow, self.sleeps = slow, sleeps
         self.version = self.cuts = self.under_way = 0
-        self.is_paused = False
+        self.is_paused, self.written = False, 0  # the tokens, but for the probes'
 
     def connect(self):
         return Client(self.url, VllmDialect())
@@ -67,6 +67,7 @@ class Engine(MockVllm):
             written += [] if self.is_paused or (is_slow and written) else [LETTERS[self.version]]
             await asyncio.sleep(0.002)
         self.under_way -= 1
+        self.written += len(written) * (most > 16)
         ending = "stop" if len(written) == left else "length" if self.cuts == cuts else "abort"
         return reply(written, [-1.0 - LETTERS.index(token) for token in written], ending)
 
