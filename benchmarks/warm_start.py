@@ -1,6 +1,6 @@
 """Measures a one-step job with empty compile caches, and then with those that it has archived.
 
-Run `python -m benchmarks.warm_start MODEL`. Each job has another seed, home and temporary folder, as on another node.
+Run `python -m benchmarks.warm_start MODEL`. Each job has another seed and temporary folder, as on another node.
 It uses a GPU where there is one; for vLLM's CPU build, name its Python in ROLLCALL_VLLM_PYTHON.
 """
 
@@ -17,7 +17,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from rollcall.registry.resolved import hf_home
 from rollcall.spec import JobSpec, RunFolder
 from rollcall.spec.compiled import ARCHIVES_VARIABLE, WORK_VARIABLE
 
@@ -51,8 +50,7 @@ def _run(model: str, changes: dict[str, object], project: Path, archives: Path) 
     settings |= {"rollout": {"engine": "vllm", "gpu-memory-utilization": 0.1}} | changes
     JobSpec("start", "start", "rl", model, "bf16", "vllm", gpus, 1, settings, project_dir=str(project)).write(run.spec)
     with tempfile.TemporaryDirectory() as node, (run.root / "job.log").open("w") as log:
-        variables = {"HOME": node, "TMPDIR": node, WORK_VARIABLE: tempfile.mkdtemp(dir=node)}
-        variables |= {ARCHIVES_VARIABLE: str(archives), "HF_HOME": str(hf_home())}
+        variables = {"TMPDIR": node, WORK_VARIABLE: tempfile.mkdtemp(dir=node), ARCHIVES_VARIABLE: str(archives)}
         started, cpu_s = time.time(), _cpu_s()
         command = [sys.executable, "-m", "rollcall_runner", str(run.root)]
         if subprocess.call(command, env=os.environ | variables, stdout=log, stderr=log):

@@ -178,7 +178,7 @@ def test_links_in_a_folder_of_another_users_are_not_followed(site):
 
 
 def test_the_users_own_caches_and_a_local_runners_stay_but_inductors_is_private(site):
-    for runner, own in ((SLURM, {"VLLM_CACHE_ROOT": "/mine"}), (Runner("here", {"executor": "local"}), {})):
+    for runner, own in ((SLURM, {"VLLM_CACHE_ROOT": "/mine"}), (Runner("here", {"executor": "local", "launcher": "none"}), {})):
         site.move(runner, **own)
         assert ARCHIVES_VARIABLE not in os.environ
         assert Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).parents[1].stat().st_mode & 0o077 == 0

@@ -33,6 +33,8 @@ def test_it_neither_waits_nor_moves_nor_copies_anything(tmp_path, monkeypatch, f
     saving, loading = (trainer_for(folder, dtype, **changes) for _ in range(2))
     saving.update(made_up_samples((9, 30), (1.0, -0.5)))
     expected, may_write, write = copied(saving.weights()), threading.Event(), PlannedSave.write
+    for buffer in saving.optimizer._buffers:  # a host without a GPU cannot pin memory
+        buffer.param_data_cpu = torch.empty_like(buffer.param_data, device="cpu")
     placement = Offloading(engine := Mock(), saving)
     placement.to_engine()
     engine.reset_mock()

@@ -35,6 +35,8 @@ def unpack(archive: Path, caches: Path) -> Listing:
     with zipfile.ZipFile(archive) as packed:
         packed.extractall(caches)
         files = {member.filename: member.file_size for member in packed.infolist()}
+        if packed.comment != b"%d" % len(files):  # the list of files has no CRC
+            raise zipfile.BadZipFile("its list of files is damaged")
     with contextlib.suppress(OSError):
         os.utime(archive)
     return files
@@ -53,6 +55,7 @@ def pack(caches: Path, files: Listing, archive: Path) -> None:
         raise OSError(errno.ENOSPC, "the disk of the runs folder is nearly full")
     with staged(archive) as partial, partial.open("xb") as file:
         with zipfile.ZipFile(file, "w", strict_timestamps=False) as packed:
+            packed.comment = b"%d" % len(files)
             for name in files:
                 packed.write(caches / name, name)
         file.flush()
