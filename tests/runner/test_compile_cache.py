@@ -79,10 +79,8 @@ def test_other_images_and_gpus_have_their_own(site):
         site.move()
 
     spec = dataclasses.replace(SPEC, gpus=1)
-    for gpus, image, is_warm in (("H100,1", "a", 0), ("H100,1", "b", 0), ("A100,1", "a", 0), ("H100,2", "a", 0)) + (
-        ("H100,1 H100,1", "a", 1),
-        ("H100,1 A100,1", "a", 0),
-    ):
+    first = [("H100,1", "a", 0), ("H100,1", "b", 0), ("A100,1", "a", 0), ("H100,2", "a", 0)]
+    for gpus, image, is_warm in (*first, ("H100,1 H100,1", "a", 1), ("H100,1 A100,1", "a", 0)):
         with_gpus(gpus)
         assert len(site.job(["vllm/model"], dataclasses.replace(spec, image_digest=image))) == is_warm
     assert len(list(site.archives.iterdir())) == 4
@@ -178,7 +176,8 @@ def test_links_in_a_folder_of_another_users_are_not_followed(site):
 
 
 def test_the_users_own_caches_and_a_local_runners_stay_but_inductors_is_private(site):
-    for runner, own in ((SLURM, {"VLLM_CACHE_ROOT": "/mine"}), (Runner("here", {"executor": "local", "launcher": "none"}), {})):
+    local = Runner("here", {"executor": "local", "launcher": "none"})
+    for runner, own in ((SLURM, {"VLLM_CACHE_ROOT": "/mine"}), (local, {})):
         site.move(runner, **own)
         assert ARCHIVES_VARIABLE not in os.environ
         assert Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).parents[1].stat().st_mode & 0o077 == 0

@@ -1,5 +1,6 @@
 """The pass that compiles the trainer's kernels leaves no trace in the job."""
 
+import functools
 import random
 import sys
 
@@ -40,13 +41,13 @@ def test_the_first_step_is_the_same_with_it(tmp_path, family, changes):
 
 def test_it_calls_the_kernels_that_a_step_calls_and_never_the_users_loss(model_folder, monkeypatch):
     calls = set()
+
+    def noted(kernel, hidden, *arguments, **options):
+        calls.add((kernel.__name__, hidden.requires_grad, options.get("return_entropy"), "old_logp" in options))
+        return kernel(hidden, *arguments, **options)
+
     for name in ("linear_logp", "linear_grpo_loss"):
-
-        def noted(hidden, *arguments, name=name, kernel=getattr(logprobs, name), **options):
-            calls.add((name, hidden.requires_grad, options.get("return_entropy"), options.get("old_logp") is None))
-            return kernel(hidden, *arguments, **options)
-
-        monkeypatch.setattr(logprobs, name, noted)
+        monkeypatch.setattr(logprobs, name, functools.partial(noted, getattr(logprobs, name)))
     warm_up(trainer := trainer_for(model_folder), prompts(3))
     of_warm_up = calls.copy()
     calls.clear()
@@ -56,4 +57,4 @@ def test_it_calls_the_kernels_that_a_step_calls_and_never_the_users_loss(model_f
     monkeypatch.setattr(loss, "own_losses", lambda *_: sys.exit("it was called"))
     calls.clear()
     warm_up(trainer_for(model_folder, loss="mine:own"), prompts(3))
-    assert ("linear_logp", True, False, True) in calls
+    assert ("linear_logp", True, False, False) in calls

@@ -46,15 +46,14 @@ class _Caches:
         kind = hash_of_json([str(self.links), node, _kind_of(spec)])[:24]
         self._archive = _held(archives, cleanup) / f"v{ARCHIVE_VERSION}-{kind}.zip"
         self._proven = self.links / "proven"  # a file, since the ranks are processes of their own
-        self._unpacked, self._packing = self._unpack(), list[threading.Thread]()
-        cleanup.callback(lambda: [thread.join() for thread in self._packing])
+        self._unpacked, self._cleanup = self._unpack(), cleanup
 
     def keep(self) -> None:
         with contextlib.suppress(OSError):
             self._proven.touch(exist_ok=False)  # only the node's first rank to come gets further
             if (files := listing(self._folder)).items() - self._unpacked.items():
-                self._packing.append(threading.Thread(target=self._pack, args=[files], name="compile caches"))
-                self._packing[-1].start()
+                (packing := threading.Thread(target=self._pack, args=[files], name="compile caches")).start()
+                self._cleanup.callback(packing.join)
 
     def drop_unless_proven(self) -> None:
         """Lets a retry compile anew, in case the archive is why the job has failed."""
