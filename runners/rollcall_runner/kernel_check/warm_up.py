@@ -19,8 +19,9 @@ from rollcall_runner.training.logprobs import LogprobHead
 from rollcall_runner.training.loss import with_loss_weights
 from rollcall_runner.training.trainer import Trainer
 
-# Of the largest micro-batch. Inductor tunes its kernels for the first size that it sees, so a tiny one would not do.
-_SHARE = 1 / 4
+# Of the largest micro-batch. A tiny one would not do: Inductor tunes its kernels for the first size that it sees, and
+# the fused loss takes another path for few tokens.
+_SHARE = 1 / 2
 log = logging.getLogger(__name__)
 
 

@@ -28,7 +28,7 @@ from rollcall_runner.rl.transcripts import read_transcripts
 from rollcall_runner.rl.workload import prepare_workload
 from rollcall_runner.rollout.dynamo.engine import start_dynamo
 from rollcall_runner.rollout.engine import Engine
-from rollcall_runner.rollout.start import Folders, Serving, estimate_memory, may_be_starting, place, start_engine
+from rollcall_runner.rollout.start import Folders, Serving, estimate_memory, may_warm_up, place, start_engine
 from rollcall_runner.rollout.vllm.routed_engine import RoutedEngine
 from rollcall_runner.rollout.vllm.standby import Standby
 from rollcall_runner.runtime.compile_cache import keep_compiled
@@ -100,7 +100,7 @@ def _run(
             trainer = Trainer(team.side, model, dtype, settings)
             if settings.fixed_samples and (parent or not start):
                 try_both_paths(trainer, prompts, work.task.chat.tokenizer, settings, folder)
-            elif not only_exports and may_be_starting(team, settings, engine):
+            elif not only_exports and may_warm_up(team, settings, engine):
                 warm_up(trainer, prompts)
             if start:
                 checkpoints.restore(trainer, start)

@@ -83,10 +83,13 @@ def start_engine(
     return engine
 
 
-def may_be_starting(team: Team, settings: RlSettings, engine: Engine | None) -> bool:
-    """Says whether a trainer on a GPU may have to wait for vLLM. All of its ranks get the same answer."""
-    is_ready = isinstance(engine, RoutedEngine) or (isinstance(engine, VllmEngine) and engine.sleeps)
-    return team.device.type == "cuda" and settings.rollout.engine == "vllm" and not is_ready
+def may_warm_up(team: Team, settings: RlSettings, engine: Engine | None) -> bool:
+    """Says whether the trainer can use its GPUs while vLLM still starts. All of its ranks get the same answer.
+
+    It must not beside an engine on several GPUs, whose collectives and its own would wait for each other's time slices.
+    """
+    is_beside = type(engine) is VllmEngine and not engine.sleeps and engine.ranks == 1
+    return team.device.type == "cuda" and settings.rollout.engine == "vllm" and (is_beside or not engine)
 
 
 def _server(
