@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -51,19 +50,13 @@ def _run(model: str, changes: dict[str, object], project: Path, archives: Path) 
     JobSpec("start", "start", "rl", model, "bf16", "vllm", gpus, 1, settings, project_dir=str(project)).write(run.spec)
     with tempfile.TemporaryDirectory() as node, (run.root / "job.log").open("w") as log:
         variables = {"TMPDIR": node, WORK_VARIABLE: tempfile.mkdtemp(dir=node), ARCHIVES_VARIABLE: str(archives)}
-        started, cpu_s = time.time(), _cpu_s()
+        started = time.time()
         command = [sys.executable, "-m", "rollcall_runner", str(run.root)]
         if subprocess.call(command, env=os.environ | variables, stdout=log, stderr=log):
             sys.exit((run.root / "job.log").read_text())
     first_step_s = run.read_metrics()[0]["perf/step_s"]
     to_its_end_s = (run.samples / "step-000000.jsonl").stat().st_mtime - started
-    figures = {"to_first_steps_end_s": to_its_end_s, "first_step_s": first_step_s, "cpu_s": _cpu_s() - cpu_s}
-    return {name: round(value, 1) for name, value in figures.items()}
-
-
-def _cpu_s() -> float:
-    used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return used.ru_utime + used.ru_stime
+    return {"to_first_steps_end_s": round(to_its_end_s, 1), "first_step_s": round(first_step_s, 1)}
 
 
 if __name__ == "__main__":
