@@ -1,5 +1,6 @@
 """An offloaded trainer is saved from its copies on the host, while the engine has the GPUs."""
 
+import gc
 import threading
 from unittest.mock import Mock
 
@@ -9,6 +10,7 @@ from tests.support.families import example_model
 from tests.support.samples import copied, made_up_samples
 from tests.support.trainers import team, trainer_for
 from torch.distributed.checkpoint import filesystem
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from rollcall_runner.rl.progress import Progress
 from rollcall_runner.rollout.placement import Offloading
@@ -24,6 +26,7 @@ pytestmark = pytest.mark.slow
         ("qwen3_moe", torch.bfloat16, {"optimizer": "cpu-adam"}),
         ("qwen3", torch.bfloat16, {}),
         ("qwen3", torch.float32, {}),
+        ("qwen3", torch.bfloat16, {"lora": {"rank": 8, "alpha": 8}}),
         pytest.param("qwen3_5", torch.bfloat16, {}, marks=pytest.mark.long),
         pytest.param("glm4_moe", torch.bfloat16, {}, marks=pytest.mark.long),
     ],
@@ -33,8 +36,6 @@ def test_it_neither_waits_nor_moves_nor_copies_anything(tmp_path, monkeypatch, f
     saving, loading = (trainer_for(folder, dtype, **changes) for _ in range(2))
     saving.update(made_up_samples((9, 30), (1.0, -0.5)))
     expected, may_write, write = copied(saving.weights()), threading.Event(), PlannedSave.write
-    for buffer in saving.optimizer._buffers:  # a host without a GPU cannot pin memory
-        buffer.param_data_cpu = torch.empty_like(buffer.param_data, device="cpu")
     placement = Offloading(engine := Mock(), saving)
     placement.to_engine()
     engine.reset_mock()
@@ -64,3 +65,19 @@ def test_it_neither_waits_nor_moves_nor_copies_anything(tmp_path, monkeypatch, f
     torch.testing.assert_close(copied(loading.weights()), expected, atol=0, rtol=0)
     loading.update(later, steps_done=1)
     torch.testing.assert_close(copied(loading.weights()), copied(saving.weights()), atol=0, rtol=0)
+
+
+def test_the_hosts_copy_of_adams_state_is_let_go_before_the_next_is_made(model_folder, tmp_path):
+    trainer, checkpoints = trainer_for(model_folder, torch.bfloat16), Checkpoints(tmp_path, 1, "bf16")
+    states = [state for part in trainer.optimizer._adam.chained_optimizers for state in part.optimizer.state.values()]
+    gc.disable()
+    try:
+        checkpoints.save(trainer, 1, in_background=True)
+        copies = [StorageWeakRef(state["exp_avg"].untyped_storage()) for state in states]
+        for state in states:
+            state["exp_avg"] = state["exp_avg"].clone()  # as a reload does
+        checkpoints.wait(until_whole=False)
+        assert copies and all(each.expired() for each in copies)
+    finally:
+        gc.enable()
+        checkpoints.wait()
