@@ -1,7 +1,10 @@
 """What `python-tests` pays for, and what the model's code cannot reach."""
 
+import os
 import shutil
 import socket
+import subprocess
+import sys
 
 import pytest
 from tests.support.rewards import attempt, scorer_for
@@ -18,12 +21,19 @@ CASE = (
 )
 
 
+@pytest.fixture(params=[pytest.param("bubblewrap", marks=needs_bwrap), "namespaces"])
+def sandbox(request, monkeypatch, tmp_path):
+    monkeypatch.delenv("ROLLCALL_BWRAP", raising=False)
+    if request.param == "namespaces":
+        monkeypatch.setenv("PATH", str(tmp_path))
+
+
 def scores(folder, *attempts, **arguments):
     with scorer_for(folder, reward="python-tests", reward_args=arguments) as scorer:
         return scorer.score_now(attempts)
 
 
-@needs_bwrap
+@pytest.mark.usefixtures("sandbox")
 @pytest.mark.slow
 def test_each_form_of_tests_tells_right_from_wrong(tmp_path):
     forms = [
@@ -41,7 +51,7 @@ def test_each_form_of_tests_tells_right_from_wrong(tmp_path):
     assert [each.value for each in scores(tmp_path, *attempts)] == [1, 0] * 7
 
 
-@needs_bwrap
+@pytest.mark.usefixtures("sandbox")
 @pytest.mark.slow
 def test_leaving_early_or_passing_a_limit_earns_nothing(tmp_path):
     codes = ["raise SystemExit(0)", "import os; os._exit(0)", "x = bytearray(300 * 2**20)", "while True: pass"]
@@ -52,30 +62,69 @@ def test_leaving_early_or_passing_a_limit_earns_nothing(tmp_path):
     assert (asleep, flood.value) == ((0, {"tests_timed_out": 1}), 0)
 
 
-@needs_bwrap
+@pytest.mark.usefixtures("sandbox")
 @pytest.mark.slow
 def test_the_code_gets_no_secret_network_file_or_second_process(tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "made-up")
+    (library := tmp_path / "lib").mkdir()
+    (library / "shown").write_text("text")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(library), prepend=os.pathsep)
     with socket.create_server(("127.0.0.1", 0)) as server:
         refused = [
             "os.environ['JUDGE_API_KEY']",
             f"socket.create_connection({server.getsockname()}, 1)",
             f"open({str(tmp_path / 'own.py')!r})",
-            *(f"open({path!r}, 'w')" for path in ("/new", "/dev/shm/new", "/usr/lib/new")),
+            *(f"open({path!r}, 'w')" for path in ("/new", "/dev/shm/new", f"{library}/new", f"{library}/shown")),
+            f"os.kill({os.getpid()}, 0)",
+            "os.chroot('/')",  # which any process with its capabilities could do
             "os.fork()",
             "subprocess.run([sys.executable, '-V'])",
         ]
         tests = "".join(f"try: {each}\nexcept (OSError, KeyError): pass\nelse: assert False\n" for each in refused)
         code = "import os, socket, subprocess, sys, threading, sqlite3\nthreading.Thread(target=int).start()"
+        tests += f"assert open({str(library / 'shown')!r}).read() == 'text'"
         assert scores(tmp_path, attempt(code, tests))[0].value == 1
+
+
+def in_container(folder, tests, *options):
+    """Runs `tests` in the sandbox, as a user without rights in a container that has no bubblewrap, as enroot's is."""
+    words = [shutil.which("bwrap"), "--unshare-user", "--uid", "1000", "--dev-bind", "/", "/", *options]
+    variables = os.environ | {"PATH": str(folder), "LD_LIBRARY_PATH": str(folder / "lib"), "ROLLCALL_BWRAP": ""}
+    script = (
+        "import asyncio, sys; from rollcall_runner.tasks.rewards.sandbox import Limits, run_python\n"
+        "print(asyncio.run(run_python('', sys.argv[1], '', Limits(10, 1024))).finished)"
+    )
+    return subprocess.run([*words, sys.executable, "-c", script, tests], env=variables, capture_output=True, text=True)
+
+
+@needs_bwrap
+@pytest.mark.slow
+def test_in_a_container_the_mounts_among_the_libraries_are_shown_read_only(tmp_path):
+    (place := tmp_path / "lib/a driver").mkdir(parents=True)
+    (source := tmp_path / "driver").mkdir()
+    (source / "shown").touch()
+    tests = (
+        f"import errno, os\nassert os.listdir({str(place)!r}) == ['shown']\n"
+        f"try: os.remove({str(place / 'shown')!r})\nexcept OSError as error: assert error.errno == errno.EROFS"
+    )
+    done = in_container(tmp_path, tests, "--tmpfs", place / "covered", "--bind", source, place)
+    assert (done.stdout, (source / "shown").exists()) == ("True\n", True), done.stderr
+
+
+@needs_bwrap
+@pytest.mark.slow
+def test_where_namespaces_are_refused_no_code_runs(tmp_path):
+    done = in_container(tmp_path, f"open({str(tmp_path / 'ran')!r}, 'w')", "--disable-userns")
+    assert "unshare: " in done.stderr and "Allow unprivileged user namespaces" in done.stderr
+    assert not (tmp_path / "ran").exists()
 
 
 def test_without_a_sandbox_the_job_is_refused_with_the_reason(tmp_path, monkeypatch):
     failing = tmp_path / "failing"
     failing.write_text("#!/bin/sh\necho 'bwrap: No permissions to create new namespace' >&2\nexit 1\n")
     failing.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(UserError, match="`bwrap` is not on PATH"):
+    monkeypatch.setenv("ROLLCALL_BWRAP", str(tmp_path / "absent"))
+    with pytest.raises(UserError, match=r"absent.*If ROLLCALL_BWRAP is set, correct or unset it"):
         scores(tmp_path)
     monkeypatch.setenv("ROLLCALL_BWRAP", str(failing))
     with pytest.raises(UserError, match=r"No permissions to create new namespace.*Allow unprivileged user namespaces"):

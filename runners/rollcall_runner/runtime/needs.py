@@ -19,7 +19,6 @@ from rollcall.spec.releases import release_of_image
 from rollcall.spec.settings import RunnerSettings
 from rollcall_runner.runtime.installing import install_command
 
-BWRAP_VARIABLE = "ROLLCALL_BWRAP"
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
 _OFFICIAL_IMAGE = "vllm/vllm-openai"
 
@@ -65,11 +64,6 @@ def _missing_in_image(spec: JobSpec) -> Iterator[str]:
     """Only of vLLM's own image is it known what it lacks. Rollcall's own overlay has vllm-router."""
     if spec.image.removeprefix("docker.io/").partition(":")[0] != _OFFICIAL_IMAGE:
         return
-    if "python-tests" in reward_names(spec.settings) and BWRAP_VARIABLE not in os.environ:
-        yield (
-            "`python-tests` runs the model's code only in a sandbox, and vLLM's image has no bubblewrap. Set "
-            f"{BWRAP_VARIABLE} to a `bwrap` that the runner mounts, or build an image with images/Dockerfile."
-        )
     name = f"images/{release_of_image(spec.image).overlay}"
     lock = Path(spec.project_dir, name)
     wanted = ["smg"] if _router(spec) == "smg" else []

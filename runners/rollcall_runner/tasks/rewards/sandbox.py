@@ -1,7 +1,10 @@
-"""Runs the model's Python under bubblewrap: one process, with no network, no variables and nowhere to write.
+"""Runs the model's Python in a sandbox: one process, with no network, no variables and nowhere to write.
 
 Of the filesystem it sees only Python and its libraries. A seccomp filter keeps it from starting a second process, or
 from holding memory outside its address space, so that the limit on that is a limit on all.
+
+bubblewrap makes the sandbox where it is installed, since some systems allow only it to make namespaces. Elsewhere, as in
+vLLM's image, `namespaces.py` makes the same one.
 """
 
 from __future__ import annotations
@@ -25,9 +28,9 @@ from subprocess import PIPE
 from typing import NamedTuple
 
 from rollcall.spec import UserError
-from rollcall_runner.runtime.needs import BWRAP_VARIABLE
 
-_HARNESS = Path(__file__).with_name("harness.py")
+_BWRAP_VARIABLE = "ROLLCALL_BWRAP"
+_HARNESS, _NAMESPACES = Path(__file__).with_name("harness.py"), Path(__file__).with_name("namespaces.py")
 _LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/etc/ld.so.cache", "/etc/alternatives")
 _VARIABLES = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "MALLOC_ARENA_MAX": "1", "OPENBLAS_NUM_THREADS": "1"}
 _MOST_OUTPUT = 2**25  # bytes
@@ -84,7 +87,9 @@ async def run_python(code: str, tests: str | None, stdin: str, limits: Limits) -
                 start_new_session=True,
             )
         except OSError as error:
-            raise NoSandbox(f"bubblewrap cannot be started ({error}). Install it.") from error
+            raise NoSandbox(
+                f"it cannot be started ({error}). If {_BWRAP_VARIABLE} is set, correct or unset it."
+            ) from error
     output, is_late = bytearray(), False
     try:
         await asyncio.wait_for(_read_to_end(process, output), _WALL_PER_CPU_S * limits.seconds + 1)
@@ -93,12 +98,12 @@ async def run_python(code: str, tests: str | None, stdin: str, limits: Limits) -
     finally:
         if process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
-                process.kill()
+                os.killpg(process.pid, signal.SIGKILL)
         await process.communicate()
     said, started, printed = output.decode(errors="replace").partition(mark)
     if not (started or is_late):
         fix = "Allow unprivileged user namespaces, or use a reward of your own that calls a sandbox elsewhere."
-        raise NoSandbox(f"bubblewrap failed ({said.strip()[-300:] or f'exit status {process.returncode}'}). {fix}")
+        raise NoSandbox(f"making it failed ({said.strip()[-300:] or f'exit status {process.returncode}'}). {fix}")
     finished = process.returncode == 0 and (tests is None or mark in printed)
     return Outcome(finished, is_late or process.returncode == 128 + signal.SIGKILL, printed)
 
@@ -113,16 +118,18 @@ async def _read_to_end(process: asyncio.subprocess.Process, output: bytearray) -
 
 
 def _command(rules: int, job: int) -> list[str]:
-    if not (bwrap := os.environ.get(BWRAP_VARIABLE) or shutil.which("bwrap")):
-        raise NoSandbox(f"`bwrap` is not on PATH. Install bubblewrap, or set {BWRAP_VARIABLE} to its path.")
     python = os.path.realpath(sys.executable)
     own = (python, str(Path(python).parent.parent / "lib"), *map(sysconfig.get_path, ("stdlib", "purelib")))
     shown = dict.fromkeys((*_LIBRARIES, *_library_path(), *own))
+    program = (python, "-s", "/harness.py", str(job))
+    if not (bwrap := os.environ.get(_BWRAP_VARIABLE) or shutil.which("bwrap")):
+        mounts = (*(word for path in shown for word in (path, path)), str(_HARNESS), "/harness.py")
+        return [python, "-I", "-S", str(_NAMESPACES), str(rules), *mounts, "--", *program]
     return [
         *(bwrap, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--seccomp", str(rules)),
         *(word for path in shown for word in ("--ro-bind-try", path, path)),
         *("--ro-bind", str(_HARNESS), "/harness.py", "--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/"),
-        *("--chdir", "/", python, "-s", "/harness.py", str(job)),
+        *("--chdir", "/", *program),
     ]
 
 
