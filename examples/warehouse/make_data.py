@@ -1,11 +1,13 @@
-"""Writes train.jsonl and test.jsonl, which share no item. Run it as `python -m examples.warehouse.make_data`."""
+"""Writes train.jsonl and test.jsonl, which share no item."""
 
 import itertools
 import json
 import random
+import runpy
 from pathlib import Path
 
-from examples.warehouse.tools import figure
+# By path, since this folder is both a project of its own and examples/warehouse of a plain `rollcall init`.
+figure = runpy.run_path(str(Path(__file__).with_name("tools.py")))["figure"]
 
 MATERIALS = ["brass", "steel", "copper", "plastic", "rubber", "wooden", "glass", "iron"]
 PARTS = ["bolt", "hinge", "valve", "spring", "washer", "hook", "pipe", "wheel", "clamp", "handle", "ring", "plate"]

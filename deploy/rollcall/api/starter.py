@@ -17,11 +17,13 @@ from rollcall.config.paths import CHANGELOG, CONFIG_DIRS, kit_dir
 from rollcall.config.project import Project
 from rollcall.config.schema import FILE_KINDS
 from rollcall.config.tree import WorkTree
-from rollcall.spec import write_atomically
+from rollcall.spec import UserError, write_atomically
 
+EXAMPLES = ("math", "code", "warehouse")
+_EXAMPLE_FILES = ("*.*", "configs/*-master.yaml", "data/*")
 _STARTER_FILES = (
-    *("configs/*-master.yaml", "configs/runners.yaml", "configs/policy.yaml", "configs/data/demo.jsonl"),
-    *("examples/warehouse/*.*", "examples/olympiad.py"),
+    *("configs/*-master.yaml", "configs/data/demo.jsonl", "examples/olympiad.py"),
+    *(f"examples/warehouse/{name}" for name in ("make_data.py", "template.jinja", "t*.jsonl", "tools.py")),
 )
 _CHANGELOG_HEADER = b"""\
 # yaml-language-server: $schema=configs/schemas/changelog.json
@@ -51,11 +53,12 @@ class Started:
     additions: dict[str, str]  # the text that the user must add to each kept file
 
 
-def write_project(root: Path) -> Started:
+def write_project(root: Path, example: str | None = None) -> Started:
     """Overwrites none of the user's files. A project that has master files keeps its entries, runners and history."""
     project = Project(root, WorkTree(root))
     is_new, written = not project.master_paths, {}
-    files = dict(_files(is_new, project.changelog_path))
+    files = dict(_entries(project, example)) if is_new or example else {}
+    files |= _tooling(project.changelog_path)
     for name, content in files.items():
         path = root / name
         written[name] = not path.exists()
@@ -80,16 +83,37 @@ def write_schemas(root: Path) -> Path:
     return folder
 
 
-def _files(is_new: bool, changelog_path: str) -> Iterator[tuple[str, bytes]]:
-    kit = kit_dir()
-    for pattern in (*(_STARTER_FILES if is_new else ()), "runners/launch_*.sh"):
-        yield from ((path.relative_to(kit).as_posix(), path.read_bytes()) for path in sorted(kit.glob(pattern)))
-    if is_new:
-        keys = [entry.key for entry in Project(kit, WorkTree(kit)).entries]
-        changelog = with_entry(
-            CHANGELOG, _CHANGELOG_HEADER, keys, ["Start from Rollcall's example entries"], "TBD", "init"
+def _entries(project: Project, example: str | None) -> Iterator[tuple[str, bytes]]:
+    """Yields the master files, with what they name and their changelog."""
+    source = kit_dir() / "examples" / example if example else kit_dir()
+    files = dict(_read(source, *(_EXAMPLE_FILES if example else _STARTER_FILES)))
+    if example:
+        _refuse_to_mix(project, example, files)
+    yield from files.items()
+    yield from _read(kit_dir(), "configs/runners.yaml", "configs/policy.yaml")
+    keys = [entry.key for entry in Project(source, WorkTree(source)).entries]
+    changelog = with_entry(CHANGELOG, _CHANGELOG_HEADER, keys, ["Start from Rollcall's example entries"], "TBD", "init")
+    yield CHANGELOG, changelog.replace(b"TBD", b"TBD  # rollcall: allow changelog -- written by `rollcall init`")
+
+
+def _refuse_to_mix(project: Project, example: str, files: dict[str, bytes]) -> None:
+    """An example that kept the user's file of the same name would train on that."""
+    present = [name for name in files if name != "README.md" and (project.root / name).is_file()]
+    others = [name for name in present if (project.root / name).read_bytes() != files[name]]
+    if others := [name for name in project.master_paths if name not in files] + others:
+        raise UserError(
+            f"{project.root / others[0]} is in the way: an example is a project of its own. Give it a new folder, as "
+            f"in `rollcall init --example {example} ../{example}-example`. Nothing was written."
         )
-        yield CHANGELOG, changelog.replace(b"TBD", b"TBD  # rollcall: allow changelog -- written by `rollcall init`")
+
+
+def _read(folder: Path, *patterns: str) -> Iterator[tuple[str, bytes]]:
+    for path in (path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file()):
+        yield path.relative_to(folder).as_posix(), path.read_bytes()
+
+
+def _tooling(changelog_path: str) -> Iterator[tuple[str, bytes]]:
+    yield from _read(kit_dir(), "runners/launch_*.sh")
     yield ".pre-commit-config.yaml", _PRE_COMMIT_CONFIG.format(entry=_hook_entry()).encode()
     yield ".gitignore", b"/runs/\n"
     yield ATTRIBUTES, union_attribute(changelog_path)
