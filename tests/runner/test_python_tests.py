@@ -82,6 +82,7 @@ def test_the_code_gets_no_secret_network_file_or_second_process(tmp_path, monkey
         ]
         tests = "".join(f"try: {each}\nexcept (OSError, KeyError): pass\nelse: assert False\n" for each in refused)
         code = "import os, socket, subprocess, sys, threading, sqlite3\nthreading.Thread(target=int).start()"
+        tests += "own = socket.create_server(('127.0.0.1', 0)); socket.create_connection(own.getsockname(), 1)\n"
         tests += f"assert open({str(library / 'shown')!r}).read() == 'text'"
         assert scores(tmp_path, attempt(code, tests))[0].value == 1
 

@@ -7,7 +7,8 @@ FILTER_FD holds. A step that fails ends this script before the program starts. I
 little, and nothing of Rollcall's.
 """
 
-# ruff: noqa: PTH (importing pathlib takes longer than all the rest)
+# It does without pathlib, which is slow to import.
+# ruff: noqa: PTH103, PTH110, PTH112, PTH120, PTH123
 
 import ctypes
 import errno
@@ -19,6 +20,7 @@ _NAMESPACES = 0x00020000 | 0x02000000 | 0x04000000 | 0x08000000 | 0x10000000 | 0
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE, _DETACH = 0x1, 0x20, 0x1000, 0x4000, 0x40000, 2
 _LOCKED = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # a remount must repeat these, and `mount` has the same bits
 _SET_PDEATHSIG, _SET_DUMPABLE, _SET_SECCOMP, _SET_NO_NEW_PRIVS, _FILTER_MODE, _SIGKILL = 1, 4, 22, 38, 2, 9
+_INET, _DATAGRAM, _SET_FLAGS, _UP = 2, 2, 0x8914, 1
 _NOBODY = 65534  # whoever is not root in the namespace loses its capabilities on exec
 _STAGE = "/dev"  # any folder that every system has; the new root covers it only in the new namespace
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
@@ -33,6 +35,7 @@ def main() -> None:
     end = sys.argv.index("--")
     rules, pairs, program = int(sys.argv[1]), sys.argv[2:end], sys.argv[end + 1 :]
     _unshare()
+    _start_loopback()
     _call("prctl", _SET_PDEATHSIG, _SIGKILL)
     _change_root(dict(zip(pairs[1::2], pairs[::2], strict=True)) | {path: path for path in _DEVICES})
     _go_on_in_child()
@@ -54,6 +57,13 @@ def _unshare() -> None:
     for name, text in maps.items():
         with open(f"/proc/self/{name}", "w") as file:
             file.write(text)
+
+
+def _start_loopback() -> None:
+    """The program may talk to itself, as it may under bubblewrap."""
+    control = _libc.socket(_INET, _DATAGRAM, 0)
+    _call("ioctl", control, _SET_FLAGS, b"lo".ljust(16, b"\0") + _UP.to_bytes(2, sys.byteorder) + bytes(22))
+    os.close(control)
 
 
 def _change_root(sources: dict[str, str]) -> None:

@@ -3,8 +3,8 @@
 Of the filesystem it sees only Python and its libraries. A seccomp filter keeps it from starting a second process, or
 from holding memory outside its address space, so that the limit on that is a limit on all.
 
-bubblewrap makes the sandbox where it is installed, since some systems allow only it to make namespaces. Elsewhere, as in
-vLLM's image, `namespaces.py` makes the same one.
+bubblewrap makes the sandbox where it is installed, since some systems allow only it to make namespaces. Elsewhere, as
+in vLLM's image, `namespaces.py` makes the same one.
 """
 
 from __future__ import annotations
