@@ -96,7 +96,7 @@ def filters(chance: random.Random) -> Iterator[dict[str, Any]]:
                 loop = f"for x in {name} if {test.format(k=k)}"
                 solution = f"def solve({name}):\n    return {code.format(loop=loop)}"
                 # The first input has every item, so a condition that is wrong for any of them fails.
-                inputs = [chance.sample(items, len(items)), chance.choices(items, k=8), chance.choices(items, k=8), []]
+                inputs = [chance.sample(items, len(items)), *(chance.choices(items, k=size) for size in (16, 12, 8, 0))]
                 yield row("test" if r == c % len(RESULTS[name]) else "train", prompt, solution, inputs)
 
 

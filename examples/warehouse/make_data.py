@@ -1,10 +1,11 @@
-"""Writes train.jsonl and test.jsonl, which share no item."""
+"""Writes train.jsonl and test.jsonl, which share no item, and guided.jsonl with some questions of both."""
 
 import itertools
 import json
 import random
 import runpy
 from pathlib import Path
+from typing import Any
 
 # By path, since this folder is both a project of its own and examples/warehouse of a plain `rollcall init`.
 figure = runpy.run_path(str(Path(__file__).with_name("tools.py")))["figure"]
@@ -16,25 +17,40 @@ QUESTIONS = {
     "price": ["What does the {} cost?", "How expensive is the {}?"],
     "weight": ["What does the {} weigh?", "How heavy is the {}?"],
 }
-CALL = {"type": "function", "function": {"name": "stock", "arguments": {"item": "tin cup"}}}
-WORKED_EXAMPLE = [
-    {"role": "user", "content": "How many of the tin cup are in stock?"},
-    {"role": "assistant", "content": None, "tool_calls": [CALL]},
-    {"role": "tool", "content": str(figure("stock", "tin cup"))},
-    {"role": "assistant", "content": f"The answer is {figure('stock', 'tin cup')}."},
-]
+# Shown only `stock`, the smallest model learns to call that for every question. So these rows show it each tool.
+GUIDED_ROWS = {"test": 24, "train": 72}
+SHOWN = [("stock", "tin cup"), ("price", "oak box"), ("weight", "clay pot")]
+
+
+def worked_example(record: str, item: str) -> list[dict[str, Any]]:
+    call = {"type": "function", "function": {"name": record, "arguments": {"item": item}}}
+    return [
+        {"role": "user", "content": QUESTIONS[record][0].format(item)},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": str(figure(record, item))},
+        {"role": "assistant", "content": f"The answer is {figure(record, item)}."},
+    ]
+
+
+def write(name: str, rows: list[dict[str, Any]]) -> None:
+    Path(__file__).with_name(f"{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
 
 def main() -> None:
-    chance = random.Random(0)
+    chance, shuffling = random.Random(0), random.Random(1)
     items = [" ".join(words) for words in itertools.product(MATERIALS, PARTS)]
     chance.shuffle(items)
-    for name, its_items in {"test": items[:32], "train": items[32:]}.items():
-        lines = []
-        for item, (record, forms) in itertools.product(its_items, QUESTIONS.items()):
-            question = {"role": "user", "content": chance.choice(forms).format(item)}
-            lines.append(json.dumps({"prompt": [*WORKED_EXAMPLE, question], "answer": figure(record, item)}) + "\n")
-        Path(__file__).with_name(f"{name}.jsonl").write_text("".join(lines))
+    guided = []
+    for split, its_items in {"test": items[:32], "train": items[32:]}.items():
+        asked = [
+            ({"role": "user", "content": chance.choice(forms).format(item)}, figure(record, item))
+            for item, (record, forms) in itertools.product(its_items, QUESTIONS.items())
+        ]
+        write(split, [{"prompt": [*worked_example(*SHOWN[0]), each], "answer": answer} for each, answer in asked])
+        for question, answer in asked[: GUIDED_ROWS[split]]:
+            shown = [message for each in shuffling.sample(SHOWN, len(SHOWN)) for message in worked_example(*each)]
+            guided.append({"split": split, "prompt": [*shown, question], "answer": answer})
+    write("guided", guided)
 
 
 if __name__ == "__main__":

@@ -17,9 +17,9 @@ smollm2-bf16-cpu-vllm-code:
       reward: python-tests
       reward-args: { test_timeout: 2 }
       stop: ["```\n"]  # the end of the code; what a model says after it is not judged
-      steps: 10
-      prompts-per-step: 3
-      samples-per-prompt: 8
+      steps: 8
+      prompts-per-step: 4
+      samples-per-prompt: 4
       max-prompt-len: 64
       max-response-len: 64
       temperature: 0.7
@@ -83,4 +83,4 @@ qwen3-bf16-h100-vllm-code:
       lr: 2e-6
       time-limit: 1h
       search-space:
-      - { gpus: 2, seed: 0 }
+      - { gpus: 2, tp: 2, seed: 0 }

@@ -100,4 +100,4 @@ qwen3-bf16-h100-vllm-math:
       recompute: true
       time-limit: 3h
       search-space:
-      - { gpus: 4, seed: 0 }
+      - { gpus: 4, tp: 2, seed: 0 }

@@ -11,19 +11,18 @@ smollm2-bf16-cpu-vllm-warehouse:
   scenarios:
     rl:
     - name: look-ups
-      data: { path: train.jsonl }
-      eval: { data: { path: test.jsonl }, reward: math, max-prompts: 24 }
+      data: { path: guided.jsonl }
+      eval: { data: { path: guided.jsonl }, reward: math }  # the rows whose `split` is `test`
       chat-template: template.jinja  # SmolLM2's own knows no tools
       tools: tools:TOOLS
       tool-calls: { max-rounds: 1 }
       reward: rewards:shaped
-      steps: 12
-      prompts-per-step: 3
-      samples-per-prompt: 8
-      max-prompt-len: 192
+      steps: 6
+      prompts-per-step: 4
+      samples-per-prompt: 4
+      max-prompt-len: 320
       max-response-len: 72
-      temperature: 0.7
-      lr: 2e-5
+      lr: 1e-5
       rollout: { engine: embedded }
       search-space:
       - { seed: 0 }
@@ -86,4 +85,4 @@ qwen3-bf16-h100-vllm-warehouse:
       lr: 2e-6
       time-limit: 1h
       search-space:
-      - { gpus: 2, seed: 0 }
+      - { gpus: 2, tp: 2, seed: 0 }
