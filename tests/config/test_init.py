@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from tests.support.project import ENTRY, MASTER
 
+from rollcall.api.starter import EXAMPLES
+
 REPO = Path(__file__).parents[2]
 
 
@@ -29,6 +31,19 @@ def test_an_existing_project_keeps_its_files(project):
     assert "Add this to your .pre-commit-config.yaml" in outcome.out
 
 
+def test_an_example_is_not_mixed_with_the_users_files(project, tmp_path):
+    mine = project.at(tmp_path / "mine")
+    mine.write("tools.py", "TOOLS = []")
+    for folder, name in ((project, MASTER), (mine, "tools.py")):
+        before = sorted(folder.root.rglob("*"))
+        outcome = folder.run("init", "--example", "warehouse")
+        assert outcome.status == 1 and f"{name} is in the way" in outcome.err
+        assert sorted(folder.root.rglob("*")) == before
+    mine.write("README.md", "Mine")
+    assert [mine.run("init", "--example", "code").status for _ in range(2)] == [0, 0]
+    assert (mine.read("README.md"), len(mine.plan())) == ("Mine", 3)
+
+
 @pytest.mark.slow
 def test_a_wheel_carries_what_init_writes(project, tmp_path):
     pytest.importorskip("hatchling")
@@ -38,9 +53,12 @@ def test_a_wheel_carries_what_init_writes(project, tmp_path):
         archive.extractall(tmp_path / "site")
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     code = "from rollcall.cli.main import main, __file__; print(__file__); main(['init', 'installed'])"
+    code += "".join(f"; main(['init', '--example', '{name}', 'installed/{name}'])" for name in EXAMPLES)
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.stdout.startswith(str(tmp_path / "site")), done.stderr
     project.run("init", str(tmp_path / "checkout"))
+    for name in EXAMPLES:
+        assert project.run("init", "--example", name, str(tmp_path / "checkout" / name)).status == 0
 
     def files(name):
         folder = tmp_path / name
