@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 Problem = tuple[str, int]  # a question and its answer
-ROWS = {"test": 64, "train": 384}
+EASY_ROWS, HARD_ROWS = {"test": 32, "train": 160}, {"test": 64, "train": 384}
 NAMES = ["Ada", "Ben", "Chen", "Dina", "Emil", "Farah", "Gus", "Hana"]
 THINGS = ["apples", "books", "coins", "marbles", "pencils", "shells", "stamps", "stickers"]
 
@@ -101,18 +101,18 @@ def distinct(make: Callable[[random.Random], Problem], chance: random.Random) ->
 def main() -> None:
     chance = random.Random(0)
     # Each pair serves one problem of either file, so training has no held-out fact in other words or in another order.
-    pairs = list(itertools.combinations(range(2, 50), 2))
+    pairs = list(itertools.combinations(range(2, 31), 2))
     chance.shuffle(pairs)
     unused = (chance.sample(pair, 2) for pair in pairs)
     sources = {
-        "sums": (plain_sum(chance, *pair) for pair in unused),
-        "stories": (story(chance, *pair) for pair in unused),
-        "number-theory": distinct(number_theory, chance),
-        "counting": distinct(counting, chance),
+        "sums": (EASY_ROWS, (plain_sum(chance, *pair) for pair in unused)),
+        "stories": (EASY_ROWS, (story(chance, *pair) for pair in unused)),
+        "number-theory": (HARD_ROWS, distinct(number_theory, chance)),
+        "counting": (HARD_ROWS, distinct(counting, chance)),
     }
-    for name, problems in sources.items():
+    for name, (rows, problems) in sources.items():
         with (Path(__file__).parent / "data" / f"{name}.jsonl").open("w") as file:
-            for split, count in ROWS.items():
+            for split, count in rows.items():
                 for prompt, answer in itertools.islice(problems, count):
                     print(json.dumps({"split": split, "prompt": prompt, "answer": answer}), file=file)
 

@@ -14,7 +14,7 @@ smollm2-bf16-cpu-vllm-math:
       data: &arithmetic
         system-prompt: Be brief.
         mix:
-        - { name: sums, path: data/sums.jsonl }
+        - { name: sums, path: data/sums.jsonl, weight: 2 }
         - { name: stories, path: data/stories.jsonl }
       eval:
         sets: &held-out  # the rows whose `split` is `test`
@@ -24,11 +24,11 @@ smollm2-bf16-cpu-vllm-math:
         samples-per-prompt: 4
         pass-at: [1, 4]
       reward: math
-      steps: 12
-      prompts-per-step: 4
+      steps: 10
+      prompts-per-step: 3
       samples-per-prompt: 8
       max-prompt-len: 64
-      max-response-len: 24
+      max-response-len: 32
       temperature: 0.7
       lr: 2e-5
       rollout: { engine: embedded }
