@@ -20,7 +20,7 @@ smollm2-bf16-cpu-vllm-warehouse:
       steps: 6
       prompts-per-step: 4
       samples-per-prompt: 4
-      max-prompt-len: 320
+      max-prompt-len: 384
       max-response-len: 72
       lr: 1e-5
       rollout: { engine: embedded }
