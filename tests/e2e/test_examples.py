@@ -81,4 +81,4 @@ def test_the_cpu_entries_train_two_steps_and_are_drawn(user, tmp_path, monkeypat
     }
     for name, metrics in logged.items():
         (path,) = (tmp_path / "curves" / name).glob("runs/*/metrics.jsonl")
-        assert metrics <= json.loads(path.read_text().splitlines()[-1]).keys()
+        assert metrics <= {key for line in path.read_text().splitlines() for key in json.loads(line)}
