@@ -69,7 +69,7 @@ def test_flas_kernels_agree_with_the_plain_rule(monkeypatch, value_heads):
 @pytest.mark.parametrize("fault", [None, "absent", "incompatible headers"])
 def test_the_kernels_are_taken_only_if_their_backward_pass_runs(monkeypatch, caplog, mode, fault):
     def fail(_):
-        raise RuntimeError("source\n" * 1000 + fault)
+        raise ValueError("source\n" * 1000 + fault)
 
     def kernel(query, key, value, log_decay, beta, cu_seqlens):
         output = query * key * value * (log_decay * beta)[..., None]

@@ -51,7 +51,7 @@ def _kernels_run(inputs: list[Tensor], runs: Runs) -> bool:
             _tried[heads] = True
         except torch.OutOfMemoryError:
             raise
-        except (ImportError, RuntimeError) as error:
+        except Exception as error:  # the errors of Triton, tilelang and an import share no other base
             cause = str(error).strip()[-_CAUSE_CHARACTERS:]
             log.warning("The gated delta net runs in plain PyTorch, which is slower than fla-core's kernels: %s", cause)
             _tried[heads] = False
