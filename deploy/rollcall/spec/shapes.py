@@ -10,7 +10,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from itertools import repeat
+from types import UnionType
 from typing import Any
 
 Shape = Any
@@ -18,6 +20,7 @@ Shape = Any
 COUNT = range(2**31)
 NUMBER = int | float
 NAME = re.compile(r"[\w-]{1,64}", re.ASCII)  # of a job or a batch, which becomes a folder's
+_TYPES = (type, UnionType)
 _LONGEST_NUMBER = 300  # digits; a float can still hold it
 
 
@@ -45,7 +48,7 @@ def or_null(shape: Shape) -> Callable[[Any], bool]:
 
 def by_name(shape: Shape) -> Callable[[Any], bool]:
     """Describes an object with any keys, whose values have this shape."""
-    return lambda value: isinstance(value, dict) and all(has_shape(each, shape) for each in value.values())
+    return lambda value: isinstance(value, dict) and _all_fit(value.values(), shape)
 
 
 def is_time(value: Any) -> bool:
@@ -60,11 +63,17 @@ def _misfit(value: Any, shape: Shape) -> str | None:
             return ""
         for key, part in shape.items():
             name = key.removesuffix("?")
-            if (path := _misfit(value[name], part) if name in value else "" if name == key else None) is not None:
+            if name not in value:
+                if name == key:
+                    return f".{name}"
+            elif type(part) in _TYPES:  # most fields, so it is spared a call
+                if not isinstance(value[name], part):
+                    return f".{name}"
+            elif (path := _misfit(value[name], part)) is not None:
                 return f".{name}{path}"
         return None
     if kind is list:
-        fits = isinstance(value, list | tuple) and all(has_shape(item, shape[0]) for item in value)
+        fits = isinstance(value, list | tuple) and _all_fit(value, shape[0])
     elif kind is tuple:
         fits = isinstance(value, list | tuple) and len(value) == len(shape) and all(map(has_shape, value, shape))
     elif kind is range:
@@ -72,8 +81,15 @@ def _misfit(value: Any, shape: Shape) -> str | None:
     elif kind is re.Pattern:
         fits = isinstance(value, str) and shape.fullmatch(value)
     else:
-        fits = shape(value) if callable(shape) and kind is not type else isinstance(value, shape)
+        fits = isinstance(value, shape) if kind in _TYPES else shape(value)
     return None if fits else ""
+
+
+def _all_fit(values: Collection[Any], shape: Shape) -> bool:
+    """Makes no call of ours for a plain value, since a ledger has a few for each of its jobs."""
+    if type(shape) is re.Pattern:
+        return _all_fit(values, str) and all(map(shape.fullmatch, values))
+    return all(map(isinstance if type(shape) in _TYPES else has_shape, values, repeat(shape)))
 
 
 def _whole_number(digits: str) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rollcall.cluster.host.processes import Process
 from rollcall.cluster.host.records import Record, read_record
@@ -13,14 +13,24 @@ from rollcall.cluster.state.outcomes import PROCESS_SHAPE
 from rollcall.cluster.state.store import Store
 from rollcall.config.users import user_name
 from rollcall.spec.lookup import planned_steps
-from rollcall.spec.shapes import COUNT, NAME, is_time, or_null
+from rollcall.spec.shapes import COUNT, NAME, has_shape, is_time, or_null
+
+
+def _are_jobs(rows: Any) -> bool:
+    """Checks the rows of `JobInfo` column by column, which is several times faster."""
+    if not has_shape(rows, [list]) or set(map(len, rows)) - {len(JobInfo._fields)}:
+        return False
+    ids, keys, labels, steps, works = zip(*rows, strict=True) if rows else [()] * 5
+    is_typed = has_shape((ids, keys + labels + works, steps), ([NAME], [str], [int | None]))
+    return is_typed and all(each in COUNT for each in set(steps) - {None})
+
 
 ENTRY_SHAPE = {
     "created": is_time,
     "uid": range(2**32 - 1),
     "submitter": PROCESS_SHAPE,
     "sweep": [NAME],
-    "jobs": lambda rows: isinstance(rows, list) and all(map(_is_job, rows)),
+    "jobs": _are_jobs,
     "batches": [{"name": NAME, "executor": str, "jobs": [NAME], "after?": str | None, "gate_skipped_by?": str | None}],
     "cluster?": str | None,
     "user?": str | None,
@@ -89,14 +99,6 @@ def newest(job_id: str, *claims: Claim) -> Claim:
         return not is_void and job_id not in claim.folder.cancelled(), written
 
     return max(claims, key=rank)
-
-
-def _is_job(row: object) -> bool:
-    """Checks a row by hand, since a ledger may have a million."""
-    match row:
-        case [str(job_id), str(), str(), int() | None as steps, str()]:
-            return bool(NAME.fullmatch(job_id)) and (steps or 0) in COUNT
-    return False
 
 
 def _claim(store: Store, entry: Record, batch: Record) -> Claim:
