@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from rollcall.spec.settings import RlSettings
 from rollcall.spec.shapes import COUNT, NAME, Shape, by_name, has_shape, or_null
+from rollcall.spec.typed import Typed
 
 _LINK_FIELDS = {"how": str, "job": str, "step?": or_null(COUNT), "changes?": [str], "settings?": [str]}
 _IDENTITY = {
@@ -23,6 +25,16 @@ def _only(shape: dict[str, Any], *further: str) -> Shape:
     return lambda value: has_shape(value, shape) and value.keys() <= known
 
 
+def _groups_of(kind: type[Typed]) -> dict[str, Shape]:
+    """Describes the settings that hold further settings, without which no typed view of the others can be made."""
+
+    def one_or_several(shape: Shape) -> Shape:
+        return lambda value: has_shape(value, [shape] if isinstance(value, list) else shape)
+
+    nested = {f"{key}?": one_or_several(_groups_of(inner)) for key, inner in kind.nested.items()}
+    return nested | {f"{key}?": by_name(_groups_of(inner)) for key, inner in kind.named.items()}
+
+
 _LINK = _only(_LINK_FIELDS, "keeps_evaluations")
 SPEC_SHAPE = {
     "id": NAME,
@@ -31,7 +43,7 @@ SPEC_SHAPE = {
     **dict.fromkeys(("image_digest?", "model_revision?"), str | None),
     "gpus": COUNT,
     "nodes": COUNT,
-    "settings": {"steps?": or_null(COUNT)},
+    "settings": _groups_of(RlSettings) | {"steps?": COUNT, "seed?": int},
     "monitoring?": dict,
     "provenance?": {
         "identity?": _only(_IDENTITY),
