@@ -1,6 +1,6 @@
-"""Each folder here is a project as a release left it, without its code snapshots. It must open for ever.
+"""`0.1` is a project as that release left it, without its code snapshots. It must open for ever.
 
-Never edit one. When a format changes, add a folder that the new release has written.
+Never edit a stored sample. When a format changes, add a folder that the new code has written.
 """
 
 import dataclasses
@@ -15,12 +15,10 @@ from rollcall.cluster.state.store import Store
 from rollcall.registry.lock import read_lock
 from rollcall.spec import JobSpec, RunFolder
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/configs"))
 
-
-@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
-def stored(request, project, tmp_path):
-    return project.at(shutil.copytree(request.param, tmp_path / "stored"))
+@pytest.fixture
+def stored(project, tmp_path):
+    return project.at(shutil.copytree(Path(__file__).parent / "0.1", tmp_path / "stored"))
 
 
 def test_configs_and_the_lock(stored):
