@@ -41,6 +41,8 @@ REFUSED = {
     "a tuple as a key": ("rows.csv", "prompt,answer\n\"[{'role': 'user', 'content': 'a', (1,): 2}]\",1", "is no JSON"),
     "open quotes": ("rows.tsv", "prompt\tanswer\n[{'role':'user' 'content':" + "'\\" * 100_000 + "}]\t1", "is no JSON"),
     "damaged text": ("rows.arrow", arrow().replace(b"abcdefg", b"abc\xa0efg"), "not a whole Arrow file"),
+    "a far date": ("rows.arrow", arrow(at=pyarrow.array([2**30], pyarrow.date32())), "row 1: `at` has a date32"),
+    "a zone": ("rows.arrow", arrow(at=pyarrow.array([1], pyarrow.timestamp("s", "No/Where"))), "row 1: `at` has a"),
     "a damaged name": ("rows.arrow", arrow().replace(b"answer", b"an\xa0wer"), "not a whole Arrow file"),
     "a damaged offset": ("rows.arrow", arrow().replace(b"\7\0\0\0abc", b"\7\0\0\x7fabc"), "not a whole Arrow file"),
 }

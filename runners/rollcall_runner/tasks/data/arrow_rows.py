@@ -10,6 +10,11 @@ from rollcall.spec import UserError
 from rollcall_runner.tasks.data.rows import CHUNK_BYTES, Row
 
 BATCH_ROWS = 1024
+_BEYOND_PYTHON = (
+    OverflowError,
+    KeyError,
+    ValueError,
+)  # a date after 9999, an unknown time zone, a key that comes twice
 
 
 def parquet_rows(path: Path, _: str) -> Iterator[Row]:
@@ -42,8 +47,25 @@ def arrow_file_rows(path: Path, _: str) -> Iterator[Row]:
 
 
 def arrow_rows(source: str, batches: Iterable[Any]) -> Iterator[Row]:
-    rows = (row for batch in batches for row in _with_meant_floats(batch).to_pylist())
-    return (Row(f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
+    done = 0
+    for batch in map(_with_meant_floats, batches):
+        try:
+            rows = batch.to_pylist()
+        except _BEYOND_PYTHON:
+            _name_the_cell(source, batch, done)
+            raise
+        yield from (Row(f"{source}, row {number}", row) for number, row in enumerate(rows, done + 1))
+        done += len(rows)
+
+
+def _name_the_cell(source: str, batch: Any, rows_before: int) -> None:
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        for number, cell in enumerate(column, rows_before + 1):
+            try:
+                cell.as_py()
+            except _BEYOND_PYTHON as error:
+                cause = f"`{name}` has a {column.type} that Python cannot hold ({error})."
+                raise UserError(f"{source}, row {number}: {cause} Drop the column, or store it as text.") from error
 
 
 def _validated(batch: Any) -> Any:
