@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import rollcall
 from rollcall.api.comparing import parse_value
 from rollcall.cli.gate_text import gate_text
-from rollcall.evidence.comparison import compare
+from rollcall.evidence.gates.comparison import compare
 from rollcall.evidence.run import EVAL, STEP_S, Run
 
 ENTRY = "smollm2-bf16-gpu-vllm-learning"

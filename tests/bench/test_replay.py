@@ -10,7 +10,7 @@ from tests.support import replay_engine
 from tests.support.benchmarks import refusals, run_here, specs, write_scenario
 from tests.support.models import tiny_tokenizer
 
-from rollcall.evidence.gates import judge_gate
+from rollcall.evidence.gates.judge import judge_gate
 from rollcall_runner.bench.servers import gpus_of_servers
 from rollcall_runner.bench.sessions import as_sessions
 from rollcall_runner.runtime.errors import ChildDied, JobError

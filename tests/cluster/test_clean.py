@@ -13,7 +13,7 @@ from rollcall.cluster.state import lease
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.store import Store
 from rollcall.cluster.state.stored_specs import StoredSpecs
-from rollcall.evidence.bundle import verify
+from rollcall.evidence.bundles.bundle import verify
 from rollcall.spec import JobResult
 from rollcall.spec.manifest import write_run_manifest
 

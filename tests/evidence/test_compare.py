@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from tests.support.runs import PROVENANCE, kernel_pair, requests, step_rows, write_run
 
-from rollcall.evidence.gates import judge_gate
+from rollcall.evidence.gates.judge import judge_gate
 
 ARMS = {"baseline": {"logp": "native"}, "candidate": {"logp": "fused"}}
 

@@ -18,7 +18,7 @@ from tests.support.runs import (
 )
 from tests.support.sweeps import SweepProject
 
-from rollcall.evidence.gates import judge_gate
+from rollcall.evidence.gates.judge import judge_gate
 from rollcall.evidence.report import page
 from rollcall.evidence.report.jobs import Job, load
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tests.support.runs import KERNEL_GATE, fixed_samples, kernel_pair, requests, write_run
 
-from rollcall.evidence.gates import judge_gate
+from rollcall.evidence.gates.judge import judge_gate
 
 
 @pytest.mark.parametrize(

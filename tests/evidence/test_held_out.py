@@ -10,7 +10,7 @@ import pytest
 from scipy import stats
 from tests.support.runs import PROVENANCE, evaluation, requests, step_rows, write_run
 
-from rollcall.evidence.gates import judge_gate
+from rollcall.evidence.gates.judge import judge_gate
 from rollcall.evidence.report import page
 from rollcall.evidence.run import Run
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from tests.support.runs import ENVIRONMENT, KERNEL_GATE, PROVENANCE, fixed_samples, kernel_pair
 
-from rollcall.evidence.gates import judge_gate
+from rollcall.evidence.gates.judge import judge_gate
 
 FALLBACKS, GAP = "train/rl_kernel_fallback_count", "train/rollout_logprob_abs_diff"
 

@@ -3,8 +3,8 @@
 import pytest
 from tests.support.runs import ENVIRONMENT, PROVENANCE, evaluation, step_rows, write_run
 
-from rollcall.evidence.comparison import compare
-from rollcall.evidence.gates import judge_gate
+from rollcall.evidence.gates.comparison import compare
+from rollcall.evidence.gates.judge import judge_gate
 from rollcall.evidence.run import Run
 from rollcall.spec.lineage import Link
 

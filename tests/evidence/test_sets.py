@@ -5,7 +5,7 @@ import itertools
 import pytest
 from tests.support.runs import PROVENANCE, evaluation, write_run
 
-from rollcall.evidence.gates import judge_gate
+from rollcall.evidence.gates.judge import judge_gate
 from rollcall.spec.eval_sets import pass_at
 
 PAIRED = {"kind": "paired", "baseline": {"lr": 1}, "candidate": {"lr": 2}}

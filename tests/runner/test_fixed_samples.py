@@ -12,7 +12,7 @@ from tests.support.runs import KERNEL_GATE, TIMINGS, kernel_pair
 from tests.support.samples import copied, made_up_samples, reference_logprobs, reference_model
 from tests.support.trainers import trainer_for
 
-from rollcall.evidence.gates import judge_gate
+from rollcall.evidence.gates.judge import judge_gate
 from rollcall.spec import RunFolder
 from rollcall_kernels import UnsupportedInput, linear_grpo_loss
 from rollcall_runner.kernel_check import path_trial

@@ -38,7 +38,7 @@ _ALWAYS_USED = (
     "httpx",
     "submitit",
     "rollcall.cli.submit",
-    "rollcall.evidence.gates",
+    "rollcall.evidence.gates.judge",
     "pip._internal.commands.install",
 )
 

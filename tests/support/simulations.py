@@ -9,11 +9,11 @@ from tests.support.runs import TIMINGS, noise, requests
 
 from rollcall.checks.gate_needs import MIN_STEPS, WARM_UP
 from rollcall.evidence.evaluations import Evaluation
-from rollcall.evidence.held_out_gate import held_out_conditions
-from rollcall.evidence.kernel_gate import MIN_GAIN, time_change
-from rollcall.evidence.learning import learned
-from rollcall.evidence.metrics_gate import compared
-from rollcall.evidence.paired_gate import PairedOutcomes, paired_conditions
+from rollcall.evidence.gates.held_out_gate import held_out_conditions
+from rollcall.evidence.gates.kernel_gate import MIN_GAIN, time_change
+from rollcall.evidence.gates.learning import learned
+from rollcall.evidence.gates.metrics_gate import compared
+from rollcall.evidence.gates.paired_gate import PairedOutcomes, paired_conditions
 from rollcall.evidence.verdict import BETTER, below
 from rollcall.spec.settings import GateRequire
 

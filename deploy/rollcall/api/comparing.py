@@ -26,8 +26,8 @@ def compare_arms(
     across_code: bool = False,
 ) -> GateReport:
     """Judges the arms that `words` name against the first. `differences` are the settings in which they may differ."""
-    from rollcall.evidence.comparison import compare  # not on top, so that --help need not load SciPy
     from rollcall.evidence.currency import mark_outdated
+    from rollcall.evidence.gates.comparison import compare  # not on top, so that --help need not load SciPy
 
     arms = [_runs(word, root, among) for word in words]
     mark_outdated((each for runs in arms for each in runs), root, Store.of_project(root).root, across_code)

@@ -10,7 +10,7 @@ from rollcall.cluster.host.tails import LineReader, parse_metrics
 from rollcall.cluster.state.halvings import END, Halving, Halvings, Standing
 from rollcall.cluster.state.ledger import JobInfo, Ledger
 from rollcall.cluster.state.stored_specs import StoredSpecs
-from rollcall.evidence.halving_table import HalvingTable
+from rollcall.evidence.report.halving_table import HalvingTable
 from rollcall.evidence.usage import gpu_hours_used
 from rollcall.wording import plural
 

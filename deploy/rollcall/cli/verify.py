@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from rollcall.evidence.bundle import Audit, verify
+from rollcall.evidence.bundles.bundle import Audit, verify
 from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall.wording import printable
 
@@ -48,7 +48,7 @@ def _lines(audit: Audit) -> list[str]:
 
 
 def _unpack(root: Path, project: Path) -> None:
-    from rollcall.evidence.unpack import unpack
+    from rollcall.evidence.bundles.unpack import unpack
 
     needs = unpack(root, project)
     print(f"Wrote the job's project to {project}. Submit it with: rollcall -C {project} submit")

@@ -25,7 +25,7 @@ from rollcall.cluster.state.halvings import Halvings
 from rollcall.cluster.state.lease import Lease
 from rollcall.cluster.state.outcomes import clear_outcome, has_succeeded, read_attempt, result_hash
 from rollcall.cluster.state.snapshot import SnapshotFolder
-from rollcall.evidence.closing import close_bundle, withdraw_targets
+from rollcall.evidence.bundles.closing import close_bundle, withdraw_targets
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, UserError
 from rollcall.spec.claims import CLAIM_VARIABLE
 from rollcall.spec.masking import Masker

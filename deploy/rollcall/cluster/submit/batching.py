@@ -26,7 +26,7 @@ from rollcall.cluster.submit.job_readers import JobReaders, config_of
 from rollcall.cluster.submit.local_queue import local_devices
 from rollcall.cluster.submit.resources import sbatch_options
 from rollcall.config.runner import Runner
-from rollcall.evidence.origin import with_origin
+from rollcall.evidence.bundles.origin import with_origin
 from rollcall.registry.resolved import Resolved
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.fingerprints import hash_of_json

@@ -44,7 +44,7 @@ def judge(store: Store, gate: Gate, show: Callable[[GateReport], None] = lambda 
     A scenario without a `gate` passes if all of its jobs have succeeded, or with a `halving` if that has a winner.
     `jobs` are then those whose model another job may begin with.
     """
-    from rollcall.evidence.gates import judge_gate  # not on top: its libraries take longer than a submission
+    from rollcall.evidence.gates.judge import judge_gate  # not on top: its libraries take longer than a submission
 
     job_ids, passed = gate.jobs, "all of its jobs succeeded"
     halving = Halvings(store).of(gate.jobs[0]) if gate.is_race or gate.gives == "checkpoint" else None

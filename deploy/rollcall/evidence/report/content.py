@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from rollcall.checks.gate_needs import without
 from rollcall.evidence.evaluations import evaluation_files
-from rollcall.evidence.gates import judge_runs
-from rollcall.evidence.halving_table import HalvingTable
+from rollcall.evidence.gates.judge import judge_runs
+from rollcall.evidence.gates.learning import Learning
 from rollcall.evidence.hiding import Hider
-from rollcall.evidence.learning import Learning
 from rollcall.evidence.objects import read_rows
+from rollcall.evidence.report.halving_table import HalvingTable
 from rollcall.evidence.report.held_out_lines import held_out_lines
 from rollcall.evidence.report.jobs import Job, Surroundings, by_scenario, load
 from rollcall.evidence.run import Run

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from rollcall.checks.gate_needs import HELD_OUT
 from rollcall.evidence.comparable import reward_of
 from rollcall.evidence.evaluations import of_set, tested_measures
-from rollcall.evidence.learning import Learning, before_and_after, common_steps, is_evaluated_twice, learned
+from rollcall.evidence.gates.learning import Learning, before_and_after, common_steps, is_evaluated_twice, learned
 from rollcall.evidence.report.jobs import Job
 from rollcall.evidence.run import Run
 from rollcall.spec import UserError

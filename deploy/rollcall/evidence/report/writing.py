@@ -9,9 +9,9 @@ import platform
 from pathlib import Path
 from typing import Any
 
+from rollcall.evidence.bundles.origin import command_line, git_state
 from rollcall.evidence.figures import json_safe
 from rollcall.evidence.objects import read_object
-from rollcall.evidence.origin import command_line, git_state
 from rollcall.evidence.report.content import Content
 from rollcall.evidence.report.jobs import Job
 from rollcall.evidence.report.markdown import as_markdown

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from rollcall.evidence.evaluations import Evaluation, evaluation_files, read_sets
 from rollcall.evidence.failed_samples import MOST_FAILED
+from rollcall.evidence.gates.held_out_gate import survives_failures
 from rollcall.evidence.held_out import HeldOut, Seeds
-from rollcall.evidence.held_out_gate import survives_failures
 from rollcall.evidence.run import Run
 from rollcall.evidence.verdict import BETTER, WORSE, Condition
 from rollcall.wording import plural

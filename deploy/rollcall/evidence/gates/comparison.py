@@ -7,7 +7,7 @@ from typing import Any
 
 from rollcall.checks.gate_needs import CODE, REPEAT_SETTINGS
 from rollcall.evidence.comparable import differing_settings
-from rollcall.evidence.gates import judge_arms
+from rollcall.evidence.gates.judge import judge_arms
 from rollcall.evidence.run import EVAL_LOSS, Run, described
 from rollcall.evidence.verdict import GateReport
 from rollcall.spec import UserError

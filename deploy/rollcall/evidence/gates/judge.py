@@ -11,14 +11,14 @@ from typing import Any
 
 from rollcall.checks.gate_needs import FEWEST_SEEDS, REPEAT_SETTINGS, arm_settings, compared_scores
 from rollcall.evidence.arms import Experiment, Pair, experiments, named_differences, unreadable
-from rollcall.evidence.disagreement import disagreements
 from rollcall.evidence.evaluations import last_sets, of_set, tested_measures
 from rollcall.evidence.failed_samples import failed_samples
-from rollcall.evidence.held_out_gate import conditions_of_measures
+from rollcall.evidence.gates.disagreement import disagreements
+from rollcall.evidence.gates.held_out_gate import conditions_of_measures
+from rollcall.evidence.gates.kernel_gate import MIN_GAIN, kernel_conditions
+from rollcall.evidence.gates.metrics_gate import fraction, metrics_conditions
+from rollcall.evidence.gates.paired_gate import PairedOutcomes, paired_conditions
 from rollcall.evidence.hiding import Hider
-from rollcall.evidence.kernel_gate import MIN_GAIN, kernel_conditions
-from rollcall.evidence.metrics_gate import fraction, metrics_conditions
-from rollcall.evidence.paired_gate import PairedOutcomes, paired_conditions
 from rollcall.evidence.run import Run, described
 from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, PASS, Comparison, Condition, GateReport
 from rollcall.spec import UserError

@@ -12,10 +12,10 @@ from rollcall.checks.gate_needs import LIMITS, is_learned, is_timing, required_s
 from rollcall.evidence.arms import Pair
 from rollcall.evidence.evaluations import evaluation_files, of_set, read_sets, together
 from rollcall.evidence.figures import amount, change
+from rollcall.evidence.gates.held_out_gate import ADD_SEEDS
+from rollcall.evidence.gates.steps import Steps, means, too_few
 from rollcall.evidence.held_out import HeldOut
-from rollcall.evidence.held_out_gate import ADD_SEEDS
 from rollcall.evidence.intervals import FEWEST_VALUES, RUN_TO_RUN, Interval, drifting_mean, independent_mean
-from rollcall.evidence.steps import Steps, means, too_few
 from rollcall.evidence.verdict import INCONCLUSIVE, PASS, Condition, below, holds, mirrored
 from rollcall.spec.eval_sets import Measure
 from rollcall.spec.settings import GateRequire, GateSettings

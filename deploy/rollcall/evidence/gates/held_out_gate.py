@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from rollcall.checks.gate_needs import FEWEST_SEEDS
+from rollcall.evidence.gates.paired_gate import MOST_UNPAIRED
 from rollcall.evidence.held_out import HeldOut, Seeds
-from rollcall.evidence.paired_gate import MOST_UNPAIRED
 from rollcall.evidence.verdict import ALIKE, BETTER, FAIL, INCONCLUSIVE, PASS, WORSE, Condition
 from rollcall.spec.eval_sets import Measure
 from rollcall.wording import plural

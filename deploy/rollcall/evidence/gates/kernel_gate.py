@@ -12,9 +12,9 @@ import numpy as np
 from rollcall.evidence import run as metric
 from rollcall.evidence.arms import Pair
 from rollcall.evidence.figures import amount, change, number
+from rollcall.evidence.gates.steps import Steps, means
 from rollcall.evidence.intervals import ALPHA, Interval, correlated_mean, drifting_mean
 from rollcall.evidence.objects import read_object, typed
-from rollcall.evidence.steps import Steps, means
 from rollcall.evidence.verdict import FAIL, INCONCLUSIVE, NOTE, PASS, Condition, any_of, below, holds
 from rollcall.wording import plural
 

@@ -1,0 +1,1 @@
+"""Closes a run folder as a bundle, verifies it, and unpacks one from elsewhere."""

@@ -1,0 +1,1 @@
+"""Judges a candidate against its baseline. Each kind of gate has a module."""
