@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from rollcall.api.dialogue import Dialogue
 from rollcall.api.options import Options
 from rollcall.checks.gate_needs import required_steps
+from rollcall.cluster.reuse.ancestors import Ancestor, Ancestors
+from rollcall.cluster.reuse.named_parents import NamedParents, why_unloadable
 from rollcall.cluster.state.batch import Batch
 from rollcall.cluster.state.inheritance import inherit
 from rollcall.cluster.state.ledger import Ledger
-from rollcall.cluster.submit.ancestors import Ancestor, Ancestors
-from rollcall.cluster.submit.named_parents import NamedParents, why_unloadable
 from rollcall.spec import UserError
 from rollcall.spec.lineage import Link, parent_of
 from rollcall.spec.lookup import planned_steps

@@ -39,7 +39,7 @@ def make_plan(root: Path, selection: Selection, base: str | None = None, online:
 
         comparison = compare_with_base(planned.context, selection, planned.jobs)
     if planned.jobs and runs_dir(root).is_dir():
-        from rollcall.cluster.submit.finished import finished_work
+        from rollcall.cluster.reuse.finished import finished_work
 
         results = finished_work(planned.project, planned.jobs)
     repeats = {job_id: why for job_id, why in results.items() if why}

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from rollcall.api.dialogue import Dialogue
 from rollcall.api.options import Options
+from rollcall.cluster.reuse.earlier import Earlier, earlier_work
 from rollcall.cluster.state.states import counts_text, job_states
 from rollcall.cluster.submit.batching import job_infos
 from rollcall.cluster.submit.cancelling import cancel
-from rollcall.cluster.submit.earlier import Earlier, earlier_work
 from rollcall.cluster.submit.gates import Gates
 from rollcall.cluster.submit.submission import Submission
 from rollcall.spec import UserError

@@ -23,8 +23,8 @@ def finished_work(project: Project, jobs: list[Job]) -> dict[str, str | None]:
     found: dict[str, str | None] = dict.fromkeys(filter(has_result, current))
     found |= dict.fromkeys(_outranked(store, [job for job in jobs if job.spec.provenance.get("halving")]))
     if (rest := [job for job in jobs if job.id not in found]) and started - current:
+        from rollcall.cluster.reuse.earlier import matching_work
         from rollcall.cluster.state.ledger import Ledger
-        from rollcall.cluster.submit.earlier import matching_work
         from rollcall.sweep.changes import Comparer
 
         matches = matching_work(Ledger(store), rest, Comparer(project, updating=False), current)

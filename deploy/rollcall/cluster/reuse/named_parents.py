@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 
+from rollcall.cluster.reuse.ancestors import Ancestor
 from rollcall.cluster.state.inheritance import saved_steps, stored_lineage
 from rollcall.cluster.state.ledger import Ledger
 from rollcall.cluster.state.outcomes import has_succeeded, read_attempt
 from rollcall.cluster.state.states import job_states
 from rollcall.cluster.state.store import Store
 from rollcall.cluster.state.stored_specs import StoredSpecs
-from rollcall.cluster.submit.ancestors import Ancestor
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.lineage import Link, named_job
 from rollcall.spec.lookup import planned_steps
