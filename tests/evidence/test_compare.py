@@ -160,7 +160,7 @@ def test_evaluations_pair_by_problem_and_repeats_of_one_answer_are_no_new_eviden
         ({"latency_s": float("nan")}, "requests.jsonl:1: a score must be finite"),
         ({"latency_s": "fast"}, "requests.jsonl:1: Expected `float | null`, got `str` - at `$.latency_s`"),
         ({"prompt": "p1"}, "requests.jsonl:2: 'p1' comes twice in repeat 0"),
-        ({"version": 2}, "requests.jsonl:1: format version 2 is newer"),
+        ({"version": 2}, "requests.jsonl:1: its format is newer"),
     ],
 )
 def test_a_faulty_request_record_is_named_with_its_line(project, tmp_path, fields, words):

@@ -176,6 +176,6 @@ def test_a_command_refuses_a_newer_version(stored, monkeypatch, pattern, command
 )
 def test_the_reader_of_the_other_records_refuses_a_newer_version(stored, pattern):
     (path,) = as_if_newer(stored.root, pattern)
-    with pytest.raises(UserError, match="written by a newer Rollcall") as refusal:
+    with pytest.raises(UserError, match="its format is newer") as refusal:
         read_record(path)
     assert not isinstance(refusal.value, Damaged)  # which its callers pass over

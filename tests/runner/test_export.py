@@ -12,7 +12,7 @@ from tests.support.families import example_model
 from tests.support.jobs import small_job
 from tests.support.models import tiny_model
 from tests.support.samples import made_up_samples
-from tests.support.trainers import trainer_for
+from tests.support.trainers import export_model, trainer_for
 
 from rollcall.spec import RunFolder, UserError
 from rollcall.spec.families import FAMILIES
@@ -23,7 +23,6 @@ from rollcall_runner.models.view import model_view
 from rollcall_runner.models.weight_files import EMBEDDING, HEAD, SINGLE_FILE
 from rollcall_runner.training.checkpoint_files import CHECKPOINT_VERSION
 from rollcall_runner.training.checkpoints import Checkpoints
-from rollcall_runner.training.export import export_model
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.families import EXAMPLES, example_model
 from tests.support.jobs import rl_settings
 from tests.support.samples import as_in_a_checkpoint, copied, made_up_samples, reference_model, reference_pass, siblings
-from tests.support.trainers import team, trainer_for
+from tests.support.trainers import export_model, team, trainer_for
 
 from rollcall.fit.limits import unsupported_model
 from rollcall.fit.model_shape import ModelShape
@@ -16,7 +16,6 @@ from rollcall.spec.families import FAMILIES
 from rollcall_runner.models.view import model_view
 from rollcall_runner.models.weight_files import check_weights
 from rollcall_runner.rollout.embedded import EmbeddedEngine
-from rollcall_runner.training.export import export_model
 
 GLM_AIR = {
     **{"model_type": "glm4_moe", "vocab_size": 151_552, "hidden_size": 4096, "num_hidden_layers": 46, "head_dim": 128},

@@ -6,11 +6,10 @@ import shutil
 import pytest
 import torch
 from tests.support.samples import made_up_samples, reference_logprobs, reference_model
-from tests.support.trainers import trainer_for
+from tests.support.trainers import export_model, trainer_for
 from transformers import AutoModelForCausalLM
 
 from rollcall_runner.models.view import model_view
-from rollcall_runner.training.export import export_model
 
 pytestmark = pytest.mark.slow
 OVERRIDES = {"max_position_embeddings": 256, "rope_theta": 500.0, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}

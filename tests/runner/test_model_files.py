@@ -8,13 +8,12 @@ from safetensors.torch import load_file, save_file
 from tests.support.jobs import small_job
 from tests.support.models import tiny_model
 from tests.support.samples import MOE, made_up_samples, reference_logprobs, reference_model
-from tests.support.trainers import trainer_for
+from tests.support.trainers import export_model, trainer_for
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollcall_runner.models.view import model_view
 from rollcall_runner.models.weight_files import EMBEDDING, HEAD, INDEX, SINGLE_FILE
 from rollcall_runner.preflight import problems
-from rollcall_runner.training.export import export_model
 
 pytestmark = pytest.mark.slow
 SECOND = "model-00002-of-00002.safetensors"

@@ -15,7 +15,7 @@ from tests.support.samples import (
     reference_pass,
     siblings,
 )
-from tests.support.trainers import trainer_for
+from tests.support.trainers import export_model, trainer_for
 from transformers import AutoTokenizer
 
 from rollcall.spec import UserError
@@ -23,7 +23,6 @@ from rollcall_kernels import UnsupportedInput
 from rollcall_runner.runtime.errors import JobError
 from rollcall_runner.training import logprobs as logprobs_module
 from rollcall_runner.training.checkpoints import Checkpoints
-from rollcall_runner.training.export import export_model
 
 pytestmark = pytest.mark.slow
 LLAMA3_ROPE = {

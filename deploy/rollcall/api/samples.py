@@ -18,6 +18,7 @@ from rollcall.cluster.state.states import job_states
 from rollcall.cluster.state.stored_specs import StoredSpecs
 from rollcall.evidence.objects import NEWEST_VERSION
 from rollcall.spec import RunFolder, UserError
+from rollcall.spec.shapes import newer_format
 from rollcall.wording import plural
 
 Row = dict[str, Any]
@@ -122,7 +123,7 @@ def _rows(path: Path, warn: Warn) -> Iterator[Row]:
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 is_newer = is_whole = False
             if is_newer:
-                raise UserError(f"{path}: it was written by a newer Rollcall. Upgrade this one.")
+                raise UserError(newer_format(path))
             if is_whole:
                 yield row
             else:

@@ -11,6 +11,7 @@ import numpy as np
 
 from rollcall.evidence.objects import FIX_DAMAGE, NEWEST_VERSION, complete_lines, read_rows
 from rollcall.spec import UserError
+from rollcall.spec.shapes import newer_format
 
 Column = np.ma.MaskedArray  # masked where a line lacks the metric; a NaN that was written stays a NaN
 
@@ -30,7 +31,7 @@ def read_columns(path: Path, names: tuple[str, ...]) -> dict[str, Column]:
     if (unnumbered := np.flatnonzero(~np.isfinite(values[:, 0]))).size:
         raise UserError(f"{path}:{unnumbered[0] + 1}: the line has no `step`. {FIX_DAMAGE}")
     if (newer := np.flatnonzero(values[:, 1] > NEWEST_VERSION)).size:
-        raise UserError(f"{path}:{newer[0] + 1}: its format is newer than this Rollcall. Upgrade it.")
+        raise UserError(newer_format(f"{path}:{newer[0] + 1}"))
     return {name: np.ma.MaskedArray(values[:, index], missing[:, index]) for index, name in enumerate(names)}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rollcall.spec import UserError
-from rollcall.spec.shapes import parse_stored
+from rollcall.spec.shapes import newer_format, parse_stored
 
 T = TypeVar("T")
 NEWEST_VERSION = 1
@@ -47,7 +47,7 @@ def _object(content: bytes, place: str, newest: int) -> dict[str, Any]:
     if not isinstance(fields, dict) or not isinstance(fields.get("version", 0), int):
         raise UserError(f"{place}: this is no record of Rollcall's. {FIX_DAMAGE}")
     if fields.get("version", 0) > newest:
-        raise UserError(f"{place}: format version {fields['version']} is newer than this Rollcall. Upgrade it.")
+        raise UserError(newer_format(place))
     return fields
 
 

@@ -12,7 +12,7 @@ from rollcall.config.team import make_shared, share
 from rollcall.config.tree import Tree, WorkTree
 from rollcall.registry.reference import DIGEST
 from rollcall.spec import UserError, write_json
-from rollcall.spec.shapes import by_name, check_shape, parse_stored
+from rollcall.spec.shapes import by_name, check_shape, newer_format, parse_stored
 from rollcall.spec.text import decode
 
 LOCK_VERSION = 1
@@ -32,7 +32,7 @@ def read_lock(root: Path, tree: Tree | None = None) -> dict[str, Pin]:
     try:
         check_shape(lock := parse_stored(decode(content)), {"version": int})
         if lock["version"] > LOCK_VERSION:
-            raise UserError(f"{IMAGE_LOCK}: format version {lock['version']} is newer than this Rollcall. Upgrade it.")
+            raise UserError(newer_format(IMAGE_LOCK))
         check_shape(lock, {"images": by_name({"digest": str, "architectures": [str]})})
         pins = {name: Pin(pin["digest"], tuple(pin["architectures"])) for name, pin in lock["images"].items()}
         for name, pin in pins.items():

@@ -12,7 +12,7 @@ from rollcall.registry.lock import Pin
 from rollcall.registry.reference import ImageRef
 from rollcall.spec import UserError, write_json
 from rollcall.spec.hub_cache import hub_cache
-from rollcall.spec.shapes import parse_stored
+from rollcall.spec.shapes import newer_format, parse_stored
 
 RECORD_VERSION = 1
 REVISION = re.compile(r"[0-9a-f]{40}")
@@ -97,7 +97,7 @@ def _read_record(root: Path) -> dict[str, dict[str, str]]:
     try:
         record = parse_stored(_record_path(root).read_bytes())
         if record.pop("version") > RECORD_VERSION:  # a submission would drop its revisions, and write over it
-            raise UserError(f"{_record_path(root)}: it was written by a newer Rollcall. Upgrade this one.")
+            raise UserError(newer_format(_record_path(root)))
         return {part: {name: str(value) for name, value in values.items()} for part, values in record.items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return {}

@@ -24,7 +24,7 @@ from rollcall.spec.settings import (
     ServingSettings,
     SettingKey,
 )
-from rollcall.spec.shapes import COUNT, Shape, check_shape, has_shape, parse_stored
+from rollcall.spec.shapes import COUNT, Shape, check_shape, has_shape, newer_format, parse_stored
 from rollcall.spec.spec_shape import SPEC_SHAPE
 
 SPEC_VERSION = 1
@@ -250,7 +250,7 @@ def _from_file(kind: Any, path: Path, newest: int, shape: Shape) -> Any:
     try:
         fields = parse_stored(path.read_bytes())
         if fields["version"] > newest:
-            raise UserError(f"{path}: format version {fields['version']} is newer than this Rollcall. Upgrade it.")
+            raise UserError(newer_format(path))
         check_shape(fields, shape)
         return kind(**fields)
     except (OSError, ValueError, KeyError, TypeError) as error:

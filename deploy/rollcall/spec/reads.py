@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rollcall.spec import RunFolder, UserError
 from rollcall.spec.fingerprints import file_hash, hash_of_json
-from rollcall.spec.shapes import check_shape, parse_stored
+from rollcall.spec.shapes import check_shape, newer_format, parse_stored
 
 READS_VERSION = 1
 _CREDENTIAL = re.compile(r"(^|[\W_])(token|secrets?|credentials?|passw(or)?d|api.?keys?)(\W|$)|\.(pem|key|env)$", re.I)
@@ -50,7 +50,7 @@ def noted_reads(folder: RunFolder) -> set[tuple[str, str]]:
             try:
                 check_shape(row := parse_stored(line), {"version": int})
                 if row["version"] > READS_VERSION:
-                    raise UserError(f"{path}: it was written by a newer Rollcall. Upgrade this one.")
+                    raise UserError(newer_format(path))
                 check_shape(row, {"name": str, "sha256": str | None})
             except ValueError:  # a killed job leaves half a line
                 continue

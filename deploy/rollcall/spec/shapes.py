@@ -24,6 +24,11 @@ _TYPES = (type, UnionType)
 _LONGEST_NUMBER = 300  # digits; a float can still hold it
 
 
+def newer_format(place: object) -> str:
+    """Words the refusal of a file whose `version` is above those that this release knows."""
+    return f"{place}: its format is newer than this Rollcall. Upgrade it."
+
+
 def parse_stored(content: bytes | str) -> Any:
     """Parses JSON that Rollcall wrote. Any damage raises a ValueError."""
     try:

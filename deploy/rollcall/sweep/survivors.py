@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from rollcall.spec.settings import HalvingSettings
+from rollcall.spec.windows import level_window
 
 
 def rungs_of(rule: HalvingSettings) -> list[int]:
@@ -22,7 +23,7 @@ def score_of(rule: HalvingSettings, rows: Sequence[Mapping[str, Any]]) -> float 
     """Scores a job by its steps so far, or returns None if they lack the metric. One step's value is too noisy to rank
     by, unless it is an evaluation.
     """
-    window = 1 if is_held_out(rule) else max(1, len(rows) // 5)
+    window = 1 if is_held_out(rule) else level_window(len(rows))
     values = [row[rule.metric] for row in rows[-window:] if rule.metric in row]
     return mean_of(values) if values else None
 

@@ -23,6 +23,7 @@ import numpy as np
 
 from rollcall.spec import UserError
 from rollcall.spec.manifest import checksum, file_entry
+from rollcall.spec.shapes import newer_format
 from rollcall_runner.models.adapter_files import Adapted
 
 NEWEST_VERSION = 3  # of a checkpoint's format
@@ -107,8 +108,7 @@ def model_tensors(checkpoint: Path, cleanup: ExitStack) -> tuple[dict[str, Whole
     with _as_damage("progress.json"):
         progress = json.loads((checkpoint / "progress.json").read_bytes())
         if progress["version"] > NEWEST_VERSION:
-            version = progress["version"]
-            raise UserError(f"{checkpoint}: format version {version} is newer than this Rollcall. Upgrade it.")
+            raise UserError(newer_format(checkpoint))
         is_sealed = progress["version"] > 1
         if is_sealed and progress["checksum"] != checksum(progress):
             raise ValueError("its checksum differs")

@@ -6,13 +6,14 @@ import statistics
 from typing import Any
 
 from rollcall.spec.eval_sets import Measure
+from rollcall.spec.windows import level_window
 from rollcall_runner.rl.step_log import reward_wait
 from rollcall_runner.rl.workload import Workload
 
 
 def summarize(rows: list[dict[str, Any]], work: Workload) -> dict[str, Any]:
     rewards = [row["rollout/reward_mean"] for row in rows]
-    window = max(1, len(rows) // 5)  # one step's reward is too noisy to compare
+    window = level_window(len(rows))
     evaluations = {"eval_first": rows[0].get("eval_initial/reward_mean"), "eval_last": rows[-1].get("eval/reward_mean")}
     counts = {
         "failed_samples": sum(row["rollout/reward_failures"] + row["rollout/environment_failures"] for row in rows),
@@ -47,7 +48,7 @@ def summarize_evaluation(scores: dict[str, float], work: Workload) -> dict[str, 
 def _teacher_kl(rows: list[dict[str, Any]]) -> dict[str, float]:
     if not (values := [row["train/teacher_kl"] for row in rows if "train/teacher_kl" in row]):
         return {}
-    window = max(1, len(values) // 5)
+    window = level_window(len(values))
     return {
         "teacher_kl_first": statistics.fmean(values[:window]),
         "teacher_kl_last": statistics.fmean(values[-window:]),
@@ -63,4 +64,4 @@ def _by_source(rows: list[dict[str, Any]], work: Workload) -> dict[str, float]:
     """Averages each source's reward over the last fifth of the steps that have one."""
     names = (f"rollout/{part.source.name}/reward_mean" for part in work.prompts.parts)
     rewards = {name: [row[name] for row in rows if name in row] for name in names}
-    return {name: statistics.fmean(each[-max(1, len(each) // 5) :]) for name, each in rewards.items() if each}
+    return {name: statistics.fmean(each[-level_window(len(each)) :]) for name, each in rewards.items() if each}

@@ -17,6 +17,7 @@ from typing import Any, Literal, TypedDict
 import msgspec
 
 from rollcall.spec import UserError
+from rollcall.spec.shapes import newer_format
 from rollcall_runner.rollout.engine import Request
 
 KEY = "transcripts"  # in the stream's state. A checkpoint has them in a file of their own, since they are large
@@ -107,5 +108,5 @@ def read_transcripts(checkpoint: Path) -> dict[str, Any]:
     if not (path := checkpoint / FILE).exists():
         return {}
     if (stored := msgspec.json.decode(path.read_bytes()))["version"] > VERSION:
-        raise UserError(f"{path}: format version {stored['version']} is newer than this Rollcall. Upgrade it.")
+        raise UserError(newer_format(path))
     return {KEY: stored["prompts"]}

@@ -12,6 +12,7 @@ from typing import Any
 
 from rollcall.spec import JobSpec, RunFolder
 from rollcall.spec.eval_sets import loss_metric
+from rollcall.spec.windows import level_window
 from rollcall_runner.rl.loop import Loop
 from rollcall_runner.rl.progress import Progress
 from rollcall_runner.rl.start import as_inherited, find_start, with_start_model
@@ -78,7 +79,7 @@ def run_sft(
 
 
 def _summary(rows: list[dict[str, Any]], sets: PromptSets) -> dict[str, Any]:
-    losses, window = [row["train/loss"] for row in rows], max(1, len(rows) // 5)  # one step's loss is too noisy
+    losses, window = [row["train/loss"] for row in rows], level_window(len(rows))
     figures = {
         "steps": len(rows),
         "loss_first": statistics.fmean(losses[:window]),

@@ -14,6 +14,7 @@ from typing import Any
 
 from rollcall.spec import UserError
 from rollcall.spec.manifest import checksum, file_entry
+from rollcall.spec.shapes import newer_format
 from rollcall_runner.models.adapter_files import Adapted
 from rollcall_runner.runtime.no_pickles import load_metadata
 from rollcall_runner.runtime.team import Team
@@ -116,7 +117,7 @@ def _progress_or_damage(path: Path) -> dict[str, Any] | str:
             return progress
     except Exception as error:  # damaged bytes can make a parser raise anything
         return f"{place}: {getattr(error, 'strerror', None) or error}"
-    raise UserError(f"{path}: format version {progress['version']} is newer than this Rollcall. Upgrade it.")
+    raise UserError(newer_format(path))
 
 
 def _test_piece(file: Path, offset: int, length: int) -> None:

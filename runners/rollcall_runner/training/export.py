@@ -25,7 +25,7 @@ _Weights = Iterable[tuple[str, torch.Tensor]]
 def export_trained(trainer: Trainer, source: Path, spec: JobSpec, run: RunFolder) -> None:
     """Exports a job's model, and within it any adapters on their own. `source` is the model that it began with."""
     with atomic_folder(run.export, trainer.team) as folder:
-        _write_model(trainer.team, trainer.weights(), source, folder, EXPORT_SHARD_BYTES)
+        write_model(trainer.team, trainer.weights(), source, folder, EXPORT_SHARD_BYTES)
         if trainer.adapted and trainer.team.is_first:
             factors = ((name, each.to("cpu", torch.float32).numpy()) for name, each in trainer.adapters())
             family = trainer.policy.shape.family
@@ -34,14 +34,7 @@ def export_trained(trainer: Trainer, source: Path, spec: JobSpec, run: RunFolder
             collections.deque(trainer.adapters(), maxlen=0)
 
 
-def export_model(
-    team: Team, weights: _Weights, source: Path, target: Path, shard_bytes: int = EXPORT_SHARD_BYTES
-) -> None:
-    with atomic_folder(target, team) as folder:
-        _write_model(team, weights, source, folder, shard_bytes)
-
-
-def _write_model(team: Team, weights: _Weights, source: Path, folder: Path, shard_bytes: int) -> None:
+def write_model(team: Team, weights: _Weights, source: Path, folder: Path, shard_bytes: int) -> None:
     """The first rank writes one shard at a time, and the others only hand it their parts."""
     if not team.is_first:
         collections.deque(weights, maxlen=0)

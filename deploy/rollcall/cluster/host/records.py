@@ -11,7 +11,7 @@ from typing import Any
 
 from rollcall.config.team import current_umask, team_of, under_umask
 from rollcall.spec import UserError, create_atomically, write_atomically
-from rollcall.spec.shapes import Shape, check_shape, parse_stored
+from rollcall.spec.shapes import Shape, check_shape, newer_format, parse_stored
 
 VERSION = 1
 Record = dict[str, Any]
@@ -32,7 +32,7 @@ def read_record(path: Path | str, shape: Shape = dict) -> Record | None:
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(f"{path}: cannot be read ({type(error).__name__}: {error}).") from error
     if newer:
-        raise UserError(f"{path}: it was written by a newer Rollcall. Upgrade this one.")
+        raise UserError(newer_format(path))
     return record
 
 

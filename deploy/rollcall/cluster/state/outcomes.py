@@ -9,7 +9,7 @@ from pathlib import Path
 from rollcall.cluster.host.records import Damaged, Record, read_record
 from rollcall.cluster.state.store import ATTEMPT_FILE
 from rollcall.spec import RESULT_VERSION, JobResult, RunFolder, UserError
-from rollcall.spec.shapes import COUNT, NUMBER, has_shape, parse_stored
+from rollcall.spec.shapes import COUNT, NUMBER, has_shape, newer_format, parse_stored
 
 PROCESS_SHAPE = {"host": str, "pid": COUNT, "birth": object}
 _ENDED = {"step": COUNT, "reward": NUMBER | None, "slurm_id": str | None}
@@ -39,7 +39,7 @@ def read_result(run: Path | str, attempt: Record) -> JobResult | None:
             raise Damaged(f"{path} has changed since the job wrote it.")
         fields = parse_stored(content)
         if fields.get("version", 0) > RESULT_VERSION:
-            raise Damaged(f"{path}: format version {fields['version']} is newer than this Rollcall. Upgrade it.")
+            raise Damaged(newer_format(path))
         return JobResult(**fields)
     except FileNotFoundError:
         return None

@@ -23,6 +23,7 @@ from rollcall.fit.symptoms import Episode
 from rollcall.spec import State, UserError
 from rollcall.spec.eval_sets import Measure, loss_metric
 from rollcall.spec.serving import ServingSummary
+from rollcall.spec.windows import level_window
 
 _LONGEST_NOTE = 1000
 _SERVING_FIGURES = ("output_tokens_per_s_per_gpu", "ttft_p50_s", "tpot_p50_s", "latency_p50_s", "latency_p99_s")
@@ -113,7 +114,7 @@ def _read(job: Job) -> None:
 
 def _figures(run: Run) -> dict[str, float | None]:
     rewards = run.column(metric.REWARD).compressed()
-    window = max(1, len(rewards) // 5)  # one step's reward is too noisy to compare
+    window = level_window(len(rewards))
     summary = _summary(run)
     peak = _of(np.max, run.column(metric.PEAK_VRAM).compressed())
     return {
@@ -136,7 +137,7 @@ def _figures(run: Run) -> dict[str, float | None]:
 
 def _of_sft(run: Run) -> dict[str, float | None]:
     losses, summary = run.column(metric.LOSS).compressed(), _summary(run)
-    window = max(1, len(losses) // 5)
+    window = level_window(len(losses))
     return {
         "loss_first": _of(np.mean, losses[:window]),
         "loss_last": _of(np.mean, losses[-window:]),
