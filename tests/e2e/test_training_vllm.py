@@ -210,7 +210,7 @@ def test_an_engine_that_slept_without_its_weights_writes_the_same_ids(tmp_path):
     folder, runner = start(tmp_path, ROLLOUT | {"offload": "always"}, lr=0.0, eval=greedy, max_response_len=32)
     output, _ = runner.communicate(timeout=400)
     assert runner.returncode == 0, output
-    assert "take turns" in output
+    assert "offloaded in turn" in output
     written = [json.loads(path.read_text())["completion_ids"] for path in sorted(folder.samples.glob("eval-*"))]
     assert written == [written[0]] * 4
     assert max(row["train/rollout_logprob_abs_diff"] for row in folder.read_metrics()) < 0.05

@@ -1,4 +1,4 @@
-"""A shell script as the commands in it, wherever they sit: in arrays, in variables or in `bash -c` strings."""
+"""Reads a shell script as the commands in it, wherever they sit: in arrays, in variables or in `bash -c` strings."""
 
 from __future__ import annotations
 

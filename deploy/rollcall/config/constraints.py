@@ -1,4 +1,4 @@
-"""What a master file must satisfy beyond its schema: conditions that relate one part of it to another."""
+"""Checks what the schema cannot say of a master file: conditions that relate one part of it to another."""
 
 from __future__ import annotations
 

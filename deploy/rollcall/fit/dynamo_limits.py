@@ -30,7 +30,7 @@ def dynamo_refusals(framework: str, gpus: int, nodes: int, settings: RlSettings)
         yield "rollout-gpus", "Dynamo's workers stay on one node.", f"Set `rollout-gpus` to at most {ranks // nodes}."
     if gpus and not dedicated and rollout.offload != "never":
         fix = "Set `rollout-gpus`; or, if both fit side by side, `rollout.offload: never`."
-        yield "rollout.offload", "Dynamo's workers do not take turns with the trainer.", fix
+        yield "rollout.offload", "Dynamo's workers cannot be offloaded.", fix
     if prefill and prefill >= engines:
         cause = f"{prefill} prefill engine(s) leave none of the job's {engines} to decode."
         yield "rollout.prefill-engines", cause, "Lower it, or add engines."

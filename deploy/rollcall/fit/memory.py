@@ -65,7 +65,7 @@ class Memory:
         phases = self._always_run()
         if self.settings.fixed_samples:
             phases["fixed samples"] = phases["start-up"] | {"activations": self._fixed_samples(phases["start-up"])}
-        if self.takes_turns:
+        if self.offloads:
             phases["generation"] = {"bucket": self._bucket}
         return {name: terms for name, terms in phases.items() if self._generates or name != "weight sync"}
 
@@ -81,12 +81,12 @@ class Memory:
         return float(self.settings.rollout.gpu_memory_utilization * self.gpu_bytes)
 
     @property
-    def takes_turns(self) -> bool:
+    def offloads(self) -> bool:
         if not self._is_colocated:
             return False
         if (offload := self.settings.rollout.offload) != "auto":
             return offload == "always"
-        # Taking turns is slower, but a wrong guess here would end the job.
+        # Offloading is slower, but a wrong guess here would end the job.
         return sum(self._with_others(self.trainer(), self.engine_share).values()) > 0.9 * self.gpu_bytes
 
     def phases(self) -> dict[str, Terms]:
@@ -98,7 +98,7 @@ class Memory:
             engine = alone if self.settings.rollout.engine == "vllm" else embedded
             return {"generation": engine | {"overhead": self._process_overhead}}
         phases = {name: self._with_others(terms, self._idle_engine) for name, terms in self.trainer_phases().items()}
-        if self.takes_turns:
+        if self.offloads:
             # All but the weights is still there as a sync begins, and is gone before vLLM's weights come back.
             stays = {"weights": self._trainer_state()["weights"], "bucket": self._bucket + self._gathered}
             later = stays | {"vLLM": self._engine_weights + _SLEEPING_ENGINE, "overhead": self._process_overhead}
@@ -119,14 +119,14 @@ class Memory:
         if self.settings.optimizer == "cpu-adam":
             first["Adam"] = trainers * (12 * self._adam_parameters + 4 * HOST_ADAM_CHUNK)
         later = dict(first)
-        if self.takes_turns:  # PyTorch rounds each pinned buffer up to a power of two
+        if self.offloads:  # PyTorch rounds each pinned buffer up to a power of two
             pinned = sum(2 ** math.ceil(math.log2(count * self._width)) for count in self._trained if count)
             later["weights"] = trainers * (pinned + self._frozen * self._width)
         # Each of a rank's two threads holds the file that it writes, and for a moment the last tensor before it.
         held = 2 * (max(CHECKPOINT_FILE_BYTES, 4 * self._largest_parameter) + 4 * self._largest_parameter)
         copied = trainers * min(held, sum(self._trained) * self._width + 12 * self._adam_parameters)
         moved = state.get("Adam", 0) + state.get("reference", 0) + state.get("teacher", 0)
-        offloaded = trainers * moved * self.takes_turns
+        offloaded = trainers * moved * self.offloads
         idle = later | ({"offloaded": offloaded} if offloaded else {})
         shards = 2 * min(EXPORT_SHARD_BYTES, self.model.parameters * self._width)
         shards = max(shards, 2 * 4 * self._adapters.exported) if self._adapters else shards
@@ -151,7 +151,7 @@ class Memory:
     @property
     def _idle_engine(self) -> float:
         """Gives what vLLM holds on a trainer's GPU while the trainer works."""
-        if self.takes_turns:
+        if self.offloads:
             return _SLEEPING_ENGINE
         return self.engine_share + _ENGINE_CONTEXT if self._is_colocated else 0
 

@@ -1,4 +1,4 @@
-"""The Python packages that a job finds in vLLM's image, and in the overlay's lock."""
+"""Lists the Python packages that a job finds in vLLM's image, and in the overlay's lock."""
 
 from __future__ import annotations
 

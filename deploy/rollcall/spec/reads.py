@@ -1,4 +1,4 @@
-"""The record of the project's files that a job's reward or environment has opened: logs/reads-RANK.jsonl.
+"""Records the project's files that a job's reward or environment has opened: logs/reads-RANK.jsonl.
 
 A name is relative to the project. One that ends in `/` is a folder that was listed.
 """

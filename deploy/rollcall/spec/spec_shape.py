@@ -1,4 +1,4 @@
-"""The shape of a stored JobSpec, as far as commands rely on it. Release 0.1's have fewer fields."""
+"""Gives the shape of a stored JobSpec, as far as commands rely on it. Release 0.1's have fewer fields."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How a job differs from an earlier one that was asked to do the same work."""
+"""Says how a job differs from an earlier one that was asked to do the same work."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Who may read a set of inputs, and folders that admit nobody else."""
+"""Finds who may read a set of inputs, and makes folders that admit nobody else."""
 
 from __future__ import annotations
 

@@ -62,7 +62,7 @@ def start_engine(
     if settings.rollout.engine == "embedded":
         return EmbeddedEngine(folders.model, team.device, dtype, seed=f"{settings.seed}/{hosts.rank}")
     memory = estimate_memory(team, settings, dtype, folders.model)
-    offloads = hosts.on_first(lambda: bool(memory and memory.takes_turns))
+    offloads = hosts.on_first(lambda: bool(memory and memory.offloads))
     routed, server = settings.rollout.router != "direct", None
     if routed:
         check_installed(settings.rollout.router_program)
@@ -78,7 +78,7 @@ def start_engine(
         router = _router(workers, settings.rollout, folders.logs)
         engine.route_through(cleanup.enter_context(router) if hosts.is_first else None)
     if offloads:
-        log.info("vLLM and the trainer take turns on the GPUs.")
+        log.info("vLLM and the trainer are offloaded in turn.")
         engine.sleep()
     return engine
 
