@@ -37,7 +37,7 @@ smollm2-bf16-cpu-vllm-math:
 
 smollm2-bf16-gpu-vllm-math:
   image: vllm/vllm-openai:v0.26.0
-  model: HuggingFaceTB/SmolLM2-360M-Instruct
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
   model-prefix: smollm2
   runner: gpu
   precision: bf16
@@ -49,7 +49,7 @@ smollm2-bf16-gpu-vllm-math:
       data: *arithmetic
       eval: { sets: *held-out, samples-per-prompt: 8, pass-at: [1, 8], interval: 5 }
       reward: math
-      steps: 30
+      steps: 40
       prompts-per-step: 32
       samples-per-prompt: 8
       max-prompt-len: 64
