@@ -10,7 +10,7 @@ from rollcall.api.starter import EXAMPLES, write_project
 _NEXT_STEPS = """
 Next{there}:
   rollcall plan                                  list the jobs
-  rollcall run {key:33} train a small model on this machine (needs rollcall[train])
+  rollcall run {key:33} train a small model on this machine (needs the `train` extra)
   rollcall images lock                           pin the images, before a first Slurm job
   git init && pre-commit install                 check every commit (needs pre-commit)"""
 
