@@ -6,7 +6,7 @@
 # images/overlay-requirements.txt, so that nothing is installed again.
 ARG BASE=vllm/vllm-openai:v0.26.0
 FROM ${BASE}
-# The `python-tests` reward runs the model's code under bubblewrap.
+# Some systems let only bubblewrap make the sandbox of the `python-tests` reward.
 RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap && rm -rf /var/lib/apt/lists/*
 # With a BASE of 0.36, pass --build-arg LOCK=overlay-vllm-0.36.txt.
 ARG LOCK=overlay-requirements.txt

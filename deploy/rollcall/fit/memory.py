@@ -133,7 +133,8 @@ class Memory:
         phases = {"start-up": first, "fixed samples": first, "training": later, "weight sync": idle, "generation": idle}
         if self._saves:
             phases |= {"save": later | {"checkpoint": copied}, "resume": first | {"checkpoint": copied}}
-        return phases | {"export": later | {"export": shards}}
+        without_engines = _HOST_PER_PROCESS * (1 + gpus_on_node)  # they are stopped before the export
+        return phases | {"export": later | {"processes": without_engines, "export": shards}}
 
     def _always_run(self) -> dict[str, Terms]:
         """Gives the trainer's tensors in the phases of every job, if it keeps its state on the GPU."""
