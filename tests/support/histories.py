@@ -34,6 +34,7 @@ from rollcall.cluster.submit.retrying import RETRIED, retry
 from rollcall.cluster.submit.submission import Submission
 from rollcall.config.runner import Runner
 from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, RunFolder, UserError, claims
+from rollcall.sweep.identity import Identity
 
 STEPS = 8
 JOBS = [JobInfo(name, "key", "", STEPS, name) for name in ("one", "two")]
@@ -225,7 +226,8 @@ class World:
 
     def _submit(self, jobs=None):
         ledger, jobs = self._ledger(), jobs or self.jobs
-        known = {"settings": {"steps": STEPS, "rollout": {"engine": "embedded"}}, "provenance": {"identity": {}}}
+        identity = Identity({"scenario": "rl"}, dict.fromkeys(("key", "name", "runner"), ""), {}, {}, {}).fields()
+        known = {"settings": {"steps": STEPS, "rollout": {"engine": "embedded"}}, "provenance": {"identity": identity}}
         specs = [JobSpec(job.id, job.key, "rl", "org/model", "bf16", "vllm", 0, 1, **known) for job in jobs]
         snapshot = str(ledger.store.snapshots / "code")
         batch = Batch(
