@@ -15,12 +15,13 @@ demo: .venv/installed-train $(if $(filter gpu,$(DEMO)),.venv/installed-vllm)
 test: .venv/installed-dev .venv/installed-gym $(VLLM)
 	@$(MAKE) --no-print-directory --keep-going -j2 test-jobs test-parts
 
-# These two run side by side, since either alone leaves a core idle.
+# These two run side by side, since either alone leaves a core idle. The folders are dealt so that both end together.
+WITH_JOBS := tests/e2e tests/checks tests/docs tests/kernels
 test-jobs:
-	$(BIN)/pytest -q tests/e2e
+	$(BIN)/pytest -q $(WITH_JOBS)
 
 test-parts:
-	$(BIN)/pytest -q --ignore tests/e2e
+	$(BIN)/pytest -q $(addprefix --ignore ,$(WITH_JOBS))
 
 test-cluster: .venv/installed-dev
 	.ci/install-accounting

@@ -59,6 +59,7 @@ def test_from_a_wheel_to_a_trained_model_and_its_report(tmp_path):
 
 
 @pytest.mark.skipif(not (REPO / ".git").exists(), reason="this is no clone")
+@pytest.mark.long  # the published hook's test installs from a git URL too
 def test_from_a_git_url(tmp_path):
     user = Installed(tmp_path)
     user.install(f"rollcall[train] @ git+{REPO.as_uri()}")
