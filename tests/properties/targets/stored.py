@@ -86,7 +86,7 @@ class _Stored(Target):
     def _others_keep_results(self, file: str, own: list[str], named: list[str]) -> bool:
         """Returns False for a shared file of a newer format, which may know of jobs that we would queue again."""
         listing = rollcall(self.root, "status", "--json", "*")
-        if "newer Rollcall" in listing.err and file in listing.err and not own:
+        if "format is newer" in listing.err and file in listing.err and not own:
             return False
         assert listing.out, listing.err
         jobs = {job["id"]: job for job in json.loads(listing.out)}
@@ -100,7 +100,7 @@ class _Stored(Target):
     def _answers(self, command: str, file: str, named: list[str]) -> None:
         if command in _FOR_ALL:
             outcome = rollcall(self.root, command, *_FOR_ALL[command])
-            is_newer = "newer Rollcall" in outcome.err and ".state" in file
+            is_newer = "format is newer" in outcome.err and ".state" in file
             assert outcome.out or is_newer, f"`{command}` has given up on all jobs: {outcome.err}"
         elif command == "submit":
             rollcall(self.root, "submit", "--dry-run", "--offline", "--keep-finished", "*-cpu-*")
