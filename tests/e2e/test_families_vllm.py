@@ -2,11 +2,14 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
+from tests.e2e.test_lora_vllm import ALWAYS_IN_BF16
 from tests.e2e.test_training_vllm import ON_GPU, PYTHON, ROLLOUT, name_the_cpu_build_vllm, pytestmark  # noqa: F401
 from tests.support.families import example_model
-from tests.support.jobs import run_folder, small_job, start_runner
+from tests.support.jobs import run_folder, small_job
 
 DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "initializer_range": 0.05, "head_dim": 256}
 # Random routers are nearly tied, so a GPU's routes are replayed. vLLM's CPU build reports none.
@@ -28,9 +31,9 @@ def test_the_gap_stays_small_after_updates(tmp_path, family):
     if not ON_GPU:
         path = [*name_the_cpu_build_vllm(tmp_path / "alias").values(), os.environ.get("PYTHONPATH", "")]
         variables |= {"PYTHONPATH": os.pathsep.join(filter(None, path)), "TORCH_COMPILE_DISABLE": "1"}
-    runner = start_runner(folder, os.environ | variables)
-    output, _ = runner.communicate()
-    assert runner.returncode == 0, output
+    program = ["-m", "rollcall_runner"] if ON_GPU else ["-c", ALWAYS_IN_BF16]  # vLLM's CPU delta net takes no fp32
+    done = subprocess.run([sys.executable, *program, folder.root], env=os.environ | variables, capture_output=True)
+    assert done.returncode == 0, (done.stdout + done.stderr).decode()
     steps = [json.loads(line) for line in folder.metrics.read_text().splitlines()]
     gaps = [step["train/rollout_logprob_abs_diff"] for step in steps]
     print(family, gaps)
