@@ -61,10 +61,14 @@ def look_at(ledger: Ledger, wanted: dict[Claim, list[int]]) -> dict[Claim, Batch
     unproven = any(claim.executor == "local" or claim.folder.receipt() is None for claim in wanted)
     in_use = _batches_in_use() if unproven else set()
     views = {claim: BatchView(claim, in_use) for claim in wanted}
-    # A process may have begun between the look at /proc and the look at its submitter or its receipt.
-    if doubted := [c for c, view in views.items() if not view.in_use and (c.executor == "local" or not view.receipt)]:
+    # A process may have begun between the look at /proc and the look at its submitter or its receipt. So its absence
+    # counts only if both were the same before that look and after it.
+    doubted = [c for c, view in views.items() if not view.in_use and (c.executor == "local" or not view.receipt)]
+    while doubted:
+        before = {claim: (views[claim].receipt, views[claim].submitting) for claim in doubted}
         in_use = _batches_in_use()
         views |= {claim: BatchView(claim, in_use) for claim in doubted}
+        doubted = [c for c in doubted if not views[c].in_use and (views[c].receipt, views[c].submitting) != before[c]]
     asked = []
     for claim, view in views.items():
         if claim.executor == "slurm" and (not view.void or claim.feeder):
