@@ -1,8 +1,9 @@
-"""Compares the fit estimate with a whole job's peaks in each phase, on one GPU that nothing else uses, and its host.
+"""Compares the fit estimate with a whole job's peaks in each phase, on one GPU and its host.
 
     python -m benchmarks.training.phases [MODEL]
 
 The job has the pre-gate's settings and a real vLLM. It makes two steps and saves; then a new process resumes it.
+Only its own processes are counted, but with other work on the GPU vLLM cannot size its cache: give --kv-cache-gib.
 """
 
 import argparse
@@ -15,12 +16,13 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
+import pynvml
 
 from rollcall.fit.disk import Disk
 from rollcall.fit.memory import GIB, Memory
@@ -40,7 +42,6 @@ PREGATE = {
     "grad-dtype": "bf16",
     "optimizer": "cpu-adam",
     "fixed-samples": True,
-    "rollout": {"gpu-memory-utilization": 0.5, "enforce-eager": True, "offload": "always"},
 }
 REWARD = "import zlib\ndef reward(completion, answer):\n    return zlib.crc32(completion.encode()) / 2**32\n"
 Reading = dict[str, Any]
@@ -48,28 +49,29 @@ Reading = dict[str, Any]
 
 @contextmanager
 def watching() -> Iterator[list[Reading]]:
-    """Reads what the whole GPU holds, and what this process's descendants hold on the host, 20 times a second."""
+    """Reads what this process's descendants hold on the GPU and on the host, up to 20 times a second."""
     readings: list[Reading] = []
-    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used,memory.total", "--format=csv,noheader,nounits"]
-    smi = subprocess.Popen([*query, "--loop-ms=50"], stdout=subprocess.PIPE, text=True)
+    is_over, gpu = threading.Event(), pynvml.nvmlDeviceGetHandleByIndex(0)
 
-    def read_the_gpu() -> None:
-        for line in smi.stdout or ():
-            used, total = (int(each) * 2**20 for each in line.split(","))
-            readings.append({"at": time.time(), "gpu": used, "gpu_total": total})
+    def on_the_gpu() -> Reading:
+        own = {each.pid for each in psutil.Process().children(recursive=True)}
+        users = pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+        return {"gpu": sum(each.usedGpuMemory for each in users if each.pid in own)}
 
-    def read_the_host() -> None:
-        while smi.poll() is None:
-            by_program = _resident_by_program()
-            readings.append({"at": time.time(), "host": by_program.total(), "by_program": by_program})
-            time.sleep(0.05)
+    def on_the_host() -> Reading:
+        by_program = _resident_by_program()
+        return {"host": by_program.total(), "by_program": by_program}
 
-    for reader in (read_the_gpu, read_the_host):
-        threading.Thread(target=reader, daemon=True).start()
+    def repeat(read: Callable[[], Reading]) -> None:
+        while not is_over.wait(0.05):
+            readings.append({"at": time.time()} | read())
+
+    for read in (on_the_gpu, on_the_host):
+        threading.Thread(target=repeat, args=(read,), daemon=True).start()
     try:
         yield readings
     finally:
-        smi.terminate()
+        is_over.set()
 
 
 def _resident_by_program() -> Counter[str]:
@@ -100,7 +102,13 @@ def _run(folder: RunFolder, model: Path, changes: dict[str, Any]) -> JobSpec:
     return spec
 
 
-def measure(name: str, project: Path) -> None:
+def _engine(share: float, kv_cache_gib: float | None) -> dict[str, Any]:
+    fixed = ["--kv-cache-memory-bytes", str(round(kv_cache_gib * GIB))] if kv_cache_gib else []
+    return {"gpu-memory-utilization": share, "enforce-eager": True, "offload": "always", "extra-args": fixed}
+
+
+def measure(name: str, project: Path, engine: dict[str, Any]) -> None:
+    pynvml.nvmlInit()
     model, folder = project / "model", RunFolder(project / "run")
     folder.root.mkdir()
     (project / "prompts.jsonl").write_text("".join(f'{{"prompt": "Say {n}.", "answer": "{n}"}}\n' for n in range(8)))
@@ -110,8 +118,8 @@ def measure(name: str, project: Path) -> None:
     shape = ModelShape.of(json.loads((model / "config.json").read_bytes()))
 
     with watching() as readings:
-        settings = _run(folder, model, {"steps": 2, "save-interval": 2}).rl
-    memory = Memory(shape, settings, "bf16", max(each.get("gpu_total", 0) for each in readings))
+        settings = _run(folder, model, {"steps": 2, "save-interval": 2, "rollout": engine}).rl
+    memory = Memory(shape, settings, "bf16", pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).total)
     _compare("fresh", memory, folder, readings)
     written = sum(path.stat().st_size for path in folder.checkpoints.rglob("*"))
     print(json.dumps({"disk_estimate_gib": Disk.of(shape, settings, "bf16").kept / GIB, "disk_gib": written / GIB}))
@@ -119,12 +127,12 @@ def measure(name: str, project: Path) -> None:
     folder.result.unlink()
     shutil.rmtree(folder.export)
     with watching() as readings:
-        _run(folder, model, {"steps": 3, "save-interval": 0})
+        _run(folder, model, {"steps": 3, "save-interval": 0, "rollout": engine})
     _compare("resumed", memory, folder, readings)
 
 
 def _compare(job: str, memory: Memory, folder: RunFolder, readings: list[Reading]) -> None:
-    """Prints a line for each phase: the trainer's tensors, the whole GPU and the host, as estimated and at most."""
+    """Prints a line for each phase: the trainer's tensors, the GPU and the host, as estimated and at most."""
     marks = folder.root / "phases.jsonl"
     spans = [json.loads(line) for line in marks.read_text().splitlines()]
     marks.unlink()
@@ -142,6 +150,7 @@ def _compare(job: str, memory: Memory, folder: RunFolder, readings: list[Reading
         }
         row = {"job": job, "phase": phase, "s": round(sum(span["to"] - span["from"] for span in its), 1)}
         fullest = max(during, key=lambda each: each.get("host", 0), default={}).get("by_program", {})
+        row["gpu_readings"] = sum("gpu" in each for each in during)
         row["host_by_program"] = {name: round(size / GIB, 2) for name, size in fullest.items()}
         print(json.dumps(row | {key: round(size / GIB, 2) for key, size in sizes.items()}), flush=True)
 
@@ -149,5 +158,8 @@ def _compare(job: str, memory: Memory, folder: RunFolder, readings: list[Reading
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="30B-A3B-4-layers", help="one of workload.MODELS")
+    parser.add_argument("--engine-share", type=float, default=0.5, help="of the GPU's memory")
+    parser.add_argument("--kv-cache-gib", type=float, help="by default, what vLLM finds left of its share")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        measure(parser.parse_args().model, Path(scratch))
+        measure(args.model, Path(scratch), _engine(args.engine_share, args.kv_cache_gib))

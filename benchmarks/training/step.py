@@ -2,7 +2,8 @@
 
     python -m benchmarks.training.step [MODEL] [--tokens N]
 
-A step is forward, backward, gradient clipping and Adam, over sequences of mixed lengths.
+A step is forward, backward, gradient clipping and Adam, over sequences of mixed lengths. For Qwen3.5, install
+fla-core and causal-conv1d first: without them transformers warns, and runs its slow kernels.
 """
 
 import functools
@@ -27,18 +28,15 @@ def useful_flops(model: ModelShape, batch: list[Sample]) -> float:
     return 6 * (blocks + attention + model.embedding * sum(len(each.response_ids) for each in batch))
 
 
-def ours(name: str, batch: list[Sample], rounds: int) -> dict[str, dict[str, float]]:
-    """Times Rollcall's trainer on both log-prob paths. Two trainers of 1.7B need an H200."""
+def ours(name: str, batch: list[Sample], rounds: int, logp: str) -> dict[str, dict[str, float]]:
+    settings = workload.settings_for(batch, {"logp": logp})
+    trainer = Trainer(workload.team(), workload.checkpoint(name), torch.bfloat16, settings)
 
-    def step(trainer: Trainer) -> dict[str, float]:
+    def step() -> dict[str, float]:
         metrics = trainer.update(batch)
         return {"logprob_ms": 1000 * metrics["perf/logprob_s"], "grad_norm": metrics["train/grad_norm"]}
 
-    def trainer(logp: str) -> Trainer:
-        settings = workload.settings_for(batch, {"logp": logp})
-        return Trainer(workload.team(), workload.checkpoint(name), torch.bfloat16, settings)
-
-    return workload.race({logp: functools.partial(step, trainer(logp)) for logp in ("fused", "native")}, rounds)
+    return workload.race({logp: step}, rounds)
 
 
 def padded_batches(batch: list[Sample], most_tokens: int) -> list[dict[str, torch.Tensor]]:
@@ -75,11 +73,13 @@ def theirs(name: str, batch: list[Sample], rounds: int, dtype: torch.dtype) -> d
 
 def compare(name: str, tokens: int, rounds: int) -> dict[str, Any]:
     batch = workload.mixed_lengths(tokens)
-    figures = ours(name, batch, rounds)
-    for dtype in (torch.float32, torch.bfloat16):
+    figures = {}
+    for logp in ("fused", "native"):
+        figures |= ours(name, batch, rounds, logp)
         workload.release_memory()
+    for dtype in (torch.float32, torch.bfloat16):
         figures |= theirs(name, batch, rounds, dtype)
-    workload.release_memory()
+        workload.release_memory()
     flops = useful_flops(ModelShape.of(workload.config_of(name)), batch)
     return {label: row | {"mfu": flops / (row["ms"] / 1000) / HOPPER_PEAK_FLOPS} for label, row in figures.items()}
 
