@@ -4,6 +4,8 @@ The loss is a sum over tokens, so a chunk's gradient is known as soon as its log
 arrives in the backward pass. Each chunk's exponentials are spent before the next chunk's are made.
 """
 
+import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -73,6 +75,7 @@ def linear_grpo_loss(
     memory_budget: int | None = None,
     main_grad: Tensor | None = None,
     reduce_hidden_grad: bool = True,
+    loss_scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns Σ −weight · min(r · A, clip(r, 1 − clip_low, 1 + clip_high) · A), and the detached log-probs.
 
@@ -82,6 +85,8 @@ def linear_grpo_loss(
         old_logp: r is exp(logp − old_logp), at most e²⁰. None means on-policy: r is 1, with the gradient of logp.
         dual_clip: above 1. Where A is negative, a token's loss is at most −weight · dual_clip · A.
         memory_budget: bytes above the inputs and gradients; 1.5 GiB by default. A chunk has at least 2,048 tokens.
+        loss_scale: the gradient that the loss will get in its one backward pass, which then checks it. Chunks can so
+            add to an fp32 `main_grad` at once, in the forward pass, which is faster.
 
     The other arguments are `linear_logp`'s. `tp_group` needs `global_vocab_size` here.
     """
@@ -89,15 +94,27 @@ def linear_grpo_loss(
     options = Options(temperature, vocab_start_index, global_vocab_size, tp_group, reduce_hidden_grad, main_grad)
     inputs = prepare(hidden, lm_head_weight, target_ids, bias, options)
     objective = _objective(target_ids, advantages, token_weights, old_logp, clip_low, clip_high, dual_clip)
-    chunk = _chunk_tokens(inputs, options, memory_budget)
+    if not (loss_scale is None or 0 < loss_scale < math.inf):
+        raise ValueError(f"loss_scale must be above 0; it is {loss_scale}.")
+    # A narrower sum would be rounded after each chunk.
+    adds_at_once = loss_scale is not None and main_grad is not None and main_grad.dtype == torch.float32
+    chunk = _chunk_tokens(inputs, options, memory_budget, adds_at_once)
     if inputs.need_grad() and inputs.hidden.shape[0] > chunk:
         run = torch.compiler.disable(_chunked_loss) if torch.compiler.is_compiling() else _chunked_loss
-        loss, logp = run(inputs, options, objective, chunk)
-        return loss, logp.view(target_ids.shape)
-    logp = logsigmoid(log_odds(inputs, options, False, inputs.need_grad())[0])
-    fixed = logp.detach()
-    losses, logp_grads = objective.losses_and_grads(fixed)
-    return torch.addcmul(losses, logp_grads, logp - fixed).sum(), fixed.view(target_ids.shape)
+        loss, fixed = run(inputs, options, objective, chunk, loss_scale if adds_at_once else None)
+    else:
+        logp = logsigmoid(log_odds(inputs, options, False, inputs.need_grad())[0])
+        fixed = logp.detach()
+        losses, logp_grads = objective.losses_and_grads(fixed)
+        loss = torch.addcmul(losses, logp_grads, logp - fixed).sum()
+    if loss_scale is not None and loss.requires_grad:
+        loss.register_hook(functools.partial(_require_scale, loss_scale))
+    return loss, fixed.view(target_ids.shape)
+
+
+def _require_scale(expected: float, gradient: Tensor) -> None:
+    is_near = (gradient - expected).abs() <= 1e-5 * expected
+    torch._assert_async(is_near, "linear_grpo_loss got another gradient than its loss_scale.")
 
 
 def _objective(
@@ -124,7 +141,7 @@ def _objective(
     return _Objective(advantages, weights, old_logp, clip_low, clip_high, dual_clip)
 
 
-def _chunk_tokens(inputs: Inputs, options: Options, memory_budget: int | None) -> int:
+def _chunk_tokens(inputs: Inputs, options: Options, memory_budget: int | None, adds_at_once: bool) -> int:
     check_budget(memory_budget)
     budget = DEFAULT_BUDGET if memory_budget is None else memory_budget
     (rows, width), itemsize = inputs.weight.shape, inputs.weight.element_size()
@@ -137,13 +154,15 @@ def _chunk_tokens(inputs: Inputs, options: Options, memory_budget: int | None) -
     at_once = int(budget // per_token)
     if inputs.hidden.shape[0] <= at_once:
         return at_once
-    wider_sum = rows * width * (4 - itemsize) if inputs.weight.requires_grad else 0
+    wider_sum = rows * width * (4 - itemsize) if inputs.weight.requires_grad and not adds_at_once else 0
     return max(int((budget - wider_sum) // per_token) // CHUNK_STEP, 1) * CHUNK_STEP
 
 
-def _chunked_loss(inputs: Inputs, options: Options, objective: _Objective, chunk: int) -> tuple[Tensor, Tensor]:
+def _chunked_loss(
+    inputs: Inputs, options: Options, objective: _Objective, chunk: int, known_scale: float | None
+) -> tuple[Tensor, Tensor]:
     with device_of(inputs.hidden):
-        return _ChunkedLoss.apply(*inputs, options, objective, chunk)
+        return _ChunkedLoss.apply(*inputs, options, objective, chunk, known_scale)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -157,16 +176,19 @@ class _ChunkedLoss(torch.autograd.Function):
         options: Options,
         objective: _Objective,
         chunk: int,
+        known_scale: float | None,
     ) -> tuple[Tensor, Tensor]:
         backend, head = backends.choose(hidden, weight, hidden.dtype), options.head(weight, bias)
         wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         hidden_grad = torch.zeros_like(hidden) if wants_hidden else None
-        weight_grad = torch.empty_like(weight, dtype=torch.float32) if wants_weight else None
+        weight_grad = options.main_grad if wants_weight and known_scale else None
+        if wants_weight and not known_scale:
+            weight_grad = torch.empty_like(weight, dtype=torch.float32)
         bias_grad = weight.new_zeros(weight.shape[0], dtype=torch.float32) if wants_bias else None
         logp = torch.empty_like(objective.weights)
         # fp16 relies on a loss scale, which comes too late for us: work in units of the largest gradient instead.
-        unit = logp.new_ones(1)
-        if hidden.dtype == torch.float16:
+        unit = logp.new_full([1], 1 / (known_scale or 1))
+        if hidden.dtype == torch.float16 and not known_scale:
             unit *= (objective.weights * objective.advantages).abs().max().clamp(min=1e-30).log2().ceil().exp2()
 
         def run(rows: Tensor, head_grads: HeadGrads | None) -> None:
@@ -184,10 +206,11 @@ class _ChunkedLoss(torch.autograd.Function):
         idle = objective.weights == 0
         order, count = idle.byte().argsort(stable=True), int((~idle).sum())
         for first in range(0, count, chunk):
-            run(order[first : min(first + chunk, count)], HeadGrads(weight_grad, bias_grad, add_to_weight=first > 0))
+            adds = first > 0 or bool(known_scale)
+            run(order[first : min(first + chunk, count)], HeadGrads(weight_grad, bias_grad, add_to_weight=adds))
         for first in range(count, len(order), chunk):
             run(order[first : first + chunk], None)
-        if weight_grad is not None:
+        if weight_grad is not None and not known_scale:
             weight_grad[head.weight.shape[0] if count else 0 :].zero_()
 
         ctx.unscaled, ctx.unit = (hidden_grad, weight_grad, bias_grad), unit
@@ -211,9 +234,10 @@ class _ChunkedLoss(torch.autograd.Function):
             if options.tp_group is not None and options.reduce_hidden_grad:
                 dist.all_reduce(hidden_grad, group=options.tp_group)
         if weight_grad is not None and options.main_grad is not None:
-            options.main_grad.addcmul_(weight_grad, scale)
+            if weight_grad is not options.main_grad:
+                options.main_grad.addcmul_(weight_grad, scale)
             weight_grad = added_to_main_grad(weight)
         elif weight_grad is not None:
             out = weight_grad if weight.dtype == torch.float32 else torch.empty_like(weight)
             weight_grad = torch.mul(weight_grad, scale, out=out)
-        return hidden_grad, weight_grad, None if bias_grad is None else bias_grad * scale, None, None, None, None
+        return hidden_grad, weight_grad, None if bias_grad is None else bias_grad * scale, *[None] * 5

@@ -102,3 +102,21 @@ def test_second_backward_is_refused_when_chunked(device):
     loss.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="build the loss from linear_logp"):
         loss.backward()
+
+
+@budgets
+@pytest.mark.parametrize(("dtype", "sum_dtype"), [(BF16, FP32), (BF16, BF16), (FP16, FP32)], ids=str)
+def test_a_known_scale_gives_the_same_gradients(device, budget, dtype, sum_dtype):
+    case, terms = rl_batch(device, dtype)
+    exact = run_loss(case.as_dtype(torch.float64), plain_loss, scale=6, **terms)
+    main_grad = torch.full_like(case.weight, 2**-6, dtype=sum_dtype)
+    results = run_loss(case, scale=6, loss_scale=6, memory_budget=budget, main_grad=main_grad, **terms)
+    for name, value in (results | {"weight": main_grad.float() - 2**-6}).items():
+        assert relative_error(value, exact[name]) < 1e-2, name
+
+
+@budgets
+def test_another_scale_than_the_known_one_is_refused(budget):
+    case, terms = rl_batch("cpu", FP32)
+    with pytest.raises(RuntimeError, match="another gradient than its loss_scale"):
+        run_loss(case, scale=2, loss_scale=1, memory_budget=budget, main_grad=torch.zeros_like(case.weight), **terms)

@@ -67,7 +67,7 @@ def test_training_goes_on_as_if_there_had_been_no_trial(model_folder):
 
 def test_a_kernel_with_a_wrong_backward_pass_shows(model_folder, monkeypatch):
     def too_steep(*arguments, **options):
-        loss, logp = linear_grpo_loss(*arguments, **options)
+        loss, logp = linear_grpo_loss(*arguments, **options | {"loss_scale": None})
         return loss * 1.25, logp
 
     monkeypatch.setattr(logprobs, "linear_grpo_loss", too_steep)

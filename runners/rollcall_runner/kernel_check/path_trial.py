@@ -124,7 +124,7 @@ class PathTrial:
         """Returns log-probs, the hidden states' gradient, and the span that `perf/logprob_s` measures."""
         head, batch, states = self._heads[path], dataclasses.replace(batch), states.detach().requires_grad_()
         self._optimizer.zero_gradients()
-        head.loss(self._policy.module, states, batch).backward()
+        head.loss(self._policy.module, states, batch, scale=1).backward()
         return batch.old_logprobs, states.grad, head.timer.take()
 
     @contextmanager

@@ -61,14 +61,17 @@ class LogprobHead:
             self.tally.add_old(batch, logprobs)
         return logprobs
 
-    def loss(self, model: Any, hidden_states: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
-        """Returns the loss, and stores an on-policy batch's log-probs as its old log-probs."""
+    def loss(self, model: Any, hidden_states: torch.Tensor, batch: MicroBatch, scale: int = 0) -> torch.Tensor:
+        """Returns the loss, and stores an on-policy batch's log-probs as its old log-probs.
+
+        `scale` is the gradient that the loss will get, if that is not the one that `Policy.run` gives it.
+        """
         objective, hidden = self._objective, response_rows(model, hidden_states, batch)
         if batch.old_logprobs is None and _is_measured(batch):  # first, while no logits take up memory
             self._tally_entropy(model, hidden, batch)
         self.timer.mark()
         if objective.has_fused_loss:
-            outputs, entropy = self._fused_loss(model, hidden, batch), None
+            outputs, entropy = self._fused_loss(model, hidden, batch, scale or model.pg_collection.dp_cp.size()), None
             logprobs = outputs[1] if outputs else self._native(model, hidden, batch.targets, with_entropy=False)[0]
         else:
             outputs, with_entropy = None, objective.entropy_coef > 0 or asks_for(objective, "entropy")
@@ -102,7 +105,7 @@ class LogprobHead:
             _, entropy = linear_logp(hidden, head_weight(model), targets, return_entropy=True, **self._options(model))
         self.tally.add_entropy(batch, entropy)
 
-    def _fused_loss(self, model: Any, hidden: torch.Tensor, batch: MicroBatch) -> Any:
+    def _fused_loss(self, model: Any, hidden: torch.Tensor, batch: MicroBatch, scale: int) -> Any:
         return self._fused(
             linear_grpo_loss,
             model,
@@ -114,6 +117,7 @@ class LogprobHead:
             clip_low=self._objective.clip_low,
             clip_high=self._objective.clip_high,
             dual_clip=self._objective.dual_clip,
+            loss_scale=scale,
         )
 
     def _logprobs_and_entropy(
