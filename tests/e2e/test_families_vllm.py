@@ -1,5 +1,6 @@
 """The newer families against a real `vllm serve`, which must follow the trainer through its updates."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -12,11 +13,14 @@ from tests.support.families import example_model
 from tests.support.jobs import run_folder, small_job
 
 DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "initializer_range": 0.05, "head_dim": 256}
+# On Hopper, vLLM takes FlashInfer's delta rule without asking whether that is installed.
+TRITONS = {"rollout": ROLLOUT | {"extra-args": [*ROLLOUT.get("extra-args", []), "--gdn-prefill-backend=triton"]}}
+DELTA_RULE = TRITONS if ON_GPU and not importlib.util.find_spec("flashinfer") else {}
 # Random routers are nearly tied, so a GPU's routes are replayed. vLLM's CPU build reports none.
 CASES = {
     "mistral": ({"sliding_window": 16}, {} if ON_GPU else {"rollout": ROLLOUT | {"extra-args": ["--block-size=16"]}}),
-    "qwen3_5": (DELTA_NET, {}),
-    "qwen3_5_moe": (DELTA_NET | {"moe_intermediate_size": 64}, {"routing_replay": ON_GPU}),
+    "qwen3_5": (DELTA_NET, DELTA_RULE),
+    "qwen3_5_moe": (DELTA_NET | {"moe_intermediate_size": 64}, DELTA_RULE | {"routing_replay": ON_GPU}),
     "glm4_moe": ({"moe_intermediate_size": 64, "initializer_range": 0.05}, {"routing_replay": ON_GPU}),
 }
 
