@@ -13,6 +13,8 @@ from rollcall.spec.settings import RlSettings
 from rollcall_runner.training import host_adam
 from rollcall_runner.training.checkpoint_shards import FlatState
 from rollcall_runner.training.frozen_weights import FrozenWeights
+from rollcall_runner.training.gpu.adam import clipped_step
+from rollcall_runner.training.gpu.weight_grads import accumulate_in_gemms
 
 
 class Optimizer:
@@ -29,6 +31,10 @@ class Optimizer:
         self._frozen = FrozenWeights([each for each in module.parameters() if not each.requires_grad])
         self.wrapped = DistributedDataParallel(config, buffers, module, pg_collection=groups)
         load_weights()
+        is_tuned = config.bf16 and next(module.parameters()).is_cuda and not torch.version.hip
+        self._is_fused = is_tuned and not self._on_host
+        if is_tuned:
+            accumulate_in_gemms(module)
         self._buffers = self.wrapped.buffers + self.wrapped.expert_parallel_buffers
         config.finalize_model_grads_func = finalize_model_grads
         adam = OptimizerConfig(
@@ -66,7 +72,7 @@ class Optimizer:
     def step(self, lr: float) -> float:
         """Updates the weights, and returns the gradient's norm before clipping."""
         self._set_hyperparameters(lr)
-        _, norm, _ = self._adam.step()
+        norm = clipped_step(self._adam, self._settings.max_grad_norm) if self._is_fused else self._adam.step()[1]
         self._adam.zero_grad()  # frees the fp32 copy of bf16 gradients
         return float(norm)
 

@@ -9,7 +9,6 @@ import torch
 from megatron.core.fusions.fused_qkv_qknorm_rope import fused_qkv_qknorm_rope
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.attention import SelfAttention
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from rollcall_runner.training.batches import MicroBatch
@@ -92,11 +91,9 @@ class PackedAttention(torch.nn.Module):
 
 
 def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, passes: list[Pass]) -> Any:
-    runs, reach = passes[0].queries, passes[0].reach
-    if len(passes) == 1 and has_flash(query):
-        return varlen_attn(query, key, value, runs.starts, runs.starts, runs.longest, runs.longest, window_size=reach)
-    if len(passes) > 1 or passes[0].window:
+    if has_flash(query) or len(passes) > 1 or passes[0].window:
         return MergedPasses.apply(query, key, value, passes)
+    runs = passes[0].queries
     # Padding follows each run, so the causal mask hides it.
     rows = (torch.arange(runs.longest) < torch.tensor(runs.lengths)[:, None]).flatten().nonzero()[:, 0].to(query.device)
     padded = [_pad(states, runs, rows) for states in (query, key, value)]

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rollcall_runner.training.gpu import attention as hopper
+
 _PLAIN_QUERIES = 512  # at a time, which bounds the scores
 
 
@@ -82,7 +84,9 @@ class MergedPasses(torch.autograd.Function):
 
 
 def flash_forward(query: Tensor, key: Tensor, value: Tensor, each: Pass) -> tuple[Tensor, Tensor]:
-    """Returns the output and the log-sum-exps, [heads, tokens]. `varlen_attn` would drop the latter's gradient."""
+    """Returns the output and the log-sum-exps, [heads, tokens]."""
+    if hopper.takes(query) and not each.window:
+        return hopper.forward(query, key, value, *_sides(each), each.is_causal)
     left, right = each.reach
     output, totals, *_ = torch.ops.aten._flash_attention_forward(
         query, key, value, *_flash_arguments(each), False, window_size_left=left, window_size_right=right
@@ -93,10 +97,16 @@ def flash_forward(query: Tensor, key: Tensor, value: Tensor, each: Pass) -> tupl
 def flash_backward(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, totals: Tensor, each: Pass
 ) -> tuple[Tensor, ...]:
+    if hopper.takes(query) and not each.window:
+        return hopper.backward(gradient, (query, key, value, output), totals, *_sides(each), each.is_causal)
     left, right = each.reach
     no_dropout = torch.zeros(2, dtype=torch.uint64, device=query.device), torch.empty(0, device=query.device)
     arguments = (gradient, query, key, value, output, totals, *_flash_arguments(each), *no_dropout)
     return torch.ops.aten._flash_attention_backward(*arguments, window_size_left=left, window_size_right=right)
+
+
+def _sides(each: Pass) -> tuple[hopper.Side, hopper.Side]:
+    return hopper.Side(each.queries.starts, each.queries.longest), hopper.Side(each.keys.starts, each.keys.longest)
 
 
 def _flash_arguments(each: Pass) -> tuple[Any, ...]:

@@ -22,7 +22,7 @@ from rollcall_runner.training.model.attention import PackedAttention, PackedSelf
 from rollcall_runner.training.model.delta_net import GatedDeltaNet
 from rollcall_runner.training.model.dispatch import GatheringMoELayer
 from rollcall_runner.training.model.experts import GroupedExperts, ReplayingRouter, SigmoidRouter
-from rollcall_runner.training.model.norms import RMSNorm, ZeroCentredNorm
+from rollcall_runner.training.model.norms import BranchNorm, RMSNorm, ZeroCentredNorm
 
 
 class _AttentionOrDeltaNet:
@@ -35,7 +35,7 @@ class _AttentionOrDeltaNet:
 
 
 def stack_spec(family: Family) -> ModuleSpec:
-    norm = ZeroCentredNorm if family.zero_centred_norms else RMSNorm
+    norm, branch_norm = (ZeroCentredNorm, ZeroCentredNorm) if family.zero_centred_norms else (RMSNorm, BranchNorm)
     attention = SelfAttentionSubmodules(
         linear_qkv=ColumnParallelLinear,
         core_attention=PackedAttention,
@@ -44,13 +44,13 @@ def stack_spec(family: Family) -> ModuleSpec:
         k_layernorm=norm if family.qk_norm else None,
     )
     attention_layer = TransformerLayerSubmodules(
-        input_layernorm=norm,
+        input_layernorm=branch_norm,
         self_attention=ModuleSpec(_AttentionOrDeltaNet, params={"net": family.delta_net}, submodules=attention),
         self_attn_bda=get_bias_dropout_add,
     )
     mlp = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
     mlp_layer = TransformerLayerSubmodules(
-        pre_mlp_layernorm=norm,
+        pre_mlp_layernorm=branch_norm,
         mlp=functools.partial(MLP.as_mlp_submodule, submodules=mlp),
         mlp_bda=get_bias_dropout_add,
     )
@@ -59,7 +59,7 @@ def stack_spec(family: Family) -> ModuleSpec:
         router = functools.partial(SigmoidRouter, family.experts.sigmoid, family.experts.are_normalised)
     shared = functools.partial(SharedExpertMLP, submodules=mlp)
     experts_layer = TransformerLayerSubmodules(
-        pre_mlp_layernorm=norm,
+        pre_mlp_layernorm=branch_norm,
         mlp=functools.partial(
             GatheringMoELayer, submodules=MoESubmodules(experts=GroupedExperts, router=router, shared_experts=shared)
         ),

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rollcall_runner.training.gpu.residual_norm import NormAndResidual
 from rollcall_runner.training.model.fusing import fused
 
 
@@ -13,6 +14,17 @@ class RMSNorm(torch.nn.RMSNorm):
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+
+class BranchNorm(RMSNorm):
+    """Begins a residual branch, and hands Megatron's layer the residual too."""
+
+    returns_residual = True
+
+    def forward(self, x: torch.Tensor) -> Any:
+        if x.is_cuda and x.dtype != torch.float32 and x.requires_grad:
+            return NormAndResidual.apply(x, self.weight, self.eps)
+        return super().forward(x), x
 
 
 class ZeroCentredNorm(RMSNorm):

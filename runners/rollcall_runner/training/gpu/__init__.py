@@ -1,0 +1,1 @@
+"""Holds what the trainer does otherwise on a GPU, for speed alone."""

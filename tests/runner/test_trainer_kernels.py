@@ -1,0 +1,155 @@
+"""The trainer's own GPU kernels against PyTorch: on a GPU, or else in Triton's interpreter, which has no bf16."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import triton
+from tests.kernels.test_ahead_of_time import CARDS, compile_instead_of_launching
+from tests.runner.test_attention import passes_and_mask
+from tests.support.models import tiny_model
+from tests.support.samples import MOE, copied, made_up_samples
+from tests.support.trainers import trainer_for
+from torch.nn.functional import rms_norm, scaled_dot_product_attention
+
+from rollcall_runner.training.gpu import adam, attention
+from rollcall_runner.training.gpu.residual_norm import NormAndResidual
+from rollcall_runner.training.model import attention_passes
+from rollcall_runner.training.model.attention import attend
+
+ON_GPU = torch.cuda.is_available()
+DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 0.01) if ON_GPU else ("cpu", torch.float32, 1e-5)
+GROUP = {"lr": 0.01, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
+can_run = pytest.mark.skipif(not (ON_GPU or triton.knobs.runtime.interpret), reason="needs a GPU, or the interpreter")
+
+
+def distance(ours, exact):
+    return float((ours.double() - exact).norm() / exact.norm())
+
+
+def results(function, inputs, gradients, dtype):
+    inputs = [each.to(DEVICE, dtype, copy=True).requires_grad_() for each in inputs]
+    outputs = function(*inputs)
+    of_inputs = torch.autograd.grad(outputs, inputs, [each.to(DEVICE, dtype) for each in gradients])
+    return [*(each.detach() for each in outputs), *of_inputs]
+
+
+def assert_near(ours, exact, inputs, gradients):
+    inputs, gradients = ([each.to(DTYPE) for each in tensors] for tensors in (inputs, gradients))
+    pairs = zip(results(ours, inputs, gradients, DTYPE), results(exact, inputs, gradients, torch.float64), strict=True)
+    assert max(distance(*pair) for pair in pairs) < TOLERANCE
+
+
+@pytest.fixture(autouse=True)
+def few_programs(monkeypatch):
+    torch.manual_seed(0)
+    if not ON_GPU:
+        monkeypatch.setattr(adam, "_PROGRAMS", 2)
+        monkeypatch.setattr("rollcall_runner.training.gpu.residual_norm._PROGRAMS", 4)
+
+
+@pytest.fixture
+def as_on_hopper(monkeypatch):
+    monkeypatch.setattr(attention, "takes", lambda _: True)
+    monkeypatch.setattr(attention_passes, "has_flash", lambda _: True)
+    monkeypatch.setattr("rollcall_runner.training.model.attention.has_flash", lambda _: True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ON_GPU, reason="they run on the GPU")
+def test_in_the_interpreter():
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", "-p", "no:cacheprovider", __file__]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-8000:] + done.stderr[-2000:]
+
+
+@can_run
+@pytest.mark.parametrize("enough_programs", [0, 10**6], ids=["heads-together", "heads-apart"])
+@pytest.mark.parametrize("case", [([1, 260, 128, 7], []), ([130, 64, 1, 140, 3, 20], [[2, 3], [4]])], ids=str)
+def test_attention_is_that_of_a_dense_mask(monkeypatch, as_on_hopper, case, enough_programs):
+    monkeypatch.setattr(attention, "_ENOUGH_PROGRAMS", enough_programs)
+    passes, mask = passes_and_mask(*case, None, torch.device(DEVICE))
+    *states, gradient = (torch.randn(len(mask), heads, 128 if ON_GPU else 16) for heads in (4, 2, 2, 4))
+
+    def dense(*inputs):
+        by_head = (each.transpose(0, 1) for each in inputs)
+        return [scaled_dot_product_attention(*by_head, attn_mask=mask, enable_gqa=True).transpose(0, 1)]
+
+    assert_near(lambda *inputs: [attend(*inputs, passes)], dense, states, [gradient])
+
+
+@can_run
+@pytest.mark.parametrize("tokens", [1, 1030 if ON_GPU else 9])
+def test_the_norm_adds_the_residuals_gradient(tokens):
+    states, *gradients = torch.randn(3, tokens, 1, 960)
+    assert_near(
+        lambda x, weight: NormAndResidual.apply(x, weight, 0.1),
+        lambda x, weight: [rms_norm(x, [960], weight, 0.1), x * 1],
+        [states, torch.randn(960)],
+        gradients,
+    )
+
+
+@can_run
+@pytest.mark.parametrize("offset", [0, 3], ids=["aligned", "unaligned"])
+def test_adam_takes_pytorchs_steps(offset):
+    sizes = [1, 2048, 2**21 + 5 if ON_GPU else 7000]
+    theirs = [torch.randn(size, device=DEVICE) for size in sizes]
+    reference = torch.optim.AdamW(theirs, **GROUP)
+    whole = [torch.full([size + 16], 7.0, dtype=torch.bfloat16, device=DEVICE) for size in sizes]
+    rows = [
+        (torch.empty(len(each) + offset, device=DEVICE)[offset:], each.clone(), each * 0, each * 0, its[offset:])
+        for each, its in zip(theirs, whole, strict=True)
+    ]
+    for count in (1, 2, 3):
+        for each, (gradient, *_) in zip(theirs, rows, strict=True):
+            each.grad = gradient.normal_() * 10.0**-count
+        reference.step()
+        adam.update(rows, GROUP, count, 10.0**-count)
+    for each, (_, master, mean, square, weights) in zip(theirs, rows, strict=True):
+        torch.testing.assert_close(master, each, atol=1e-6, rtol=1e-6)
+        assert distance(mean, reference.state[each]["exp_avg"]) < 1e-5
+        assert distance(square, reference.state[each]["exp_avg_sq"]) < 1e-5
+        rounding = 0 if ON_GPU else 2**-7  # the interpreter rounds towards zero
+        torch.testing.assert_close(weights[: len(each)], master.bfloat16(), atol=0, rtol=rounding)
+        assert (weights[len(each) :] == 7).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{"grad_dtype": "bf16", "max_grad_norm": 1e-3}, {"lora": {"rank": 2}}], ids=str)
+def test_the_fused_step_is_megatrons(tmp_path, changes):
+    folder = tiny_model(tmp_path, "qwen3_moe", **MOE)
+    trainers = [trainer_for(folder, torch.bfloat16, weight_decay=0.1, **changes) for _ in range(2)]
+    norms, start = [], copied(trainers[0].weights())
+    for trainer, is_fused in zip(trainers, (True, False), strict=True):
+        trainer.optimizer._is_fused = is_fused
+        norms.append(trainer.update(made_up_samples())["train/grad_norm"])
+    assert norms[0] == pytest.approx(norms[1], rel=1e-4)
+    for ours, theirs in zip(*(trainer.optimizer.flat_states() for trainer in trainers), strict=True):
+        torch.testing.assert_close(ours[2], theirs[2], atol=1e-7, rtol=1e-3)
+    assert {int(each) for each in trainers[0].optimizer.step_counters()} == {1}
+    for parameter, first, tensors in trainers[0].optimizer.flat_states():
+        assert parameter.flatten()[first:].equal(tensors["weight"].bfloat16())
+    assert any(not weight.equal(start[name]) for name, weight in trainers[0].weights())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ON_GPU, reason="they run on the GPU")
+def test_they_compile_for_hopper_once_for_any_token_count(monkeypatch, as_on_hopper):
+    compiled = compile_instead_of_launching(monkeypatch, "sm90", None)
+
+    def kernels_for(*case):
+        compiled.clear()
+        passes, mask = passes_and_mask(*case, None, torch.device("cpu"))
+        states = [torch.zeros(len(mask), heads, 128, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)]
+        NormAndResidual.apply(attend(*states, passes), torch.ones(128).bfloat16(), 1e-6)[0].sum().backward()
+        adam.update([(*(torch.zeros(len(mask)) for _ in range(4)), torch.zeros(len(mask)).bfloat16())], GROUP, 1, 1.0)
+        return set(compiled)
+
+    kernels = kernels_for([16], [])
+    assert {each.name for each in kernels if "wgmma" in each.asm["ptx"]} == {"_forward", "_to_queries", "_to_keys"}
+    assert all(each.metadata.shared <= CARDS["sm90"][1] for each in kernels)
+    assert kernels_for([1], []) == kernels_for([33, 1, 200], [[1, 2]]) == kernels
