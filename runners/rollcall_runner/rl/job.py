@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -18,25 +17,23 @@ from rollcall_runner.kernel_check.warm_up import warm_up
 from rollcall_runner.rl.evaluation import Evaluation
 from rollcall_runner.rl.loop import Loop
 from rollcall_runner.rl.producer import Producer
-from rollcall_runner.rl.progress import Progress
 from rollcall_runner.rl.sample_files import SampleFiles
-from rollcall_runner.rl.start import as_inherited, find_start, with_start_model
-from rollcall_runner.rl.step_log import StepLog
+from rollcall_runner.rl.set_up import SetUp
+from rollcall_runner.rl.start import with_start_model
 from rollcall_runner.rl.stream import SampleStream
 from rollcall_runner.rl.summary import summarize, summarize_evaluation
 from rollcall_runner.rl.transcripts import read_transcripts
 from rollcall_runner.rl.workload import prepare_workload
 from rollcall_runner.rollout.dynamo.engine import start_dynamo
 from rollcall_runner.rollout.engine import Engine
-from rollcall_runner.rollout.start import Folders, Serving, estimate_memory, may_warm_up, place, start_engine
+from rollcall_runner.rollout.start import Folders, Serving, may_warm_up, place, start_engine
 from rollcall_runner.rollout.vllm.routed_engine import RoutedEngine
 from rollcall_runner.rollout.vllm.standby import Standby
 from rollcall_runner.runtime.compile_cache import keep_compiled
-from rollcall_runner.runtime.hardware import DTYPES, avoid_fragmentation, usable_precision
+from rollcall_runner.runtime.hardware import avoid_fragmentation
 from rollcall_runner.runtime.interrupts import TimeWarning
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.telemetry.monitor import Monitor
-from rollcall_runner.training.checkpoints import Checkpoints
 from rollcall_runner.training.export import export_trained
 from rollcall_runner.training.trainer import Trainer
 
@@ -60,17 +57,12 @@ def _run(
     standby: Standby | None,
     at_exit: ExitStack,
 ) -> dict[str, Any] | None:
-    started = time.monotonic()
-    start, parent = find_start(spec, folder, team)
-    precision = start.precision if start else team.on_first(lambda: usable_precision(spec.precision, team.device))
-    dtype, steps_done = DTYPES[precision], start.steps_done if start else 0
-
+    set_up = SetUp(spec, folder, team)
     with ExitStack() as cleanup:
         work = prepare_workload(with_start_model(spec, folder), team, private, cleanup)
-        spec = replace(spec, settings=spec.settings | {"steps": work.steps})  # `epochs` leaves them to the data
-        model, prompts, settings = work.model, work.prompts, spec.rl
-        if start and parent:
-            start = as_inherited(start, parent, work)
+        spec = set_up.fit_to(spec, work)
+        model, prompts, settings, start, dtype = work.model, work.prompts, spec.rl, set_up.start, set_up.dtype
+        steps_done, engine_name = start.steps_done if start else 0, {"engine": settings.rollout.engine}
         only_exports = bool(start and start.evaluated and steps_done >= settings.steps)
         log.info("%d prompts; model %s on %d × %s", len(prompts), spec.model, team.size, team.device.type)
         if settings.epochs:
@@ -80,9 +72,7 @@ def _run(
             spec = replace(spec, settings=spec.settings | {"teacher": str(work.teacher)})
             settings = spec.rl
         samples = SampleFiles(folder, "step", lambda sample: prompts.with_index(sample.prompt_index))
-        step_log = StepLog(team, folder, start, monitor, samples)
-        if parent and not parent.keeps_evaluations:
-            step_log.drop_evaluations()
+        step_log = set_up.step_log(monitor, samples)
         folders = Folders(model, folder.logs, private)
         serving = Serving(standby, has_stop_strings=bool(work.task.chat.stop_strings))
         engine = None if only_exports else _start_engine(spec, team, dtype, folders, serving, monitor, cleanup)
@@ -90,15 +80,12 @@ def _run(
             work.task.scorer.start(work.steps)
         if not settings.steps:
             scores = _evaluate(Evaluation(Producer(team, engine, cleanup), work.held_out, settings, folder), team)
-            return summarize_evaluation(scores, work) | _how_it_ran(spec, precision, started) if team.is_first else {}
-        checkpoints = Checkpoints(
-            folder.checkpoints, settings.save_interval, precision, settings.save_minutes, settings.keep_checkpoints
-        )
-        trainer = None
+            return summarize_evaluation(scores, work) | engine_name | set_up.how_it_ran() if team.is_first else {}
+        checkpoints, trainer = set_up.checkpoints(settings), None
         if team.trains:
             avoid_fragmentation(team.device)
             trainer = Trainer(team.side, model, dtype, settings)
-            if settings.fixed_samples and (parent or not start):
+            if settings.fixed_samples and (set_up.parent or not start):
                 try_both_paths(trainer, prompts, work.task.chat.tokenizer, settings, folder)
             elif not only_exports and may_warm_up(team, settings, engine):
                 warm_up(trainer, prompts)
@@ -108,8 +95,7 @@ def _run(
             if trainer:
                 log.info("Training from step %d; log-probs by %s", steps_done + 1, trainer.logp_backend)
             producer, placement = Producer(team, engine, cleanup), place(team, engine, trainer, model, dtype)
-            resumed = (start.steps_done, start.evaluated, start.stream) if start else ()
-            progress = Progress(team, trainer, placement, checkpoints, step_log, time_warning, *resumed)
+            progress = set_up.progress(trainer, placement, checkpoints, step_log, time_warning)
             ahead = read_transcripts(start.path) if start and producer.connection else {}
             stream = SampleStream(producer, prompts, work.task, settings, progress.stream_state | ahead)
             rung = spec.provenance.get("rung")
@@ -122,14 +108,10 @@ def _run(
     team.barrier()
     if not (trainer and team.is_first):
         return {}
-    memory, rows = estimate_memory(team, settings, dtype, model), step_log.close()
+    rows = step_log.close()
     lost = settings.steps - len(rows)  # only after a checkpoint of version 1, which has no rows of its own
-    return ({"steps": settings.steps, "steps_without_metrics": lost} if lost else summarize(rows, work)) | {
-        **({"peak_vram_estimate_bytes": round(sum(memory.trainer().values()))} if memory else {}),
-        **_how_it_ran(spec, precision, started),
-        "logp_backend": trainer.logp_backend,
-        "checkpoint": str(folder.export),
-    }
+    figures = {"steps": settings.steps, "steps_without_metrics": lost} if lost else summarize(rows, work)
+    return figures | engine_name | set_up.how_it_trained(trainer, settings, model)
 
 
 def _evaluate(evaluation: Evaluation, team: Team) -> dict[str, float]:
@@ -138,10 +120,6 @@ def _evaluate(evaluation: Evaluation, team: Team) -> dict[str, float]:
     team.barrier()  # no rank stops its engine while another still generates
     keep_compiled()
     return scores
-
-
-def _how_it_ran(spec: JobSpec, precision: str, started: float) -> dict[str, Any]:
-    return {"engine": spec.rl.rollout.engine, "precision": precision, "seconds": round(time.monotonic() - started, 1)}
 
 
 def _start_engine(
