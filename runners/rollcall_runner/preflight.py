@@ -7,13 +7,9 @@ The same code judges a job when it starts, so the two cannot disagree. Nothing h
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
-import os
-import shutil
 import sys
 from collections.abc import Callable, Iterator
-from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -27,18 +23,17 @@ from rollcall.spec import JobSpec, UserError
 from rollcall.spec.lookup import reward_names
 from rollcall.spec.settings import SettingKey
 from rollcall_runner.bench.script_check import check_script
-from rollcall_runner.bench.script_workspace import NO_BUBBLEWRAP
 from rollcall_runner.bench.sessions import as_sessions, session_prompts
 from rollcall_runner.models.files import SMALL_FILES, check_model, local_model
 from rollcall_runner.models.hub import NotAtHand, download_model
 from rollcall_runner.models.teacher import fetch_teacher
-from rollcall_runner.runtime.needs import unmet_needs
+from rollcall_runner.needs import unmet_needs
+from rollcall_runner.runtime.without_torch import without_torch
 from rollcall_runner.tasks.chat.loading import load_chat, own_template
 from rollcall_runner.tasks.chat.tool_schemas import schemas_from_source
 from rollcall_runner.tasks.data.dataset import Problem, load_problems
 from rollcall_runner.tasks.data.sources import DataSource
 from rollcall_runner.tasks.prompt_sets import check_answers, check_held_out, check_problems, load_tables, prompt_sets
-from rollcall_runner.tasks.rewards.sandbox import check_sandbox
 
 # A sweep's jobs mostly differ in other settings than these, and then share one reading of their data and model.
 _TASK_SETTINGS: tuple[SettingKey, ...] = (
@@ -162,46 +157,13 @@ def _small_files(spec: JobSpec) -> Path | None:
     return None
 
 
-class _WithoutTorch(PathFinder):
-    """transformers imports torch wherever it finds it, which takes many times as long as all that is done here.
-
-    A None in `sys.modules` would not do: `datasets` takes it for a torch that is imported.
-    """
-
-    @classmethod
-    def find_spec(cls, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return None if fullname == "torch" else super().find_spec(fullname, path, target)
-
-
-@contextlib.contextmanager
-def without_torch() -> Iterator[None]:
-    """Keeps torch out of this process for good, and libraries' chatter out of the answer on stdout."""
-    sys.meta_path[sys.meta_path.index(PathFinder)] = _WithoutTorch
-    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-    with contextlib.redirect_stdout(sys.stderr):
-        yield
-
-
 def main() -> None:
     specs = [JobSpec(**fields) for fields in json.load(sys.stdin)]
-    needs = [f"{spec.origin or spec.key}: {need}" for spec in specs for need in _needs(spec)]
+    to_queue = specs if "--installed" in sys.argv else []
+    needs = [f"{spec.origin or spec.key}: {need}" for spec in to_queue for need in unmet_needs(spec)]
     with without_torch():
         found = [problem for spec in specs for problem in problems(spec)]
     print(json.dumps(list(dict.fromkeys(found + needs))))
-
-
-def _needs(spec: JobSpec) -> Iterator[str]:
-    if "--installed" in sys.argv:
-        yield from unmet_needs(spec)
-        if spec.setting("workspace") and not spec.image and not shutil.which("bwrap"):
-            yield NO_BUBBLEWRAP
-        if "python-tests" in reward_names(spec.settings) and not spec.image:  # an image is tried as its job starts
-            yield from filter(None, [_lack_of_sandbox()])
-
-
-@functools.cache
-def _lack_of_sandbox() -> str | None:
-    return _complaint(check_sandbox)
 
 
 if __name__ == "__main__":

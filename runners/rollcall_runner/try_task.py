@@ -17,6 +17,7 @@ from rollcall.spec import JobSpec, UserError
 from rollcall.spec.algorithms import NO_REWARD
 from rollcall.spec.trial import Stretch, TriedRow, TriedSource, TriedTask
 from rollcall_runner import preflight
+from rollcall_runner.runtime.without_torch import without_torch
 from rollcall_runner.tasks.chat.codec import Chat
 from rollcall_runner.tasks.chat.loading import load_chat
 from rollcall_runner.tasks.data.table import Table
@@ -96,7 +97,7 @@ def main() -> None:
     parser.add_argument("rows", type=int)
     parser.add_argument("replies", type=json.loads)
     arguments, tasks = parser.parse_args(), dict[str, TriedTask]()
-    with preflight.without_torch():
+    with without_torch():
         for spec in (JobSpec(**fields) for fields in json.load(sys.stdin)):
             task = tasks.setdefault(preflight.task_key(spec), TriedTask(jobs=[], sources=[], notes=[], errors=[]))
             task["jobs"].append(spec.id)

@@ -4,7 +4,7 @@ import re
 import pytest
 from tests.support.jobs import small_job
 
-from rollcall_runner.runtime import needs
+from rollcall_runner import needs
 
 VLLM = {"engine": "vllm"}
 SMG = VLLM | {"router": "random", "router-program": "smg"}

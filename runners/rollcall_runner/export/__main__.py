@@ -14,7 +14,7 @@ from typing import Any
 from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall_runner.export.conversion import convert
 from rollcall_runner.export.pieces import Damaged
-from rollcall_runner.preflight import without_torch
+from rollcall_runner.runtime.without_torch import without_torch
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""What a job needs installed, and whether it will find it. Nothing is imported to find out."""
+"""Finds the packages, programs and GPUs that a job needs and will lack. It imports none of those packages."""
 
 from __future__ import annotations
 
@@ -13,11 +13,13 @@ from pathlib import Path
 from rollcall.fit.dynamo_limits import DYNAMO
 from rollcall.fit.user_imports import outside_imports
 from rollcall.fit.user_modules import from_disk
-from rollcall.spec import JobSpec
+from rollcall.spec import JobSpec, UserError
 from rollcall.spec.lookup import reward_names
 from rollcall.spec.releases import release_of_image
 from rollcall.spec.settings import RunnerSettings
+from rollcall_runner.bench.script_workspace import NO_BUBBLEWRAP
 from rollcall_runner.runtime.installing import install_command
+from rollcall_runner.tasks.rewards.sandbox import check_sandbox
 
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
 _OFFICIAL_IMAGE = "vllm/vllm-openai"
@@ -34,6 +36,11 @@ def unmet_needs(spec: JobSpec) -> Iterator[str]:
         yield f"the job needs a GPU, but its runner `{spec.runner}` is this machine, without one. Use another runner."
     if not spec.setting("script"):
         yield from _missing_in_image(spec) if spec.image else _missing_here(spec)
+    if not spec.image:  # an image is tried as its job starts
+        if spec.setting("workspace") and not shutil.which("bwrap"):
+            yield NO_BUBBLEWRAP
+        if "python-tests" in reward_names(spec.settings) and (lack := _lack_of_sandbox()):
+            yield lack
 
 
 def _missing_here(spec: JobSpec) -> Iterator[str]:
@@ -94,6 +101,15 @@ def _imports_from_outside(name: str, project: Path) -> list[tuple[str, str]]:
 @functools.cache
 def _is_installed(module: str) -> bool:
     return module in sys.modules or importlib.util.find_spec(module) is not None
+
+
+@functools.cache
+def _lack_of_sandbox() -> str | None:
+    try:
+        check_sandbox()
+    except UserError as error:
+        return str(error)
+    return None
 
 
 @functools.cache
