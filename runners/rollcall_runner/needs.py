@@ -15,8 +15,10 @@ from rollcall.fit.user_imports import outside_imports
 from rollcall.fit.user_modules import from_disk
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.lookup import reward_names
+from rollcall.spec.pins import pins_in
 from rollcall.spec.releases import release_of_image
 from rollcall.spec.settings import RunnerSettings
+from rollcall.spec.text import decode
 from rollcall_runner.bench.script_workspace import NO_BUBBLEWRAP
 from rollcall_runner.runtime.installing import install_command
 from rollcall_runner.tasks.rewards.sandbox import check_sandbox
@@ -77,9 +79,9 @@ def _missing_in_image(spec: JobSpec) -> Iterator[str]:
     wanted += ["reasoning-gym"] if "reasoning-gym" in reward_names(spec.settings) else []
     if spec.framework == DYNAMO and spec.scenario != "sft" and "ROLLCALL_VLLM_PYTHON" not in os.environ:
         wanted += ["ai-dynamo"] if lock.is_file() or not release_of_image(spec.image).has_dynamo else []
-    locked = lock.read_text(errors="replace").lower().replace("_", "-") if wanted and lock.is_file() else ""
+    locked = pins_in(decode(lock.read_bytes())) if wanted and lock.is_file() else {}
     for package in wanted:
-        if not any(line.startswith((f"{package}=", f"{package} ")) for line in locked.splitlines()):
+        if package not in locked:
             yield f"neither the image nor the overlay has `{package}`. Run `rollcall images add {package}`."
 
 

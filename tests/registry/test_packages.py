@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from rollcall.config.paths import kit_dir
-from rollcall.registry.overlay import pins_in, with_pin
+from rollcall.spec.pins import pins_in, with_pin
 
 LOCK = "images/overlay-requirements.txt"
 

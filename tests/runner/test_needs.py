@@ -55,6 +55,13 @@ def test_vllms_image_gets_dynamo_and_smg_only_from_an_overlay(tmp_path):
     assert unmet(spec, image="vllm/vllm-openai:v0.26.0") == ""
 
 
+@pytest.mark.parametrize("lock", ["smg==1.13\n".encode("utf-8-sig"), "smg==1.13\n".encode("utf-16"), b"smg[all]==1.13"])
+def test_a_lock_is_read_as_check_reads_it(tmp_path, lock):
+    (tmp_path / "images").mkdir()
+    (tmp_path / "images/overlay-requirements.txt").write_bytes(lock)
+    assert unmet(small_job(tmp_path, "some/model", rollout=SMG), image="vllm/vllm-openai:v0.26.0") == ""
+
+
 @pytest.mark.parametrize(("executor", "refused"), [("local", True), ("slurm", False)])
 def test_a_local_gpu_job_needs_a_gpu_here(tmp_path, monkeypatch, executor, refused):
     monkeypatch.setattr(needs, "_has_gpu", lambda: False)

@@ -16,9 +16,10 @@ from rollcall.checks.engine import as_findings
 from rollcall.cluster.state import kit
 from rollcall.config.paths import kit_dir
 from rollcall.config.project import load_project
-from rollcall.registry.overlay import IN_IMAGE, canonical, pins_in, with_pin
+from rollcall.registry.overlay import IN_IMAGE
 from rollcall.registry.packages import look_up
 from rollcall.spec import UserError, write_atomically
+from rollcall.spec.pins import canonical, pins_in, with_pin
 from rollcall.spec.releases import release_of_image
 from rollcall.spec.text import decode
 

@@ -1,9 +1,8 @@
-"""Lists the Python packages that a job finds in vLLM's image, and in the overlay's lock."""
+"""Lists the Python packages that a job finds in vLLM's image, and names the package of a module."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
+from rollcall.spec.pins import canonical
 
 # What vLLM 0.26 requires, directly or not, and what its Dockerfile adds. CUDA's own libraries are left out.
 IN_IMAGE = frozenset(
@@ -29,25 +28,8 @@ _PACKAGE_OF = {
     **{"opentelemetry": "opentelemetry-api", "PIL": "pillow", "pkg_resources": "setuptools"},
     **{"antlr4": "antlr4-python3-runtime", "sklearn": "scikit-learn", "yaml": "pyyaml", "zmq": "pyzmq"},
 }
-_PIN = re.compile(r"^(?P<name>[A-Za-z0-9][\w.-]*)(?:\[.*?\])?\s*(?:==\s*(?P<version>[^\s;\\]+))?", re.MULTILINE)
-
-
-def canonical(package: str) -> str:
-    return re.sub(r"[-_.]+", "-", package).lower()
 
 
 def package_of(module: str) -> str:
     """Most packages are named after their module, so that is the guess for one that is not known."""
     return _PACKAGE_OF.get(module, canonical(module))
-
-
-def pins_in(lock: str) -> dict[str, str]:
-    """Returns each package's version, which is empty for one that is named by its URL."""
-    return {canonical(found["name"]): found["version"] or "" for found in _PIN.finditer(lock)}
-
-
-def with_pin(lock: str, package: str, version: str, hashes: Iterable[str]) -> str:
-    """Returns the lock with this pin at its end, in place of any that the package had."""
-    entries = re.split(r"(?<!\\)\n", lock.replace("\r\n", "\n").rstrip("\n"))
-    pin = " \\\n".join([f"{package}=={version}", *(f"    --hash=sha256:{each}" for each in sorted(hashes))])
-    return "\n".join([*(entry for entry in entries if package not in pins_in(entry)), pin, ""])

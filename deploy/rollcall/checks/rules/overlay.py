@@ -9,8 +9,9 @@ from pathlib import Path
 from rollcall.checks.context import Context
 from rollcall.config.paths import kit_dir
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
-from rollcall.registry.overlay import IN_IMAGE, package_of, pins_in
+from rollcall.registry.overlay import IN_IMAGE, package_of
 from rollcall.spec.lookup import rewards_by_place
+from rollcall.spec.pins import pins_in
 from rollcall.spec.releases import release_of_image
 from rollcall.spec.settings import SettingKey
 from rollcall.spec.text import decode
