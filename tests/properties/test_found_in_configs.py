@@ -13,7 +13,7 @@ from rollcall.config.reader import read_document
 from rollcall.registry.lock import read_lock
 from rollcall.registry.reference import InvalidImageError, parse_image
 from rollcall.spec import UserError
-from rollcall.spec.text import swallowed_latex
+from rollcall.spec.latex import swallowed_latex
 
 NODE = "runners:\n  node: { executor: slurm, launcher: none, gpus-per-node: 8 }\n"
 SERVER = "vllm serve model --enable-expert-parallel\n"

@@ -1,8 +1,7 @@
-"""Appends to perf-changelog.yaml, leaving every byte of what is there."""
+"""Appends to perf-changelog.yaml, leaving what is there as it is written."""
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 import textwrap
@@ -14,7 +13,7 @@ from rollcall.config.document import Document
 from rollcall.config.reader import read_document
 from rollcall.config.scalars import plain_value
 from rollcall.spec import UserError
-from rollcall.spec.text import decode
+from rollcall.spec.text import decode, encoding_of
 
 # A side ends at the next marker. Those of a conflict within the ancestor are longer than seven characters.
 _SIDE = r"(?:(?![<|=>]{7}(?![<|=>])).*\n)*"
@@ -52,7 +51,7 @@ def with_copies(path: str, content: bytes, source: Document, entries: Sequence[C
 
 def with_both_sides(path: str, content: bytes) -> tuple[bytes, int]:
     """Resolves a merge's conflicts to our side, and the entries that only theirs has. Also counts those."""
-    encoding = _encoding_without_mark(content)
+    encoding = encoding_of(content)
     text = content.decode(encoding, "surrogateescape")
     sides = (_CONFLICT.sub(rf"\g<{side}>", text).encode(encoding, "surrogateescape") for side in ("ours", "theirs"))
     content, other = sides
@@ -63,7 +62,7 @@ def with_both_sides(path: str, content: bytes) -> tuple[bytes, int]:
 
 def _with_links(ours: Document, theirs: Document, content: bytes) -> bytes:
     """Takes the links that their side has filled in."""
-    encoding = _encoding_without_mark(content)
+    encoding = encoding_of(content)
     lines = content.decode(encoding).split("\n")
     for own, other in zip(ours.value or (), theirs.value or (), strict=False):
         if isinstance(other, dict) and isinstance(other.get("pr-link"), str) and own == other | {"pr-link": "TBD"}:
@@ -89,28 +88,20 @@ def _readable(path: str, content: bytes) -> Document:
 def _appended(path: str, content: bytes, block: str, values: list[Any]) -> bytes:
     """Appends in the file's own encoding, line ends and indentation."""
     before = _readable(path, content)
-    encoding = _encoding_without_mark(content)
+    encoding = encoding_of(content)
     text = content.decode(encoding)
     if not before.value:  # `[]` cannot be continued
-        text = re.sub(r"(?m)^(\ufeff?)\[\s*\][ \t]*", r"\1", text)
+        text = re.sub(r"(?m)^\[\s*\][ \t]*", "", text)
     text = re.sub(r"(?m)^(\.\.\.|---)\s*\Z", "", text) if before.value else text
 
     outer = re.search(r"(?m)^( *)-\s", decode(content))
     newline = "\r\n" if "\r\n" in text else "\n"
     block = textwrap.indent(f"{block}\n", outer[1] if outer else "").replace("\n", newline)
-    missing_newlines = 2 - text[len(text.rstrip()) :].count("\n") if text.strip("\ufeff\r\n ") else 0
+    missing_newlines = 2 - text[len(text.rstrip()) :].count("\n") if text.strip("\r\n ") else 0
     result = (text + newline * missing_newlines + block).encode(encoding, "replace")
     if read_document(path, result).value != [*(before.value or ()), *values]:
         raise UserError(f"{path}: the entry cannot be appended to a list written this way. Add it by hand.")
     return result
-
-
-def _encoding_without_mark(content: bytes) -> str:
-    """Names a codec that keeps a byte-order mark as a character, and adds none."""
-    encoding = json.detect_encoding(content).removesuffix("-sig")
-    if encoding in ("utf-16", "utf-32"):
-        return f"{encoding}-le" if content.startswith(codecs.BOM_UTF16_LE) else f"{encoding}-be"
-    return encoding
 
 
 def _scalar(text: str) -> str:

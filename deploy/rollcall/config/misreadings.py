@@ -8,7 +8,7 @@ from typing import Any
 
 from rollcall.config.document import Document, Marks
 from rollcall.config.problem import Place, Problem
-from rollcall.spec.text import swallowed_latex
+from rollcall.spec.latex import swallowed_latex
 
 _ESCAPE = re.compile(r"\\(.)([A-Za-z]*)", re.DOTALL)
 _NEVER_BEFORE_A_WORD = "abefvLNP"  # a bell, a backspace and the like, where `\n` and `\t` are often meant

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec.latex import swallowed_latex
 from rollcall.spec.serving import script_names
-from rollcall.spec.text import swallowed_latex
 from rollcall.sweep.data_traces import data_files, first_samples, is_misread_table, splits_in
 from rollcall.sweep.model_traces import model_of
 

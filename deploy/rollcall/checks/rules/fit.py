@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from json import detect_encoding
 from typing import Any
 
 from rollcall.checks.context import Context
@@ -14,6 +13,7 @@ from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
 from rollcall.fit.limits import Refusal, unsupported_model, unsupported_training
 from rollcall.fit.serving_limits import unservable_model
 from rollcall.fit.teacher import unsupported_teacher
+from rollcall.spec.text import encoding_of
 from rollcall.sweep.expand import Point
 from rollcall.sweep.fit import Fit, model_config
 from rollcall.sweep.select import shown
@@ -59,7 +59,7 @@ def _wrong_encoding(context: Context, entry: Entry) -> Iterator[Problem]:
         return
     try:
         with (local_path(context.project.root, entry.model) / "config.json").open("rb") as file:
-            encoding = detect_encoding(file.read(4))
+            encoding = encoding_of(file.read(4))
     except (OSError, ValueError):
         return
     if encoding != "utf-8":

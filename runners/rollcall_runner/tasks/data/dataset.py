@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import UserError
-from rollcall.spec.text import swallowed_latex
+from rollcall.spec.latex import swallowed_latex
 from rollcall.spec.typos import did_you_mean
 from rollcall_runner.models.hub import HubData, hub_rows
 from rollcall_runner.tasks.data.arrow_rows import BATCH_ROWS, arrow_rows

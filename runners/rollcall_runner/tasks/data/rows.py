@@ -7,12 +7,12 @@ import importlib
 import io
 import unicodedata
 from collections.abc import Iterator
-from json import detect_encoding
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollcall.fit.data_files import COMPRESSIONS
 from rollcall.spec import UserError
+from rollcall.spec.text import encoding_of
 
 CHUNK_BYTES = 2**20
 DEEPEST_VALUE = 64  # lists and objects inside each other
@@ -67,7 +67,7 @@ def text_chunks(path: Path) -> Iterator[str]:
     """Yields a file's text piece by piece, unpacked, and with every kind of line end as a line feed."""
     with _opened(path) as file:
         raw, line = _read(file, path), 1
-        encoding = detect_encoding(raw)
+        encoding = encoding_of(raw)
         decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
         while True:
             try:
