@@ -18,6 +18,17 @@ def first_lines(lines: list[str], most: int) -> list[str]:
     return [*lines[:most], f"and {len(lines) - most:,} more"] if len(lines) > most else lines
 
 
+def without_end(text: str, most: int, mark: str = "…") -> str:
+    """Cuts a long text after `most` characters, and marks the cut."""
+    return text if len(text) <= most else text[:most] + mark
+
+
+def without_middle(text: str, most: int, mark: str = " … ") -> str:
+    """Keeps `most` characters from the two ends of a long text. A `{}` in `mark` gets the count of the others."""
+    half = most // 2
+    return text if len(text) <= most else text[:half] + mark.format(f"{len(text) - 2 * half:,}") + text[-half:]
+
+
 def printable(text: str) -> str:
     """Replaces control characters, so that text from a file cannot steer the terminal."""
     return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)

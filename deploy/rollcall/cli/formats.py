@@ -11,8 +11,8 @@ from urllib.parse import quote
 from rollcall.checks.finding import Finding
 from rollcall.checks.rules import load_rule
 from rollcall.cli.findings import tally
-from rollcall.cli.markdown import fenced, prose
 from rollcall.config.problem import BLOCKING, INFO, WARNING
+from rollcall.markdown import fenced, prose
 
 
 def as_json(findings: Sequence[Finding]) -> str:

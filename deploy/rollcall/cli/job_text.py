@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rollcall.cli.columns import padded
 from rollcall.cli.symptom_text import Symptoms
 from rollcall.cluster.state.failures import failure_body
 from rollcall.cluster.state.states import JobState, counts_text
@@ -49,10 +50,7 @@ def table(states: Sequence[JobState], symptoms: Symptoms, most: int | None = Non
     shown = states
     if most is not None and len(states) > most:
         shown = sorted(states, key=urgency)[:most]
-    rows = (_cells(state, in_words(symptoms.of(state))) for state in shown)
-    columns = [column for column in zip(_HEADINGS, *rows, strict=True) if any(column[1:])]
-    layout = "  ".join(f"{{:{max(map(len, column))}}}" for column in columns)
-    lines = [layout.format(*row).rstrip() for row in zip(*columns, strict=True)]
+    lines = padded(_HEADINGS, (_cells(state, in_words(symptoms.of(state))) for state in shown))
     if len(shown) < len(states):
         lines.append(f"... and {len(states) - len(shown):,} more; `rollcall status --all` lists them")
     return inert("\n".join(lines))

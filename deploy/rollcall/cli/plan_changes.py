@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rollcall.api.planning import Plan
 from rollcall.checks.comparison import Comparison
-from rollcall.cli.markdown import code_span, table
 from rollcall.fit.memory import GIB
+from rollcall.markdown import code_span, table
 from rollcall.sweep.job import Job
 from rollcall.sweep.pairing import CHANGE_KINDS, JobChange
 from rollcall.wording import plural, printable

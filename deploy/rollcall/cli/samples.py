@@ -12,9 +12,10 @@ from collections.abc import Iterator
 from rollcall.api.following import find_job
 from rollcall.api.samples import Row, Step, Wanted, conversation, read_samples
 from rollcall.cli.targets import add_job, complain
-from rollcall.wording import inert, one_line, plural, printable
+from rollcall.wording import inert, one_line, plural, printable, without_middle
 
 _SHOWN, _LONGEST_TEXT = 4, 1200
+_CUT = "\n[{} more characters; --full shows them]\n"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -91,12 +92,6 @@ def _lines(row: Row, held_out: bool, full: bool) -> Iterator[str]:
         *((name, str(row[name])) for name in ("answer", "failure") if row.get(name) is not None),
     ]
     for role, text in texts:
-        lines = (text if full else _shortened(text)).expandtabs(4).split("\n")
+        is_whole = full or len(text) <= _LONGEST_TEXT + 100  # the mark of a smaller cut would save nothing
+        lines = (text if is_whole else without_middle(text, _LONGEST_TEXT, _CUT)).expandtabs(4).split("\n")
         yield f"{one_line(role) + ':':10} " + f"\n{'':11}".join(map(printable, lines))
-
-
-def _shortened(text: str) -> str:
-    if len(text) <= _LONGEST_TEXT + 100:
-        return text
-    half = _LONGEST_TEXT // 2
-    return f"{text[:half]}\n[{len(text) - 2 * half:,} more characters; --full shows them]\n{text[-half:]}"

@@ -17,7 +17,7 @@ from rollcall.cli.terminal import Terminal
 from rollcall.spec import UserError
 from rollcall.spec.trial import TriedSource, Verdicts
 from rollcall.sweep.job import Job
-from rollcall.wording import plural, printable
+from rollcall.wording import plural, printable, without_middle
 
 _FEWEST_JUDGED, _MOST_ROWS = 4, 1000
 _LONGEST_PROMPT, _LONGEST_REPLY = 4000, 60  # characters that are shown
@@ -69,11 +69,11 @@ def _source_lines(source: TriedSource, rows: int) -> Iterator[str]:
         yield f"  then {fewest} to {most} tokens after the prompt, median {median}"
     for row in source["rows"][:rows]:
         yield f"  {row['place']}, {plural(row['tokens'], 'token')}:"
-        yield from (f"    | {line}" for line in _shortened(row["prompt"], _LONGEST_PROMPT).split("\n"))
+        yield from (f"    | {line}" for line in without_middle(row["prompt"], _LONGEST_PROMPT).split("\n"))
         for each in row["response"]:
             yield f"    {'learned' if each['is_learned'] else 'not learned'}, {plural(each['tokens'], 'token')}:"
             mark = "+" if each["is_learned"] else "|"
-            yield from (f"    {mark} {line}" for line in _shortened(each["text"], _LONGEST_PROMPT).split("\n"))
+            yield from (f"    {mark} {line}" for line in without_middle(each["text"], _LONGEST_PROMPT).split("\n"))
         if row["replies"]:
             yield f"    scored by {' + '.join(source['rewards'])}:"
         yield from map(_reply_line, row["replies"])
@@ -82,9 +82,5 @@ def _source_lines(source: TriedSource, rows: int) -> Iterator[str]:
 def _reply_line(verdicts: Verdicts) -> str:
     score = "failed" if verdicts["score"] is None else f"{verdicts['score']:.3g}"
     parts = ", ".join(f"{name} {value:.3g}" for name, value in verdicts["parts"].items())
-    reply = _shortened(verdicts["reply"], _LONGEST_REPLY).replace("\n", "⏎")
+    reply = without_middle(verdicts["reply"], _LONGEST_REPLY).replace("\n", "⏎")
     return f"      {verdicts['kind']:<6}{score:>7}  {reply}{f'  ({parts})' if parts else ''}".rstrip()
-
-
-def _shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"

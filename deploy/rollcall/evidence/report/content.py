@@ -23,6 +23,7 @@ from rollcall.fit.symptoms import SYMPTOMS, Episode
 from rollcall.spec import UserError
 from rollcall.spec.settings import GateSettings
 from rollcall.sweep.axes import flatten
+from rollcall.wording import without_middle
 
 Gates = Mapping[tuple[str, str], Mapping[str, Any]]  # by entry key and scenario name
 MOST_ARMS = 10  # as many as have a colour that can be told from the others
@@ -174,18 +175,9 @@ def _completions(job: Job, hide: Hider) -> Iterator[Completion]:
         rows = sorted(scored, key=lambda row: -row["reward"])
         for row in rows[:1] + rows[1:][-1:]:
             texts = (
-                _shortened(hide(str(each)))
+                without_middle(hide(str(each)), _LONGEST_TEXT, "\n[… {} characters …]\n")
                 for each in (row["messages"][-1]["content"], row["completion"], row["answer"])
             )
             yield Completion(job.id, job.arm, row["step"] + 1, float(row["reward"]), *texts)
     except (UserError, OSError, LookupError, TypeError, ArithmeticError, ValueError) as error:
         job.note = job.note or hide(f"Its samples cannot be read: {error}")
-
-
-def _shortened(text: str) -> str:
-    half = _LONGEST_TEXT // 2
-    return (
-        text
-        if len(text) <= _LONGEST_TEXT
-        else f"{text[:half]}\n[… {len(text) - 2 * half:,} characters …]\n{text[-half:]}"
-    )

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from rollcall.evidence.report.content import Content, Judgement
 from rollcall.evidence.report.table import cell, used_figures
-from rollcall.wording import one_line, plural
+from rollcall.markdown import backticks, table
+from rollcall.wording import one_line, plural, without_end
 
 _MOST_JOBS, _MOST_COMPARISONS, _MOST_COMPLETIONS, _LONGEST_CELL = 40, 4, 4, 300
 _MOST_CHARACTERS = 60_000  # GitHub takes 65,536
@@ -24,7 +25,7 @@ def as_markdown(content: Content) -> str:
         blocks += _judgement(judgement)
     for each in content.halvings:
         blocks += [f"### Halving of {text(each.scenario)}", text(each.summary), f"By the {text(each.measure)}."]
-        blocks.append(_table(each.headings, (map(text, row) for row in each.rows[:_MOST_JOBS])))
+        blocks.append(table(each.headings, (map(text, row) for row in each.rows[:_MOST_JOBS])))
     blocks += [*_symptoms(content), *_learning(content), *_jobs(content), *_lineage(content), *_completions(content)]
     kept, size = [], 0
     for block in blocks:
@@ -37,11 +38,10 @@ def as_markdown(content: Content) -> str:
 
 def text(value: str) -> str:
     """Anything that could be markup, a link or a mention goes into a code span, where it is none."""
-    value = one_line(value)
-    value = value if len(value) <= _LONGEST_CELL else value[:_LONGEST_CELL] + "…"
+    value = without_end(one_line(value), _LONGEST_CELL)
     if _HARMLESS.fullmatch(value) and "www." not in value.lower():
         return value
-    fence = "`" * (1 + max(map(len, re.findall("`+", value)), default=0))
+    fence = backticks(value)
     return f"{fence} {value} {fence}"
 
 
@@ -57,7 +57,7 @@ def _judgement(judgement: Judgement) -> Iterator[str]:
         if comparison.title:
             yield f"With {text(comparison.title)}:"
         rows = ([_MARKS[c.verdict], text(c.name), text(c.figures), text(c.rule)] for c in comparison.conditions)
-        yield _table(["", "condition", "figures", "rule"], rows)
+        yield table(["", "condition", "figures", "rule"], rows)
     if len(comparisons) > _MOST_COMPARISONS:
         yield f"And {plural(len(comparisons) - _MOST_COMPARISONS, 'more comparison')} in report.html."
 
@@ -66,7 +66,7 @@ def _symptoms(content: Content) -> Iterator[str]:
     for number, (advice, cases, more) in enumerate(content.sicknesses):
         yield from ["### Symptoms"] * (not number)
         rows = (map(text, [job.id, job.label, each.text, each.figures]) for job, each in cases)
-        yield _table(["job", "settings", "symptom", "figures"], rows)
+        yield table(["job", "settings", "symptom", "figures"], rows)
         yield f"And {more:,} more in jobs.csv. " * bool(more) + advice
 
 
@@ -74,7 +74,7 @@ def _learning(content: Content) -> Iterator[str]:
     if content.learning:
         yield "### Did training help?"
         rows = (map(text, [", ".join(each.jobs), each.arm, each.text]) for each in content.learning)
-        yield _table(["jobs", "arm", "paired by problem and seed, at a risk of 5% over all arms"], rows)
+        yield table(["jobs", "arm", "paired by problem and seed, at a risk of 5% over all arms"], rows)
 
 
 def _jobs(content: Content) -> Iterator[str]:
@@ -84,7 +84,7 @@ def _jobs(content: Content) -> Iterator[str]:
         for job in jobs[:_MOST_JOBS]
     )
     yield "### Jobs"
-    yield _table(["job", "key", "settings", "state", *figures.values(), "note"], rows)
+    yield table(["job", "key", "settings", "state", *figures.values(), "note"], rows)
     if len(jobs) > _MOST_JOBS:
         yield f"And {plural(len(jobs) - _MOST_JOBS, 'more job')} in jobs.csv."
 
@@ -92,16 +92,11 @@ def _jobs(content: Content) -> Iterator[str]:
 def _lineage(content: Content) -> Iterator[str]:
     if jobs := [job for job in content.jobs if job.lineage][:_MOST_JOBS]:
         yield "### Lineage"
-        yield _table(["job", "settings", "history"], (map(text, [job.id, job.label, job.lineage]) for job in jobs))
+        yield table(["job", "settings", "history"], (map(text, [job.id, job.label, job.lineage]) for job in jobs))
 
 
 def _completions(content: Content) -> Iterator[str]:
     if shown := content.completions[:_MOST_COMPLETIONS]:
         rows = (map(text, [each.arm, f"{each.reward:.3g}", each.prompt, each.text]) for each in shown)
         yield "### Sample completions"
-        yield _table(["arm", "reward", "prompt", "completion"], rows)
-
-
-def _table(headings: list[str], rows: Iterable[Iterable[str]]) -> str:
-    lines = [headings, ["---"] * len(headings), *rows]
-    return "\n".join("| " + " | ".join(each.replace("|", "\\|") for each in line) + " |" for line in lines)
+        yield table(["arm", "reward", "prompt", "completion"], rows)

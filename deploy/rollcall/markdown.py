@@ -1,11 +1,11 @@
-"""Writes GitHub's Markdown, in which a config's text stays text."""
+"""Writes GitHub's Markdown, in which the user's text stays text."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
 
-from rollcall.wording import one_line, printable
+from rollcall.wording import one_line, printable, without_end
 
 _LONGEST_SPAN = 300
 
@@ -18,21 +18,22 @@ def prose(text: str) -> str:
 
 
 def fenced(code: str, language: str) -> str:
-    fence = _backticks(code, 3)
+    fence = backticks(code, 3)
     return f"{fence}{language}\n{code}\n{fence}"
 
 
 def code_span(text: str) -> str:
-    text = one_line(text if len(text) <= _LONGEST_SPAN else f"{text[:_LONGEST_SPAN]}...")
-    fence, gap = _backticks(text, 1), " " * ("`" in text)
+    text = one_line(without_end(text, _LONGEST_SPAN, "..."))
+    fence, gap = backticks(text), " " * ("`" in text)
     return f"{fence}{gap}{text}{gap}{fence}"
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """A bar ends a cell even inside a code span, and a backslash before it may undo its escape."""
+def table(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
+    """Lays out a table. It escapes each bar, since one ends a cell even inside a code span."""
     lines = [headings, ["---"] * len(headings), *rows]
-    return "\n".join("| " + " | ".join(re.sub(r"(\\*)\|", r"\1\1\\|", cell) for cell in line) + " |" for line in lines)
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
 
 
-def _backticks(text: str, fewest: int) -> str:
+def backticks(text: str, fewest: int = 1) -> str:
+    """Returns a fence that is longer than any run of backticks in the text."""
     return "`" * max([fewest, *(len(run) + 1 for run in re.findall("`+", text))])
