@@ -151,7 +151,8 @@ def _items(ledger: Ledger, state: JobState, needs: _Needs) -> Iterator[Item]:
     job_id, folder = state.job.id, ledger.store.run(state.job.id)
     if state.state == "private" or not folder.checkpoints.is_dir():
         return
-    saved = {step: path for step, path in saved_steps(folder).items() if not path.is_symlink()}
+    every = saved_steps(folder)
+    saved = {step: path for step, path in every.items() if not path.is_symlink()}
     claim = ledger.claims.get(job_id, (None, 0))[0]
     if (claim and not claim.is_own) or _may_run(folder, state):
         reason: Reason = "foreign" if claim and not claim.is_own else "active"
@@ -159,8 +160,8 @@ def _items(ledger: Ledger, state: JobState, needs: _Needs) -> Iterator[Item]:
         return
     yield from (Item(job_id, None, "leftover", path) for path in _partials(folder.checkpoints))
     final, best, spec = final_step(folder), _best(folder), needs.specs.get(job_id)
-    newest = sorted(saved_steps(folder))[-_TO_RESUME:]
-    if final and newest and _looks_whole(folder.checkpoints / f"step-{newest[-1]:06}"):
+    newest = sorted(every)[-_TO_RESUME:]
+    if final and newest and _looks_whole(every[newest[-1]]):
         newest = newest[-1:]
     links = [*of_own_curve(lineage_of(spec)), *filter(None, [parent_of(spec)])] if spec else []
     can_start_over = bool(spec) and all(link.how in ("extended", "chained") for link in links)

@@ -22,6 +22,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from rollcall.spec import UserError
+from rollcall.spec.checkpoint_folders import steps_of
 from rollcall.spec.manifest import checksum, file_entry
 from rollcall.spec.shapes import newer_format
 from rollcall_runner.models.adapter_files import Adapted
@@ -112,7 +113,7 @@ def model_tensors(checkpoint: Path, cleanup: ExitStack) -> tuple[dict[str, Whole
         is_sealed = progress["version"] > 1
         if is_sealed and progress["checksum"] != checksum(progress):
             raise ValueError("its checksum differs")
-        if progress["steps_done"] != int(checkpoint.name.removeprefix("step-")):
+        if progress["steps_done"] != steps_of(checkpoint):
             raise ValueError("it is another step's")
         adapted = Adapted(**progress["lora"]) if "lora" in progress else None
     files: dict[str, IO[bytes]] = {}

@@ -15,13 +15,13 @@ from rollcall.cluster.host.copies import create_folder, link_or_copy
 from rollcall.cluster.host.records import Record, create_record, names_in, read_record
 from rollcall.cluster.state.store import Store
 from rollcall.spec import JobSpec, RunFolder, UserError, staged, write_atomically
+from rollcall.spec.checkpoint_folders import saved_folders, steps_of
 from rollcall.spec.lineage import Link
 from rollcall.sweep.readers import make_folder
 
 
 def saved_steps(folder: RunFolder) -> dict[int, Path]:
-    names = (name for name in names_in(folder.checkpoints) if name.startswith("step-") and name[5:].isdecimal())
-    return {int(name[5:]): folder.checkpoints / name for name in sorted(names)}
+    return {steps_of(path): path for path in saved_folders(folder.checkpoints)}
 
 
 def stored_lineage(folder: RunFolder) -> list[Record]:
