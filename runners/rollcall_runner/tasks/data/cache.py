@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from rollcall.spec import UserError, staged, text
+from rollcall.spec import UserError, latex, staged, text
 from rollcall.spec.fingerprints import file_hash, hash_of_json
 from rollcall.spec.hub_cache import hf_home
 
@@ -85,4 +85,7 @@ def _remove_unused(root: Path) -> None:
 @functools.cache
 def _code() -> list[str]:
     """Another version of the readers, the templates or the rewards may judge the same rows otherwise."""
-    return [file_hash(file) for file in (*sorted(Path(__file__).parents[1].rglob("*.py")), Path(text.__file__))]
+    return [
+        file_hash(file)
+        for file in (*sorted(Path(__file__).parents[1].rglob("*.py")), Path(text.__file__), Path(latex.__file__))
+    ]
