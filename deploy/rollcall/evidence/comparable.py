@@ -10,6 +10,7 @@ from rollcall.checks import gate_needs
 from rollcall.checks.gate_needs import CODE, FOLLOWS, HELD_OUT, scorer, without
 from rollcall.config.entry import ENTRY_AXES
 from rollcall.evidence.run import Run
+from rollcall.spec.pins import canonical
 from rollcall.sweep.axes import flatten
 from rollcall.sweep.edits import LENGTHS
 from rollcall.sweep.identity import implied_settings
@@ -101,7 +102,7 @@ def _identity(run: Run, arm: Collection[str]) -> dict[str, Any]:
         "start": _start(run, arm),
     }
     packages = _mapping(manifest.get("packages")).items()
-    identity |= {f"package {re.sub(r'[-_.]+', '-', name).lower()}": version for name, version in packages}
+    identity |= {f"package {canonical(name)}": version for name, version in packages}
     return settings_outside(run, arm) | without(identity, arm)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rollcall.spec import UserError
-from rollcall.spec.shapes import newer_format, parse_stored
+from rollcall.spec.shapes import has_shape, newer_format, parse_stored
 
 T = TypeVar("T")
 NEWEST_VERSION = 1
@@ -41,10 +41,10 @@ def typed(fields: dict[str, Any], kind: type[T], place: str) -> T:
 
 def _object(content: bytes, place: str, newest: int) -> dict[str, Any]:
     try:
-        fields = parse_stored(content)
+        fields: dict[str, Any] = parse_stored(content)
     except ValueError as error:
         raise UserError(f"{place}: this is not JSON ({error}). {FIX_DAMAGE}") from error
-    if not isinstance(fields, dict) or not isinstance(fields.get("version", 0), int):
+    if not has_shape(fields, {"version?": int}):
         raise UserError(f"{place}: this is no record of Rollcall's. {FIX_DAMAGE}")
     if fields.get("version", 0) > newest:
         raise UserError(newer_format(place))

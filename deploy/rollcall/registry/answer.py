@@ -8,6 +8,7 @@ from rollcall.registry.lock import Pin
 from rollcall.registry.reference import ImageRef
 
 FOUND, MISSING, PRIVATE, RATE_LIMITED, UNREACHABLE = "found", "missing", "private", "rate-limited", "unreachable"
+LOCK_IT = "Run `rollcall images lock` where there is internet, and commit images/lock.json."
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,6 @@ class Answer:
             ),
             UNREACHABLE: (
                 f"{image.registry} is unreachable ({self.detail}), so {image} could not be looked up.",
-                "Run `rollcall images lock` where there is internet, and commit images/lock.json.",
+                LOCK_IT,
             ),
         }[self.status]

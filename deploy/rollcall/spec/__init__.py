@@ -217,10 +217,15 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         os.fsync(file.fileno())
 
 
+def partial_of(target: Path) -> Path:
+    """Returns a new hidden path beside `target`, at which to build it."""
+    return target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
+
+
 @contextlib.contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """Yields a hidden path at which to build a file or folder. Success renames it to `target`; failure removes it."""
-    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
+    partial = partial_of(target)
     try:
         yield partial
         partial.replace(target)

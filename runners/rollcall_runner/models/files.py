@@ -36,7 +36,7 @@ def fetch_model(spec: JobSpec, vllm: Release = UNKNOWN) -> Path:
         raise UserError(f"model {spec.model}: {' '.join(refusal)}")
     if not local:
         _check_config(spec, folder)
-        if spec.scenario not in ("rl", "sft"):  # vLLM chooses among the formats that a repository has
+        if not spec.is_training:  # vLLM chooses among the formats that a repository has
             folder = download_model(spec, [*SMALL_FILES, "*.safetensors"])
         else:
             folder = download_trained(spec, SMALL_FILES)

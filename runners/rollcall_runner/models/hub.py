@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import JobSpec, UserError
-from rollcall_runner.models.weight_files import INDEX, SINGLE_FILE
+from rollcall_runner.models.weight_files import SINGLE_FILE, entry_file
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,7 @@ def download_trained(spec: JobSpec, small_files: list[str]) -> Path:
 def _weight_files(folder: Path) -> set[str]:
     """Names the files that transformers would load. What is missing or damaged is left to `check_weights`."""
     try:
-        named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
-        entry = named or (SINGLE_FILE if (folder / SINGLE_FILE).exists() else INDEX)
+        entry = entry_file(folder)
         if not entry.endswith(".json"):
             return {entry}
         return set(map(str, json.loads((folder / entry).read_bytes())["weight_map"].values()))

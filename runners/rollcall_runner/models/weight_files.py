@@ -42,12 +42,18 @@ class StoredBytes(NamedTuple):
             return opened.read(stop - start)
 
 
-def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """Lists a checkpoint's tensors. As in transformers, a single file wins over a stale index."""
+def entry_file(folder: Path) -> str:
+    """Names the file of weights, or their index, that transformers opens. A single file wins over a stale index."""
     named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
-    entry = folder / (named or (SINGLE_FILE if (folder / SINGLE_FILE).is_file() else INDEX))
+    return named or (SINGLE_FILE if (folder / SINGLE_FILE).is_file() else INDEX)
+
+
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Lists a checkpoint's tensors."""
+    entry = folder / (name := entry_file(folder))
     if not entry.exists():
-        raise UserError(f"{folder} has no {named or f'{SINGLE_FILE} or {INDEX}'}. Save it with save_pretrained().")
+        wanted = f"{SINGLE_FILE} or {INDEX}" if name == INDEX else name
+        raise UserError(f"{folder} has no {wanted}. Save it with save_pretrained().")
     promised = _read_index(entry) if entry.suffix == ".json" else {}
     tensors: dict[str, StoredTensor] = {}
     for file in [folder / name for name in sorted(set(promised.values()))] if promised else [entry]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rollcall.checks.context import Context
 from rollcall.config.entry import Entry
 from rollcall.config.problem import BLOCKING, WARNING, Problem, listing
-from rollcall.registry.answer import MISSING, PRIVATE
+from rollcall.registry.answer import LOCK_IT, MISSING, PRIVATE
 from rollcall.registry.images import allows_private_images, container_images
 from rollcall.registry.lock import Pin
 from rollcall.registry.reference import ImageRef, allowed_registries
@@ -16,7 +16,6 @@ from rollcall.registry.reference import ImageRef, allowed_registries
 SEVERITY = BLOCKING
 WHY = "A job whose image cannot be imported fails only after its wait in the queue."
 
-_LOCK_IT = "Run `rollcall images lock` where there is internet, and commit images/lock.json."
 _LOG_IN = "Check its name, and put your login in ~/.config/enroot/.credentials, or use `apptainer registry login`."
 
 
@@ -66,7 +65,7 @@ def _judge(context: Context, image: ImageRef, entries: list[Entry]) -> Iterator[
     elif answer:
         yield _unknown(context, entries[0], *answer.explain(image))
     else:
-        yield _unknown(context, entries[0], f"the image {image} is not locked, and was not looked up.", _LOCK_IT)
+        yield _unknown(context, entries[0], f"the image {image} is not locked, and was not looked up.", LOCK_IT)
 
 
 def _architecture(context: Context, image: ImageRef, pin: Pin, entries: list[Entry]) -> Iterator[Problem]:

@@ -17,6 +17,7 @@ from pathlib import Path
 from rollcall.cluster.host.processes import is_alive, this_process
 from rollcall.cluster.host.records import create_record, names_in, read_record, replace_record
 from rollcall.config.team import make_shared, share_tree
+from rollcall.spec import partial_of
 
 _HEARTBEAT_S = 5.0
 SILENCE_S = 120.0  # well above NFS's attribute cache
@@ -56,7 +57,7 @@ def remove(path: Path) -> None:
 def _build(target: Path, build: Callable[[Path], None]) -> None:
     for leftover in target.parent.glob(f".{target.name}.*.partial"):
         remove(leftover)
-    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
+    partial = partial_of(target)
     try:
         build(partial)
         if not target.exists():

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from rollcall.fit.objective_limits import named_parts
 from rollcall.spec.lookup import reward_names
 from rollcall.spec.settings import RlSettings
 from rollcall_runner.tasks.rewards.attempt import Attempt, Peers, Score
@@ -25,6 +26,7 @@ class Scorer:
 
     def __init__(self, settings: RlSettings, project: Path) -> None:
         self._weights = settings.rewards or {settings.reward: 1}
+        self._labels = dict(zip(self._weights, named_parts(settings), strict=True))
         self.adds_to_environment = bool(settings.rewards)  # whereas an environment's own reward replaces `reward`
         self._panel = Panel(list(dict.fromkeys([*self._weights, *reward_names(settings.mapping)])), settings, project)
 
@@ -56,7 +58,7 @@ class Scorer:
         total = sum(weights[name] * given[name].value for name in sorted(given))
         if not math.isfinite(total):
             raise UserCodeFailed("reward", f"the rewards' sum overflows at {attempt.problem.place}. Scale them down.")
-        return Score(total, _parts(given, list(weights)))
+        return Score(total, _parts(given, self._labels) if len(weights) > 1 else given[next(iter(weights))].parts)
 
     def score_now(self, attempts: Sequence[Attempt]) -> list[Score | UserCodeFailed]:
         """Scores a few attempts, each on its own, for code that has no event loop."""
@@ -82,12 +84,8 @@ class Scorer:
         return scores[peers.attempts.index(attempt)]
 
 
-def _parts(scores: Mapping[str, Score], names: list[str]) -> dict[str, float]:
-    """Of several rewards, each is a part too, by its function's name. A name that two have gets its reward's first."""
-    if len(names) == 1:
-        return scores[names[0]].parts
-    functions = [name.rpartition(":")[2] for name in names]
-    labels = {name: own if functions.count(own) == 1 else name for name, own in zip(names, functions, strict=True)}
+def _parts(scores: Mapping[str, Score], labels: Mapping[str, str]) -> dict[str, float]:
+    """Returns several rewards and their parts by label. A part whose name is taken gets its reward's as a prefix."""
     uses = Counter([*labels.values(), *(part for score in scores.values() for part in score.parts)])
     return {labels[name]: score.value for name, score in scores.items()} | {
         part if uses[part] == 1 else f"{labels[name]}.{part}": value
