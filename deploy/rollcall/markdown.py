@@ -11,7 +11,7 @@ _LONGEST_SPAN = 300
 
 
 def prose(text: str) -> str:
-    """Outside code spans, what a config holds must not become HTML, a link or a mention."""
+    """Escapes the text outside code spans, so that it cannot become HTML, a link or a mention."""
     pieces = re.split(r"((?<!`)`[^`]+`(?!`))", printable(text))
     pieces[::2] = [re.sub(r"[<>&\[\]*_@`\\]", lambda found: f"&#{ord(found[0])};", piece) for piece in pieces[::2]]
     return "".join(pieces)

@@ -28,7 +28,10 @@ _OFFICIAL_IMAGE = "vllm/vllm-openai"
 
 
 def unmet_needs(spec: JobSpec) -> Iterator[str]:
-    """Ask with the Python that submits the job, which is also the one that runs it where it has no container."""
+    """Yields what a job will lack.
+
+    Call it in the Python that submits the job, which also runs one without a container.
+    """
     if (
         spec.gpus
         and (runner := spec.provenance.get("runner"))
@@ -70,7 +73,7 @@ def _missing_here(spec: JobSpec) -> Iterator[str]:
 
 
 def _missing_in_image(spec: JobSpec) -> Iterator[str]:
-    """Only of vLLM's own image is it known what it lacks. Rollcall's own overlay has vllm-router."""
+    """Yields the packages that both the overlay and vLLM's own image lack. What other images hold is unknown."""
     if spec.image.removeprefix("docker.io/").partition(":")[0] != _OFFICIAL_IMAGE:
         return
     name = f"images/{release_of_image(spec.image).overlay}"

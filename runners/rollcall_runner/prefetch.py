@@ -1,4 +1,4 @@
-"""`python -m rollcall_runner.prefetch SPEC`: downloads a job's model and data, exactly as the job would."""
+"""`python -m rollcall_runner.prefetch SPEC` downloads a job's model and data, exactly as the job would."""
 
 from __future__ import annotations
 

@@ -96,7 +96,7 @@ def _check_rewards(spec: JobSpec) -> None:
 
 
 def _check_task(spec: JobSpec) -> None:
-    """A Hub data set that cannot be fetched from here is left to its job, which checks it as it starts."""
+    """Checks a job's data and prompts. A Hub data set that cannot be fetched here is checked as the job starts."""
     project = Path(spec.project_dir)
     if spec.scenario == "replay":
         with contextlib.suppress(NotAtHand):

@@ -180,8 +180,9 @@ def _items(ledger: Ledger, state: JobState, needs: _Needs) -> Iterator[Item]:
 
 
 def _may_run(folder: RunFolder, state: JobState) -> bool:
-    """An attempt that Slurm has given up may still be writing."""
+    """Says whether an attempt of the job may still run."""
     has_ended = state.state in ("succeeded", *_STOPPED) and not state.in_slurm
+    # An attempt that Slurm has given up may still be writing.
     return not has_ended or any(is_live(folder, number) for number in claim_numbers(folder))
 
 

@@ -44,7 +44,10 @@ class Export:
 def export_job(
     root: Path, ledger: Ledger, job: JobInfo, step: int | str, output: Path | None, model: Path | None, talk: Dialogue
 ) -> Export:
-    """`step` is a number, "best" or "last". `model` is the one that the job began with, if that has moved."""
+    """Exports a job's model at one step.
+
+    `step` is a number, "best" or "last". `model` is the one that the job began with, if that has moved.
+    """
     folder, spec = ledger.store.run(job.id), _spec(root, ledger, job)
     final, saved, rows = final_step(folder), saved_steps(folder), folder.read_metrics()
     kept = sorted({*saved, *filter(None, [final])})

@@ -22,7 +22,10 @@ class _Cost(NamedTuple):
 
 
 def halving_tables(ledger: Ledger, states: Mapping[str, str]) -> Iterator[HalvingTable]:
-    """`states` are those of the report's jobs. It shows no others, whose folders may be more closed than the report."""
+    """Yields a table for each halving that has one of the report's jobs, whose states are in `states`.
+
+    It shows no other jobs, since their folders may be more private than the report.
+    """
     specs = StoredSpecs(ledger)
     for halving in Halvings(ledger.store).of_any(list(states)):
         arms = [[ledger.jobs[job_id] for job_id in arm if job_id in states] for arm in halving.arms]
@@ -48,11 +51,12 @@ def halving_tables(ledger: Ledger, states: Mapping[str, str]) -> Iterator[Halvin
 
 
 def _cost(ledger: Ledger, specs: StoredSpecs, halving: Halving, jobs: Sequence[JobInfo]) -> _Cost:
-    """An arm that was stopped for want of any score has saved nothing: it is blocked, and may yet go on."""
+    """Sums what an arm has used, and what stopping it has saved."""
     steps_saved, hours_saved, hours_used = 0, 0.0, 0.0
     for job in jobs:
         folder, gpus = ledger.store.run(job.id), spec.gpus if (spec := specs.get(job.id)) else 0
         hours_used += gpu_hours_used(folder, gpus)
+        # An arm that was stopped for want of a score has saved nothing: it is blocked, and may yet go on.
         if (stop := halving.stop_of(job.id)) and not stop[0].is_void and not folder.result.exists():
             rows = list(map(parse_metrics, LineReader(folder.metrics).new_lines()))
             left = max((job.steps or 0) - len(rows), 0)

@@ -52,7 +52,10 @@ def add_packages(root: Path, packages: Sequence[str]) -> list[Overlay]:
 
 
 def _requirement(text: str) -> Requirement:
-    """A package of one of Rollcall's extras, such as reasoning-gym, gets that extra's version unless it names one."""
+    """Parses a requirement.
+
+    A package of one of Rollcall's extras, such as reasoning-gym, gets that extra's version unless it names one.
+    """
     with contextlib.suppress(InvalidRequirement):
         if not (wanted := Requirement(text)).url:
             ours = {canonical(each.name): each for each in map(Requirement, metadata.requires("rollcall") or ())}
@@ -62,7 +65,10 @@ def _requirement(text: str) -> Requirement:
 
 
 def _extended(root: Path, lock: str, wanted: list[Requirement], architectures: Collection[str]) -> Overlay:
-    """A package comes with those that it requires. None hides one of the image's, or moves a pin of Rollcall's."""
+    """Returns the overlay with the wanted packages and their dependencies added.
+
+    No added package hides one of the image's, or moves a pin of Rollcall's.
+    """
     overlay = Overlay(f"images/{lock}", decode(kit.overlay_lock(root, lock).read_bytes()))
     ours = pins_in((kit_dir() / overlay.name).read_text())
     waiting, seen = [(each, "") for each in wanted], set[str]()

@@ -24,16 +24,17 @@ class Plan:
     repeats: dict[str, str]  # the ids of those that would repeat a finished job, and what has changed since
 
     def hours_left(self, jobs: list[Job]) -> float:
-        """Rows that give the same job run once."""
+        """Sums the GPU-hours of the jobs that are not done. A job that several rows give counts once."""
         return sum({job.id: job.gpu_hours for job in jobs if job.id not in self.done}.values())
 
 
 def make_plan(root: Path, selection: Selection, base: str | None = None, online: bool = False) -> Plan:
-    """A plain plan of a project that has run nothing imports neither git's nor the ledger's code."""
+    """Plans the selected jobs, compares them with the base, and finds those that are done."""
     planned = plan_jobs(root, selection, base, online)
     if planned.blocked:
         raise Blocked(planned.findings)
     comparison, results = None, {}
+    # The imports are late, so that a plain plan loads neither git's nor the ledger's code.
     if planned.context.base:
         from rollcall.checks.comparison import compare_with_base
 

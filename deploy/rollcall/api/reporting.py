@@ -57,7 +57,7 @@ def report(root: Path, named: Sequence[str], output: Path | None, warn: Callable
 
 
 def _writable(usual: Path, warn: Callable[[str], None]) -> Path:
-    """Whoever may read a project's jobs gets their report, even without the right to write there."""
+    """Returns the report's usual folder, or a temporary one for a user who may not write there."""
     nearest = nearest_existing(usual)
     if os.access(nearest, os.W_OK | os.X_OK):
         return usual

@@ -97,7 +97,7 @@ def _entries(project: Project, example: str | None) -> Iterator[tuple[str, bytes
 
 
 def _refuse_to_mix(project: Project, example: str, files: dict[str, bytes]) -> None:
-    """An example that kept the user's file of the same name would train on that."""
+    """Refuses to write an example among other files, since it would train on the user's file of the same name."""
     present = [name for name in files if name != "README.md" and (project.root / name).is_file()]
     others = [name for name in present if (project.root / name).read_bytes() != files[name]]
     if others := [name for name in project.master_paths if name not in files] + others:

@@ -44,7 +44,7 @@ def try_tasks(
 
 
 def _distinct(errors: list[str]) -> list[str]:
-    """The preflight's errors begin with the job's place, and the same may have been met again without it."""
+    """Drops each error that is part of an earlier one, as the preflight's are when they are met without their place."""
     return [error for number, error in enumerate(errors) if not any(error in each for each in errors[:number])]
 
 

@@ -19,7 +19,7 @@ def key_listing(keys: Iterable[str]) -> str:
 
 
 def by_cause(project: Project, findings: list[Finding]) -> list[Finding]:
-    """Findings that say the same of several entries become the first of them, which names the others."""
+    """Merges findings that say the same of several entries into the first of them, which then names the others."""
     starts = _entry_starts(project, {finding.place.file for finding in findings})
     groups: dict[object, list[tuple[str, Finding]]] = {}
     for finding in findings:

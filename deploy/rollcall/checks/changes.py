@@ -62,11 +62,12 @@ def lost_entries(project: Project, base: Base) -> Iterator[Lost]:
 
 
 def _is_reworded(old: ChangelogEntry, new: ChangelogEntry) -> bool:
-    """Two descriptions that differ in a number are of two changes, however alike they read."""
+    """Says whether the new changelog entry is the old one in other words."""
     from difflib import SequenceMatcher
 
     if old.patterns != new.patterns:
         return old.text == new.text and set(old.patterns) <= set(new.patterns)
+    # Two descriptions that differ in a number are of two changes, however alike they read.
     has_same_numbers = re.findall(r"\d+", old.text) == re.findall(r"\d+", new.text)
     return old.text in new.text or (has_same_numbers and SequenceMatcher(None, old.text, new.text).ratio() >= _ALIKE)
 
@@ -100,7 +101,10 @@ def _edited(project: Project, base: Project) -> list[Change]:
 
 
 def _causes(project: Project, old: Entry, new: Entry) -> tuple[str, ...]:
-    """There are none between entries that give the same jobs, whatever their order, defaults or ranges."""
+    """Names the fields and settings in which two entries' jobs differ.
+
+    Order, defaults and ranges make no difference.
+    """
     fields = [name for name in TEXT_FIELDS if old.mapping.get(name) != new.mapping.get(name)]
     fields += [name for name in ("multinode", "disagg") if old.mapping.get(name, False) != new.mapping.get(name, False)]
     then, now = _jobs(project, old), _jobs(project, new)

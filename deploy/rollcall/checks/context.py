@@ -82,7 +82,7 @@ class Context:
         return self.entries if self.submitting else with_variants(self.project)
 
     def entries_with_images(self) -> list[Entry]:
-        """A submission is not held up by an image that it does not use."""
+        """Lists the entries whose images are checked. A submission leaves out those that run without a container."""
         entries = [entry for entry in self.image_users if entry.image]
         return [entry for entry in entries if not self.submitting or self.project.uses_container(entry)]
 

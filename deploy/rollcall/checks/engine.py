@@ -34,7 +34,7 @@ def as_findings(context: Context, name: str, problems: Iterable[Problem]) -> lis
 
 
 def new_since(then: Project, context: Context, findings: list[Finding]) -> list[Finding]:
-    """Leave out what the same rule found at the base, on a line that read the same.
+    """Leaves out what the same rule found at the base, on a line that read the same.
 
     Looking at changed lines alone would miss a fault that an edit causes elsewhere, such as a deleted runner.
     """
@@ -65,7 +65,7 @@ def _neighbourhood(context: Context, finding: Finding) -> str:
 
 
 def _cannot_run_without(context: Context, name: str) -> bool:
-    """No policy makes a file readable, or a job run on a runner or from an image that is not there."""
+    """Says whether a rule blocks under any policy, as those about unreadable files and missing inputs do."""
     return name == "schema" or (context.submitting and name in ("runner", "image-pullable", "hub"))
 
 

@@ -1,4 +1,4 @@
-"""What a gate needs of its jobs. `check` asks it of their settings, and the gate of their run folders."""
+"""Says what a gate needs of its jobs. `check` asks it of their settings, and the gate of their run folders."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ class Base:
 
 
 def base_at(git: Git, project: Project, reference: str) -> Base:
-    """Compare with the point where HEAD left `reference`, as a pull request does."""
+    """Returns the commit at which HEAD left `reference`, which is the base that a pull request has."""
     commit = git.commit(reference)
     if not commit:
         if reference == "HEAD":
@@ -57,7 +57,7 @@ def default_base(git: Git, project: Project) -> Base:
 
 
 def _fork(git: Git, references: list[str]) -> str:
-    """Of the local branch and the remote's, the one that is further on gives the later fork."""
+    """Returns the commit at which HEAD left these branches. Of a local and a remote branch, the later fork wins."""
     fork = git.ask("merge-base", "HEAD", *references) if references else ""
     if fork and git.is_merging:  # the base is that of the commit which will end the merge
         merged = git.ask("merge-base", "MERGE_HEAD", *references)

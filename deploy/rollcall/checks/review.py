@@ -36,7 +36,10 @@ class Review:
 def review(
     root: Path, rules: Sequence[str], files: Sequence[str], base: str | None, *, offline: bool, strict: bool
 ) -> Review:
-    """Without `base`, every finding is reported, but in a hook only those that HEAD lacks."""
+    """Runs the rules and returns the findings that are new since `base`.
+
+    Without `base` it returns all findings, or in a git hook those that HEAD lacks.
+    """
     context, git = open_context(root, files, base)
     context.offline = offline
     found = run_rules(context, rules)
@@ -50,7 +53,10 @@ def review(
 
 
 def open_context(root: Path, files: Sequence[str] = (), base: str | None = None) -> tuple[Context, Git | None]:
-    """A hook has the same base as the command, so that the two agree on what the changelog lacks."""
+    """Opens the project for the rules, with its base.
+
+    A hook has the same base as the command, so that the two agree on what the changelog lacks.
+    """
     git = Git.find(root)
     if base and not git:
         raise UserError(f"--base {base}: the project is not in a git repository.")
@@ -70,7 +76,7 @@ def open_context(root: Path, files: Sequence[str] = (), base: str | None = None)
 
 
 def roots_to_review(root: Path) -> list[Path]:
-    """A hook starts at the top of the repository, whose projects may be in folders below it."""
+    """Lists the projects to check. A git hook starts at the repository's top, so it looks in the folders below too."""
     if not _in_a_hook() or Project(root, WorkTree(root)).master_paths or not (git := Git.find(root)):
         return [root]
     paths = git.ask("ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")

@@ -44,7 +44,7 @@ def secret_spans(text: str, prose: bool = False) -> Iterator[tuple[int, int]]:
 
 
 def hide_secrets(text: str) -> str:
-    """Columns stay where they were."""
+    """Replaces each secret with as many asterisks, so that columns stay where they were."""
     for start, end in list(secret_spans(text)):
         text = text[:start] + "*" * (end - start) + text[end:]
     return text

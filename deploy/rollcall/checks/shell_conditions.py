@@ -29,7 +29,7 @@ _DEEPEST_TEST = 200  # each `&&` of a chain is a level
 
 
 def reachable(command: Command, values: Values) -> bool:
-    """False only where a condition on the way to it is known to fail."""
+    """Says whether a command may run, which it may unless a condition on the way to it is known to fail."""
     return not any(_truth(test, values) == (not wanted) for test, wanted in conditions(command)) and not any(
         _other_case(parent, values) for node in command.nodes for parent, _ in ancestors(node)
     )

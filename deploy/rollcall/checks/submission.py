@@ -32,7 +32,10 @@ class Submission:
         return blocks(self.findings)
 
     def record(self) -> None:
-        """Call once the jobs are queued: `plan` then shows their ids, and later changes are counted from here."""
+        """Records what was resolved, once the jobs are queued.
+
+        `plan` then shows their ids and counts changes from here.
+        """
         base = self.context.base
         self.context.resolved.record(base.default_branch_head if base else None)
 
@@ -40,7 +43,7 @@ class Submission:
 def prepare_submission(
     root: Path, selection: Selection, *, offline: bool, dry_run: bool = False, update_revisions: bool = False
 ) -> Submission:
-    """Select jobs, resolve their images and revisions, and run every rule on them. Nothing is written."""
+    """Selects jobs, resolves their images and revisions, and runs every rule on them. It writes nothing."""
     context = Context(
         load_project(root, selection.configs), offline=offline, dry_run=dry_run, update_revisions=update_revisions
     )

@@ -55,7 +55,7 @@ def _check(root: Path, args: argparse.Namespace) -> int:
 
 
 def _from_repository_root(findings: list[Finding], root: Path) -> list[Finding]:
-    """Annotations find their line only by the path in the repository, of which the project may be a folder."""
+    """Makes the findings' paths relative to the repository, since GitHub's annotations find their lines by those."""
     git = Git.find(root)
     prefix = Path(git.prefix if git else "")
     return [replace(f, place=replace(f.place, file=(prefix / f.place.file).as_posix())) for f in findings]

@@ -53,7 +53,7 @@ def as_sarif(findings: Sequence[Finding]) -> str:
 
 
 def _sarif_rule(name: str) -> dict[str, Any]:
-    """GitHub wants all three descriptions."""
+    """Describes a rule in SARIF, with all three descriptions that GitHub requires."""
     rule = load_rule(name)
     summary = (rule.__doc__ or name).partition("\n")[0]
     return {
@@ -65,7 +65,7 @@ def _sarif_rule(name: str) -> dict[str, Any]:
 
 
 def _sarif_text(text: str) -> dict[str, str]:
-    """In SARIF, `{0}` is a placeholder and `[text](0)` a link (sections 3.11.5 and 3.11.6 of version 2.1.0)."""
+    """Escapes what SARIF 2.1.0 reads as a placeholder, `{0}`, or a link, `[text](0)` (its 3.11.5 and 3.11.6)."""
     unlinked = re.sub(r"\[([^][]*)\](?=\()", r"\\[\1\\]", text)
     return {"text": re.sub("[{}]", r"\g<0>\g<0>", unlinked)}
 

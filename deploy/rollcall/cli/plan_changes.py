@@ -65,7 +65,7 @@ def _headline(plan: Plan, comparison: Comparison, base: str) -> str:
 
 
 def _by_cause(changes: Iterable[JobChange]) -> list[tuple[tuple[str, tuple[str, ...]], list[Job]]]:
-    """Within each kind of change, the costliest cause comes first."""
+    """Groups the changed jobs by kind and cause. Within each kind, the costliest cause comes first."""
     groups: dict[tuple[str, tuple[str, ...]], list[Job]] = {}
     for each in changes:
         if each.kind != "kept":

@@ -48,7 +48,7 @@ def queue(draft: Draft, wait: bool, with_steps: bool) -> int:
 
 
 def _on_interrupt(ledger: Ledger, jobs: list[JobInfo], queued: list[Batch], sweep: str) -> None:
-    """Ctrl-C stops what this command started here. A place in Slurm's queue is too dear to lose to a key press."""
+    """Cancels this command's local jobs on Ctrl-C. Slurm's jobs go on, and keep their places in the queue."""
     local = {spec.id for batch in queued if batch.runner.executor == "local" for spec in batch.specs}
     own = [job for job in jobs if job.id in local]
     try:

@@ -13,7 +13,7 @@ from rollcall.spec.settings import DATA_PLACES
 
 
 def master_problems(entries: list[Entry]) -> Iterator[Problem]:
-    """`entries` are those of one file."""
+    """Yields the faults of one master file's entries that its schema cannot express."""
     current = next((entry for entry in entries if "scenarios" in entry.mapping), None)
     for entry in entries:
         if current and OLD_SPELLING in entry.mapping:

@@ -42,5 +42,5 @@ def _widened(node: Any) -> Any:
 
 
 def _takes_any(schema: Schema, types: list[str]) -> bool:
-    """A pattern judges only text, so other scalars may pass only where it would take a number's digits."""
+    """Says whether a schema may take any scalar. With a pattern, it may only if that matches a number's digits."""
     return "pattern" not in schema or (types == ["string"] and bool(re.search(schema["pattern"], "2024" * 10)))

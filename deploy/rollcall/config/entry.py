@@ -1,4 +1,4 @@
-"""The entries of a master file. What failed its schema is left out, so that the rest can still be judged."""
+"""Holds the entries of a master file. What failed its schema is left out, so that the rest can still be judged."""
 
 from __future__ import annotations
 
@@ -57,7 +57,10 @@ class Scenario:
 
     @property
     def halving(self) -> Any:
-        """An `sft` scenario has no reward, so by default its arms are ranked by the lowest held-out loss."""
+        """Returns the scenario's halving rule.
+
+        An `sft` scenario has no reward, so its default is the lowest held-out loss.
+        """
         rule = self.mapping.get("halving")
         is_by_loss = self.kind == "sft" and isinstance(rule, dict)
         return {"metric": loss_metric(), "best": "lowest", **(rule or {})} if is_by_loss else rule
@@ -115,7 +118,7 @@ def mappings_at(value: Any, place: tuple[str, ...]) -> list[dict[str, Any]]:
 
 
 def read_entries(document: Document, faults: list[ValuePath]) -> Iterator[Entry]:
-    """`faults` are the paths of the values that failed the schema."""
+    """Yields a master file's entries. `faults` are the paths of the values that failed the schema."""
     if not isinstance(document.value, dict):
         return
     (holds_anchors,) = map(re.compile, source("master")["patternProperties"])

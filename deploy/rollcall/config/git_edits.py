@@ -66,5 +66,5 @@ class Edits:
 
 
 def _is_read(path: Path) -> bool:
-    """A job loads neither a folder's notes nor its hidden files."""
+    """Says whether a job may load this file of a folder, as it does all but Markdown and hidden files."""
     return path.suffix != ".md" and not path.name.startswith(".")

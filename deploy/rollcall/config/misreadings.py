@@ -20,9 +20,10 @@ _DECIMAL_COMMA = re.compile(r"[0-9],[0-9]+")
 
 
 def misreadings(document: Document) -> list[Problem]:
-    """Most files have none of the characters that these faults need, and are spared the walk."""
+    """Finds values that YAML reads otherwise than the user meant."""
     text = document.text
     found: list[Problem] = []
+    # Most files have none of the characters that these faults need, and are spared the walk.
     if "\\" in text:
         found += _latex(document)
     if re.search(r",(?<=[0-9],)[0-9]", text):  # a pattern that starts with a plain character is found much faster
@@ -48,7 +49,7 @@ def _latex(document: Document) -> Iterator[Problem]:
 
 
 def _commas(document: Document, items: list[Any]) -> Iterator[Problem]:
-    """`[128,256]` is two values. `[1,024]`, `[8,192]` and `[1,500, 2,500]` are hardly meant so."""
+    """Finds numbers that a comma has split: `[128,256]` is meant as two values, but `[1,024]` is not."""
     marks = document.marks[id(items)]
     runs: list[list[int]] = []  # of numbers that only a comma parts
     for index, item in enumerate(items):
@@ -91,7 +92,10 @@ def _is_power_of_two(number: float) -> bool:
 
 
 def _cut_prompts(document: Document) -> Iterator[Problem]:
-    """An ordinary comment has one `#`, and stays a comment."""
+    """Finds unquoted prompts that a marker such as `####` cuts short.
+
+    An ordinary comment, with one `#`, is left alone.
+    """
     axes = {id(each.get("system-prompt")) for each in document.containers if type(each) is dict}
     for container in document.containers:
         for key, marks in document.marks[id(container)].items():

@@ -1,4 +1,4 @@
-"""What TRL, verl, slime and vime call our settings, so that such a key can be answered with ours."""
+"""Lists what TRL, verl, slime and vime call our settings, so that such a key can be answered with ours."""
 
 from __future__ import annotations
 

@@ -45,7 +45,10 @@ class ConfigFile:
 
 class Project:
     def __init__(self, root: Path, tree: Tree, masters: Sequence[str] = ()) -> None:
-        """`masters` are the master files to read, in place of those in the config folders."""
+        """Finds the project's config files.
+
+        Any `masters` are read in place of the master files in its config folders.
+        """
         self.root = root
         self.tree = tree
         self._config_paths = [
@@ -65,11 +68,11 @@ class Project:
         return project
 
     def read(self, path: str) -> bytes | None:
-        """The further runners file is in no commit, so it is always read from the disk."""
+        """Returns a file's bytes from the tree. The further runners file is in no commit, so it comes from the disk."""
         return (WorkTree(self.root) if path == further_runners() else self.tree).read(path)
 
     def file(self, path: str, kind: str) -> ConfigFile:
-        """A missing file reads as an empty one."""
+        """Reads and validates a config file, once. A missing file reads as an empty one."""
         if path not in self._files:
             document = read_document(path, self.read(path) or b"")
             self._files[path] = ConfigFile(document, [] if document.value is None else validate(document, kind))
@@ -156,7 +159,7 @@ class Project:
         return {path[0] for master in self.masters for path, _ in master.failures if path}
 
     def uses_container(self, entry: Entry) -> bool:
-        """A runner that is not defined is assumed to use a container."""
+        """Says whether an entry's jobs run in a container, as those of an undefined runner are assumed to."""
         runner = self.runners.get(entry.runner)
         return runner is None or runner.uses_container
 
@@ -174,7 +177,7 @@ def is_master(path: str) -> bool:
 
 
 def load_project(root: Path, masters: Sequence[str] = ()) -> Project:
-    """Faults inside the files are in the project's `problems`; only having no master file at all raises."""
+    """Loads a project, and raises only if it has no master file. Faults inside the files are in its `problems`."""
     project = Project(root, WorkTree(root), masters)
     if not project.master_paths:
         raise UserError(

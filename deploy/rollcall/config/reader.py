@@ -31,7 +31,7 @@ class _RefusedError(Exception):
 
 
 def read_document(path: str, content: bytes) -> Document:
-    """It never raises: what is wrong with the file is in the document's `problems`."""
+    """Parses a YAML file. It never raises: what is wrong with the file is in the document's `problems`."""
     if len(content) > MAX_FILE_BYTES:
         message = f"the file is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB."
         return Document(path, problems=[Problem(Place(path), message, "Split it into several files.")], readable=False)

@@ -1,4 +1,4 @@
-"""The config reference, as Markdown made from the schemas."""
+"""Writes the config reference as Markdown, from the schemas."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def reference() -> str:
 
 
 def _own_part(name: str) -> Schema:
-    """Of the settings that a group shares with `rl`, it describes again only those that differ."""
+    """Returns a group's schema without the settings that it shares unchanged with `rl`."""
     written, whole = source("settings")["definitions"][name], settings_group(name)
     if "x-shared" not in written:
         return whole

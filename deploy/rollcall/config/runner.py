@@ -19,10 +19,13 @@ _RESERVED_OPTIONS = (
 
 
 class Runner(RunnerSettings):
-    """Its `mapping` holds only what differs from the defaults, as runners.yaml would have it."""
+    """Holds a runner's settings. Its `mapping` has only what differs from the defaults, as runners.yaml would."""
 
     def __init__(self, name: str, mapping: Mapping[str, Any]) -> None:
-        """`mapping` has passed the schema, or is a stored batch's, which may have keys of another release."""
+        """Wraps a runner's mapping.
+
+        That has passed the schema, or is a stored batch's and may have another release's keys.
+        """
         given = {key.replace("-", "_"): _plain(value) for key, value in mapping.items()}
         if missing := _REQUIRED - given.keys():
             raise TypeError(f"the runner lacks `{min(missing)}`")
@@ -46,7 +49,7 @@ class Runner(RunnerSettings):
                 )
 
     def stored(self) -> dict[str, Any]:
-        """A batch stores the defaults too, so that it keeps them when a later release changes one."""
+        """Returns the runner as a batch stores it: with its defaults, so that a later release cannot change them."""
         return {"name": self.name} | {key: _plain(getattr(self, key)) for key in _ATTRIBUTES}
 
     def __eq__(self, other: object) -> bool:

@@ -1,4 +1,4 @@
-"""The JSON Schemas of the project's files, put together from schemas/.
+"""Assembles the JSON Schemas of the project's files from schemas/.
 
 Two keywords there are ours, and are gone from what `file_schema` returns. `x-settings` names groups of settings that an
 object takes, each of which may also be a list of values: an axis. `x-file` stands for another schema file.
@@ -78,7 +78,7 @@ def file_schema(kind: str) -> Schema:
 
 
 def resolve(schema: Schema, root: Schema) -> Schema:
-    """Follow a `$ref`, which is always to a part of the same schema."""
+    """Follows a `$ref`, which is always to a part of the same schema."""
     while "$ref" in schema:
         steps, schema = schema["$ref"].split("/")[1:], root
         for step in steps:

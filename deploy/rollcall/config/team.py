@@ -22,7 +22,7 @@ def team_of(folder: Path) -> int | None:
 
 
 def has_access_list(path: Path) -> bool:
-    """With an access list, the group's bits are the list's mask, and say nothing of the group."""
+    """Says whether a path has a POSIX ACL. Its group bits are then the ACL's mask, and say nothing of the group."""
     with contextlib.suppress(OSError, AttributeError):  # there is none, or this is not Linux
         return bool(os.getxattr(path, "system.posix_acl_access"))
     return False

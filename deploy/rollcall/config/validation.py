@@ -67,7 +67,7 @@ def _validator(kind: str) -> Any:
 
 
 def _key(mapping: dict[str, Any], step: str | int) -> str:
-    """The validator gives a key of digits as a number, so that `007` comes as 7."""
+    """Finds the mapping's key for a step of the validator's path, which gives a key such as `007` as the number 7."""
     if str(step) in mapping:
         return str(step)
     return next(key for key in mapping if key.removeprefix("+").lstrip("0") == str(step or ""))

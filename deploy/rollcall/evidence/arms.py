@@ -37,7 +37,7 @@ class Experiment:
 def experiments(
     baselines: Sequence[Run], candidates: Sequence[Run], arm: Collection[str], scores: Sequence[str]
 ) -> list[Experiment]:
-    """`scores` are those that the gate compares, and that one reward must therefore have given."""
+    """Pairs the two arms' runs into experiments. `scores` are the metrics that one reward must have given in both."""
     if not baselines or not candidates:
         return [_unpaired(f"no job of the {'candidate' if baselines else 'baseline'} has started")]
     others = {run: settings_outside(run, arm) for run in (*baselines, *candidates)}

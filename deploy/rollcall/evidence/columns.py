@@ -17,7 +17,7 @@ Column = np.ma.MaskedArray  # masked where a line lacks the metric; a NaN that w
 
 
 def read_columns(path: Path, names: tuple[str, ...]) -> dict[str, Column]:
-    """A file that does not exist yet reads as empty."""
+    """Reads these metrics as masked arrays. A file that does not exist yet reads as empty."""
     names = tuple(dict.fromkeys(("step", "version", *names)))
     content = complete_lines(path)
     try:

@@ -75,7 +75,10 @@ def differing_settings(one: Run, other: Run) -> list[str]:
 
 
 def settings_outside(run: Run, arm: Collection[str]) -> dict[str, Any]:
-    """A path counts by its content where that is known, since it may point into a snapshot."""
+    """Returns a run's settings but for those that the arms vary.
+
+    A path counts by its content where that is known, since it may point into a snapshot.
+    """
     hashed = {f"{name}.path" for name, content in _contents(run).items() if content}
     hashed |= {"image", "model"} if _contents(run).get("model") else {"image"}  # without a container, it is unused
     hashed |= {"teacher"} if _contents(run).get("teacher") else set()
@@ -86,7 +89,7 @@ def settings_outside(run: Run, arm: Collection[str]) -> dict[str, Any]:
 
 
 def _identity(run: Run, arm: Collection[str]) -> dict[str, Any]:
-    """The commit, the paths, the host and the time are left out: the same code is the same code."""
+    """Returns all that two runs must share to be compared. The commit, paths, host and time do not count."""
     spec, known, manifest = run.spec, run.spec.provenance, run.manifest or {}
     hardware = _mapping(manifest.get("hardware"))
     identity = {

@@ -10,7 +10,10 @@ from rollcall.sweep.outdated import Present, why_outdated
 
 
 def mark_outdated(runs: Iterable[Run], project: Path, runs_folder: Path, across_code: bool = False) -> None:
-    """A run from elsewhere has other inputs than this project, so only corrected faults can be known of it."""
+    """Notes on each run why it is outdated, if it is.
+
+    A run from elsewhere has other inputs than this project, so only corrected faults can be known of it.
+    """
     present, own = Present(project, across_code), runs_folder.resolve()
     for run in runs:
         is_own = run.folder.root.parent.resolve() == own

@@ -67,7 +67,7 @@ def read_sets(run: Run, path: Path) -> dict[str, Evaluation]:
 
 
 def of_set(sets: Mapping[str, Evaluation], name: str) -> Evaluation:
-    """Without a name it gives all sets as one. A set that is not there has no sample."""
+    """Returns one held-out set's evaluation, or all sets as one if `name` is empty. An absent set has no samples."""
     return together([_EMPTY, *(each for its_name, each in sets.items() if name in ("", its_name))])
 
 
@@ -86,7 +86,10 @@ def together(evaluations: Sequence[Evaluation]) -> Evaluation:
 
 
 def _sample(row: dict[str, Any], system_prompt: Any, place: str) -> tuple[int, float]:
-    """Its messages and answer name a problem, without the job's system prompt, which an arm may change."""
+    """Returns a sample's problem hash and its score.
+
+    The hash omits the job's system prompt, which an arm may change.
+    """
     try:
         own = [each for each in row["messages"] if each != {"role": "system", "content": system_prompt}]
         digest = hashlib.sha256(

@@ -1,4 +1,4 @@
-"""Samples whose reward or environment failed. They have no score, and many of them rule out a verdict."""
+"""Counts the samples whose reward or environment failed. They have no score, and too many rule out a verdict."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ def failed_in_evaluations(run: Run, every: bool = False, name: str = "") -> Fail
 
 
 def failed_samples(pairs: Sequence[Pair], gate: GateSettings) -> Iterator[Condition]:
-    """Training counts for every gate: a model that was denied its rewards has not had its chance to learn."""
+    """Judges the share of samples that failed.
+
+    Training samples count for every gate: a model that was denied its rewards has not had its chance to learn.
+    """
     every = any(each.metric.startswith("eval") for each in gate.require or ())
     runs = [(role, run) for pair in pairs for role, run in pair._asdict().items()]
     found = {

@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formats numbers for people to read, and for strict JSON."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def change(interval: Interval, relative: bool) -> str:
 
 
 def json_safe(value: Any) -> Any:
-    """Strict JSON has no NaN, so what is not finite becomes null."""
+    """Replaces numbers that are not finite with None, at any depth, since strict JSON has no NaN."""
     if isinstance(value, Interval):
         return json_safe(value._asdict())
     if isinstance(value, dict):

@@ -33,7 +33,7 @@ class HeldOut:
 
     @classmethod
     def of(cls, seeds: Seeds, k: int = 0) -> HeldOut:
-        """With `k`, a problem's score is its pass@k."""
+        """Averages each problem's scores for each seed and arm. With `k`, a problem's score is its pass@k."""
         every = [evaluation.pass_at(k) for both in seeds for evaluation in both]
         problems = np.unique(np.concatenate([each.problems for each in every]))
         means = np.array([_means(each, problems) for each in every])
@@ -63,9 +63,10 @@ class HeldOut:
         return Interval.around(float(problems.mean()), reach)
 
     def change(self, tests: int, doubt: str = "") -> Condition:
-        """`tests` share the risk. With too few seeds, it speaks only of the very models that were scored.
+        """Tests the change in score, at a risk that is shared among `tests`.
 
-        A `doubt` is a reason why the figures allow no finding.
+        With too few seeds, the finding holds only for the very models that were scored. A `doubt` is a reason why the
+        figures allow no finding.
         """
         differences = self.candidate - self.baseline
         problems, seeds = self.by_problem(differences), self.by_seed(differences)

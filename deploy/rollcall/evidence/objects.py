@@ -52,7 +52,7 @@ def _object(content: bytes, place: str, newest: int) -> dict[str, Any]:
 
 
 def complete_lines(path: Path) -> bytes:
-    """A line that is still being written is left out."""
+    """Returns a file's bytes without a last line that is still being written. A missing file is empty."""
     try:
         content = path.read_bytes()
     except FileNotFoundError:

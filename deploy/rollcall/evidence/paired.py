@@ -1,4 +1,4 @@
-"""Tests on outcomes that are paired by prompt. Repeats of a prompt are not independent, so the prompt is the unit."""
+"""Tests outcomes that are paired by prompt. Repeats of a prompt are not independent, so the prompt is the unit."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def sign_flip_p(differences: np.ndarray) -> float:
 
 
 def _as_whole_numbers(values: np.ndarray) -> np.ndarray:
-    """Means of yes-or-no outcomes times their common denominator. Other values stay as they are."""
+    """Multiplies means of yes-or-no outcomes by their common denominator. Other values stay as they are."""
     multiples = np.unique(values)[:, None] * _DENOMINATORS
     whole = np.isclose(multiples, multiples.round(), rtol=0, atol=1e-12).all(0)
     return np.asarray((values * _DENOMINATORS[whole.argmax()]).round()) if whole.any() else values
@@ -83,5 +83,5 @@ def percentile_changes(
 
 
 def percentile_of(values: np.ndarray, percentile: int) -> float:
-    """As in `percentile_changes`, a percentile is always one of the values."""
+    """Returns a percentile that is one of the values, as those of `percentile_changes` are."""
     return float(np.percentile(values, percentile, method="inverted_cdf"))

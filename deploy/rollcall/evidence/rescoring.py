@@ -28,7 +28,10 @@ def counted_as_zero(samples: Path) -> bool:
 
 
 def training_means(means: Column, failed: np.ndarray, settings: Mapping[str, Any]) -> Column:
-    """With `resample-tied` the count covers draws that the mean does not, so such a step's mean is unknown."""
+    """Takes the failed samples out of each step's mean reward.
+
+    With `resample-tied` the count covers draws that the mean does not, so such a step's mean is unknown.
+    """
     samples = 0 if setting_of(settings, "resample-tied") else samples_per_step(settings)
     with np.errstate(all="ignore"):
         rescored = np.where(failed > 0, means.data * samples / (samples - failed), means.data)

@@ -1,4 +1,4 @@
-"""A run folder, as gates and reports read it. Each file is read when it is first needed, and once."""
+"""Reads a run folder for gates and reports. Each file is read when it is first needed, and once."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ _READ_TOGETHER = (
 
 
 class Run:
-    """What is damaged raises a UserError when it is read, so that no figure rests on it."""
+    """Reads one job's run folder. A damaged file raises a UserError when it is read, so that no figure rests on it."""
 
     def __init__(self, root: Path) -> None:
         self.folder = RunFolder(root)
@@ -127,7 +127,10 @@ class Run:
         return files if isinstance(files, dict) else {}
 
     def check_intact(self, path: Path) -> None:
-        """Call it after reading the file: a fault that has a line is the better one to tell."""
+        """Refuses a file that differs from the manifest.
+
+        Call it after reading, whose errors are better: they name a line.
+        """
         recorded = self.inventory.get(path.relative_to(self.folder.root).as_posix())
         if recorded and not path.exists():
             raise UserError(f"{path}: the job left this file, and it is gone. {FIX_DAMAGE}")
@@ -138,7 +141,7 @@ class Run:
         return all(self.settings.get(name) == value for name, value in settings.items())
 
     def _as_written(self, keys: Keys, source: Source) -> Source:
-        """The spec's path may point into a snapshot, and a mix has its revisions added. An arm names neither."""
+        """Returns a data source as an arm would name it: with the user's path, and without a mix's added revision."""
         path = self.spec.provenance.get("paths", {}).get(".".join(keys), source["path"])
         return {key: value for key, value in source.items() if key != "revision" or "mix" not in keys} | {"path": path}
 

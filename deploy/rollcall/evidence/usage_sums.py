@@ -57,7 +57,7 @@ class JobUse:
 
 
 def added_up(name: str, jobs: Collection[JobUse], label: str = "", user: str | None = None) -> Used:
-    """With `user`, an attempt counts for who ran it, and a file for its owner."""
+    """Sums the jobs' hours and disk. With `user`, only the attempts that they ran and the files that they own count."""
     attempts = [(job.gpus, each.seconds / 3600) for job in jobs for each in job.attempts if user in (None, each.user)]
     linked = {file: size for job in jobs for file, (owner, size) in job.linked.items() if user in (None, owner)}
     disk = sum(linked.values()) + sum(job.own[user] if user else job.own.total() for job in jobs)

@@ -99,7 +99,10 @@ class _Lookup:
         return Answer(FOUND, Pin(digest, _architectures([json.loads(blob)])))
 
     def get(self, path: str, method: str = "GET", also: Iterable[str] = ()) -> bytes:
-        """`also` has patterns of further hosts to which a redirect may lead."""
+        """Requests a path of the image's repository.
+
+        `also` has patterns of further hosts to which a redirect may lead.
+        """
 
         def allowed(host: str) -> bool:
             return self.allowed(host) or any(fnmatchcase(host, pattern) for pattern in also)

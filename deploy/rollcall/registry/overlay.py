@@ -31,5 +31,5 @@ _PACKAGE_OF = {
 
 
 def package_of(module: str) -> str:
-    """Most packages are named after their module, so that is the guess for one that is not known."""
+    """Names the package that provides a module. For an unknown one it guesses the module's own name."""
     return _PACKAGE_OF.get(module, canonical(module))

@@ -25,7 +25,7 @@ class Package(NamedTuple):
 
 
 def look_up(wanted: Requirement, architectures: Collection[str]) -> Package:
-    """The first architecture chooses the version."""
+    """Looks a package up for each CPU architecture. The first architecture decides the version."""
     first, *others = architectures
     found = [_file_of(f"{wanted.name}{wanted.specifier}", first)]
     metadata = found[0]["metadata"]

@@ -64,7 +64,7 @@ def parse_image(text: str) -> ImageRef:
 
 
 def _docker_takes_for_a_host(part: str) -> bool:
-    """Any other first part is an account on Docker Hub, so only enroot's `#` can name such a host."""
+    """Says whether Docker reads an image's first part as a host. Otherwise only enroot's `#` can make it one."""
     return "." in part or ":" in part or part == "localhost"
 
 

@@ -1,6 +1,6 @@
-"""JobSpec and the run-folder layout: the one contract between the login node and the runner.
+"""Defines JobSpec and the run folder's layout, the one contract between the login node and the runner.
 
-Standard library only, because this package is imported inside the image too.
+This package uses only the standard library, because it is imported inside the image too.
 """
 
 from __future__ import annotations
@@ -56,12 +56,12 @@ FIX_RUN = (
 
 
 class UserError(Exception):
-    """A mistake that the user can fix. Its message holds the place, the cause and the fix; no traceback is shown."""
+    """The user can fix this mistake. The message holds the place, the cause and the fix; no traceback is shown."""
 
 
 @dataclass(frozen=True)
 class JobSpec:
-    """All that the runner knows about a job. A stored job's runner refuses a new field: add to `provenance`."""
+    """Holds all that the runner knows of a job. A stored job's runner refuses a new field: add to `provenance`."""
 
     id: str
     key: str
@@ -90,7 +90,8 @@ class JobSpec:
 
     @property
     def rl(self) -> RlSettings:
-        """The typed views are not cached, since `vars` of a spec must stay its fields, which are stored as JSON."""
+        """Returns the settings of an `rl` or `sft` job."""
+        # The typed views are not cached, since `vars` of a spec must stay its fields, which are stored as JSON.
         return RlSettings(self.settings)
 
     @property
@@ -103,7 +104,7 @@ class JobSpec:
 
     @property
     def fixed_lengths(self) -> FixedLengthsSettings:
-        """Only a single-node `fixed-seq-len` job has these."""
+        """Returns the settings that only a single-node `fixed-seq-len` job has."""
         return FixedLengthsSettings(self.settings)
 
     @property
@@ -124,7 +125,7 @@ class JobSpec:
 
 @dataclass(frozen=True)
 class JobResult:
-    """How a job ended. An interrupted job has no result."""
+    """Says how a job ended. An interrupted job has no result."""
 
     status: ResultStatus
     error: str | None = None  # for people: the cause, with the log lines that show it
@@ -149,7 +150,7 @@ class JobResult:
 
 
 class _Place:
-    """A path in a run folder, made when it is asked for: `status` looks at thousands of folders, and at few paths."""
+    """Makes a run folder's path only when it is asked for, since `status` reads few paths of thousands of folders."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -159,7 +160,7 @@ class _Place:
 
 
 class RunFolder:
-    """The paths of one job."""
+    """Names the paths of one job."""
 
     spec = _Place("spec.json")
     metrics = _Place("metrics.jsonl")
@@ -182,11 +183,11 @@ class RunFolder:
 
     @property
     def targets(self) -> Path:
-        """All jobs share this folder, since Prometheus can watch only one."""
+        """Returns the folder of Prometheus's targets. All jobs share it, since Prometheus can watch only one."""
         return self.root.parent / ".targets"
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """The complete lines of metrics.jsonl; a line still being written is left out."""
+        """Reads the rows of metrics.jsonl, without a last line that is still being written."""
         try:
             lines = self.metrics.read_bytes().split(b"\n")[:-1]
         except FileNotFoundError:
@@ -238,7 +239,10 @@ def staged(target: Path) -> Iterator[Path]:
 
 
 def create_atomically(path: Path, text: str) -> bool:
-    """Of all who try to create `path`, on any node, exactly one gets True. A hard link is atomic on NFS too."""
+    """Creates a file unless it exists. Of all who try, on any node, exactly one gets True.
+
+    It makes a hard link, which is atomic on NFS too.
+    """
     draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.draft")
     try:
         write_atomically(draft, text)

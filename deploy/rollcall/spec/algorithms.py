@@ -1,4 +1,4 @@
-"""The table of algorithms, and the objective that a job's settings make of one. `check` and the trainer read it."""
+"""Lists the algorithms, and makes an objective of one with a job's settings. `check` and the trainer read it."""
 
 from __future__ import annotations
 
@@ -116,11 +116,14 @@ class Objective:
 
     @property
     def is_regularised(self) -> bool:
-        """A regularised objective has a gradient even for a sample without an advantage. The user's may be one."""
+        """Says whether a sample without an advantage may still have a gradient, as it may with the user's own loss."""
         return bool(self.kl_coef or self.entropy_coef or self.own_loss)
 
     @property
     def has_fused_loss(self) -> bool:
-        """Any term that the fused loss does not know must be off, so a new one is safe until the kernel learns it."""
+        """Says whether the fused loss computes this objective.
+
+        Any term that the fused loss does not know must be off, so a new one is safe until the kernel learns it.
+        """
         others = (each.name for each in dataclasses.fields(self) if each.name not in _KNOWN_TO_FUSED_LOSS)
         return self.algorithm.has_fused_loss and not any(getattr(self, name) for name in others)

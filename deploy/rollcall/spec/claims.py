@@ -34,16 +34,17 @@ def claim_numbers(folder: RunFolder) -> list[int]:
 
 
 def holds_claim(folder: RunFolder, name: str) -> bool:
-    """`name` is NUMBER.TOKEN. The token tells a folder that was removed and made again from the one that was claimed.
+    """Says whether the claim `name`, of the form NUMBER.TOKEN, is the folder's newest.
 
-    Only names are compared, so damage to a claim's content stops no job.
+    The token tells a folder that was removed and made again from the one that was claimed. Only names are compared, so
+    damage to a claim's content stops no job.
     """
     number = int(name.partition(".")[0])
     return claim_numbers(folder)[-1:] == [number] and (claims_folder(folder) / name).exists()
 
 
 def require_claim(folder: RunFolder) -> None:
-    """The runner calls it before it writes. One that was started by hand has no claim to lose."""
+    """Stops a runner that has lost its claim, before it writes. One that was started by hand has no claim to lose."""
     if (name := os.environ.get(CLAIM_VARIABLE)) and not holds_claim(folder, name):
         give_way(folder)
 

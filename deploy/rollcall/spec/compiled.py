@@ -1,4 +1,4 @@
-"""What the host and the runner agree on about compile caches."""
+"""Defines what the host and the runner agree on about compile caches."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ _SCORE = re.compile(r"eval(?:_initial)?/(?:([^/]+)/)?(?:reward_mean|pass_at_([1-
 
 
 class Measure(NamedTuple):
-    """One score of an evaluation."""
+    """Names one score of an evaluation."""
 
     set: str = ""  # empty for all prompts
     k: int = 0  # of pass@k; 0 for the mean reward

@@ -24,7 +24,7 @@ def fingerprint(path: Path) -> str:
 
 
 def file_hash(path: Path, prefix: str = "") -> str:
-    """`prefix` is hashed before the content."""
+    """Returns the SHA-256 of `prefix` and a file's content. That of a large file is remembered on disk."""
     stamp = _stamp(path) if path.stat().st_size > _SMALL_BYTES else None
     if stamp and (known := _recalled(path, prefix, stamp)):
         return known
@@ -56,7 +56,7 @@ def former_fingerprint(path: Path) -> str:
 
 
 def stamp_of(path: Path) -> str | None:
-    """While the stamp stays the same, so does the content. What has only just been written has none."""
+    """Returns a stamp that changes whenever the content does, or None for what has only just been written."""
     stamps = {file.name: _stamp(file) for file in files_of(path)}
     return hash_of_json(stamps) if all(stamps.values()) else None
 
@@ -81,8 +81,9 @@ canonical_json = json.JSONEncoder(sort_keys=True, check_circular=False, separato
 
 
 def _stamp(path: Path) -> list[int] | None:
-    """The change time cannot be set back, but two writes within one tick of the filesystem's clock share it."""
+    """Returns a file's inode, size and times, or None if it was written too recently for them to be trusted."""
     status = path.stat()
+    # The change time cannot be set back, but two writes within one tick of the filesystem's clock share it.
     tick_ns = 2 * 10**7 if status.st_ctime_ns % 10**9 else 2 * 10**9
     if abs(time.time_ns() - status.st_ctime_ns) < tick_ns:
         return None

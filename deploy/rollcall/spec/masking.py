@@ -113,7 +113,7 @@ def _secrets(name: str, value: str, is_named: bool) -> Iterator[str]:
 
 
 def _is_path(value: str) -> bool:
-    """Base64 may begin with a slash too."""
+    """Says whether a value starts with a folder that exists. A slash is not enough, since Base64 may begin with one."""
     return value.startswith("/") and os.path.isdir(Path(*Path(value).parts[:2]))  # noqa: PTH112 (this one never raises)
 
 

@@ -30,7 +30,7 @@ class Meeting:
         self._root = folder.logs / "attempts" / name
 
     def post(self, subject: str, **fields: Any) -> Note:
-        """Only the first note on a subject is kept, and that one is returned."""
+        """Posts a note unless its subject has one, and returns the note that is kept."""
         self._root.mkdir(parents=True, exist_ok=True)
         create_atomically(self._root / subject, json.dumps({"version": NOTE_VERSION, **fields}))
         return self.read(subject) or fields

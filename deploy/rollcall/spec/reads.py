@@ -19,7 +19,7 @@ _CREDENTIAL = re.compile(r"(^|[\W_])(token|secrets?|credentials?|passw(or)?d|api
 
 
 def may_be_input(name: str) -> bool:
-    """A credential decides no result, and must not be copied."""
+    """Says whether a file that the user's code reads may count as an input. Hidden files and credentials never do."""
     path = Path(name)
     hidden = any(part.startswith((".", "__pycache__")) and part != ".." for part in path.parts)
     return not hidden and (path.suffix == ".py" or not _CREDENTIAL.search(path.name))
@@ -37,7 +37,10 @@ def content_of(project: Path, name: str) -> str | None:
 
 
 def note(folder: RunFolder, rank: int, name: str, content: str | None) -> None:
-    """Without `content`, the job writes there, so it is no input."""
+    """Logs that a rank read a file with this hash.
+
+    A `content` of None means that the job writes it, so it is no input.
+    """
     with (folder.logs / f"reads-{rank}.jsonl").open("a", encoding="utf-8") as file:
         file.write(json.dumps({"version": READS_VERSION, "name": name, "sha256": content}) + "\n")
 

@@ -1,4 +1,4 @@
-"""The table of vLLM's releases. `check` judges an image by it, `submit` picks the overlay, and a job vLLM's flags."""
+"""Lists vLLM's releases, by which `check` judges an image, `submit` picks the overlay and a job picks vLLM's flags."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def release_of(version: str) -> Release:
 
 
 def release_of_image(image: str) -> Release:
-    """Only vLLM's own images name their release, and only those for NVIDIA's GPUs are supported."""
+    """Finds an image's release of vLLM. Only vLLM's own name one, and only those for NVIDIA's GPUs are supported."""
     if not (found := _VLLMS_IMAGE.search(image)):
         return UNKNOWN
     release = RELEASES[-1] if re.match("latest|nightly", found["tag"] or "latest") else release_of(found["tag"])

@@ -17,7 +17,7 @@ _INSTALLED_IN_WORKSPACE = re.compile(r"deepseek-v4-(blackwell|bw-ultra|b300|hopp
 
 
 def workspace_in(image: str) -> str:
-    """Some images have SGLang itself in /workspace. InferenceX's launchers then mount the checkout elsewhere."""
+    """Returns where InferenceX's launchers mount the checkout: /workspace, unless the image has SGLang itself there."""
     return "/ix" if _INSTALLED_IN_WORKSPACE.search(image) else WORKSPACE
 
 

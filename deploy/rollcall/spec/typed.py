@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 @functools.cache
 def attribute_of(key: str) -> str:
-    """`max-prompt-len` is `max_prompt_len`, and `class` is `class_`."""
+    """Spells a setting's key as an attribute: `max-prompt-len` is `max_prompt_len`, and `class` is `class_`."""
     return key.replace("-", "_") + "_" * keyword.iskeyword(key)
 
 

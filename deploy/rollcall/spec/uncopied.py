@@ -1,4 +1,4 @@
-"""Inputs that a snapshot does not hold, such as a model's folder. A job stops if one is not as it was submitted."""
+"""Checks the inputs that a snapshot lacks, such as a model's folder. A job stops if one has changed since `submit`."""
 
 from __future__ import annotations
 

@@ -13,7 +13,10 @@ Settings = dict[str, Any]
 
 
 def merge(base: Any, override: Any, schema: Schema) -> Any:
-    """`override` wins, except that the schema's mappings merge key by key, each alternative of an axis on its own."""
+    """Lays `override` over `base`.
+
+    The schema's mappings merge key by key, and each alternative of an axis on its own.
+    """
     if schema.get("type") != "object":
         return override
     if isinstance(base, list):
@@ -71,7 +74,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Settings:
 
 
 def _is_axis(value: Any, schema: Schema) -> bool:
-    """A list is an axis where it is nested deeper than the schema says that one value is."""
+    """Says whether a value is an axis: a list that is nested deeper than the schema's single value."""
     if not isinstance(value, list):
         return False
     return schema.get("type") != "array" or (bool(value) and _is_axis(value[0], schema["items"]))

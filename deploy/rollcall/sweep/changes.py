@@ -20,7 +20,7 @@ _GSPO_CLIPS = {"clip-low": (0.2, 3e-4), "clip-high": (0.28, 4e-4)}  # the defaul
 
 @dataclass
 class Changes:
-    """Without any, the two differ by names at most."""
+    """Lists how a job differs from an earlier one. Without any changes, the two differ by names at most."""
 
     code: list[str] = field(default_factory=list)  # these leave a result standing
     inputs: list[str] = field(default_factory=list)
@@ -48,7 +48,10 @@ def works_of(spec: JobSpec) -> Iterator[str]:
 
 
 class Comparer:
-    """With `updating`, a revision that the earlier job did not know counts as another."""
+    """Compares jobs with earlier ones.
+
+    With `updating`, a revision that the earlier job did not know counts as changed.
+    """
 
     def __init__(self, project: Project, updating: bool) -> None:
         self._present, self._runners, self._updating = Present(project.root), project.runners, updating
@@ -92,7 +95,10 @@ class Comparer:
         return old.names.get(place) != new.names.get(place) if differs is None else differs
 
     def _is_same_place(self, old: Identity, new: Identity) -> bool:
-        """A name that the project no longer has was renamed. One that it still has is another's."""
+        """Says whether two jobs have the same entry, scenario and runner.
+
+        A name that the project has lost counts as renamed.
+        """
         key, name, runner = (old.names[part] for part in ("key", "name", "runner"))
         scenario = (new.names["key"], new.request["scenario"], name)
         return (

@@ -55,7 +55,7 @@ def splits_in(file: Path) -> set[str]:
 
 @functools.cache
 def is_misread_table(file: Path) -> bool:
-    """It has indented cells, a quote that swallowed later rows, or a second header in another order."""
+    """Says whether a table has indented cells, a quote that swallowed later rows, or a second, reordered header."""
     header, *rows = _table(file) or [[]]
     cells = [cell for row in rows for cell in row]
     return (

@@ -1,4 +1,4 @@
-"""Which edits a job's training can go on across, and which of them cannot change its result."""
+"""Says which edits a job's training can go on across, and which of them cannot change its result."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def cannot_matter(old: JobSpec, new: JobSpec, names: Collection[str]) -> bool:
 
 
 def reads_length(project: str, *files: str) -> bool:
-    """A reward in TRL's form is told `trainer_state.max_steps`. Where it looks, more `steps` change earlier scores."""
+    """Says whether a reward reads TRL's `trainer_state.max_steps`, so that more `steps` would change earlier scores."""
     paths = (local_path(Path(project), name) for name in files if name.endswith(".py"))
     return any(b"max_steps" in (text := path.read_bytes()) and b"trainer_state" in text for path in paths)
 

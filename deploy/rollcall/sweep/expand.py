@@ -84,7 +84,10 @@ class Point:
 
 
 def expand(project: Project, entries: Iterable[Entry], overrides: Mapping[str, Settings] | None = None) -> list[Point]:
-    """`overrides` holds, by kind of scenario, settings that win over those of the file."""
+    """Expands entries into one point for each job.
+
+    `overrides` holds, by kind of scenario, settings that win over those of the file.
+    """
     rows, total = [], 0
     for entry in entries:
         for scenario in entry.scenarios:

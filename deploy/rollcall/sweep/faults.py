@@ -60,10 +60,11 @@ def _evaluated_training_file(spec: JobSpec, _: RunFolder) -> bool:
 
 
 def _left_out_held_out_prompts(spec: JobSpec, folder: RunFolder) -> bool:
-    """The log has the same words for training prompts, so the numbers that were kept tell the two apart."""
+    """Says whether a job's log shows that long held-out prompts were dropped."""
     if not spec.rl.eval.data:
         return False
     found = _LEFT_OUT.findall(_bytes(folder.logs / "job.log", _LOG_BYTES))
+    # The log has the same words for training prompts, so the numbers that were kept tell the two apart.
     kept = {(int(total) - int(left), total) for left, total, _ in found if total}
     trained = {int(count) for _, _, count in found if count}
     return len(kept) > 1 or any(count not in trained or count == _evaluated_prompts(folder) for count, _ in kept)
@@ -109,7 +110,7 @@ def _wrapped_twice(spec: JobSpec, folder: RunFolder) -> bool:
 
 
 def _scored_other_text(spec: JobSpec, folder: RunFolder) -> bool:
-    """A reply's special tokens were hidden from the reward, and a turn's end that was no EOS did not stop it."""
+    """Says whether special tokens were hidden from the reward, or a reply ran past a turn's end that was no EOS."""
     if not (samples := first_samples(folder)):
         return False
     model = model_of(spec, folder)

@@ -1,4 +1,4 @@
-"""Whether a job fits its runner's GPUs and hosts, and the nearest settings that would."""
+"""Says whether a job fits its runner's GPUs and hosts, and finds the nearest settings that would."""
 
 from __future__ import annotations
 

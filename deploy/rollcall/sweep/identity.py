@@ -1,4 +1,4 @@
-"""A job's identity: all that can change its result, as fields that can be compared. Its id is their hash."""
+"""A job's identity is all that can change its result, as fields that can be compared. Its id is their hash."""
 
 from __future__ import annotations
 
@@ -48,7 +48,10 @@ class Identity:
 
     @classmethod
     def of(cls, spec: JobSpec) -> Identity:
-        """A job of 0.1 gets version 0. Its `inputs` are former fingerprints, and its `files` are not listed."""
+        """Returns a stored job's identity.
+
+        A job of release 0.1 gets version 0, whose `inputs` are former fingerprints and whose `files` are not listed.
+        """
         known = spec.provenance
         if "identity" in known:
             return cls(**known["identity"])
@@ -61,7 +64,7 @@ class Identity:
 
     @functools.cached_property
     def work(self) -> str:
-        """Jobs share this if they were asked to do the same, whatever their inputs are called or hold."""
+        """Returns a hash that jobs share if they ask for the same work, whatever their inputs are called or hold."""
         return WORK_PREFIX + hash_of_json(self.request)[:20]
 
     @property

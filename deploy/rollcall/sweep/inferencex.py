@@ -31,12 +31,15 @@ def with_script(project: Project, entry: Entry, kind: str, settings: Settings) -
 
 
 def lacks_script(settings: Settings) -> bool:
-    """Several nodes have no script of this kind: InferenceX starts them with srt-slurm, or its own sbatch files."""
+    """Says whether a row still needs its script found. InferenceX starts multi-node rows in other ways, without one."""
     return "script" not in settings and "prefill" not in settings and setting_of(settings, "workspace") is not False
 
 
 def wanted_scripts(project: Project, entry: Entry, kind: str, settings: Settings) -> list[str]:
-    """A label has its machines' hardware. A runner that `--set` chose has that of the label that it replaces."""
+    """Lists the names that a row's script may have, by the hardware of its runner's machines.
+
+    A runner that `--set` chose has the hardware of the label that it replaces.
+    """
     runners = [entry.runner] if entry.runner in project.labels else [entry.runner, entry.mapping.get("runner")]
     machines = [project.labels.get(name, [name])[0] for name in dict.fromkeys(runners) if isinstance(name, str)]
     decoding = setting_of(settings, "spec-decoding")
@@ -66,7 +69,10 @@ def files_beside(project: Project, script: str) -> list[str]:
 
 
 def _submodule_head(root: Path) -> list[str]:
-    """AIPerf is too large to hash for every `plan`, so the file that holds its commit stands for it."""
+    """Names the file that holds AIPerf's commit.
+
+    It stands in for AIPerf, which is too large to hash for every `plan`.
+    """
     link = root / AIPERF / ".git"
     folder = link.read_text(errors="replace").removeprefix("gitdir:").strip() if link.is_file() else ".git"
     return [posixpath.normpath(posixpath.join(AIPERF, folder, "HEAD"))]

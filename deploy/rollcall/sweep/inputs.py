@@ -31,7 +31,7 @@ class Input(NamedTuple):
 
 
 class Inputs:
-    """With `quick`, a large model that has not been read before stays unknown."""
+    """Hashes the inputs that jobs name. With `quick`, a large model that has not been read before stays unknown."""
 
     def __init__(self, root: Path, resolved: Resolved, quick: bool) -> None:
         self._root, self._resolved, self._quick = root, resolved, quick
@@ -90,7 +90,7 @@ class Inputs:
         return Input(file_hash(file), copied=(Path(path).as_posix(),) if _is_inside(path) else ())
 
     def _user_code(self, names: tuple[str, ...]) -> Input:
-        """Its `content` is of the modules alone."""
+        """Hashes the user's modules and the files that they name. The result's `content` covers the modules alone."""
         modules = {place: file for name in names for place, file in code.reward_files(self._root, name).items()}
         named: set[str] = set()
         if modules:

@@ -42,7 +42,7 @@ _NAMING_INPUTS = {*_NAMING_FILES, *(place[0] for place in DATA_PLACES)}
 
 
 class Siblings(list[Settings]):
-    """The settings of the selected jobs of one scenario."""
+    """Holds the settings of the selected jobs of one scenario."""
 
     picked_by: tuple[str, ...] = ()
 
@@ -116,7 +116,10 @@ class Job:
 
 
 def build_jobs(project: Project, points: list[Point], resolved: Resolved, quick: bool = False) -> list[Job]:
-    """With `quick`, the id of a job whose large model has not been read yet is provisional."""
+    """Builds a job for each point.
+
+    With `quick`, the id of a job whose large model has not been read yet is provisional.
+    """
     builder = _Builder(project, resolved, quick)
     try:
         return [builder.job(point) for point in points]
@@ -125,7 +128,7 @@ def build_jobs(project: Project, points: list[Point], resolved: Resolved, quick:
 
 
 class _Shared(NamedTuple):
-    """What jobs of one scenario have in common while they name the same inputs."""
+    """Holds what jobs of one scenario have in common while they name the same inputs."""
 
     identity: Identity  # without a request
     inputs_json: str
@@ -217,7 +220,10 @@ class _Builder:
         return Job(spec, identity, runner, shared.image, limit, scenario.after, gate, files, siblings, fit)
 
     def _stage_before(self, point: Point) -> Stage | None:
-        """A `from` that names no scenario, or that leads into a cycle, is for the rules to report."""
+        """Returns the stage that a job's `from` names.
+
+        It is None for an unknown name or a cycle, which the rules report.
+        """
         if not (name := named_scenario(point.settings)):
             return None
         if (place := (point.entry.key, name)) not in self.stages:
@@ -229,8 +235,9 @@ class _Builder:
         return self.stages[place]
 
     def _shared_by(self, point: Point) -> _Shared:
-        """Neighbouring jobs mostly name the same inputs, so the last answer often holds."""
+        """Returns what a job shares with those of its scenario that name the same inputs."""
         naming = {key: point.settings[key] for key in _NAMING_INPUTS.intersection(point.settings)}
+        # Neighbouring jobs mostly name the same inputs, so the last answer often holds.
         if self.last is None or self.last[0] != (point.entry, point.scenario, naming):
             self.last = (point.entry, point.scenario, naming), self._look_up(point.entry, point.scenario, naming)
         return self.last[1]
@@ -289,7 +296,7 @@ class _Builder:
         return {name: (name, each) for name, each in files.items() if each.content}
 
     def _with_changed_reads(self, identity: Identity, suffix: str) -> Identity:
-        """Where the job has run, and a file that its reward opened has changed since, that file joins the identity."""
+        """Adds to the identity each file that the job's reward opened when it ran, and that has changed since."""
         while True:
             reads = noted_reads(RunFolder(runs_dir(self.root) / (identity.id + suffix)))
             changed = {name: now for name, then in reads if (now := self.content_of(name)) and now != then}

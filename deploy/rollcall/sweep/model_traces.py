@@ -17,7 +17,7 @@ _MARK = "ROLLCALL{}MESSAGE"
 
 
 def model_of(spec: JobSpec, folder: RunFolder) -> ModelTraces:
-    """Where the model is gone, its export still has the tokenizer and the template."""
+    """Reads the traces of a job's model. If that is gone, the job's export still has the tokenizer and the template."""
     cached = HubRepo("model", spec.model).cache_folder / "snapshots" / str(spec.model_revision)
     places = (cached, Path(spec.project_dir, spec.model))
     return _traces(next((place for place in places if _json(place / "config.json")), folder.export))

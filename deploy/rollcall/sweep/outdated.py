@@ -1,4 +1,4 @@
-"""Whether a job's result still stands: its inputs are as it read them, and no corrected fault touched it."""
+"""Says whether a job's result still stands: its inputs are as it read them, and no corrected fault touched it."""
 
 from __future__ import annotations
 
@@ -23,10 +23,13 @@ _MODELS = ("model", "teacher")  # the places of inputs that are models
 
 
 class Present:
-    """A project's inputs as they are now. One that is gone says nothing against a result."""
+    """Reads a project's inputs as they are now. One that is gone says nothing against a result."""
 
     def __init__(self, root: Path, across_code: bool = False) -> None:
-        """With `across_code`, an edit of the modules that a job's id covers does not count."""
+        """Opens the project at `root`.
+
+        With `across_code`, an edit of the modules that a job's id covers does not count.
+        """
         self.root, self._across_code = root, across_code
         self._revisions = Resolved(root, {}).revisions
         self._content = functools.cache(lambda name: content_of(root, name))
@@ -80,12 +83,12 @@ class Present:
 
 
 def _is_model(place: str) -> bool:
-    """An input of the scenario that `from` names has a place such as `from teacher NAME`."""
+    """Says whether an input's place, such as `teacher` or an earlier stage's `from teacher NAME`, is a model's."""
     return place.removeprefix("from ").partition(" ")[0] in _MODELS
 
 
 def why_outdated(spec: JobSpec, folder: RunFolder, project: Path | Present | None) -> str | None:
-    """Without a project, only corrected faults are known."""
+    """Says why a job's result no longer stands, or returns None. Without a project, only corrected faults are known."""
     present = Present(project) if isinstance(project, Path) else project
     try:
         return reason_text(present.changes(spec, folder) if present else [], faults_of(spec, folder))

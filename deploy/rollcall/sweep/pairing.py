@@ -32,7 +32,7 @@ def job_changes(old: list[Job], new: list[Job], edits: Edits) -> list[JobChange]
     then, now = _Scenarios(old), _Scenarios(new)
 
     def renamed(job: Job) -> Hashable:
-        """A name that only one side has may have been changed. One that both have is another's."""
+        """Returns a key that survives a rename, since it leaves out the names that only one side has."""
         key, scenario = job.spec.key, _scenario(job)
         shared = {"key": key in then.keys and key in now.keys, "name": scenario in then.jobs and scenario in now.jobs}
         names = {part: each for part, each in job.identity.names.items() if shared.get(part, True)}
@@ -149,7 +149,7 @@ def _edited_files(job: Job, edits: Edits, overlay: list[str]) -> list[str]:
 
 
 def _as_it_was(job: Job, edits: Edits, overlay: list[str]) -> Job:
-    """The id hashes today's files, so it is not the one that the job had if those have changed."""
+    """Marks a base job's id as provisional if its files were edited since, because the id hashes today's files."""
     if job.provisional or not _edited_files(job, edits, overlay):
         return job
     return dataclasses.replace(job, spec=dataclasses.replace(job.spec, id=job.id + PROVISIONAL))

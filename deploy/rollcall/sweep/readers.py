@@ -15,7 +15,7 @@ Readers = str | int  # one of those two, or the id of a group
 
 
 def readers_of(paths: Iterable[Path], beside: Path) -> Readers:
-    """Who can read them all. Folders that are above `beside` too guard it just as well, and so do not count."""
+    """Says who can read all these paths. Folders that are above `beside` too guard it as well, so they do not count."""
     shared = {beside.resolve(), *beside.resolve().parents}
     files = {path.resolve() for path in paths if path.exists()}
     folders = {folder for file in files for folder in file.parents} - shared
@@ -45,7 +45,10 @@ def is_narrower_than_usual(readers: Readers, folder: Path) -> bool:
 
 
 def make_folder(path: Path, readers: Readers | None) -> None:
-    """A folder that exists is narrowed, and never widened. A team that may read a new one may also write to it."""
+    """Makes a folder for these readers, or narrows one that exists.
+
+    A team that may read a new one may also write to it.
+    """
     make_shared(path.parent)
     is_new = not path.exists()
     path.mkdir(mode=0o700 if readers == OWNER else 0o777 if readers in (None, EVERYONE) else 0o770, exist_ok=True)

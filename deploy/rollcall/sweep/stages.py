@@ -48,7 +48,10 @@ class Stage:
 
     @classmethod
     def of(cls, parents: Sequence[Identity], halving: object) -> Stage:
-        """The model's content is left out, since the job has that among its own inputs."""
+        """Builds a stage from its jobs' identities.
+
+        It leaves out the model and the image, which the next job has itself.
+        """
         works = {hash_of_json([each.work, [each.names[place] for place in sorted(each.inputs)]]) for each in parents}
         names, inputs = {}, {}
         for each in parents:
@@ -59,7 +62,7 @@ class Stage:
         return cls(hash_of_json([sorted(works), halving])[:12], names, inputs, files)
 
     def before(self, identity: Identity) -> Identity:
-        """With these inputs as its own, the job is outdated whenever the scenario's jobs are."""
+        """Adds the stage's inputs to a later job's identity, so that it is outdated whenever the stage's jobs are."""
         settings = identity.request["settings"]
         request = identity.request | {"settings": settings | {"from": f"{settings['from']} {self.digest}"}}
         return dataclasses.replace(

@@ -34,7 +34,10 @@ def result_folder(folder: RunFolder, node: int = 0) -> Path:
 
 
 def record_result(spec: JobSpec, folder: RunFolder) -> dict[str, Any]:
-    """A multi-node job has a file for each concurrency, and the summary of its highest."""
+    """Writes serving.jsonl from a benchmark's results, and returns the summary.
+
+    A multi-node job has a file for each concurrency, and the summary of its highest.
+    """
     conc = spec.serving.conc
     names = {conc: RESULT_NAME} if isinstance(conc, int) else {each: f"{RESULT_NAME}_{each}" for each in conc}
     results = {each: _read(_results(folder) / f"{name}.json") for each, name in sorted(names.items())}

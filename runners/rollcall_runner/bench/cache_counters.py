@@ -35,7 +35,7 @@ def read_counters(urls: Mapping[str, str], logs: Path) -> Counter[str]:
 
 
 def hit_rates(counted: Counter[str], router_log: Path) -> dict[str, float]:
-    """The engines' is a share of the prompt tokens; the router's, of the requests that it placed by their prefix."""
+    """Returns the engines' hit rate over prompt tokens, and the router's over requests that it placed by prefix."""
     matches = _MATCH.findall(router_log.read_bytes()) if router_log.exists() else []
     shares = {
         "engine_cache_hit_rate": (counted["vllm:prefix_cache_hits_total"], counted["vllm:prefix_cache_queries_total"]),

@@ -1,4 +1,4 @@
-"""Scenario `fixed-seq-len`: one vLLM server, laid out as the row says, measured by `vllm bench serve`."""
+"""Runs a `fixed-seq-len` job: it starts one vLLM server as the row says, and measures it with `vllm bench serve`."""
 
 from __future__ import annotations
 

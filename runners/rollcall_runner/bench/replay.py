@@ -1,4 +1,4 @@
-"""Scenario `replay`: one arm of one repeat. Its engines and its router are new, so every cache starts cold."""
+"""Runs a `replay` job, which is one arm of one repeat. Its engines and router are new, so every cache starts cold."""
 
 from __future__ import annotations
 
@@ -101,7 +101,8 @@ def _engine_arguments(number: int, tp: int, longest: int) -> list[str]:
 
 
 def _warm_up(urls: Sequence[str], bodies: list[Body]) -> None:
-    """An engine's first batches load and compile kernels. The salt keeps what they cache from the measured requests."""
+    """Sends each engine a few short requests, since its first batches load and compile kernels."""
+    # The salt keeps what these requests cache from the measured ones.
     salted = [{**body, "cache_salt": "warm-up", "max_tokens": min(body["max_tokens"], 8)} for body in bodies]
     requests = [[Request(url, "warm-up", body)] for url in urls for body in salted]
     for (reply,) in send_sessions(requests, len(requests)):

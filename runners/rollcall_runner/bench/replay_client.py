@@ -43,7 +43,7 @@ class Reply:
 
 
 def completion_body(model: str, prompt: str, max_tokens: int, stop_ids: list[int], stop: str | None) -> dict[str, Any]:
-    """The prompt goes as text, since that is what `cache_aware` matches prefixes in."""
+    """Builds a streaming completion request. The prompt goes as text, in which `cache_aware` matches prefixes."""
     return {
         "model": model,
         "prompt": prompt,

@@ -23,7 +23,7 @@ _PORTS = range(10_000, 20_000)  # InferenceX's scripts add up to 12,000, and Lin
 
 
 def run_script(spec: JobSpec, folder: RunFolder, node: int, first_node: str) -> dict[str, Any]:
-    """Every node runs it, and the first one's measures. `first_node` is that node's address."""
+    """Runs the script on this node. Only the first node, whose address is `first_node`, returns a summary."""
     check_script(spec)
     script, results = spec.setting("script"), result_folder(folder, node)
     name, log = f"The script {script}", folder.logs / (f"script-{node}.log" if node else "script.log")

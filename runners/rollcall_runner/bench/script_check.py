@@ -35,7 +35,8 @@ def check_script(spec: JobSpec) -> None:
 
 @functools.lru_cache(maxsize=1)  # a row's jobs share their script
 def _syntax_error(text: bytes) -> str:
-    """A script may turn extglob on, which changes what parses."""
+    """Returns the first syntax error that bash finds in a script, or an empty text."""
+    # A script may turn extglob on, which changes what parses.
     parsed = subprocess.run(["bash", "-O", "extglob", "-n"], input=text, capture_output=True)
     return parsed.stderr.decode(errors="replace").partition("\n")[0].removeprefix("bash: ") if parsed.returncode else ""
 

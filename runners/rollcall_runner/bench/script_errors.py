@@ -27,7 +27,7 @@ def excerpts(log: Path, start: int, results: Path) -> str:
 
 
 def _errors(lines: list[str]) -> list[str]:
-    """The first ones name the cause where later ones echo it, unless the script outlived them: so the last counts."""
+    """Picks a log's first errors, which later ones echo, and its last, in case the script outlived the first."""
     found = list(dict.fromkeys(line for line in lines if _ERROR.search(line) and not re.search("WARNING|INFO", line)))
     return found[:_ERRORS] + found[_ERRORS:][-1:]
 

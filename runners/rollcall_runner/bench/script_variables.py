@@ -27,7 +27,10 @@ _SETTINGS: dict[str, ServingKey] = {
 
 
 def variables(spec: JobSpec) -> dict[str, str]:
-    """As in InferenceX's workflow, a variable that does not apply is set and empty."""
+    """Returns the script's environment variables.
+
+    As in InferenceX's workflow, a variable that does not apply is set and empty.
+    """
     settings, is_agentic = spec.serving, spec.scenario == "agentic-coding"
     values = {name: spec.setting(setting) for name, setting in _SETTINGS.items()} | {
         "MODEL": spec.model,

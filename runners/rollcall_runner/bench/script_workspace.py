@@ -36,7 +36,10 @@ def workspace(spec: JobSpec, results: Path) -> Iterator[list[str]]:
 
 
 def _bubblewrap(results: Path, place: str) -> list[str]:
-    """Only root can add a folder to /, so the command gets a root of its own with all else that the host's has."""
+    """Returns the bubblewrap command that mounts `results` at `place`.
+
+    Only root can add a folder to /, so the command gets a root of its own with all else that the host's has.
+    """
     if not shutil.which("bwrap"):
         raise UserError(NO_BUBBLEWRAP)
     words = ["bwrap", "--die-with-parent"]

@@ -1,4 +1,4 @@
-"""`python -m rollcall_runner.export RUN CHECKPOINT TARGET`: the job's spec on stdin, and a JSON answer on stdout.
+"""`python -m rollcall_runner.export RUN CHECKPOINT TARGET` reads the job's spec on stdin, and answers in JSON.
 
 TARGET is an empty folder. The answer has `notes`, or `error`, or `damage` where another step might do.
 """

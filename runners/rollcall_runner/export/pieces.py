@@ -45,7 +45,7 @@ KINDS = {
 
 
 class Damaged(Exception):
-    """The argument names the file and the cause."""
+    """A checkpoint's file is damaged. The argument names the file and the cause."""
 
 
 class _Piece:

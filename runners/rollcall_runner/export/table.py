@@ -99,7 +99,10 @@ def _of_block(name: str, shape: Sequence[int], model: ModelShape) -> Iterator[_P
 
 
 def _attention(kind: str, rows: int, model: ModelShape) -> Iterator[_Part]:
-    """Megatron stores, for each key-value head in turn, its queries, its key and its value."""
+    """Splits a fused attention tensor into Hugging Face's three.
+
+    Megatron stores, for each key-value head in turn, its queries, its key and its value.
+    """
     if rows != model.qkv_width:
         raise Mismatch(f"its attention has {rows} rows of queries, keys and values")
     group, start = rows // model.kv_heads, 0
@@ -111,7 +114,10 @@ def _attention(kind: str, rows: int, model: ModelShape) -> Iterator[_Part]:
 
 
 def _delta_net(is_convolution: bool, rows: int, net: DeltaNet) -> Iterator[_Part]:
-    """Each key head has its own rows of every section. The convolution has only the first three."""
+    """Splits a delta net's fused tensor into Hugging Face's.
+
+    Each key head has its own rows of every section. The convolution has only the first three.
+    """
     sizes = net.sections[:3] if is_convolution else net.sections
     if rows != net.key_heads * sum(sizes):
         raise Mismatch(f"its delta net has {rows} rows")

@@ -31,7 +31,10 @@ def fetch_teacher(spec: JobSpec, student: Path, with_weights: bool = True) -> Pa
 
 
 def _check_tokens(name: str, teacher: Path, student: Path) -> None:
-    """The teacher may have further tokens, as an instruction-tuned model has beside its base."""
+    """Refuses a teacher that lacks one of the student's tokens, or gives it another id.
+
+    The teacher may have further tokens, as an instruction-tuned model has beside its base.
+    """
     ours, theirs = _token_ids(student), _token_ids(teacher)
     if others := sorted((number, token) for token, number in ours.items() if theirs.get(token) != number):
         number, token = others[0]

@@ -30,7 +30,10 @@ class Carrying:
         transcripts: Transcripts,
         needs_routes: bool,
     ) -> None:
-        """`piece_of` is the longest reply's length, where the engine must be asked for pieces of it."""
+        """Wraps a connection.
+
+        If the engine must be asked for replies in pieces, `piece_of` is the longest reply's length.
+        """
         self._connection, self._has_ended = connection, has_ended
         self._transcripts, self._needs_routes = transcripts, needs_routes
         self._longest_piece = math.ceil(piece_of / _PIECES) if piece_of else None

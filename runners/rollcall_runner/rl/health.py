@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 class Health:
     def __init__(self, spec: JobSpec, folder: RunFolder, rows: Iterable[Row]) -> None:
-        """`rows` are the steps that count so far, so a resumed job finds what an unbroken one would."""
+        """Replays the `rows` of earlier steps, so that a resumed job finds the symptoms an unbroken one would."""
         self._settings, self._folder, self._watch = spec.rl, folder, Watch(spec, rows)
         self.episodes = self._watch.episodes
         self._write()
@@ -30,7 +30,11 @@ class Health:
             self._write()
 
     def reason_to_stop(self, steps_done: int) -> str | None:
-        """Only a bad step stops the job, so a retry goes on once the cause is gone. The last step never does."""
+        """Says why `stop-on` ends the job after this step, or returns None.
+
+        Only a symptom of this very step counts, so a retry goes on once the cause is gone. The last step never stops a
+        job.
+        """
         for each in self.episodes if steps_done < self._settings.steps else ():
             if each.symptom in self._settings.stop_on and each.last_step == steps_done:
                 return f"{STOP_SIGN} after step {steps_done}, for {_in_full(each)}"

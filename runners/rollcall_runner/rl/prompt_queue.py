@@ -30,7 +30,10 @@ class PromptQueue:
             self.taken += 1
 
     def state(self) -> dict[str, Any]:
-        """`prompts_owed` lists the unfinished positions that a later one has overtaken."""
+        """Returns the state that a checkpoint keeps.
+
+        `prompts_owed` lists the unfinished positions that a later one has overtaken.
+        """
         owed = sorted([*self._begun, *self._owed])
         while owed and owed[-1] == self.taken + len(owed) - 1:
             owed.pop()

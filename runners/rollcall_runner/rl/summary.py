@@ -40,7 +40,7 @@ def summarize(rows: list[dict[str, Any]], work: Workload) -> dict[str, Any]:
 
 
 def summarize_evaluation(scores: dict[str, float], work: Workload) -> dict[str, Any]:
-    """A job without steps has no rows of metrics, so its summary holds all its scores."""
+    """Summarises a job with `steps: 0`. It has no rows of metrics, so the summary holds all its scores."""
     counts = {"eval_failed_samples": scores["eval/failures"], "eval_trained_problems": work.trained_problems}
     return {"steps": 0, "eval_last": scores["eval/reward_mean"]} | {k: n for k, n in counts.items() if n} | scores
 

@@ -45,7 +45,10 @@ def name_of(position: int) -> str:
 
 
 class Transcripts:
-    """A resumed conversation is played from its start, and gets its old replies for as long as its history is equal."""
+    """Keeps the turns of unfinished conversations.
+
+    A resumed conversation is played from its start, and gets its old replies for as long as its history is equal.
+    """
 
     def __init__(self, saved: Mapping[str, _Prompt]) -> None:
         self._saved, self._prompts = dict(saved), dict[str, _Prompt]()

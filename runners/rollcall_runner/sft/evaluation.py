@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class HeldOutLoss(Schedule):
-    """Every rank makes the same calls, and the first gets the metrics."""
+    """Measures the loss on the held-out sets. Every rank makes the same calls, and the first gets the metrics."""
 
     def __init__(
         self,

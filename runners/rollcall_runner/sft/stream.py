@@ -16,7 +16,10 @@ from rollcall_runner.training.sample import Group, Sample, Span
 
 
 def written_sample(prompt: Prompt, chat: Chat) -> Sample:
-    """With an advantage of 1, the policy gradient of an on-policy update is the gradient of the cross-entropy."""
+    """Makes a sample of a row's written reply.
+
+    With an advantage of 1, the policy gradient of an on-policy update is the gradient of the cross-entropy.
+    """
     ids, replies = response_to(prompt, chat)
     return Sample(prompt.ids, prompt.index, prompt.source, ids, [Span(*each) for each in replies], advantage=1.0)
 
@@ -46,14 +49,14 @@ class WrittenStream:
         }
 
     def settle(self) -> None:
-        """Nothing is under way between steps."""
+        """Does nothing, since no sample is under way between steps."""
 
     def usage(self, step_s: float, waiting_s: float) -> dict[str, float]:
         return {}
 
 
 class TrainerAlone:
-    """A placement in which the trainer keeps its GPUs, and its weights go nowhere."""
+    """Stands in for a placement where there is no engine: the trainer keeps its GPUs, and syncs no weights."""
 
     def to_trainer(self) -> None:
         pass

@@ -13,8 +13,9 @@ _OF_RATIOS = ("train/clipped_share", "train/ratio_max", "train/rollout_ratio_max
 
 class SupervisedTrainer(Trainer):
     def update(self, samples: list[Sample], are_current: bool = False, steps_done: int = 0) -> dict[str, float]:
-        """A step is one update, so every ratio is 1. The surrogate has the cross-entropy's gradient, not its value."""
+        """Makes one supervised update, and returns its metrics."""
         metrics = super().update(samples, False, steps_done)  # no engine's log-probs are there to compare
+        # Every ratio is 1, so the surrogate loss has the cross-entropy's gradient, but not its value.
         metrics["train/loss"] = -metrics["train/logprob_mean"]
         return {name: value for name, value in metrics.items() if name not in _OF_RATIOS}
 

@@ -19,7 +19,7 @@ _main_loop: asyncio.AbstractEventLoop | None = None
 
 
 def send_timed_calls_to(loop: asyncio.AbstractEventLoop) -> None:
-    """`loop` runs on the main thread."""
+    """Names the main thread's event loop, on which math-verify's timed calls are then run."""
     global _main_loop
     _main_loop = loop
 

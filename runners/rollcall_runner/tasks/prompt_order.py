@@ -51,7 +51,10 @@ class MixOrder:
         self._shares, self._seed = [weight / sum(exact) for weight in exact], seed
 
     def run(self, start: int, count: int) -> list[Prompt]:
-        """A source's prompt number n is due at the time (n + 1/2) / share, and the one that is due first is taken."""
+        """Returns `count` prompts of the mix, from the position `start`.
+
+        A source's prompt number n is due at the time (n + 1/2) / share, and the one that is due first is taken.
+        """
         time, shares = max(0, start - len(self._shares)), self._shares
         taken, prompts = [math.ceil(time * share - _HALF) for share in shares], []
         for position in range(sum(taken), start + count):

@@ -59,7 +59,7 @@ class PromptSets:
 
 
 def load_tables(settings: RlSettings, project: Path, only_at_hand: bool = False) -> Tables:
-    """With `only_at_hand`, it leaves out the Hub data sets that cannot be fetched from here."""
+    """Opens the training and held-out data. With `only_at_hand`, it omits Hub data sets that cannot be fetched here."""
     is_read = bool(settings.environment and environment_needs_answer(settings.environment.class_, project))
 
     def opened(sources: list[DataSource]) -> list[Table]:
@@ -178,7 +178,10 @@ def _held_out_prompts(table: Table, chat: Chat, settings: RlSettings) -> list[Pr
 
 
 def _short_enough(table: Table, rows: np.ndarray, chat: Chat, settings: RlSettings) -> np.ndarray:
-    """A reply is never cut, since the model would learn not to end its turn."""
+    """Returns the rows within the length limits, or refuses the data if too many are over.
+
+    A reply is never cut, since the model would learn not to end its turn.
+    """
     limits = [_Limit("max-prompt-len", settings.max_prompt_len, prompt_lengths(table, chat)[rows])]
     if table.source.has_replies:
         lengths = response_lengths(table, chat)[rows]

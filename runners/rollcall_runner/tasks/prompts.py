@@ -74,7 +74,7 @@ def prompt_lengths(table: Table, chat: Chat) -> np.ndarray:
 
 
 class SourcePrompts(Sequence[Prompt]):
-    """The prompts of one source that are trained on."""
+    """Holds the prompts of one source that are trained on."""
 
     def __init__(self, table: Table, rows: np.ndarray, chat: Chat, first_index: int) -> None:
         self.source, self.first_index = table.source, first_index
@@ -91,7 +91,7 @@ class SourcePrompts(Sequence[Prompt]):
 
 
 class TrainingPrompts(Sequence[Prompt]):
-    """The prompts of all sources, one source after another."""
+    """Holds the prompts of all sources, one source after another."""
 
     def __init__(self, parts: list[SourcePrompts]) -> None:
         self.parts = parts

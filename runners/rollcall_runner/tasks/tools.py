@@ -99,5 +99,5 @@ def _as_text(value: Any) -> str:
 
 
 def _encodable(text: str) -> str:
-    """A call's JSON may hold half of a character, which the tokenizer would refuse when it comes back."""
+    """Replaces lone surrogates, which a call's JSON may hold and the tokenizer would refuse."""
     return text.encode(errors="replace").decode()

@@ -54,7 +54,7 @@ def import_module_of(part: str, name: str, project: Path) -> Any:
 
 
 def fix_for_import(error: BaseException) -> str | None:
-    """A library that is missing is no fault of the code that imports it."""
+    """Returns the advice for an import that failed on a missing library, or None for any other error."""
     if not isinstance(error, ModuleNotFoundError):
         return None
     return f"Install its package for {sys.executable}. A container gets it from `rollcall images add PACKAGE`."

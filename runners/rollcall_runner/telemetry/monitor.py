@@ -25,7 +25,10 @@ class Monitor:
     def __init__(
         self, spec: JobSpec, folder: RunFolder, is_first: bool, cleanup: ExitStack, at_exit: ExitStack | None = None
     ) -> None:
-        """The sinks stay open until `at_exit`, so that they hear of a failure after the last step too."""
+        """Starts the first rank's exporter and sinks.
+
+        The sinks stay open until `at_exit`, so that they hear of a failure after the last step too.
+        """
         self.spec, self._folder, self._cleanup = spec, folder, cleanup
         self._is_finished = False
         self._steps = StepCollector(spec.setting("steps") or 0)
@@ -45,7 +48,10 @@ class Monitor:
         self._export(RouterCollector(metrics_url.removesuffix("/metrics")), "router", 0)
 
     def record(self, step: int, metrics: Mapping[str, float], rows: Sequence[Row] = ()) -> None:
-        """`rows` are all that count so far, of which a sink may lack some."""
+        """Publishes a step's metrics.
+
+        `rows` are those of all steps so far, from which a sink gets any that it lacks.
+        """
         self._steps.update(step, metrics)
         self._is_finished = step + 1 == self.spec.setting("steps")
         for sink in self._sinks:

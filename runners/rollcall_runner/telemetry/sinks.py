@@ -37,7 +37,7 @@ Opener = Callable[[JobSpec, RunFolder, int], Writer]  # given the step of this a
 
 
 def points_of(step: int, metrics: Mapping[str, Any]) -> list[Point]:
-    """`step` is that of a line of metrics.jsonl, which counts from 0."""
+    """Turns a line of metrics.jsonl, whose `step` counts from 0, into points whose steps count from 1."""
     named = {name: value for name, value in metrics.items() if "/" in name and value is not None}
     before = {name: named.pop(name) for name in list(named) if name.startswith("eval_initial/")}
     return [Point(step, before)] * bool(before) + [Point(step + 1, named)]
@@ -51,7 +51,10 @@ class Sink:
         self._thread: threading.Thread | None = None
 
     def write(self, points: list[Point], earlier: Iterable[Point]) -> None:
-        """`earlier` are the points of earlier attempts and of parents. Only the first call reads them."""
+        """Queues points for the sink.
+
+        Only the first call reads `earlier`, the points of earlier attempts and of parents.
+        """
         if not self._thread:
             arguments = (points[0].step, list(earlier))
             self._thread = threading.Thread(target=self._drain, args=arguments, name=self._name, daemon=True)
@@ -106,7 +109,10 @@ class _TensorBoard:
 
 
 class _WeightsAndBiases:
-    """W&B keeps the first values that a step gets. So an attempt that redoes steps makes a new run, with all steps."""
+    """Logs to Weights & Biases.
+
+    W&B keeps the first values that a step gets, so an attempt that redoes steps makes a new run, with all steps.
+    """
 
     def __init__(self, spec: JobSpec, folder: RunFolder, first_step: int) -> None:
         self._wandb = importlib.import_module("wandb")

@@ -1,4 +1,4 @@
-"""One rule a file, named after it. To add one, imitate a neighbour, list it here and add it to docs/rules.md."""
+"""Each rule has a file of its name. To add one, imitate a neighbour, list it here and add it to docs/rules.md."""
 
 from __future__ import annotations
 

@@ -76,7 +76,7 @@ def _unrecorded(project: Project, base: Base) -> Iterator[Problem]:
 
 
 def _removed_entries(project: Project, base: Base) -> Iterator[Problem]:
-    """The history of entries that are gone may be pruned, and a typo may be corrected."""
+    """Reports changelog entries that were removed or reworded. Only a removal that names a current entry blocks."""
     document = project.changelog_file.document
     for then, removed, reworded in lost_entries(project, base):
         for old, new in reworded:

@@ -54,7 +54,7 @@ def check(context: Context) -> Iterator[Problem]:
 
 
 def _wrong_encoding(context: Context, entry: Entry) -> Iterator[Problem]:
-    """Python's `json` reads such a file from its bytes, but transformers and vLLM open it as plain UTF-8."""
+    """Refuses a local model's config.json that is not plain UTF-8, since transformers and vLLM read nothing else."""
     if not entry.model or hub_model(context.project.root, entry.model):
         return
     try:
@@ -116,7 +116,7 @@ def _advice(fit: Fit, multinode: bool) -> str:
 
 
 def _deserves_a_warning(context: Context, point: Point, model: str) -> bool:
-    """There is no warning where a refusal comes at once anyway, or the `hub` rule reports the model."""
+    """Says whether to warn of an unknown model: not if the job is refused at once, or the `hub` rule reports it."""
     repo = hub_model(context.project.root, model)
     if context.submitting and repo and str(repo) not in context.resolved.revisions:
         return False

@@ -30,7 +30,7 @@ def check(context: Context) -> Iterator[Problem]:
 
 
 def _flat(point: Point) -> Settings:
-    """An arm may name the entry's own `model` or `image`, where only the other arm's row gives one."""
+    """Returns a job's flat settings with its entry's `model` and `image`, which an arm may name too."""
     return {"model": point.entry.model, "image": point.entry.image} | flatten(point.settings)
 
 
@@ -60,7 +60,10 @@ def _arms(entry: Entry, scenario: Scenario, jobs: list[Settings]) -> Iterator[Pr
 
 
 def _hopeless(entry: Entry, scenario: Scenario, jobs: list[Settings], points: list[Point]) -> Iterator[Problem]:
-    """Too few steps or seeds are only a warning, unless another scenario would wait for the gate in vain."""
+    """Reports a gate that can never pass.
+
+    Too few steps or seeds are only a warning, unless another scenario would wait for the gate in vain.
+    """
     selected = [point for point in points if point.scenario is scenario]
     if not selected:
         return

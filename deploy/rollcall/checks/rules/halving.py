@@ -65,7 +65,7 @@ def _of_steps(rule: HalvingSettings, points: list[Point]) -> Iterator[Fault]:
 
 
 def _unlogged(rule: HalvingSettings, points: list[Point]) -> Iterator[Fault]:
-    """A reward may log parts under names of its own, so only what is surely wrong is refused."""
+    """Reports a halving's metric that a job surely does not log. A reward may log parts under names of its own."""
     metric = rule.metric
     for point in points:
         sets, is_sft = eval_sets(point.rl), point.scenario.kind == "sft"

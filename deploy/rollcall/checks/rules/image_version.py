@@ -23,12 +23,13 @@ def check(context: Context) -> Iterator[Problem]:
 
 
 def _too_old_for_the_model(context: Context) -> Iterator[Problem]:
-    """A script may install another vLLM, and the embedded engine needs none."""
+    """Reports an image whose vLLM is too old for the entry's model."""
     entries = dict.fromkeys(
         point.entry
         for point in context.points
         if point.entry.framework in ("vllm", DYNAMO)
         and point.scenario.kind != "sft"
+        # A script may install another vLLM, and the embedded engine needs none.
         and not (point.setting("script") or point.setting("rollout.engine") == "embedded")
     )
     may_fetch = context.submitting and context.may_ask_hub

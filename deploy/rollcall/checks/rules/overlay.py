@@ -24,7 +24,7 @@ _OF_THE_IMAGES_PYTHON = ("tomllib",)  # newer than the oldest Python that runs t
 
 
 def check(context: Context) -> Iterator[Problem]:
-    """Only of the supported images is it known what they hold."""
+    """Checks the imports of jobs in supported images, since the packages of other images are unknown."""
     modules: dict[str, dict[str, None]] = {}
     for point in context.points:
         if point.scenario.kind == "rl" and context.project.uses_container(point.entry):

@@ -41,7 +41,10 @@ def check(context: Context) -> Iterator[Problem]:
 
 
 def _data_file(context: Context, path: str, place: Place) -> Iterator[Problem]:
-    """Data is often not committed, and a path outside the project may exist only on the cluster."""
+    """Warns of a data file that the project lacks.
+
+    It does not block, since data is often not committed. A path outside the project may exist only on the cluster.
+    """
     if path.startswith(("/", "~", "..")) or os.path.exists(context.project.root / path):  # noqa: PTH110 (never raises)
         return
     if (shards := shards_of(context.project.root / path)) and shards.names:

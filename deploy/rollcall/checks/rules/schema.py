@@ -35,7 +35,7 @@ def check(context: Context) -> Iterator[Problem]:
 
 
 def _with_entries(project: Project) -> Iterator[Problem]:
-    """A fault in an anchor names the entries that it reaches."""
+    """Yields the project's problems. One in a YAML anchor also names the entries that it reaches."""
     reached: dict[Problem, dict[str, None]] = {}
     for path, problem in (failure for master in project.masters for failure in master.failures):
         reached.setdefault(problem, {}).update(dict.fromkeys(path[:1]))

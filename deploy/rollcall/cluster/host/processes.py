@@ -81,7 +81,7 @@ def _is_live(process: psutil.Process) -> bool:
 
 
 def _is_hidden(pid: int) -> bool:
-    """Login nodes often mount /proc with `hidepid`, which leaves out other users' processes."""
+    """Says whether a process exists but /proc hides it, as `hidepid` on a login node hides other users'."""
     return pid > 0 and not os.access(f"/proc/{pid}/stat", os.R_OK) and psutil.pid_exists(pid)
 
 

@@ -67,7 +67,7 @@ def numbers_in(folder: Path) -> list[int]:
 
 
 def _readable_by_team(folder: Path) -> AbstractContextManager[None]:
-    """A teammate would take a record that they cannot read for a damaged one."""
+    """Lets the team's group read new records, since a teammate would take an unreadable record for a damaged one."""
     mask = current_umask()
     return under_umask(mask & ~stat.S_IRGRP if mask & stat.S_IRGRP and team_of(folder) is not None else mask)
 

@@ -131,7 +131,7 @@ class Container:
         return self._start([*command, *_assignments(variables), "python3", *arguments], mounts, spec.gpus > 0, {})
 
     def _start(self, command: Sequence[str], mounts: list[Mount], gpus: bool, passed: dict[str, str]) -> Command:
-        """`passed` are further variables that go in by name, since their values may be secrets."""
+        """Builds the launcher's `start` command. The variables in `passed` go in by name, since they may be secrets."""
         make_folder(self.home, OWNER)
         environment = host_environment(self.runner) | self._contract()
         files = named_files(environment | passed)

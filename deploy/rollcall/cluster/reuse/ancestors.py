@@ -57,7 +57,10 @@ class _Relative(NamedTuple):
 
 
 class Ancestors:
-    """With `eagerly`, running jobs count as parents across an edit too, and jobs that were queued before as new."""
+    """Finds the earlier job whose checkpoint a new job can go on from.
+
+    With `eagerly`, running jobs count as parents across an edit too, and jobs that were queued before count as new.
+    """
 
     def __init__(self, ledger: Ledger, comparer: Comparer, eagerly: bool) -> None:
         self._ledger, self._comparer, self._eagerly = ledger, comparer, eagerly
@@ -173,7 +176,10 @@ def _trains(spec: JobSpec) -> bool:
 
 
 def _relatives(job: Job, olds: list[_Old], current: Collection[str]) -> Iterator[_Relative]:
-    """A job that the config still has is a relative only of a longer one."""
+    """Yields the earlier jobs that a job may go on from.
+
+    One that the config still has counts only if just its length differs.
+    """
     stated = edits.stated_settings(job.identity) if olds else {}
     for old in olds:
         names = edits.edited_settings(old.stated, stated)

@@ -37,7 +37,10 @@ def finished_work(project: Project, jobs: list[Job]) -> dict[str, str | None]:
 
 
 def _outranked(store: Store, jobs: list[Job]) -> Iterator[str]:
-    """Under a `halving` that has been edited since, or that has other arms by now, a job may yet go on."""
+    """Yields the ids of the jobs that a halving has stopped for good.
+
+    A job may yet go on if its `halving` has been edited since, or has gained arms.
+    """
     halvings = Halvings(store)
     for job in jobs:
         halving = halvings.of(job.id)

@@ -75,7 +75,7 @@ class Claim:
 
 
 def contents(store: Store, entry: Record) -> tuple[list[JobInfo], list[Claim]]:
-    """`entry` has `ENTRY_SHAPE`."""
+    """Returns the jobs and the claims of a ledger entry, which must have `ENTRY_SHAPE`."""
     return [JobInfo(*row) for row in entry["jobs"]], [_claim(store, entry, batch) for batch in entry["batches"]]
 
 

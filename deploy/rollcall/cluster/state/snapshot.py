@@ -34,8 +34,9 @@ class SnapshotFolder:
         self.project = root / "project"
 
     def overlay_lock(self, image: str) -> Path:
-        """A snapshot of release 0.1 has one lock for all images."""
+        """Returns the snapshot's overlay lock for an image."""
         lock = self.root / release_of_image(image).overlay
+        # A snapshot of release 0.1 has one lock for all images.
         return lock if lock.exists() else self.root / DEFAULT_OVERLAY
 
     def launcher(self, runner: Runner) -> Path:
@@ -60,7 +61,10 @@ class Snapshot:
     def __init__(
         self, store: Store, project: Path, runners: Iterable[Runner], inputs: Iterable[Path], data: Iterable[str] = ()
     ) -> None:
-        """Each folder or glob among the paths in `data` gets a folder of its own, which no later file can join."""
+        """Lists the files to copy.
+
+        Each folder or glob in `data` gets a folder of its own, which no later file can join.
+        """
         self._store = store
         self._project = project
         self._models: dict[str, Path | None] = {}

@@ -22,7 +22,7 @@ _MOST_AWAITED = 200
 
 
 class Feeder:
-    """`folder` is the submission's first batch. It gives the feeder its name, its partition and its account."""
+    """Describes a submission's feeder job. `folder`, its first batch, gives the job's name, partition and account."""
 
     def __init__(self, folder: BatchFolder) -> None:
         self.folder, self._name = folder, slurm.feeder_name(folder.name)

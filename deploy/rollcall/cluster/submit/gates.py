@@ -28,7 +28,7 @@ class Gates:
         skipped_by: str | None,
         continued: Mapping[str, Job],
     ) -> None:
-        """`continued` has the jobs that take the place of some of `jobs`."""
+        """Finds the gates of the jobs' whole entries. `continued` maps ids of `jobs` to the jobs that replace them."""
         keys = {job.spec.key for job in jobs if job.gate or job.after or halving_of(job) or _stage_of(job)}
         entire = selection.whole_entries(keys)
         whole = build_jobs(project, select(project, entire), resolved) if entire else jobs

@@ -73,7 +73,10 @@ class JobReaders:
         return narrowest([self._of_file(name), readers_of(data_files(local_path(self._project, name)), self._runs)])
 
     def _hub_readers(self, repo: HubRepo) -> Readers:
-        """The Hub's accounts are not the site's, so a repository not known to be public is for the team at most."""
+        """Says who may read what comes from a Hub repository.
+
+        The Hub's accounts are not the site's, so a repository not known to be public is for the team at most.
+        """
         if self._resolved.access.get(str(repo)) == "public":
             return EVERYONE
         return OWNER if (team := team_of(self._runs)) is None else team

@@ -17,7 +17,7 @@ from rollcall.sweep.job import Job
 
 
 def refusals(jobs: list[Job], dry_run: bool, offline: bool, terminal: int | None = None) -> list[str]:
-    """A dry run may be made on a laptop, so what is installed here is not held against it."""
+    """Returns the preflight's refusals. A dry run may be made on a laptop, so it ignores what is installed here."""
     return list(ask_runner("preflight", [] if dry_run else ["--installed"], jobs, offline, terminal))
 
 

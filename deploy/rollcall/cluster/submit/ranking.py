@@ -62,7 +62,7 @@ def _scored(ledger: Ledger, halving: Halving, arm: int, step: int, arrived: Stat
 
 
 def _ranked(halving: Halving, step: int, entered: int, decided: Mapping[int, Standing], new: list[Standing]) -> Ranking:
-    """A late arm goes on if it ranks within the places. What was decided of the others stands."""
+    """Ranks a rung's new arms with those already decided. A late arm may go on too, and earlier decisions stand."""
     every = [*decided.values(), *new]
     scores = {each.arm: each.score for each in every if each.score is not None}
     ranks, going_on = ranks_of(halving.rule, scores), survivors(halving.rule, scores, entered)

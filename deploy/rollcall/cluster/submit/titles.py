@@ -22,8 +22,9 @@ def titled(ledger: Ledger, batches: list[Batch]) -> list[Batch]:
 
 
 def _title(batch: Batch) -> str:
-    """An array has one name, so it counts its further entries. Slurm would read a comma as the end of a name."""
+    """Names a batch's Slurm array after its first entry, with a count of the others."""
     first, *others = dict.fromkeys(spec.key for spec in batch.specs)
+    # Slurm would read a comma as the end of a name.
     return re.sub(r"[^\w.-]", "_", first, flags=re.ASCII).lstrip("-")[:_LONGEST] + (f"+{len(others)}" if others else "")
 
 

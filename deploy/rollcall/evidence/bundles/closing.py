@@ -19,7 +19,10 @@ _BLOCK_BYTES = 2**22
 
 
 def close_bundle(spec: JobSpec, folder: RunFolder, return_code: int | None, overlay_lock: Path) -> None:
-    """The job's outcome stands even if this fails; `verify` then names what is amiss."""
+    """Completes a run folder: keeps its inputs, masks its logs and seals its manifest.
+
+    The job's outcome stands even if this fails; `verify` then names what is amiss.
+    """
     masker = Masker(os.environ, spec.provenance.get("runner", {}).get("env", ()))
     try:
         _keep_inputs(spec, folder, overlay_lock)
@@ -39,14 +42,17 @@ def close_bundle(spec: JobSpec, folder: RunFolder, return_code: int | None, over
 
 
 def withdraw_targets(spec: JobSpec, folder: RunFolder) -> None:
-    """A runner that is killed cannot take its own files out of Prometheus's sight."""
+    """Removes a job's Prometheus targets, which a runner that was killed has left behind."""
     with contextlib.suppress(OSError):
         for path in folder.targets.glob(f"{spec.id}.*.json"):
             path.unlink(missing_ok=True)
 
 
 def _keep_inputs(spec: JobSpec, folder: RunFolder, overlay_lock: Path) -> None:
-    """A large file is linked to the snapshot's read-only copy, which takes no space, or else known by its hash."""
+    """Copies a job's input files into its run folder.
+
+    A large file is linked to the snapshot's read-only copy, which takes no space, or else known by its hash.
+    """
     known = spec.provenance
     names = [name for name in known.get("files", ()) if name not in known.get("withheld", ())]
     sources = {name: Path(spec.project_dir) / name for name in names}

@@ -16,7 +16,7 @@ from rollcall.spec.lookup import data_paths
 
 
 def with_origin(spec: JobSpec, project: Path, runner: Runner) -> JobSpec:
-    """Call it before the spec's paths are turned to the snapshot."""
+    """Adds the commit, the command and the user's paths to a spec. Call it before its paths point into the snapshot."""
     paths = {"model": spec.model} | {".".join(place): path for place, path in data_paths(spec.settings).items()}
     paths |= {"teacher": teacher} if (teacher := spec.setting("teacher")) else {}
     origin: dict[str, Any] = {"git": git_state(project), "submitted_with": command_line(), "paths": paths}

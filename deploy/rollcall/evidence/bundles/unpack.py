@@ -47,7 +47,7 @@ def unpack(root: Path, project: Path) -> list[str]:
 
 def _entry(spec: JobSpec) -> dict[str, Any]:
     def as_written(keys: Keys, source: Source) -> Source:
-        """The spec's path may point into a snapshot."""
+        """Returns a data source with the path that the user wrote, since the spec's may point into a snapshot."""
         unpinned = {key: value for key, value in source.items() if key != "revision"}
         return unpinned | {"path": known["paths"][".".join(keys)]}
 

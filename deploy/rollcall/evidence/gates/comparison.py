@@ -18,7 +18,10 @@ from rollcall.sweep.axes import flatten
 def compare(
     arms: Sequence[Sequence[Run]], options: Mapping[str, Any], varied: Sequence[str], across_code: bool = False
 ) -> GateReport:
-    """The first of `arms` is the baseline. `options` are a gate's keys; `varied` is what the runs may differ in."""
+    """Judges arms against the first, the baseline.
+
+    `options` are a gate's keys; `varied` is what the runs may differ in.
+    """
     folders = [run.folder.root.resolve() for runs in arms for run in runs]
     if twice := [folder for index, folder in enumerate(folders) if folder in folders[:index]]:
         raise UserError(f"{twice[0]} is given twice. A run can be in one arm only, once.")

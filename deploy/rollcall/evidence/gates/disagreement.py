@@ -13,7 +13,10 @@ from rollcall.fit.agreement import gap_limit
 
 
 def disagreements(pairs: Sequence[Pair]) -> Iterator[Condition]:
-    """Today's jobs stop at such a step, but those of release 0.1 went on."""
+    """Reports runs whose log-prob gap to the engine passed its limit.
+
+    Today's jobs stop at such a step, but those of release 0.1 went on.
+    """
     for role, run in ((role, run) for pair in pairs for role, run in pair._asdict().items()):
         if run.spec.scenario != "rl":
             continue

@@ -41,7 +41,10 @@ def conditions_of_measures(
 
 
 def held_out_conditions(seeds: Seeds, tests: int, k: int = 0, fewest: int = FEWEST_SEEDS) -> Iterator[Condition]:
-    """`tests` counts the gate's comparisons, which share the 5% risk equally (Bonferroni)."""
+    """Judges one held-out measure.
+
+    `tests` counts the gate's comparisons, which share the 5% risk equally (Bonferroni).
+    """
     scores = HeldOut.of(seeds, k)
     yield (pairing := _pairing(scores))
     if not scores.paired.any():
@@ -73,7 +76,7 @@ def _pairing(scores: HeldOut) -> Condition:
 
 
 def survives_failures(seeds: Seeds, tests: int, finding: str, k: int = 0) -> bool:
-    """Samples may fail just where they are wrong, so a finding must hold whatever those would have scored."""
+    """Says whether a finding holds whatever the failed samples would have scored, since failures may not be random."""
     scores = np.concatenate([evaluation.scores for both in seeds for evaluation in both])
     if not np.isnan(scores).any():
         return True

@@ -30,7 +30,7 @@ Judge = Callable[[list[Pair]], Iterable[Condition]]
 
 
 def judge_gate(rule: Mapping[str, Any], folders: Sequence[Path]) -> GateReport:
-    """`rule` is a scenario's gate, and `folders` are its jobs'. What is missing or damaged makes it inconclusive."""
+    """Judges a scenario's gate on its jobs' run folders. A missing or damaged one makes it inconclusive."""
     gate = GateSettings(rule)
     try:
         runs = [Run(folder) for folder in folders]
@@ -40,7 +40,10 @@ def judge_gate(rule: Mapping[str, Any], folders: Sequence[Path]) -> GateReport:
 
 
 def judge_runs(gate: GateSettings, runs: Sequence[Run], absent: Sequence[str] = ()) -> GateReport:
-    """`absent` names the scenario's jobs that have no folder to read."""
+    """Sorts a scenario's runs into the gate's arms and judges them.
+
+    `absent` names the jobs that have no folder to read.
+    """
     if absent:
         return _not_judged(gate, f"job {absent[0]} has not started, or its folder is damaged")
     picks = arm_settings(gate, runs[0].spec.scenario if runs else "rl")
@@ -49,7 +52,10 @@ def judge_runs(gate: GateSettings, runs: Sequence[Run], absent: Sequence[str] = 
 
 
 def judge_arms(gate: GateSettings, baseline: Arm, candidates: Sequence[Arm], arm: Collection[str]) -> GateReport:
-    """`arm` names the settings in which the runs may differ. It passes only if every comparison does."""
+    """Judges each candidate against the baseline, and passes only if all do.
+
+    The runs may differ in the settings `arm`.
+    """
     titled = [
         (_joined(name if len(candidates) > 1 else "", experiment.title), experiment)
         for name, runs in candidates
@@ -62,7 +68,10 @@ def judge_arms(gate: GateSettings, baseline: Arm, candidates: Sequence[Arm], arm
 
 
 def _judge(gate: GateSettings, every: list[Experiment]) -> Judge:
-    """Those that cannot be judged keep their share of the risk, so that a damaged job changes no other's verdict."""
+    """Returns the function that judges one experiment.
+
+    One that cannot be judged keeps its share of the risk, so that a damaged job changes no other's verdict.
+    """
     min_gain = fraction(gate.min_gain or MIN_GAIN)
     if gate.kind == "metrics":
         return lambda pairs: metrics_conditions(pairs, gate)
@@ -119,7 +128,7 @@ def _comparisons(
 
 
 def _if_current(pairs: list[Pair], conditions: list[Condition]) -> list[Condition]:
-    """The figures of an outdated run are still shown, but they neither pass nor fail."""
+    """Makes the conditions inconclusive if a run is outdated. Its figures are still shown."""
     advice = "`submit --rerun-outdated` runs it anew"
     outdated = [
         Condition("current runs", INCONCLUSIVE, f"{role} {run.id} is outdated: {run.outdated}", advice)

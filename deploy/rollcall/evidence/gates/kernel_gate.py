@@ -1,4 +1,4 @@
-"""The kernel gate: the fused log-prob is live, no worse than the native path, and clearly faster or smaller."""
+"""Judges whether the fused log-prob is live, no worse than the native path, and clearly faster or smaller."""
 
 from __future__ import annotations
 
@@ -70,7 +70,10 @@ class _FixedSamples:
 
 
 def kernel_conditions(pair: Pair, min_gain: float, pairs: int) -> Iterator[Condition]:
-    """`pairs` is how many the gate judges. Each is one more chance of a false alarm, so they share the risk."""
+    """Judges a native run against a fused one.
+
+    The gate's `pairs` share the risk, since each may raise a false alarm.
+    """
     paths = [run.spec.setting("logp") for run in pair]
     if paths != ["native", "fused"]:
         figures = f"the baseline has logp={paths[0]} and the candidate logp={paths[1]}"
@@ -154,7 +157,10 @@ def _accuracy(fixed: _FixedSamples, allowances: dict[str, float]) -> Iterator[Co
 
 
 def _training(steps: Steps, fixed: _FixedSamples, alpha: float) -> Iterator[Condition]:
-    """A run's own few samples cannot show that nothing is worse, so they count only where they show that it is."""
+    """Compares the two runs' training metrics.
+
+    Their few samples cannot show that nothing is worse, so they count only where they show that something is.
+    """
     level = f"{100 * (1 - alpha):.4g}% interval"
     baseline, candidate = steps.judged(metric.REWARD)
     interval = correlated_mean(candidate - baseline, alpha)
@@ -182,7 +188,7 @@ def _training(steps: Steps, fixed: _FixedSamples, alpha: float) -> Iterator[Cond
 
 
 def time_change(native: Sequence[float], fused: Sequence[float]) -> Interval:
-    """The change is relative, and comes from interleaved timings."""
+    """Estimates the fused path's relative change in time from interleaved timings."""
     return Interval(*np.expm1(drifting_mean(np.log(fused) - np.log(native), trim=TRIMMED_TIMINGS)).tolist())
 
 

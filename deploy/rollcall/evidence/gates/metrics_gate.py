@@ -24,7 +24,7 @@ Series = list[tuple[np.ndarray, np.ndarray]]  # for each seed, the baseline's an
 
 
 def metrics_conditions(pairs: Sequence[Pair], gate: GateSettings) -> Iterator[Condition]:
-    """One pair is judged over its steps. Several, which differ in their seed, are judged over their means."""
+    """Judges a gate's requirements: one pair over its steps, or several that differ in their seed over their means."""
     every = [Steps(pair, *required_steps(gate)) for pair in pairs]
     names = [requirement.metric for requirement in gate.require or ()]
     checks = [[steps.enough(), steps.finite(names)] for steps in every]
@@ -40,7 +40,7 @@ def metrics_conditions(pairs: Sequence[Pair], gate: GateSettings) -> Iterator[Co
 
 
 def fraction(value: float | str) -> float:
-    """`5%` is 0.05."""
+    """Reads a number or a percentage as a fraction, so that `5%` is 0.05."""
     return float(value[:-1]) / 100 if isinstance(value, str) else value
 
 

@@ -65,7 +65,7 @@ class PairedOutcomes:
 
 
 def paired_conditions(outcomes: PairedOutcomes, tests: int, min_gain: float) -> list[Condition]:
-    """`tests` counts those of all arms, which share the 5% risk equally (Bonferroni)."""
+    """Judges paired requests. `tests` counts the tests of all arms, which share the 5% risk equally (Bonferroni)."""
     pairing = _pairing(outcomes)
     if not outcomes.records or pairing.name == "refused":
         return [pairing]
@@ -111,7 +111,10 @@ def _pairing(outcomes: PairedOutcomes) -> Condition:
 
 
 def _many_failed(outcomes: PairedOutcomes) -> Iterator[Condition]:
-    """Even where both arms fail alike, the requests that are left may be only the easy ones."""
+    """Judges the share of requests that failed.
+
+    Even where both arms fail alike, the requests that are left may be only the easy ones.
+    """
     failures = outcomes.values(_failed)
     ours, theirs, sent = int(failures.baseline.sum()), int(failures.candidate.sum()), len(failures.prompts)
     if ours or theirs:

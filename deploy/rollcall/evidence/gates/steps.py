@@ -24,7 +24,7 @@ class Steps:
     warm_up: int = WARM_UP
 
     def __post_init__(self) -> None:
-        """Steps that a parent trained otherwise are dropped with the warm-up, and do not count."""
+        """Adds the steps that a parent trained with other settings to the warm-up, so that they do not count."""
         foreign = max(run.foreign_steps for run in self.pair)
         self.min_steps, self.warm_up = self.min_steps + foreign, self.warm_up + foreign
 
@@ -36,7 +36,10 @@ class Steps:
         return Condition("steps", verdict, figures, rule, dict(zip(Pair._fields, done, strict=True)))
 
     def finite(self, metrics: Iterable[str], in_words: str = "") -> Condition:
-        """Warm-up steps count too. Only `eval` metrics and those of a mix's source may skip steps."""
+        """Requires finite values of these metrics at every step.
+
+        Warm-up steps count too. Only `eval` metrics and those of a mix's source may skip steps.
+        """
         names = list(dict.fromkeys(metrics))
         rule = f"every step has a finite {in_words or ', '.join(names)}"
         for role, run in reversed(self.pair._asdict().items()):

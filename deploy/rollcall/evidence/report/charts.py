@@ -1,4 +1,4 @@
-"""The report's charts, drawn by Matplotlib as SVG. Their size does not grow with the number of jobs or steps."""
+"""Draws the report's charts as SVG, with Matplotlib. Their size does not grow with the number of jobs or steps."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class Chart(NamedTuple):
 
 
 def draw_charts(content: Content) -> list[Chart]:
-    """A chart for which no job has data is left out."""
+    """Draws the report's charts, but for those for which no job has data."""
     arms = content.arms
     drawings: dict[str, Callable[[Axes], Legend]] = {
         "Reward": lambda axes: _curves(axes, arms, metric.REWARD, RewardCollapsed),
@@ -120,7 +120,8 @@ def _tied_share(run: Run) -> Column:
 
 
 def _failed_share(run: Run) -> Column:
-    """Release 0.1 logged only the counts."""
+    """Returns the share of each step's samples that failed."""
+    # Release 0.1 logged only the counts.
     counted = sum(run.column(name) for name in metric.FAILURES) / max(samples_per_step(run.settings), 1)
     return np.ma.where(np.ma.getmaskarray(logged := run.column(metric.FAILED)), counted, logged)
 
@@ -239,7 +240,8 @@ def _memory(axes: Axes, arms: Arms) -> Legend:
 
 
 def _name_rows(axes: Axes, names: list[str], unit: str, largest: float) -> None:
-    """Arms differ at the end of their names. XML cannot hold control characters."""
+    """Labels the rows of a bar chart."""
+    # Arms differ at the end of their names, and XML cannot hold control characters.
     shortened = (name if len(name) <= _LONGEST_TICK else f"…{name[1 - _LONGEST_TICK :]}" for name in names)
     axes.set_yticks(range(len(names)), list(map(printable, shortened)))
     axes.set(xlabel=unit, xlim=(0, 1.12 * largest), ylim=(len(names) - 0.4, -0.6))

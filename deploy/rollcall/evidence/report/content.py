@@ -1,4 +1,4 @@
-"""All that a report says, before it takes a form."""
+"""Gathers all that a report says, whichever format it is written in."""
 
 from __future__ import annotations
 
@@ -97,7 +97,10 @@ class Content:
 def gather(
     title: str, jobs: Sequence[Job], gates: Gates, project: Surroundings, halvings: Sequence[HalvingTable] = ()
 ) -> Content:
-    """`gates` are those of the config as it is now. Changing a gate changes no job, so they win where they fit."""
+    """Gathers all that a report says.
+
+    `gates` are those of today's config. Changing a gate changes no job, so they win over a job's own where they fit.
+    """
     hide = load(jobs, project)
     arms = _arms(jobs)
     completions = [each for members in list(arms.values())[:MOST_ARMS] for each in _completions(members[0], hide)]
@@ -128,7 +131,7 @@ def _judgements(jobs: Sequence[Job], gates: Gates) -> Iterator[Judgement]:
 
 
 def _without_replaced(runs: list[Run]) -> list[Run]:
-    """An outdated run stays in its gate, which it makes inconclusive, until a current one has taken its place."""
+    """Drops each outdated run that a current one has replaced. Any other stays, and makes its gate inconclusive."""
 
     def asked_for(run: Run) -> str:
         settings = without(run.settings, ["chat-template"])  # its path is a snapshot's
@@ -143,7 +146,10 @@ def _is_of(job: Job, key: str, name: str) -> bool:
 
 
 def _is_evaluated(job: Job) -> bool:
-    """A damaged job may have been, and its own comparison then tells of the damage."""
+    """Says whether a job has evaluations to compare.
+
+    A damaged job's count, so that its comparison reports the damage.
+    """
     if job.is_damaged or not job.run:
         return job.is_damaged and any(job.folder.glob("samples/eval-*.jsonl"))
     return bool(job.run.result and job.run.result.succeeded and evaluation_files(job.run))

@@ -1,4 +1,4 @@
-"""The report's answer to "did training help?": a line for each drawn arm and held-out measure, over all seeds."""
+"""Answers "did training help?" with a line for each drawn arm and held-out measure, over all seeds."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from rollcall.spec import UserError
 
 
 def held_out_lines(arms: Mapping[str, list[Job]], drawn: int) -> Iterator[Learning]:
-    """The arms that are not drawn count in the correction too, since the drawn ones are the best of them."""
+    """Yields the lines of the first `drawn` arms.
+
+    The arms that are not drawn count in the correction too, since the drawn ones are the best of them.
+    """
     seeds = {arm: _seeds(jobs) for arm, jobs in arms.items()}
     tests = sum(len(tested_measures(runs)) for runs in seeds.values())
     for arm, runs in list(seeds.items())[:drawn]:

@@ -1,4 +1,4 @@
-"""The jobs of a report, each with its row of figures. A job whose folder is missing or damaged still has a row."""
+"""Loads a report's jobs, each with its figures. A job whose folder is missing or damaged still has a row."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _SERVING_FIGURES = ("output_tokens_per_s_per_gpu", "ttft_p50_s", "tpot_p50_s", "
 
 
 class Surroundings(NamedTuple):
-    """The project that a report is written in."""
+    """Describes the project that a report is written in."""
 
     root: Path
     runs: Path
@@ -149,7 +149,7 @@ def _of_sft(run: Run) -> dict[str, float | None]:
 
 
 def _of_sets_and_sources(run: Run) -> dict[str, float | None]:
-    """These figures go by their metrics' names."""
+    """Returns the figures of each held-out set and data source, by their metrics' names."""
     held_out = {each.metric(): _latest(run, each.metric()) for each in run.measures if each != Measure()}
     return held_out | {name: value for name, value in _summary(run).items() if name.startswith("rollout/")}
 

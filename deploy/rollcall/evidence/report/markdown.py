@@ -37,7 +37,7 @@ def as_markdown(content: Content) -> str:
 
 
 def text(value: str) -> str:
-    """Anything that could be markup, a link or a mention goes into a code span, where it is none."""
+    """Returns text that Markdown shows as it is, in a code span if it could be markup, a link or a mention."""
     value = without_end(one_line(value), _LONGEST_CELL)
     if _HARMLESS.fullmatch(value) and "www." not in value.lower():
         return value

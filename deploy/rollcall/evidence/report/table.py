@@ -1,4 +1,4 @@
-"""The table of jobs, which every form of the report has."""
+"""Builds the table of jobs, which every form of the report has."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ def row(job: Job) -> dict[str, Any]:
 
 
 def as_csv(jobs: Sequence[Job]) -> str:
-    """The CSV has a column for each setting."""
+    """Formats the table of jobs as CSV, with a column for each setting."""
     rows = [row(job) | {f"settings.{k}": v for k, v in flatten(job.settings or {}).items()} for job in jobs]
     writer = csv.DictWriter(text := io.StringIO(), list({name: None for each in rows for name in each}))
     writer.writeheader()
@@ -98,7 +98,7 @@ def as_csv(jobs: Sequence[Job]) -> str:
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Escapes a cell that a spreadsheet would run as a formula."""
     if not isinstance(value, str):
         return value
     value = value.replace("\0", " ")

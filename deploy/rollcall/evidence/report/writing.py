@@ -29,7 +29,10 @@ _OF_A_RUN = ("git", "code", "lock", "command", "return_code", "workload", "topol
 
 
 def check_destination(folder: Path) -> None:
-    """The inventory covers the whole folder, and a run's manifest must never be overwritten."""
+    """Refuses a folder that holds anything but a report.
+
+    The inventory covers the whole folder, and a run's manifest must never be overwritten.
+    """
     if folder.exists() and (other := next((name for name in listed(folder) if name not in _FILES), None)):
         raise UserError(f"{folder} holds {other}, which is no part of a report. Give -o a new or empty folder.")
 
@@ -67,10 +70,11 @@ def as_json(content: Content) -> dict[str, Any]:
 
 
 def _commit_of(project: Path) -> dict[str, Any] | None:
-    """git refuses another user's repository, which must not keep a teammate from a report. Each run has its commit."""
+    """Returns the project's git state, or None if git refuses."""
     try:
         return git_state(project)
     except UserError:
+        # git refuses another user's repository, which must not keep a teammate from a report.
         return None
 
 
@@ -82,7 +86,7 @@ def _quoted(job: Job) -> list[Path]:
 
 
 def _summary_of_manifest(job: Job) -> dict[str, Any] | None:
-    """The hash ties the report to the very runs that it was drawn from."""
+    """Returns a few fields of a run's manifest, and its hash, which ties the report to that very run."""
     path = job.folder / MANIFEST_FILE
     try:
         manifest = read_object(path, MANIFEST_VERSION)

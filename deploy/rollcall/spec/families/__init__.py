@@ -1,4 +1,4 @@
-"""The table of model families that the trainer knows. `check`, the memory estimate and the trainer read it."""
+"""Lists the model families that the trainer knows. `check`, the memory estimate and the trainer read it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a family's file says about a model, and how it reads config.json."""
+"""Defines what a family's file says about a model, and how it reads config.json."""
 
 from __future__ import annotations
 

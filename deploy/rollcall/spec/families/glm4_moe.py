@@ -1,4 +1,4 @@
-"""GLM-4.5 and GLM-4.5-Air: sigmoid routing, a shared expert, dense first blocks, and RoPE on half of each head."""
+"""GLM-4.5 and GLM-4.5-Air have sigmoid routing, a shared expert, dense first blocks and RoPE on half of each head."""
 
 from __future__ import annotations
 

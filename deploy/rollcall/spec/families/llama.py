@@ -1,4 +1,4 @@
-"""Llama, and models in its layout, such as SmolLM2."""
+"""Describes Llama, and models in its layout, such as SmolLM2."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Mistral's dense text models, with or without a sliding window."""
+"""Describes Mistral's dense text models, with or without a sliding window."""
 
 from __future__ import annotations
 

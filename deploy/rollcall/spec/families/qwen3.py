@@ -1,4 +1,4 @@
-"""Qwen3, dense and with experts."""
+"""Describes Qwen3, dense and with experts."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Qwen3.5, dense and with experts: a gated delta net in most blocks, and gated attention in the others.
+"""Qwen3.5, dense or with experts, has a gated delta net in most blocks, and gated attention in the others.
 
 Only the language model is trained. The vision tower and the layer for speculative decoding are carried.
 """

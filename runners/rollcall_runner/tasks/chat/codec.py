@@ -97,7 +97,10 @@ class Chat:
         return self.encode([text])[0]
 
     def _closer(self, message: dict[str, Any]) -> int:
-        """Some models end a turn that calls a tool with a token of its own."""
+        """Returns the token that ends an assistant's message.
+
+        Some models have a separate one for a turn that calls a tool.
+        """
         ending = self.template.end_of_call.lstrip() if self.template and message.get("tool_calls") else ""
         own = [each for each in self.stop_ids if ending and ending.startswith(self.decode([each]))]
         for each in (*own, self._turn_end, self.tokenizer.eos_token_id, *self.stop_ids):

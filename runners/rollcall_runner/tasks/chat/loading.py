@@ -26,7 +26,10 @@ _SWITCHES = ("true", "false", "yes", "no", "on", "off")
 def load_chat(
     model: Path, settings: RlSettings | None = None, project: Path = Path(), tools: Schemas | None = None
 ) -> Chat:
-    """Without `tools`, those that the settings name are described from their source."""
+    """Loads a model's tokenizer and chat template.
+
+    Without `tools`, those of the settings are read from their source.
+    """
     tokenizer, config = load_tokenizer(model), text_config(read_config(model / "config.json"))
     source = own_template(settings, project) if settings else None
     if not (settings and settings.chat_template) and tokenizer.chat_template:

@@ -69,7 +69,7 @@ def _name_the_cell(source: str, batch: Any, rows_before: int) -> None:
 
 
 def _validated(batch: Any) -> Any:
-    """An Arrow file is used as it lies in memory, so a damaged offset would crash the process."""
+    """Validates a batch, since an Arrow file is memory-mapped and a damaged offset would crash the process."""
     batch.validate(full=True)
     return batch
 

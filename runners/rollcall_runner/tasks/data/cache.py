@@ -40,7 +40,10 @@ def cached_file(key: object, write: Callable[[BinaryIO], object]) -> Path:
 
 
 def _written(folder: Path, write: Callable[[BinaryIO], object]) -> Path:
-    """Each file has a folder, which no rename replaces: on NFS that would take the file from those who read it."""
+    """Returns the cached file in `folder`, and writes it first if it is missing.
+
+    Each file has a folder, which no rename replaces: on NFS that would take the file from those who read it.
+    """
     path = folder / "content"
     if not path.exists():
         _remove_unused(folder.parent)
@@ -60,7 +63,10 @@ def _written(folder: Path, write: Callable[[BinaryIO], object]) -> Path:
 
 
 def _shared_root() -> Path:
-    """Only its owner may enter it, since it quotes the data. A container may give the same user another id."""
+    """Returns this user's cache folder in HF_HOME. It is private, since it quotes the data.
+
+    The folder is found by its owner and not by a name, since a container may give the same user another id.
+    """
     home = hf_home()
     home.mkdir(parents=True, exist_ok=True)
     own = [root for root in home.glob(f"{_NAME}*") if root.lstat().st_uid == os.getuid()]
@@ -84,7 +90,7 @@ def _remove_unused(root: Path) -> None:
 
 @functools.cache
 def _code() -> list[str]:
-    """Another version of the readers, the templates or the rewards may judge the same rows otherwise."""
+    """Hashes the code of the readers, templates and rewards, since another version may judge rows differently."""
     return [
         file_hash(file)
         for file in (*sorted(Path(__file__).parents[1].rglob("*.py")), Path(text.__file__), Path(latex.__file__))

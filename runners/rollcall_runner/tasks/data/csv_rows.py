@@ -65,7 +65,7 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _is_row(cells: list[str]) -> bool:
-    """Blank lines are no rows, nor is the Markdown fence of a table that was copied from a chat."""
+    """Says whether a line holds data, unlike a blank one or the Markdown fence of a table copied from a chat."""
     filled = [cell for cell in cells if cell.strip()]
     return len(filled) > 1 or (bool(filled) and not _FENCE.fullmatch(cells[0].strip()))
 

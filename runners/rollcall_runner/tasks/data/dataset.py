@@ -43,7 +43,10 @@ def load_problems(source: DataSource, project: Path, needs_answer: bool = True) 
 
 
 def read_problems(source: DataSource, project: Path, needs_answer: bool = True) -> Iterator[Problem]:
-    """Without `needs_answer`, a row that has no answer gets None, unless `answer-key` names a column."""
+    """Yields a data source's problems.
+
+    Without `needs_answer`, a row that has no answer gets None, unless `answer-key` names a column.
+    """
     if files := local_files(source, project):
         rows = _in_split(lambda: _in_subset(_rows_of(files, source), source.subset), source, files)
     else:
@@ -69,7 +72,10 @@ def _rows_of(files: Files, source: DataSource) -> Iterator[Row]:
 
 
 def _in_subset(rows: Iterator[Row], subset: str | None) -> Iterator[Row]:
-    """A file without that column is taken whole, so that a copy of a Hub data set can stand in for it."""
+    """Yields the rows of one subset.
+
+    A file without that column is taken whole, so that a copy of a Hub data set can stand in for it.
+    """
     for row in rows:
         column = _column(row, "subset") if subset else None
         if column is None or label(row.values[column]) == label(subset):
@@ -77,7 +83,10 @@ def _in_subset(rows: Iterator[Row], subset: str | None) -> Iterator[Row]:
 
 
 def _in_split(rows: Callable[[], Iterator[Row]], source: DataSource, files: Files) -> Iterator[Row]:
-    """A file of one split, or without that column, is taken whole, unless another split is asked for by name."""
+    """Yields the rows of the source's split.
+
+    A file of one split, or without that column, is taken whole, unless another split is asked for by name.
+    """
     wanted, firsts, file = label(source.split), dict[str, str](), files.root
     takes_any = wanted in DEFAULT_SPLITS or files.are_of_split
     for row in rows():
@@ -204,7 +213,10 @@ def _check_text(text: str, place: str, is_editable: bool) -> None:
 
 
 def _spellings(answer: Any) -> list[str]:
-    """An object has no spellings, since only a reward of the user's can judge by it."""
+    """Lists the ways to write an answer.
+
+    An object has no spellings, since only a reward of the user's can judge by it.
+    """
     if isinstance(answer, list):
         each = [[] if isinstance(item, list) else _spellings(item) for item in answer]
         return [text for texts in each for text in texts] if all(each) else []

@@ -57,7 +57,7 @@ def prefill_of(messages: Messages) -> str:
 
 
 def refuse_given_answer(messages: Messages, answers: list[str], place: str) -> None:
-    """Data for supervised training ends with the whole reply, which would pass for the start of one."""
+    """Refuses a prompt whose prefilled reply gives the answer, as data for supervised training does."""
     start = prefill_of(messages).strip()
     for answer in map(re.escape, answers if start else ()):
         marked = rf"\\boxed\{{{answer}\}}|<answer>\s*{answer}\s*</answer>|(?:\A|####|answer is|answer:)\s*{answer}\.?\Z"
@@ -81,7 +81,7 @@ def _parsed(cell: str, place: str) -> Any:
 
 
 def _python_literal(cell: str) -> Any:
-    """Python also has sets, bytes and keys that are no text. Only what JSON can hold is kept."""
+    """Parses a cell that holds a Python literal. Only what JSON can hold is kept, so sets and bytes are refused."""
     literal = _TEXT_OR_GAP.sub(lambda found: found[1] or ("}, {" if found[2] else ""), cell)
     return json.loads(json.dumps(ast.literal_eval(literal)))
 

@@ -12,7 +12,10 @@ _THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 def is_learned(message: dict[str, Any]) -> bool:
-    """In OpenAI's format for fine-tuning, `weight: 0` marks an assistant's turn that is only context."""
+    """Says whether a message is trained on.
+
+    In OpenAI's fine-tuning format, `weight: 0` marks a turn as only context.
+    """
     return message["role"] == "assistant" and message.get("weight", 1) != 0
 
 

@@ -47,7 +47,7 @@ class DataSource:
 
     @classmethod
     def of(cls, source: Mapping[str, Any], has_replies: bool = False) -> DataSource:
-        """`submit` adds the `revision`, which is no key of the schema."""
+        """Builds a source from its settings, and from the `revision` that `submit` adds outside the schema."""
         data, item = RlData(source), RlDataMix(source)
         reading = (data.split, data.prompt_key, data.answer_key, data.subset, source.get("revision"))
         return cls(item.path, *reading, data.system_prompt, item.name or "", item.weight, item.reward, has_replies)
@@ -72,7 +72,10 @@ def training_sources(settings: Mapping[str, Any]) -> list[DataSource]:
 
 
 def held_out_sources(settings: Mapping[str, Any]) -> list[DataSource]:
-    """Held-out data has the columns and the system prompt of `data`, unless it names its own."""
+    """Lists the held-out data sources.
+
+    Each has the columns and the system prompt of `data`, unless it names its own.
+    """
     common = {key: value for key, value in settings["data"].items() if key in _INHERITED} | {"split": RlEvalData.split}
     return [
         DataSource.of({**common, **each.data.mapping, "name": name, "reward": each.reward}, is_supervised(settings))

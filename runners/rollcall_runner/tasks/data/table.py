@@ -1,4 +1,4 @@
-"""A data source's problems, checked once and kept on disk, so that any one can be read without the others."""
+"""Checks a data source's problems once and keeps them on disk, so that any one can be read without the others."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Repeats(NamedTuple):
 
 
 class Table(Sequence[Problem]):
-    """Its file holds the packed rows, then the `_Index` of each, then their number."""
+    """Reads a source's problems from a cached file: the packed rows, then the `_Index` of each, then their number."""
 
     def __init__(self, source: DataSource, project: Path, needs_answer: bool = True) -> None:
         """Reads the source, unless the same content has been read in the same way before, under any path."""
@@ -124,7 +124,10 @@ def _hash(file: Path) -> str:
 
 
 def _problem_key(problem: Problem, system_prompt: str | None) -> int:
-    """4, 4.0 and "4" are one answer. Spaces at the ends do not count, nor does the source's own system prompt."""
+    """Hashes a problem, so that its copies can be found. 4, 4.0 and "4" are one answer.
+
+    Spaces at the ends do not count, nor does the source's own system prompt.
+    """
     own = (each for each in problem.messages if each != {"role": "system", "content": system_prompt})
     turns = [message | {"content": (message.get("content") or "").strip()} for message in own]
     return _digest(_sorted_json([turns, problem.spellings[-1:] or problem.answer]))

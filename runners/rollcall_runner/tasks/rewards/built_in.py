@@ -24,7 +24,7 @@ def exact_reward(reply: Reply, problem: Problem) -> float:
 
 
 def length_penalty(length: int, limit: int, overlong_buffer: float | None = None) -> float:
-    """DAPO's soft overlong punishment falls from 0 to -1 over the limit's last tokens: a fifth, as in its paper."""
+    """Computes DAPO's soft overlong punishment, from 0 to -1 over a buffer that defaults to a fifth of the limit."""
     buffer = overlong_buffer or limit / 5
     return max(-1.0, min(0.0, (limit - buffer - length) / buffer))
 

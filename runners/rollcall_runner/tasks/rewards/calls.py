@@ -20,7 +20,10 @@ def takes_batches(signature: Signature) -> bool:
 
 
 def call_of(signature: Signature, attempts: Sequence[Attempt], arguments: Mapping[str, Any], steps: int) -> Call:
-    """There is one attempt, unless the reward takes batches. `steps` are those of the whole job."""
+    """Builds the call that a reward's signature asks for.
+
+    There is one attempt, unless the reward takes batches. `steps` are those of the whole job.
+    """
 
     def taken(offered: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in offered.items() if signature.takes(name)} | dict(arguments)
@@ -47,7 +50,7 @@ def trl_columns(problem: Problem) -> dict[str, Any]:
 
 
 def ground_truth(problem: Problem) -> Any:
-    """verl's data keeps it in `reward_model`."""
+    """Returns a problem's answer or, without one, the `ground_truth` that verl's data keeps in `reward_model`."""
     stored = problem.row.get("reward_model")
     return stored.get("ground_truth") if problem.answer is None and isinstance(stored, dict) else problem.answer
 
@@ -66,8 +69,9 @@ def _own_values(attempt: Attempt) -> dict[str, Any]:
 
 
 def _trl_values(attempt: Attempt, signature: Signature) -> dict[str, Any]:
-    """TRL passes text for a prompt that is text. Its users mostly wrap theirs in messages, which ours need not."""
+    """Returns one attempt's arguments for a reward in TRL's form."""
     problem = attempt.problem
+    # TRL passes text for a prompt that is text. Its users mostly wrap theirs in messages, which ours need not.
     is_text = problem.is_text and len(_turns(attempt)) == 1 and not signature.reads_messages
     return trl_columns(problem) | {
         "prompts": problem.messages[-1]["content"] if is_text else problem.messages,

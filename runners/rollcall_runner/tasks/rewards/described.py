@@ -43,7 +43,7 @@ def described(function: Callable[..., Any], name: str) -> tuple[Signature | None
 
 
 def _from_source(function: Callable[..., Any]) -> Signature:
-    """Only the source tells what the body reads."""
+    """Reads a function's signature from its source, which alone tells what the body reads."""
     try:
         node = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
     except (OSError, TypeError, SyntaxError):

@@ -55,7 +55,7 @@ def _task(name: str, options: str) -> tuple[Any, bool]:
 
 
 def _is_harmless(answer: str, right: str) -> bool:
-    """Several scorers pass the answer to `eval`. They get a literal list, or text that names only what math does."""
+    """Says whether an answer is safe for a scorer's `eval`: a literal list, or text that names only what math does."""
     try:
         if isinstance(ast.literal_eval(answer), list):
             return True

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def run_tests(code: str, tests: str) -> None:
-    """The code is imported, so its `__main__` block does not run. The tests' does."""
+    """Imports the code, so that its `__main__` block does not run, and then runs the tests as `__main__`."""
     solution = sys.modules["solution"] = types.ModuleType("solution")
     exec(compile(code, "solution.py", "exec"), vars(solution))
     names: dict[str, Any] = vars(solution) | {"__name__": "__main__"}

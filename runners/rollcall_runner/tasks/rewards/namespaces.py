@@ -60,7 +60,7 @@ def _unshare() -> None:
 
 
 def _start_loopback() -> None:
-    """The program may talk to itself, as it may under bubblewrap."""
+    """Brings the loopback interface up, so that the program may talk to itself as it may under bubblewrap."""
     control = _libc.socket(_INET, _DATAGRAM, 0)
     _call("ioctl", control, _SET_FLAGS, b"lo".ljust(16, b"\0") + _UP.to_bytes(2, sys.byteorder) + bytes(22))
     os.close(control)
@@ -94,7 +94,10 @@ def _bind(source: str, target: str) -> None:
 
 
 def _make_read_only(path: bytes) -> None:
-    """Each mount needs its own call, such as those of a GPU driver's libraries in a container."""
+    """Remounts one mount read-only.
+
+    Each needs its own call, such as those of a GPU driver's libraries in a container.
+    """
     try:
         _call("mount", None, path, None, _REMOUNT | _BIND | _READ_ONLY | os.statvfs(path).f_flag & _LOCKED, None)
     except OSError as error:
@@ -103,13 +106,13 @@ def _make_read_only(path: bytes) -> None:
 
 
 def _unescaped(path: bytes) -> bytes:
-    """The kernel writes a space in a mount's path as \\040."""
+    """Undoes the octal escapes with which the kernel writes a mount's path, such as that of a space."""
     first, *rest = path.split(b"\\")
     return first + b"".join(bytes([int(part[:3], 8)]) + part[3:] for part in rest)
 
 
 def _go_on_in_child() -> None:
-    """The parent waits, and ends with the child's status as a shell would give it."""
+    """Forks, and returns only in the child. The parent waits, and exits with the child's status as a shell gives it."""
     if child := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         os._exit(status if status >= 0 else 128 - status)

@@ -17,7 +17,7 @@ class Unusable(Exception):
 
 
 def scores_of(value: Any, call: Call, logged: Mapping[str, Any]) -> list[Scored | None]:
-    """`logged` holds what the reward gave to TRL's `log_metric`."""
+    """Turns what a reward returned into scores. `logged` holds what the reward gave to TRL's `log_metric`."""
     if not call.batch:
         return [_score(value, logged)]
     values = value.tolist() if hasattr(value, "tolist") else value

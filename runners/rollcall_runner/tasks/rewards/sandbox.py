@@ -134,7 +134,7 @@ def _command(rules: int, job: int) -> list[str]:
 
 
 def _library_path() -> list[str]:
-    """A Python from a site's modules finds its libraries only through this variable."""
+    """Lists the library folders of LD_LIBRARY_PATH, without which a Python from a site's modules cannot start."""
     paths = map(Path, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
     return [str(path) for path in paths if path.is_absolute() and path.name in ("lib", "lib64")]
 

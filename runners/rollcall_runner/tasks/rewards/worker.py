@@ -50,7 +50,7 @@ class _Channel:
         self._out.flush()
 
     def _let_go(self) -> None:
-        """A reward's own child must neither answer for this process, nor hide its death by holding the pipes."""
+        """Detaches a forked child from the pipes, so that it neither answers for this process nor hides its death."""
         for file in (self._in, self._out):
             os.dup2(self._null, file.fileno(), inheritable=False)
 
@@ -147,7 +147,7 @@ def _traceback(error: BaseException) -> str:
 
 @functools.cache
 def _own_loop() -> asyncio.AbstractEventLoop:
-    """One loop serves all calls, since a client that a module keeps is bound to the first."""
+    """Returns the one event loop of all calls, since a client that a module keeps is bound to the first."""
     return asyncio.new_event_loop()
 
 

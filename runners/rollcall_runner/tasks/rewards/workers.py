@@ -112,7 +112,7 @@ class Pool:
             worker.begin_loading(name)
 
     async def call(self, name: str, call: Call | None, timeout: float = 0) -> Answer:
-        """Without a call, it describes the reward."""
+        """Has a worker call a reward or, if `call` is None, describe it."""
         async with self._slots:
             self._idle = [worker for worker in self._idle if not worker.ended.done()]
             worker = self._idle.pop() if self._idle else self._new()
