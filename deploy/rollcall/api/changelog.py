@@ -83,7 +83,10 @@ def union_attribute(path: str) -> bytes:
 
 
 def _merge_by_union(git: Git, path: str) -> str | None:
-    """Returns the file that it wrote, or None where the changelog has a `merge` attribute already."""
+    """Has git merge the changelog by union, unless it has a `merge` attribute.
+
+    Returns the file that it wrote, if any.
+    """
     if not git.ask("check-attr", "merge", "--", path).endswith(": unspecified"):
         return None
     content = WorkTree(git.root).read(ATTRIBUTES) or b""

@@ -187,7 +187,7 @@ def _may_run(folder: RunFolder, state: JobState) -> bool:
 
 
 def _best(folder: RunFolder) -> list[int | None]:
-    """Returns nothing where the metrics are damaged, so that any step may be the best."""
+    """Lists the job's best step. The list is empty if the metrics are damaged, since any step may then be the best."""
     try:
         return [best_step(folder.read_metrics())]
     except UserError:
@@ -195,7 +195,7 @@ def _best(folder: RunFolder) -> list[int | None]:
 
 
 def _looks_whole(checkpoint: Path) -> bool:
-    """Goes by the files' sizes, since their checksums would take hours."""
+    """Says whether a checkpoint's files have their recorded sizes. Checking their checksums would take hours."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         files = json.loads((checkpoint / "progress.json").read_bytes()).get("files", {})
         return all((checkpoint / name).stat().st_size == entry["bytes"] for name, entry in files.items())
@@ -225,7 +225,7 @@ def _is_own(path: Path) -> bool:
 
 
 def _sized(items: list[Item]) -> list[Item]:
-    """Counts each file for the item that has its last link, if they go in this order."""
+    """Gives each item the bytes that its removal frees. A hard-linked file counts for the item with its last link."""
     seen: Counter[tuple[int, int]] = Counter()
     sized = []
     for item in items:

@@ -29,7 +29,7 @@ def singled_out(ledger: Ledger, targets: Sequence[str], jobs: list[JobInfo]) -> 
 
 
 def keep_dropped_arms(submission: Submission, jobs: list[Job]) -> None:
-    """Lets such a job stand in for the one that an edit of the code, an input or `steps` has put in its place."""
+    """Keeps a job that the user cancelled by name in the place of the new one that an edit has made of it."""
     ledger, current = submission.ledger, {job.id for job in jobs}
     new = [job for job in jobs if job.id not in ledger.claims]
     keys = {job.spec.key for job in new}

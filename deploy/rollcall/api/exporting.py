@@ -156,7 +156,7 @@ def _check_target(target: Path, folder: RunFolder) -> None:
 
 
 def _copy_final(folder: RunFolder, target: Path) -> None:
-    """Copies, since whoever edits a hard link would edit the job's own model too."""
+    """Copies the job's final model. It makes no hard links, since an edit of one would change the job's model too."""
     recorded = (read_object(folder.manifest, MANIFEST_VERSION) or {}).get("files", {})
     prefix = f"{folder.export.relative_to(folder.root)}/"
     for name in {*listed(folder.export), *(each.removeprefix(prefix) for each in recorded if each.startswith(prefix))}:

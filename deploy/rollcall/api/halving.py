@@ -15,7 +15,10 @@ from rollcall.wording import plural
 
 
 def draft_halvings(submission: Submission, gates: Gates, jobs: list[Job], dialogue: Dialogue) -> Callable[[], None]:
-    """Returns the function that records them. Where one is new, changed or removed, its arms are ranked anew."""
+    """Works out the submission's halvings, and returns the function that records them.
+
+    Where one is new, changed or removed, its arms are ranked anew.
+    """
     ledger, halvings = submission.ledger, Halvings(submission.ledger.store)
     selected = {job.id for job in jobs}
     needed = selected.union(*(gate.jobs for gate in {id(g): g for g in map(gates.awaited_by, jobs) if g}.values()))

@@ -24,7 +24,7 @@ from rollcall.sweep.select import Selection
 
 
 def import_images(root: Path, selection: Selection, with_inputs: bool, dialogue: Dialogue) -> bool:
-    """Returns whether all went well."""
+    """Imports the selected jobs' images and builds their overlays. Returns whether all went well."""
     checked = prepare_submission(root, selection, offline=False)
     dialogue.stop_if_blocked(checked.findings)
     check_images(checked.jobs)

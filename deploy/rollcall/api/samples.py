@@ -91,7 +91,7 @@ def _text(message: Row) -> str:
 
 
 def _files(folder: RunFolder, held_out: bool) -> dict[int, Path]:
-    """Leaves out the steps of an earlier attempt that the job has gone back behind, since they no longer count."""
+    """Maps steps to their sample files, without those of an earlier attempt that the job has gone back behind."""
     pattern = re.compile(rf"{'eval' if held_out else 'step'}-(\d+)\.jsonl")
     found = {
         int(each[1]) + (not held_out): each[0] for each in map(pattern.fullmatch, names_in(folder.samples)) if each

@@ -87,7 +87,7 @@ def is_timing(metric: str) -> bool:
 
 
 def is_learned(metric: str) -> bool:
-    """Says whether it follows what a run happens to learn, so that its steps say nothing of another seed's."""
+    """Says whether a metric depends on what a run happens to learn, so that its steps say nothing of another seed's."""
     return not (is_timing(metric) or _OF_THE_MACHINERY.fullmatch(metric))
 
 

@@ -109,7 +109,7 @@ def _default_branch(git: Git, project: Project, current: str) -> tuple[str, list
 
 
 def _project_at(git: Git, project: Project, commit: str) -> Project | None:
-    """Returns None where the commit is older than the project."""
+    """Reads the project as it was at a commit, or returns None if the commit is older than the project."""
     # With the master files of that time, so that an entry is found again after its file was renamed or split.
     then = Project(project.root, GitTree(git, commit))
     then.tree.prefetch([*then.master_paths, project.changelog_path, IMAGE_LOCK])

@@ -88,7 +88,7 @@ def _other_case(node: Node, values: Values) -> bool:
 
 
 def _truth(node: Node, values: Values, depth: int = 0) -> bool | None:
-    """Returns None where it depends on something unknown."""
+    """Evaluates a shell test, or returns None if it depends on something unknown."""
     if depth > _DEEPEST_TEST:
         return None
     parts = [child for child in node.children if child.type not in ("[", "]", "[[", "]]", "((", "))", "(", ")")]

@@ -57,7 +57,10 @@ def _count(text: str) -> float:
 
 
 def _picked(rows: list[Row], most: float, best: bool, worst: bool) -> list[Row]:
-    """Keeps the order of the file, which has each prompt's replies together, where all are shown and none is asked."""
+    """Picks the samples to show: the best, the worst, or a spread from best to worst.
+
+    Where all are shown, they keep the file's order, which has each prompt's replies together.
+    """
     count = int(min(most, len(rows)))
     if most == math.inf and not (best or worst):
         return rows

@@ -30,7 +30,7 @@ class Git:
 
     @classmethod
     def find(cls, root: Path) -> Git | None:
-        """Returns None where the project is in no repository, or git is not installed."""
+        """Opens the project's repository, or returns None if there is none or git is not installed."""
         if not any((folder / ".git").exists() for folder in (root, *root.parents)):
             return None
         git = cls(root)

@@ -17,7 +17,7 @@ class Tree(Protocol):
         """Lists the files at any depth below `folder`, sorted. All paths are relative to the project root."""
 
     def read(self, path: str) -> bytes | None:
-        """Returns None if there is no such file. A file past the size limit may be cut just past it."""
+        """Returns a file's bytes, or None if it is missing. A file past the size limit may be cut just past it."""
 
     def prefetch(self, paths: Iterable[str]) -> None:
         """Says that these will be read, for a tree that reads many files faster together."""

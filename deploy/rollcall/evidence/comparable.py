@@ -54,7 +54,7 @@ def reward_of(run: Run, scores: str) -> tuple[str, Any]:
 
 
 def different_rewards(one: Run, other: Run, scores: str, arm: Collection[str] = ()) -> str:
-    """Returns nothing where one reward gave both runs' `scores`."""
+    """Says how the rewards behind two runs' `scores` differ. The text is empty if they are the same."""
     (ours, our_code), (theirs, their_code) = reward_of(one, scores), reward_of(other, scores)
     if ours != theirs:
         return f"{ours} against {theirs}"

@@ -77,7 +77,7 @@ def last_sets(run: Run) -> dict[str, Evaluation]:
 
 
 def tested_measures(runs: Iterable[Run]) -> list[Measure]:
-    """Leaves out pass@1, which for a reward of 0 or 1 is the mean again."""
+    """Lists the runs' held-out measures but for pass@1, which for a reward of 0 or 1 is the mean again."""
     return list(dict.fromkeys(measure for run in runs for measure in run.measures if measure.k != 1))
 
 

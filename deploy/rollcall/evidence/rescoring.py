@@ -14,7 +14,7 @@ from rollcall.spec.lookup import setting_of
 
 
 def samples_per_step(settings: Mapping[str, Any]) -> int:
-    """Returns 0 where the settings do not tell."""
+    """Returns the number of samples in a step, or 0 where the settings do not tell."""
     prompts, samples = setting_of(settings, "prompts-per-step"), setting_of(settings, "samples-per-prompt")
     return prompts * samples if isinstance(prompts, int) and isinstance(samples, int) and prompts < 2**31 else 0
 

@@ -26,7 +26,7 @@ def claims_folder(folder: RunFolder) -> Path:
 
 
 def claim_numbers(folder: RunFolder) -> list[int]:
-    """Lists the folder, oldest claim first, since NFS remembers for up to a minute that a name was missing."""
+    """Lists a run's claims, oldest first. It lists the folder, since NFS caches a missing name for up to a minute."""
     try:
         return sorted(int(name) for name in os.listdir(claims_folder(folder)) if name.isdecimal())  # noqa: PTH208
     except FileNotFoundError:

@@ -12,7 +12,7 @@ Source = dict[str, Any]
 
 
 def setting_of(settings: Mapping[str, Any], name: SettingKey) -> Any:
-    """Returns None where the job lacks the setting. `settings` may be nested or flat.
+    """Reads a setting, or returns None if the job lacks it. `settings` may be nested or flat.
 
     Code that knows the job's kind uses the classes of settings.py, which type the value too.
     """
@@ -50,7 +50,7 @@ def reward_names(settings: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def planned_steps(settings: Mapping[str, Any]) -> int | None:
-    """Returns None where `epochs` leaves them to the size of the data."""
+    """Returns a job's number of steps, or None where `epochs` leaves it to the size of the data."""
     return None if setting_of(settings, "epochs") else setting_of(settings, "steps")
 
 

@@ -26,7 +26,7 @@ def may_be_input(name: str) -> bool:
 
 
 def content_of(project: Path, name: str) -> str | None:
-    """Returns None where it is gone or closed to us, which says nothing against a result."""
+    """Hashes a file or a folder's listing. One that is gone or unreadable gives None, and outdates no result."""
     path = project / os.path.expanduser(name)  # noqa: PTH111 (Path's own raises for an unknown user)
     try:
         if name.endswith("/"):

@@ -67,7 +67,7 @@ _VLLMS_IMAGE = re.compile(r"(?:^|[/#])vllm/vllm-openai(?P<variant>-\w+)?(?::(?P<
 
 
 def release_of(version: str) -> Release:
-    """Takes a version or a tag. A build without git's tags calls itself 0.1.dev, whatever its age."""
+    """Finds the release of a vLLM version or tag. A build without git's tags calls itself 0.1.dev, whatever its age."""
     if not (found := re.match(r"v?(\d+)\.(\d+)\.\d", version)):
         return UNKNOWN
     number = int(found[1]), int(found[2])

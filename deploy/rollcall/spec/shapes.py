@@ -91,7 +91,7 @@ def _misfit(value: Any, shape: Shape) -> str | None:
 
 
 def _all_fit(values: Collection[Any], shape: Shape) -> bool:
-    """Makes no call of ours for a plain value, since a ledger has a few for each of its jobs."""
+    """Says whether all values have the shape. It makes no Python call for a plain one, since a ledger has many."""
     if type(shape) is re.Pattern:
         return _all_fit(values, str) and all(map(shape.fullmatch, values))
     return all(map(isinstance if type(shape) in _TYPES else has_shape, values, repeat(shape)))

@@ -62,7 +62,7 @@ class Comparer:
         return key in self._keys
 
     def changes(self, spec: JobSpec, folder: RunFolder, new: Identity) -> Changes | None:
-        """Returns None where the earlier job, of `spec`, is other work: that of another entry, model or data set."""
+        """Says how the earlier job `spec` differs, or returns None if it has another entry, model or data set."""
         old = Identity.of(spec)
         if not self._is_same_place(old, new) or old.inputs.keys() - {"image"} != new.inputs.keys() - {"image"}:
             return None
@@ -108,7 +108,10 @@ class Comparer:
         )
 
     def _differs(self, place: str, old: Identity, new: Identity) -> bool | None:
-        """Returns None where one of the two is unknown, as a revision is after an offline submission."""
+        """Says whether an input differs.
+
+        Returns None if a side is unknown, as a revision is after an offline submission.
+        """
         then, now = old.inputs[place], new.inputs[place]
         if not old.version and now and len(now) == 64:
             with contextlib.suppress(OSError):

@@ -46,7 +46,7 @@ class Fit:
         precision: str,
         teacher: Mapping[str, Any] | None = None,
     ) -> Fit | None:
-        """Returns None without GPUs, or without the model's or the GPUs' size."""
+        """Estimates a job's memory, or returns None without GPUs, or without the model's or the GPUs' size."""
         if not (config and runner and runner.gpu_memory_gib and runner.gpus_per_node and settings.gpus):
             return None
         try:

@@ -73,7 +73,7 @@ class Present:
                     yield name if found else f"{name} (its files' dates at least; `submit` reads them)"
 
     def _fingerprint(self, place: str, name: str, version: int) -> str | None:
-        """Returns None where it would take too long."""
+        """Hashes an input as a job of this version did, or returns None where that would take too long."""
         path = local_path(self.root, name)
         if not version:
             return former_fingerprint(path)

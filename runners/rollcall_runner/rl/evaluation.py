@@ -94,7 +94,7 @@ def _means(groups: list[Group], prefix: str) -> dict[str, float]:
 
 
 def _pass_at(groups: list[Group], k: int) -> float | None:
-    """Leaves out the prompts that failed samples have left with fewer than k scores."""
+    """Averages pass@k over the prompts, without those that failed samples have left with fewer than k scores."""
     scored = ([sample.reward >= 1 for sample in group if sample.reward is not None] for group in groups)
     chances = [pass_at(k, len(are_right), sum(are_right)) for are_right in scored if len(are_right) >= k]
     return statistics.fmean(chances) if chances else None

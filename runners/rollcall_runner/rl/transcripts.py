@@ -92,7 +92,7 @@ class Transcripts:
         }
 
     def _turns(self, request: Request) -> list[Turn] | None:
-        """Returns None for a probe, which is of no prompt."""
+        """Returns the turns of a request's session, or None for a probe, which belongs to no prompt."""
         prompt = self._prompts.get(_prompt_of(request))
         return prompt["sessions"].setdefault(request.session, []) if prompt else None
 
@@ -107,7 +107,7 @@ def as_files(snapshots: Iterable[Mapping[str, _Prompt]]) -> dict[str, bytes]:
 
 
 def read_transcripts(checkpoint: Path) -> dict[str, Any]:
-    """Returns their part of the stream's state."""
+    """Reads a checkpoint's transcripts, as their part of the stream's state."""
     if not (path := checkpoint / FILE).exists():
         return {}
     if (stored := msgspec.json.decode(path.read_bytes()))["version"] > VERSION:

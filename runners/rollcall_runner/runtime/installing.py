@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 
 def install_command(extra: str) -> str:
-    """Names the place that this copy came from, since an index may know another project by Rollcall's name."""
+    """Returns the pip command for an extra. It names this copy's origin, since an index may have another `rollcall`."""
     copy = next(iter(importlib.metadata.distributions(name="rollcall")), None)
     if not (record := copy and copy.read_text("direct_url.json")):
         return f"pip install '.[{extra}]'"

@@ -42,7 +42,10 @@ class HeldOutLoss(Schedule):
         return metrics | {f"{prefix}/seconds": time.perf_counter() - started}
 
     def _sums(self, prompts: list[Prompt]) -> tuple[float, int]:
-        """Takes a step's worth of rows at a time, so that no micro-batch is larger than the estimate has it."""
+        """Returns the prompts' summed loss and their reply tokens.
+
+        It takes a step's worth of rows at a time, so that no micro-batch is larger than the memory estimate has it.
+        """
         nats, tokens = 0.0, 0
         for batch in itertools.batched(prompts, self._settings.prompts_per_step):
             samples = [written_sample(prompt, self._chat) for prompt in batch if self._trainer.team.is_first]

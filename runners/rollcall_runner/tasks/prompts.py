@@ -110,7 +110,7 @@ class TrainingPrompts(Sequence[Prompt]):
 
 
 def _encoded(texts: list[tuple[str, str]], chat: Chat) -> list[list[int]]:
-    """Takes each text with its place."""
+    """Tokenises texts, each given after its place, and names the place of one that the tokenizer refuses."""
     try:
         return chat.encode([text for _, text in texts])
     except Exception as error:  # the tokenizers library raises the bare class

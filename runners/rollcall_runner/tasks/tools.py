@@ -32,7 +32,7 @@ class Result(NamedTuple):
 
     @classmethod
     def of_error(cls, cause: str) -> Result:
-        """Masks secrets, which the sample's token ids would otherwise keep."""
+        """Makes a tool's result of an error. It masks secrets, which the sample's token ids would otherwise keep."""
         return cls(_encodable(f"Error: {own_masker().text(cause)[:_LONGEST_ERROR]}"), is_error=True)
 
 

@@ -51,7 +51,7 @@ def module_commands() -> str | None:
 
 
 def allows_private_networks() -> bool:
-    """Tries what a job does for its TCP servers. Root needs no user namespace."""
+    """Says whether this user can make a network namespace, as a job does for its TCP servers."""
     forms = (["--net"], ["--map-root-user", "--net"])
     return not shutil.which("unshare") or any(output_of("unshare", *form, "echo", "made") for form in forms)
 

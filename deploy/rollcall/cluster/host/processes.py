@@ -64,7 +64,10 @@ def running_arguments() -> set[str]:
 
 
 def _command_line(process: psutil.Process) -> list[str]:
-    """Waits for a process in `exec`, which has memory but no command line yet. A kernel thread has neither."""
+    """Returns a process's command line, which is empty for a kernel thread.
+
+    It waits for a process in `exec`, which has memory but no command line yet.
+    """
     with suppress(psutil.Error):
         for _ in range(200):
             if (words := process.cmdline()) or not process.memory_info().vms:

@@ -95,7 +95,7 @@ class Ancestors:
         return found
 
     def _earlier_jobs(self, jobs: list[Job], current: Collection[str]) -> dict[int, list[_Old]]:
-        """Groups them by seed, since another seed is an experiment of its own."""
+        """Groups the earlier jobs that may be parents by seed, since another seed is an experiment of its own."""
         keys, specs = {job.spec.key for job in jobs}, StoredSpecs(self._ledger)
         longest = max((job.spec.rl.steps for job in jobs if job.id not in self._ledger.claims), default=0)
         found: dict[int, list[_Old]] = defaultdict(list)
@@ -107,7 +107,7 @@ class Ancestors:
         return found
 
     def _changes(self, job: Job, old: _Old) -> Changes | None:
-        """Returns None where the earlier job is other work, such as that of another model or scenario."""
+        """Says how an earlier job's inputs differ, or returns None if it has another model or scenario."""
         if any(getattr(old.spec, name) != getattr(job.spec, name) for name in ("scenario", "precision", "framework")):
             return None
         as_asked = dataclasses.replace(job.identity, request=old.identity.request)
@@ -156,7 +156,10 @@ class Ancestors:
         return is_through_gate and bool(old.rl.save_interval) and edits.has_room_for(old, job.spec, last)
 
     def _edited(self, job: Job, relatives: list[_Relative], exact: Ancestor | None) -> Ancestor | None:
-        """Looks only at the nearest job that got anywhere, so that an old failure is not offered for ever."""
+        """Finds a parent across an edit.
+
+        Only the nearest job that saved or ended counts, so old failures are not offered.
+        """
         for old, names in relatives:
             step, has_ended = max(self._steps(old.spec.id), default=0), old.state.state == "succeeded"
             is_other_arm = set(job.siblings.picked_by).intersection(names) - edits.LENGTHS

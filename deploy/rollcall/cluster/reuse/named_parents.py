@@ -30,7 +30,10 @@ class NamedParents:
         self._specs = StoredSpecs(ledger)
 
     def of(self, job: Job) -> Ancestor | None:
-        """Returns None if `from` names no job, or if the job has its parent's files already and so needs it no more."""
+        """Finds the parent that `from` names.
+
+        Returns None if it names no job, or the job has its parent's files already.
+        """
         named = named_job(job.spec.setting("from") or "")
         if not named or stored_lineage(self._store.run(job.id)):
             return None
@@ -55,7 +58,7 @@ class NamedParents:
         return Ancestor(link, old)
 
     def _last_step(self, old: JobSpec, job: Job) -> int | None:
-        """Returns None if the job is to wait for its parent's end."""
+        """Returns the step at which the parent ended, or None if the job is to wait for that end."""
         folder, info = self._store.run(old.id), self._ledger.jobs.get(old.id)
         if has_succeeded(folder, read_attempt(folder.root)) and folder.export.is_dir():
             return planned_steps(old.settings) or len(folder.read_metrics())

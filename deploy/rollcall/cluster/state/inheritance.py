@@ -25,7 +25,7 @@ def saved_steps(folder: RunFolder) -> dict[int, Path]:
 
 
 def stored_lineage(folder: RunFolder) -> list[Record]:
-    """Returns nothing until the job has inherited all that it is to."""
+    """Reads a job's lineage, which is empty until the job has all of its parent's files."""
     return list((read_record(folder.lineage, {"links": list}) or {"links": []})["links"])
 
 

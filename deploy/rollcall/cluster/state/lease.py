@@ -59,7 +59,7 @@ class Lease:
             (self._claims / f"{self.number}.over").touch()
 
     def _beat(self) -> None:
-        """Writes in place and at a fixed width, since a file that is gone must stay gone: it is the claim's proof."""
+        """Writes the heartbeat in place and at a fixed width, so that a claim's file that was removed stays gone."""
         text = json.dumps({"version": VERSION, "seconds": round(time.monotonic() - self._started, 1)})
         with suppress(OSError):
             os.utime(self._claims / self.name)  # which works on a full disk too

@@ -129,7 +129,7 @@ def _is_dormant(state: JobState) -> bool:
 
 
 def _why_going_on(state: JobState, savers: set[str], refusals: dict[str, str], unrecorded: dict[str, str]) -> str:
-    """Judges by the queue, since scancel exits with 0 for jobs that it passes over."""
+    """Says why a cancelled job goes on. It judges by the queue, since scancel exits with 0 for jobs that it skips."""
     job_id = state.job.id
     if not state.active or job_id in savers or state.reason == "completing":
         return ""

@@ -14,7 +14,10 @@ from rollcall.wording import plural
 
 
 def disk_refusals(runs: Path, jobs: list[Job]) -> Iterator[str]:
-    """Counts the least that the jobs need: what each keeps, and one checkpoint that is being written."""
+    """Refuses jobs for which the disk lacks room.
+
+    It counts what each keeps, and one checkpoint that is being written.
+    """
     disks = {job.id: job.fit.disk for job in jobs if job.fit}
     kept = sum(max(0, disk.kept - _size(RunFolder(runs / job_id).checkpoints)) for job_id, disk in disks.items())
     needed = kept + max((disk.peak - disk.kept for disk in disks.values()), default=0)

@@ -54,7 +54,7 @@ def run_program(
 
 @contextlib.contextmanager
 def _inheritable(descriptor: int | None) -> Iterator[list[int]]:
-    """Yields a copy, since the child's own standard streams take the first three numbers."""
+    """Yields a duplicate of a file descriptor for a child, whose own standard streams take the first three numbers."""
     copies = [] if descriptor is None else [os.dup(descriptor)]
     try:
         yield copies

@@ -28,7 +28,7 @@ def with_origin(spec: JobSpec, project: Path, runner: Runner) -> JobSpec:
 
 @functools.cache
 def git_state(project: Path) -> dict[str, Any] | None:
-    """Returns None outside a repository. `dirty` says that tracked files differ from the commit."""
+    """Describes HEAD, or returns None outside a repository. `dirty` says that tracked files differ from the commit."""
     git = Git.find(project)
     if not git or not git.head:
         return None

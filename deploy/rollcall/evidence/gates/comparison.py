@@ -58,7 +58,7 @@ def _own_gate(arms: Sequence[Sequence[Run]], options: Mapping[str, Any]) -> dict
 
 
 def _only_difference(arms: Sequence[Sequence[Run]]) -> list[str]:
-    """Returns nothing where there are several: the runs are then refused, with each difference named."""
+    """Names the one setting in which the arms differ. With several it names none, and the runs are then refused."""
     names = {name for runs in arms[1:] for name in differing_settings(arms[0][0], runs[0])}
     if len(arms[0]) > 1:
         names -= set(REPEAT_SETTINGS)

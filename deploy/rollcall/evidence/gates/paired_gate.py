@@ -193,7 +193,7 @@ def _percentiles(latencies: _Values) -> list[int]:
 
 
 def _pulls(values: _Values) -> np.ndarray:
-    """Gives a number for each prompt, such that they have the mean and the error of all repeats' differences."""
+    """Returns one value for each prompt, with the mean and the prompt-clustered error of all repeats' differences."""
     differences = values.candidate - values.baseline
     totals, sizes = np.bincount(values.prompts, differences), np.bincount(values.prompts)
     return np.asarray(differences.mean() + (totals - differences.mean() * sizes) / sizes.mean())

@@ -105,7 +105,7 @@ def draw_charts(content: Content) -> list[Chart]:
 
 
 def _reward_parts(arms: Arms) -> list[str]:
-    """Picks those that most of the coloured arms' jobs have."""
+    """Picks the reward parts to draw, which are those that most of the coloured arms' jobs have."""
     names = Counter(name for _, _, jobs in _coloured(arms) for job in jobs if job.run for name in job.run.reward_parts)
     return sorted(name for name, _ in names.most_common(_MOST_PARTS))
 

@@ -177,7 +177,7 @@ def _latest(run: Run, name: str) -> float | None:
 
 
 def steady(run: Run, name: str) -> np.ndarray:
-    """Leaves out the warm-up steps, if there are others."""
+    """Returns a metric's values after the warm-up, or all of them if the run is no longer than that."""
     column = run.column(name)
     return np.asarray(column[WARM_UP if len(column) > WARM_UP else 0 :].compressed())
 

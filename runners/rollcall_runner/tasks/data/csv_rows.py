@@ -19,7 +19,10 @@ _Record = tuple[int, list[str]]  # its first line, and its cells
 
 
 def csv_rows(path: Path, wanted_column: str) -> Iterator[Row]:
-    """Goes through the file more than once, since how a row is read depends on all the others."""
+    """Yields a CSV or TSV file's rows.
+
+    It reads the file more than once, since each row's reading depends on the others.
+    """
     csv.field_size_limit(2**31 - 1)
     skipped, delimiter = _find_header(list(islice(_lines(path), 20)), wanted_column)
     read = _bare_records if delimiter == "\t" and _is_bare(path, skipped) else _records

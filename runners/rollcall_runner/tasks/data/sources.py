@@ -89,7 +89,7 @@ def data_sources(settings: Mapping[str, Any]) -> list[DataSource]:
 
 
 def local_files(source: DataSource, project: Path) -> Files | None:
-    """Returns None where the path is a Hub name."""
+    """Finds a data source's files, or returns None if its path is a Hub name."""
     path = project / Path(source.path).expanduser()
     try:
         shards = shards_of(path)

@@ -14,7 +14,7 @@ from rollcall.fit.user_rewards import Signature, signature_of
 
 
 def described(function: Callable[..., Any], name: str) -> tuple[Signature | None, bool]:
-    """Returns its signature, or None if that hides behind `*args`; and whether it is `async`."""
+    """Returns a reward's signature, or None if that hides behind `*args`, and whether the reward is `async`."""
     inner = inspect.unwrap(getattr(function, "func", function))  # a partial's function
     inner = inner if inspect.isroutine(inner) else type(inner).__call__
     is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(inner)

@@ -67,7 +67,7 @@ def _start_loopback() -> None:
 
 
 def _change_root(sources: dict[str, str]) -> None:
-    """Takes the source of each target. One that does not exist is left out."""
+    """Switches to a new root that shows each source at its target. A source that does not exist is left out."""
     _call("mount", None, "/", None, _RECURSIVE | _PRIVATE, None)
     own = os.open("/proc/self", os.O_PATH)
     opened = {target: os.open(source, os.O_PATH) for target, source in sources.items() if os.path.exists(source)}

@@ -48,7 +48,7 @@ class Scorer:
         return view
 
     async def score(self, attempt: Attempt, peers: Peers | None = None) -> Score:
-        """Raises UserCodeFailed where a reward fails."""
+        """Returns the weighted sum of an attempt's rewards, or raises UserCodeFailed if one of them fails."""
         weights = {attempt.problem.reward: 1.0} if attempt.problem.reward else self._weights
         (peers := peers or Peers()).join(attempt)
         scores = await asyncio.gather(*(self._score_by(name, attempt, peers) for name in weights))
