@@ -4,7 +4,7 @@ import re
 import pytest
 from tests.support.jobs import small_job
 
-from rollcall_runner.runtime import needs
+from rollcall_runner import needs
 
 VLLM = {"engine": "vllm"}
 SMG = VLLM | {"router": "random", "router-program": "smg"}
@@ -53,6 +53,13 @@ def test_vllms_image_gets_dynamo_and_smg_only_from_an_overlay(tmp_path):
     (tmp_path / "images").mkdir()
     (tmp_path / "images/overlay-requirements.txt").write_text("smg==1.13 \\\nai_dynamo==1.4.2\n")
     assert unmet(spec, image="vllm/vllm-openai:v0.26.0") == ""
+
+
+@pytest.mark.parametrize("lock", ["smg==1.13\n".encode("utf-8-sig"), "smg==1.13\n".encode("utf-16"), b"smg[all]==1.13"])
+def test_a_lock_is_read_as_check_reads_it(tmp_path, lock):
+    (tmp_path / "images").mkdir()
+    (tmp_path / "images/overlay-requirements.txt").write_bytes(lock)
+    assert unmet(small_job(tmp_path, "some/model", rollout=SMG), image="vllm/vllm-openai:v0.26.0") == ""
 
 
 @pytest.mark.parametrize(("executor", "refused"), [("local", True), ("slurm", False)])

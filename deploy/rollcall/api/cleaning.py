@@ -151,7 +151,8 @@ def _items(ledger: Ledger, state: JobState, needs: _Needs) -> Iterator[Item]:
     job_id, folder = state.job.id, ledger.store.run(state.job.id)
     if state.state == "private" or not folder.checkpoints.is_dir():
         return
-    saved = {step: path for step, path in saved_steps(folder).items() if not path.is_symlink()}
+    every = saved_steps(folder)
+    saved = {step: path for step, path in every.items() if not path.is_symlink()}
     claim = ledger.claims.get(job_id, (None, 0))[0]
     if (claim and not claim.is_own) or _may_run(folder, state):
         reason: Reason = "foreign" if claim and not claim.is_own else "active"
@@ -159,8 +160,8 @@ def _items(ledger: Ledger, state: JobState, needs: _Needs) -> Iterator[Item]:
         return
     yield from (Item(job_id, None, "leftover", path) for path in _partials(folder.checkpoints))
     final, best, spec = final_step(folder), _best(folder), needs.specs.get(job_id)
-    newest = sorted(saved_steps(folder))[-_TO_RESUME:]
-    if final and newest and _looks_whole(folder.checkpoints / f"step-{newest[-1]:06}"):
+    newest = sorted(every)[-_TO_RESUME:]
+    if final and newest and _looks_whole(every[newest[-1]]):
         newest = newest[-1:]
     links = [*of_own_curve(lineage_of(spec)), *filter(None, [parent_of(spec)])] if spec else []
     can_start_over = bool(spec) and all(link.how in ("extended", "chained") for link in links)
@@ -179,13 +180,14 @@ def _items(ledger: Ledger, state: JobState, needs: _Needs) -> Iterator[Item]:
 
 
 def _may_run(folder: RunFolder, state: JobState) -> bool:
-    """An attempt that Slurm has given up may still be writing."""
+    """Says whether an attempt of the job may still run."""
     has_ended = state.state in ("succeeded", *_STOPPED) and not state.in_slurm
+    # An attempt that Slurm has given up may still be writing.
     return not has_ended or any(is_live(folder, number) for number in claim_numbers(folder))
 
 
 def _best(folder: RunFolder) -> list[int | None]:
-    """Returns nothing where the metrics are damaged, so that any step may be the best."""
+    """Lists the job's best step. The list is empty if the metrics are damaged, since any step may then be the best."""
     try:
         return [best_step(folder.read_metrics())]
     except UserError:
@@ -193,7 +195,7 @@ def _best(folder: RunFolder) -> list[int | None]:
 
 
 def _looks_whole(checkpoint: Path) -> bool:
-    """Goes by the files' sizes, since their checksums would take hours."""
+    """Says whether a checkpoint's files have their recorded sizes. Checking their checksums would take hours."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         files = json.loads((checkpoint / "progress.json").read_bytes()).get("files", {})
         return all((checkpoint / name).stat().st_size == entry["bytes"] for name, entry in files.items())
@@ -223,7 +225,7 @@ def _is_own(path: Path) -> bool:
 
 
 def _sized(items: list[Item]) -> list[Item]:
-    """Counts each file for the item that has its last link, if they go in this order."""
+    """Gives each item the bytes that its removal frees. A hard-linked file counts for the item with its last link."""
     seen: Counter[tuple[int, int]] = Counter()
     sized = []
     for item in items:

@@ -44,7 +44,10 @@ class Export:
 def export_job(
     root: Path, ledger: Ledger, job: JobInfo, step: int | str, output: Path | None, model: Path | None, talk: Dialogue
 ) -> Export:
-    """`step` is a number, "best" or "last". `model` is the one that the job began with, if that has moved."""
+    """Exports a job's model at one step.
+
+    `step` is a number, "best" or "last". `model` is the one that the job began with, if that has moved.
+    """
     folder, spec = ledger.store.run(job.id), _spec(root, ledger, job)
     final, saved, rows = final_step(folder), saved_steps(folder), folder.read_metrics()
     kept = sorted({*saved, *filter(None, [final])})
@@ -153,7 +156,7 @@ def _check_target(target: Path, folder: RunFolder) -> None:
 
 
 def _copy_final(folder: RunFolder, target: Path) -> None:
-    """Copies, since whoever edits a hard link would edit the job's own model too."""
+    """Copies the job's final model. It makes no hard links, since an edit of one would change the job's model too."""
     recorded = (read_object(folder.manifest, MANIFEST_VERSION) or {}).get("files", {})
     prefix = f"{folder.export.relative_to(folder.root)}/"
     for name in {*listed(folder.export), *(each.removeprefix(prefix) for each in recorded if each.startswith(prefix))}:

@@ -16,9 +16,10 @@ from rollcall.checks.engine import as_findings
 from rollcall.cluster.state import kit
 from rollcall.config.paths import kit_dir
 from rollcall.config.project import load_project
-from rollcall.registry.overlay import IN_IMAGE, canonical, pins_in, with_pin
+from rollcall.registry.overlay import IN_IMAGE
 from rollcall.registry.packages import look_up
 from rollcall.spec import UserError, write_atomically
+from rollcall.spec.pins import canonical, pins_in, with_pin
 from rollcall.spec.releases import release_of_image
 from rollcall.spec.text import decode
 
@@ -51,7 +52,10 @@ def add_packages(root: Path, packages: Sequence[str]) -> list[Overlay]:
 
 
 def _requirement(text: str) -> Requirement:
-    """A package of one of Rollcall's extras, such as reasoning-gym, gets that extra's version unless it names one."""
+    """Parses a requirement.
+
+    A package of one of Rollcall's extras, such as reasoning-gym, gets that extra's version unless it names one.
+    """
     with contextlib.suppress(InvalidRequirement):
         if not (wanted := Requirement(text)).url:
             ours = {canonical(each.name): each for each in map(Requirement, metadata.requires("rollcall") or ())}
@@ -61,7 +65,10 @@ def _requirement(text: str) -> Requirement:
 
 
 def _extended(root: Path, lock: str, wanted: list[Requirement], architectures: Collection[str]) -> Overlay:
-    """A package comes with those that it requires. None hides one of the image's, or moves a pin of Rollcall's."""
+    """Returns the overlay with the wanted packages and their dependencies added.
+
+    No added package hides one of the image's, or moves a pin of Rollcall's.
+    """
     overlay = Overlay(f"images/{lock}", decode(kit.overlay_lock(root, lock).read_bytes()))
     ours = pins_in((kit_dir() / overlay.name).read_text())
     waiting, seen = [(each, "") for each in wanted], set[str]()

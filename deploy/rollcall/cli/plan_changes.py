@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rollcall.api.planning import Plan
 from rollcall.checks.comparison import Comparison
-from rollcall.cli.markdown import code_span, table
 from rollcall.fit.memory import GIB
+from rollcall.markdown import code_span, table
 from rollcall.sweep.job import Job
 from rollcall.sweep.pairing import CHANGE_KINDS, JobChange
 from rollcall.wording import plural, printable
@@ -65,7 +65,7 @@ def _headline(plan: Plan, comparison: Comparison, base: str) -> str:
 
 
 def _by_cause(changes: Iterable[JobChange]) -> list[tuple[tuple[str, tuple[str, ...]], list[Job]]]:
-    """Within each kind of change, the costliest cause comes first."""
+    """Groups the changed jobs by kind and cause. Within each kind, the costliest cause comes first."""
     groups: dict[tuple[str, tuple[str, ...]], list[Job]] = {}
     for each in changes:
         if each.kind != "kept":

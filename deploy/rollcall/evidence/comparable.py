@@ -10,6 +10,7 @@ from rollcall.checks import gate_needs
 from rollcall.checks.gate_needs import CODE, FOLLOWS, HELD_OUT, scorer, without
 from rollcall.config.entry import ENTRY_AXES
 from rollcall.evidence.run import Run
+from rollcall.spec.pins import canonical
 from rollcall.sweep.axes import flatten
 from rollcall.sweep.edits import LENGTHS
 from rollcall.sweep.identity import implied_settings
@@ -53,7 +54,7 @@ def reward_of(run: Run, scores: str) -> tuple[str, Any]:
 
 
 def different_rewards(one: Run, other: Run, scores: str, arm: Collection[str] = ()) -> str:
-    """Returns nothing where one reward gave both runs' `scores`."""
+    """Says how the rewards behind two runs' `scores` differ. The text is empty if they are the same."""
     (ours, our_code), (theirs, their_code) = reward_of(one, scores), reward_of(other, scores)
     if ours != theirs:
         return f"{ours} against {theirs}"
@@ -74,7 +75,10 @@ def differing_settings(one: Run, other: Run) -> list[str]:
 
 
 def settings_outside(run: Run, arm: Collection[str]) -> dict[str, Any]:
-    """A path counts by its content where that is known, since it may point into a snapshot."""
+    """Returns a run's settings but for those that the arms vary.
+
+    A path counts by its content where that is known, since it may point into a snapshot.
+    """
     hashed = {f"{name}.path" for name, content in _contents(run).items() if content}
     hashed |= {"image", "model"} if _contents(run).get("model") else {"image"}  # without a container, it is unused
     hashed |= {"teacher"} if _contents(run).get("teacher") else set()
@@ -85,7 +89,7 @@ def settings_outside(run: Run, arm: Collection[str]) -> dict[str, Any]:
 
 
 def _identity(run: Run, arm: Collection[str]) -> dict[str, Any]:
-    """The commit, the paths, the host and the time are left out: the same code is the same code."""
+    """Returns all that two runs must share to be compared. The commit, paths, host and time do not count."""
     spec, known, manifest = run.spec, run.spec.provenance, run.manifest or {}
     hardware = _mapping(manifest.get("hardware"))
     identity = {
@@ -101,7 +105,7 @@ def _identity(run: Run, arm: Collection[str]) -> dict[str, Any]:
         "start": _start(run, arm),
     }
     packages = _mapping(manifest.get("packages")).items()
-    identity |= {f"package {re.sub(r'[-_.]+', '-', name).lower()}": version for name, version in packages}
+    identity |= {f"package {canonical(name)}": version for name, version in packages}
     return settings_outside(run, arm) | without(identity, arm)
 
 

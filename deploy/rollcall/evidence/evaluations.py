@@ -67,7 +67,7 @@ def read_sets(run: Run, path: Path) -> dict[str, Evaluation]:
 
 
 def of_set(sets: Mapping[str, Evaluation], name: str) -> Evaluation:
-    """Without a name it gives all sets as one. A set that is not there has no sample."""
+    """Returns one held-out set's evaluation, or all sets as one if `name` is empty. An absent set has no samples."""
     return together([_EMPTY, *(each for its_name, each in sets.items() if name in ("", its_name))])
 
 
@@ -77,7 +77,7 @@ def last_sets(run: Run) -> dict[str, Evaluation]:
 
 
 def tested_measures(runs: Iterable[Run]) -> list[Measure]:
-    """Leaves out pass@1, which for a reward of 0 or 1 is the mean again."""
+    """Lists the runs' held-out measures but for pass@1, which for a reward of 0 or 1 is the mean again."""
     return list(dict.fromkeys(measure for run in runs for measure in run.measures if measure.k != 1))
 
 
@@ -86,7 +86,10 @@ def together(evaluations: Sequence[Evaluation]) -> Evaluation:
 
 
 def _sample(row: dict[str, Any], system_prompt: Any, place: str) -> tuple[int, float]:
-    """Its messages and answer name a problem, without the job's system prompt, which an arm may change."""
+    """Returns a sample's problem hash and its score.
+
+    The hash omits the job's system prompt, which an arm may change.
+    """
     try:
         own = [each for each in row["messages"] if each != {"role": "system", "content": system_prompt}]
         digest = hashlib.sha256(

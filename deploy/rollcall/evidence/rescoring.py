@@ -14,7 +14,7 @@ from rollcall.spec.lookup import setting_of
 
 
 def samples_per_step(settings: Mapping[str, Any]) -> int:
-    """Returns 0 where the settings do not tell."""
+    """Returns the number of samples in a step, or 0 where the settings do not tell."""
     prompts, samples = setting_of(settings, "prompts-per-step"), setting_of(settings, "samples-per-prompt")
     return prompts * samples if isinstance(prompts, int) and isinstance(samples, int) and prompts < 2**31 else 0
 
@@ -28,7 +28,10 @@ def counted_as_zero(samples: Path) -> bool:
 
 
 def training_means(means: Column, failed: np.ndarray, settings: Mapping[str, Any]) -> Column:
-    """With `resample-tied` the count covers draws that the mean does not, so such a step's mean is unknown."""
+    """Takes the failed samples out of each step's mean reward.
+
+    With `resample-tied` the count covers draws that the mean does not, so such a step's mean is unknown.
+    """
     samples = 0 if setting_of(settings, "resample-tied") else samples_per_step(settings)
     with np.errstate(all="ignore"):
         rescored = np.where(failed > 0, means.data * samples / (samples - failed), means.data)

@@ -1,4 +1,4 @@
-"""`python -m rollcall_runner.export RUN CHECKPOINT TARGET`: the job's spec on stdin, and a JSON answer on stdout.
+"""`python -m rollcall_runner.export RUN CHECKPOINT TARGET` reads the job's spec on stdin, and answers in JSON.
 
 TARGET is an empty folder. The answer has `notes`, or `error`, or `damage` where another step might do.
 """
@@ -14,7 +14,7 @@ from typing import Any
 from rollcall.spec import JobSpec, RunFolder, UserError
 from rollcall_runner.export.conversion import convert
 from rollcall_runner.export.pieces import Damaged
-from rollcall_runner.preflight import without_torch
+from rollcall_runner.runtime.without_torch import without_torch
 
 
 def main() -> None:

@@ -32,7 +32,7 @@ class Result(NamedTuple):
 
     @classmethod
     def of_error(cls, cause: str) -> Result:
-        """Masks secrets, which the sample's token ids would otherwise keep."""
+        """Makes a tool's result of an error. It masks secrets, which the sample's token ids would otherwise keep."""
         return cls(_encodable(f"Error: {own_masker().text(cause)[:_LONGEST_ERROR]}"), is_error=True)
 
 
@@ -99,5 +99,5 @@ def _as_text(value: Any) -> str:
 
 
 def _encodable(text: str) -> str:
-    """A call's JSON may hold half of a character, which the tokenizer would refuse when it comes back."""
+    """Replaces lone surrogates, which a call's JSON may hold and the tokenizer would refuse."""
     return text.encode(errors="replace").decode()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from json import detect_encoding
 from typing import Any
 
 from rollcall.checks.context import Context
@@ -14,6 +13,7 @@ from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
 from rollcall.fit.limits import Refusal, unsupported_model, unsupported_training
 from rollcall.fit.serving_limits import unservable_model
 from rollcall.fit.teacher import unsupported_teacher
+from rollcall.spec.text import encoding_of
 from rollcall.sweep.expand import Point
 from rollcall.sweep.fit import Fit, model_config
 from rollcall.sweep.select import shown
@@ -54,12 +54,12 @@ def check(context: Context) -> Iterator[Problem]:
 
 
 def _wrong_encoding(context: Context, entry: Entry) -> Iterator[Problem]:
-    """Python's `json` reads such a file from its bytes, but transformers and vLLM open it as plain UTF-8."""
+    """Refuses a local model's config.json that is not plain UTF-8, since transformers and vLLM read nothing else."""
     if not entry.model or hub_model(context.project.root, entry.model):
         return
     try:
         with (local_path(context.project.root, entry.model) / "config.json").open("rb") as file:
-            encoding = detect_encoding(file.read(4))
+            encoding = encoding_of(file.read(4))
     except (OSError, ValueError):
         return
     if encoding != "utf-8":
@@ -116,7 +116,7 @@ def _advice(fit: Fit, multinode: bool) -> str:
 
 
 def _deserves_a_warning(context: Context, point: Point, model: str) -> bool:
-    """There is no warning where a refusal comes at once anyway, or the `hub` rule reports the model."""
+    """Says whether to warn of an unknown model: not if the job is refused at once, or the `hub` rule reports it."""
     repo = hub_model(context.project.root, model)
     if context.submitting and repo and str(repo) not in context.resolved.revisions:
         return False

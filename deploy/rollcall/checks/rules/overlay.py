@@ -9,8 +9,9 @@ from pathlib import Path
 from rollcall.checks.context import Context
 from rollcall.config.paths import kit_dir
 from rollcall.config.problem import BLOCKING, WARNING, Place, Problem
-from rollcall.registry.overlay import IN_IMAGE, package_of, pins_in
+from rollcall.registry.overlay import IN_IMAGE, package_of
 from rollcall.spec.lookup import rewards_by_place
+from rollcall.spec.pins import pins_in
 from rollcall.spec.releases import release_of_image
 from rollcall.spec.settings import SettingKey
 from rollcall.spec.text import decode
@@ -23,7 +24,7 @@ _OF_THE_IMAGES_PYTHON = ("tomllib",)  # newer than the oldest Python that runs t
 
 
 def check(context: Context) -> Iterator[Problem]:
-    """Only of the supported images is it known what they hold."""
+    """Checks the imports of jobs in supported images, since the packages of other images are unknown."""
     modules: dict[str, dict[str, None]] = {}
     for point in context.points:
         if point.scenario.kind == "rl" and context.project.uses_container(point.entry):

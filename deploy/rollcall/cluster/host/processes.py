@@ -64,7 +64,10 @@ def running_arguments() -> set[str]:
 
 
 def _command_line(process: psutil.Process) -> list[str]:
-    """Waits for a process in `exec`, which has memory but no command line yet. A kernel thread has neither."""
+    """Returns a process's command line, which is empty for a kernel thread.
+
+    It waits for a process in `exec`, which has memory but no command line yet.
+    """
     with suppress(psutil.Error):
         for _ in range(200):
             if (words := process.cmdline()) or not process.memory_info().vms:
@@ -81,7 +84,7 @@ def _is_live(process: psutil.Process) -> bool:
 
 
 def _is_hidden(pid: int) -> bool:
-    """Login nodes often mount /proc with `hidepid`, which leaves out other users' processes."""
+    """Says whether a process exists but /proc hides it, as `hidepid` on a login node hides other users'."""
     return pid > 0 and not os.access(f"/proc/{pid}/stat", os.R_OK) and psutil.pid_exists(pid)
 
 

@@ -18,7 +18,10 @@ from rollcall.sweep.axes import flatten
 def compare(
     arms: Sequence[Sequence[Run]], options: Mapping[str, Any], varied: Sequence[str], across_code: bool = False
 ) -> GateReport:
-    """The first of `arms` is the baseline. `options` are a gate's keys; `varied` is what the runs may differ in."""
+    """Judges arms against the first, the baseline.
+
+    `options` are a gate's keys; `varied` is what the runs may differ in.
+    """
     folders = [run.folder.root.resolve() for runs in arms for run in runs]
     if twice := [folder for index, folder in enumerate(folders) if folder in folders[:index]]:
         raise UserError(f"{twice[0]} is given twice. A run can be in one arm only, once.")
@@ -55,7 +58,7 @@ def _own_gate(arms: Sequence[Sequence[Run]], options: Mapping[str, Any]) -> dict
 
 
 def _only_difference(arms: Sequence[Sequence[Run]]) -> list[str]:
-    """Returns nothing where there are several: the runs are then refused, with each difference named."""
+    """Names the one setting in which the arms differ. With several it names none, and the runs are then refused."""
     names = {name for runs in arms[1:] for name in differing_settings(arms[0][0], runs[0])}
     if len(arms[0]) > 1:
         names -= set(REPEAT_SETTINGS)

@@ -19,7 +19,10 @@ _Record = tuple[int, list[str]]  # its first line, and its cells
 
 
 def csv_rows(path: Path, wanted_column: str) -> Iterator[Row]:
-    """Goes through the file more than once, since how a row is read depends on all the others."""
+    """Yields a CSV or TSV file's rows.
+
+    It reads the file more than once, since each row's reading depends on the others.
+    """
     csv.field_size_limit(2**31 - 1)
     skipped, delimiter = _find_header(list(islice(_lines(path), 20)), wanted_column)
     read = _bare_records if delimiter == "\t" and _is_bare(path, skipped) else _records
@@ -65,7 +68,7 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _is_row(cells: list[str]) -> bool:
-    """Blank lines are no rows, nor is the Markdown fence of a table that was copied from a chat."""
+    """Says whether a line holds data, unlike a blank one or the Markdown fence of a table copied from a chat."""
     filled = [cell for cell in cells if cell.strip()]
     return len(filled) > 1 or (bool(filled) and not _FENCE.fullmatch(cells[0].strip()))
 

@@ -1,4 +1,4 @@
-"""What a job needs installed, and whether it will find it. Nothing is imported to find out."""
+"""Finds the packages, programs and GPUs that a job needs and will lack. It imports none of those packages."""
 
 from __future__ import annotations
 
@@ -13,18 +13,25 @@ from pathlib import Path
 from rollcall.fit.dynamo_limits import DYNAMO
 from rollcall.fit.user_imports import outside_imports
 from rollcall.fit.user_modules import from_disk
-from rollcall.spec import JobSpec
+from rollcall.spec import JobSpec, UserError
 from rollcall.spec.lookup import reward_names
+from rollcall.spec.pins import pins_in
 from rollcall.spec.releases import release_of_image
 from rollcall.spec.settings import RunnerSettings
+from rollcall.spec.text import decode
+from rollcall_runner.bench.script_workspace import NO_BUBBLEWRAP
 from rollcall_runner.runtime.installing import install_command
+from rollcall_runner.tasks.rewards.sandbox import check_sandbox
 
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
 _OFFICIAL_IMAGE = "vllm/vllm-openai"
 
 
 def unmet_needs(spec: JobSpec) -> Iterator[str]:
-    """Ask with the Python that submits the job, which is also the one that runs it where it has no container."""
+    """Yields what a job will lack.
+
+    Call it in the Python that submits the job, which also runs one without a container.
+    """
     if (
         spec.gpus
         and (runner := spec.provenance.get("runner"))
@@ -34,6 +41,11 @@ def unmet_needs(spec: JobSpec) -> Iterator[str]:
         yield f"the job needs a GPU, but its runner `{spec.runner}` is this machine, without one. Use another runner."
     if not spec.setting("script"):
         yield from _missing_in_image(spec) if spec.image else _missing_here(spec)
+    if not spec.image:  # an image is tried as its job starts
+        if spec.setting("workspace") and not shutil.which("bwrap"):
+            yield NO_BUBBLEWRAP
+        if "python-tests" in reward_names(spec.settings) and (lack := _lack_of_sandbox()):
+            yield lack
 
 
 def _missing_here(spec: JobSpec) -> Iterator[str]:
@@ -61,7 +73,7 @@ def _missing_here(spec: JobSpec) -> Iterator[str]:
 
 
 def _missing_in_image(spec: JobSpec) -> Iterator[str]:
-    """Only of vLLM's own image is it known what it lacks. Rollcall's own overlay has vllm-router."""
+    """Yields the packages that both the overlay and vLLM's own image lack. What other images hold is unknown."""
     if spec.image.removeprefix("docker.io/").partition(":")[0] != _OFFICIAL_IMAGE:
         return
     name = f"images/{release_of_image(spec.image).overlay}"
@@ -70,9 +82,9 @@ def _missing_in_image(spec: JobSpec) -> Iterator[str]:
     wanted += ["reasoning-gym"] if "reasoning-gym" in reward_names(spec.settings) else []
     if spec.framework == DYNAMO and spec.scenario != "sft" and "ROLLCALL_VLLM_PYTHON" not in os.environ:
         wanted += ["ai-dynamo"] if lock.is_file() or not release_of_image(spec.image).has_dynamo else []
-    locked = lock.read_text(errors="replace").lower().replace("_", "-") if wanted and lock.is_file() else ""
+    locked = pins_in(decode(lock.read_bytes())) if wanted and lock.is_file() else {}
     for package in wanted:
-        if not any(line.startswith((f"{package}=", f"{package} ")) for line in locked.splitlines()):
+        if package not in locked:
             yield f"neither the image nor the overlay has `{package}`. Run `rollcall images add {package}`."
 
 
@@ -94,6 +106,15 @@ def _imports_from_outside(name: str, project: Path) -> list[tuple[str, str]]:
 @functools.cache
 def _is_installed(module: str) -> bool:
     return module in sys.modules or importlib.util.find_spec(module) is not None
+
+
+@functools.cache
+def _lack_of_sandbox() -> str | None:
+    try:
+        check_sandbox()
+    except UserError as error:
+        return str(error)
+    return None
 
 
 @functools.cache
