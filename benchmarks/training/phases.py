@@ -59,8 +59,8 @@ def watching() -> Iterator[list[Reading]]:
         return {"gpu": sum(each.usedGpuMemory for each in users if each.pid in own)}
 
     def on_the_host() -> Reading:
-        by_program = _resident_by_program()
-        return {"host": by_program.total(), "by_program": by_program}
+        by_program, shares = _resident_by_program()
+        return {"host": by_program.total(), "by_program": by_program, "pss": shares}
 
     def repeat(read: Callable[[], Reading]) -> None:
         while not is_over.wait(0.05):
@@ -77,11 +77,13 @@ def watching() -> Iterator[list[Reading]]:
 def _resident_by_program() -> Counter[str]:
     """Adds up the descendants by the start of their arguments, which tells vLLM from compile and reward workers."""
     sizes: Counter[str] = Counter()
+    shares = 0
     for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
+        with suppress(psutil.Error):
             words = [Path(word).name for word in process.cmdline()[:3] if word]
-            sizes[" ".join(words)] += process.memory_info().rss
-    return sizes
+            sizes[" ".join(words)] += (size := process.memory_info().rss)
+            shares += size if size > 4 * GIB else process.memory_full_info().pss
+    return sizes, shares
 
 
 def _save_model(name: str, folder: Path) -> None:
@@ -146,6 +148,7 @@ def _compare(job: str, memory: Memory, folder: RunFolder, readings: list[Reading
             "gpu_estimate": sum(memory.phases()[phase].values()),
             "gpu": max((each.get("gpu", 0) for each in during), default=0),
             "host_estimate": sum(memory.host_phases(1)[phase].values()),
+            "pss": max((each.get("pss", 0) for each in during), default=0),
             "host": max((each.get("host", 0) for each in during), default=0),
         }
         row = {"job": job, "phase": phase, "s": round(sum(span["to"] - span["from"] for span in its), 1)}

@@ -16,7 +16,7 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
 from rollcall_runner.training.gpu import adam, attention
 from rollcall_runner.training.gpu.residual_norm import NormAndResidual
-from rollcall_runner.training.model import attention_passes
+from rollcall_runner.training.model import attention_passes, fusing
 from rollcall_runner.training.model.attention import attend
 
 ON_GPU = torch.cuda.is_available()
@@ -123,17 +123,33 @@ def test_adam_takes_pytorchs_steps(offset):
 def test_the_fused_step_is_megatrons(tmp_path, changes):
     folder = tiny_model(tmp_path, "qwen3_moe", **MOE)
     trainers = [trainer_for(folder, torch.bfloat16, weight_decay=0.1, **changes) for _ in range(2)]
-    norms, start = [], copied(trainers[0].weights())
-    for trainer, is_fused in zip(trainers, (True, False), strict=True):
-        trainer.optimizer._is_fused = is_fused
-        norms.append(trainer.update(made_up_samples())["train/grad_norm"])
+    start = copied(trainers[0].weights())
+    trainers[0].optimizer._fused, trainers[1].optimizer._fused = adam.FusedAdam(trainers[0].optimizer._adam), None
+    norms = [trainer.update(made_up_samples())["train/grad_norm"] for trainer in trainers]
     assert norms[0] == pytest.approx(norms[1], rel=1e-4)
     for ours, theirs in zip(*(trainer.optimizer.flat_states() for trainer in trainers), strict=True):
         torch.testing.assert_close(ours[2], theirs[2], atol=1e-7, rtol=1e-3)
     assert {int(each) for each in trainers[0].optimizer.step_counters()} == {1}
     for parameter, first, tensors in trainers[0].optimizer.flat_states():
         assert parameter.flatten()[first:].equal(tensors["weight"].bfloat16())
-    assert any(not weight.equal(start[name]) for name, weight in trainers[0].weights())
+    assert any(not weight.equal(start[name]) for name, weight in copied(trainers[0].weights()).items())
+
+
+@pytest.mark.slow
+def test_only_the_tokens_are_dynamic_in_a_fused_function(monkeypatch):
+    shapes, compile_ = [], torch.compile
+
+    def backend(graph, inputs):
+        (states,) = (node.meta["example_value"] for node in graph.graph.nodes if node.name == "l_states_")
+        shapes.append([size if isinstance(size, int) else None for size in states.shape])
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
+    function = fusing._compiled(lambda states: states.square().sum(1))
+    for shape in [(5, 16), (9, 16), (7, 32), (11, 32), (12, 16)]:
+        torch._dynamo.maybe_mark_dynamic(states := torch.ones(shape), 0)
+        function(states)
+    assert shapes == [[None, 16], [None, 32]]
 
 
 @pytest.mark.slow

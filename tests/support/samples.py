@@ -45,8 +45,9 @@ def reference_model(folder):
     kind = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
     model = kind.from_pretrained(folder, dtype=torch.float32, **options)
     module = inspect.getmodule(model)
-    if rule := getattr(module, "torch_chunk_gated_delta_rule", None):  # with fla installed, it would need a GPU
-        module.torch_chunk_gated_delta_rule = inspect.unwrap(rule)
+    for name in ("torch_chunk_gated_delta_rule", "causal_conv1d_fn"):  # their fast kernels would need a GPU
+        if hasattr(module, name):
+            setattr(module, name, inspect.unwrap(getattr(module, name)))
     return model
 
 

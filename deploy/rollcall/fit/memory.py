@@ -276,9 +276,8 @@ class Memory:
         return self.settings.max_tokens_per_gpu * self._width * numbers / self.settings.tp
 
     def _update_peak(self) -> float:
-        """Adam on the GPU wants fp32 gradients, and clipping copies one tensor at a time."""
-        widened = self.settings.optimizer == "adam" and self.settings.grad_dtype == "bf16" and self._width == 2
-        return 4 * (self._adam_parameters * widened + self._largest_parameter)
+        """Clipping copies one tensor at a time."""
+        return 4 * self._largest_parameter
 
     def _backward_peak(self, share: float = 1) -> float:
         """Assumes that share of the longest micro-batch allowed. A pipeline's first stage holds `pp` of them."""
@@ -320,6 +319,5 @@ class Memory:
             return float(rows + logits * (2 * width + 4 + 12 * bool(settings.entropy_coef)) + head * width)
         if not Objective.of(settings).has_fused_loss:
             return float(rows + (logits * width if logits * width <= self.gpu_bytes / 4 else _LEAN_KERNEL))
-        return float(
-            rows + (logits * width if logits * width <= _FUSED_LOSS_BUDGET else _FUSED_LOSS_BUDGET + head * width)
-        )
+        own_sum = head * width * (settings.grad_dtype == "bf16")  # chunks add straight to fp32 gradients
+        return float(rows + (logits * width if logits * width <= _FUSED_LOSS_BUDGET else _FUSED_LOSS_BUDGET + own_sum))

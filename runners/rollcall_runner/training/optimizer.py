@@ -13,7 +13,7 @@ from rollcall.spec.settings import RlSettings
 from rollcall_runner.training import host_adam
 from rollcall_runner.training.checkpoint_shards import FlatState
 from rollcall_runner.training.frozen_weights import FrozenWeights
-from rollcall_runner.training.gpu.adam import clipped_step
+from rollcall_runner.training.gpu.adam import FusedAdam
 from rollcall_runner.training.gpu.weight_grads import accumulate_in_gemms
 
 
@@ -32,7 +32,6 @@ class Optimizer:
         self.wrapped = DistributedDataParallel(config, buffers, module, pg_collection=groups)
         load_weights()
         is_tuned = config.bf16 and next(module.parameters()).is_cuda and not torch.version.hip
-        self._is_fused = is_tuned and not self._on_host
         if is_tuned:
             accumulate_in_gemms(module)
         self._buffers = self.wrapped.buffers + self.wrapped.expert_parallel_buffers
@@ -52,6 +51,7 @@ class Optimizer:
         for group in self._adam.param_groups:
             group["fused"] = True  # without Transformer Engine, Megatron takes PyTorch's Adam at its slow default
         self._complete_state()
+        self._fused = FusedAdam(self._adam) if is_tuned and not self._on_host else None
 
     def zero_gradients(self) -> None:
         self.wrapped.zero_grad_buffer()
@@ -72,7 +72,9 @@ class Optimizer:
     def step(self, lr: float) -> float:
         """Updates the weights, and returns the gradient's norm before clipping."""
         self._set_hyperparameters(lr)
-        norm = clipped_step(self._adam, self._settings.max_grad_norm) if self._is_fused else self._adam.step()[1]
+        if self._fused:
+            return self._fused.step(self._settings.max_grad_norm)
+        _, norm, _ = self._adam.step()
         self._adam.zero_grad()  # frees the fp32 copy of bf16 gradients
         return float(norm)
 

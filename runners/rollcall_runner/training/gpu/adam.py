@@ -7,54 +7,88 @@ Without Transformer Engine, Megatron takes five passes, and waits for the GPU on
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from megatron.core.optimizer.clip_grads import get_grad_norm_fp32
+from megatron.core.tensor_parallel import param_is_not_tensor_parallel_duplicate
+from megatron.core.transformer.module import param_is_not_shared
 from torch import Tensor
 
 _BLOCK, _PROGRAMS = 1024, 1024  # the latter for each tensor
 Row = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]  # gradient, master weights, both moments, and the bf16 weights
 
 
-@torch.no_grad()
-def clipped_step(chained: Any, max_norm: float) -> float:
-    """Does what Megatron's `step` does, but leaves the gradients unclipped. Returns their norm."""
-    chained.prepare_grads()
-    norm = math.hypot(*map(_norm, chained.chained_optimizers))
-    scale = min(max_norm / (norm + 1e-6), 1.0) if max_norm > 0 else 1.0
-    for part in chained.chained_optimizers:
-        groups, states = part.optimizer.param_groups, part.optimizer.state
-        rows: list[list[Row]] = [[] for _ in groups]
-        for parameter, (group, place) in part.model_param_group_index_map.items():
-            master, own = groups[group]["params"][place], part._get_model_param_range_map(parameter)["param"]
-            state, weights = states[master], parameter.view(-1)[own.start : own.end]
-            rows[group].append((master.grad, master, state["exp_avg"], state["exp_avg_sq"], weights))
-        if counters := [state["step"] for state in states.values()]:
-            torch._foreach_add_(counters, 1)
-            count = int(counters[0])
-            for group, its in zip(groups, rows, strict=True):
-                update(its, group, count, scale)
-        part.start_param_sync_for_bucket_group_subset()
-    return norm
+class FusedAdam:
+    """Takes the place of `step` in Megatron's chained optimizer, but leaves the gradients unclipped."""
+
+    def __init__(self, chained: Any) -> None:
+        self._parts = [(part, list(_shards(part))) for part in chained.chained_optimizers]
+
+    @torch.no_grad()
+    def step(self, max_norm: float) -> float:
+        """Updates the weights, and returns the gradient's norm."""
+        norm = self.norm()
+        scale = min(max_norm / (norm + 1e-6), 1.0) if max_norm > 0 else 1.0
+        for part, shards in self._parts:
+            if shards:
+                _step(part.optimizer, shards, scale)
+            part.start_param_sync_for_bucket_group_subset()
+        return norm
+
+    def norm(self) -> float:
+        totals = []
+        for part, shards in self._parts:
+            counted = [each.gradient for each in shards if each.is_counted]
+            norms = [torch.stack(torch._foreach_norm(counted, 2, torch.float32))] if counted else []
+            totals.append(get_grad_norm_fp32(norms, grad_stats_parallel_group=part.get_grad_stats_parallel_group()))
+        return math.hypot(*totals)
 
 
-def _norm(part: Any) -> float:
-    gradients = part.get_grads_for_grad_norm()
-    norms = [torch.stack(torch._foreach_norm(gradients))] if gradients else []
-    return float(get_grad_norm_fp32(norms, grad_stats_parallel_group=part.get_grad_stats_parallel_group()))
+class _Shard(NamedTuple):
+    """Holds this rank's share of a parameter. The views outlast offloading, which resizes their storage in place."""
+
+    group: int
+    master: Tensor
+    gradient: Tensor
+    weights: Tensor
+    is_counted: bool  # in the norm, which takes only one of a parameter's copies
+
+
+def _shards(part: Any) -> Iterator[_Shard]:
+    for parameter, (group, place) in part.model_param_group_index_map.items():
+        master, span = part.optimizer.param_groups[group]["params"][place], part._get_model_param_range_map(parameter)
+        own = slice(span["param"].start, span["param"].end)
+        is_first_copy = param_is_not_tensor_parallel_duplicate(master, part.tp_group, part.expert_tp_group)
+        is_counted = is_first_copy and param_is_not_shared(master)
+        yield _Shard(group, master, parameter.main_grad.view(-1)[own], parameter.data.view(-1)[own], is_counted)
+
+
+def _step(adam: Any, shards: list[_Shard], scale: float) -> None:
+    rows: list[list[Row]] = [[] for _ in adam.param_groups]
+    counters = []
+    for group, master, gradient, weights, _ in shards:
+        state = adam.state[master]
+        rows[group].append((gradient, master, state["exp_avg"], state["exp_avg_sq"], weights))
+        counters.append(state["step"])
+    count = int(counters[0]) + 1
+    for settings, its in zip(adam.param_groups, rows, strict=True):
+        update(its, settings, count, scale)
+    torch._foreach_add_(counters, 1)
 
 
 def update(rows: list[Row], group: dict[str, Any], count: int, scale: float) -> None:
     """Makes AdamW's update number `count` with a parameter group's settings, from the gradients times `scale`."""
     if not rows:
         return
-    addresses = torch.tensor([[*(tensor.data_ptr() for tensor in row), len(row[0])] for row in rows])
+    addresses = torch.tensor([[*map(Tensor.data_ptr, row), row[0].numel()] for row in rows])
+    table, gradients = addresses.to(rows[0][0].device, non_blocking=True), rows[0][0]
     is_aligned, (first, second), lr = not (addresses[:, :5] % 16).any(), group["betas"], group["lr"]
     _update[len(rows) * _PROGRAMS,](
-        addresses.to(rows[0][0].device), scale, 1 - first, second, 1 - second, 1 - lr * group["weight_decay"],
+        table, gradients, scale, 1 - first, second, 1 - second, 1 - lr * group["weight_decay"],
         lr / (1 - first**count), (1 - second**count) ** -0.5, group["eps"], 16 if is_aligned else 2, _BLOCK, _PROGRAMS,
         num_warps=8,
     )  # fmt: skip
@@ -62,12 +96,12 @@ def update(rows: list[Row], group: dict[str, Any], count: int, scale: float) -> 
 
 @triton.jit
 def _update(
-    table, scale, first_rate, second_beta, second_rate, decay, step_size, correction, eps,
+    table, like, scale, first_rate, second_beta, second_rate, decay, step_size, correction, eps,
     ALIGNMENT: tl.constexpr, BLOCK: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     row, program = table + tl.program_id(0) // PROGRAMS * 6, tl.program_id(0) % PROGRAMS
     tensors = (
-        tl.multiple_of(tl.load(row).to(tl.pointer_type(tl.float32)), ALIGNMENT),
+        tl.multiple_of(tl.load(row).to(like.dtype), ALIGNMENT),
         tl.multiple_of(tl.load(row + 1).to(tl.pointer_type(tl.float32)), ALIGNMENT),
         tl.multiple_of(tl.load(row + 2).to(tl.pointer_type(tl.float32)), ALIGNMENT),
         tl.multiple_of(tl.load(row + 3).to(tl.pointer_type(tl.float32)), ALIGNMENT),
@@ -85,7 +119,7 @@ def _update(
 def _update_block(tensors, rates, at, mask):
     gradients, masters, means, squares, weights = tensors
     scale, first_rate, second_beta, second_rate, decay, step_size, correction, eps = rates
-    gradient, master = tl.load(gradients + at, mask) * scale, tl.load(masters + at, mask)
+    gradient, master = tl.load(gradients + at, mask).to(tl.float32) * scale, tl.load(masters + at, mask)
     mean, square = tl.load(means + at, mask), tl.load(squares + at, mask)
     mean += first_rate * (gradient - mean)
     square = second_beta * square + second_rate * gradient * gradient

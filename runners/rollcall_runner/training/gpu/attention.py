@@ -27,7 +27,8 @@ class Side(NamedTuple):
     longest: int
 
 
-FORWARD, TO_QUERIES, TO_KEYS = Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 2)
+# These were the fastest of six on an H200, from 250 to 8,192 tokens a run. Two such programs share a processor.
+FORWARD, TO_QUERIES, TO_KEYS = Tiles(64, 64, 4, 3), Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 3)
 _ENOUGH_PROGRAMS = 1024
 _LOG2_E = tl.constexpr(1.4426950408889634)
 

@@ -21,4 +21,5 @@ def fused(function: Callable[..., Any], by_token: list[torch.Tensor], *others: A
 @functools.cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles lazily, since the import takes seconds."""
-    return torch.compile(function)
+    # A second model, such as a teacher, would make the other sizes dynamic too, on which Inductor can fail.
+    return torch.compile(function, dynamic=False)

@@ -72,7 +72,7 @@ class Lora:
         if not (factors := self._factors.get(part)):
             return weight
         a, b, merged = factors.a.value().float(), factors.b.value().float(), weight.new_empty(weight.shape)
-        row_keys, column_keys = factors.row_keys.to(weight.device), factors.column_keys.to(weight.device)
+        row_keys, column_keys = (keys.to(weight.device, non_blocking=True) for keys in factors[2:])
         step = max(1, MERGE_CHUNK // weight[0].numel())
         for at in (slice(start, start + step) for start in range(0, len(weight), step)):
             of_stack = at if part.is_stack else slice(None)
