@@ -15,7 +15,6 @@ import sys
 import tempfile
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -44,6 +43,7 @@ PREGATE = {
     "fixed-samples": True,
 }
 REWARD = "import zlib\ndef reward(completion, answer):\n    return zlib.crc32(completion.encode()) / 2**32\n"
+_TOO_LARGE_TO_WALK = 4 * GIB  # such a process counts whole, since reading its page tables would hold it up
 Reading = dict[str, Any]
 
 
@@ -59,8 +59,7 @@ def watching() -> Iterator[list[Reading]]:
         return {"gpu": sum(each.usedGpuMemory for each in users if each.pid in own)}
 
     def on_the_host() -> Reading:
-        by_program, shares = _resident_by_program()
-        return {"host": by_program.total(), "by_program": by_program, "pss": shares}
+        return {"host": _resident()}
 
     def repeat(read: Callable[[], Reading]) -> None:
         while not is_over.wait(0.05):
@@ -74,16 +73,14 @@ def watching() -> Iterator[list[Reading]]:
         is_over.set()
 
 
-def _resident_by_program() -> Counter[str]:
-    """Adds up the descendants by the start of their arguments, which tells vLLM from compile and reward workers."""
-    sizes: Counter[str] = Counter()
-    shares = 0
+def _resident() -> int:
+    """Adds up the descendants' memory with shared pages counted once, as Slurm's limit counts them."""
+    total = 0
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            words = [Path(word).name for word in process.cmdline()[:3] if word]
-            sizes[" ".join(words)] += (size := process.memory_info().rss)
-            shares += size if size > 4 * GIB else process.memory_full_info().pss
-    return sizes, shares
+            size = process.memory_info().rss
+            total += size if size > _TOO_LARGE_TO_WALK else process.memory_full_info().pss
+    return total
 
 
 def _save_model(name: str, folder: Path) -> None:
@@ -148,13 +145,9 @@ def _compare(job: str, memory: Memory, folder: RunFolder, readings: list[Reading
             "gpu_estimate": sum(memory.phases()[phase].values()),
             "gpu": max((each.get("gpu", 0) for each in during), default=0),
             "host_estimate": sum(memory.host_phases(1)[phase].values()),
-            "pss": max((each.get("pss", 0) for each in during), default=0),
             "host": max((each.get("host", 0) for each in during), default=0),
         }
         row = {"job": job, "phase": phase, "s": round(sum(span["to"] - span["from"] for span in its), 1)}
-        fullest = max(during, key=lambda each: each.get("host", 0), default={}).get("by_program", {})
-        row["gpu_readings"] = sum("gpu" in each for each in during)
-        row["host_by_program"] = {name: round(size / GIB, 2) for name, size in fullest.items()}
         print(json.dumps(row | {key: round(size / GIB, 2) for key, size in sizes.items()}), flush=True)
 
 

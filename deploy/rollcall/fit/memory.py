@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass, replace
 
 from rollcall.fit.context_parallel import exchanged_numbers, most_loss_rows
+from rollcall.fit.kv_cache import fixed_cache_bytes
 from rollcall.fit.lora import MERGE_CHUNK, AdapterCounts
 from rollcall.fit.model_shape import ModelShape
 from rollcall.spec.algorithms import Objective
@@ -25,10 +26,12 @@ Terms = dict[str, float]
 
 # Outside PyTorch's count: what CUDA and its libraries hold in each process, NCCL's buffers between GPUs, and blocks
 # that the allocator cannot reuse.
-_ENGINE_CONTEXT, _TRAINER_CONTEXT, _NCCL, _FRAGMENTATION = 1.0 * GIB, 2.0 * GIB, 1.0 * GIB, 0.05
+_ENGINE_CONTEXT, _TRAINER_CONTEXT, _NCCL, _FRAGMENTATION = 1.0 * GIB, 2.5 * GIB, 1.0 * GIB, 0.05
 _SLEEPING_ENGINE = 1.5 * GIB
 _ENGINE_WORKSPACE = 2 * GIB
-_HOST_PER_PROCESS = 6 * GIB
+# A process on the host holds half as much until it has compiled its kernels. The reserve is for what varies between
+# jobs and is not estimated: data, samples, reward workers and NCCL's buffers.
+_HOST_PER_PROCESS, _HOST_RESERVE = 3.5 * GIB, 2.5 * GIB
 _FUSED_LOSS_BUDGET, _LEAN_KERNEL = 1.5 * GIB, 0.3 * GIB
 
 
@@ -87,21 +90,24 @@ class Memory:
         if (offload := self.settings.rollout.offload) != "auto":
             return offload == "always"
         # Offloading is slower, but a wrong guess here would end the job.
-        return sum(self._with_others(self.trainer(), self.engine_share).values()) > 0.9 * self.gpu_bytes
+        return (
+            sum(self._with_others(self.trainer(), self._awake_engine - _ENGINE_CONTEXT).values()) > 0.9 * self.gpu_bytes
+        )
 
     def phases(self) -> dict[str, Terms]:
         """Estimates all that the fullest GPU holds in each phase."""
-        awake = self.engine_share + _ENGINE_CONTEXT
+        awake = self._awake_engine
         alone = {"vLLM": awake, "bucket": 2 * self._bucket}  # one bucket to receive in, and one that vLLM reads
         if not self.settings.steps:  # there is no trainer
             embedded: Terms = {"weights": self.model.parameters * self._width}
             engine = alone if self.settings.rollout.engine == "vllm" else embedded
             return {"generation": engine | {"overhead": self._process_overhead}}
         phases = {name: self._with_others(terms, self._idle_engine) for name, terms in self.trainer_phases().items()}
+        phases["export"] = self._with_others(self.trainer_phases()["export"], 0)  # the engines are stopped before it
         if self.offloads:
             # All but the weights is still there as a sync begins, and is gone before vLLM's weights come back.
             stays = {"weights": self._trainer_state()["weights"], "bucket": self._bucket + self._gathered}
-            later = stays | {"vLLM": self._engine_weights + _SLEEPING_ENGINE, "overhead": self._process_overhead}
+            later = self._with_others(stays, self._engine_weights + _SLEEPING_ENGINE + self._reloaded)
             phases["weight sync"] = _fullest({"as it begins": phases["start-up"], "later": later})
             phases["generation"]["vLLM"] = awake
         elif self.settings.rollout.engine == "vllm" and not self._is_colocated:
@@ -109,11 +115,12 @@ class Memory:
         return phases
 
     def host(self, gpus_on_node: int) -> Terms:
-        return _fullest(self.host_phases(gpus_on_node))
+        """Gives what a node must have for the job: its fullest phase, and a reserve."""
+        return _fullest(self.host_phases(gpus_on_node)) | {"reserve": _HOST_RESERVE * self._processes(gpus_on_node)}
 
     def host_phases(self, gpus_on_node: int) -> dict[str, Terms]:
         state, trainers = self._trainer_state(), min(gpus_on_node, self._trainers)
-        first: Terms = {"processes": _HOST_PER_PROCESS * (1 + (1 + self._generates) * gpus_on_node)}
+        first: Terms = {"processes": _HOST_PER_PROCESS * self._processes(gpus_on_node)}
         if not self.settings.steps:
             return {"generation": first}
         if self.settings.optimizer == "cpu-adam":
@@ -128,11 +135,12 @@ class Memory:
         moved = state.get("Adam", 0) + state.get("reference", 0) + state.get("teacher", 0)
         offloaded = trainers * moved * self.offloads
         idle = later | ({"offloaded": offloaded} if offloaded else {})
-        shards = 2 * min(EXPORT_SHARD_BYTES, self.model.parameters * self._width)
+        shards = min(EXPORT_SHARD_BYTES + self.model.embedding * self._width, self.model.parameters * self._width)
         shards = max(shards, 2 * 4 * self._adapters.exported) if self._adapters else shards
-        phases = {"start-up": first, "fixed samples": first, "training": later, "weight sync": idle, "generation": idle}
+        fresh = first | {"processes": first["processes"] / 2}
+        phases = {"start-up": fresh, "fixed samples": first, "training": later, "weight sync": idle, "generation": idle}
         if self._saves:
-            phases |= {"save": later | {"checkpoint": copied}, "resume": first | {"checkpoint": copied}}
+            phases |= {"save": later | {"checkpoint": copied}, "resume": fresh | {"checkpoint": copied}}
         without_engines = _HOST_PER_PROCESS * (1 + gpus_on_node)  # they are stopped before the export
         return phases | {"export": later | {"processes": without_engines, "export": shards}}
 
@@ -154,7 +162,21 @@ class Memory:
         """Gives what vLLM holds on a trainer's GPU while the trainer works."""
         if self.offloads:
             return _SLEEPING_ENGINE
-        return self.engine_share + _ENGINE_CONTEXT if self._is_colocated else 0
+        return self._awake_engine if self._is_colocated else 0
+
+    @property
+    def _awake_engine(self) -> float:
+        if not (cache := fixed_cache_bytes(self.settings.rollout.extra_args)):
+            return self.engine_share + _ENGINE_CONTEXT
+        return self._engine_weights + cache + _SLEEPING_ENGINE + max(_ENGINE_WORKSPACE, self._reloaded)
+
+    @property
+    def _reloaded(self) -> float:
+        """Gives what vLLM needs to reload its largest layer: the tensors as they come, and the layer that it builds."""
+        return 2 * max(self.model.embedding, self.model.block_experts) * self._width / self.settings.rollout_tp
+
+    def _processes(self, gpus_on_node: int) -> int:
+        return 1 + (1 + self._generates) * gpus_on_node
 
     @property
     def _generates(self) -> bool:
