@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 OURS = {"fast": "linear_logp, fast", "lean": "linear_logp, lean", "fused loss": "linear_grpo_loss"}
+OURS |= {"with main_grad": "linear_grpo_loss, with main_grad"}
 BLUE, GREY, INK = "#2563c9", "#a3a9b3", "#1f2328"
 
 

@@ -19,6 +19,7 @@ Judge = Callable[[Any], float | None]
 # A GPU at its power limit sets its clock by the last few milliseconds, so each turn is at least this long.
 TURN_MS = 30
 CHECKED_TOKENS = 512
+IN_TRAINING = "with main_grad"  # its head's gradient is there before it starts
 
 
 class Shape(NamedTuple):
@@ -47,10 +48,12 @@ class Problem:
         out = logp(self.hidden, self.weight, self.targets)
         return torch.autograd.grad(out, (self.hidden, self.weight), self.upstream if upstream is None else upstream)
 
-    def fused_loss(self, old_logp: Tensor) -> tuple[Tensor, ...]:
+    def fused_loss(self, old_logp: Tensor, main_grad: Tensor | None = None) -> tuple[Tensor, ...]:
+        """Given `main_grad`, it calls the loss as the trainer does."""
         terms = {"advantages": -self.upstream, "token_weights": torch.ones_like(old_logp), "old_logp": old_logp}
+        terms |= {} if main_grad is None else {"main_grad": main_grad, "loss_scale": 1.0}
         loss, _ = linear_grpo_loss(self.hidden, self.weight, self.targets, **terms)
-        return torch.autograd.grad(loss, (self.hidden, self.weight))
+        return torch.autograd.grad(loss, (self.hidden, self.weight), allow_unused=True)
 
     @torch.no_grad()
     def bare_products(self, count: int) -> None:
@@ -66,6 +69,7 @@ def measure(shape: Shape, peers: dict[str, Logp], seconds: float) -> dict[str, A
     both: dict[str, Step] = {"cuBLAS": partial(problem.bare_products, 3)}
     both |= {name: partial(problem.both, logp) for name, logp in OURS.items()}
     both["fused loss"] = partial(problem.fused_loss, problem.forward(OURS["fast"]))
+    both[IN_TRAINING] = partial(both["fused loss"], torch.zeros_like(problem.weight, dtype=torch.float32))
     both |= {name: partial(problem.both, logp) for name, logp in peers.items()}
     gradients = problem.hidden.nbytes + problem.weight.nbytes
     logp_error, gradient_error = _judges(problem)
@@ -85,7 +89,7 @@ def _race(steps: dict[str, Step], judge: Judge, gradient_bytes: int, seconds: fl
         try:
             results[name] = {"error": judge(step())}
             torch.cuda.reset_peak_memory_stats()
-            held = torch.cuda.memory_allocated() + gradient_bytes
+            held = torch.cuda.memory_allocated() + gradient_bytes * (name != IN_TRAINING)
             first_ms[name] = _milliseconds(step, 1)
             results[name]["mib"] = max(torch.cuda.max_memory_allocated() - held, 0) / 2**20
         except Exception as error:  # a peer may refuse a shape, or run out of memory, in any way it likes

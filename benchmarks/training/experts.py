@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 from benchmarks.training import workload
+from benchmarks.training.step import HOPPER_PEAK_FLOPS
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from torch.nn.utils.rnn import pad_sequence
 
+from rollcall.fit.model_shape import ModelShape
 from rollcall_runner.training.batches import MicroBatch
 from rollcall_runner.training.model.policy import Policy
 from rollcall_runner.training.process_groups import process_groups
@@ -44,7 +46,15 @@ def compare(name: str, tokens: int, rounds: int) -> dict[str, dict[str, float]]:
         local(padded, None, None).float().square().mean().backward()
         local.zero_grad()
 
-    return workload.race({"ours": ours, "local layers": theirs}, rounds)
+    figures = workload.race({"ours": ours, "local layers": theirs}, rounds)
+    flops = _useful_flops(policy.shape, packed.lengths)
+    return {label: row | {"mfu": flops / (row["ms"] / 1000) / HOPPER_PEAK_FLOPS} for label, row in figures.items()}
+
+
+def _useful_flops(model: ModelShape, lengths: list[int]) -> float:
+    """Counts only the experts that a token goes to, and neither padding nor the masked half of the attention."""
+    active = model.block_without_experts + model.block_experts * model.experts_per_token / model.experts
+    return 6 * model.layers * (active * sum(lengths) + model.heads * model.head_size * sum(n**2 for n in lengths))
 
 
 def main() -> None:
