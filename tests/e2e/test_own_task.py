@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from tests.support.jobs import run_folder, small_job, start_runner
+from tests.support.jobs import fork_runner, run_folder, small_job
 from tests.support.models import tiny_model
 
 from rollcall.spec import JobResult
@@ -46,7 +46,7 @@ def test_what_the_model_reads_and_how_it_is_scored(tmp_path):
     (tmp_path / "mine.py").write_text(REWARDS)
     (tmp_path / "test.csv").write_text("prompt,answer\nOne?,a\nTwo?,b\nThree?,unknown\n")
     folder = run_folder(tmp_path / "run", spec)
-    runner = start_runner(folder)
+    runner = fork_runner(folder)
     output, _ = runner.communicate()
     assert runner.returncode == 0, output
 

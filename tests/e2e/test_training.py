@@ -9,7 +9,7 @@ import time
 
 import pytest
 import yaml
-from tests.support.jobs import REWARD, run_folder, small_job, start_runner
+from tests.support.jobs import REWARD, fork_runner, run_folder, small_job, start_runner
 from tests.support.models import tiny_model
 from tests.support.samples import MOE
 
@@ -54,8 +54,8 @@ def letters(completion, answer):
 """
 
 
-def finish(folder, says=()):
-    runner = start_runner(folder)
+def finish(folder, says=(), start=fork_runner):
+    runner = start(folder)
     output, _ = runner.communicate()
     assert "Traceback" not in output.replace("The reward failed.\nTraceback", ""), output
     assert all(words in output for words in says), output
@@ -73,9 +73,10 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory, model):
+    """It is no fork, so the runs that must equal it have another hash seed."""
     project = tmp_path_factory.mktemp("project")
     folder = run_folder(project / "run", small_job(project, model, **SETTINGS))
-    assert finish(folder) == 0
+    assert finish(folder, start=start_runner) == 0
     return folder
 
 
@@ -216,9 +217,9 @@ def test_the_pregate_layout_learns_through_a_ranks_death_a_warning_and_a_failed_
     assert "was killed by SIGKILL" in JobResult.read(folder.result).error
 
     (tmp_path / "signal").unlink()
-    runner = start_runner(folder)
+    runner = fork_runner(folder)
     while not folder.read_metrics():
-        assert runner.poll() is None, runner.stdout.read()
+        assert runner.poll() is None, runner.communicate()[0]
         time.sleep(0.02)
     runner.send_signal(signal.SIGUSR2)
     runner.communicate()

@@ -7,7 +7,7 @@ import signal
 
 import psutil
 import pytest
-from tests.support.jobs import REWARD, run_folder, small_job, small_settings, start_runner
+from tests.support.jobs import REWARD, fork_runner, run_folder, small_job, small_settings, start_runner
 from tests.support.listeners import listeners, try_as_a_stranger, ways_in
 from tests.support.models import tiny_model
 from tests.support.samples import MOE
@@ -62,9 +62,9 @@ class Job:
         self.folder = run_folder(project / "run", self.spec)
         (project / "my_reward.py").write_text(HOLDING)
 
-    def start(self, meeting):
+    def start(self, meeting, starts=(fork_runner, fork_runner)):
         options = [f"--meeting={meeting}", "--address=127.0.0.1"]
-        self.runners = [start_runner(self.folder, arguments=[*options, f"--node={node}"]) for node in (0, 1)]
+        self.runners = [start(self.folder, arguments=[*options, f"--node={node}"]) for node, start in enumerate(starts)]
 
     def hold_in_the_second_step(self):
         (self.project / "hold").touch()
@@ -93,9 +93,9 @@ def test_two_nodes_save_resume_and_end_equal_to_one(job, tmp_path, model):
     assert job.statuses() == [EXIT_INTERRUPTED] * 2
     assert len(job.folder.read_metrics()) == 2
 
-    job.start("second")
+    job.start("second", (fork_runner, start_runner))  # real nodes differ in their hash seeds
     alone = run_folder(tmp_path / "alone", dataclasses.replace(job.spec, nodes=1))
-    job.runners.append(start_runner(alone))
+    job.runners.append(fork_runner(alone))
     assert job.statuses() == [0, 0, 0]
     rows = job.folder.read_metrics()
     assert min(row["train/grad_norm"] for row in rows) > 0

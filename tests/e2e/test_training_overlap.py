@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from tests.support.jobs import run_folder, small_job, start_runner
+from tests.support.jobs import fork_runner, run_folder, small_job
 from tests.support.models import tiny_model
 
 from rollcall.spec import JobResult
@@ -29,7 +29,7 @@ def test_it_learns_one_step_behind(tmp_path):
     sizes = {"steps": 14, "samples_per_prompt": 8, "max_response_len": 20, "lr": 5e-3}
     job = small_job(tmp_path, tiny_model(tmp_path / "model"), environment=environment, **apart, **sizes)
     folder = run_folder(tmp_path / "run", job)
-    runner = start_runner(folder)
+    runner = fork_runner(folder)
     output, _ = runner.communicate()
     assert runner.returncode == 0, output
 
@@ -67,7 +67,7 @@ def test_colocated_ranks_with_stale_samples_stop_at_a_withheld_sync_and_owe_the_
     (tmp_path / "held.jsonl").write_text('{"prompt": "Say more.", "answer": "1"}\n')
     job = small_job(tmp_path, tiny_model(tmp_path / "model"), steps=4, max_response_len=32, **stale, **data)
     folder = run_folder(tmp_path / "run", job)
-    output, _ = start_runner(folder).communicate()
+    output, _ = fork_runner(folder).communicate()
     assert "new weights no longer reach the engine" in output and "saved at step 3," in output, output
 
     rows = folder.read_metrics()

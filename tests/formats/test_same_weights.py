@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 from safetensors.torch import load_file
-from tests.support.jobs import run_folder, small_job, start_runner
+from tests.support.jobs import fork_runner, run_folder, small_job, start_runner
 from tests.support.models import tiny_model
 
 pytestmark = pytest.mark.slow
@@ -36,7 +36,7 @@ def test_same_weights(release, tmp_path, case):
     (tmp_path / "project/mine.py").write_text(MINE)
     then = os.environ | {"PYTHONPATH": ":".join(str(release / part) for part in ("deploy", "runners", "kernels"))}
     folders = [run_folder(tmp_path / name, spec) for name in ("then", "now")]
-    for runner in [start_runner(folders[0], then), start_runner(folders[1])]:
+    for runner in [start_runner(folders[0], then), fork_runner(folders[1])]:
         output, _ = runner.communicate()
         assert runner.returncode == 0, output
     assert ['"prompt":' in (each.samples / "step-000000.jsonl").read_text() for each in folders] == [False, True]

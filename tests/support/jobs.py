@@ -5,6 +5,8 @@ import subprocess
 import sys
 from importlib import resources
 
+from tests.support.forks import Fork
+
 from rollcall.spec import JobSpec, RunFolder
 from rollcall.spec.settings import RlSettings
 
@@ -70,6 +72,11 @@ def run_folder(root, spec):
     folder = RunFolder(root)
     spec.write(folder.spec)
     return folder
+
+
+def fork_runner(folder, arguments=()):
+    """For a job on the CPU. Unlike `start_runner`'s, it has imported torch before the runner sets anything up."""
+    return Fork("rollcall_runner", folder.root, *arguments)
 
 
 def start_runner(folder, env=None, arguments=()):
