@@ -1,21 +1,17 @@
 """On-policy distillation against transformers, in several layouts, and as a whole job."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from benchmarks import distillation
+from tests.support import layout_cases
 from tests.support.jobs import small_job
 from tests.support.models import tiny_model
 from tests.support.samples import copied, made_up_samples, reference_logprobs, reference_model
 from tests.support.sweeps import SweepProject
 from tests.support.trainers import trainer_for
 
-from rollcall.spec import JobResult
 from rollcall_runner.preflight import problems
 
 pytestmark = pytest.mark.slow
@@ -68,12 +64,8 @@ def test_layouts_agree(tmp_path, model_folder, teacher):
         name: {"model": str(model_folder), "ranks": ranks, "settings": settings | layout}
         for name, (ranks, layout) in layouts.items()
     }
-    (tmp_path / "cases.json").write_text(json.dumps(cases))
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    argv = [sys.executable, "-m", "tests.support.layouts", str(tmp_path)]
-    subprocess.run(argv, cwd=Path(__file__).parents[2], env=environment, check=True)
-    assert [JobResult.read(tmp_path / name / "result.json").error for name in cases] == [None] * 3
-    one, *others = (torch.load(tmp_path / name / "outcome.pt") for name in cases)
+    layout_cases.train("tests.support.layouts", tmp_path, cases)
+    one, *others = (layout_cases.outcome(tmp_path / name) for name in cases)
     for other in others:
         assert other["metrics"]["train/teacher_kl"] == pytest.approx(one["metrics"]["train/teacher_kl"], abs=1e-5)
         torch.testing.assert_close(other["gradients"], one["gradients"], atol=1e-5, rtol=1e-3)

@@ -1,10 +1,9 @@
 """The shipped Qwen3-30B-A3B entries' trainers, built whole on meta tensors, stay within the estimate."""
 
 import json
-import subprocess
-import sys
 
 import pytest
+from tests.support.forks import output_of
 from tests.support.jobs import rl_settings
 from tests.support.manual import REPO
 from tests.support.project import QWEN3_30B
@@ -14,15 +13,17 @@ from rollcall.fit.memory import GIB, Memory
 from rollcall.fit.model_shape import ModelShape
 
 
+def measured(model, *jobs):
+    output = output_of("tests.support.meta_trainer", model, *(json.dumps(settings.mapping) for settings in jobs))
+    return json.loads(next(line for line in output.splitlines() if line.startswith("[{")))
+
+
 @pytest.mark.slow
 def test_the_reference_workloads_hold_their_weights_and_adam_once(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B))
     jobs = [job.spec.rl for job in rollcall.load(REPO).plan("qwen3moe-bf16-h100-vllm", where={"logp": "fused"})]
     assert [settings.gpus for settings in jobs] == [2, 8]
-    command = [sys.executable, "-m", "tests.support.meta_trainer", tmp_path, *(json.dumps(j.mapping) for j in jobs)]
-    done = subprocess.run(command, cwd=REPO, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    for settings, phases in zip(jobs, json.loads(done.stdout.splitlines()[-1]), strict=True):
+    for settings, phases in zip(jobs, measured(tmp_path, *jobs), strict=True):
         memory = Memory(ModelShape.of(QWEN3_30B), settings, "bf16", 79 * GIB)
         state = memory.trainer()["weights"] + memory.trainer()["gradients"]
         adam = memory.host(settings.gpus)["Adam"] / settings.gpus
@@ -37,10 +38,7 @@ def test_the_reference_workloads_hold_their_weights_and_adam_once(tmp_path):
 def test_with_lora_the_frozen_weights_are_held_once_and_have_no_other_state(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B))
     settings = rl_settings(lora={"rank": 16}, gpus=8, tp=4, ep=8)
-    command = [sys.executable, "-m", "tests.support.meta_trainer", tmp_path, json.dumps(settings.mapping)]
-    done = subprocess.run(command, cwd=REPO, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    (peaks,) = json.loads(done.stdout.splitlines()[-1])
+    (peaks,) = measured(tmp_path, settings)
     estimates = Memory(ModelShape.of(QWEN3_30B), settings, "bf16", 79 * GIB).trainer_phases()
     state = sum(estimates["start-up"].values()) - estimates["start-up"]["bucket"]
     for phase, extra in {"start-up": 0, "resume": 0, "sync": estimates["export"]["gathered weights"]}.items():

@@ -1,19 +1,15 @@
 """In fp32, each parallel layout gives a single process's loss, gradients and next weights, and resumes bit for bit."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from safetensors.torch import load_file
+from tests.support import layout_cases
 from tests.support.families import example_model
 from tests.support.jobs import small_job
+from tests.support.layout_cases import outcome
 from torch.distributed import checkpoint as dcp
 
-from rollcall.spec import JobResult, RunFolder
+from rollcall.spec import RunFolder
 from rollcall_runner.export.conversion import convert
 
 pytestmark = pytest.mark.slow
@@ -47,36 +43,16 @@ LONG_CASES = {
     "glm-tp2-pp2-ep2": ("glm4_moe", 4, {"tp": 2, "pp": 2, "ep": 2, "recompute": True}, {}),
     "glm-dp2-replay": ("glm4_moe", 2, {}, {"routing_replay": True}),
 }
-each_case = pytest.mark.parametrize("name", [*CASES, *(pytest.param(n, marks=pytest.mark.long) for n in LONG_CASES)])
-CASES |= LONG_CASES
-
-
-def single(name):
-    model, _, _, shared = CASES[name]
-    return "-".join(["single", model, *shared])
+each_case = layout_cases.parametrize(CASES, LONG_CASES)
 
 
 @pytest.fixture(scope="module")
-def outcome(tmp_path_factory, request):
-    root, cases = tmp_path_factory.mktemp("layouts"), {}
-    own = [item for item in request.session.items if item.path == request.path and not item.get_closest_marker("skip")]
-    folders = {name: str(example_model(root / name, kind, **changes)) for name, (kind, changes) in MODELS.items()}
-    for name in dict.fromkeys(item.callspec.params["name"] for item in own):
-        model, ranks, layout, shared = CASES[name]
-        cases[single(name)] = {"model": folders[model], "ranks": 1, "settings": shared}
-        cases[name] = {"model": folders[model], "ranks": ranks, "settings": layout | shared, "single": single(name)}
-    (root / "cases.json").write_text(json.dumps(cases))
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    argv = [sys.executable, "-m", "tests.support.layouts", str(root)]
-    subprocess.run(argv, cwd=Path(__file__).parents[2], env=environment, check=True)
+def root(tmp_path_factory, request):
+    def make_model(folder):
+        family, changes = MODELS[folder.name]
+        example_model(folder, family, **changes)
 
-    def read(name):
-        result = JobResult.read(root / name / "result.json")
-        assert result.succeeded, result.error
-        return torch.load(root / name / "outcome.pt")
-
-    read.root = root
-    return read
+    return layout_cases.train_selected(request, "tests.support.layouts", tmp_path_factory.mktemp("layouts"), make_model)
 
 
 def adam_state(folder):
@@ -88,29 +64,29 @@ def adam_state(folder):
 
 
 @each_case
-def test_adams_state_is_saved_alike_in_every_layout_and_loads_in_another(outcome, name):
-    outcome(name)
-    plain = adam_state(outcome.root / single(name) / "checkpoints")
-    torch.testing.assert_close(adam_state(outcome.root / name / "moved"), plain, atol=0, rtol=0)
-    ours = adam_state(outcome.root / name / "checkpoints")
+def test_adams_state_is_saved_alike_in_every_layout_and_loads_in_another(root, name, case):
+    outcome(root / name)
+    plain = adam_state(root / case.single / "checkpoints")
+    torch.testing.assert_close(adam_state(root / name / "moved"), plain, atol=0, rtol=0)
+    ours = adam_state(root / name / "checkpoints")
     assert ours.keys() == plain.keys() and len(ours) > 40
     for key, tensor in plain.items():
         assert tensor.any() and (ours[key] - tensor).norm() < 2e-3 * tensor.norm(), key
 
 
 @each_case
-def test_a_checkpoint_of_every_layout_exports_the_trainers_weights(outcome, name, tmp_path):
-    expected, folder = outcome(name)["saved"], outcome.root / name
+def test_a_checkpoint_of_every_layout_exports_the_trainers_weights(root, name, case, tmp_path):
+    expected, folder = outcome(root / name)["saved"], root / name
     (target := tmp_path / "hf").mkdir()
-    spec = small_job(tmp_path, outcome.root / CASES[name][0])
+    spec = small_job(tmp_path, root / case.model)
     convert(spec, RunFolder(folder), folder / "checkpoints/step-000001", target)
     ours = load_file(target / "model.safetensors")
     torch.testing.assert_close({key: ours[key] for key in expected}, expected, atol=0, rtol=0)
 
 
 @each_case
-def test_layout(outcome, name):
-    ours, plain = outcome(name), outcome(single(name))
+def test_layout(root, name, case):
+    ours, plain = outcome(root / name), outcome(root / case.single)
     for step in ("metrics", "next metrics"):
         tallied = ("train/entropy", "train/rollout_ratio_max", "train/ratio_max")
         for key in ("train/loss", "train/grad_norm", "train/logprob_mean", "train/rollout_logprob_abs_diff", *tallied):
@@ -125,8 +101,8 @@ def test_layout(outcome, name):
 
 
 @each_case
-def test_the_fixed_samples_find_both_paths_exact(outcome, name):
-    trial = outcome(name)["trial"]
+def test_the_fixed_samples_find_both_paths_exact(root, name, case):
+    trial = outcome(root / name)["trial"]
     errors = ("logprob_error_max", "hidden_grad_error", "weight_grad_error")
     assert all(path[error] < 1e-4 for path in trial["paths"].values() for error in errors), trial
     assert trial["model_gradient"]["fused_to_native"] < 1e-4

@@ -1,18 +1,14 @@
 """Each parallel layout starts, trains, merges and exports a single process's adapters, and resumes bit for bit."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
+from tests.support import layout_cases
 from tests.support.adapters import read_adapter, stored
 from tests.support.families import example_model
 from tests.support.jobs import small_job
+from tests.support.layout_cases import outcome
 
-from rollcall.spec import JobResult, RunFolder
+from rollcall.spec import RunFolder
 from rollcall_runner.export.conversion import convert
 
 pytestmark = pytest.mark.slow
@@ -34,44 +30,21 @@ LONG_CASES = {
     "glm-tp2-pp2-ep2": ("glm4_moe", 4, {"tp": 2, "pp": 2, "ep": 2, "recompute": True}, KL),
     "mistral-cp2-pp2": ("mistral", 4, {"cp": 2, "pp": 2}, {}),
 }
-each_case = pytest.mark.parametrize("name", [*CASES, *(pytest.param(n, marks=pytest.mark.long) for n in LONG_CASES)])
-CASES |= LONG_CASES
-
-
-def single(name):
-    family, _, _, shared = CASES[name]
-    return "-".join(["single", family, *shared])
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory, request):
-    root, cases = tmp_path_factory.mktemp("lora-layouts"), {}
-    own = [item for item in request.session.items if item.path == request.path and not item.get_closest_marker("skip")]
-    for name in (item.callspec.params["name"] for item in own):
-        family, ranks, layout, shared = CASES[name]
-        model = str(root / family if (root / family).exists() else example_model(root / family, family))
-        cases[single(name)] = {"model": model, "ranks": 1, "settings": shared}
-        cases[name] = {"model": model, "ranks": ranks, "settings": layout | shared, "single": single(name)}
-    (root / "cases.json").write_text(json.dumps(cases))
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    argv = [sys.executable, "-m", "tests.support.lora_layouts", str(root)]
-    subprocess.run(argv, cwd=Path(__file__).parents[2], env=environment, check=True)
-    return root
+    root, program = tmp_path_factory.mktemp("lora-layouts"), "tests.support.lora_layouts"
+    return layout_cases.train_selected(request, program, root, lambda folder: example_model(folder, folder.name))
 
 
-def outcome(folder):
-    result = JobResult.read(folder / "result.json")
-    assert result.succeeded, result.error
-    return torch.load(folder / "outcome.pt")
-
-
-@each_case
-def test_layout(root, name, tmp_path):
-    plain, ours = outcome(root / single(name)), outcome(root / name)
+@layout_cases.parametrize(CASES, LONG_CASES)
+def test_layout(root, name, case, tmp_path):
+    plain, ours = outcome(root / case.single), outcome(root / name)
     torch.testing.assert_close(ours["start"], plain["start"], atol=0, rtol=0)
     torch.testing.assert_close(ours["merged"], plain["merged"], atol=1e-7, rtol=1e-6)
     torch.testing.assert_close(ours["merged in bf16"], plain["merged in bf16"], atol=0, rtol=0)
-    for key in ("train/loss", "train/grad_norm", "train/logprob_mean", *["train/kl"] * ("kl_coef" in CASES[name][3])):
+    for key in ("train/loss", "train/grad_norm", "train/logprob_mean", *["train/kl"] * ("kl_coef" in case.shared)):
         assert ours["metrics"][key] == pytest.approx(plain["metrics"][key], rel=1e-5, abs=1e-6), key
     torch.testing.assert_close(ours["gradients"], plain["gradients"], atol=5e-6, rtol=1e-4)
     assert all(gradient.any() for key, gradient in plain["gradients"].items() if ".experts." not in key)
@@ -83,6 +56,6 @@ def test_layout(root, name, tmp_path):
         assert path["hidden_grad_error"] < 1e-4 and path["weight_grad_error"] is None
 
     run, later = RunFolder(root / name), tmp_path
-    convert(small_job(root / name, root / CASES[name][0]), run, run.checkpoints / "step-000002", later)
+    convert(small_job(root / name, root / case.model), run, run.checkpoints / "step-000002", later)
     torch.testing.assert_close(stored(later), stored(run.export), atol=1e-7, rtol=1e-6)
     torch.testing.assert_close(read_adapter(later / "adapter"), read_adapter(run.export / "adapter"), atol=0, rtol=0)
