@@ -42,7 +42,8 @@ def commits_only_with_a_changelog_entry(project):
     assert (status, "`pr-link` is still TBD" in output) == (0, True), output
 
 
-def test_the_published_hook_installs_from_a_git_url(project, pre_commit, tmp_path):
+def test_the_published_hook_installs_from_a_git_url(project, pre_commit, tmp_path, monkeypatch):
+    monkeypatch.setenv("PIP_COMPILE", "0")  # the hook imports few of the files that pip installs for it
     kit = project.at(tmp_path / "kit")
     for folder in ("deploy", "runners", "kernels", "configs", "images", "examples"):
         shutil.copytree(REPO / folder, kit.root / folder, ignore=shutil.ignore_patterns("__pycache__"))

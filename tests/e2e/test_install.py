@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ class Installed:
 
     def install(self, requirement):
         self._uv("pip", "install", "--python", self.folder / "venv", "-c", REPO / "requirements/train.txt", requirement)
+        self._lend_bytecode()
 
     def rollcall(self, *arguments, status=0):
         command = [self.folder / "venv/bin/rollcall", "-C", self.project, *arguments]
@@ -37,6 +39,15 @@ class Installed:
 
     def trains_the_demo(self):
         assert "succeeded" in self.rollcall("run", DEMO, "--set", "steps=2")
+
+    def _lend_bytecode(self):
+        """Compiling torch takes longer than the job. Python ignores bytecode whose source has another size or date."""
+        ours, (theirs,) = Path(sysconfig.get_path("purelib")), self.folder.glob("venv/lib/*/site-packages")
+        for compiled in ours.glob("**/__pycache__/*.pyc"):
+            link = theirs / compiled.relative_to(ours)
+            if link.parents[1].is_dir() and not link.exists():
+                link.parent.mkdir(exist_ok=True)
+                link.symlink_to(compiled)
 
     def _uv(self, *arguments):
         subprocess.run([sys.executable, "-m", "uv", "--quiet", *arguments], env=self.environment, check=True)
