@@ -34,10 +34,10 @@ def queued_job_ids(slurm, project):
     return [project.job_id(*row.split()) for row in slurm.queue("%j %K")]
 
 
-def test_a_sweep_goes_out_as_arrays_over_two_nodes(slurm, project):
+def test_a_sweep_goes_out_as_arrays_over_two_nodes_and_cancel_ends_one_job_with_its_children(slurm, project):
     comment = 'it\'s "$(touch PWNED)" 100% #1'
-    project.configure(SLURM | {"gres": "gpu:dummy", "sbatch": {"comment": comment}}, jobs=5, script=["hold=1"])
-    project.rollcall("submit")
+    runner = SLURM | {"gres": "gpu:dummy", "sbatch": {"comment": comment}}
+    project.configure(runner, jobs=5, script=["hold=1", "leave-child"]).rollcall("submit")
     assert sorted(Counter(slurm.queue("%F")).values()) == [2, 3]
     assert set(slurm.queue("%k")) == {comment}
 
@@ -50,7 +50,18 @@ def test_a_sweep_goes_out_as_arrays_over_two_nodes(slurm, project):
     assert places == [("n1", "0"), ("n1", "1"), ("n2", "0"), ("n2", "1")]
     assert {(each["SLURM_CPUS_PER_TASK"], each["SLURM_MEM_PER_NODE"]) for each in seen} == {("2", "1945")}
 
-    assert [job["state"] for job in project.finish()] == ["succeeded"] * 5
+    cancelled = [job for job in jobs if job["state"] == "running"][1]
+    project.rollcall("cancel", cancelled["id"])
+    others = {job["slurm_id"] for job in jobs if job is not cancelled}
+    wait_for(lambda: set(slurm.queue()) == others, "the cancelled job's end")
+    (start,) = project.starts(cancelled["id"])
+    assert not is_running(start["pid"], slurm.sandbox.proc)
+    assert not is_running(start["child"], slurm.sandbox.proc)
+    # Slurm and the supervisor both signal the runner, which may count one warning or two.
+    assert re.search(r"warnings: \d", (project.runs / cancelled["id"] / "logs/job.log").read_text()), "it saves first"
+
+    expected = ["cancelled" if job is cancelled else "succeeded" for job in jobs]
+    assert [job["state"] for job in project.finish()] == expected
     assert len(project.starts()) == 5
 
 
@@ -71,21 +82,6 @@ def test_a_warning_a_preemption_and_a_node_failure_each_resume(slurm, project):
         assert project.steps(job["id"]) == [0, 1, 2, 3, 4, 5]
         assert [start["environment"].get("SLURM_RESTART_COUNT") for start in project.starts(job["id"])] == [None, "1"]
     assert project.rollcall("logs").count("requeueing after 3 steps") == 2
-
-
-def test_cancel_ends_one_job_of_an_array_with_its_children(slurm, project):
-    project.configure(SLURM, jobs=2, script=["hold=1", "leave-child"]).rollcall("submit")
-    project.await_steps(2)
-    first, second = project.jobs()
-    project.rollcall("cancel", second["id"])
-    wait_for(lambda: slurm.queue() == [first["slurm_id"]], "the cancelled job's end")
-    (start,) = project.starts(second["id"])
-    assert not is_running(start["pid"], slurm.sandbox.proc)
-    assert not is_running(start["child"], slurm.sandbox.proc)
-    # Slurm and the supervisor both signal the runner, which may count one warning or two.
-    assert re.search(r"warnings: \d", (project.runs / second["id"] / "logs/job.log").read_text()), "it saves first"
-    assert [job["state"] for job in project.finish()] == ["succeeded", "cancelled"]
-    assert len(project.starts()) == 2
 
 
 def test_a_job_on_two_nodes_is_requeued_whole_and_ends_when_one_fails(slurm, project):
