@@ -23,7 +23,7 @@ INSTALLED = REPOSITORY / ".tools" / "guest"
 EXCHANGE = Path("/guest/exchange")
 _WORD = "rollcall.guest=1"
 _KERNEL_OPTIONS = f"console=ttyS0 quiet panic=-1 mitigations=off norandmaps tsc=reliable init_on_alloc=0 {_WORD}"
-_PASSED = ("PATH", "HOME", "ROLLCALL_TEST_")
+_PASSED = ("PATH", "PYTHONPATH", "HOME", "ROLLCALL_TEST_")
 _PR_SET_PDEATHSIG = 1
 # Compiling these under emulation would take minutes, and the guest cannot keep the bytecode.
 _WARM_UP = """
