@@ -7,10 +7,9 @@ import pytest
 from tests.support.fake_slurm import FakeSlurm
 from tests.support.feeders import LimitedSite
 from tests.support.registry import registry  # noqa: F401
-from tests.support.sweeps import SCRIPTED_RUNNER, SweepProject
+from tests.support.sweeps import SweepProject, snapshot_only_the_scripted_runner
 
 from rollcall.cli.main import main
-from rollcall.cluster.state import kit
 
 
 @pytest.fixture
@@ -32,8 +31,7 @@ class FakeSite:
         self.project.environment |= FakeSlurm(self.slurm).environment
         for name, value in self.project.environment.items():
             monkeypatch.setenv(name, value)
-        packages = kit.packages() | {"rollcall_runner": SCRIPTED_RUNNER / "rollcall_runner"}
-        monkeypatch.setattr(kit, "packages", lambda: packages)
+        snapshot_only_the_scripted_runner(monkeypatch)
 
     def rollcall(self, *arguments, status=0):
         ended = main(["-C", str(self.project.root), *arguments])

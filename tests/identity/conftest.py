@@ -7,6 +7,7 @@ from tests.support.fake_slurm import FakeSlurm
 from tests.support.hub import hub, serve  # noqa: F401
 from tests.support.project import project  # noqa: F401
 from tests.support.registry import registry  # noqa: F401
+from tests.support.sweeps import snapshot_only_the_scripted_runner
 
 from rollcall.api import submitting
 from rollcall.cluster.state.ledger import Ledger
@@ -80,6 +81,7 @@ def site(project, tmp_path, monkeypatch):  # noqa: F811
     for name, value in slurm.environment.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(submitting, "refusals", lambda *_: [])
+    snapshot_only_the_scripted_runner(monkeypatch)
     project.edit("org/tiny", "./model")
     project.write("model/model.safetensors", bytes(2**22))
     project.write("model/config.json", json.dumps(TINY))

@@ -30,6 +30,13 @@ def wait_for(condition, what, patience_s=PATIENCE_S):
     return found
 
 
+def snapshot_only_the_scripted_runner(monkeypatch):
+    """For commands that run in this process. Copying Rollcall's own code too would be most of a submit's time."""
+    monkeypatch.setattr(
+        "rollcall.cluster.state.kit.packages", lambda: {"rollcall_runner": SCRIPTED_RUNNER / "rollcall_runner"}
+    )
+
+
 def gated(passing):
     """Scenarios for the scripted runner, whose reward is 0.5. The promotion comes first, as it may in a file."""
     enough = {"metric": "rollout/reward_mean", "is": "at-least", "limit": 0.4 if passing else 0.6}
