@@ -7,7 +7,7 @@ import shutil
 import signal
 
 import pytest
-from tests.support.sweeps import LOCAL, SweepProject, is_running, wait_for
+from tests.support.sweeps import LOCAL, SCRIPTED_RUNNER, SweepProject, is_running, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -83,8 +83,8 @@ def test_six_jobs_share_two_gpus_two_at_a_time(project):
 
 
 def test_a_queued_job_runs_what_was_submitted(project, tmp_path):
-    runner = shutil.copytree(project.environment["PYTHONPATH"], tmp_path / "runner")
-    project.environment["PYTHONPATH"] = str(runner)
+    runner = shutil.copytree(SCRIPTED_RUNNER, tmp_path / "runner")
+    project.environment["PYTHONPATH"] = project.environment["PYTHONPATH"].replace(str(SCRIPTED_RUNNER), str(runner))
     project.write(
         "rewards/mine.py", "from rewards.base import BASE\ndef score(c, a): return BASE + float(open('bonus').read())"
     )

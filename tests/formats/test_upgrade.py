@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 from tests.support.fake_slurm import FakeSlurm
-from tests.support.sweeps import LOCAL, SCRIPTED_RUNNER, SLURM, SweepProject, gated
+from tests.support.sweeps import LOCAL, OWN_CODE, SCRIPTED_RUNNER, SLURM, SweepProject, gated
 
 REPOSITORY = Path(__file__).parents[2]
+TODAY = ":".join([str(SCRIPTED_RUNNER), *OWN_CODE])
 SCENARIOS = [
     {"name": "finished", "lr": 1e-2},
     {"name": "misjudged", "lr": 2e-2, "reward": "math"},
@@ -88,7 +89,7 @@ def test_a_project_of_the_release_outlives_two_upgrades(tmp_path, release, next_
     rollcall("cancel", ids["cancelled"])
     assert "identity" not in json.loads((project.runs / ids["finished"] / "spec.json").read_text())["provenance"]
 
-    cluster.use(SCRIPTED_RUNNER)
+    cluster.use(TODAY)
     stopped = ["failed failed", "failed failed", "cancelled cancelled"]
     waiting = ["pending pending", "promotion pending", "pregate pending", "pregate pending"]
     assert sorted(cluster.states().values()) == sorted(["finished succeeded", "misjudged outdated", *stopped, *waiting])
@@ -108,7 +109,7 @@ def test_a_project_of_the_release_outlives_two_upgrades(tmp_path, release, next_
     rollcall("retry", "sweep-1", "--wait")
     rollcall("retry", "sweep-2")
     rollcall("retry", ids["cancelled"])
-    for code in (SCRIPTED_RUNNER, next_version):
+    for code in (TODAY, next_version):
         cluster.use(code)
         project.write("configs/runners.yaml", {"runners": {"site": SLURM, "here": LOCAL}})
         assert "Nothing to queue" in rollcall("submit", "--keep-finished")
