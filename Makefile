@@ -16,7 +16,8 @@ test: .venv/installed-dev .venv/installed-gym $(VLLM)
 	@$(MAKE) --no-print-directory --keep-going -j2 test-jobs test-parts
 
 # These two run side by side, since either alone leaves a core idle. The folders are dealt so that both end together.
-WITH_JOBS := tests/e2e tests/checks tests/docs tests/kernels
+# Those that fork trainers stay together, so that they share one import of Megatron.
+WITH_JOBS := tests/e2e tests/formats tests/runner tests/kernels
 test-jobs:
 	$(BIN)/pytest -q $(WITH_JOBS)
 
