@@ -36,7 +36,7 @@ def next_version(tmp_path):
         path.write_text(json.dumps(schema))
     runner = package / "config/runner.py"
     runner.write_text(runner.read_text().replace("    arch: str", "    made_up: int = 7\n    arch: str"))
-    return f"{SCRIPTED_RUNNER}:{package.parent}"
+    return ":".join([str(SCRIPTED_RUNNER), str(package.parent), *OWN_CODE])
 
 
 class Cluster:
