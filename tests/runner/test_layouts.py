@@ -92,6 +92,7 @@ def test_layout(root, name, case):
         for key in ("train/loss", "train/grad_norm", "train/logprob_mean", "train/rollout_logprob_abs_diff", *tallied):
             rel = 1e-3 if step != "metrics" and key.endswith("_max") else 1e-5  # one token's, after Adam's rounding
             assert ours[step][key] == pytest.approx(plain[step][key], rel=rel, abs=1e-6), (step, key)
+    assert ours["fused norm"] == pytest.approx(plain["metrics"]["train/grad_norm"], rel=1e-5)  # as a GPU takes it
     torch.testing.assert_close(ours["logprobs"], plain["logprobs"], atol=2e-5, rtol=1e-5)
     torch.testing.assert_close(ours["gradients"], plain["gradients"], atol=2e-6, rtol=1e-4)
     assert ours["weights"].keys() == plain["weights"].keys()

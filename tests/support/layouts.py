@@ -18,6 +18,7 @@ from rollcall_runner.kernel_check import path_trial
 from rollcall_runner.runtime.ranks import run_ranks
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.checkpoints import Checkpoints
+from rollcall_runner.training.gpu.adam import FusedAdam
 from rollcall_runner.training.trainer import Trainer
 
 
@@ -38,7 +39,9 @@ def train(team, case, folder):
         else None
     )
     logprobs = trainer.logprobs(batch_for(case)[:1] + batch_for(case)[-2:])
-    outcome = {"metrics": trainer.update(on_first), "gradients": copied(trainer.gradients()), "trial": trial}
+    outcome = {"metrics": trainer.update(on_first), "trial": trial}
+    outcome["fused norm"] = FusedAdam(trainer.optimizer._adam).norm()
+    outcome["gradients"] = copied(trainer.gradients())
     outcome["logprobs"] = logprobs
     checkpoints = Checkpoints(folder / "checkpoints", 1, "fp32")
     checkpoints.save(trainer, 1)
