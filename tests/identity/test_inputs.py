@@ -26,6 +26,8 @@ def score(text, answer):
     sqlite3.connect(answer + ".db").close()
     subprocess.run(["sh", answer + ".sh"])
     pathlib.Path("api_key.txt").read_text()
+    pathlib.Path(os.environ["ANSWERS"], answer).read_text()
+    pathlib.Path(os.__file__).read_text(), os.listdir("/etc")
     with open("cache.txt") as old, open("cache.txt", "a") as new:
         new.write(old.read() + "more")
     return 1
@@ -64,8 +66,10 @@ def test_files_that_a_reward_names(tmp_path, source, found):
     assert named_files(root, {"tasks/a.py": root / "tasks/a.py"}) == found
 
 
-def test_files_whose_names_a_reward_computes_count_once_it_has_run(site):
-    project = site.project
+def test_files_whose_names_a_reward_computes_count_once_it_has_run(site, monkeypatch):
+    project, outside = site.project, site.project.root.parent / "two"
+    outside.touch()
+    monkeypatch.setenv("ANSWERS", str(outside.parent))
     project.write("rewards.py", COMPUTED)
     for name in ("keys/a.txt", "checks_two.py", "two.db", "two.sh", "api_key.txt", "cache.txt"):
         project.write(name, "")
@@ -74,15 +78,24 @@ def test_files_whose_names_a_reward_computes_count_once_it_has_run(site):
     (spec,) = site.specs()
     folder = site.ledger.store.run(spec.id)
     subprocess.run([sys.executable, "-c", AS_A_JOB, folder.root], cwd=spec.project_dir, check=True)
-    assert {name for name, _ in noted_reads(folder)} == {"keys/", "keys/a.txt", "checks_two.py", "two.db", "two.sh"}
+    inside = {"keys/", "keys/a.txt", "checks_two.py", "two.db", "two.sh"}
+    assert {name for name, _ in noted_reads(folder)} == {*inside, str(outside)}
     assert "Nothing to queue" in site.rollcall("run")
+
+    outside.write_text("corrected")
+    assert site.states() == ["outdated"]
+    with pytest.raises(UserError, match=f"{outside} has changed"):
+        check_unchanged(spec, folder)
+    assert project.plan()[0]["id"] != spec.id
+    outside.write_text("")
 
     project.write("keys/a.txt", "corrected")
     project.write("keys/b.txt", "")
     assert site.states() == ["outdated"]
     with pytest.raises(UserError, match="keys/ has changed"):
         check_unchanged(spec, folder)
-    assert "keys/, keys/a.txt have changed" in site.rollcall("submit", "--yes")
+    outside.write_text("corrected")
+    assert f"{outside}, keys/, keys/a.txt have changed" in site.rollcall("submit", "--yes")
     assert "Nothing to queue" in site.rollcall("submit")
     project.write("keys/a.txt", "edited again")
     assert Path(site.specs()[0].project_dir, "keys/a.txt").read_text() == "corrected"

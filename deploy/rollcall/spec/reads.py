@@ -1,6 +1,6 @@
-"""Records the project's files that a job's reward or environment has opened: logs/reads-RANK.jsonl.
+"""Records the files that a job's reward or environment has opened: logs/reads-RANK.jsonl.
 
-A name is relative to the project. One that ends in `/` is a folder that was listed.
+A name is relative to the project, or absolute for a file outside it. One that ends in `/` is a folder that was listed.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Notes which of the project's files the user's code opens, so that a later edit to one outdates the result.
+"""Notes which files the user's code opens, so that a later edit to one outdates the result.
 
 `submit` finds the files that the code names outright. This finds those whose names it computes.
 """
@@ -9,6 +9,7 @@ import contextlib
 import importlib.util
 import os
 import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -16,15 +17,18 @@ from types import FrameType
 from typing import Any
 
 from rollcall.spec import JobSpec, RunFolder
+from rollcall.spec.compiled import CACHE_VARIABLES
 from rollcall.spec.reads import content_of, may_be_input, note
 
 _LISTINGS = ("os.listdir", "os.scandir")
 _EVENTS = frozenset(("open", "os.rename", "sqlite3.connect", "subprocess.Popen", *_LISTINGS))
+# These differ between a container, its node and the login node, so their content says nothing of the job.
+_SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr", "/var/lib", "/var/run")
 _watched: tuple[JobSpec, RunFolder, int] | None = None
 
 
 def note_reads(spec: JobSpec, folder: RunFolder, rank: int) -> None:
-    """Records the project files that this process opens from now on."""
+    """Records the files that the user's code opens in this process from now on."""
     global _watched
     if spec.provenance.get("identity", {}).get("files"):
         _watched = spec, folder, rank
@@ -44,6 +48,10 @@ class _Watcher:
         others = (folder.root.parent, *models, sys.prefix, os.environ.get("HF_HOME", sys.prefix))
         # A project may lie inside one of these, and is still watched then.
         self._others = tuple(f"{each}/" for each in others if not self._project.startswith(f"{each}/"))
+        software = (*_SYSTEM, sys.base_prefix, *filter(os.path.isabs, sys.path), Path(__file__).parents[2])
+        caches = filter(None, map(os.environ.get, ("XDG_CACHE_HOME", *CACHE_VARIABLES.values())))
+        places = (f"{each}/" for each in (*software, *caches, "/tmp", tempfile.gettempdir()))
+        self._no_inputs = tuple(each for each in places if not self._project.startswith(each))
         self._seen = {(name, False) for name in spec.provenance["files"]}
         self._busy = threading.local()
 
@@ -80,7 +88,7 @@ class _Watcher:
             note(self._folder, self._rank, name, content)
 
     def _name(self, path: str, event: str = "") -> str | None:
-        """Returns a path's name within the project, whether it is opened through the snapshot or directly."""
+        """Returns a path's name within the project, or its absolute path if it is outside, or None for no input."""
         if event == "sqlite3.connect":
             path = path.removeprefix("file:").partition("?")[0]
         if event == "open" and path.endswith(".pyc"):  # an import may never open the source
@@ -88,10 +96,17 @@ class _Watcher:
         path = os.path.abspath(path) + "/" * (event in _LISTINGS)  # noqa: PTH100 (keeps links)
         if path.startswith(f"{self._view}/"):
             return path.removeprefix(f"{self._view}/")
-        inside = path.startswith(self._project) and not path.startswith(self._others)
-        return path.removeprefix(self._project) if inside else None
+        if path.startswith(self._others):
+            return None
+        if path.startswith(self._project):
+            return path.removeprefix(self._project)
+        return None if path.startswith(self._no_inputs) else path
 
     def _is_users(self, frame: FrameType | None) -> bool:
-        while frame and not (frame.f_code.co_filename.startswith("/") and self._name(frame.f_code.co_filename)):
+        while frame and not self._is_in_project(frame.f_code.co_filename):
             frame = frame.f_back
         return frame is not None
+
+    def _is_in_project(self, path: str) -> bool:
+        name = self._name(path) if path.startswith("/") else None
+        return name is not None and not name.startswith("/")
