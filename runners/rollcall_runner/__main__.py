@@ -14,8 +14,8 @@ from pathlib import Path
 
 from rollcall.fit.exposure import SHARED_NETWORK_VARIABLE, tcp_servers
 from rollcall.fit.limits import rank_count, unsupported_job
-from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, RunFolder, UserError
-from rollcall.spec.claims import require_claim
+from rollcall.spec import EXIT_INTERRUPTED, JobResult, JobSpec, RunFolder, UserError, discard
+from rollcall.spec.claims import claimed
 from rollcall.spec.masking import own_masker
 from rollcall.spec.meeting import Meeting
 from rollcall.spec.uncopied import check_unchanged
@@ -53,16 +53,16 @@ def main() -> int:
         result = _run_job(spec, folder, args, time_warning)
         return EXIT_INTERRUPTED if result is None else _exit_status(result)
     if not (result and result.succeeded):
-        require_claim(folder)
-        folder.result.unlink(missing_ok=True)
+        with claimed(folder):
+            discard(folder.result)
         result = _run_job(spec, folder, args, time_warning)
         if result is None:
             log.info("Saved, and stopped on request.")
             return EXIT_INTERRUPTED
-        require_claim(folder)
-        JobResult(**own_masker().json(dataclasses.asdict(result))).write(folder.result)
-    require_claim(folder)
-    write_manifest(spec, folder)
+        with claimed(folder):
+            JobResult(**own_masker().json(dataclasses.asdict(result))).write(folder.result)
+    with claimed(folder):
+        write_manifest(spec, folder)
     return _exit_status(result)
 
 

@@ -10,7 +10,8 @@ import dataclasses
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -53,6 +54,9 @@ FIX_RUN = (
     "Restore the file, or remove the job's result.json and `rollcall retry` it: it resumes from its last checkpoint, "
     "and its trained model stays."
 )
+
+# `staged` and `discard` call this with the new path before they rename, and it may raise to stop them.
+rename_guard: ContextVar[Callable[[Path], None] | None] = ContextVar("rename_guard", default=None)
 
 
 class UserError(Exception):
@@ -229,12 +233,34 @@ def staged(target: Path) -> Iterator[Path]:
     partial = partial_of(target)
     try:
         yield partial
-        partial.replace(target)
+        _rename(partial, target)
     except BaseException:
         if partial.is_dir():
             shutil.rmtree(partial, ignore_errors=True)
         else:
             partial.unlink(missing_ok=True)
+        raise
+
+
+def discard(path: Path) -> None:
+    """Removes a file or folder, if it exists, by moving it into a hidden folder. See claims.py for why."""
+    if os.path.lexists(path):
+        (hidden := partial_of(path)).mkdir()
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                _rename(path, hidden / path.name)
+        finally:
+            shutil.rmtree(hidden, ignore_errors=True)
+
+
+def _rename(source: Path, target: Path) -> None:
+    if guard := rename_guard.get():
+        guard(target)
+    try:
+        source.replace(target)
+    except FileNotFoundError:
+        if guard:  # a newer attempt may have removed the hidden path
+            guard(target)
         raise
 
 

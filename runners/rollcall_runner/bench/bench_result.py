@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
-import shutil
 from pathlib import Path
 from typing import Any
 
-from rollcall.spec import JobSpec, RunFolder, write_atomically
-from rollcall.spec.claims import require_claim
+from rollcall.spec import JobSpec, RunFolder, discard, write_atomically
+from rollcall.spec.claims import claimed
 from rollcall.spec.serving import RESULTS, ServingSummary
 from rollcall_runner.runtime.errors import JobError
 
@@ -24,12 +24,12 @@ _FIX = "The client must save it, with `--save-result --result-dir` and `--result
 def result_folder(folder: RunFolder, node: int = 0) -> Path:
     """Returns an empty folder, so that no earlier attempt counts. Only the first node's is part of the result."""
     results = folder.logs / "attempts" / f"script-{node}" if node else _results(folder)
-    if not node:
-        require_claim(folder)
-        folder.serving.unlink(missing_ok=True)
-    results.mkdir(parents=True, exist_ok=True)
-    for path in results.iterdir():  # the folder itself stays, since a container may have it as /workspace
-        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    with contextlib.nullcontext() if node else claimed(folder):
+        if not node:
+            discard(folder.serving)
+        results.mkdir(parents=True, exist_ok=True)
+        for path in list(results.iterdir()):  # the folder itself stays, since a container may have it as /workspace
+            discard(path)
     return results
 
 
@@ -44,8 +44,8 @@ def record_result(spec: JobSpec, folder: RunFolder) -> dict[str, Any]:
     lines = [
         ServingSummary(each, its["output_throughput"], 1000 / its["median_tpot_ms"]) for each, its in results.items()
     ]
-    require_claim(folder)
-    write_atomically(folder.serving, "".join(json.dumps(dataclasses.asdict(line)) + "\n" for line in lines))
+    with claimed(folder):
+        write_atomically(folder.serving, "".join(json.dumps(dataclasses.asdict(line)) + "\n" for line in lines))
     result, throughput, user_speed = results[max(results)], lines[-1].output_tokens_per_s, lines[-1].user_tokens_per_s
     summary = {"requests": result["completed"], "output_tokens_per_s": throughput, "user_tokens_per_s": user_speed}
     for name, key in (("output", "output_throughput"), ("total", "total_token_throughput")):

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import JobSpec, RunFolder, write_atomically
-from rollcall.spec.claims import require_claim
+from rollcall.spec.claims import claimed
 from rollcall.spec.masking import own_masker
 from rollcall.spec.serving import RequestRecord
 from rollcall.spec.settings import RlSettings
@@ -83,8 +83,8 @@ def _replay(spec: JobSpec, folder: RunFolder, private: Path, scorer: Scorer) -> 
         for turn, exchange in enumerate(zip(sessions[number], sent, answered, strict=True))
     ]
     rows = own_masker().json([dataclasses.asdict(record) for record in records])
-    require_claim(folder)
-    write_atomically(folder.requests, "".join(json.dumps(row) + "\n" for row in rows))
+    with claimed(folder):
+        write_atomically(folder.requests, "".join(json.dumps(row) + "\n" for row in rows))
     summary, speed = _summary(records), sum(reply.output_tokens for answered in replies for reply in answered) / seconds
     # A lone stop token counts as output, and tokens that end inside a character give no text.
     if not any(reply.output_tokens and (reply.text or reply.truncated) for each in replies for reply in each):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from rollcall.fit.symptoms import STOP_SIGN, SYMPTOMS, SYMPTOMS_FILE, SYMPTOMS_VERSION, Episode, Row, Watch
 from rollcall.spec import JobSpec, RunFolder, write_json
-from rollcall.spec.claims import require_claim
+from rollcall.spec.claims import claimed
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +41,9 @@ class Health:
         return None
 
     def _write(self) -> None:
-        require_claim(self._folder)
         record = {"version": SYMPTOMS_VERSION, "episodes": [*map(vars, self.episodes)]}
-        write_json(self._folder.root / SYMPTOMS_FILE, record)
+        with claimed(self._folder):
+            write_json(self._folder.root / SYMPTOMS_FILE, record)
 
 
 def _in_full(episode: Episode) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollcall.spec import RunFolder, write_atomically
-from rollcall.spec.claims import require_claim
+from rollcall.spec.claims import claimed
 from rollcall.spec.masking import own_masker
 from rollcall_runner.tasks.prompts import Prompt
 from rollcall_runner.training.sample import Group, Sample
@@ -23,9 +23,9 @@ class SampleFiles:
         prompts = (self._prompt_of(group[0]) for group in groups)
         rows = (_row(step, prompt, sample) for prompt, group in zip(prompts, groups, strict=True) for sample in group)
         text = "".join(json.dumps(own_masker().json(row), default=str) + "\n" for row in rows)
-        require_claim(self._folder)
-        self._folder.samples.mkdir(exist_ok=True)
-        write_atomically(self._folder.samples / f"{self._prefix}-{step:06}.jsonl", text)
+        with claimed(self._folder):
+            self._folder.samples.mkdir(exist_ok=True)
+            write_atomically(self._folder.samples / f"{self._prefix}-{step:06}.jsonl", text)
 
 
 def _row(step: int, prompt: Prompt, sample: Sample) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import RunFolder, write_atomically
-from rollcall.spec.claims import require_claim
+from rollcall.spec.claims import claimed, require_claim
 
 METRICS_VERSION = 1
 Row = dict[str, Any]
@@ -30,15 +30,16 @@ class MetricsFile:
         self.rows.append({"version": METRICS_VERSION, "step": step} | values)
 
     def append_newest(self) -> None:
-        require_claim(self._folder)
         with self._folder.metrics.open("a", encoding="utf-8") as file:
+            # A newer attempt begins by replacing the file, so a write after this check cannot reach its rows.
+            require_claim(self._folder)
             file.write(json.dumps(self.rows[-1]) + "\n")
             file.flush()
             os.fsync(file.fileno())
 
     def rewrite(self) -> None:
-        require_claim(self._folder)
-        write_atomically(self._folder.metrics, self.text)
+        with claimed(self._folder):
+            write_atomically(self._folder.metrics, self.text)
 
 
 def _intact_rows(source: Path, first_step: int) -> list[Row]:

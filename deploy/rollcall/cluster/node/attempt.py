@@ -26,8 +26,8 @@ from rollcall.cluster.state.lease import Lease
 from rollcall.cluster.state.outcomes import clear_outcome, has_succeeded, read_attempt, result_hash
 from rollcall.cluster.state.snapshot import SnapshotFolder
 from rollcall.evidence.bundles.closing import close_bundle, withdraw_targets
-from rollcall.spec import EXIT_INTERRUPTED, JobResult, UserError
-from rollcall.spec.claims import CLAIM_VARIABLE
+from rollcall.spec import EXIT_INTERRUPTED, JobResult, UserError, discard
+from rollcall.spec.claims import CLAIM_VARIABLE, claimed, fence_off_predecessors
 from rollcall.spec.masking import Masker
 from rollcall.spec.meeting import Meeting
 from rollcall.sweep.readers import make_folder
@@ -73,7 +73,9 @@ class Attempt:
                 lease.keep_alive()
                 os.environ[CLAIM_VARIABLE] = lease.name
                 if self._take_over(lease):
-                    self._attempt(lease)
+                    fence_off_predecessors(self._folder, self._record.require_claim)
+                    with claimed(self._folder, self._record.require_claim):
+                        self._attempt(lease)
         finally:
             if lease and lease.is_held():
                 withdraw_targets(self._spec, self._folder)
@@ -168,7 +170,7 @@ class Attempt:
             self._record.require_claim()
             if self._has_succeeded():
                 return None
-            self._folder.result.unlink(missing_ok=True)  # it could only tell of being ended
+            discard(self._folder.result)  # it could only tell of being ended
             return stall.args[0]
         except (UserError, OSError) as error:
             return classify(str(error), "", "launch")
@@ -219,7 +221,7 @@ class Attempt:
         is_cancelled = self._cancellation() is not None
         if self._has_succeeded():
             return self._finish(None)
-        self._folder.result.unlink(missing_ok=True)
+        discard(self._folder.result)
         step, furthest = steps_done(self._folder.metrics), self._record.fields["furthest_step"]
         stalls = 0 if step > furthest else self._record.fields["stalls"] + 1
         if stalls >= MOST_STALLS and not is_cancelled:

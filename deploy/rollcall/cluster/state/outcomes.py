@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rollcall.cluster.host.records import Damaged, Record, read_record
 from rollcall.cluster.state.store import ATTEMPT_FILE
-from rollcall.spec import RESULT_VERSION, JobResult, RunFolder, UserError
+from rollcall.spec import RESULT_VERSION, JobResult, RunFolder, UserError, discard
 from rollcall.spec.shapes import COUNT, NUMBER, has_shape, newer_format, parse_stored
 
 PROCESS_SHAPE = {"host": str, "pid": COUNT, "birth": object}
@@ -61,8 +61,8 @@ def clear_outcome(folder: RunFolder, keep_model: bool) -> Path | None:
     if keep_model and folder.export.exists():
         names = (folder.export.with_name(f"{folder.export.name}-earlier-{number}") for number in itertools.count(1))
         kept = folder.export.rename(next(name for name in names if not name.exists()))
-    folder.manifest.unlink(missing_ok=True)
-    folder.result.unlink(missing_ok=True)
+    discard(folder.manifest)
+    discard(folder.result)
     return kept
 
 
