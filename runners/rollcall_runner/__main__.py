@@ -91,7 +91,7 @@ def _run_job(spec: JobSpec, folder: RunFolder, args: argparse.Namespace, time_wa
         try:
             if not args.node:
                 check_unchanged(spec, folder)
-            if not spec.setting("script"):  # which may run in any image
+            if not spec.setting("script"):  # a script may run in any image
                 from rollcall_runner.rollout.vllm.installed import check_packages
 
                 check_packages(spec)

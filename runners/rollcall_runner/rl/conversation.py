@@ -33,7 +33,7 @@ class Conversation:
     _rounds: int = 0
 
     async def play(self) -> Reply:
-        """Returns the last reply. The environment gets that one too."""
+        """Plays the conversation and returns its last reply, which the environment gets too."""
         self.sample.tool_use = ToolUse() if self.tools else None
         if not (instance := self.instance):
             return await self._turn(self.max_len)
@@ -51,7 +51,7 @@ class Conversation:
         return reply
 
     async def _turn(self, max_reply_len: int) -> Reply:
-        """Has the model reply until it calls no tool. A call that is left unanswered makes a reply a cut one."""
+        """Has the model reply until it calls no tool. A reply whose call is left unanswered counts as truncated."""
         while True:
             reply = await self.ask(min(max_reply_len, self.max_len - len(self.sample.response_ids)))
             if not self.tools or reply.truncated:
@@ -68,7 +68,7 @@ class Conversation:
                 return dataclasses.replace(reply, truncated=True)
 
     def _calls_in(self, reply: Reply) -> list[Call]:
-        """A call that the model only thinks about is none."""
+        """Returns a reply's tool calls, without those inside its thinking."""
         if len(self.sample.turns) == 1:
             reply = dataclasses.replace(reply, text=self.prefill + reply.text)
         return self.chat.calls_in(reply.after_thinking or "")
@@ -101,7 +101,7 @@ class Conversation:
 
 
 def tool_metrics(samples: list[Sample]) -> dict[str, float]:
-    """Returns none for a job without tools, whose samples count no calls."""
+    """Returns the mean number of tool calls and their share of errors, or nothing for a job without tools."""
     if not (counted := [sample.tool_use for sample in samples if sample.tool_use]):
         return {}
     calls, errors = sum(each.calls for each in counted), sum(each.errors for each in counted)

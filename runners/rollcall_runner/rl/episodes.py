@@ -127,7 +127,7 @@ class Episodes:
             reply = await conversation.play()
             sample.reward = await instance.reward() if task.environment_scores and not problem.reward else None
         except UserCodeFailed:
-            await asyncio.gather(instance.close(), return_exceptions=True)  # the first failure is the one to tell
+            await asyncio.gather(instance.close(), return_exceptions=True)  # only the first failure is reported
             raise
         await instance.close()
         return reply

@@ -23,7 +23,10 @@ _BETWEEN_CUTS_S = 0.1
 
 
 class Lead:
-    """Every rank makes the same calls. From `settle` to the next `take`, the engines have no request of ours."""
+    """Keeps generation ahead of training. Every rank makes the same calls.
+
+    From `settle` to the next `take`, the engines have no request under way.
+    """
 
     def __init__(
         self,
@@ -74,7 +77,7 @@ class Lead:
         return draws, [probe for part in parts for probe in part]
 
     def settle(self) -> None:
-        """Works until the trainer has come too, and then has the replies under way return what they have."""
+        """Generates until the trainer's ranks call this too, and then cuts the replies that are under way."""
         if self._since is None:
             return
         self._work_until_all_come()
@@ -85,7 +88,7 @@ class Lead:
         self.generating_s, self._since = time.perf_counter() - self._since, None
 
     def _empty_engines(self) -> None:
-        """Cuts again and again, since a request that was on its way at one cut waits in the engine for the next."""
+        """Cuts replies until none is left, since a request that is in transit during one cut waits for the next."""
         pool, team, was_cut = self._pool, self._team, False
         while True:
             states = team.side.gather((bool(team.failures.first), bool(pool and not pool.is_quiet)))

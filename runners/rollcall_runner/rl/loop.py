@@ -38,7 +38,7 @@ class Loop:
     rung: int | None = None  # the step after which the job pauses, for its halving's arms to be ranked
 
     def run(self) -> bool:
-        """Runs the steps, and says whether it reached the last; if not, it has saved. The trainer then has the GPUs."""
+        """Runs the steps and returns whether it finished; if not, it has saved. The trainer keeps the GPUs."""
         progress = self.progress
         with progress.saving_on_failure():
             self.placement.to_engine()

@@ -22,7 +22,7 @@ from rollcall_runner.training.sample import Group, Sample
 T = TypeVar("T")
 _PROBE_TOKENS = 16
 _POLL_S = 0.005
-_TICKS_TO_SEND = 16  # of the event loop, for a request to connect and be written
+_TICKS_TO_SEND = 16  # a request needs so many turns of the event loop to connect and be written
 
 
 class Taken(NamedTuple):
@@ -45,14 +45,17 @@ class _Flight:
 
 
 def batches_under_way(lead: int) -> int:
-    """Half of the lead goes to work in hand, and half is left for long replies, which others then overtake."""
+    """Returns how many steps' batches are generated at once.
+
+    They use half of the allowed lead. The other half is slack for long replies, which shorter ones overtake.
+    """
     return 1 + math.ceil(lead / 2)
 
 
 def choose(dues: Sequence[int], are_whole: Sequence[bool], step: int, count: int) -> list[int] | None:
     """Picks the `count` oldest whole groups, unless the others could then not all be trained on in time.
 
-    `dues` are in ascending order.
+    `dues` has each group's last allowed step, in ascending order.
     """
     chosen = [index for index, is_whole in enumerate(are_whole) if is_whole][:count]
     skipped = set(chosen)
@@ -128,7 +131,7 @@ class Pool:
             raise self._error
 
     async def _fly(self, position: int, prompt: Prompt) -> list[Group]:
-        """Plays a prompt's group, and a spare prompt's for as long as the last one ties."""
+        """Generates a prompt's group, and then spare prompts' groups for as long as the rewards tie."""
         groups = [await self._group(prompt, name_of(position))]
         while is_tied(groups[-1]) and len(groups) <= self._most_spares:
             name = f"{name_of(position)}+{len(groups)}"

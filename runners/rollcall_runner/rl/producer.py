@@ -34,7 +34,7 @@ class Draw:
 
     groups: list[Group] = field(default_factory=list)
     generating_s: float = 0.0  # until the last reply
-    scoring_s: float = 0.0  # after it
+    scoring_s: float = 0.0  # after the last reply
     retries: int = 0
 
     @property
@@ -45,8 +45,8 @@ class Draw:
 class Producer:
     """Generates samples for training and evaluation, on one event loop and connection that last the whole job.
 
-    The loop runs on the main thread, and only while that waits for samples, so that the job's signals
-    interrupt it, and so that math-verify's calls from tools and environments can be timed there.
+    The loop runs on the main thread, and only while that thread waits for samples. So the job's signals interrupt it,
+    and math-verify's calls from tools and environments can be timed there.
     """
 
     def __init__(self, team: Team, engine: Engine | None, cleanup: ExitStack) -> None:
@@ -84,7 +84,7 @@ class Producer:
         return self.attempt(lambda: self._draw(local, task, with_logprobs, version, seed)) or Draw()
 
     def collect(self, local: list[Draw]) -> list[Draw]:
-        """Joins all ranks' parts of each draw on the first rank. The others get none. Every rank must call it."""
+        """Joins all ranks' parts of each draw on the first rank. Other ranks get no draws. Every rank must call it."""
         self.team.halt_on_failure()
         parts = self.team.collect(local, self.drivers)
         draws = [_joined(list(of_one_draw)) for of_one_draw in zip(*parts, strict=True)]

@@ -24,7 +24,7 @@ class _Work(Protocol):
 
 
 def find_start(spec: JobSpec, folder: RunFolder, team: Team) -> tuple[Checkpoint | None, Link | None]:
-    """Returns the checkpoint, with the link to the parent if it is still the parent's."""
+    """Returns the checkpoint to start from, and the link to the parent job if that job wrote it."""
     links = of_own_curve(lineage_of(spec))
     needed = next((link for link in reversed(links) if link.how != "extended"), None)
     lost = None
@@ -34,7 +34,7 @@ def find_start(spec: JobSpec, folder: RunFolder, team: Team) -> tuple[Checkpoint
             f"This job {needed.text}, so it cannot train from the start. Restore its checkpoints from a backup, or "
             f"submit it {way}."
         )
-    # The usual advice would move the starting model away with them.
+    # The usual advice, to move the checkpoints aside, would move the starting model too.
     anew = "Restore one from a backup, or remove them to train from the start. Then retry the job."
     start = newest_whole(folder.checkpoints, team, lost or (anew if folder.start_model.exists() else None))
     if lost and not start:
@@ -46,7 +46,7 @@ def find_start(spec: JobSpec, folder: RunFolder, team: Team) -> tuple[Checkpoint
 
 
 def as_inherited(start: Checkpoint, parent: Link, work: _Work) -> Checkpoint:
-    """The evaluation after the parent's last step is owed, unless the checkpoint has one that is of use."""
+    """Marks a parent's checkpoint as still to be evaluated, unless it has held-out scores that this job can keep."""
     if start.steps_done > work.steps:
         raise UserError(f"this job {parent.text}, but `epochs` gives it only {work.steps} steps in all. Raise it.")
     rows = start.path / METRICS_FILE

@@ -63,7 +63,7 @@ class SampleStream:
             self._lead.settle()
 
     def usage(self, step_s: float, waiting_s: float) -> dict[str, float]:
-        """Returns how well the step since the last `take` has used the GPUs, of which `waiting_s` went to samples."""
+        """Returns metrics of the GPUs' use in the last step, which spent `waiting_s` of `step_s` on samples."""
         team, connection = self._producer.team, self._producer.connection
         own = connection.usage() if connection else Usage()
         usages = team.collect(own, self._producer.drivers) or [own]

@@ -25,8 +25,8 @@ _SPARE_FILES = 512
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000  # at Python's 700, walking the waiting requests took 40% of the client's time
 _BAD_REPLIES = 3
 _PAUSES_S = (0.1, 0.2, 0.5, 1, 2, 4, 8, 8, 8)  # long enough for a router to notice a dead worker
-_CUT_BEFORE_A_TOKEN = "requested logprobs but generation returned none"  # an error, to vLLM's Rust front end
-_jitter = random.Random()  # a reward may count on the global one
+_CUT_BEFORE_A_TOKEN = "requested logprobs but generation returned none"  # vLLM's Rust front end calls this an error
+_jitter = random.Random()  # a reward may have seeded the global generator
 
 
 class Dialect(Protocol):

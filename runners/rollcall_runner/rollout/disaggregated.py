@@ -14,7 +14,7 @@ from rollcall_runner.runtime.team import Team
 
 
 class WeightLink:
-    """Links the first trainer to every rank that hosts an engine. Each of those ranks makes one."""
+    """Links the first trainer to every rank that hosts an engine. Each of those ranks creates a link."""
 
     def __init__(self, team: Team, bucket_bytes: int) -> None:
         self._group = team.own_group("weights", [0, *range(team.trainers, team.size)], on_device=True)

@@ -20,7 +20,7 @@ from rollcall_runner.rollout.weight_audit import complete_weights
 
 
 class EmbeddedEngine:
-    """Samples by hand, since `generate()` would apply the model's own defaults and prefill a prompt per sample."""
+    """Samples in its own loop, since `generate()` would apply the model's defaults and prefill once per sample."""
 
     ranks = 1
     drives = True

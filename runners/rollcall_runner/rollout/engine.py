@@ -38,7 +38,7 @@ class Request:
     session: str  # the same in each turn of a conversation, which a router can then keep on one worker
     prompt_logprobs: bool = False
     logprobs: bool = True  # of the completion; an engine may send them unasked
-    may_be_cut: bool = False  # it is of no announced session, and a cut leaves a completion that may be empty
+    may_be_cut: bool = False  # if so, it belongs to no announced session, and its completion may be empty
 
     @property
     def cache_salt(self) -> str:
@@ -54,7 +54,8 @@ class Completion:
     truncated: bool
     routes: torch.Tensor | None = None  # the experts of each token that went in: [tokens, layers, top k]
     prompt_logprobs: list[float] | None = None  # where asked for: of each prompt id but the first
-    versions: list[tuple[int, int]] = field(default_factory=list)  # of a carried reply: each one's first id, and it
+    # A reply that was carried across syncs has, for each of its pieces, the first id's index and the weights' version.
+    versions: list[tuple[int, int]] = field(default_factory=list)
 
 
 class Connection(Protocol):
@@ -88,11 +89,11 @@ class Engine(Protocol):
 
 @runtime_checkable
 class Interruptible(Protocol):
-    """An engine that can end its replies early. Every rank calls its methods."""
+    """Describes an engine that can end its replies early. Every rank calls its methods."""
 
     sleeps: bool  # it leaves the GPUs during training
 
     def cut_replies(self) -> None:
-        """Has each request return what has been written so far, and begins no other until `resume`."""
+        """Makes each request return the tokens that it has so far, and starts no new one until `resume`."""
 
     def resume(self) -> None: ...

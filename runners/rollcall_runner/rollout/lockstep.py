@@ -13,7 +13,7 @@ _GATHERING_S = 0.002
 class Lockstep:
     """Starts a batch when every open session has asked, so that samples do not depend on who asked first.
 
-    Requests that may be cut are of no session. They make batches of their own, of whichever have come.
+    Requests that may be cut belong to no session. Whichever of them have arrived form a batch of their own.
     """
 
     retries = 0
@@ -39,7 +39,7 @@ class Lockstep:
             return await reply
         self._waiting.append((request, reply))
         self._run_if_all_wait()
-        await asyncio.sleep(0)  # the last to ask is not the first to go on
+        await asyncio.sleep(0)  # this keeps the last session that asked from going on first
         return await reply
 
     def end_session(self) -> None:

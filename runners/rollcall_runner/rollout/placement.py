@@ -36,7 +36,7 @@ class Colocated:
 
 
 class Offloading:
-    """Offloads whichever is idle, the engine first. Both copies of the weights are resident only during a sync."""
+    """Offloads the idle one of engine and trainer. Both copies of the weights are resident only during a sync."""
 
     def __init__(self, engine: VllmEngine, trainer: Offloadable) -> None:
         self._engine = engine

@@ -53,7 +53,7 @@ def checked_completion(
         raise BadReply(f"sent {len(ids)} token ids with {len(logprobs)} log-probs")
     if min(ids) < 0 or len(ids) > request.sampling.max_response_len:
         raise BadReply(f"sent a negative token id, or more than the {request.sampling.max_response_len} asked for")
-    if not math.isfinite(sum(logprobs)) or min(logprobs, default=0) <= NO_LOGPROB:  # a drawn token was possible
+    if not math.isfinite(sum(logprobs)) or min(logprobs, default=0) <= NO_LOGPROB:  # no drawn token is impossible
         raise BadReply("sent a log-prob that is no finite number, so its weights or precision are broken")
     if request.prompt_logprobs and len(prompt_logprobs or []) != len(request.prompt_ids) - 1:
         raise BadReply(f"sent {len(prompt_logprobs or [])} log-probs for a prompt of {len(request.prompt_ids)} ids")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from rollcall.spec import UserError
 from rollcall_runner.runtime.child_process import ChildProcess
+from rollcall_runner.runtime.errors import starting
 from rollcall_runner.runtime.ports import LOOPBACK, reserved_port
 from rollcall_runner.runtime.server_requests import request
 
@@ -56,11 +57,8 @@ class Router:
             self.url = f"http://{LOOPBACK}:{self._port}"
             argv = self._command()
             log.info("Starting %s", shlex.join(argv))
-            try:
+            with starting(argv[0], "ROLLCALL_ROUTER_PYTHON"):
                 self.process = ChildProcess(self.program, argv, _environment(), self._log_file)
-            except OSError as error:
-                cause = f"cannot start {argv[0]} ({error.strerror})."
-                raise UserError(f"{cause} Check ROLLCALL_ROUTER_PYTHON.") from error
             cleanup.callback(self.process.stop)
             self.process.wait_until(self._is_ready, _START_LIMIT_S)
             self.process.interrupt_on_death()

@@ -86,7 +86,7 @@ def start_engine(
 def may_warm_up(team: Team, settings: RlSettings, engine: Engine | None) -> bool:
     """Says whether the trainer can use its GPUs while vLLM still starts. All of its ranks get the same answer.
 
-    It must not beside an engine on several GPUs, whose collectives and its own would wait for each other's time slices.
+    It cannot if the engine has several GPUs, since the two sides' collectives would wait for each other's time slices.
     """
     is_beside = type(engine) is VllmEngine and not engine.sleeps and engine.ranks == 1
     return team.device.type == "cuda" and settings.rollout.engine == "vllm" and (is_beside or not engine)

@@ -24,7 +24,7 @@ _interrupts = True
 
 @contextlib.contextmanager
 def deaths_interrupt(interrupts: bool) -> Iterator[None]:
-    """Sets whether a watched child's death raises in the main thread. One that went unnoticed raises at once."""
+    """Sets whether a watched child's death raises in the main thread. An unnoticed death then raises at once."""
     global _interrupts
     earlier, _interrupts = _interrupts, interrupts
     try:
@@ -129,7 +129,7 @@ class ChildProcess:
                 self._process.wait(_GRACE_S)
         finally:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # its own children, which a crash leaves behind
+                os.killpg(self._process.pid, signal.SIGKILL)  # a crash leaves its own children behind
             self._process.wait()
             self._drain()
 

@@ -15,8 +15,8 @@ from rollcall.spec.compiled import is_spent
 
 Listing = dict[str, int]  # each file's size, by its path within the caches
 MOST_BYTES = 2**31
-_ROOM = 20  # times its size must be free, since checkpoints need that disk more
-# Unfinished writes, locks, and what vLLM has measured of this very node.
+_ROOM = 20  # so many times the archive's size must be free, since checkpoints need that disk more
+# An archive leaves out unfinished writes, locks, and what vLLM has measured of this very node.
 _LEFT_OUT = re.compile(r"tmp\.pid_|\.(tmp|lock|pyc)$|^vllm/(gpu_p2p_access|startup_plan)")
 
 
@@ -31,7 +31,7 @@ def listing(caches: Path) -> Listing:
 
 
 def unpack(archive: Path, caches: Path) -> Listing:
-    """Checks each file's CRC on the way. After an error, some files may have been written."""
+    """Unpacks an archive into the caches, checking each file's CRC. An error may leave some files behind."""
     with zipfile.ZipFile(archive) as packed:
         packed.extractall(caches)
         files = {member.filename: member.file_size for member in packed.infolist()}
@@ -43,7 +43,7 @@ def unpack(archive: Path, caches: Path) -> Listing:
 
 
 def pack(caches: Path, files: Listing, archive: Path) -> None:
-    """Replaces the archive. Of jobs that do so at once, the last wins."""
+    """Replaces the archive with the caches' files. Of jobs that do so at once, the last wins."""
     for other in archive.parent.iterdir():
         with contextlib.suppress(OSError):
             if is_spent(other):

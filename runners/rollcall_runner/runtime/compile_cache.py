@@ -56,7 +56,7 @@ class _Caches:
                 self._cleanup.callback(packing.join)
 
     def drop_unless_proven(self) -> None:
-        """Lets a retry compile anew, in case the archive is why the job has failed."""
+        """Removes an archive with which the job has never worked, so that a retry compiles anew."""
         with contextlib.suppress(OSError):
             if self._unpacked and not self._proven.exists():
                 self._archive.unlink()
@@ -106,7 +106,7 @@ def keep_compiled() -> None:
 
 
 def lasting_path(model: Path, private: Path) -> Path:
-    """Names a view of a model as in every job, since vLLM reuses a compiled model only under the same path."""
+    """Returns a path to a model that is the same in every job, since vLLM keys its compiled models by path."""
     if _current and model.is_relative_to(private):
         link = _current.links / f"model-{file_hash(model / 'config.json')[:16]}"
         with contextlib.suppress(OSError):  # the leader of another engine may have been first
@@ -150,7 +150,7 @@ def _empty(folder: Path) -> None:
 def _kind_of(spec: JobSpec) -> list[object]:
     """Lists what jobs have in common to share an archive. Within one, the libraries' own keys tell entries apart.
 
-    Those of vLLM leave out the GPU, and those of all leave out the driver.
+    vLLM's keys leave out the GPU, and every library's leave out the driver.
     """
     packages = [[each.version for each in importlib.metadata.distributions(name=name)] for name in ("torch", "triton")]
     software = [spec.image_digest, sys.executable, os.environ.get("ROLLCALL_VLLM_PYTHON"), packages]

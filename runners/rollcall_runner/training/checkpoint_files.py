@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcall.spec import UserError
+from rollcall.spec.checkpoint_folders import saved_folders, steps_of
 from rollcall.spec.manifest import checksum, file_entry
 from rollcall.spec.shapes import newer_format
 from rollcall_runner.models.adapter_files import Adapted
@@ -38,15 +39,6 @@ class Checkpoint:
 
 class _Damaged(Exception):
     pass
-
-
-def saved_folders(folder: Path) -> list[Path]:
-    """Lists the checkpoints' folders, oldest first."""
-    return sorted((path for path in folder.glob("step-*") if path.name[5:].isdecimal()), key=steps_of)
-
-
-def steps_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step-"))
 
 
 def inventory(checkpoint: Path, names: list[str], team: Team) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from megatron.core import dist_checkpointing
 from torch.distributed.checkpoint import CheckpointException
 
 from rollcall.spec import UserError, write_json
+from rollcall.spec.checkpoint_folders import saved_folders, steps_of
 from rollcall.spec.manifest import checksum
 from rollcall_runner.models.adapter_files import Adapted
 from rollcall_runner.runtime.errors import JobError
@@ -27,8 +28,6 @@ from rollcall_runner.training.checkpoint_files import (
     Checkpoint,
     inventory,
     newest_whole,
-    saved_folders,
-    steps_of,
 )
 from rollcall_runner.training.checkpoint_writer import Background, PlannedSave
 from rollcall_runner.training.trainer import Trainer

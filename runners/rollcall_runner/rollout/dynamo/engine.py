@@ -1,4 +1,4 @@
-"""Drives a job's Dynamo deployment from each rank. An engine's leader has a worker; the first also has the frontend."""
+"""Drives a job's Dynamo deployment from each rank. Each engine's leader runs a worker, and the first the frontend."""
 
 from __future__ import annotations
 

@@ -5,27 +5,25 @@ from __future__ import annotations
 import json
 import logging
 import os
-import random
 import shlex
-import socket
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from rollcall.spec import UserError
 from rollcall_runner.rollout.dynamo.dialect import SERVED_NAME
+from rollcall_runner.rollout.vllm.installed import PYTHON_VARIABLE
 from rollcall_runner.rollout.vllm.server import server_environment, vllm_command
 from rollcall_runner.runtime.child_process import ChildProcess
-from rollcall_runner.runtime.errors import JobError
+from rollcall_runner.runtime.errors import JobError, starting
 from rollcall_runner.runtime.ports import LOOPBACK, reserved_port
-from rollcall_runner.runtime.private_network import tcp_socket
 from rollcall_runner.runtime.server_requests import request
 
 log = logging.getLogger(__name__)
 _START_LIMIT_S = 1800
 _JOIN_LIMIT_S = 120
-_CONTROL_PORTS = range(20000, 32768)  # Dynamo reads the number as a signed 16-bit one, which the kernel's own exceed
+# Dynamo reads this port as a signed 16-bit number, and the ports that the kernel picks are too high for that.
+_CONTROL_PORTS = range(20000, 32768)
 _KV_TRANSFER = json.dumps({"kv_connector": "NixlConnector", "kv_role": "kv_both"})
 
 
@@ -63,14 +61,14 @@ class Worker:
         cleanup: ExitStack,
     ) -> None:
         """Starts a worker and waits until it is ready. `role` is agg, prefill or decode; `arguments` are vLLM's."""
-        self._port = _control_port(cleanup)
+        self._port = cleanup.enter_context(reserved_port(_CONTROL_PORTS, "Dynamo's worker"))
         self.url = f"http://{LOOPBACK}:{self._port}"
         own = ["--model", str(model), "--served-model-name", SERVED_NAME, "--enable-rl", "--disaggregation-mode", role]
         variables = {"DYN_SYSTEM_HOST": LOOPBACK, "DYN_SYSTEM_PORT": str(self._port)}
         if role != "agg":
             own += ["--kv-transfer-config", _KV_TRANSFER]
             variables["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(cleanup.enter_context(reserved_port()))
-        own += [word for word in arguments if word != "--disable-uvicorn-access-log"]  # it has no such server
+        own += [word for word in arguments if word != "--disable-uvicorn-access-log"]  # Dynamo runs no uvicorn
         environment = _environment(gpus, private) | variables
         self.process = _start("Dynamo's worker", "dynamo.vllm", own, environment, log_file, cleanup)
         self.process.wait_until(lambda: _ask(self._port, "/health").get("status") == "ready", _START_LIMIT_S)
@@ -95,7 +93,7 @@ def _environment(gpus: Sequence[int], private: Path) -> dict[str, str]:
         "DYN_REQUEST_PLANE": "tcp",
         "DYN_EVENT_PLANE": "zmq",
         "DYN_TCP_RPC_HOST": LOOPBACK,
-        "DYN_TCP_RESPONSE_STREAM_HOST": "lo",  # an interface, despite its name
+        "DYN_TCP_RESPONSE_STREAM_HOST": "lo",  # this takes an interface, despite its name
         "VLLM_NIXL_SIDE_CHANNEL_HOST": LOOPBACK,
         "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy"), LOOPBACK])),
     }
@@ -106,25 +104,10 @@ def _start(
 ) -> ChildProcess:
     argv = [*vllm_command(module), *arguments]
     log.info("Starting %s", shlex.join(argv))
-    try:
+    with starting(argv[0], PYTHON_VARIABLE):
         process = ChildProcess(name, argv, environment, log_file)
-    except OSError as error:
-        raise UserError(f"cannot start {argv[0]} ({error.strerror}). Check ROLLCALL_VLLM_PYTHON.") from error
     cleanup.callback(process.stop)
     return process
-
-
-def _control_port(cleanup: ExitStack) -> int:
-    """Reserves a control port as `reserved_port` does, but allows its reuse only once it is ours."""
-    holder = cleanup.enter_context(tcp_socket())
-    for port in random.SystemRandom().sample(_CONTROL_PORTS, 100):
-        try:
-            holder.bind((LOOPBACK, port))
-        except OSError:
-            continue
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        return port
-    raise JobError(f"no port from {_CONTROL_PORTS[0]} to {_CONTROL_PORTS[-1]} is free for Dynamo's worker.")
 
 
 def _ask(port: int, route: str, body: Mapping[str, object] | None = None, patience_s: float | None = 5) -> Any:

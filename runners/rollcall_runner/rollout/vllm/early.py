@@ -17,7 +17,7 @@ _CONTROL_ROUTES_ON = {"VLLM_SERVER_DEV_MODE": "1"}
 
 
 def engine_variables() -> dict[str, str]:
-    """The front end is Python's unless a shortcut changes it, whatever the job has inherited."""
+    """Returns an engine's variables. They choose the Python front end, which only a shortcut may change."""
     return _CONTROL_ROUTES_ON | {SWITCH: "0"} | dict(installed_release(vllm_python()).variables)
 
 

@@ -78,7 +78,7 @@ class VllmEngine:
 
     def _control(self, route: str, body: dict[str, object]) -> None:
         """Calls a control route between two barriers, since it touches the memory of every rank's GPU."""
-        if handles := self._unopened:  # not before, so that the trainer is built while vLLM warms up
+        if handles := self._unopened:  # opened late, so that the trainer is built while vLLM warms up
             self._unopened = []
             self._call_workers("rollcall_open_bucket", handles)
         self._team.barrier()

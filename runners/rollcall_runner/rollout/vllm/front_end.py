@@ -1,4 +1,4 @@
-"""Decides whether vLLM's Rust front end can serve a job. The Python one fills a core before a small model a GPU."""
+"""Decides whether vLLM's Rust front end can serve a job. With a small model, the Python one limits the speed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rollcall.spec.settings import RlSettings
 from rollcall_runner.rollout.vllm.installed import vllm_python
 
 SWITCH, _PATH = "VLLM_USE_RUST_FRONTEND", "VLLM_RUST_FRONTEND_PATH"
-# Only the Python one takes these. The Rust one applies a model's sampling defaults, so each request sets them all.
+# Only the Python front end takes these. The Rust one applies a model's sampling defaults, so requests set them all.
 PYTHONS_FLAGS = ("--generation-config", "vllm", "--disable-uvicorn-access-log")
 _FIND = "import importlib.util as u; print(u.find_spec('vllm').submodule_search_locations[0] + '/vllm-rs')"
 
@@ -38,7 +38,7 @@ def why_not_rust(settings: RlSettings, model: Path, arguments: Sequence[str], ha
 
 
 def _refused_flags() -> set[str] | None:
-    """Asks the program itself, whose help lists the flags that it lacks. Returns None if it cannot be run."""
+    """Returns the flags that the Rust front end's help lists as not implemented, or None if it cannot be run."""
     try:
         program = os.environ.get(_PATH, "")
         program = program if "/" in program else _output([vllm_python(), "-c", _FIND]).strip()

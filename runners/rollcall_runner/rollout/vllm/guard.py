@@ -60,7 +60,7 @@ async def _unwrapped(scope: Message, receive: Receive) -> tuple[Message, Receive
     try:
         body = json.dumps(json.loads(b"".join(part.get("body", b"") for part in parts))[WRAPPER]).encode()
     except (ValueError, KeyError, TypeError):
-        body = b"{}"  # which vLLM refuses
+        body = b"{}"  # vLLM refuses an empty request
     unread = [{"type": "http.request", "body": body}]
 
     async def receive_unwrapped() -> Message:

@@ -20,8 +20,10 @@ from packaging.requirements import Requirement
 import rollcall.spec
 from rollcall.spec import JobSpec, UserError
 from rollcall.spec.releases import SUPPORTED, Release, release_of
+from rollcall_runner.runtime.errors import starting
 
 log = logging.getLogger(__name__)
+PYTHON_VARIABLE = "ROLLCALL_VLLM_PYTHON"
 TRAINERS_NEEDS = ("torch>=2.11", "transformers>=5.17,<6", "megatron-core==0.21.*")
 _FIX = f"Use vLLM's image at {SUPPORTED}, and correct or remove the project's own lock in images/, if it has one."
 
@@ -36,20 +38,18 @@ def check_packages(spec: JobSpec) -> None:
 
 
 def vllm_python() -> str:
-    return os.environ.get("ROLLCALL_VLLM_PYTHON", sys.executable)
+    return os.environ.get(PYTHON_VARIABLE, sys.executable)
 
 
 @functools.cache
 def installed_release(python: str) -> Release:
-    """Asks the Python that will run vLLM."""
+    """Returns the release of vLLM that a Python has, and refuses one whose requirements are hidden."""
     variables = os.environ | {"PYTHONPATH": python_path()}
-    try:
+    with starting(python, PYTHON_VARIABLE):
         probe = subprocess.run([python, "-m", __name__], env=variables, capture_output=True, text=True, check=False)
-    except OSError as error:
-        raise UserError(f"cannot start {python} ({error.strerror}). Check ROLLCALL_VLLM_PYTHON.") from error
     if probe.returncode:
         cause = probe.stderr.strip().rpartition("\n")[2]
-        raise UserError(f"{python} has no usable vLLM ({cause}). Check the image, or ROLLCALL_VLLM_PYTHON.")
+        raise UserError(f"{python} has no usable vLLM ({cause}). Check the image, or {PYTHON_VARIABLE}.")
     version, hidden = json.loads(probe.stdout.splitlines()[-1])
     if hidden:
         raise UserError(f"vLLM {version} needs {'; '.join(hidden)}. {_FIX}")
@@ -70,7 +70,10 @@ def _versions(name: str) -> list[str]:
 
 
 def _hidden_requirements() -> Iterator[str]:
-    """An image may break vLLM's requirements on purpose, so only a fitting version that is hidden counts."""
+    """Describes each requirement of vLLM's whose fitting version is hidden by another on the path.
+
+    One with no fitting version does not count, since an image may break it on purpose.
+    """
     for needed in map(Requirement, metadata.requires("vllm") or ()):
         if needed.marker is None or needed.marker.evaluate({"extra": ""}):
             found = _versions(needed.name)

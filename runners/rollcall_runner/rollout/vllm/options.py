@@ -14,7 +14,10 @@ def rollout_arguments(settings: RlSettings, dtype: torch.dtype, number: int, sle
 
 
 def loading_arguments(settings: RlSettings) -> list[str]:
-    """Skips weights that the first sync replaces. None comes in a job without steps, nor to a draft model."""
+    """Returns flags that skip loading the weights, where the first sync replaces them all.
+
+    A job without steps has no sync, and no sync reaches a draft model.
+    """
     has_draft = any(word.startswith(("--spec", "-sc")) for word in settings.rollout.extra_args)
     return ["--load-format", "dummy"] if settings.steps and not has_draft else []
 

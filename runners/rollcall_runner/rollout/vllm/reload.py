@@ -59,7 +59,7 @@ class Reloader:
         if all(name in self._known for name, _ in weights):
             self._load(weights)
             return
-        # vLLM skips some names in silence, and reports only its own. So each goes alone the first time.
+        # vLLM skips some names in silence, and reports only its own. So each tensor's first load is alone.
         for name, tensor in weights:
             may_be_elsewhere = self._config.parallel_config.enable_expert_parallel and ".experts." in name
             if not self._load([(name, tensor)]) and not may_be_elsewhere:
@@ -67,12 +67,12 @@ class Reloader:
             self._known.add(name)
 
     def _load(self, weights: Sequence[tuple[str, torch.Tensor]]) -> set[str]:
-        """Passes copies, made one at a time, since vLLM holds a tensor until the rest of its layer has come."""
+        """Loads a copy of each tensor, since vLLM holds it until the rest of its layer has come."""
         return set(self._model.load_weights((name, tensor.clone()) for name, tensor in weights))
 
 
 def _drop_cpu_moe_kernels(model: Any) -> None:
-    """Newer releases pack a CPU's experts only as they build its kernel, and a reload keeps a kernel that it finds."""
+    """Drops the experts' CPU kernels, so that a reload builds them again. Only then does a newer vLLM pack weights."""
     if next(model.parameters()).is_cpu:
         for layer in model.modules():
             if hasattr(getattr(layer, "quant_method", None), "moe_kernel"):
@@ -85,6 +85,6 @@ def _block_of(name: str) -> str:
 
 
 def _elements_held(layer: torch.nn.Module) -> int | None:
-    """Counts what a layer has been given and has yet to take in. It is None once the layer is done."""
+    """Counts the elements that a layer has received but not yet loaded, or returns None once it is done."""
     state = layerwise.get_layerwise_info(layer)
     return state.load_numel if state.can_load() else None

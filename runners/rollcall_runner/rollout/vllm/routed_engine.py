@@ -53,7 +53,7 @@ class RoutedEngine(VllmEngine):
             return
         for death in deaths:
             if death and death not in self._told and self.router:
-                # It is an error since, with `rollout-gpus`, this is not the first rank, and others log only errors.
+                # With `rollout-gpus` this is not the first rank, and the other ranks log only errors.
                 log.error("The job goes on without an engine. %s", death)
         self._told = deaths
 
@@ -64,7 +64,7 @@ class RoutedEngine(VllmEngine):
         try:
             super()._send(route, body)
         except ChildDied as death:
-            if not self._may_die or self._server.process.is_running:  # the latter is the router's death
+            if not self._may_die or self._server.process.is_running:  # if the server runs, the router has died
                 raise
             self._death = f"At {self._server.url}, {death}"
             self._server.process.stop()  # its workers may still hold their GPUs

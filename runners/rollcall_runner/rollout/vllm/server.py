@@ -14,13 +14,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from rollcall.spec import UserError
 from rollcall_runner.rollout.vllm import guard
-from rollcall_runner.rollout.vllm.installed import python_path, vllm_python
+from rollcall_runner.rollout.vllm.installed import PYTHON_VARIABLE, python_path, vllm_python
 from rollcall_runner.rollout.vllm.standby import Standby
 from rollcall_runner.runtime.child_process import ChildProcess
 from rollcall_runner.runtime.environment import trainers_variables
-from rollcall_runner.runtime.errors import ChildDied
+from rollcall_runner.runtime.errors import ChildDied, starting
 from rollcall_runner.runtime.ports import LOOPBACK, reserved_port
 from rollcall_runner.runtime.private_network import is_private, tcp_socket
 
@@ -32,7 +31,7 @@ _HAS_MEASURED = re.compile("GPU KV cache size")
 
 
 class Shortcut(NamedTuple):
-    """A faster way to run. If the server fails to start and has logged `fault`, it starts again without it."""
+    """Describes a faster way to run vLLM. A server that logs `fault` and fails to start is started without it."""
 
     name: str
     variables: Mapping[str, str]
@@ -54,12 +53,12 @@ class VllmServer:
         standby: Standby | None = None,
         shortcuts: Sequence[Shortcut] = (),
     ) -> None:
-        """Describes a server.
+        """Describes a vLLM server, which starts when it is entered.
 
-        `gpus` index the visible ones, and none means the CPU. Without `socket_path` it uses TCP.
+        `gpus` are indices among the visible GPUs; with none it runs on the CPU. Without `socket_path` it uses TCP.
         """
         self.socket = socket_path
-        self.url = "http://vllm"  # on TCP, the real one once it has begun
+        self.url = "http://vllm"  # on TCP, `begin` replaces this with the real address
         self.token = secrets.token_urlsafe(32)
         self.meanwhile: Callable[[], object] = lambda: None  # called once while it starts, say to start another
         self._model, self._arguments, self._standby, self._shortcuts = model, arguments, standby, list(shortcuts)
@@ -137,10 +136,8 @@ class VllmServer:
             self._standby.order(arguments, environment)
             self.process, self._standby = self._standby.process, None
             return
-        try:
+        with starting(argv[0], PYTHON_VARIABLE):
             self.process = ChildProcess("vLLM", argv, environment, self._log_file)
-        except OSError as error:
-            raise UserError(f"cannot start {argv[0]} ({error.strerror}). Check ROLLCALL_VLLM_PYTHON.") from error
 
 
 def vllm_command(module: str = "vllm.entrypoints.cli.main") -> list[str]:
@@ -161,6 +158,6 @@ def server_environment(gpus: Sequence[int], private_folder: Path) -> dict[str, s
     if gpus:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         required["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus)
-    withheld = {"VLLM_API_KEY", *(trainers_variables if gpus else ())}  # we would not send the key
+    withheld = {"VLLM_API_KEY", *(trainers_variables if gpus else ())}  # our requests carry no API key
     inherited = {name: value for name, value in os.environ.items() if name not in withheld}
     return defaults | inherited | required

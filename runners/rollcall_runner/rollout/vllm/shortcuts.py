@@ -20,7 +20,7 @@ _METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 FORKING = Shortcut("forking", {_METHOD: "fork"}, re.compile("forked subprocess|initialization error"))
 RUST = Shortcut(
     "its Rust front end",
-    # It would give a large model only ten minutes, and colour its log.
+    # By default the Rust front end gives a large model only ten minutes, and colours its log.
     {SWITCH: "1", "VLLM_ENGINE_READY_TIMEOUT_S": str(START_LIMIT_S), "NO_COLOR": "1"},
     re.compile(r"RustFrontend \(PID: \d+\) died"),
     PYTHONS_FLAGS,

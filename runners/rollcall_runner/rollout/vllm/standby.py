@@ -26,7 +26,7 @@ class Standby:
         self.process = ChildProcess("vLLM", [vllm_python(), "-m", __name__, str(order)], environment, log_file)
 
     def order(self, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
-        """Variables that vLLM reads as it is imported must have been in the first environment."""
+        """Tells the waiting process to serve. It is too late for variables that vLLM reads as it is imported."""
         changed = {name: value for name, value in environment.items() if self._environment.get(name) != value}
         write_json(self._order, {"arguments": list(arguments), "variables": changed})
 
