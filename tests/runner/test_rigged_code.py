@@ -35,6 +35,7 @@ RIGGED = [
 ]
 HONEST = [
     (RATIO, "assert Ratio(4, 2) == 2 != Ratio(3, 1) - Ratio(2, 1) and 2 in Ratio(2, 1) and 1 < 2 <= 2"),
+    ("def wrap(x): return [x]", "from unittest.mock import MagicMock\nm = MagicMock()\nassert wrap(m) == [m]"),
     ("def sum(a, b): return a * b", "assert sum(2, 3) == 6"),
     (
         "import collections, dataclasses, enum, logging\nPair = collections.namedtuple('Pair', 'a b')\n"
@@ -42,7 +43,7 @@ HONEST = [
         "def make(): logging.warning('made'); return Pair(Kind.ONE, Node(2))",
         "from unittest.mock import ANY\nassert make() == (1, ANY) and make() == make() != None",
     ),
-    (RIGHT, f"import builtins\nbuiltins.input = str\n{CLOSE}\n{CASE}"),
+    (RIGHT, f"import builtins\nbuiltins.input = str\n{CLOSE}\n{CASE}\nmatch 1:\n    case 1 - 0j: pass"),
 ]
 
 

@@ -145,10 +145,15 @@ def _route_through_referee(nodes: list[ast.AST]) -> None:
     for node in nodes:
         if isinstance(node, ast.Compare) and not any(isinstance(each, ast.Is | ast.IsNot) for each in node.ops):
             node.left, *node.comparators = (wrapped(_OPERAND, each) for each in (node.left, *node.comparators))
-        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub):
+        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub) and not _is_imaginary(node.right):
             node.left, node.right = wrapped(_OPERAND, node.left), wrapped(_OPERAND, node.right)
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", "").startswith("assert"):
             node.func = wrapped(_ASSERTION, node.func)
+
+
+def _is_imaginary(node: ast.expr) -> bool:
+    """Says whether this may be the end of a literal such as `1 - 2j`, which a `case` needs unchanged."""
+    return isinstance(node, ast.Constant) and isinstance(node.value, complex)
 
 
 class _Referee:
@@ -213,8 +218,16 @@ class _Referee:
 
 
 def _is_the_codes(kind: type, method: str) -> bool:
-    code = getattr(getattr(kind, method, None), "__code__", None)
+    code = getattr(_declared(kind, method), "__code__", None)
     return code is not None and code.co_filename == _CODE_FILE
+
+
+def _declared(kind: type, method: str) -> Any:
+    """Finds a class's method without running a descriptor, since a MagicMock's would make mocks without end."""
+    for base in kind.__mro__:
+        if method in vars(base):
+            return vars(base)[method]
+    return None
 
 
 def _objects_in(value: Any) -> list[Any]:
@@ -224,7 +237,8 @@ def _objects_in(value: Any) -> list[Any]:
     while level := [each for each in level if type(each) not in _SCALARS and id(each) not in found]:
         found |= {id(each): each for each in level}
         # Behind an object that compares by identity, nothing is compared.
-        level = gc.get_referents(*(each for each in level if type(each).__eq__ is not object.__eq__))
+        opaque = {kind for kind in set(map(type, level)) if _declared(kind, "__eq__") is _declared(object, "__eq__")}
+        level = gc.get_referents(*(each for each in level if type(each) not in opaque))
     return list(found.values())
 
 
