@@ -4,6 +4,7 @@ import pytest
 
 from rollcall.spec import RunFolder, claims, discard, write_atomically
 from rollcall_runner.telemetry.metrics import MetricsFile
+from rollcall_runner.training.atomic_folder import remove_folder
 
 
 @pytest.fixture
@@ -39,6 +40,15 @@ def test_it_appends_no_step(run, monkeypatch):
     freeze_after_next_check(monkeypatch, run.metrics)
     metrics.append_newest()
     assert run.metrics.read_text() == "newer"
+
+
+def test_it_removes_no_checkpoint(run, monkeypatch):
+    (piece := run.checkpoints / "step-000001/piece").parent.mkdir(parents=True)
+    piece.write_text("older")
+    freeze_after_next_check(monkeypatch, piece)
+    with pytest.raises(claims.Superseded):
+        remove_folder(piece.parent)
+    assert piece.read_text() == "newer"
 
 
 def test_its_unpublished_checkpoint_is_removed(run):

@@ -29,8 +29,16 @@ def atomic_folder(target: Path, team: Team) -> Iterator[Path]:
 
 def remove_folder(target: Path) -> None:
     """Removes a folder. On NFS an open file cannot go, so the next folder's writer tries again."""
-    _require_claim(target)
-    shutil.rmtree(target.rename(_scratch(target)), ignore_errors=True)
+    run, hidden = RunFolder(target.parent.parent), _scratch(target)
+    hidden.mkdir()  # before the check, so that a newer attempt removes it, and a late rename fails
+    try:
+        require_claim(run)
+        target.rename(hidden / target.name)
+    except FileNotFoundError:
+        require_claim(run)
+        raise
+    finally:
+        shutil.rmtree(hidden, ignore_errors=True)
 
 
 def _begin(target: Path) -> Path:
