@@ -22,6 +22,7 @@ from rollcall.spec.uncopied import check_unchanged
 from rollcall_runner.runtime.compile_cache import compile_caches
 from rollcall_runner.runtime.environment import log_to_stdout, prepare_environment, private_folder
 from rollcall_runner.runtime.errors import ChildDied, JobError
+from rollcall_runner.runtime.importing import lasting_objects
 from rollcall_runner.runtime.interrupts import TimeWarning, exit_on_termination, exit_soon
 from rollcall_runner.runtime.masked_output import mask_own_output
 from rollcall_runner.runtime.node import Node, NotMet, Rendezvous
@@ -110,7 +111,8 @@ def _run_job(spec: JobSpec, folder: RunFolder, args: argparse.Namespace, time_wa
         if rank_count(spec) == 1:
             return run_rank(0)
         if spec.gpus == 0:
-            importlib.import_module("rollcall_runner.rl.job")  # once for all ranks; on a GPU it would start CUDA
+            with lasting_objects():
+                importlib.import_module("rollcall_runner.rl.job")  # once for all ranks; on a GPU it would start CUDA
         return run_ranks(len(node.ranks), run_rank, lambda: time_warning.received, node)
 
 
@@ -136,11 +138,11 @@ def _run_rank(
         from rollcall_runner.rollout.vllm.early import standing_by
 
         with standing_by(spec, rank, node.ranks.index(rank), private, folder.logs) as standby:
-            # These import torch, which reads the environment once.
-            from rollcall_runner.rl.job import run_rl
-            from rollcall_runner.runtime.hardware import claim_device
-            from rollcall_runner.runtime.team import Team
-            from rollcall_runner.sft.job import run_sft
+            with lasting_objects():  # these import torch, which reads the environment once
+                from rollcall_runner.rl.job import run_rl
+                from rollcall_runner.runtime.hardware import claim_device
+                from rollcall_runner.runtime.team import Team
+                from rollcall_runner.sft.job import run_sft
 
             device = claim_device(spec.gpus // spec.nodes, node.ranks.index(rank))
             team = Team(device, rank, rank_count(spec), rendezvous or private, spec.rl.rollout_gpus)

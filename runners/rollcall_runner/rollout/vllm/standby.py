@@ -16,6 +16,7 @@ from pathlib import Path
 from rollcall.spec import write_json
 from rollcall_runner.rollout.vllm.installed import vllm_python
 from rollcall_runner.runtime.child_process import ChildProcess
+from rollcall_runner.runtime.importing import lasting_objects
 
 _POLL_S = 0.05
 
@@ -32,7 +33,8 @@ class Standby:
 
 
 def _serve(order: Path) -> None:
-    importlib.import_module("vllm.entrypoints.cli.serve")
+    with lasting_objects():
+        importlib.import_module("vllm.entrypoints.cli.serve")
     while not order.exists():
         time.sleep(_POLL_S)
     given = json.loads(order.read_bytes())
