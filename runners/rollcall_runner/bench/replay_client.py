@@ -13,6 +13,7 @@ from typing import Any
 import aiohttp
 
 from rollcall_runner.rollout.router import SESSION_HEADER
+from rollcall_runner.runtime.event_loop import ended_by_deaths
 from rollcall_runner.runtime.private_network import tcp_socket
 
 _SILENCE_S = 600
@@ -60,7 +61,7 @@ def completion_body(model: str, prompt: str, max_tokens: int, stop_ids: list[int
 
 
 def send_sessions(sessions: Sequence[Sequence[Request]], conc: int) -> list[list[Reply]]:
-    return asyncio.run(_send_sessions(sessions, conc))
+    return asyncio.run(ended_by_deaths(_send_sessions(sessions, conc)))
 
 
 async def _send_sessions(sessions: Sequence[Sequence[Request]], conc: int) -> list[list[Reply]]:

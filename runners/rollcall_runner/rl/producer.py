@@ -18,6 +18,7 @@ from rollcall_runner.rl.occupancy import Occupancy
 from rollcall_runner.rollout.client import few_collections
 from rollcall_runner.rollout.engine import Engine
 from rollcall_runner.runtime.child_process import deaths_interrupt
+from rollcall_runner.runtime.event_loop import ended_by_deaths
 from rollcall_runner.runtime.failures import Failure
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.tasks.prompts import Prompt
@@ -102,7 +103,7 @@ class Producer:
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         try:
-            return self._loop.run(work)
+            return self._loop.run(ended_by_deaths(work))
         except BaseException as error:  # a signal's exception leaves the loop with its tasks still waiting
             self._loop.run(_cancel_others())
             if isinstance(error, Exiting):

@@ -18,6 +18,7 @@ from rollcall_runner.rollout.vllm.server import VllmServer
 from rollcall_runner.rollout.weight_audit import complete_weights
 from rollcall_runner.rollout.weight_bucket import WeightBucket, bucket_bytes
 from rollcall_runner.runtime.errors import JobError
+from rollcall_runner.runtime.event_loop import ended_by_deaths
 from rollcall_runner.runtime.team import Team
 
 _TIME_TO_DIE_S = 15  # a request fails a moment before the server that failed it exits
@@ -93,7 +94,7 @@ class VllmEngine:
         assert self._server
         self._server.wait_until_ready()
         with _explaining_failures(self._server):
-            asyncio.run(_post(self._server, route, body))
+            asyncio.run(ended_by_deaths(_post(self._server, route, body)))
 
 
 async def _post(server: VllmServer, route: str, body: dict[str, object]) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from rollcall.fit.objective_limits import named_parts
 from rollcall.spec.lookup import reward_names
 from rollcall.spec.settings import RlSettings
+from rollcall_runner.runtime.event_loop import ended_by_deaths
 from rollcall_runner.tasks.rewards.attempt import Attempt, Peers, Score
 from rollcall_runner.tasks.rewards.panel import Panel
 from rollcall_runner.tasks.user_code import UserCodeFailed
@@ -72,7 +73,7 @@ class Scorer:
         async def every() -> list[Score | UserCodeFailed]:
             return await asyncio.gather(*map(one, attempts))
 
-        return asyncio.run(every())
+        return asyncio.run(ended_by_deaths(every()))
 
     async def _score_by(self, name: str, attempt: Attempt, peers: Peers) -> Score | None:
         if not self._panel.takes_batches(name):
