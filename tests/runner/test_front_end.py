@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 from tests.support.jobs import rl_settings, small_job
@@ -62,8 +63,25 @@ def test_the_rust_front_end_serves_only_jobs_that_it_serves_wholly(tmp_path, mon
     monkeypatch.delenv("VLLM_WORKER_MULTIPROC_METHOD", raising=False)
     with caplog.at_level("INFO", "rollcall_runner"):
         chosen = shortcuts_for(release_of("0.26.0"), model=tmp_path, on_gpu=True, **given)
-    assert chosen == ([FORKING] if cause else [FORKING, RUST]) and (cause or "") in caplog.text
+    assert chosen[:-2] == ([FORKING] if cause else [FORKING, RUST]) and (cause or "") in caplog.text
     assert not shortcuts_for(release_of("0.36.0"), model=tmp_path, on_gpu=True, **given)
+
+
+@pytest.mark.parametrize(
+    ("changes", "arguments", "waits"),
+    [
+        ({}, [], False),
+        ({"rollout_tp": 2}, [], True),
+        ({"rollout": {"router": "random"}}, [], True),
+        ({}, ["--enable-sleep-mode"], True),
+    ],
+)
+def test_the_trainer_waits_only_for_an_engine_that_reads_the_free_memory(tmp_path, changes, arguments, waits):
+    chosen = shortcuts_for(release_of("0.26.0"), rl_settings(**changes), tmp_path, arguments, True, False)
+    server = VllmServer(tmp_path, arguments, [], tmp_path, tmp_path / "vllm.log", shortcuts=chosen)
+    server.process = mock.Mock()
+    server.wait_until_measured()
+    assert server.process.wait_until.called == waits
 
 
 def test_only_weights_that_a_sync_replaces_are_skipped():

@@ -4,6 +4,8 @@ import numpy
 import pytest
 
 from rollcall.config.schema import declared_settings
+from rollcall.fit.memory import GIB, Memory
+from rollcall.fit.model_shape import ModelShape
 from rollcall.spec.settings import RlSettings
 
 torch = pytest.importorskip("torch")
@@ -24,3 +26,33 @@ def test_every_valid_seed_gives_each_engine_its_own_that_numpy_takes(seed):
 
 def test_a_small_seed_gives_the_engine_the_one_that_it_always_had():
     assert engine_seed(7, 1) == 7001
+
+
+@pytest.mark.parametrize(
+    "own", [["--max_cudagraph_capture_size=64"], ["-cc.mode=0"], ["-O1"], ["--max-num-seqs", "8"], ["-sc", "{}"]]
+)
+def test_our_sizes_of_graphs_give_way_to_a_flag_that_sets_them(own):
+    from rollcall_runner.rollout.vllm.options import graph_arguments
+
+    assert graph_arguments(RlSettings({"rollout": {"extra-args": ["--block-size", "32"]}}))[-1] == "1024"
+    assert not graph_arguments(RlSettings({"rollout": {"extra-args": own}}))
+
+
+@pytest.mark.parametrize(
+    ("rollout", "most"),
+    [
+        ({}, 284),  # vLLM would have about 850 blocks of 17 MB, and refuse its own 1,024 sequences
+        ({"extra-args": ["--kv-cache-memory-bytes", "2g"]}, 39),
+        ({"extra-args": ["--kv_cache_memory_bytes=1000000"]}, 1),
+        ({"gpu-memory-utilization": 0.9}, None),
+    ],
+)
+def test_an_engine_gets_no_more_sequences_than_it_has_recurrent_states_for(rollout, most):
+    from benchmarks.training.workload import config_of
+
+    from rollcall_runner.rollout.vllm.options import sequence_arguments
+
+    config = config_of("Qwen3.5-4-layers")
+    nine_billion = ModelShape.of(config | {"text_config": config["text_config"] | {"num_hidden_layers": 32}})
+    memory = Memory(nine_billion, RlSettings({"gpus": 1, "rollout": rollout}), "bf16", 80 * GIB)
+    assert sequence_arguments(memory) == (["--max-num-seqs", str(most)] if most else [])

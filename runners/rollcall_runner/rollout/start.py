@@ -25,7 +25,12 @@ from rollcall_runner.rollout.vllm.early import engine_log, engine_variables
 from rollcall_runner.rollout.vllm.engine import VllmEngine
 from rollcall_runner.rollout.vllm.front_end import PYTHONS_FLAGS
 from rollcall_runner.rollout.vllm.installed import installed_release, vllm_python
-from rollcall_runner.rollout.vllm.options import engine_arguments, loading_arguments
+from rollcall_runner.rollout.vllm.options import (
+    engine_arguments,
+    graph_arguments,
+    loading_arguments,
+    sequence_arguments,
+)
 from rollcall_runner.rollout.vllm.routed_engine import RoutedEngine
 from rollcall_runner.rollout.vllm.server import VllmServer
 from rollcall_runner.rollout.vllm.shortcuts import RUST, shortcuts_for
@@ -55,7 +60,7 @@ class Serving:
 def start_engine(
     team: Team, settings: RlSettings, dtype: torch.dtype, folders: Folders, cleanup: ExitStack, serving: Serving
 ) -> Engine | None:
-    """Starts the engine, and returns once vLLM has sized its KV cache by the free memory. It may still warm up."""
+    """Starts the engine, and returns once the trainer may take its own share of the GPU. vLLM may still be starting."""
     if not team.generates:
         return None
     hosts = team.side
@@ -67,7 +72,7 @@ def start_engine(
     if routed:
         check_installed(settings.rollout.router_program)
     if hosts.rank % settings.rollout_tp == 0:
-        server = _server(hosts, settings, dtype, folders, offloads, serving)
+        server = _server(hosts, settings, dtype, folders, memory, offloads, serving)
         server.begin(cleanup)
         (server.wait_until_ready if routed else server.wait_until_measured)()
     engine = (RoutedEngine if routed else VllmEngine)(
@@ -93,14 +98,21 @@ def may_warm_up(team: Team, settings: RlSettings, engine: Engine | None) -> bool
 
 
 def _server(
-    hosts: Team, settings: RlSettings, dtype: torch.dtype, folders: Folders, sleeps: bool, serving: Serving
+    hosts: Team,
+    settings: RlSettings,
+    dtype: torch.dtype,
+    folders: Folders,
+    memory: Memory | None,
+    sleeps: bool,
+    serving: Serving,
 ) -> VllmServer:
     """Describes the vLLM server that runs on the GPUs of this rank and those that follow."""
     number, device = hosts.rank // settings.rollout_tp, hosts.device
     release = installed_release(vllm_python())
-    arguments = [*release.flags, *loading_arguments(settings), *engine_arguments(settings, dtype, number, sleeps)]
     gpus = range(device.index, device.index + settings.rollout_tp) if device.type == "cuda" else []
-    arguments = [*engine_flags(folders.model), *arguments]
+    arguments = [*engine_flags(folders.model), *release.flags, *loading_arguments(settings)]
+    arguments += sequence_arguments(memory) + (graph_arguments(settings) if gpus and release.is_tuned else [])
+    arguments += engine_arguments(settings, dtype, number, sleeps)
     shortcuts = shortcuts_for(release, settings, folders.model, arguments, bool(gpus), serving.has_stop_strings)
     return VllmServer(
         lasting_path(folders.model, folders.private),

@@ -16,8 +16,8 @@ from rollcall_runner.rollout.client import Client, RequestFailed
 from rollcall_runner.rollout.dynamo.dialect import DynamoDialect
 from rollcall_runner.rollout.dynamo.servers import Frontend, Worker
 from rollcall_runner.rollout.engine import Connection, Engine, NamedTensors
-from rollcall_runner.rollout.start import Folders
-from rollcall_runner.rollout.vllm.options import rollout_arguments
+from rollcall_runner.rollout.start import Folders, estimate_memory
+from rollcall_runner.rollout.vllm.options import rollout_arguments, sequence_arguments
 from rollcall_runner.rollout.weight_audit import complete_weights
 from rollcall_runner.rollout.weight_bucket import WeightBucket, bucket_bytes
 from rollcall_runner.runtime.errors import JobError
@@ -51,6 +51,7 @@ class DynamoEngine:
             role = "prefill" if number < prefill_engines else "decode" if prefill_engines else "agg"
             gpus = range(device.index, device.index + self.ranks) if device.type == "cuda" else range(0)
             arguments, log_file = rollout_arguments(settings, dtype, number), logs / f"vllm-{number}.log"
+            arguments = sequence_arguments(estimate_memory(hosts, settings, dtype, model)) + arguments
             self._worker = Worker(model, [*engine_flags(model), *arguments], role, gpus, private, log_file, cleanup)
         self.address: Path | str | None = self._worker.url if self._worker else None
         workers = [str(url) for url in hosts.gather(self.address) if url]

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import re
+
 import torch
 
+from rollcall.fit.memory import Memory
 from rollcall.spec.eval_sets import longest_sequence
 from rollcall.spec.settings import RlSettings
 from rollcall_runner.rollout.vllm.front_end import PYTHONS_FLAGS
+
+_MOST_SEQUENCES = 1024  # vLLM's default on an H100
+# vLLM's own 51 sizes end at 512, and each takes time at the start. A GEMM's tiles pad a batch as coarsely as these do.
+_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 512, 64), *range(512, 1025, 128))
+_SETS_GRAPHS = re.compile(r"^-(cc|O|sc|-spec|-config)|cudagraph|compilation|optimization|performance|eager|num.seqs")
+_CACHE_BYTES = re.compile(r"--kv.cache.memory\S*?[ =]([\d.]+)([kKmMgGtT]?)")
 
 
 def rollout_arguments(settings: RlSettings, dtype: torch.dtype, number: int, sleeps: bool = False) -> list[str]:
@@ -20,6 +29,25 @@ def loading_arguments(settings: RlSettings) -> list[str]:
     """
     has_draft = any(word.startswith(("--spec", "-sc")) for word in settings.rollout.extra_args)
     return ["--load-format", "dummy"] if settings.steps and not has_draft else []
+
+
+def graph_arguments(settings: RlSettings) -> list[str]:
+    if settings.rollout.enforce_eager or any(map(_SETS_GRAPHS.search, settings.rollout.extra_args)):
+        return []
+    return ["--cudagraph-capture-sizes", *map(str, _GRAPH_SIZES)]
+
+
+def sequence_arguments(memory: Memory | None) -> list[str]:
+    """Allows no more sequences than the cache has recurrent states for. With CUDA graphs, vLLM would not start."""
+    if not (memory and (net := memory.model.family.delta_net)):
+        return []
+    needs = memory.engine_minimum()
+    cache = memory.engine_share - needs["weights"] - needs["workspace"]
+    if given := _CACHE_BYTES.findall(" ".join(memory.settings.rollout.extra_args)):
+        number, unit = given[-1]
+        cache = float(number) * 1000 ** (" kmgt".index(unit.lower()) if unit else 0)
+    state = 4 * len(net.blocks) * net.value_heads * net.key_size * net.value_size / memory.settings.rollout_tp
+    return ["--max-num-seqs", str(max(1, int(cache / state)))] * (cache < _MOST_SEQUENCES * state)
 
 
 def engine_arguments(settings: RlSettings, dtype: torch.dtype, number: int, sleeps: bool) -> list[str]:

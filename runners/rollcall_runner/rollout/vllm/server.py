@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from rollcall_runner.rollout.vllm import guard
+from rollcall_runner.rollout.vllm import guard, patches
 from rollcall_runner.rollout.vllm.installed import PYTHON_VARIABLE, python_path, vllm_python
 from rollcall_runner.rollout.vllm.standby import Standby
 from rollcall_runner.runtime.child_process import ChildProcess
@@ -37,6 +37,7 @@ class Shortcut(NamedTuple):
     variables: Mapping[str, str]
     fault: re.Pattern[str]
     arguments_without: Sequence[str] = ()
+    arguments: Sequence[str] = ()
 
 
 class VllmServer:
@@ -89,8 +90,9 @@ class VllmServer:
         cleanup.callback(lambda: self.process.stop())  # a second start replaces the process
 
     def wait_until_measured(self) -> None:
-        """Waits until vLLM has sized its KV cache by the free memory. Others may then take the rest of the GPU."""
-        self._wait_until(lambda: self.process.has_logged(_HAS_MEASURED) or self._answers())
+        """Waits until vLLM has sized its KV cache, if it does so by the free memory. Others may then take the rest."""
+        if not any(patches.OWN_MEMORY in each.variables.get(patches.VARIABLE, "") for each in self._shortcuts):
+            self._wait_until(lambda: self.process.has_logged(_HAS_MEASURED) or self._answers())
 
     def wait_until_ready(self) -> None:
         """Waits until the server answers. Its death then raises in the main thread."""
@@ -128,7 +130,8 @@ class VllmServer:
             return probe.connect_ex(self._address) == 0
 
     def _spawn(self) -> None:
-        arguments = ["serve", str(self._model), *self._listening, *self._arguments]
+        flags = [word for each in self._shortcuts for word in each.arguments]
+        arguments = ["serve", str(self._model), *self._listening, *flags, *self._arguments]
         variables = {name: value for each in self._shortcuts for name, value in each.variables.items()}
         argv, environment = [*vllm_command(), *arguments], self._environment | variables
         log.info("Starting %s", shlex.join([*(f"{name}={value}" for name, value in variables.items()), *argv]))

@@ -12,6 +12,7 @@ import torch
 
 from rollcall.spec.releases import Release
 from rollcall.spec.settings import RlSettings
+from rollcall_runner.rollout.vllm import patches
 from rollcall_runner.rollout.vllm.front_end import PYTHONS_FLAGS, SWITCH, why_not_rust
 from rollcall_runner.rollout.vllm.server import START_LIMIT_S, Shortcut
 
@@ -25,6 +26,16 @@ RUST = Shortcut(
     re.compile(r"RustFrontend \(PID: \d+\) died"),
     PYTHONS_FLAGS,
 )
+SCHEDULER = Shortcut(
+    "Rollcall's scheduler",
+    {},
+    re.compile(r'rollout/vllm/scheduler\.py", line'),
+    arguments=("--scheduler-cls", "rollcall_runner.rollout.vllm.scheduler.create"),
+)
+
+
+def patched(*names: str) -> Shortcut:
+    return Shortcut("Rollcall's patches", {patches.VARIABLE: ",".join(names)}, re.compile(r'vllm/patches\.py", line'))
 
 
 def shortcuts_for(
@@ -35,4 +46,10 @@ def shortcuts_for(
     if uses_rust and (cause := why_not_rust(settings, model, arguments, has_stop_strings)):
         log.info("vLLM serves through its Python front end, since %s.", cause)
         uses_rust = False
-    return [FORKING] * forks + [RUST] * uses_rust
+    chosen = [FORKING] * forks + [RUST] * uses_rust + [SCHEDULER] * release.is_tuned
+    if release.is_tuned and on_gpu and not torch.version.hip:
+        # An engine of several GPUs must measure NCCL's buffers. A router or offloading makes the trainer wait anyway.
+        is_beside = settings.rollout_tp == 1 and settings.rollout.router == "direct" and not settings.rollout_gpus
+        shares_start = is_beside and "--enable-sleep-mode" not in arguments
+        chosen.append(patched(patches.QUICK_START, patches.FP32_HEAD, *[patches.OWN_MEMORY] * shares_start))
+    return chosen

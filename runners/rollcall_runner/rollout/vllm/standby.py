@@ -15,6 +15,7 @@ from pathlib import Path
 
 from rollcall.spec import write_json
 from rollcall_runner.rollout.vllm.installed import vllm_python
+from rollcall_runner.rollout.vllm.patches import patch_server
 from rollcall_runner.runtime.child_process import ChildProcess
 from rollcall_runner.runtime.importing import lasting_objects
 
@@ -40,6 +41,7 @@ def _serve(order: Path) -> None:
     given = json.loads(order.read_bytes())
     order.unlink()  # it holds the server's token
     os.environ.update(given["variables"])
+    patch_server()
     sys.argv[1:] = given["arguments"]
     importlib.import_module("vllm.entrypoints.cli.main").main()
 

@@ -7,9 +7,12 @@ from typing import Any
 
 from vllm.config import set_current_vllm_config
 
+from rollcall_runner.rollout.vllm.patches import patch_worker
 from rollcall_runner.rollout.vllm.private import PrivateWorker
 from rollcall_runner.rollout.vllm.reload import Reloader
 from rollcall_runner.rollout.weight_bucket import WeightBucket
+
+patch_worker()  # vLLM imports this file before it builds the worker
 
 
 class WeightReceiver(PrivateWorker):

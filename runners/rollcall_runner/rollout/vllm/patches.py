@@ -1,0 +1,86 @@
+"""Runs inside vLLM 0.26 on a GPU, and changes what it has no flag for. A variable names the patches for a job."""
+
+from __future__ import annotations
+
+import importlib
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+VARIABLE = "ROLLCALL_VLLM_PATCHES"
+QUICK_START, FP32_HEAD, OWN_MEMORY = "quick-start", "fp32-head", "own-memory"
+_UNTRACKED_BYTES = 2**29  # kernels, cuBLAS's handles and CUDA graphs, which PyTorch's peak does not count
+_inherited: list[Callable[[], Any]] = []
+
+
+def patch_server() -> None:
+    """Has a fork look at the model's class, where vLLM would start a Python that imports everything again."""
+    if _is_wanted(QUICK_START):
+        vars(importlib.import_module("vllm.model_executor.models.registry"))["_run_in_subprocess"] = in_a_fork
+
+
+def in_a_fork(call: Callable[[], Any]) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _inherited.append, (call,)) as pool:
+        return pool.submit(_call_inherited).result()
+
+
+def patch_worker() -> None:
+    if _is_wanted(QUICK_START):
+        _warm_up_what_a_job_uses()
+    if _is_wanted(FP32_HEAD):
+        _keep_logits_in_fp32()
+    if _is_wanted(OWN_MEMORY):
+        _count_own_memory()
+
+
+def _is_wanted(name: str) -> bool:
+    return name in os.environ.get(VARIABLE, "").split(",")
+
+
+def _call_inherited() -> Any:
+    return _inherited[0]()
+
+
+def _warm_up_what_a_job_uses() -> None:
+    """Compiles no kernels for penalties or top-k, and prepares Inductor only if something is compiled later."""
+    from vllm import SamplingParams
+    from vllm.compilation import compiler_interface
+
+    SamplingParams.for_sampler_warmup = staticmethod(lambda: SamplingParams(temperature=0.9, logprobs=0))
+    compiler_interface.trigger_inductor_lazy_init = lambda _: None
+
+
+def _keep_logits_in_fp32() -> None:
+    """Does what `--hf-overrides` would, which the Rust front end refuses. A `head_dtype` of the user's still holds."""
+    import torch
+    from vllm.config import model
+
+    theirs = model._get_head_dtype
+
+    def head_dtype(config: Any, **given: Any) -> Any:
+        return theirs(config, **given) if getattr(config, "head_dtype", None) else torch.float32
+
+    model._get_head_dtype = head_dtype
+
+
+def _count_own_memory() -> None:
+    """Sizes the KV cache without the GPU's free memory, from which the trainer takes meanwhile."""
+    from vllm.v1.worker import gpu_worker
+
+    profiling, available = gpu_worker.memory_profiling, gpu_worker.Worker.determine_available_memory
+
+    @contextmanager
+    def memory_profiling(baseline: Any, **given: Any) -> Iterator[Any]:
+        with profiling(baseline, **given) as found:
+            yield found
+        found.non_torch_increase, found.after_profile.free_memory = _UNTRACKED_BYTES, baseline.free_memory
+
+    def determine_available_memory(worker: Any) -> Any:
+        worker.model_runner.profile_cudagraph_memory = lambda: 0
+        return available(worker)
+
+    gpu_worker.memory_profiling = memory_profiling
+    gpu_worker.Worker.determine_available_memory = determine_available_memory
