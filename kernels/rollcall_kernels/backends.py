@@ -17,6 +17,10 @@ def backend_for(hidden: Tensor, lm_head_weight: Tensor) -> str:
     return choose(hidden, lm_head_weight, compute_dtype(hidden, lm_head_weight)).name
 
 
+def has_triton(device: torch.device) -> bool:
+    return not isinstance(_backend(device, torch.bfloat16, True), TorchBackend)
+
+
 def choose(hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> Backend:
     # TMA reads 16-byte units. A tensor that has to be cast or made contiguous is copied, and so aligned.
     fits_tma = (

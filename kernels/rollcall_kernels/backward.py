@@ -83,7 +83,7 @@ def backpropagate(
             others = torch.empty_like(hidden, dtype=torch.float32)
             early = 0 if live is None else _early_columns(hidden, vocab)
             if early:
-                _product(kept.exps[:, :early], head.weight[:early], others, add=False)
+                product(kept.exps[:, :early], head.weight[:early], others, add=False)
     if live is not None:
         count = live.await_count()
         least_skipped = ceil_div(tokens, 32) if kept is None else 1  # lean mode has to copy the rest
@@ -111,7 +111,7 @@ def backpropagate(
     else:
         if on_hidden_grad is not None:
             others = others[:count]
-            _product(kept.exps[:count, early:vocab], head.weight[early:], others, add=early > 0)
+            product(kept.exps[:count, early:vocab], head.weight[early:], others, add=early > 0)
             on_hidden_grad(finish_hidden_grad(others, scale[:count]))
             del others
         grads = head_grads()
@@ -140,7 +140,7 @@ def _walk_slabs(
         logit_grads = buffer[:, : span.stop - first]
         backend.recompute_grads(hidden, slab, first, token_grads, logit_grads)
         if others is not None:
-            _product(logit_grads, slab.weight, others, add=first > 0)
+            product(logit_grads, slab.weight, others, add=first > 0)
         _add_others_to_head(logit_grads, hidden, None, grads, span)
     return others
 
@@ -149,7 +149,7 @@ def _add_others_to_head(
     logit_grads: Tensor, scaled_hidden: Tensor, scale: Tensor | None, grads: HeadGrads, span: slice
 ) -> None:
     if grads.weight is not None:
-        _product(logit_grads.T, scaled_hidden, grads.weight[span], add=grads.add_to_weight)
+        product(logit_grads.T, scaled_hidden, grads.weight[span], add=grads.add_to_weight)
     if grads.bias is not None:
         # Eight rows keep cuBLAS on its aligned kernels. Two of them hold the scale, to twice the dtype's precision.
         factors = logit_grads.new_zeros(logit_grads.shape[0], 8)
@@ -157,16 +157,16 @@ def _add_others_to_head(
         if scale is not None:
             factors[:, 1] = scale - factors[:, 0]
         sums = logit_grads.new_empty(logit_grads.shape[1], 8, dtype=torch.float32)
-        _product(logit_grads.T, factors, sums, add=False)
+        product(logit_grads.T, factors, sums, add=False)
         grads.bias[span] += sums.sum(1)
 
 
-def _product(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+def product(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
     """Computes out = a @ b, or out += a @ b. `out` may have a wider dtype than its factors."""
     if out.dtype == a.dtype:
         torch.addmm(out, a, b, beta=int(add), out=out)
     elif out.is_cuda and not torch.version.hip and out.dtype == torch.float32:
         torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), out=out)
     else:
-        product = torch.mm(a, b, out=a.new_empty(out.shape))
-        out.add_(product) if add else out.copy_(product)
+        narrow = torch.mm(a, b, out=a.new_empty(out.shape))
+        out.add_(narrow) if add else out.copy_(narrow)

@@ -7,11 +7,15 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.functional import logsigmoid
 
+from rollcall_kernels import backends
 from rollcall_kernels.autograd import log_odds
 from rollcall_kernels.inputs import Inputs, Options, check_budget, prepare, unless_alone
 
 Mode = Literal["auto", "fast", "lean"]
 CPU_BUDGET = 2**30
+# Up to these sizes, a slow host takes longer to launch the fused kernels than an H200 to run them.
+FEW_TOKENS, FEW_LOGITS = 512, 2**27
+FEW_MULTIPLY_ADDS = {False: 2**36, True: 2**38}  # without and with a backward pass
 
 
 @overload
@@ -74,9 +78,30 @@ def linear_logp(  # type: ignore[misc]
     tp_group = unless_alone(tp_group)
     options = Options(temperature, vocab_start_index, global_vocab_size, tp_group, reduce_hidden_grad, main_grad)
     inputs = prepare(hidden, lm_head_weight, target_ids, bias, options)
-    odds, others_entropy = log_odds(inputs, options, return_entropy, _keeps(inputs, mode, memory_budget))
+    keep = _keeps(inputs, mode, memory_budget)
+    if mode != "lean" and memory_budget is None and not return_entropy and _are_few(inputs, options, keep):
+        from rollcall_kernels import few_tokens
+
+        logp = few_tokens.logp_of_few(inputs.hidden, inputs.weight, inputs.targets, temperature, keep)
+        return logp if target_ids.ndim == 1 else logp.view(target_ids.shape)
+    odds, others_entropy = log_odds(inputs, options, return_entropy, keep)
     logp = logsigmoid(odds).view(target_ids.shape)
     return logp if others_entropy is None else (logp, _entropy(odds, others_entropy).view(target_ids.shape))
+
+
+def _are_few(inputs: Inputs, options: Options, keep: bool) -> bool:
+    if torch.compiler.is_compiling() or inputs.bias is not None or options.main_grad is not None:
+        return False
+    (tokens, width), vocab = inputs.hidden.shape, inputs.weight.shape[0]
+    is_whole = options.tp_group is None and options.global_vocab_size in (None, vocab)
+    is_small = tokens * vocab <= FEW_LOGITS and tokens * vocab * width <= FEW_MULTIPLY_ADDS[keep]
+    return 0 < tokens <= FEW_TOKENS and is_small and is_whole and _has_wide_products(inputs.hidden)
+
+
+def _has_wide_products(hidden: Tensor) -> bool:
+    """Says whether cuBLAS gives fp32 from these factors, on a GPU that has Triton."""
+    is_cublas = hidden.is_cuda and hidden.dtype == torch.bfloat16 and not torch.version.hip
+    return is_cublas and backends.has_triton(hidden.device)
 
 
 def _keeps(inputs: Inputs, mode: Mode, memory_budget: int | None) -> bool:

@@ -29,6 +29,7 @@ def small_thresholds(request, monkeypatch):
     monkeypatch.setattr("rollcall_kernels.backward.SLAB_BYTES", 0)
     monkeypatch.setattr("rollcall_kernels.backward.SLAB_COLUMNS", 512)
     monkeypatch.setattr("rollcall_kernels.backward.WORTH_A_SYNC", 0)
+    monkeypatch.setattr("rollcall_kernels.logp.FEW_TOKENS", 0)
     monkeypatch.setattr("rollcall_kernels.grpo.CHUNK_STEP", 8)
     monkeypatch.setattr("rollcall_kernels.torch_backend.SLAB", 256)
     monkeypatch.setattr("rollcall_kernels.triton_backend.SUMS_BYTES", 0)
