@@ -1,4 +1,4 @@
-"""Compares ways to run vLLM that might generate faster, or closer to the trainer, than a job's default.
+"""Compares a job's way to run vLLM with others, for speed and for the log-prob gap to the trainer.
 
     python -m benchmarks.engine_options [--model FOLDER] [--only NAME...]
 
@@ -35,9 +35,10 @@ from rollcall_runner.rollout.vllm.dialect import VllmDialect
 from rollcall_runner.rollout.vllm.early import engine_variables
 from rollcall_runner.rollout.vllm.front_end import PYTHONS_FLAGS
 from rollcall_runner.rollout.vllm.installed import installed_release, vllm_python
-from rollcall_runner.rollout.vllm.options import engine_arguments
+from rollcall_runner.rollout.vllm.options import engine_arguments, graph_arguments
+from rollcall_runner.rollout.vllm.patches import QUICK_START, VARIABLE
 from rollcall_runner.rollout.vllm.server import VllmServer
-from rollcall_runner.rollout.vllm.shortcuts import RUST, shortcuts_for
+from rollcall_runner.rollout.vllm.shortcuts import RUST, SCHEDULER, patched, shortcuts_for
 from rollcall_runner.runtime.errors import ChildDied, JobError
 from rollcall_runner.runtime.team import Team
 from rollcall_runner.training.sample import Sample
@@ -45,19 +46,14 @@ from rollcall_runner.training.trainer import Trainer
 
 ON_GPU = torch.cuda.is_available()
 PROMPT_TOKENS, SIBLINGS, COMPARED = 64, 8, 32
-FLAGS = {
-    "default": [],
-    "twin": [],
-    "graphs-to-1024": ["--max-cudagraph-capture-size", "1024"],
-    "fp32-head": ["--hf-overrides", '{"head_dtype": "float32"}'],
-    "other-runner": [],  # each of vLLM's two model runners has its own sampler
-}
+# Each of vLLM's two model runners has its own sampler.
+CANDIDATES = ("default", "twin", "vllms-scheduler", "vllms-graphs", "bf16-head", "other-runner")
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="Qwen3-0.6B", help=f"a folder, or the size of {', '.join(workload.MODELS)}")
-    parser.add_argument("--only", nargs="+", choices=FLAGS, default=list(FLAGS), help="beside the default")
+    parser.add_argument("--only", nargs="+", choices=CANDIDATES, default=CANDIDATES, help="beside the default")
     parser.add_argument("--samples", nargs="+", type=int, default=[256, 768], help="under way at once")
     parser.add_argument("--tokens", type=int, default=65_536, help="in a round")
     parser.add_argument("--rounds", type=int, default=3, help="after one to warm up")
@@ -71,11 +67,16 @@ def _server(name: str, args: argparse.Namespace, model: Path, kept: Path, privat
     longest = args.tokens // min(args.samples)
     held = args.tokens + max(args.samples) * (16 + PROMPT_TOKENS // SIBLINGS)  # a reply's last block is half empty
     cache_bytes = held * 4 * shape.attention_blocks * shape.kv_heads * shape.head_size
-    extra = [*FLAGS[name], *["--kv-cache-memory-bytes", str(cache_bytes)] * ON_GPU]
+    extra = ["--kv-cache-memory-bytes", str(cache_bytes)] * ON_GPU
     rollout = {"gpu-memory-utilization": 0.05, "enforce-eager": not ON_GPU, "extra-args": extra}
     settings = RlSettings({"max-prompt-len": PROMPT_TOKENS, "max-response-len": longest, "rollout": rollout})
     flags = [*engine_flags(model), *release.flags, *engine_arguments(settings, torch.bfloat16, 0, sleeps=False)]
     shortcuts = shortcuts_for(release, settings, model, flags, ON_GPU, has_stop_strings=False)
+    if name == "vllms-scheduler":
+        shortcuts.remove(SCHEDULER)
+    if name == "bf16-head":
+        shortcuts = [patched(QUICK_START) if VARIABLE in each.variables else each for each in shortcuts]
+    flags += graph_arguments(settings) * (name != "vllms-graphs")
     variables = engine_variables() | {"VLLM_CACHE_ROOT": str(kept / name)}
     if name == "other-runner":  # by default, dense models get the second runner and most others the first
         variables["VLLM_USE_V2_MODEL_RUNNER"] = "1" if shape.experts else "0"
