@@ -3,7 +3,7 @@
     python -m benchmarks.training.experts [--tokens N]
 
 The head and the optimizer, which the two would share, are left out. The local layers refuse packed sequences, so they
-get one padded batch.
+get one padded batch. Only ours add the experts' gradients to an fp32 buffer, as a job does.
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rollcall.fit.model_shape import ModelShape
 from rollcall_runner.training.batches import MicroBatch
+from rollcall_runner.training.model.experts import GroupedExperts
 from rollcall_runner.training.model.policy import Policy
 from rollcall_runner.training.process_groups import process_groups
 
@@ -37,6 +38,11 @@ def compare(name: str, tokens: int, rounds: int) -> dict[str, dict[str, float]]:
     policy.load()
     local, packed = local_layers(policy.module), MicroBatch.of(batch, team.device)
     padded = pad_sequence(list(packed.tokens.split(packed.lengths)), batch_first=True)
+
+    for stack in (each for each in policy.module.modules() if isinstance(each, GroupedExperts)):
+        stack.gradient_accumulation_fusion = True
+        for weight in stack.parameters():
+            weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
 
     def ours() -> None:
         policy.forward(packed, lambda _, hidden, __: hidden.float().square().mean()).backward()

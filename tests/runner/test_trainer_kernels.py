@@ -14,7 +14,7 @@ from tests.support.samples import MOE, copied, made_up_samples
 from tests.support.trainers import trainer_for
 from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
-from rollcall_runner.training.gpu import adam, attention
+from rollcall_runner.training.gpu import adam, attention, experts
 from rollcall_runner.training.gpu.residual_norm import NormAndResidual
 from rollcall_runner.training.model import attention_passes, fusing
 from rollcall_runner.training.model.attention import attend
@@ -90,6 +90,35 @@ def test_the_norm_adds_the_residuals_gradient(tokens):
         [states, torch.randn(960)],
         gradients,
     )
+
+
+@can_run
+@pytest.mark.parametrize("counts", [[70, 0, 1, 129], [0, 0, 3, 0]], ids=str)
+def test_the_experts_gradients_are_added_to_their_buffer(counts):
+    shapes = [sum(counts), 144], [4, 136, 144], [sum(counts), 136]
+    tokens, weight, gradient = (torch.randn(shape).to(DEVICE, DTYPE) for shape in shapes)
+    weight.requires_grad_().main_grad = (before := torch.randn(weight.shape, device=DEVICE)).clone()
+    ends = torch.tensor(counts, device=DEVICE).cumsum(0).int()
+    (outputs := experts.GroupedLinear.apply(tokens.requires_grad_(), weight, ends)).backward(gradient)
+
+    def each_alone(tokens, weight):
+        return [torch.cat([own @ its.T for own, its in zip(tokens.split(counts), weight, strict=True)])]
+
+    exact = results(each_alone, [tokens.detach(), weight.detach()], [gradient], torch.float64)
+    assert distance(outputs.detach(), exact[0]) < TOLERANCE and distance(tokens.grad, exact[1]) < TOLERANCE
+    assert weight.grad is None and distance(weight.main_grad, before + exact[2]) < 1e-5
+
+
+@can_run
+def test_a_tokens_rows_are_summed():
+    rows, chosen = torch.randn(15, 1040).to(DEVICE, DTYPE), torch.randperm(15, device=DEVICE).view(5, 3)
+    assert distance(experts.sum_rows(rows, chosen), rows.double()[chosen].sum(1)) < TOLERANCE
+
+
+def test_only_neighbours_in_one_buffer_are_joined_for_the_norm():
+    one, other = torch.arange(10.0), torch.arange(10.0, 14.0)
+    joined = adam._joined([one[3:5], one[6:9], other[:2], one[:3], one[9:], other[2:3]])
+    assert sorted(each.tolist() for each in joined) == [[0, 1, 2, 3, 4], [6, 7, 8, 9], [10, 11, 12]]
 
 
 @can_run

@@ -35,7 +35,8 @@ class Optimizer:
         if is_tuned:
             accumulate_in_gemms(module)
         self._buffers = self.wrapped.buffers + self.wrapped.expert_parallel_buffers
-        config.finalize_model_grads_func = finalize_model_grads
+        # One rank has nothing to exchange, and its GPU would idle while Megatron looks through the parameters.
+        config.finalize_model_grads_func = finalize_model_grads if torch.distributed.get_world_size() > 1 else None
         adam = OptimizerConfig(
             lr=settings.lr,
             weight_decay=settings.weight_decay,

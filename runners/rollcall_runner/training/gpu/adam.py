@@ -27,6 +27,7 @@ class FusedAdam:
 
     def __init__(self, chained: Any) -> None:
         self._parts = [(part, list(_shards(part))) for part in chained.chained_optimizers]
+        self._counted = [_joined([each.gradient for each in its if each.is_counted]) for _, its in self._parts]
 
     @torch.no_grad()
     def step(self, max_norm: float) -> float:
@@ -36,13 +37,13 @@ class FusedAdam:
         for part, shards in self._parts:
             if shards:
                 _step(part.optimizer, shards, scale)
-            part.start_param_sync_for_bucket_group_subset()
+            if part.data_parallel_group.size() > 1:
+                part.start_param_sync_for_bucket_group_subset()
         return norm
 
     def norm(self) -> float:
         totals = []
-        for part, shards in self._parts:
-            counted = [each.gradient for each in shards if each.is_counted]
+        for (part, _), counted in zip(self._parts, self._counted, strict=True):
             norms = [torch.stack(torch._foreach_norm(counted, 2, torch.float32))] if counted else []
             totals.append(get_grad_norm_fp32(norms, grad_stats_parallel_group=part.get_grad_stats_parallel_group()))
         return math.hypot(*totals)
@@ -65,6 +66,16 @@ def _shards(part: Any) -> Iterator[_Shard]:
         is_first_copy = param_is_not_tensor_parallel_duplicate(master, part.tp_group, part.expert_tp_group)
         is_counted = is_first_copy and param_is_not_shared(master)
         yield _Shard(group, master, parameter.main_grad.view(-1)[own], parameter.data.view(-1)[own], is_counted)
+
+
+def _joined(views: list[Tensor]) -> list[Tensor]:
+    """Joins views that follow each other in one buffer, since each costs the host time while the GPU waits."""
+    runs: list[Tensor] = []
+    for view in sorted(views, key=Tensor.data_ptr):
+        if runs and runs[-1]._base is view._base and runs[-1].data_ptr() + runs[-1].nbytes == view.data_ptr():
+            view = (last := runs.pop()).as_strided([len(last) + len(view)], [1])
+        runs.append(view)
+    return runs
 
 
 def _step(adam: Any, shards: list[_Shard], scale: float) -> None:

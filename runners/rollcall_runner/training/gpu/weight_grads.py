@@ -8,7 +8,7 @@ from __future__ import annotations
 from types import SimpleNamespace
 
 import torch
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, layers
+from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
 
@@ -16,8 +16,8 @@ def accumulate_in_gemms(module: torch.nn.Module) -> None:
     """Call it once the parameters have their `main_grad`."""
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_add, wgrad_gemm_accum_fp16=_add)
     for layer in module.modules():
-        if isinstance(layer, ColumnParallelLinear | RowParallelLinear):
-            layer.gradient_accumulation_fusion = True
+        if hasattr(layer, "gradient_accumulation_fusion"):
+            vars(layer)["gradient_accumulation_fusion"] = True
 
 
 def _add(inputs: Tensor, gradient: Tensor, total: Tensor) -> None:

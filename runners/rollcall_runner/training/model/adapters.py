@@ -91,7 +91,7 @@ class AdaptedLinear(Adapter):
 
 
 class _Adapted(torch.autograd.Function):
-    """Has the frozen weight's GEMM accumulate onto the adapter's output, in both directions.
+    """Has the frozen weight's GEMM accumulate onto the adapter's output.
 
     The sum is then rounded once. Added afterwards in bf16, a small output would be lost, and cost another pass over
     the activations. With a `group`, each rank has a part of the tokens, and keeps only that for the backward pass.
@@ -108,7 +108,10 @@ class _Adapted(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         tokens, weight, a, b, low = ctx.saved_tensors
         of_low = gradient @ b
-        of_tokens = (of_low @ a).addmm_(gradient, weight, beta=ctx.scale)
+        if len(gradient) > 2 * len(weight):  # merging then moves fewer bytes, and rounds as full tuning's weights do
+            of_tokens = gradient @ torch.addmm(weight, b, a, alpha=ctx.scale)
+        else:
+            of_tokens = (of_low @ a).addmm_(gradient, weight, beta=ctx.scale)
         if ctx.group:
             of_tokens = reduce_scatter_to_sequence_parallel_region(of_tokens, group=ctx.group)
             of_low = reduce_scatter_to_sequence_parallel_region(of_low, group=ctx.group)

@@ -12,6 +12,8 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch.nn.functional import embedding_bag
 
+from rollcall_runner.training.gpu.experts import sum_rows
+
 
 class GatheringMoELayer(MoELayer):
     def __init__(self, *arguments: Any, pg_collection: Any, **options: Any) -> None:
@@ -61,7 +63,9 @@ class _Collect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, token_of_row: torch.Tensor, rows_of_token: torch.Tensor) -> Any:
         ctx.save_for_backward(token_of_row, rows_of_token)
-        return embedding_bag(rows_of_token, rows.detach(), mode="sum")
+        return (
+            sum_rows(rows, rows_of_token) if rows.is_cuda else embedding_bag(rows_of_token, rows.detach(), mode="sum")
+        )
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:

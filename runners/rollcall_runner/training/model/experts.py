@@ -11,6 +11,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from torch.nn.functional import grouped_mm, silu
 
 from rollcall.spec.families import SigmoidRouting
+from rollcall_runner.training.gpu.experts import GroupedLinear
 
 
 class GroupedExperts(torch.nn.Module):
@@ -26,6 +27,7 @@ class GroupedExperts(torch.nn.Module):
             # False has Megatron reduce the gradient among the ranks that hold the same experts.
             weight.allreduce = config.expert_model_parallel_size == config.tensor_model_parallel_size == 1  # type: ignore[attr-defined]
         self.adapters = torch.nn.ModuleDict()  # LoRA's, by the weight's name
+        self.gradient_accumulation_fusion = False  # as Megatron's linear layers name it
 
     def forward(self, tokens: torch.Tensor, counts: torch.Tensor, probs: torch.Tensor) -> tuple[torch.Tensor, None]:
         """Applies the experts to `tokens`, which are sorted by expert, with `counts` of them for each."""
@@ -41,7 +43,9 @@ class GroupedExperts(torch.nn.Module):
         return self._projected("down", inner, ends), None
 
     def _projected(self, name: str, tokens: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        outputs = grouped_mm(tokens, getattr(self, name).transpose(1, 2), offs=ends)
+        if (weight := getattr(self, name)).requires_grad and self.gradient_accumulation_fusion:
+            return GroupedLinear.apply(tokens, weight, ends)
+        outputs = grouped_mm(tokens, weight.transpose(1, 2), offs=ends)
         return self.adapters[name](outputs, tokens, ends) if self.adapters else outputs
 
     def sharded_state_dict(self, prefix: str = "", *_: Any, **__: Any) -> dict[str, ShardedTensor]:
