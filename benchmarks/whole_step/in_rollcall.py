@@ -4,10 +4,10 @@ import contextlib
 import inspect
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,16 +16,15 @@ from typing import Any
 import psutil
 import yaml
 from benchmarks.whole_step import task as shared
-from benchmarks.whole_step.task import LEARNING_RATE, LONGEST_PROMPT, SAMPLES_PER_PROMPT, Step, Task
+from benchmarks.whole_step.task import CACHES, LEARNING_RATE, LONGEST_PROMPT, SAMPLES_PER_PROMPT, Step, Task
+from benchmarks.whole_step.turns import ContenderError, Result, watch
 from transformers import AutoTokenizer
 
 from rollcall.spec import RunFolder
 
 RELEASE = "07506c8"
 _PACKAGES = ("deploy", "runners", "kernels")
-_CACHES = ("TRITON_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")
 _SPARE_STEPS = 40  # never run: with `max-staleness`, a job's last steps begin no prompts, and would flatter it
-_POLL_S = 0.05
 _WATCHED = ("rollout/staleness", "rollout/retries", "train/rollout_logprob_abs_diff", "train/probe_logprob_abs_diff")
 
 
@@ -35,7 +34,7 @@ def release_tree(folder: Path) -> Path:
         command = ["git", "archive", RELEASE, *_PACKAGES, "images"]
         archive = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, check=False)
         if archive.returncode:
-            sys.exit(f"This checkout lacks the release. Unpack `git archive {RELEASE}`, and name it with --release.")
+            raise ContenderError(f"this checkout lacks it. Unpack `git archive {RELEASE}`, and name that in --release")
         folder.mkdir(parents=True, exist_ok=True)
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder
@@ -46,10 +45,10 @@ class Job:
 
     def __init__(self, task: Task, name: str, overrides: list[str], tree: Path | None = None) -> None:
         self._task, self._name, project = task, name, task.folder / name
-        self._is_warm, self._held_at = (project / _CACHES[0]).exists(), 0.0
+        self._is_warm, self._held_at = (project / CACHES[0]).exists(), 0.0
         _write_project(task, project)
         self._runs = Path(tempfile.mkdtemp(prefix="runs-", dir=project))
-        variables = {"ROLLCALL_RUNS": str(self._runs)} | {each: str(project / each) for each in _CACHES}
+        variables = {"ROLLCALL_RUNS": str(self._runs)} | {each: str(project / each) for each in CACHES}
         if tree:
             path = [*(str(tree / package) for package in _PACKAGES), *filter(None, [os.environ.get("PYTHONPATH")])]
             variables["PYTHONPATH"] = os.pathsep.join(path)
@@ -58,21 +57,17 @@ class Job:
         self._started = time.time()
         self._command = subprocess.Popen(command, env=os.environ | variables, stdout=sys.stderr)
 
-    def hold_until(self, turn: threading.Event) -> None:
+    def hold(self) -> None:
         """Suspends the release's runner once it has started, so that its steps share the GPU with no other job."""
-        self._await(lambda folder: "Training from step" in (folder.logs / "job.log").read_text())
-        self._held_at, runners = time.time(), self._runners()
-        try:
-            for runner in runners:
-                runner.suspend()
-            turn.wait()
-        finally:
-            for runner in runners:
-                runner.resume()
+        self._await(lambda folder: "Training from step" in (folder.logs / "job.log").read_text(), "its first step")
+        self._held_at = time.time()
+        self._signal(signal.SIGSTOP)
 
-    def result(self) -> tuple[list[Step], dict[str, Any]]:
+    def result(self) -> Result:
         """Waits for the task's steps and ends the job. It also gives the seconds from the command to the first."""
-        folder = self._await(lambda folder: folder.metrics.read_text().count("\n") >= self._task.steps)
+        self._signal(signal.SIGCONT)
+        goal = f"the end of its {self._task.steps} steps"
+        folder = self._await(lambda folder: folder.metrics.read_text().count("\n") >= self._task.steps, goal)
         print(f"The {self._name} job's steps are timed. It is now ended, and shows as failed.", file=sys.stderr)
         self.stop()
         tokenizer, rows = AutoTokenizer.from_pretrained(self._task.model), folder.read_metrics()[: self._task.steps]
@@ -84,11 +79,15 @@ class Job:
 
     def stop(self) -> None:
         while self._command.poll() is None:
-            for runner in self._runners():
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    runner.terminate()
+            self._signal(signal.SIGTERM)
+            self._signal(signal.SIGCONT)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._command.wait(20)
+
+    def _signal(self, number: signal.Signals) -> None:
+        for runner in self._runners():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                runner.send_signal(number)
 
     def _runners(self) -> list[psutil.Process]:
         """Finds them by this job's own folder, since the local queue detaches them from the command."""
@@ -96,14 +95,15 @@ class Job:
         ours = ((each, words) for each, words in found if any(word.startswith(f"{self._runs}/") for word in words))
         return [each for each, words in ours if "rollcall_runner" in words[:4]]
 
-    def _await(self, is_reached: Callable[[RunFolder], bool]) -> RunFolder:
-        while self._command.poll() is None:
+    def _await(self, is_reached: Callable[[RunFolder], bool], goal: str) -> RunFolder:
+        def look() -> RunFolder | None:
             for spec in self._runs.glob("*/spec.json"):
                 with contextlib.suppress(FileNotFoundError):
                     if is_reached(folder := RunFolder(spec.parent)):
                         return folder
-            time.sleep(_POLL_S)
-        sys.exit(f"The {self._name} job failed: see above.")
+            return None
+
+        return watch(look, lambda: self._command.poll() is not None, self._task.patience_s, goal)
 
 
 def _write_project(task: Task, project: Path) -> None:

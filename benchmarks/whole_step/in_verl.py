@@ -1,32 +1,28 @@
 """Runs the task in verl 0.9.1 with FSDP2 and colocated vLLM, at the settings that its guides give for speed."""
 
-import contextlib
 import importlib.util
 import json
 import math
-import os
-import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
 import pyarrow.parquet
 import yaml
+from benchmarks.whole_step.peer import Peer
 from benchmarks.whole_step.task import LEARNING_RATE, LONGEST_PROMPT, SAMPLES_PER_PROMPT, Step, Task
+from benchmarks.whole_step.turns import Result
 
 COMMAND = (sys.executable, "-m", "verl.trainer.main_ppo")
 _HOOKS = Path(__file__).resolve().with_name("verl_hooks.py")
 _MODEL, _ACTOR, _ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("model", "actor", "rollout"))
-_POLL_S = 0.05
 _VARIABLES = {
-    **{"HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1"},
-    # Ray, vLLM and the collectives then stay on loopback.
-    **{"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0.0.1"},
-    **{"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"},
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then stays on loopback.
+    "VLLM_DISABLE_COMPILE_CACHE": "0",  # verl turns it off for fear of engines that share it.
+    # Ray's own limits are too short where other contenders start on the same cores.
+    **{"RAY_raylet_start_wait_time_s": "300", "RAY_worker_register_timeout_seconds": "300"},
+    "RAY_agent_register_timeout_ms": "300000",
 }
 
 
@@ -40,6 +36,9 @@ def fastest_settings(task: Task) -> dict[str, Any]:
         f"{_MODEL}.fused_kernel_options.impl_backend": "triton",
         f"{_ACTOR}.strategy": "fsdp2",
         f"{_ACTOR}.fsdp_config.reshard_after_forward": False,
+        f"{_ACTOR}.fsdp_config.use_no_sync_for_gradient_accumulation": True,
+        f"{_ACTOR}.pad_to_length": True,  # Triton would else compile again for a rare aligned length.
+        f"{_ACTOR}.fsdp_config.pad_to_length_bucket": 16,
         f"{_ACTOR}.use_dynamic_bsz": True,
         f"{_ACTOR}.optim.override_optimizer_config": {"fused": True},
         f"{_ROLLOUT}.free_cache_engine": False,
@@ -81,7 +80,7 @@ def prepare(task: Task, folder: Path) -> list[str]:
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), prompts := folder / "prompts.parquet")
     loop = {"name": "tokens_only", "_target_": f"{__package__}.{_HOOKS.stem}.TokensOnly"}
     (loops := folder / "agent-loops.yaml").write_text(yaml.safe_dump([loop]))
-    settings = {
+    settings: dict[str, Any] = {
         "algorithm.adv_estimator": "grpo",
         "data.train_files": prompts,
         "data.val_files": prompts,
@@ -91,7 +90,7 @@ def prepare(task: Task, folder: Path) -> list[str]:
         "data.max_prompt_length": LONGEST_PROMPT,
         "data.max_response_length": task.response_tokens,
         f"{_MODEL}.path": task.model_with_stops(folder),
-        f"{_MODEL}.external_lib": f"{__package__}.verl_model",
+        f"{_MODEL}.external_lib": [f"{__package__}.verl_model", f"{__package__}.verl_server"],
         f"{_ACTOR}.optim.lr": LEARNING_RATE,
         f"{_ACTOR}.ppo_mini_batch_size": task.samples // SAMPLES_PER_PROMPT,
         f"{_ACTOR}.ppo_max_token_len_per_gpu": task.micro_batch_tokens,
@@ -99,7 +98,8 @@ def prepare(task: Task, folder: Path) -> list[str]:
         f"{_ROLLOUT}.n": SAMPLES_PER_PROMPT,
         f"{_ROLLOUT}.tensor_model_parallel_size": 1,
         f"{_ROLLOUT}.max_model_len": LONGEST_PROMPT + task.response_tokens,
-        f"{_ROLLOUT}.gpu_memory_utilization": task.engine_share,
+        **{f"+{_ROLLOUT}.engine_kwargs.vllm.{name}": value for name, value in task.engine_memory().items()},
+        f"+{_ROLLOUT}.agent.agent_loop_manager_class": f"{__package__}.{_HOOKS.stem}.HeldManager",
         f"{_ROLLOUT}.agent.agent_loop_config_path": loops,
         "reward.custom_reward_function.path": _HOOKS,
         "trainer.v1.sampler.custom_sampler.path": _HOOKS,
@@ -120,43 +120,22 @@ def _for_hydra(value: Any) -> str:
     return json.dumps(value, default=str, ensure_ascii=False)
 
 
-def train(task: Task, overrides: list[str]) -> tuple[list[Step], dict[str, Any]]:
-    task.folder.mkdir(parents=True, exist_ok=True)
-    folder = Path(tempfile.mkdtemp(prefix="verl-", dir=task.folder))
-    (metrics := folder / "metrics.jsonl").touch()
-    # verl starts in its own folder, so the path must hold no relative name.
-    path = [_HOOKS.parents[2], *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, path)), "VERL_FILE_LOGGER_PATH": str(metrics)}
-    command, ends = [*COMMAND, *prepare(task, folder), *overrides], []
-    with _running(command, folder, os.environ | _VARIABLES | variables) as process:
-        while len(ends) < task.steps:
-            time.sleep(_POLL_S)
-            has_ended = process.poll() is not None
-            ends += [time.time()] * (metrics.read_bytes().count(b"\n") - len(ends))
-            if has_ended and len(ends) < task.steps:
-                sys.exit(f"verl ended after {len(ends)} of {task.steps} steps: see above.")
-    rows = [row["data"] for row in _lines(metrics, task.steps)]
-    steps = list(map(_step, ends, rows, _lines(folder / "lengths.jsonl", task.steps)))
-    oldest = max(row["training/off_policy/trajectory_staleness_worst/max"] for row in rows)
-    return steps, {"staleness_max": oldest, "settings": fastest_settings(task), "overrides": overrides}
+class Job(Peer):
+    """Starts at once."""
 
+    def __init__(self, task: Task, overrides: list[str]) -> None:
+        super().__init__(task, "verl")
+        self._overrides, self._metrics = overrides, self.folder / "metrics.jsonl"
+        command = [*COMMAND, *prepare(task, self.folder), *overrides]
+        self.launch(command, _VARIABLES | {"VERL_FILE_LOGGER_PATH": str(self._metrics)})
 
-@contextlib.contextmanager
-def _running(command: list[str], folder: Path, variables: dict[str, str]) -> Iterator[psutil.Popen]:
-    """Ends Ray's processes too, so that the next contender finds the GPU empty."""
-    process = psutil.Popen(command, cwd=folder, env=variables, stdin=subprocess.DEVNULL, stdout=sys.stderr)
-    try:
-        yield process
-    finally:
-        family = [process, *process.children(recursive=True)] if process.poll() is None else []
-        for each in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                each.kill()
-        psutil.wait_procs(family, timeout=10)
-
-
-def _lines(file: Path, count: int) -> list[Any]:
-    return [json.loads(line) for line in file.read_text().splitlines()[:count]]
+    def result(self) -> Result:
+        lines, start = self.take_steps(self._metrics)
+        lengths = map(json.loads, (self.folder / "lengths.jsonl").read_text().splitlines())
+        steps = [_step(at, line["data"], next(lengths)) for at, line in lines]
+        oldest = max(line["data"]["training/off_policy/trajectory_staleness_worst/max"] for _, line in lines)
+        given = {"settings": fastest_settings(self.task), "overrides": self._overrides}
+        return steps, start | {"staleness_max": oldest} | given
 
 
 def _step(ended_at: float, row: dict[str, float], lengths: list[list[int]]) -> Step:

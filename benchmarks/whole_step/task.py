@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 SAMPLES_PER_PROMPT, LONGEST_PROMPT, LEARNING_RATE = 8, 320, 1e-6
+CACHES = ("TRITON_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")
 Lengths = list[tuple[int, int]]  # of each sample's prompt and reply
 
 
@@ -23,6 +24,13 @@ class Task:
     stop_ids: list[int]  # a random model draws one so often that lengths are geometric
     kv_cache_bytes: int | None  # fixed where vLLM cannot measure the free memory, since another job is starting
     staleness: int = 0  # the most steps by which a token's weights may lag
+    patience_s: float = 1800  # for a contender's start, and again for its steps
+
+    def engine_memory(self) -> dict[str, float]:
+        """Returns a peer's options of vLLM. With a fixed cache, the share only says how much must be free at first."""
+        if self.kv_cache_bytes:
+            return {"gpu_memory_utilization": 0.01, "kv_cache_memory_bytes": self.kv_cache_bytes}
+        return {"gpu_memory_utilization": self.engine_share}
 
     def questions(self) -> list[str]:
         return [json.loads(line)["question"] for line in self.prompts.read_text().splitlines()]

@@ -1,11 +1,14 @@
-"""Runs inside verl's processes, at its own points of extension: the reward, the agent loop and the sampler."""
+"""Runs inside verl's processes, at its own points of extension: the reward, the agent loops and the sampler."""
 
 import json
 from pathlib import Path
 from typing import Any
 
+import ray
+from benchmarks.whole_step.gate import wait_for_turn
 from benchmarks.whole_step.task import reward
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
+from verl.trainer.ppo.v1 import AgentLoopManagerTQ
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer, ReplayBufferAsync
 
 _POLL_S = 0.05  # verl's own 2 s, which no setting changes, would cost it a second a step
@@ -20,6 +23,21 @@ class TokensOnly(SingleTurnAgentLoop):
 
     async def run(self, sampling_params: dict[str, Any], **given: Any) -> Any:
         return await super().run(sampling_params | {"detokenize": False}, **given)
+
+
+class HeldManager(AgentLoopManagerTQ):
+    """Holds verl before it sends its first prompts."""
+
+    _has_turn = False
+
+    def generate_sequences(self, prompts: Any) -> None:
+        if not self._has_turn:
+            # Ray starts these in the background, and they must not do so during another peer's steps.
+            workers = [*self.agent_loop_workers, *self.reward_loop_worker_handles]
+            ray.get([worker.__ray_ready__.remote() for worker in workers])
+            wait_for_turn()
+            self._has_turn = True
+        super().generate_sequences(prompts)
 
 
 class _Recording:

@@ -1,15 +1,18 @@
-"""The whole-step benchmark's limits, and its way of driving verl. The last test needs verl, but no GPU."""
+"""The whole-step benchmark's limits, its turns and its way of driving verl. The last test needs verl, but no GPU."""
 
 import json
 import sys
+import time
 from dataclasses import replace
 from importlib.util import find_spec
 
 import psutil
 import pytest
 import torch
-from benchmarks.whole_step import in_verl, limits
+from benchmarks.whole_step import __main__ as command
+from benchmarks.whole_step import in_trl, in_verl, limits
 from benchmarks.whole_step.task import SAMPLES_PER_PROMPT, Task, reward
+from benchmarks.whole_step.turns import take_turns
 from tests.support.models import tiny_model
 
 from rollcall.fit.model_shape import ModelShape
@@ -21,16 +24,45 @@ SHAPE = ModelShape.of(
 )
 STAND_IN = """
 import json, os, subprocess, sys, time
-steps, stays = int(sys.argv[1]), sys.argv[2] == "stays"
-if stays:
-    open("../child", "w").write(str(subprocess.Popen(["sleep", "600"], start_new_session=True).pid))
+from benchmarks.whole_step.gate import wait_for_turn
+name, start_s, fate = sys.argv[1:4]
+def note(event, fails_here):
+    print(name, event, file=open("../../events", "a"), flush=True)
+    if fate == f"hangs-{fails_here}":
+        time.sleep(600)
+    if fate == f"ends-{fails_here}":
+        sys.exit("out of memory")
+child = subprocess.Popen(["sleep", "600"], process_group=0)
+print(os.getpid(), child.pid, file=open("../../pids", "a"), flush=True)
+time.sleep(float(start_s))
+note("started", "starting")
+wait_for_turn()
+open("rest-of-start", "w").write("100")
 times = {f"timing_s/{name}": 2**n for n, name in enumerate("gen old_log_prob adv update_actor update_weights".split())}
-for step in range(steps):
+for step in range(2):
+    time.sleep(0.2)
+    note("stepped", "stepping" if step else "never")
     print([[3, 5 + step]], file=open("lengths.jsonl", "a"), flush=True)
     row = {"data": times | {"training/off_policy/trajectory_staleness_worst/max": step}}
-    print(json.dumps(row), file=open(os.environ["VERL_FILE_LOGGER_PATH"], "a"), flush=True)
-time.sleep(600 * stays)
+    if name == "trl":
+        row = {"ended_at": step, "lengths": [[3, 5]], "generation_s": 1, "training_s": 1, "weight_sync_s": 1}
+    print(json.dumps(row), file=open(os.environ.get("VERL_FILE_LOGGER_PATH", "steps.jsonl"), "a"), flush=True)
+time.sleep(600)
 """
+
+
+def stand_in(monkeypatch, name, start_s=0, fate="works"):
+    module = {"verl": in_verl, "trl": in_trl}[name]
+    monkeypatch.setattr(module, "COMMAND", (sys.executable, "-c", STAND_IN, name, str(start_s), fate))
+
+
+def peers(task):
+    return {"verl": lambda: in_verl.Job(task, []), "trl": lambda: in_trl.Job(task, {})}
+
+
+def survivors(folder):
+    pids = filter(psutil.pid_exists, map(int, (folder / "pids").read_text().split()))
+    return [pid for pid in pids if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE]
 
 
 @pytest.fixture
@@ -55,23 +87,90 @@ def test_the_limits_count_a_group_token_by_token():
 
 
 def test_verls_steps_are_read_and_its_processes_are_ended(task, monkeypatch):
-    monkeypatch.setattr(in_verl, "COMMAND", (sys.executable, "-c", STAND_IN, "2", "stays"))
-    steps, more = in_verl.train(task, [])
+    stand_in(monkeypatch, "verl")
+    ((_, (steps, more)),) = take_turns({"verl": peers(task)["verl"]})
     assert [(s.response_tokens, s.generation_s, s.training_s, s.weight_sync_s) for s in steps] == [
         (5, 1, 14, 16),
         (6, 1, 14, 16),
     ]
-    assert more["staleness_max"] == 1
-    child = int((task.folder / "child").read_text())
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
-    (stops,) = task.folder.glob("*/model/generation_config.json")
+    assert (more["staleness_max"], more["caches"]) == (1, "cold")
+    assert not survivors(task.folder)
+    (stops,) = task.folder.glob("verl/*/model/generation_config.json")
     assert json.loads(stops.read_text()) == {"eos_token_id": [0, 7, 8]}
 
 
-def test_a_verl_that_ends_early_gives_no_figure(task, monkeypatch):
-    monkeypatch.setattr(in_verl, "COMMAND", (sys.executable, "-c", STAND_IN, "1", "ends"))
-    with pytest.raises(SystemExit, match="after 1 of 2 steps"):
-        in_verl.train(task, [])
+def test_a_peer_steps_only_once_all_have_started_and_those_before_it_have_ended(task, monkeypatch):
+    class Ours:
+        def result(self):
+            with (task.folder / "events").open("a") as events:
+                print("rollcall stepped", file=events)
+            return [], {}
+
+        def stop(self):
+            pass
+
+    stand_in(monkeypatch, "verl", start_s=0.5)
+    stand_in(monkeypatch, "trl", start_s=3)
+    found = dict(take_turns({"rollcall": Ours} | peers(task)))
+    assert (task.folder / "events").read_text().splitlines() == [
+        *("rollcall stepped", "verl started", "trl started"),
+        *("verl stepped", "verl stepped", "trl stepped", "trl stepped"),
+    ]
+    assert 0.5 < found["verl"][1]["start_s"] < 3 < found["trl"][1]["start_s"] - 100
+
+
+@pytest.mark.parametrize(
+    ("fate", "reason"),
+    [
+        ("ends-starting", "ended before its first step"),
+        ("ends-stepping", "ended before the end of its 2 steps"),
+        ("hangs-starting", "more than 3 s to reach its first step"),
+        ("hangs-stepping", "more than 3 s to reach the end of its 2 steps"),
+    ],
+)
+def test_a_failing_contender_costs_no_other_its_figures(task, monkeypatch, capsys, fate, reason):
+    def unstartable():
+        raise FileNotFoundError
+
+    stand_in(monkeypatch, "verl", fate=fate)
+    stand_in(monkeypatch, "trl")
+    found = dict(take_turns({"release": unstartable} | peers(replace(task, patience_s=3))))
+    assert isinstance(found["release"], FileNotFoundError)
+    assert reason in str(found["verl"])
+    assert ("out of memory" in capsys.readouterr().err) == fate.startswith("ends")
+    assert len(found["trl"][0]) == 2
+    assert not survivors(task.folder)
+
+
+def test_an_interrupt_leaves_no_peer_waiting(task, monkeypatch):
+    class Interrupted:
+        def result(self):
+            time.sleep(1)
+            raise KeyboardInterrupt
+
+        def stop(self):
+            pass
+
+    stand_in(monkeypatch, "verl")
+    stand_in(monkeypatch, "trl", start_s=600)
+    with pytest.raises(KeyboardInterrupt):
+        list(take_turns({"rollcall": Interrupted} | peers(task)))
+    assert not survivors(task.folder)
+
+
+def test_the_command_prints_an_error_goes_on_and_fails(task, monkeypatch, capsys):
+    tiny_model(task.model, "qwen3")
+    stand_in(monkeypatch, "verl", fate="ends-starting")
+    stand_in(monkeypatch, "trl")
+    options = ["--model", str(task.model), "--peer-steps", "9", "trl=1", "--warm-up", "trl=1", "--against", "release"]
+    monkeypatch.setattr(sys, "argv", ["whole_step", str(task.prompts), *options])
+    arguments = command._arguments()
+    assert arguments.peer_steps == {"release": 9, "verl": 9, "trl": 1}
+    arguments.contenders, arguments.warm_up = ["verl", "trl"], arguments.warm_up | {"verl": 2}
+    assert not command.compare(arguments, task.folder)
+    _, verl, trl = map(json.loads, capsys.readouterr().out.splitlines())
+    assert "ended before its first step" in verl["verl"]["error"]
+    assert trl["trl"]["each_step_s"] == [1]
 
 
 def test_packed_attention_keeps_sequences_apart(tmp_path, monkeypatch):
