@@ -122,8 +122,8 @@ def _write_project(task: Task, project: Path) -> None:
     }
     if task.kv_cache_bytes:
         settings["rollout"]["extra-args"] = ["--kv-cache-memory-bytes", str(task.kv_cache_bytes)]
-    entry = {"image": "vllm/vllm-openai:v0.26.0", "model": str(task.model), "model-prefix": "step", "runner": "here"}
-    entry |= {"precision": "bf16", "framework": "vllm", "multinode": False}
+    entry: dict[str, Any] = {"image": "vllm/vllm-openai:v0.26.0", "model": str(task.model), "model-prefix": "step"}
+    entry |= {"runner": "here", "precision": "bf16", "framework": "vllm", "multinode": False}
     runner = {"executor": "local", "launcher": "none", "gpus-per-node": int(task.on_gpu)}
     (project / "configs").mkdir(parents=True, exist_ok=True)
     master = {"step-bf16-here-vllm": entry | {"scenarios": {"rl": [{"search-space": [settings]}]}}}

@@ -89,7 +89,7 @@ def prepare(task: Task, folder: Path) -> list[str]:
         "data.dataloader_num_workers": 0,
         "data.max_prompt_length": LONGEST_PROMPT,
         "data.max_response_length": task.response_tokens,
-        f"{_MODEL}.path": task.model_with_stops(folder),
+        f"{_MODEL}.path": task.model_with_stops("verl"),
         f"{_MODEL}.external_lib": [f"{__package__}.verl_model", f"{__package__}.verl_server"],
         f"{_ACTOR}.optim.lr": LEARNING_RATE,
         f"{_ACTOR}.ppo_mini_batch_size": task.samples // SAMPLES_PER_PROMPT,

@@ -1,6 +1,7 @@
 """Runs verl or TRL in processes of its own, with its own log and compile caches."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import subprocess
@@ -36,9 +37,11 @@ class Peer:
 
     def launch(self, command: Sequence[str], variables: dict[str, str]) -> None:
         # It starts in its own folder, so the path must hold no relative name.
-        path = [Path(__file__).parents[2], *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+        path = [str(Path(__file__).parents[2]), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
         own = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, path)), gate.VARIABLE: str(self._gate.path)}
         own |= {each: str(self._home / each) for each in CACHES}
+        if not importlib.util.find_spec("flashinfer"):
+            own["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # vLLM would import it without looking.
         self._started = time.time()
         with self._log.open("w") as log:
             self._process = subprocess.Popen(

@@ -1,6 +1,7 @@
 """Defines the one task that all contenders train on, and what each reports of a step."""
 
 import json
+import shutil
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,9 +36,11 @@ class Task:
     def questions(self) -> list[str]:
         return [json.loads(line)["question"] for line in self.prompts.read_text().splitlines()]
 
-    def model_with_stops(self, folder: Path) -> Path:
+    def model_with_stops(self, peer: str) -> Path:
         """Links to the model's files, and makes `stop_ids` its own ends of text, at which any vLLM stops."""
-        (view := folder / "model").mkdir()
+        view = self.folder / peer / "model"  # vLLM's compile cache knows a model by its path, so that stays the same.
+        shutil.rmtree(view, ignore_errors=True)
+        view.mkdir(parents=True)
         own = self.model / "generation_config.json"
         for file in set(self.model.iterdir()) - {own}:
             (view / file.name).symlink_to(file)

@@ -43,7 +43,7 @@ def train(task: Task, settings: dict[str, Any], folder: Path) -> None:
     )
     rows = [{"prompt": [{"role": "user", "content": text}]} for text in task.questions()]
     prompts = Dataset(pyarrow.Table.from_pylist(rows), fingerprint="prompts")
-    trainer = GRPOTrainer(str(task.model_with_stops(folder)), _rewards, args=config, train_dataset=prompts)
+    trainer = GRPOTrainer(str(task.model_with_stops("trl")), _rewards, args=config, train_dataset=prompts)
     _Clock(trainer, folder / "steps.jsonl")
     (folder / "rest-of-start").write_text(str(_now() - turn.came_at))
     trainer.train()

@@ -44,11 +44,11 @@ class _Recording:
     """Notes the lengths of each step's samples, of which verl logs only the mean."""
 
     def __init__(self, **given: Any) -> None:
-        super().__init__(**given, poll_interval=_POLL_S)
+        super().__init__(**given | {"poll_interval": _POLL_S})
         self._lengths = Path(given["sampler_kwargs"]["lengths"])
 
     def sample(self, **given: Any) -> Any:
-        batch, metrics = super().sample(**given)
+        batch, metrics = super().sample(**given)  # type: ignore[misc]
         with self._lengths.open("a") as file:
             print(json.dumps([(tag["prompt_len"], tag["response_len"]) for tag in batch.tags]), file=file)
         return batch, metrics

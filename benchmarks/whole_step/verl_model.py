@@ -21,9 +21,9 @@ def _sequences(positions: torch.Tensor) -> tuple[torch.Tensor, int]:
 
 def _attend(_layer: Any, query: Any, key: Any, value: Any, _mask: Any, *, scaling: float, **given: Any) -> Any:
     starts, longest = _sequences(given["position_ids"])
-    by_token = [states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value)]
-    causal = {"scale": scaling, "window_size": (-1, 0)}
-    return varlen_attn(*by_token, starts, starts, longest, longest, **causal).unsqueeze(0), None
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    output: Any = varlen_attn(query, key, value, starts, starts, longest, longest, scale=scaling, window_size=(-1, 0))
+    return output.unsqueeze(0), None
 
 
 AttentionInterface.register("packed", _attend)

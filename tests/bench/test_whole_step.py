@@ -95,8 +95,14 @@ def test_verls_steps_are_read_and_its_processes_are_ended(task, monkeypatch):
     ]
     assert (more["staleness_max"], more["caches"]) == (1, "cold")
     assert not survivors(task.folder)
-    (stops,) = task.folder.glob("verl/*/model/generation_config.json")
+    stops = task.folder / "verl/model/generation_config.json"
     assert json.loads(stops.read_text()) == {"eos_token_id": [0, 7, 8]}
+
+
+def test_a_second_run_finds_the_model_at_the_same_path_with_its_own_stops(task):
+    view = task.model_with_stops("verl")
+    assert replace(task, stop_ids=[]).model_with_stops("verl") == view
+    assert json.loads((view / "generation_config.json").read_text()) == {"eos_token_id": [0]}
 
 
 def test_a_peer_steps_only_once_all_have_started_and_those_before_it_have_ended(task, monkeypatch):
