@@ -1,11 +1,13 @@
 """Defines the one task that all contenders train on, and what each reports of a step."""
 
 import json
+import shutil
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
 SAMPLES_PER_PROMPT, LONGEST_PROMPT, LEARNING_RATE = 8, 320, 1e-6
+CACHES = ("TRITON_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")
 Lengths = list[tuple[int, int]]  # of each sample's prompt and reply
 
 
@@ -23,13 +25,22 @@ class Task:
     stop_ids: list[int]  # a random model draws one so often that lengths are geometric
     kv_cache_bytes: int | None  # fixed where vLLM cannot measure the free memory, since another job is starting
     staleness: int = 0  # the most steps by which a token's weights may lag
+    patience_s: float = 1800  # for a contender's start, and again for its steps
+
+    def engine_memory(self) -> dict[str, float]:
+        """Returns a peer's options of vLLM. With a fixed cache, the share only says how much must be free at first."""
+        if self.kv_cache_bytes:
+            return {"gpu_memory_utilization": 0.01, "kv_cache_memory_bytes": self.kv_cache_bytes}
+        return {"gpu_memory_utilization": self.engine_share}
 
     def questions(self) -> list[str]:
         return [json.loads(line)["question"] for line in self.prompts.read_text().splitlines()]
 
-    def model_with_stops(self, folder: Path) -> Path:
+    def model_with_stops(self, peer: str) -> Path:
         """Links to the model's files, and makes `stop_ids` its own ends of text, at which any vLLM stops."""
-        (view := folder / "model").mkdir()
+        view = self.folder / peer / "model"  # vLLM's compile cache knows a model by its path, so that stays the same.
+        shutil.rmtree(view, ignore_errors=True)
+        view.mkdir(parents=True)
         own = self.model / "generation_config.json"
         for file in set(self.model.iterdir()) - {own}:
             (view / file.name).symlink_to(file)
