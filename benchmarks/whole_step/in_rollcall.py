@@ -49,6 +49,9 @@ class Job:
         _write_project(task, project)
         self._runs = Path(tempfile.mkdtemp(prefix="runs-", dir=project))
         variables = {"ROLLCALL_RUNS": str(self._runs)} | {each: str(project / each) for each in CACHES}
+        # The local queue keeps its locks on the GPUs there, so two jobs with one such folder would not start together.
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        variables["TMPDIR"] = self._scratch.name
         if tree:
             path = [*(str(tree / package) for package in _PACKAGES), *filter(None, [os.environ.get("PYTHONPATH")])]
             variables["PYTHONPATH"] = os.pathsep.join(path)
@@ -83,6 +86,7 @@ class Job:
             self._signal(signal.SIGCONT)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._command.wait(20)
+        self._scratch.cleanup()
 
     def _signal(self, number: signal.Signals) -> None:
         for runner in self._runners():
