@@ -31,12 +31,12 @@ from rollcall.spec.settings import RlSettings
 from rollcall_runner.models.files import engine_flags, read_config
 from rollcall_runner.rollout.client import Client, few_collections
 from rollcall_runner.rollout.engine import Request, Sampling
+from rollcall_runner.rollout.vllm import patches
 from rollcall_runner.rollout.vllm.dialect import VllmDialect
 from rollcall_runner.rollout.vllm.early import engine_variables
 from rollcall_runner.rollout.vllm.front_end import PYTHONS_FLAGS
 from rollcall_runner.rollout.vllm.installed import installed_release, vllm_python
 from rollcall_runner.rollout.vllm.options import engine_arguments, graph_arguments
-from rollcall_runner.rollout.vllm.patches import QUICK_START, VARIABLE
 from rollcall_runner.rollout.vllm.server import VllmServer
 from rollcall_runner.rollout.vllm.shortcuts import RUST, SCHEDULER, patched, shortcuts_for
 from rollcall_runner.runtime.errors import ChildDied, JobError
@@ -46,8 +46,8 @@ from rollcall_runner.training.trainer import Trainer
 
 ON_GPU = torch.cuda.is_available()
 PROMPT_TOKENS, SIBLINGS, COMPARED = 64, 8, 32
-# Each of vLLM's two model runners has its own sampler.
-CANDIDATES = ("default", "twin", "vllms-scheduler", "vllms-graphs", "bf16-head", "other-runner")
+WITHOUT = {"bf16-head": patches.FP32_HEAD, "vllms-sampler": patches.SAMPLER}
+CANDIDATES = ("default", "twin", "vllms-scheduler", "vllms-graphs", *WITHOUT)
 
 
 def _arguments() -> argparse.Namespace:
@@ -74,12 +74,10 @@ def _server(name: str, args: argparse.Namespace, model: Path, kept: Path, privat
     shortcuts = shortcuts_for(release, settings, model, flags, ON_GPU, has_stop_strings=False)
     if name == "vllms-scheduler":
         shortcuts.remove(SCHEDULER)
-    if name == "bf16-head":
-        shortcuts = [patched(QUICK_START) if VARIABLE in each.variables else each for each in shortcuts]
+    own = patched(*(each for each in patches.ALWAYS if each != WITHOUT.get(name)))
+    shortcuts = [own if patches.VARIABLE in each.variables else each for each in shortcuts]
     flags += graph_arguments(settings) * (name != "vllms-graphs")
     variables = engine_variables() | {"VLLM_CACHE_ROOT": str(kept / name)}
-    if name == "other-runner":  # by default, dense models get the second runner and most others the first
-        variables["VLLM_USE_V2_MODEL_RUNNER"] = "1" if shape.experts else "0"
     flags = flags if RUST in shortcuts else [*PYTHONS_FLAGS, *flags]
     given = model, flags, range(ON_GPU), private, kept / f"{name}.log"
     return VllmServer(*given, socket_path=private / f"{name}.sock", variables=variables, shortcuts=shortcuts)

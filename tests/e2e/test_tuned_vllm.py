@@ -49,6 +49,6 @@ def test_our_scheduler_plans_and_replies_as_vllms_does(tmp_path):
 
 
 def test_the_patches_take_hold(tmp_path):
-    wanted = {patches.VARIABLE: f"{patches.QUICK_START},{patches.FP32_HEAD},{patches.OWN_MEMORY}"}
+    wanted = {patches.VARIABLE: ",".join([*patches.ALWAYS, patches.OWN_MEMORY])}
     found = in_vllms_python("-c", PATCHED, tiny_model(tmp_path / "model"), VLLM_CACHE_ROOT=str(tmp_path), **wanted)
     assert found == ["[torch.float32, torch.bfloat16]", [], 0, 0]

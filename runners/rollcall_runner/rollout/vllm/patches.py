@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from typing import Any
 
 VARIABLE = "ROLLCALL_VLLM_PATCHES"
-QUICK_START, FP32_HEAD, OWN_MEMORY = "quick-start", "fp32-head", "own-memory"
+QUICK_START, FP32_HEAD, SAMPLER, OWN_MEMORY = "quick-start", "fp32-head", "sampler", "own-memory"
+ALWAYS = QUICK_START, FP32_HEAD, SAMPLER
 _UNTRACKED_BYTES = 2**29  # kernels, cuBLAS's handles and CUDA graphs, which PyTorch's peak does not count
 _inherited: list[Callable[[], Any]] = []
 
@@ -32,6 +33,8 @@ def patch_worker() -> None:
         _warm_up_what_a_job_uses()
     if _is_wanted(FP32_HEAD):
         _keep_logits_in_fp32()
+    if _is_wanted(SAMPLER):
+        _sample_in_one_pass()
     if _is_wanted(OWN_MEMORY):
         _count_own_memory()
 
@@ -64,6 +67,27 @@ def _keep_logits_in_fp32() -> None:
         return theirs(config, **given) if getattr(config, "head_dtype", None) else torch.float32
 
     model._get_head_dtype = head_dtype
+
+
+def _sample_in_one_pass() -> None:
+    """Replaces the last steps of the second model runner's sampler. Each token's rank, which no job reads, is 1."""
+    import torch
+    from vllm.v1.outputs import LogprobsTensors
+    from vllm.v1.worker.gpu.sample import sampler
+
+    from rollcall_runner.rollout.vllm.sampler import draw, logprobs_of
+
+    gumbel_sample, top_scores = sampler.gumbel_sample, sampler.compute_topk_scores
+
+    def sample(*given: Any, **options: Any) -> Any:
+        return gumbel_sample(*given, **options) if any(options.values()) else draw(*given)
+
+    def scores(logits: Any, count: int, tokens: Any, starts: Any, **options: Any) -> Any:
+        if count or starts or options["max_per_req_token_ids"] or options["logits_mode"]:
+            return top_scores(logits, count, tokens, starts, **options)
+        return LogprobsTensors(tokens[:, None], logprobs_of(logits, tokens), torch.ones_like(tokens))
+
+    sampler.gumbel_sample, sampler.compute_topk_scores = sample, scores
 
 
 def _count_own_memory() -> None:

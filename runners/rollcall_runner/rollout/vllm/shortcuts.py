@@ -51,5 +51,5 @@ def shortcuts_for(
         # An engine of several GPUs must measure NCCL's buffers. A router or offloading makes the trainer wait anyway.
         is_beside = settings.rollout_tp == 1 and settings.rollout.router == "direct" and not settings.rollout_gpus
         shares_start = is_beside and "--enable-sleep-mode" not in arguments
-        chosen.append(patched(patches.QUICK_START, patches.FP32_HEAD, *[patches.OWN_MEMORY] * shares_start))
+        chosen.append(patched(*patches.ALWAYS, *[patches.OWN_MEMORY] * shares_start))
     return chosen
