@@ -113,8 +113,8 @@ from rollcall_runner.training.optimizer import Optimizer
 class Silent:
     def __init__(self, messages, answer): ...
     def step(self, reply): ...
-third, finite = pathlib.Path(__file__).with_name("run") / "samples/step-000001.jsonl", Optimizer.gradient_sum
-Optimizer.gradient_sum = lambda self: float("nan") if third.exists() else finite(self)
+third, finite = pathlib.Path(__file__).with_name("run") / "samples/step-000001.jsonl", Optimizer.gradient_size
+Optimizer.gradient_size = lambda self: float("nan") if third.exists() else finite(self)
 """
 
 

@@ -14,10 +14,12 @@ from tests.support.samples import MOE, copied, made_up_samples
 from tests.support.trainers import trainer_for
 from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
-from rollcall_runner.training.gpu import adam, attention, experts
+from rollcall_runner.rollout.vllm import sampler
+from rollcall_runner.training.gpu import adam, attention, experts, short_convolution, weight_grads
 from rollcall_runner.training.gpu.residual_norm import NormAndResidual
 from rollcall_runner.training.model import attention_passes, fusing
 from rollcall_runner.training.model.attention import attend
+from rollcall_runner.training.model.delta_net import convolved
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 0.01) if ON_GPU else ("cpu", torch.float32, 1e-5)
@@ -48,6 +50,7 @@ def few_programs(monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(adam, "_PROGRAMS", 2)
         monkeypatch.setattr("rollcall_runner.training.gpu.residual_norm._PROGRAMS", 4)
+        monkeypatch.setattr(short_convolution, "_PROGRAMS", 2)
 
 
 @pytest.fixture
@@ -113,6 +116,63 @@ def test_the_experts_gradients_are_added_to_their_buffer(counts):
 def test_a_tokens_rows_are_summed():
     rows, chosen = torch.randn(15, 1040).to(DEVICE, DTYPE), torch.randperm(15, device=DEVICE).view(5, 3)
     assert distance(experts.sum_rows(rows, chosen), rows.double()[chosen].sum(1)) < TOLERANCE
+
+
+@can_run
+@pytest.mark.parametrize("values", [1, 2])
+def test_the_short_convolution_stops_at_each_run(values):
+    size, lengths = (128, [1, 2, 1500, 9]) if ON_GPU else (16, [1, 2, 17, 9])
+    sections = size, size, values * size, values * size, values, values
+    positions = torch.cat([torch.arange(length, device=DEVICE) for length in lengths]).int()
+    inputs = [torch.randn(len(positions), 3, sum(sections)), torch.randn(3 * sum(sections[:3]), 1, 4)]
+    assert short_convolution.takes(inputs[1], sections)
+    assert_near(
+        lambda mixed, taps: short_convolution.ShortConvolution.apply(mixed, positions, taps, sections),
+        lambda mixed, taps: convolved(mixed, positions, taps, sections),
+        inputs,
+        [torch.randn(len(positions), 3, width) for width in (*sections[:4], 2 * values)],
+    )
+
+
+@can_run
+def test_the_embeddings_gradient_is_added_to_its_buffer():
+    weight, gradient = torch.randn(9, 1040).to(DEVICE, DTYPE), torch.randn(1, 12, 1040).to(DEVICE, DTYPE)
+    weight.requires_grad_().main_grad = (before := torch.randn(weight.shape, device=DEVICE)).clone()
+    ids = torch.tensor([[8, 3, 3, 0, 3, 3, 5, 3, 3, 0, 3, 1]], device=DEVICE)
+    (rows := weight_grads.Embedded.apply(weight, ids)).backward(gradient)
+    assert rows.equal(weight[ids]) and weight.grad is None
+    assert distance(weight.main_grad, before.double().index_add(0, ids[0], gradient[0].double())) < 1e-6
+
+
+@can_run
+@pytest.mark.parametrize("varies", ["seed", "position"])
+def test_tokens_are_drawn_by_their_chances(monkeypatch, varies):
+    vocabulary, block, count, calls = (151_936, 2048, 4096, 64) if ON_GPU else (11, 4, 400, 1)
+    monkeypatch.setattr(sampler, "_BLOCK", block)
+    logits = 2 * torch.randn(vocabulary, device=DEVICE)
+    logits[block : 2 * block], logits[-1], logits[1] = -torch.inf, logits.max() + 1, logits.max()
+    rows, numbers = logits.expand(count, -1), torch.arange(count * calls, device=DEVICE).view(calls, count)
+    drawn = []
+    for each in numbers:
+        seeds, positions = (each << 32, each * 0) if varies == "seed" else (each * 0 - 7, each)
+        drawn.append(sampler.draw(rows, numbers[0], torch.ones(count, device=DEVICE), seeds, positions))
+    # Tokens are pooled by their chances, so that the rare ones are judged too.
+    chances, order = logits.double().softmax(0).sort()
+    pool = torch.empty_like(order).scatter_(0, order, (chances.cumsum(0) * 200).long())
+    expected = pool[order].bincount(chances) * numbers.numel()
+    found, is_used = pool[torch.cat(drawn)].bincount(minlength=len(expected)), expected > 0
+    assert ((found - expected) ** 2 / expected)[is_used].mean() < 1 + 5 * (2 / is_used.sum()) ** 0.5
+    assert logits[torch.cat(drawn)].isfinite().all()
+    torch.testing.assert_close(sampler.logprobs_of(rows[:9], drawn[0])[:, 0], logits.log_softmax(0)[drawn[0][:9]])
+
+
+@can_run
+def test_at_a_temperature_of_0_the_first_largest_logit_is_drawn():
+    logits, requests = torch.randn(3, 5000).to(DEVICE, DTYPE), torch.tensor([1, -1, 0], device=DEVICE)
+    logits[:, :2048], logits[:, [2100, 2200, 4999]] = 8.0, 9.0  # the first block has most of the mass
+    temperatures, seeds = torch.tensor([1.0, 0.0], device=DEVICE), torch.tensor([5, 6], device=DEVICE)
+    greedy, padding, random = sampler.draw(logits, requests, temperatures, seeds, requests * 0).tolist()
+    assert greedy == padding == 2100 and random < 2048
 
 
 def test_only_neighbours_in_one_buffer_are_joined_for_the_norm():
@@ -192,6 +252,11 @@ def test_they_compile_for_hopper_once_for_any_token_count(monkeypatch, as_on_hop
         states = [torch.zeros(len(mask), heads, 128, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)]
         NormAndResidual.apply(attend(*states, passes), torch.ones(128).bfloat16(), 1e-6)[0].sum().backward()
         adam.update([(*(torch.zeros(len(mask)) for _ in range(4)), torch.zeros(len(mask)).bfloat16())], GROUP, 1, 1.0)
+        sections, taps = (128, 128, 256, 256, 2, 2), torch.zeros(1024, 1, 4).bfloat16()
+        mixed, numbers = torch.zeros(len(mask), 2, 772).bfloat16().requires_grad_(), torch.arange(len(mask))
+        short_convolution.ShortConvolution.apply(mixed, numbers.int(), taps, sections)[0].sum().backward()
+        logits = torch.zeros(len(mask), 5008)
+        sampler.logprobs_of(logits, sampler.draw(logits, numbers.int(), logits[0], numbers, numbers))
         return set(compiled)
 
     kernels = kernels_for([16], [])

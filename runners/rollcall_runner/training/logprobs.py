@@ -135,12 +135,14 @@ class LogprobHead:
         if self._settings.logp == "native":
             return None
         weight, started = head_weight(model), time.perf_counter()
+        main_grad = weight.main_grad if hidden.requires_grad and weight.requires_grad else None
         try:
             outputs = kernel(
                 hidden,
-                weight,
+                # Megatron's hook would add the kernel's stand-in zeros to the whole buffer, so it must see none.
+                weight if main_grad is None else weight.detach().requires_grad_(),
                 targets,
-                main_grad=weight.main_grad if hidden.requires_grad and weight.requires_grad else None,
+                main_grad=main_grad,
                 reduce_hidden_grad=False,  # the gather in response_rows does it
                 **self._options(model),
                 **options,

@@ -58,8 +58,11 @@ class Optimizer:
         self.wrapped.zero_grad_buffer()
         self._adam.zero_grad()
 
-    def gradient_sum(self) -> float:
-        """Sums this rank's gradients, to show whether all are finite. Megatron's own threshold test passes NaN."""
+    def gradient_size(self) -> float:
+        """Gives a number that is finite if the gradients are, since Megatron's own test passes NaN. All ranks call."""
+        if self._fused:
+            self._norm = self._fused.norm()
+            return self._norm
         return sum(float(buffer.grad_data.sum()) for buffer in self._buffers)
 
     def gather_gradients(self) -> None:
@@ -71,10 +74,11 @@ class Optimizer:
                 torch.distributed.all_gather_into_tensor(bucket.grad_data, shard, group)
 
     def step(self, lr: float) -> float:
-        """Updates the weights, and returns the gradient's norm before clipping."""
+        """Updates the weights, and returns the gradient's norm before clipping. Call `gradient_size` first."""
         self._set_hyperparameters(lr)
         if self._fused:
-            return self._fused.step(self._settings.max_grad_norm)
+            self._fused.step(self._norm, self._settings.max_grad_norm)
+            return self._norm
         _, norm, _ = self._adam.step()
         self._adam.zero_grad()  # frees the fp32 copy of bf16 gradients
         return float(norm)

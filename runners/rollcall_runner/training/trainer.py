@@ -177,7 +177,7 @@ class Trainer:
     def _backward(self, batches: list[MicroBatch]) -> float:
         self.optimizer.zero_gradients()
         losses = self.policy.run(batches, self._head.loss, trained=self.optimizer.wrapped)
-        loss, gradient = self._summed([float(sum(losses)) if self._reports else 0.0, self.optimizer.gradient_sum()])
+        loss, gradient = self._summed([float(sum(losses)) if self._reports else 0.0, self.optimizer.gradient_size()])
         if not math.isfinite(loss + gradient):
             raise UpdateRefused(f"the loss ({loss}) or its gradient is not finite, so no update was made. {_ADVICE}")
         return loss

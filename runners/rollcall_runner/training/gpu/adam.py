@@ -30,16 +30,13 @@ class FusedAdam:
         self._counted = [_joined([each.gradient for each in its if each.is_counted]) for _, its in self._parts]
 
     @torch.no_grad()
-    def step(self, max_norm: float) -> float:
-        """Updates the weights, and returns the gradient's norm."""
-        norm = self.norm()
+    def step(self, norm: float, max_norm: float) -> None:
         scale = min(max_norm / (norm + 1e-6), 1.0) if max_norm > 0 else 1.0
         for part, shards in self._parts:
             if shards:
                 _step(part.optimizer, shards, scale)
             if part.data_parallel_group.size() > 1:
                 part.start_param_sync_for_bucket_group_subset()
-        return norm
 
     def norm(self) -> float:
         totals = []

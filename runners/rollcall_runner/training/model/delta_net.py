@@ -13,6 +13,7 @@ from torch.nn.functional import pad, rms_norm, silu, softplus
 
 from rollcall.spec.families import DeltaNet
 from rollcall_runner.training.context_parallel import by_heads, by_tokens
+from rollcall_runner.training.gpu import short_convolution
 from rollcall_runner.training.model.attention import Packing
 from rollcall_runner.training.model.delta_rule import delta_rule
 from rollcall_runner.training.model.fusing import fused
@@ -47,8 +48,13 @@ class GatedDeltaNet(MegatronModule):
         mixed = by_heads(mixed.view(len(mixed), -1, sum(sections)), context)
         rows = torch.arange(len(mixed), dtype=runs.starts.dtype, device=mixed.device)
         positions = rows - runs.starts[torch.searchsorted(runs.starts, rows, right=True) - 1]
-        own = [each.chunk(context.size())[context.rank()] for each in (self.conv1d, self.A_log, self.dt_bias)]
-        *inputs, gate = fused(_inputs, [mixed, positions], *own, sections, self._net.value_size)
+        taps, *own = (each.chunk(context.size())[context.rank()] for each in (self.conv1d, self.A_log, self.dt_bias))
+        if mixed.is_cuda and mixed.dtype != torch.float32 and short_convolution.takes(taps, sections):
+            query, key, *by_value, rest = short_convolution.ShortConvolution.apply(mixed, positions, taps, sections)
+        else:
+            query, key, *by_value, rest = fused(convolved, [mixed, positions], taps, sections)
+        value, gate = (each.view(len(mixed), -1, self._net.value_size) for each in by_value)
+        inputs = [query, key, value, *fused(_rates, [rest], *own)]
         output = fused(_gated_norm, [delta_rule(inputs, runs), gate], self.norm.weight, self.norm.eps)
         return self.out_proj(by_tokens(output, context).reshape(-1, 1, self._net.value_width // self.tp_group.size()))
 
@@ -59,11 +65,9 @@ class GatedDeltaNet(MegatronModule):
         )
 
 
-def _inputs(
-    mixed: Tensor, positions: Tensor, taps: Tensor, log_rate: Tensor, bias: Tensor, sections: tuple[int, ...], size: int
-) -> tuple[Tensor, ...]:
-    """Turns [tokens, key heads, sections] into the delta rule's inputs, and the gate of its output."""
-    raw, gate, beta, step = mixed.split([sum(sections[:3]), *sections[3:]], dim=2)
+def convolved(mixed: Tensor, positions: Tensor, taps: Tensor, sections: tuple[int, ...]) -> tuple[Tensor, ...]:
+    """Does in PyTorch what `ShortConvolution` does."""
+    raw, gate, rest = mixed.split([sum(sections[:3]), sections[3], sum(sections[4:])], dim=2)
     taps, reach = taps.view(*raw.shape[1:], -1).float(), taps.shape[2] - 1
     padded = pad(raw, (0, 0, 0, 0, reach, 0))
     # A causal convolution, which stops at the start of each run.
@@ -73,9 +77,13 @@ def _inputs(
     ]
     query, key, value = silu(sum(terms[1:], terms[0])).split(list(sections[:3]), dim=2)
     query, key = (each * (each.square().sum(2, keepdim=True) + 1e-6).rsqrt() for each in (query, key))
-    value, gate = (each.reshape(len(raw), -1, size).to(mixed.dtype).contiguous() for each in (value, gate))
-    log_decay = -log_rate.float().exp() * softplus(step.flatten(1).float() + bias)
-    return query.to(mixed.dtype), key.to(mixed.dtype), value, log_decay, beta.flatten(1).sigmoid(), gate
+    return tuple(each.to(mixed.dtype).contiguous() for each in (query, key, value, gate, rest))
+
+
+def _rates(rest: Tensor, log_rate: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Gives the delta rule's log-decays and betas."""
+    beta, step = (each.flatten(1) for each in rest.chunk(2, dim=2))
+    return -log_rate.float().exp() * softplus(step.float() + bias), beta.sigmoid()
 
 
 def _gated_norm(states: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
