@@ -22,6 +22,7 @@ def test_a_sync_gives_what_a_start_does_or_fails(tmp_path):
     assert found["doubled"] == [None, []]
     error, differing, compared = found["restored"]
     assert (error, differing) == (None, []) and any("w13_weight" in name for name in compared)
+    assert found["in place"] == [[False, True], [True, True], [True, True]]
     assert found["most held"] == 1
     assert "wrote nothing to vLLM's model.norm," in found["no norm"]
     assert "did not take model.layers.0.self_attn.q_proj.bias" in found["a bias"]

@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from tests.support.models import tiny_model
@@ -37,7 +38,7 @@ def most_held(model, reloader, weights):
 
 
 def outcomes(folder):
-    with vllm_model(folder) as (model, reloader, weights):
+    with vllm_model(folder, trusts_plain_layers=True) as (model, reloader, weights):
         cold = {name: each.clone() for name, each in model.named_parameters() if each.numel()}
 
         def unchanged():
@@ -51,7 +52,19 @@ def outcomes(folder):
         yield "an expert", sync(reloader, [("model.layers.0.mlp.experts.8.up_proj.weight", torch.zeros(64, 64))])
 
 
+def in_place(folder):
+    """Says whether each of three syncs was written in place, and whether every tensor then was right."""
+    unpacked = mock.patch("vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm")  # as on a GPU
+    with unpacked, vllm_model(folder, trusts_plain_layers=True) as (model, reloader, weights):
+        cold = {name: each.clone() for name, each in model.named_parameters()}
+        for factor in (2, 4, 1):
+            was_in_place = reloader._writes_in_place
+            error = sync(reloader, [(name, factor * tensor) for name, tensor in weights])
+            yield was_in_place, error or all(model.get_parameter(name).equal(factor * cold[name]) for name in cold)
+
+
 if __name__ == "__main__":
     root = Path(sys.argv[1])
     found = dict(outcomes(tiny_model(root / "model", "qwen3_moe", **MOE)))
+    found["in place"] = list(in_place(tiny_model(root / "dense", "qwen3", tie_word_embeddings=True)))
     (root / "outcomes.json").write_text(json.dumps(found))

@@ -28,7 +28,7 @@ BLOCK, BLOCKS, LONGEST, STEPS = 16, 60, 150, 400
 class Engine:
     """Steps as vLLM's core does, with a model that draws from a hash of the step and the request."""
 
-    def __init__(self, make, config):
+    def __init__(self, make, config, is_second_runner):
         spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
         self.scheduler = make(
             vllm_config=config,
@@ -37,6 +37,7 @@ class Engine:
             block_size=BLOCK,
             log_stats=True,
         )
+        self.scheduler.use_v2_model_runner = is_second_runner
         self.ahead, self.under_way = config.scheduler_config.async_scheduling, collections.deque()
         self.schedules, self.replies, self.ends, self.counts = (
             [],
@@ -50,7 +51,11 @@ class Engine:
             plan = self.scheduler.schedule()
             new = [(each.req_id, each.block_ids, each.num_computed_tokens) for each in plan.scheduled_new_reqs]
             cached = len(self.scheduler.kv_cache_manager.block_pool.cached_block_hash_to_block)
-            self.schedules.append((new, vars(plan.scheduled_cached_reqs), plan.num_scheduled_tokens, cached))
+            known, total = plan.scheduled_cached_reqs, plan.total_num_scheduled_tokens
+            columns = known.req_ids, known.new_block_ids, known.num_computed_tokens, known.num_output_tokens
+            old = sorted(zip(*columns, strict=True)), known.resumed_req_ids, known.all_token_ids
+            self.schedules.append((new, old, plan.num_scheduled_tokens, total, plan.finished_req_ids, cached))
+            self.counts["reordered"] += known.req_ids != [each.request_id for each in self._in(known.req_ids)]
             self.counts["preempted"] += len(plan.preempted_req_ids)
             self.under_way.append((plan, self._sample(list(plan.num_scheduled_tokens)[::-1])))
             if len(self.under_way) <= self.ahead:
@@ -67,6 +72,9 @@ class Engine:
         while self.scheduler.has_requests() or self.under_way:
             self.step()
         self.scheduler.set_pause_state(PauseState.UNPAUSED)
+
+    def _in(self, names):
+        return [each for each in self.scheduler.running if each.request_id in names]
 
     def _sample(self, names):
         draws = np.array([zlib.crc32(f"{len(self.schedules)} {name}".encode()) for name in names], np.int64)
@@ -121,10 +129,11 @@ def main(model):
     for theirs in (Scheduler, AsyncScheduler):
         config.scheduler_config.async_scheduling = theirs is AsyncScheduler
         for seed in range(10):
-            stock, lean = Engine(theirs, config), Engine(ours.create, config)
+            stock, lean = (Engine(make, config, is_second_runner=seed > 2) for make in (theirs, ours.create))
             assert play(stock, seed) == play(lean, seed), (theirs, seed)
             assert not lean.scheduler._replies
             seen.update(stock.counts + collections.Counter(stock.ends.values()), our_outputs=lean.counts["outputs"])
+            seen["split"] += lean.counts["reordered"]
     print(json.dumps(seen))
 
 

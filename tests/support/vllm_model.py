@@ -12,7 +12,7 @@ from rollcall_runner.rollout.vllm.reload import Reloader
 
 
 @contextmanager
-def vllm_model(folder):
+def vllm_model(folder, trusts_plain_layers=False):
     """Yields the model, its reloader and its checkpoint's tensors."""
     config = EngineArgs(str(folder), dtype="bfloat16", enforce_eager=True).create_engine_config()
     with set_current_vllm_config(config):
@@ -22,4 +22,4 @@ def vllm_model(folder):
         model = get_model(vllm_config=config)
         like = next(model.parameters())
         weights = [(name, tensor.to(like)) for name, tensor in sorted(load_file(folder / "model.safetensors").items())]
-        yield model, Reloader(model, config), weights
+        yield model, Reloader(model, config, trusts_plain_layers), weights

@@ -12,14 +12,15 @@ from typing import Any
 
 VARIABLE = "ROLLCALL_VLLM_PATCHES"
 QUICK_START, FP32_HEAD, SAMPLER, OWN_MEMORY = "quick-start", "fp32-head", "sampler", "own-memory"
-ALWAYS = QUICK_START, FP32_HEAD, SAMPLER
+PLAIN_SYNC = "plain-sync"  # On NVIDIA's GPUs, this release keeps plain layers' weights as a checkpoint has them.
+ALWAYS = QUICK_START, FP32_HEAD, SAMPLER, PLAIN_SYNC
 _UNTRACKED_BYTES = 2**29  # kernels, cuBLAS's handles and CUDA graphs, which PyTorch's peak does not count
 _inherited: list[Callable[[], Any]] = []
 
 
 def patch_server() -> None:
     """Has a fork look at the model's class, where vLLM would start a Python that imports everything again."""
-    if _is_wanted(QUICK_START):
+    if is_wanted(QUICK_START):
         vars(importlib.import_module("vllm.model_executor.models.registry"))["_run_in_subprocess"] = in_a_fork
 
 
@@ -29,17 +30,17 @@ def in_a_fork(call: Callable[[], Any]) -> Any:
 
 
 def patch_worker() -> None:
-    if _is_wanted(QUICK_START):
+    if is_wanted(QUICK_START):
         _warm_up_what_a_job_uses()
-    if _is_wanted(FP32_HEAD):
+    if is_wanted(FP32_HEAD):
         _keep_logits_in_fp32()
-    if _is_wanted(SAMPLER):
+    if is_wanted(SAMPLER):
         _sample_in_one_pass()
-    if _is_wanted(OWN_MEMORY):
+    if is_wanted(OWN_MEMORY):
         _count_own_memory()
 
 
-def _is_wanted(name: str) -> bool:
+def is_wanted(name: str) -> bool:
     return name in os.environ.get(VARIABLE, "").split(",")
 
 

@@ -14,10 +14,15 @@ from typing import Any
 import torch
 from vllm.model_executor.model_loader.reload import layerwise
 
+_PLAIN_METHODS = {"NoneType", "UnquantizedLinearMethod", "UnquantizedEmbeddingMethod"}
+
 
 class Reloader:
-    def __init__(self, model: Any, config: Any) -> None:
+    def __init__(self, model: Any, config: Any, trusts_plain_layers: bool = False) -> None:
+        """A model of only plain layers may be written in place, once a first sync has shown that all are reached."""
         self._model, self._config = model, config
+        methods = {type(getattr(layer, "quant_method", None)).__name__ for layer in model.modules()}
+        self._is_plain, self._writes_in_place = trusts_plain_layers and methods <= _PLAIN_METHODS, False
         # A tied head is not among them, since its parameter is listed once, under the embedding.
         self._layers: dict[str, dict[str, torch.nn.Module]] = defaultdict(dict)  # by block and name
         for name, _ in model.named_parameters():
@@ -28,11 +33,16 @@ class Reloader:
 
     def load(self, weights: Sequence[tuple[str, torch.Tensor]]) -> None:
         """Loads a part of the weights. Their memory may be reused as soon as this process's copies have ended."""
+        if self._writes_in_place:
+            self._model.load_weights(weights)
+            return
         for block, tensors in itertools.groupby(weights, lambda pair: _block_of(pair[0])):
             self._enter(block)
             self._load_checked(list(tensors))
 
     def finish(self) -> None:
+        if self._writes_in_place:
+            return
         stale = [name for block in self._layers.values() for name, layer in block.items() if _elements_held(layer) == 0]
         layerwise.finalize_layerwise_reload(self._model, self._config.model_config)
         self._blocks = []
@@ -41,6 +51,7 @@ class Reloader:
         if self._config.model_config.hf_config.tie_word_embeddings:  # a reload misses a CPU's packed copy of the head
             head = getattr(self._model, "language_model", self._model).lm_head
             head.quant_method.process_weights_after_loading(head)
+        self._writes_in_place = self._is_plain
 
     def _enter(self, block: str) -> None:
         if not self._blocks:

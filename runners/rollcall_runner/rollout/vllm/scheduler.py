@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.kv_cache_interface import FullAttentionSpec
@@ -23,7 +24,8 @@ def create(vllm_config: Any, kv_cache_config: Any, **given: Any) -> Any:
     kind = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
     is_full = [type(group.kv_cache_spec) for group in kv_cache_config.kv_cache_groups] == [FullAttentionSpec]
     extras = vllm_config.speculative_config, vllm_config.kv_transfer_config, vllm_config.cache_config.prefix_match_unit
-    if is_full and not any(extras) and not vllm_config.model_config.enable_return_routed_experts:
+    has_one_stage = vllm_config.parallel_config.pipeline_parallel_size == 1
+    if is_full and has_one_stage and not any(extras) and not vllm_config.model_config.enable_return_routed_experts:
         kind = type("Lean", (_Lean, kind), {})
     return kind(vllm_config=vllm_config, kv_cache_config=kv_cache_config, **given)
 
@@ -64,6 +66,30 @@ class _Lean(Scheduler):
         if not (looks_at_each or sampling.num_logprobs or request.resumable):
             self._replies[request.request_id] = _Reply(request, self.max_model_len)
 
+    def schedule(self, *given: Any) -> Any:
+        """Has vLLM plan only for the requests that may need a block or be at their end."""
+        running = self.running
+        if not (split := self._plain_and_others()):
+            return super().schedule(*given)
+        plain, others = split
+        self.running = others
+        plan = super().schedule(*given)
+        counts = {request.request_id: 1 for request in running}  # in vLLM's order, which is that of the batch
+        for request in others:
+            if request.request_id not in plan.num_scheduled_tokens:
+                del counts[request.request_id]
+        plan.num_scheduled_tokens, plan.total_num_scheduled_tokens = counts, len(counts)
+        self.running, known, ahead = running, plan.scheduled_cached_reqs, int(self.scheduler_config.async_scheduling)
+        for request in plain:
+            known.req_ids.append(request.request_id)
+            known.num_computed_tokens.append(request.num_computed_tokens)
+            known.num_output_tokens.append(len(request._output_token_ids) + request.num_output_placeholders)
+            request.num_computed_tokens += 1
+            request.num_in_flight_tokens += 1
+            request.num_output_placeholders += ahead
+        known.new_block_ids += [None] * len(plain)
+        return plan
+
     def update_from_output(self, scheduled: Any, sampled: Any) -> dict[int, EngineCoreOutputs]:
         rest = dataclasses.replace(scheduled, num_scheduled_tokens=self._append_plain_tokens(scheduled, sampled))
         by_front_end: dict[int, EngineCoreOutputs] = super().update_from_output(rest, sampled)
@@ -88,6 +114,23 @@ class _Lean(Scheduler):
             else:
                 unreported.append(request)
         return unreported
+
+    def _plain_and_others(self) -> tuple[list[Any], list[Any]] | None:
+        """Splits the running requests if they do not compete: each wants one token, and none waits or lacks a block."""
+        room = min(self.kv_cache_manager.block_pool.get_num_free_blocks(), self.max_num_scheduled_tokens)
+        is_steady = not (self.waiting or self.skipped_waiting) and self.pause_state == PauseState.UNPAUSED
+        if not (is_steady and self.use_v2_model_runner and len(self.running) <= room):
+            return None
+        plain, others, replies, size = [], [], self._replies, self.block_size
+        for request in self.running:
+            computed, reply = request.num_computed_tokens, replies.get(request.request_id)
+            if request.is_prefill_chunk or len(request._all_token_ids) + request.num_output_placeholders > computed + 1:
+                return None
+            if reply and 0 < computed % size < size - 1 and computed + 2 < reply.longest:
+                plain.append(request)
+            else:
+                others.append(request)
+        return plain, others
 
     def _slots(self, request: Any, count: int, *more: Any, num_lookahead_tokens: int = 0, **options: Any) -> Any:
         # Only a block's first token needs a new one, and only at its two ends can a full one be left to cache.

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.config import set_current_vllm_config
 
-from rollcall_runner.rollout.vllm.patches import patch_worker
+from rollcall_runner.rollout.vllm.patches import PLAIN_SYNC, is_wanted, patch_worker
 from rollcall_runner.rollout.vllm.private import PrivateWorker
 from rollcall_runner.rollout.vllm.reload import Reloader
 from rollcall_runner.rollout.weight_bucket import WeightBucket
@@ -20,7 +20,7 @@ class WeightReceiver(PrivateWorker):
 
     def rollcall_open_bucket(self: Any, handles: str) -> None:
         self._rollcall_bucket = WeightBucket.open(json.loads(handles)[self.rank])
-        self._rollcall_reloader = Reloader(self.model_runner.get_model(), self.vllm_config)
+        self._rollcall_reloader = Reloader(self.model_runner.get_model(), self.vllm_config, is_wanted(PLAIN_SYNC))
 
     def rollcall_load_bucket(self: Any, layout: str) -> None:
         with set_current_vllm_config(self.vllm_config):

@@ -8,6 +8,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
+
 from rollcall_runner.tasks.chat.calls import Call, CallReader, with_calls_as_text
 from rollcall_runner.tasks.chat.template import ChatTemplate, TemplateRefuses
 from rollcall_runner.tasks.data.messages import Messages
@@ -160,4 +162,7 @@ class Chat:
         return any(string in text for string in strings)
 
     def decode(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        # Of a list, transformers would check each item's type, which takes longer than the decoding.
+        return self.tokenizer.decode(
+            np.array(ids, np.int64), skip_special_tokens=False, clean_up_tokenization_spaces=False
+        )
