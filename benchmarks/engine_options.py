@@ -13,6 +13,7 @@ import argparse
 import asyncio
 import json
 import random
+import shlex
 import statistics
 import sys
 import tempfile
@@ -54,6 +55,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="Qwen3-0.6B", help=f"a folder, or the size of {', '.join(workload.MODELS)}")
     parser.add_argument("--only", nargs="+", choices=CANDIDATES, default=CANDIDATES, help="beside the default")
+    parser.add_argument("--flags", action="append", default=[], help="a further candidate: --flags='--block-size 32'")
     parser.add_argument("--samples", nargs="+", type=int, default=[256, 768], help="under way at once")
     parser.add_argument("--tokens", type=int, default=65_536, help="in a round")
     parser.add_argument("--rounds", type=int, default=3, help="after one to warm up")
@@ -68,6 +70,7 @@ def _server(name: str, args: argparse.Namespace, model: Path, kept: Path, privat
     held = args.tokens + max(args.samples) * (16 + PROMPT_TOKENS // SIBLINGS)  # a reply's last block is half empty
     cache_bytes = held * 4 * shape.attention_blocks * shape.kv_heads * shape.head_size
     extra = ["--kv-cache-memory-bytes", str(cache_bytes)] * ON_GPU
+    extra += shlex.split(name) if name in args.flags else []
     rollout = {"gpu-memory-utilization": 0.05, "enforce-eager": not ON_GPU, "extra-args": extra}
     settings = RlSettings({"max-prompt-len": PROMPT_TOKENS, "max-response-len": longest, "rollout": rollout})
     flags = [*engine_flags(model), *release.flags, *engine_arguments(settings, torch.bfloat16, 0, sleeps=False)]
@@ -77,10 +80,11 @@ def _server(name: str, args: argparse.Namespace, model: Path, kept: Path, privat
     own = patched(*(each for each in patches.ALWAYS if each != WITHOUT.get(name)))
     shortcuts = [own if patches.VARIABLE in each.variables else each for each in shortcuts]
     flags += graph_arguments(settings) * (name != "vllms-graphs")
-    variables = engine_variables() | {"VLLM_CACHE_ROOT": str(kept / name)}
+    short = name if name in CANDIDATES else f"flags-{args.flags.index(name)}"
+    variables = engine_variables() | {"VLLM_CACHE_ROOT": str(kept / short)}
     flags = flags if RUST in shortcuts else [*PYTHONS_FLAGS, *flags]
-    given = model, flags, range(ON_GPU), private, kept / f"{name}.log"
-    return VllmServer(*given, socket_path=private / f"{name}.sock", variables=variables, shortcuts=shortcuts)
+    given = model, flags, range(ON_GPU), private, kept / f"{short}.log"
+    return VllmServer(*given, socket_path=private / f"{short}.sock", variables=variables, shortcuts=shortcuts)
 
 
 async def _round(servers: list[VllmServer], requests: list[Request]) -> tuple[float, list[Sample]]:
@@ -130,7 +134,8 @@ def compare(args: argparse.Namespace, kept: Path, private: Path) -> None:
         save_random_model(args.model, model)
     print(json.dumps(vars(args) | {"device": torch.cuda.get_device_name() if ON_GPU else "cpu"}, default=str))
     with ExitStack() as cleanup:
-        servers = {name: _server(name, args, model, kept, private) for name in dict.fromkeys(["default", *args.only])}
+        names = dict.fromkeys(["default", *args.only, *args.flags])
+        servers = {name: _server(name, args, model, kept, private) for name in names}
         for server in servers.values():
             server.begin(cleanup)
         for name in list(servers):

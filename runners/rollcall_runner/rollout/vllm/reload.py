@@ -51,7 +51,9 @@ class Reloader:
         if self._config.model_config.hf_config.tie_word_embeddings:  # a reload misses a CPU's packed copy of the head
             head = getattr(self._model, "language_model", self._model).lm_head
             head.quant_method.process_weights_after_loading(head)
-        self._writes_in_place = self._is_plain
+        if self._is_plain:
+            self._writes_in_place = True
+            torch.cuda.empty_cache()  # The copies of the largest layer lay outside vLLM's share, and are not made again.
 
     def _enter(self, block: str) -> None:
         if not self._blocks:

@@ -53,6 +53,8 @@ class _Reply:
 
 
 class _Lean(Scheduler):
+    running: list[Any]
+
     def __init__(self, **given: Any) -> None:
         super().__init__(**given)
         self._replies: dict[str, _Reply] = {}
