@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 from benchmarks.whole_step import __main__ as command
-from benchmarks.whole_step import in_trl, in_verl, limits
+from benchmarks.whole_step import in_rollcall, in_trl, in_verl, limits
 from benchmarks.whole_step.task import SAMPLES_PER_PROMPT, Task, reward
 from benchmarks.whole_step.turns import take_turns
 from tests.support.models import tiny_model
@@ -234,3 +234,10 @@ def test_verl_takes_the_settings_prompts_reward_and_sampler(task, staleness):
     model = AutoModelForCausalLM.from_pretrained(described.local_path, config=described.hf_config)
     apply_monkey_patch(model, use_remove_padding=True)
     assert model.config._attn_implementation == ("flash_attention_2" if find_spec("flash_attn") else "packed")
+
+
+def test_rollcall_and_the_release_do_not_queue_for_one_lock_on_the_gpu(task, monkeypatch):
+    folders = []
+    monkeypatch.setattr(in_rollcall.subprocess, "Popen", lambda _, env, **__: folders.append(env["TMPDIR"]))
+    jobs = [in_rollcall.Job(task, name, []) for name in ("rollcall", "release")]
+    assert len(set(folders)) == len(jobs)

@@ -53,7 +53,7 @@ class Reloader:
             head.quant_method.process_weights_after_loading(head)
         if self._is_plain:
             self._writes_in_place = True
-            torch.cuda.empty_cache()  # The copies of the largest layer lay outside vLLM's share, and are not made again.
+            torch.cuda.empty_cache()  # This sync's copies lay outside vLLM's share, and are not made again.
 
     def _enter(self, block: str) -> None:
         if not self._blocks:
