@@ -31,7 +31,14 @@ overrides = {}, {"head_dtype": "model"}
 heads = [ModelConfig(sys.argv[1], dtype="bfloat16", hf_overrides=own).head_dtype for own in overrides]
 again = [each for each in started if "registry" in each]
 graphs = Measuring().determine_available_memory()
-print(json.dumps([str(heads), again, SamplingParams.for_sampler_warmup().top_k, graphs]))
+crowded = types.SimpleNamespace(total_memory=100, free_memory=20, device_="cuda")
+def starts(fixed):
+    try:
+        cache = types.SimpleNamespace(gpu_memory_utilization=0.4, kv_cache_memory_bytes=fixed)
+        return gpu_worker.request_memory(crowded, cache) > 0
+    except ValueError:
+        return False
+print(json.dumps([str(heads), again, SamplingParams.for_sampler_warmup().top_k, graphs, starts(5), starts(None)]))
 """
 
 
@@ -51,4 +58,4 @@ def test_our_scheduler_plans_and_replies_as_vllms_does(tmp_path):
 def test_the_patches_take_hold(tmp_path):
     wanted = {patches.VARIABLE: ",".join([*patches.ALWAYS, patches.OWN_MEMORY])}
     found = in_vllms_python("-c", PATCHED, tiny_model(tmp_path / "model"), VLLM_CACHE_ROOT=str(tmp_path), **wanted)
-    assert found == ["[torch.float32, torch.bfloat16]", [], 0, 0]
+    assert found == ["[torch.float32, torch.bfloat16]", [], 0, 0, True, False]

@@ -7,8 +7,12 @@ import stat
 import time
 from pathlib import Path
 
-CACHE_VARIABLES = {"triton": "TRITON_CACHE_DIR", "inductor": "TORCHINDUCTOR_CACHE_DIR", "vllm": "VLLM_CACHE_ROOT"}
-CACHE_VARIABLES["tilelang"] = "TILELANG_CACHE_DIR"  # for a kernel of the gated delta net
+CACHE_VARIABLES = {
+    "triton": "TRITON_CACHE_DIR",
+    "inductor": "TORCHINDUCTOR_CACHE_DIR",
+    "tilelang": "TILELANG_CACHE_DIR",
+    "vllm": "VLLM_CACHE_ROOT",
+}
 WORK_VARIABLE = "ROLLCALL_COMPILE_WORK"  # a folder on the node's own disk, in which each job gets one
 ARCHIVES_VARIABLE = "ROLLCALL_COMPILE_ARCHIVES"  # the user's folder in the runs folder, named by the user's id
 KEPT_DAYS = 14

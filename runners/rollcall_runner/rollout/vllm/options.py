@@ -6,6 +6,7 @@ import re
 
 import torch
 
+from rollcall.fit.kv_cache import fixed_cache_bytes
 from rollcall.fit.memory import Memory
 from rollcall.spec.eval_sets import longest_sequence
 from rollcall.spec.settings import RlSettings
@@ -15,7 +16,6 @@ _MOST_SEQUENCES = 1024  # vLLM's default on an H100
 # vLLM's own 51 sizes end at 512, and each takes time at the start. A GEMM's tiles pad a batch as coarsely as these do.
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 512, 64), *range(512, 1025, 128))
 _SETS_GRAPHS = re.compile(r"^-(cc|O|sc|-spec|-config)|cudagraph|compilation|optimization|performance|eager|num.seqs")
-_CACHE_BYTES = re.compile(r"--kv.cache.memory\S*?[ =]([\d.]+)([kKmMgGtT]?)")
 
 
 def rollout_arguments(settings: RlSettings, dtype: torch.dtype, number: int, sleeps: bool = False) -> list[str]:
@@ -42,10 +42,8 @@ def sequence_arguments(memory: Memory | None) -> list[str]:
     if not (memory and (net := memory.model.family.delta_net)):
         return []
     needs = memory.engine_minimum()
-    cache = memory.engine_share - needs["weights"] - needs["workspace"]
-    if given := _CACHE_BYTES.findall(" ".join(memory.settings.rollout.extra_args)):
-        number, unit = given[-1]
-        cache = float(number) * 1000 ** (" kmgt".index(unit.lower()) if unit else 0)
+    fixed = fixed_cache_bytes(memory.settings.rollout.extra_args)
+    cache = fixed or memory.engine_share - needs["weights"] - needs["workspace"]
     state = 4 * len(net.blocks) * net.value_heads * net.key_size * net.value_size / memory.settings.rollout_tp
     return ["--max-num-seqs", str(max(1, int(cache / state)))] * (cache < _MOST_SEQUENCES * state)
 

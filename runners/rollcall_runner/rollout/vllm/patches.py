@@ -96,6 +96,11 @@ def _count_own_memory() -> None:
     from vllm.v1.worker import gpu_worker
 
     profiling, available = gpu_worker.memory_profiling, gpu_worker.Worker.determine_available_memory
+    requested = gpu_worker.request_memory
+
+    def request_memory(snapshot: Any, cache: Any) -> Any:
+        # With a fixed cache vLLM never takes its share, so the trainer may hold some of that by now.
+        return cache.kv_cache_memory_bytes or requested(snapshot, cache)
 
     @contextmanager
     def memory_profiling(baseline: Any, **given: Any) -> Iterator[Any]:
@@ -107,5 +112,5 @@ def _count_own_memory() -> None:
         worker.model_runner.profile_cudagraph_memory = lambda: 0
         return available(worker)
 
-    gpu_worker.memory_profiling = memory_profiling
+    gpu_worker.request_memory, gpu_worker.memory_profiling = request_memory, memory_profiling
     gpu_worker.Worker.determine_available_memory = determine_available_memory
