@@ -14,6 +14,7 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from string import ascii_lowercase
 
 import psutil
 import pytest
@@ -130,6 +131,10 @@ def control_routes_need_the_token(*urls):
                 assert ask(url, route, headers=headers)[0] == 401
 
 
+def ids_of(characters):
+    return {*tiny_tokenizer().convert_tokens_to_ids(list(characters))}
+
+
 async def each_sampling_option_is_honoured(url):
     greedy = Request([40, 41, 42], Sampling(1, 4, 0.0, 1.0, 0, []), 0, "test", prompt_logprobs=True)
 
@@ -142,8 +147,15 @@ async def each_sampling_option_is_honoured(url):
         read = await client.generate(dataclasses.replace(greedy, prompt_ids=greedy.prompt_ids + free.ids))
         assert read.prompt_logprobs[2:] == pytest.approx(free.logprobs, abs=0.1)
         assert (await client.generate(changed(stop_token_ids=free.ids[:1]))).ids == free.ids[:1]
-        word = tiny_tokenizer().decode(free.ids[:1])  # a letter, as the reward has taught it
-        assert free.ids[0] not in (await client.generate(changed(bad_words=[word]))).ids
+
+        # The greedy token may be a lone byte, which no word can spell, so this bans what the reward has taught.
+        async def letters_written(**changes):
+            hot = changed(temperature=2.0, max_response_len=16, **changes)
+            replies = await asyncio.gather(*(client.generate(hot) for _ in range(16)))
+            return ids_of(ascii_lowercase) & {each for reply in replies for each in reply.ids}
+
+        assert await letters_written()
+        assert not await letters_written(bad_words=list(ascii_lowercase))
 
 
 def test_the_engine_follows_the_trainer_and_its_death_ends_the_job(tmp_path, monkeypatch, sockets):
