@@ -216,6 +216,26 @@ def test_a_server_that_cannot_start_shows_why(tmp_path):
     assert "unrecognized arguments: --no-such-flag" in JobResult.read(folder.result).error
 
 
+@pytest.mark.long
+def test_lists_that_pass_vllms_default_limits_are_honoured(tmp_path):
+    words = [*(f"word number {number}" for number in range(200)), *ascii_lowercase]
+    held_out = {"data": {"path": "prompts.jsonl"}, "temperature": 2.0, "samples-per-prompt": 8, "bad-words": words}
+    ids, strings = list(range(130, 260)), list("0123456789")
+    lists = {"eval": held_out, "stop": strings, "stop_token_ids": ids}
+    folder, runner = start(tmp_path, steps=1, samples_per_prompt=64, reward="my_reward:plain", **lists)
+    output, _ = runner.communicate(timeout=400)
+    assert runner.returncode == 0, output
+
+    def written(pattern):
+        lines = [line for path in folder.samples.glob(pattern) for line in path.read_text().splitlines()]
+        return [json.loads(line)["completion_ids"] for line in lines]
+
+    ends, letters = ids_of(strings), ids_of(ascii_lowercase)
+    assert not [reply for reply in written("*") if {*reply[:-1]} & {*ends, *ids}]
+    assert any(letters & {*reply} for reply in written("step-*"))
+    assert written("eval-*") and not any(letters & {*reply} for reply in written("eval-*"))
+
+
 @pytest.mark.gpu
 def test_an_engine_that_slept_without_its_weights_writes_the_same_ids(tmp_path):
     greedy = {"data": {"path": "prompts.jsonl"}, "interval": 1, "max-prompts": 1}

@@ -8,7 +8,6 @@ from rollcall.spec.settings import RlKey, RlSettings
 
 DYNAMO = "dynamo-vllm"
 MOST_STOP_TOKENS = 4  # more get a bare HTTP 500
-_HIGHEST_TEMPERATURE = 2
 
 
 def dynamo_refusals(framework: str, gpus: int, nodes: int, settings: RlSettings) -> Iterator[tuple[RlKey, str, str]]:
@@ -40,14 +39,6 @@ def dynamo_refusals(framework: str, gpus: int, nodes: int, settings: RlSettings)
             "a decoding worker does not know the prompt's experts.",
             "Drop it, or `prefill-engines`.",
         )
-    temperatures: dict[RlKey, float] = {
-        "temperature": settings.temperature,
-        "eval.temperature": settings.eval.temperature,
-        "eval.sets": max((own.temperature or 0 for own in (settings.eval.sets or {}).values()), default=0),
-    }
-    for name, value in temperatures.items():
-        if value > _HIGHEST_TEMPERATURE:
-            yield name, f"Dynamo takes no temperature above {_HIGHEST_TEMPERATURE}.", "Lower it."
     if len(set(settings.stop_token_ids)) > MOST_STOP_TOKENS:
         yield "stop-token-ids", f"Dynamo takes at most {MOST_STOP_TOKENS}, with the model's own.", "Give fewer."
     if any(word.replace("_", "-").startswith("--logprobs-mode") for word in rollout.extra_args):

@@ -13,6 +13,7 @@ from rollcall.fit.model_overrides import override_refusals, with_overrides
 from rollcall.fit.objective_limits import objective_refusals
 from rollcall.fit.serving_limits import unsupported_benchmark
 from rollcall.fit.staleness import staleness_refusals
+from rollcall.fit.temperature_limits import temperature_refusals
 from rollcall.spec import JobSpec
 from rollcall.spec.eval_sets import longest_sequence
 from rollcall.spec.families import FAMILIES, Family, family_of, text_config
@@ -69,6 +70,7 @@ def unsupported_training(
     if framework not in ("vllm", DYNAMO):
         yield Refusal("framework", f"`rl` cannot generate with `{framework}`.", f"Use `framework: vllm` or `{DYNAMO}`.")
     yield from map(Refusal._make, dynamo_refusals(framework, gpus, nodes, settings))
+    yield from map(Refusal._make, temperature_refusals(settings))
     yield from map(Refusal._make, data_refusals(settings))
     yield from map(Refusal._make, objective_refusals(settings))
     if precision not in PRECISIONS:

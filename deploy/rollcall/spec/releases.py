@@ -31,6 +31,7 @@ class Release(NamedTuple):
     forks: bool = False  # on NVIDIA's GPUs its scheduler and workers may be forks, which import nothing again
     has_rust_front_end: bool = False  # that front end serves all the routes that a training job calls
     is_tuned: bool = False  # our scheduler, patches and sizes of CUDA graphs were written against its source
+    has_fixed_word_limits: bool = False  # its second model runner dies of over 128 bad words, and its first does not
     version: tuple[int, int] | None = None  # that which the row was looked up by
 
     def model_refusal(self, model_type: object) -> tuple[str, str] | None:
@@ -53,9 +54,18 @@ _NEWEST = Release(
 )
 RELEASES = (
     Release((0, 0), fault="comes with a PyTorch before 2.11, which the trainer needs"),
-    Release((0, 20)),
-    Release((0, 26), is_supported=True, has_dynamo=True, forks=True, has_rust_front_end=True, is_tuned=True),
-    Release((0, 27)),
+    Release((0, 20), has_fixed_word_limits=True),
+    Release(
+        (0, 26),
+        is_supported=True,
+        has_dynamo=True,
+        forks=True,
+        has_rust_front_end=True,
+        is_tuned=True,
+        has_fixed_word_limits=True,
+    ),
+    Release((0, 27), has_fixed_word_limits=True),
+    Release((0, 28)),
     Release((0, 30), flags=_SCALE_OUT),
     _NEWEST._replace(since=(0, 34)),  # from here on, vLLM needs huggingface_hub 2
     _NEWEST._replace(is_supported=True),

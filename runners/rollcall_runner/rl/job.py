@@ -74,7 +74,7 @@ def _run(
         samples = SampleFiles(folder, "step", lambda sample: prompts.with_index(sample.prompt_index))
         step_log = set_up.step_log(monitor, samples)
         folders = Folders(model, folder.logs, private)
-        serving = Serving(standby, has_stop_strings=bool(work.task.chat.stop_strings))
+        serving = Serving(standby, work.samplings)
         engine = None if only_exports else _start_engine(spec, team, dtype, folders, serving, monitor, cleanup)
         if engine and engine.drives:
             work.task.scorer.start(work.steps)
@@ -131,8 +131,8 @@ def _start_engine(
     monitor: Monitor,
     cleanup: ExitStack,
 ) -> Engine | None:
-    given = team, spec.rl, dtype, folders, cleanup
-    engine = start_dynamo(*given) if spec.framework == DYNAMO else start_engine(*given, serving)
+    start = start_dynamo if spec.framework == DYNAMO else start_engine
+    engine = start(team, spec.rl, dtype, folders, cleanup, serving)
     if engine:
         monitor.show_engine(engine.address, team.side.rank // engine.ranks)
     if isinstance(engine, RoutedEngine) and engine.router:

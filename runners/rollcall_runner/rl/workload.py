@@ -36,6 +36,11 @@ class Workload:
     trained_problems: int
     teacher: Path | None = None
 
+    @property
+    def samplings(self) -> list[Sampling]:
+        tasks = self.task, *(each.task for each in self.held_out.values())
+        return [replace(task.sampling, stop=task.chat.stop_strings) for task in tasks]
+
 
 def prepare_workload(spec: JobSpec, team: Team, private: Path, cleanup: ExitStack) -> Workload:
     settings, project = spec.rl, Path(spec.project_dir)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from rollcall_runner.models.files import engine_flags
 from rollcall_runner.models.hf_weights import HfWeights
 from rollcall_runner.rollout.disaggregated import ReceivesWeights, SendsWeights, WeightLink
 from rollcall_runner.rollout.embedded import EmbeddedEngine
-from rollcall_runner.rollout.engine import Engine
+from rollcall_runner.rollout.engine import Engine, Sampling
 from rollcall_runner.rollout.placement import Colocated, Offloadable, Offloading, Placement
 from rollcall_runner.rollout.router import Router, check_installed
 from rollcall_runner.rollout.vllm.early import engine_log, engine_variables
@@ -31,6 +32,7 @@ from rollcall_runner.rollout.vllm.options import (
     loading_arguments,
     sequence_arguments,
 )
+from rollcall_runner.rollout.vllm.request_limits import limit_variables
 from rollcall_runner.rollout.vllm.routed_engine import RoutedEngine
 from rollcall_runner.rollout.vllm.server import VllmServer
 from rollcall_runner.rollout.vllm.shortcuts import RUST, shortcuts_for
@@ -54,7 +56,11 @@ class Serving:
     """Holds what a vLLM server's start needs beside the settings."""
 
     standby: Standby | None
-    has_stop_strings: bool
+    samplings: Sequence[Sampling]  # of training and of each evaluation
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return limit_variables(installed_release(vllm_python()), self.samplings)
 
 
 def start_engine(
@@ -113,7 +119,8 @@ def _server(
     arguments = [*engine_flags(folders.model), *release.flags, *loading_arguments(settings)]
     arguments += sequence_arguments(memory) + (graph_arguments(settings) if gpus and release.is_tuned else [])
     arguments += engine_arguments(settings, dtype, number, sleeps)
-    shortcuts = shortcuts_for(release, settings, folders.model, arguments, bool(gpus), serving.has_stop_strings)
+    has_stop_strings = any(each.stop for each in serving.samplings)
+    shortcuts = shortcuts_for(release, settings, folders.model, arguments, bool(gpus), has_stop_strings)
     return VllmServer(
         lasting_path(folders.model, folders.private),
         arguments if RUST in shortcuts else [*PYTHONS_FLAGS, *arguments],
@@ -121,7 +128,7 @@ def _server(
         folders.private,
         engine_log(folders.logs, number),
         socket_path=None if settings.rollout.router != "direct" else folders.private / f"vllm-{number}.sock",
-        variables=engine_variables(),
+        variables=engine_variables() | serving.variables,
         standby=serving.standby,
         shortcuts=shortcuts,
     )

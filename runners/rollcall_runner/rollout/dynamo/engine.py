@@ -16,7 +16,7 @@ from rollcall_runner.rollout.client import Client, RequestFailed
 from rollcall_runner.rollout.dynamo.dialect import DynamoDialect
 from rollcall_runner.rollout.dynamo.servers import Frontend, Worker
 from rollcall_runner.rollout.engine import Connection, Engine, NamedTensors
-from rollcall_runner.rollout.start import Folders, estimate_memory
+from rollcall_runner.rollout.start import Folders, Serving, estimate_memory
 from rollcall_runner.rollout.vllm.options import rollout_arguments, sequence_arguments
 from rollcall_runner.rollout.weight_audit import complete_weights
 from rollcall_runner.rollout.weight_bucket import WeightBucket, bucket_bytes
@@ -25,9 +25,9 @@ from rollcall_runner.runtime.team import Team
 
 
 def start_dynamo(
-    team: Team, settings: RlSettings, dtype: torch.dtype, folders: Folders, cleanup: ExitStack
+    team: Team, settings: RlSettings, dtype: torch.dtype, folders: Folders, cleanup: ExitStack, serving: Serving
 ) -> Engine | None:
-    return DynamoEngine(team.side, settings, dtype, folders, cleanup) if team.generates else None
+    return DynamoEngine(team.side, settings, dtype, folders, cleanup, serving) if team.generates else None
 
 
 class DynamoEngine:
@@ -38,6 +38,7 @@ class DynamoEngine:
         dtype: torch.dtype,
         folders: Folders,
         cleanup: ExitStack,
+        serving: Serving,
     ) -> None:
         model, logs, private = folders.model, folders.logs, folders.private
         prefill_engines = settings.rollout.prefill_engines or 0
@@ -52,7 +53,8 @@ class DynamoEngine:
             gpus = range(device.index, device.index + self.ranks) if device.type == "cuda" else range(0)
             arguments, log_file = rollout_arguments(settings, dtype, number), logs / f"vllm-{number}.log"
             arguments = sequence_arguments(estimate_memory(hosts, settings, dtype, model)) + arguments
-            self._worker = Worker(model, [*engine_flags(model), *arguments], role, gpus, private, log_file, cleanup)
+            arguments = [*engine_flags(model), *arguments]
+            self._worker = Worker(model, arguments, serving.variables, role, gpus, private, log_file, cleanup)
         self.address: Path | str | None = self._worker.url if self._worker else None
         workers = [str(url) for url in hosts.gather(self.address) if url]
         if self._frontend:

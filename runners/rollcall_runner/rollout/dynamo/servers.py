@@ -54,6 +54,7 @@ class Worker:
         self,
         model: Path,
         arguments: Sequence[str],
+        variables: Mapping[str, str],
         role: str,
         gpus: Sequence[int],
         private: Path,
@@ -64,7 +65,7 @@ class Worker:
         self._port = cleanup.enter_context(reserved_port(_CONTROL_PORTS, "Dynamo's worker"))
         self.url = f"http://{LOOPBACK}:{self._port}"
         own = ["--model", str(model), "--served-model-name", SERVED_NAME, "--enable-rl", "--disaggregation-mode", role]
-        variables = {"DYN_SYSTEM_HOST": LOOPBACK, "DYN_SYSTEM_PORT": str(self._port)}
+        variables = {**variables, "DYN_SYSTEM_HOST": LOOPBACK, "DYN_SYSTEM_PORT": str(self._port)}
         if role != "agg":
             own += ["--kv-transfer-config", _KV_TRANSFER]
             variables["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(cleanup.enter_context(reserved_port()))
