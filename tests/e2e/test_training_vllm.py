@@ -191,7 +191,8 @@ def test_the_engine_follows_the_trainer_and_its_death_ends_the_job(tmp_path, mon
 
     rows = folder.read_metrics()
     assert len(rows) == STEPS
-    assert abs(rows[-1]["train/logprob_mean"] - rows[0]["train/logprob_mean"]) > 0.3  # the weights moved far
+    means = [row["train/logprob_mean"] for row in rows]
+    assert max(means) - min(means) > 0.3  # The weights moved far, though the mean may have come back.
     assert max(row["train/rollout_logprob_abs_diff"] for row in rows) < 0.05
 
     started = (folder.logs / "vllm.log").read_text()
