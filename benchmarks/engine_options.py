@@ -47,7 +47,11 @@ from rollcall_runner.training.trainer import Trainer
 
 ON_GPU = torch.cuda.is_available()
 PROMPT_TOKENS, SIBLINGS, COMPARED = 64, 8, 32
-WITHOUT = {"bf16-head": patches.FP32_HEAD, "vllms-sampler": patches.SAMPLER}
+WITHOUT = {
+    "bf16-head": patches.FP32_HEAD,
+    "vllms-sampler": patches.SAMPLER,
+    "vllms-attention": patches.DECODE_ATTENTION,
+}
 CANDIDATES = ("default", "twin", "vllms-scheduler", "vllms-graphs", *WITHOUT)
 
 

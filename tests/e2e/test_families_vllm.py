@@ -30,7 +30,8 @@ CASES = {
 def test_the_gap_stays_small_after_updates(tmp_path, family):
     changes, settings = CASES[family]
     model = example_model(tmp_path / "model", family, **{"head_dim": 64} | changes)
-    job = small_job(tmp_path, model, "bf16", int(ON_GPU), max_response_len=32, **{"rollout": ROLLOUT} | settings)
+    rollout = settings.get("rollout", ROLLOUT) | {"enforce-eager": not ON_GPU}
+    job = small_job(tmp_path, model, "bf16", int(ON_GPU), max_response_len=32, **settings | {"rollout": rollout})
     folder, variables = run_folder(tmp_path / "run", job), {"ROLLCALL_VLLM_PYTHON": str(PYTHON)}
     if not ON_GPU:
         path = [*name_the_cpu_build_vllm(tmp_path / "alias").values(), os.environ.get("PYTHONPATH", "")]

@@ -14,7 +14,7 @@ from tests.support.samples import MOE, copied, made_up_samples
 from tests.support.trainers import trainer_for
 from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
-from rollcall_runner.rollout.vllm import sampler
+from rollcall_runner.rollout.vllm import decode_attention, sampler
 from rollcall_runner.training.gpu import adam, attention, experts, short_convolution, weight_grads
 from rollcall_runner.training.gpu.residual_norm import NormAndResidual
 from rollcall_runner.training.model import attention_passes, fusing
@@ -175,6 +175,37 @@ def test_at_a_temperature_of_0_the_first_largest_logit_is_drawn():
     assert greedy == padding == 2100 and random < 2048
 
 
+@can_run
+@pytest.mark.parametrize(
+    ("lengths", "heads", "key_heads", "size", "page"),
+    [
+        ([1, 16, 17, 64, 65, 0, 0], 4, 2, 64, 16),
+        ([700, 3, 130], 3, 1, 128, 48),  # so few tokens are cut into chunks
+        ([1500, *[5] * 20], 20, 1, 256, 16),
+        ([0, 0], 2, 2, 64, 16),
+        *[([*range(1, 1100), 30_000, 0], 16, 8, 128, 16)] * ON_GPU,
+    ],
+    ids=lambda each: str(each)[:12],
+)
+def test_decoding_attends_to_a_sequences_own_pages(monkeypatch, lengths, heads, key_heads, size, page):
+    if not ON_GPU:
+        monkeypatch.setattr(decode_attention, "_PROGRAMS", 12)
+    counts = [-(-length // page) for length in lengths]
+    cache = torch.full([sum(counts) + 1, page, key_heads, 2 * size], torch.nan, dtype=DTYPE, device=DEVICE)
+    pages = torch.zeros(len(lengths), max(counts) + 3, dtype=torch.int32, device=DEVICE)
+    query = 3 * torch.randn(len(lengths), heads + 2, size).to(DEVICE, DTYPE)[:, :heads]
+    exact = torch.zeros_like(query, dtype=torch.float64)
+    for row, own in enumerate((1 + torch.randperm(sum(counts), device=DEVICE)).split(counts)):
+        pages[row, : len(own)], tokens = own, torch.arange(lengths[row], device=DEVICE)
+        written = torch.randn(len(tokens), key_heads, 2 * size, dtype=DTYPE, device=DEVICE)
+        cache[own[tokens // page], tokens % page] = written
+        keys, values = written.double().repeat_interleave(heads // key_heads, 1).transpose(0, 1).chunk(2, -1)
+        exact[row] = ((0.1 * query[row, :, None].double() @ keys.mT).softmax(-1) @ values)[:, 0]
+    output = torch.full([len(lengths) + 1, heads, size], 7.0, dtype=DTYPE, device=DEVICE)
+    decode_attention.attend(query, cache.transpose(1, 2), pages, pages.new_tensor(lengths), 0.1, output)
+    assert ((output[:-1] - exact).norm(dim=-1) <= TOLERANCE * exact.norm(dim=-1)).all() and (output[-1] == 7).all()
+
+
 def test_only_neighbours_in_one_buffer_are_joined_for_the_norm():
     one, other = torch.arange(10.0), torch.arange(10.0, 14.0)
     joined = adam._joined([one[3:5], one[6:9], other[:2], one[:3], one[9:], other[2:3]])
@@ -257,6 +288,8 @@ def test_they_compile_for_hopper_once_for_any_token_count(monkeypatch, as_on_hop
         short_convolution.ShortConvolution.apply(mixed, numbers.int(), taps, sections)[0].sum().backward()
         logits = torch.zeros(len(mask), 5008)
         sampler.logprobs_of(logits, sampler.draw(logits, numbers.int(), logits[0], numbers, numbers))
+        count, cache = len(mask), torch.zeros(4, 2, 16, 256).bfloat16()
+        decode_attention.attend(states[0], cache, torch.zeros(count, 8).int(), numbers.int(), 0.1, states[0])
         return set(compiled)
 
     kernels = kernels_for([16], [])

@@ -12,8 +12,9 @@ from typing import Any
 
 VARIABLE = "ROLLCALL_VLLM_PATCHES"
 QUICK_START, FP32_HEAD, SAMPLER, OWN_MEMORY = "quick-start", "fp32-head", "sampler", "own-memory"
+DECODE_ATTENTION = "decode-attention"
 PLAIN_SYNC = "plain-sync"  # On NVIDIA's GPUs, this release keeps plain layers' weights as a checkpoint has them.
-ALWAYS = QUICK_START, FP32_HEAD, SAMPLER, PLAIN_SYNC
+ALWAYS = QUICK_START, FP32_HEAD, SAMPLER, DECODE_ATTENTION, PLAIN_SYNC
 _UNTRACKED_BYTES = 2**29  # kernels, cuBLAS's handles and CUDA graphs, which PyTorch's peak does not count
 _inherited: list[Callable[[], Any]] = []
 
@@ -36,6 +37,8 @@ def patch_worker() -> None:
         _keep_logits_in_fp32()
     if is_wanted(SAMPLER):
         _sample_in_one_pass()
+    if is_wanted(DECODE_ATTENTION):
+        _decode_with_our_attention()
     if is_wanted(OWN_MEMORY):
         _count_own_memory()
 
@@ -89,6 +92,41 @@ def _sample_in_one_pass() -> None:
         return LogprobsTensors(tokens[:, None], logprobs_of(logits, tokens), torch.ones_like(tokens))
 
     sampler.gumbel_sample, sampler.compute_topk_scores = sample, scores
+
+
+def _decode_with_our_attention() -> None:
+    """Replaces FlashAttention 3 in the CUDA graphs of steps that only decode, for layers of plain attention."""
+    from vllm.config import CUDAGraphMode, get_current_vllm_config
+    from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
+
+    from rollcall_runner.rollout.vllm.decode_attention import HEAD_SIZES, attend
+
+    begin, theirs = FlashAttentionImpl.__init__, FlashAttentionImpl.forward
+    # With `FULL`, a graph that was captured on one token a sequence is replayed on prefills too.
+    modes = CUDAGraphMode.FULL_AND_PIECEWISE, CUDAGraphMode.FULL_DECODE_ONLY
+
+    def __init__(impl: Any, *given: Any, **options: Any) -> None:
+        begin(impl, *given, **options)
+        config = get_current_vllm_config()
+        choices = config.attention_config.backend, config.speculative_config, impl.alibi_slopes, impl.sinks
+        impl.rollcall_graphs = config.compilation_config  # vLLM settles the mode later
+        impl.rollcall_is_plain = (
+            all(each is None for each in choices)
+            and not (impl.logits_soft_cap or impl.batch_invariant_enabled)
+            and (impl.vllm_flash_attn_version, impl.attn_type, impl.sliding_window) == (3, "decoder", (-1, -1))
+            and impl.dcp_world_size == 1
+            and impl.head_size in HEAD_SIZES
+            and impl.kv_cache_dtype == "auto"
+        )
+
+    def forward(impl: Any, layer: Any, query: Any, key: Any, value: Any, cache: Any, step: Any, **options: Any) -> Any:
+        only_decodes = step and step.max_query_len == 1 and step.num_actual_tokens == len(step.seq_lens)
+        if not (only_decodes and impl.rollcall_is_plain and impl.rollcall_graphs.cudagraph_mode in modes):
+            return theirs(impl, layer, query, key, value, cache, step, **options)
+        attend(query[: step.num_actual_tokens], cache, step.block_table, step.seq_lens, impl.scale, options["output"])
+        return options["output"]
+
+    FlashAttentionImpl.__init__, FlashAttentionImpl.forward = __init__, forward
 
 
 def _count_own_memory() -> None:
