@@ -41,10 +41,10 @@ def test_our_sizes_of_graphs_give_way_to_a_flag_that_sets_them(own):
 @pytest.mark.parametrize(
     ("rollout", "most"),
     [
-        ({}, 284),  # vLLM would have about 850 blocks of 17 MB, and refuse its own 1,024 sequences
-        ({"extra-args": ["--kv-cache-memory-bytes", "2g"]}, 39),
+        ({}, 194),  # vLLM would have about 850 blocks of 17 MB, and refuse its own 1,024 sequences
+        ({"extra-args": ["--kv-cache-memory-bytes", "2g"]}, 27),
         ({"extra-args": ["--kv_cache_memory_bytes=1000000"]}, 1),
-        ({"gpu-memory-utilization": 0.9}, None),
+        ({"extra-args": ["--kv-cache-memory-bytes", "75g"]}, None),
     ],
 )
 def test_an_engine_gets_no_more_sequences_than_it_has_recurrent_states_for(rollout, most):
@@ -56,3 +56,16 @@ def test_an_engine_gets_no_more_sequences_than_it_has_recurrent_states_for(rollo
     nine_billion = ModelShape.of(config | {"text_config": config["text_config"] | {"num_hidden_layers": 32}})
     memory = Memory(nine_billion, RlSettings({"gpus": 1, "rollout": rollout}), "bf16", 80 * GIB)
     assert sequence_arguments(memory) == (["--max-num-seqs", str(most)] if most else [])
+
+
+def test_the_padding_of_recurrent_states_counts():
+    from benchmarks.training.workload import config_of
+
+    from rollcall_runner.rollout.vllm.options import sequence_arguments
+
+    config, kinds = config_of("Qwen3.5-4-layers"), ["linear_attention", "full_attention"] * 2
+    heads = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "num_key_value_heads": 2, "layer_types": kinds}
+    model = ModelShape.of(config | {"text_config": config["text_config"] | heads})
+    settings = RlSettings({"gpus": 1, "rollout": {"extra-args": ["--kv-cache-memory-bytes", "1G"]}})
+    # vLLM 0.26 makes 963 blocks of this, where the bare states would fit 1,024 times. A sequence takes two blocks.
+    assert 450 < int(sequence_arguments(Memory(model, settings, "bf16", 80 * GIB))[1]) <= 963 // 2

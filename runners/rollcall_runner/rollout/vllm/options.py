@@ -44,7 +44,10 @@ def sequence_arguments(memory: Memory | None) -> list[str]:
     needs = memory.engine_minimum()
     fixed = fixed_cache_bytes(memory.settings.rollout.extra_args)
     cache = fixed or memory.engine_share - needs["weights"] - needs["workspace"]
-    state = 4 * len(net.blocks) * net.value_heads * net.key_size * net.value_size / memory.settings.rollout_tp
+    # Each layer gives a sequence a page, which holds a delta net's two states and is padded to 16 tokens of attention.
+    model, tp = memory.model, memory.settings.rollout_tp
+    states = net.value_heads * net.key_size * net.value_size + net.key_heads * sum(net.sections[:3]) * net.taps
+    state = 4 * model.layers * (states / tp + 16 * max(model.kv_heads // tp, 1) * model.head_size)
     return ["--max-num-seqs", str(max(1, int(cache / state)))] * (cache < _MOST_SEQUENCES * state)
 
 
