@@ -71,7 +71,7 @@ def _run(
         if work.teacher:  # the trainer and the estimate read it from its folder
             spec = replace(spec, settings=spec.settings | {"teacher": str(work.teacher)})
             settings = spec.rl
-        samples = SampleFiles(folder, "step", lambda sample: prompts.with_index(sample.prompt_index))
+        samples = SampleFiles(folder, "step", lambda sample: prompts.without_ids(sample.prompt_index))
         step_log = set_up.step_log(monitor, samples)
         folders = Folders(model, folder.logs, private)
         serving = Serving(standby, work.samplings)

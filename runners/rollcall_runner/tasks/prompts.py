@@ -84,10 +84,12 @@ class SourcePrompts(Sequence[Prompt]):
         return len(self._rows)
 
     def __getitem__(self, number: int) -> Prompt:  # type: ignore[override]
-        return self.with_index(self.first_index + int(self._rows[number]))
+        row = int(self._rows[number])
+        return tokenize([self._table[row]], self._chat, self.first_index + row, self.source.name)[0]
 
-    def with_index(self, index: int) -> Prompt:
-        return tokenize([self._table[index - self.first_index]], self._chat, index, self.source.name)[0]
+    def without_ids(self, index: int) -> Prompt:
+        problem = self._table[index - self.first_index]
+        return Prompt(index, [], problem, self._chat.prompt_text(problem.messages), self.source.name)
 
 
 class TrainingPrompts(Sequence[Prompt]):
@@ -105,8 +107,9 @@ class TrainingPrompts(Sequence[Prompt]):
         part = bisect.bisect_right(self._starts, number) - 1
         return self.parts[part][number - self._starts[part]]
 
-    def with_index(self, index: int) -> Prompt:
-        return next(part for part in reversed(self.parts) if part.first_index <= index).with_index(index)
+    def without_ids(self, index: int) -> Prompt:
+        """Gives a prompt for the files of samples, which are written while the GPU waits."""
+        return next(part for part in reversed(self.parts) if part.first_index <= index).without_ids(index)
 
 
 def _encoded(texts: list[tuple[str, str]], chat: Chat) -> list[list[int]]:

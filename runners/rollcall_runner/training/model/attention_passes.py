@@ -29,8 +29,9 @@ class Runs(NamedTuple):
 
     @classmethod
     def of(cls, first: int, lengths: list[int], device: torch.device) -> Runs:
-        starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device)
-        return cls(slice(first, first + sum(lengths)), lengths, starts, max(lengths))
+        # A blocking copy would wait for the last backward pass, and leave the GPU idle while this forward is launched.
+        starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, pin_memory=device.type == "cuda")
+        return cls(slice(first, first + sum(lengths)), lengths, starts.to(device, non_blocking=True), max(lengths))
 
 
 class Pass(NamedTuple):
