@@ -3,6 +3,7 @@
     python -m benchmarks.decode_attention
 
 Both run in a CUDA graph, with vLLM's layout and settings, over several layers' caches so that none stays in L2.
+Each plans a step once for all layers, which is not timed.
 """
 
 import functools
@@ -14,7 +15,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rollcall_runner.rollout.vllm.decode_attention import attend
+from rollcall_runner.rollout.vllm.decode_attention import Plan, attend
 
 LAYERS, PAGE, LONGEST, SPLITS = 6, 16, 32_768, 32
 _TAIL = sorted((90 + int(random.Random(seed).expovariate(1 / 512)) for seed in range(640)), reverse=True)
@@ -27,7 +28,7 @@ SHAPES = {
     "Qwen3-8B, 63 of 500 and one of 32,000": ([500] * 63 + [32_000], 32, 8, 128),
     "Qwen3-8B, 32 of 8,000": ([8000] * 32, 32, 8, 128),
     "Qwen3-30B-A3B at tp 4, 128 of 4,000": ([4000] * 128, 8, 1, 128),
-    "Qwen3.5, 128 of 1,000": ([1000] * 128, 16, 4, 256),
+    "Qwen3-8B, one of 20,000": ([20_000], 32, 8, 128),
     "SmolLM2-360M, 512 of 200": ([200] * 512, 15, 5, 64),
 }
 Layer = Callable[[Tensor, Tensor], object]  # takes the cache and the output
@@ -46,10 +47,10 @@ def contenders(tokens: list[int], heads: int, key_heads: int, size: int) -> tupl
     starts = torch.arange(count + 1, dtype=torch.int32, device="cuda")
     both = {"cu_seqlens_q": starts, "max_seqlen_q": 1, "max_seqlen_k": LONGEST, "causal": True, "num_splits": SPLITS}
     shape = {"num_heads_q": heads, "num_heads_kv": key_heads, "headdim": size, "page_size": PAGE}
-    plan = get_scheduler_metadata(count, cache_seqlens=lengths, **shape, **both)
+    ours, plan = Plan.of(lengths, key_heads), get_scheduler_metadata(count, cache_seqlens=lengths, **shape, **both)
     flash = functools.partial(flash_attn_varlen_func, seqused_k=lengths, block_table=pages, fa_version=3, **both)
     layers: dict[str, Layer] = {
-        "rollcall": lambda cache, out: attend(query, cache, pages, lengths, size**-0.5, out),
+        "rollcall": lambda cache, out: attend(query, cache, pages, ours, size**-0.5, out),
         "vllm": lambda cache, out: flash(query, *cache.transpose(1, 2).chunk(2, -1), out=out, scheduler_metadata=plan),
     }
     return layers, caches, torch.empty_like(query)

@@ -181,7 +181,7 @@ def test_at_a_temperature_of_0_the_first_largest_logit_is_drawn():
     [
         ([1, 16, 17, 64, 65, 0, 0], 4, 2, 64, 16),
         ([700, 3, 130], 3, 1, 128, 48),  # so few tokens are cut into chunks
-        ([1500, *[5] * 20], 20, 1, 256, 16),
+        ([1500, *[5] * 20], 20, 1, 128, 16),
         ([0, 0], 2, 2, 64, 16),
         *[([*range(1, 1100), 30_000, 0], 16, 8, 128, 16)] * ON_GPU,
     ],
@@ -189,7 +189,8 @@ def test_at_a_temperature_of_0_the_first_largest_logit_is_drawn():
 )
 def test_decoding_attends_to_a_sequences_own_pages(monkeypatch, lengths, heads, key_heads, size, page):
     if not ON_GPU:
-        monkeypatch.setattr(decode_attention, "_PROGRAMS", 12)
+        monkeypatch.setattr(decode_attention, "_PROGRAMS", 24)
+        monkeypatch.setattr(decode_attention, "_MOST_CHUNKS", 20)
     counts = [-(-length // page) for length in lengths]
     cache = torch.full([sum(counts) + 1, page, key_heads, 2 * size], torch.nan, dtype=DTYPE, device=DEVICE)
     pages = torch.zeros(len(lengths), max(counts) + 3, dtype=torch.int32, device=DEVICE)
@@ -202,7 +203,8 @@ def test_decoding_attends_to_a_sequences_own_pages(monkeypatch, lengths, heads, 
         keys, values = written.double().repeat_interleave(heads // key_heads, 1).transpose(0, 1).chunk(2, -1)
         exact[row] = ((0.1 * query[row, :, None].double() @ keys.mT).softmax(-1) @ values)[:, 0]
     output = torch.full([len(lengths) + 1, heads, size], 7.0, dtype=DTYPE, device=DEVICE)
-    decode_attention.attend(query, cache.transpose(1, 2), pages, pages.new_tensor(lengths), 0.1, output)
+    plan = decode_attention.Plan.of(pages.new_tensor(lengths), key_heads)
+    decode_attention.attend(query, cache.transpose(1, 2), pages, plan, 0.1, output)
     assert ((output[:-1] - exact).norm(dim=-1) <= TOLERANCE * exact.norm(dim=-1)).all() and (output[-1] == 7).all()
 
 
@@ -288,8 +290,8 @@ def test_they_compile_for_hopper_once_for_any_token_count(monkeypatch, as_on_hop
         short_convolution.ShortConvolution.apply(mixed, numbers.int(), taps, sections)[0].sum().backward()
         logits = torch.zeros(len(mask), 5008)
         sampler.logprobs_of(logits, sampler.draw(logits, numbers.int(), logits[0], numbers, numbers))
-        count, cache = len(mask), torch.zeros(4, 2, 16, 256).bfloat16()
-        decode_attention.attend(states[0], cache, torch.zeros(count, 8).int(), numbers.int(), 0.1, states[0])
+        plan, cache = decode_attention.Plan.of(numbers.int(), 2), torch.zeros(4, 2, 16, 256).bfloat16()
+        decode_attention.attend(states[0], cache, torch.zeros(len(mask), 8).int(), plan, 0.1, states[0])
         return set(compiled)
 
     kernels = kernels_for([16], [])

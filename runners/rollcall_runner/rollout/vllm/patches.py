@@ -99,7 +99,7 @@ def _decode_with_our_attention() -> None:
     from vllm.config import CUDAGraphMode, get_current_vllm_config
     from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 
-    from rollcall_runner.rollout.vllm.decode_attention import HEAD_SIZES, attend
+    from rollcall_runner.rollout.vllm.decode_attention import HEAD_SIZES, Plan, attend
 
     begin, theirs = FlashAttentionImpl.__init__, FlashAttentionImpl.forward
     # With `FULL`, a graph that was captured on one token a sequence is replayed on prefills too.
@@ -123,7 +123,10 @@ def _decode_with_our_attention() -> None:
         only_decodes = step and step.max_query_len == 1 and step.num_actual_tokens == len(step.seq_lens)
         if not (only_decodes and impl.rollcall_is_plain and impl.rollcall_graphs.cudagraph_mode in modes):
             return theirs(impl, layer, query, key, value, cache, step, **options)
-        attend(query[: step.num_actual_tokens], cache, step.block_table, step.seq_lens, impl.scale, options["output"])
+        # The first layer plans in every pass, since a warm-up and then a capture may be given the same step.
+        if vars(step).setdefault("rollcall_planner", impl) is impl:
+            step.rollcall_plan = Plan.of(step.seq_lens, impl.num_kv_heads)
+        attend(query[: len(step.seq_lens)], cache, step.block_table, step.rollcall_plan, impl.scale, options["output"])
         return options["output"]
 
     FlashAttentionImpl.__init__, FlashAttentionImpl.forward = __init__, forward
