@@ -44,7 +44,7 @@ def test_our_sizes_of_graphs_give_way_to_a_flag_that_sets_them(own):
         ({}, 194),  # vLLM would have about 850 blocks of 17 MB, and refuse its own 1,024 sequences
         ({"extra-args": ["--kv-cache-memory-bytes", "2g"]}, 27),
         ({"extra-args": ["--kv_cache_memory_bytes=1000000"]}, 1),
-        ({"extra-args": ["--kv-cache-memory-bytes", "75g"]}, None),
+        ({"extra-args": ["--kv-cache-memory-bytes", "80g"]}, None),
     ],
 )
 def test_an_engine_gets_no_more_sequences_than_it_has_recurrent_states_for(rollout, most):
