@@ -1,7 +1,7 @@
 """Measures how long a checkpoint holds up training: written at once, and in the background.
 
 Run `python benchmarks/checkpoints.py MODEL_FOLDER`. It uses one rank, on a GPU where there is one, and saves below the
-current folder. The background's figure holds while a rollout lasts as long as the reading of the tensors.
+current folder. Without `--spare`, the background's figure holds only if a rollout outlasts the reading of the tensors.
 """
 
 from __future__ import annotations
@@ -24,12 +24,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--spare", type=float, default=0, metavar="GIB", help="a copy on the GPU may take half")
     args = parser.parse_args()
     team = Team(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"))
     trainer = Trainer(team, args.model, torch.bfloat16, RlSettings({"global-batch-size": 64}))
     times = []
     with tempfile.TemporaryDirectory(dir=".") as run:
-        checkpoints = Checkpoints(Path(run) / "checkpoints", 1, "bf16", keep=1)
+        checkpoints = Checkpoints(Path(run) / "checkpoints", 1, "bf16", keep=1, spare=args.spare * 2**30)
         for step in range(1, args.repeats + 1):
             started = time.perf_counter()
             checkpoints.save(trainer, step, in_background=True)

@@ -242,6 +242,28 @@ def test_a_save_in_the_background_holds_the_weights_of_its_step(model_folder, tm
     torch.testing.assert_close(copied(loading.weights()), expected, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(("spare", "goes_on"), [(2**30, True), (2**10, False)])
+def test_with_room_for_a_copy_training_does_not_wait_for_a_save(model_folder, tmp_path, monkeypatch, spare, goes_on):
+    saving, loading, samples = *(trainer_for(model_folder) for _ in range(2)), made_up_samples((9, 30), (1.0, -0.5))
+    saving.update(samples)
+    may_write, write, checkpoints = threading.Event(), PlannedSave.write, Checkpoints(tmp_path, 1, "fp32", spare=spare)
+    monkeypatch.setattr(PlannedSave, "write", lambda *given: may_write.wait(60) and write(*given))
+    before = copied(saving.weights())
+    checkpoints.save(saving, 1, in_background=True)
+    if not goes_on:
+        threading.Timer(0.3, may_write.set).start()
+    checkpoints.wait(until_whole=False)
+    assert may_write.is_set() != goes_on
+    saving.update(samples)
+    may_write.set()
+    checkpoints.wait()
+    assert Checkpoints(tmp_path, 1, "fp32").restore(loading) == 1
+    torch.testing.assert_close(copied(loading.weights()), before, atol=0, rtol=0)
+    loading.update(samples)  # This is the same update only if Adam's state is that of the save too.
+    ours, theirs = copied(loading.weights()), copied(saving.weights())
+    assert all((ours[name] - theirs[name]).norm() <= 0.01 * (theirs[name] - before[name]).norm() for name in before)
+
+
 def test_a_failure_in_the_background_is_raised_and_leaves_nothing(trainer, tmp_path, monkeypatch):
     checkpoints, write = Checkpoints(tmp_path, 1, "fp32"), filesystem._write_files_from_queue
 

@@ -81,7 +81,7 @@ def _run(
         if not settings.steps:
             scores = _evaluate(Evaluation(Producer(team, engine, cleanup), work.held_out, settings, folder), team)
             return summarize_evaluation(scores, work) | engine_name | set_up.how_it_ran() if team.is_first else {}
-        checkpoints, trainer = set_up.checkpoints(settings), None
+        checkpoints, trainer = set_up.checkpoints(settings, model), None
         if team.trains:
             avoid_fragmentation(team.device)
             trainer = Trainer(team.side, model, dtype, settings)

@@ -48,9 +48,12 @@ class SetUp:
             step_log.drop_evaluations()
         return step_log
 
-    def checkpoints(self, settings: RlSettings) -> Checkpoints:
+    def checkpoints(self, settings: RlSettings, model: Path) -> Checkpoints:
         interval, minutes, keep = settings.save_interval, settings.save_minutes, settings.keep_checkpoints
-        return Checkpoints(self._folder.checkpoints, interval, self._precision, minutes, keep)
+        memory, spare = estimate_memory(self._team, settings, self.dtype, model), 0.0
+        if memory and not memory.offloads and settings.optimizer != "cpu-adam":  # Those hold their state on the host.
+            spare = memory.gpu_bytes - max(sum(terms.values()) for terms in memory.phases().values())
+        return Checkpoints(self._folder.checkpoints, interval, self._precision, minutes, keep, spare)
 
     def progress(
         self,

@@ -39,7 +39,7 @@ def run_sft(
     log.info("%d rows in %d steps; model %s on %d × %s", len(rows), work.steps, spec.model, team.size, team.device.type)
     with ExitStack() as cleanup:
         step_log = set_up.step_log(Monitor(spec, folder, team.is_first, cleanup))
-        checkpoints = set_up.checkpoints(settings)
+        checkpoints = set_up.checkpoints(settings, work.model)
         avoid_fragmentation(team.device)
         trainer, placement = SupervisedTrainer(team, work.model, set_up.dtype, settings), TrainerAlone()
         if set_up.start:

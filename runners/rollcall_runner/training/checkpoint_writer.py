@@ -1,7 +1,7 @@
-"""Writes a checkpoint on a second thread, straight from the trainer's tensors.
+"""Writes a checkpoint on a second thread, from the trainer's tensors or from a copy beside them.
 
-They do not change until the next update, so no copy is needed. Megatron's own asynchronous save makes one of the whole
-state, in a process of its own, and needs a package that the image lacks.
+They do not change until the next update, so a copy is made only where the GPU has room to spare. Megatron's own
+asynchronous save always makes one on the host, in a process of its own, and needs a package that the image lacks.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.torch import (
     MCoreSavePlanner,
     TorchDistSaveShardedStrategy,
@@ -46,30 +47,47 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class _Planner(MCoreSavePlanner):
+    stream: torch.cuda.Stream | None = None  # on which to read a GPU's copy, so that training's kernels do not wait
+
     def transform_object(self, write_item: Any, object: Any) -> Any:
         """Gives a view on the host a storage of just its own bytes, in place. torch would copy it to get one."""
         if isinstance(object, torch.Tensor) and object.is_cpu and object.is_contiguous() and object.numel():
             as_bytes = object.detach().reshape(-1).view(torch.uint8)
             return torch.from_numpy(as_bytes.numpy()).view(object.dtype).view(object.shape)
+        if isinstance(object, torch.Tensor) and self.stream:
+            with torch.cuda.stream(self.stream):
+                return object.cpu()
         return super().transform_object(write_item, object)
 
 
 class PlannedSave(TorchDistSaveShardedStrategy):
     """Splits Megatron's save in two. Only the first half uses the default process group."""
 
-    def __init__(self, state: dict[str, Any], folder: Path, validates: bool) -> None:
+    def __init__(self, state: dict[str, Any], folder: Path, validates: bool, room: float) -> None:
+        """Copies the tensors if they are all on one device, and take at most `room` bytes of it."""
         super().__init__()
+        self._room, self.is_copy = room, False
+        self._stream: torch.cuda.Stream | None = None
         dist_checkpointing.save(state, str(folder), self, validate_access_integrity=validates)
 
     def save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Path) -> None:
         by_key, _, _ = _replace_state_dict_keys_with_sharded_keys(sharded_state_dict, keep_only_main_replica=True)
+        shards = [each for its in by_key.values() for each in its if isinstance(each, ShardedTensor)]
+        devices = {each.data.device for each in shards}
+        if len(devices) == 1 and sum(each.data.nbytes for each in shards) < self._room:
+            for each in shards:
+                each.data = each.data.detach().clone()
+            self.is_copy = True
+            if (device := devices.pop()).type == "cuda":
+                self._stream = torch.cuda.Stream(device)
+                self._stream.wait_stream(torch.cuda.current_stream(device))
         self._tensors, self._folder = mcore_to_pyt_state_dict(by_key, False), Path(checkpoint_dir)
 
     def write(self, team: Team) -> None:
         # With one thread, torch would pin a copy of all the weights, and never give it back.
         writer = _Writer(self._folder, thread_count=2, sync_files=False)
         planner = _Planner(dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False)
-        tensors, self._tensors = self._tensors, {}
+        tensors, self._tensors, planner.stream = self._tensors, {}, self._stream
         dcp.save(tensors, storage_writer=writer, planner=planner, process_group=team.group)
 
     def sync(self, team: Team) -> None:

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from megatron.core import dist_checkpointing
 from torch.distributed.checkpoint import CheckpointException
 
@@ -39,8 +40,10 @@ log = logging.getLogger(__name__)
 
 class Checkpoints:
     def __init__(
-        self, folder: Path, interval: int, precision: str, minutes: float | None = None, keep: int = 2
+        self, folder: Path, interval: int, precision: str, minutes: float | None = None, keep: int = 2, spare: float = 0
     ) -> None:
+        """`spare` is the bytes of the GPU that no phase of the job needs."""
+        self._spare = spare
         self.are_wanted, self._keep = interval > 0, keep
         self._folder, self._interval, self._precision, self._minutes = folder, interval, precision, minutes
         self._last: Path | None = None  # the newest that is known to be whole
@@ -75,10 +78,13 @@ class Checkpoints:
         progress |= {"lora": trainer.adapted._asdict()} if trainer.adapted else {}
         with ExitStack() as stack:
             folder = stack.enter_context(atomic_folder(target, team))
-            planned = PlannedSave(trainer.sharded_state(), folder, validates=not self._saving)  # the layout stays
+            validates, room = not self._saving, self._room() if in_background else 0  # the layout stays
+            planned = PlannedSave(trainer.sharded_state(), folder, validates, room)
             publishing = stack.pop_all()
 
         def write(has_read: Callable[[], None]) -> None:
+            if planned.is_copy:
+                has_read()
             with publishing:
                 try:
                     planned.write(team)
@@ -102,6 +108,11 @@ class Checkpoints:
         """Waits for the checkpoint that is being written: until it is whole, or until it has read the tensors."""
         if self._saving:
             self._saving.wait(until_whole)
+
+    def _room(self) -> float:
+        """Takes half, since the estimate may be low, and other programs may share the GPU."""
+        is_on_gpu = self._spare and torch.cuda.is_initialized()
+        return (min(self._spare, torch.cuda.mem_get_info()[0]) if is_on_gpu else self._spare) / 2
 
     def _drop_older(self, steps_done: int, best: int | None) -> None:
         """Those after the last one that was saved or loaded were passed over as damaged, and do not count."""
