@@ -27,7 +27,7 @@ from rollcall_runner.runtime.errors import JobError
 from rollcall_runner.telemetry.metrics import MetricsFile
 from rollcall_runner.training.checkpoint_files import newest_whole
 from rollcall_runner.training.checkpoint_shards import boxes
-from rollcall_runner.training.checkpoint_writer import PlannedSave
+from rollcall_runner.training.checkpoint_writer import PlannedSave, on_host
 from rollcall_runner.training.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.slow
@@ -254,14 +254,24 @@ def test_with_room_for_a_copy_training_does_not_wait_for_a_save(model_folder, tm
         threading.Timer(0.3, may_write.set).start()
     checkpoints.wait(until_whole=False)
     assert may_write.is_set() != goes_on
+    weight_bytes = sum(each.nbytes for each in before.values())
+    assert checkpoints.held_bytes() >= 3 * weight_bytes if goes_on else checkpoints.held_bytes() == 0
     saving.update(samples)
     may_write.set()
     checkpoints.wait()
+    assert checkpoints.held_bytes() == 0
     assert Checkpoints(tmp_path, 1, "fp32").restore(loading) == 1
     torch.testing.assert_close(copied(loading.weights()), before, atol=0, rtol=0)
     loading.update(samples)  # This is the same update only if Adam's state is that of the save too.
     ours, theirs = copied(loading.weights()), copied(saving.weights())
     assert all((ours[name] - theirs[name]).norm() <= 0.01 * (theirs[name] - before[name]).norm() for name in before)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (4,), (7, 5)])
+def test_a_copy_reaches_the_host_in_pieces(monkeypatch, shape):
+    monkeypatch.setattr("rollcall_runner.training.checkpoint_writer._PIECE_BYTES", 8)
+    tensor = torch.randn(shape, device=team().device).bfloat16()
+    assert on_host(tensor).equal(tensor.cpu())
 
 
 def test_a_failure_in_the_background_is_raised_and_leaves_nothing(trainer, tmp_path, monkeypatch):

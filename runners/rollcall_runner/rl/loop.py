@@ -58,7 +58,7 @@ class Loop:
     def _step(self, step: int) -> None:
         """Runs one step. Once the update is made, the step is completed and logged whatever else fails."""
         metrics, count = self.evaluation.before(step), self.settings.prompts_per_step
-        clock = StepClock(self.progress.team)
+        clock = StepClock(self.progress.team, self.progress.checkpoints.held_bytes())
         with clock.phase("rollout"):
             groups, of_rollout = self.stream.take(count)
         with clock.phase("train"):

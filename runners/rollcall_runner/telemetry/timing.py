@@ -13,8 +13,9 @@ from rollcall_runner.runtime.team import Team
 
 
 class StepClock:
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, team: Team, held_bytes: int) -> None:
+        """`held_bytes` are a checkpoint's copy. It takes only spare memory, so it is no part of what a step needs."""
+        self._team, self._held_bytes = team, held_bytes
         self._on_gpu = team.device.type == "cuda"
         self._started = time.perf_counter()
         self.seconds: dict[str, float] = {}
@@ -35,9 +36,10 @@ class StepClock:
         self.seconds[source] -= self.seconds[target]
 
     def metrics(self) -> dict[str, float]:
+        peak = torch.cuda.max_memory_allocated() - self._held_bytes if self._on_gpu else 0
         return {f"perf/{name}_s": seconds for name, seconds in self.seconds.items()} | {
             "perf/step_s": time.perf_counter() - self._started,
-            "perf/peak_vram_bytes": max(self._team.gather(torch.cuda.max_memory_allocated() if self._on_gpu else 0)),
+            "perf/peak_vram_bytes": max(self._team.gather(peak)),
         }
 
 

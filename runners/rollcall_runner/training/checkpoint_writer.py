@@ -29,6 +29,18 @@ from torch.distributed.checkpoint.filesystem import _split_by_size_and_type
 from rollcall.fit.memory import CHECKPOINT_FILE_BYTES
 from rollcall_runner.runtime.team import Team
 
+_PIECE_BYTES = 2**24
+
+
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Copies through a little pinned memory, so that this thread meets its page faults outside any call of CUDA's."""
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype)
+    staged = torch.empty(_PIECE_BYTES, dtype=torch.uint8, pin_memory=tensor.is_cuda)
+    targets, sources = (each.reshape(-1).view(torch.uint8).split(_PIECE_BYTES) for each in (whole, tensor))
+    for target, source in zip(targets, sources, strict=True):
+        target.numpy()[:] = staged[: len(source)].copy_(source).numpy()  # NumPy copies on this thread alone.
+    return whole
+
 
 class _Writer(dcp.FileSystemWriter):
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
@@ -56,7 +68,7 @@ class _Planner(MCoreSavePlanner):
             return torch.from_numpy(as_bytes.numpy()).view(object.dtype).view(object.shape)
         if isinstance(object, torch.Tensor) and self.stream:
             with torch.cuda.stream(self.stream):
-                return object.cpu()
+                return on_host(object)
         return super().transform_object(write_item, object)
 
 
@@ -66,7 +78,7 @@ class PlannedSave(TorchDistSaveShardedStrategy):
     def __init__(self, state: dict[str, Any], folder: Path, validates: bool, room: float) -> None:
         """Copies the tensors if they are all on one device, and take at most `room` bytes of it."""
         super().__init__()
-        self._room, self.is_copy = room, False
+        self._room, self.copies = room, list[torch.Tensor]()
         self._stream: torch.cuda.Stream | None = None
         dist_checkpointing.save(state, str(folder), self, validate_access_integrity=validates)
 
@@ -76,8 +88,8 @@ class PlannedSave(TorchDistSaveShardedStrategy):
         devices = {each.data.device for each in shards}
         if len(devices) == 1 and sum(each.data.nbytes for each in shards) < self._room:
             for each in shards:
-                each.data = each.data.detach().clone()
-            self.is_copy = True
+                each.data = each.data.detach().clone(memory_format=torch.contiguous_format)
+            self.copies = [each.data for each in shards]
             if (device := devices.pop()).type == "cuda":
                 self._stream = torch.cuda.Stream(device)
                 self._stream.wait_stream(torch.cuda.current_stream(device))
@@ -105,6 +117,10 @@ class Background:
         # An executor's thread would keep a failed job from exiting, while it waits for a rank that is gone.
         self._thread = threading.Thread(target=self._run, args=[work], name="checkpoint", daemon=True)
         self._thread.start()
+
+    @property
+    def is_over(self) -> bool:
+        return not self._thread.is_alive()
 
     def wait(self, until_whole: bool) -> None:
         """Raises the work's error, if it has had one by then."""

@@ -43,7 +43,7 @@ class Checkpoints:
         self, folder: Path, interval: int, precision: str, minutes: float | None = None, keep: int = 2, spare: float = 0
     ) -> None:
         """`spare` is the bytes of the GPU that no phase of the job needs."""
-        self._spare = spare
+        self._spare, self._copies = spare, list[torch.Tensor]()
         self.are_wanted, self._keep = interval > 0, keep
         self._folder, self._interval, self._precision, self._minutes = folder, interval, precision, minutes
         self._last: Path | None = None  # the newest that is known to be whole
@@ -71,6 +71,7 @@ class Checkpoints:
         After one `in_background`, call `wait` before the trainer's tensors change or are offloaded.
         """
         self.wait()
+        self._copies.clear()
         team, target, started = trainer.team.in_background, self._folder / f"step-{steps_done:06}", time.monotonic()
         progress = {"version": CHECKPOINT_VERSION, "steps_done": steps_done, "precision": self._precision}
         progress |= {"counters": trainer.from_last_stage(trainer.counters.totals()), "evaluated": evaluated}
@@ -82,8 +83,10 @@ class Checkpoints:
             planned = PlannedSave(trainer.sharded_state(), folder, validates, room)
             publishing = stack.pop_all()
 
+        self._copies, planned.copies, is_copy = planned.copies, [], bool(planned.copies)
+
         def write(has_read: Callable[[], None]) -> None:
-            if planned.is_copy:
+            if is_copy:
                 has_read()
             with publishing:
                 try:
@@ -108,6 +111,12 @@ class Checkpoints:
         """Waits for the checkpoint that is being written: until it is whole, or until it has read the tensors."""
         if self._saving:
             self._saving.wait(until_whole)
+
+    def held_bytes(self) -> int:
+        """Frees the copy of a checkpoint that is whole, and gives the bytes that stay until the next call or save."""
+        if self._saving and self._saving.is_over:
+            self._copies.clear()
+        return sum(each.nbytes for each in self._copies)
 
     def _room(self) -> float:
         """Takes half, since the estimate may be low, and other programs may share the GPU."""
