@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 import weakref
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -27,7 +28,7 @@ from rollcall_runner.runtime.errors import JobError
 from rollcall_runner.telemetry.metrics import MetricsFile
 from rollcall_runner.training.checkpoint_files import newest_whole
 from rollcall_runner.training.checkpoint_shards import boxes
-from rollcall_runner.training.checkpoint_writer import PlannedSave, on_host
+from rollcall_runner.training.checkpoint_writer import PlannedSave, _Planner, on_host
 from rollcall_runner.training.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.slow
@@ -272,6 +273,19 @@ def test_a_copy_reaches_the_host_in_pieces(monkeypatch, shape):
     monkeypatch.setattr("rollcall_runner.training.checkpoint_writer._PIECE_BYTES", 8)
     tensor = torch.randn(shape, device=team().device).bfloat16()
     assert on_host(tensor).equal(tensor.cpu())
+
+
+def test_a_thread_that_reads_a_copy_selects_no_other_gpu(monkeypatch):
+    planner, selected = _Planner(flatten_state_dict=False), []
+    planner.stream = Mock(device="cuda:3")
+    # A new thread is on the first GPU, and selecting a stream there would make a context of half a GiB.
+    monkeypatch.setattr(torch.cuda, "_get_device_index", lambda *_, **__: 0)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Mock(device=device or "cuda:0"))
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "set_stream", lambda stream: selected.append(stream.device))
+    monkeypatch.setattr("rollcall_runner.training.checkpoint_writer.on_host", Mock())
+    planner.transform_object(None, torch.empty(4, device="meta"))
+    assert set(selected) == {"cuda:3"}
 
 
 def test_a_failure_in_the_background_is_raised_and_leaves_nothing(trainer, tmp_path, monkeypatch):

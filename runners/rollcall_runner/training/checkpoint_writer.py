@@ -67,8 +67,9 @@ class _Planner(MCoreSavePlanner):
             as_bytes = object.detach().reshape(-1).view(torch.uint8)
             return torch.from_numpy(as_bytes.numpy()).view(object.dtype).view(object.shape)
         if isinstance(object, torch.Tensor) and self.stream:
-            with torch.cuda.stream(self.stream):
-                return on_host(object)
+            # Going back to this new thread's default stream would make a context on the first GPU, for every rank.
+            torch.cuda.set_stream(self.stream)
+            return on_host(object)
         return super().transform_object(write_item, object)
 
 
