@@ -7,6 +7,7 @@ current folder. Without `--spare`, the background's figure holds only if a rollo
 from __future__ import annotations
 
 import argparse
+import gc
 import statistics
 import tempfile
 import time
@@ -26,6 +27,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--spare", type=float, default=0, metavar="GIB", help="a copy on the GPU may take half")
     args = parser.parse_args()
+    gc.freeze()  # A job does so after its imports, which a full collection would scan in nearly every save.
     team = Team(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"))
     trainer = Trainer(team, args.model, torch.bfloat16, RlSettings({"global-batch-size": 64}))
     times = []

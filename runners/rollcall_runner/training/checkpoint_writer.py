@@ -101,7 +101,8 @@ class PlannedSave(TorchDistSaveShardedStrategy):
         writer = _Writer(self._folder, thread_count=2, sync_files=False)
         planner = _Planner(dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False)
         tensors, self._tensors, planner.stream = self._tensors, {}, self._stream
-        dcp.save(tensors, storage_writer=writer, planner=planner, process_group=team.group)
+        # A rank that is alone would encode its plans for itself, and keep Python's lock from training meanwhile.
+        dcp.save(tensors, storage_writer=writer, planner=planner, process_group=team.group, no_dist=team.size == 1)
 
     def sync(self, team: Team) -> None:
         """Flushes this rank's files, which the first rank cannot do for another node."""
