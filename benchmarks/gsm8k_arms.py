@@ -31,7 +31,7 @@ class Point(NamedTuple):
     """Holds an arm's means over its seeds, at one evaluation."""
 
     steps: int
-    seconds: float  # of the steps so far, without the start, evaluations and checkpoints
+    seconds: float  # of the steps so far, without the start and the evaluations
     score: float
 
 
@@ -105,7 +105,9 @@ def main() -> None:
     parser.add_argument("--lanes", type=int, default=1, help="jobs at once on the GPU; above 1, times are not judged")
     args = parser.parse_args()
     files = {"data.path": args.data / "train.jsonl", "eval.data.path": args.data / "test.jsonl"}
-    both = {name: str(path.resolve()) for name, path in files.items()} | {"eval.interval": 10} | dict(args.set)
+    # Each best evaluation would be saved, and slow the next step of whichever arm improves more often.
+    shared = {"eval.interval": 10, "save-interval": 0} | dict(args.set)
+    both = {name: str(path.resolve()) for name, path in files.items()} | shared
     baseline, candidate = dict(args.baseline), dict(args.candidate)
     try:
         runs = train([both | baseline, both | candidate], args.seeds, args.lanes)
