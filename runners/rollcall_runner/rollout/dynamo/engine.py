@@ -14,12 +14,14 @@ from rollcall_runner.models.files import engine_flags
 from rollcall_runner.models.hf_weights import HfWeights
 from rollcall_runner.rollout.client import Client, RequestFailed
 from rollcall_runner.rollout.dynamo.dialect import DynamoDialect
+from rollcall_runner.rollout.dynamo.numbered_tokens import with_numbered_tokens
 from rollcall_runner.rollout.dynamo.servers import Frontend, Worker
 from rollcall_runner.rollout.engine import Connection, Engine, NamedTensors
 from rollcall_runner.rollout.start import Folders, Serving, estimate_memory
 from rollcall_runner.rollout.vllm.options import rollout_arguments, sequence_arguments
 from rollcall_runner.rollout.weight_audit import complete_weights
 from rollcall_runner.rollout.weight_bucket import WeightBucket, bucket_bytes
+from rollcall_runner.runtime.compile_cache import lasting_path
 from rollcall_runner.runtime.errors import JobError
 from rollcall_runner.runtime.team import Team
 
@@ -45,6 +47,7 @@ class DynamoEngine:
         self.ranks, self.drives = settings.rollout_tp, hosts.is_first
         self._hosts, self._frontend, self._worker = hosts, None, None
         self._has_failed = False
+        served = hosts.on_first(lambda: lasting_path(with_numbered_tokens(model, private / "dynamo-model"), private))
         if hosts.is_first:
             self._frontend = Frontend(private, logs / "dynamo-frontend.log", cleanup)
         if hosts.rank % self.ranks == 0:
@@ -53,8 +56,8 @@ class DynamoEngine:
             gpus = range(device.index, device.index + self.ranks) if device.type == "cuda" else range(0)
             arguments, log_file = rollout_arguments(settings, dtype, number), logs / f"vllm-{number}.log"
             arguments = sequence_arguments(estimate_memory(hosts, settings, dtype, model)) + arguments
-            arguments = [*engine_flags(model), *arguments]
-            self._worker = Worker(model, arguments, serving.variables, role, gpus, private, log_file, cleanup)
+            arguments = ["--tokenizer", str(model), *engine_flags(model), *arguments]
+            self._worker = Worker(served, arguments, serving.variables, role, gpus, private, log_file, cleanup)
         self.address: Path | str | None = self._worker.url if self._worker else None
         workers = [str(url) for url in hosts.gather(self.address) if url]
         if self._frontend:
