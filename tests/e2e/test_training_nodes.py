@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import shutil
 import signal
 
 import psutil
@@ -139,3 +140,42 @@ def test_engines_on_a_node_of_their_own_follow_the_trainer_through_a_rewards_fai
     assert [row["step"] for row in rows] == [0, 1, 2, 3]
     assert abs(rows[-1]["train/logprob_mean"] - rows[0]["train/logprob_mean"]) > 0.1  # the weights moved
     assert max(row["train/rollout_logprob_abs_diff"] for row in rows) < 1e-4
+
+
+# The ranks import an environment, so this one can give them the room that a GPU would, and a slow disk.
+COPYING = """
+import pathlib, time, torch
+from rollcall_runner.training.checkpoint_writer import PlannedSave
+from rollcall_runner.training.checkpoints import Checkpoints
+class Silent:
+    def __init__(self, messages, answer): ...
+    def step(self, reply): ...
+here, write = pathlib.Path(__file__).parent, PlannedSave.write
+def write_late(planned, team):
+    while COPIERS == 4 and not (here / "run/samples/step-000002.jsonl").exists():
+        time.sleep(0.05)
+    write(planned, team)
+Checkpoints._room = lambda _: 2**30 * (torch.distributed.get_rank() < COPIERS)
+PlannedSave.write = write_late
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("copiers", [4, 1])
+def test_a_checkpoint_from_the_ranks_copies_holds_its_own_step(job, tmp_path, copiers):
+    """Where all ranks have room, the writing waits until the next step is done, which must not wait for it."""
+    (tmp_path / "copying.py").write_text(f"COPIERS = {copiers}{COPYING}")
+    settings = small_settings(**LAYOUT, save_interval=2, environment={"class": "copying:Silent"})
+    dataclasses.replace(job.spec, settings=settings).write(job.folder.spec)
+    (tmp_path / "my_reward.py").write_text(REWARD)
+    job.start("first")
+    assert job.statuses() == [0, 0]
+    assert min(row["train/grad_norm"] for row in job.folder.read_metrics()) > 0
+    unbroken = (job.folder.export / "model.safetensors").read_bytes()
+
+    shutil.rmtree(job.folder.export)
+    shutil.rmtree(job.folder.checkpoints / "step-000004")
+    job.folder.result.unlink()
+    job.start("second")
+    assert "Resumed from" in job.runners[0].communicate(timeout=200)[0]
+    assert (job.folder.export / "model.safetensors").read_bytes() == unbroken
