@@ -19,7 +19,10 @@ _MOE = {"num_experts": EXPERTS, "num_experts_per_tok": TOP_K, "moe_intermediate_
 MODELS = {"dense": ("qwen3", _SHAPE), "moe": ("qwen3_moe", _SHAPE | _MOE | {"tie_word_embeddings": False})}
 # One update at this rate moves the log-probs far beyond the limit of their gap, so a missed sync shows.
 COMMON = {"steps": 3, "lr": 5e-4, "max-response-len": 6, "max-tokens-per-gpu": 256, "save-interval": 0}
-OFFLOADING = {"offload": "always"}
+OFFLOADING, GRAPHS = {"offload": "always"}, {"enforce-eager": False}
+# Replies differ in length, and take longer than an update, so that some are under way at a sync.
+STALE = {"max-staleness": 4, "importance-cap": 2.0, "steps": 5, "samples-per-prompt": 2, "prompts-per-step": 3}
+STALE |= {"max-response-len": 440, "max-tokens-per-gpu": 4096, "stop-token-ids": [70]}
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,10 @@ CASES = {
     # Three replicas train across both nodes, and their weights cross to the second's engine.
     "nodes": Case("dense", 4, {"rollout-gpus": 1}, nodes=2),
     "overlap": Case("dense", 2, {"rollout-gpus": 1, "overlap": True, "importance-cap": 2.0}, hook=None),
-    "graphs": Case("moe", 1, {}, OFFLOADING | {"enforce-eager": False}, hook=None),
+    "stale-offload": Case("moe", 1, STALE | {"routing-replay": True}, OFFLOADING, hook=None),
+    "stale-replay": Case("moe", 1, STALE | {"routing-replay": True}, {"offload": "never"}, hook=None),
+    "graphs": Case("moe", 1, {}, OFFLOADING | GRAPHS, hook=None),
+    "graphs-tp": Case("dense", 2, {"rollout-tp": 2}, GRAPHS, hook=None),
     "dynamo": Case("dense", 1, {}, {"offload": "never"}, framework="dynamo-vllm", needs="dynamo", hook=None),
     "withheld": Case("moe", 1, hook="withheld_sync"),
     # The embedded engine draws the same samples after a resume, which vLLM does not.

@@ -1,6 +1,7 @@
 """Whole jobs on several ranks, over real NCCL and real vLLM. `make test-gpu` runs these, and prints their figures."""
 
 import functools
+import json
 import os
 import shutil
 
@@ -14,6 +15,7 @@ from rollcall.spec import JobResult
 CAN_RUN = os.environ.get("ROLLCALL_TEST_ON_CPU") or shutil.which("nvidia-smi")
 pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.skipif(not CAN_RUN, reason="needs an NVIDIA GPU")]
 GAP, MOST_GAP = "train/rollout_logprob_abs_diff", 0.05
+STALE = [name for name, case in CASES.items() if "max-staleness" in case.settings]
 MOST_DISTANCE = 0.1  # bf16 rounds each layout's sums differently; a sum that lacks a rank is 0.5 away or more
 
 
@@ -45,7 +47,7 @@ def test_gradients_are_one_ranks(name, models, ended):
     assert all(distance(ours[key], plain[key]) < MOST_DISTANCE for key in plain), (worst, key)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("overlap", "withheld", "resume")])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ("overlap", "withheld", "resume", *STALE)])
 def test_the_engines_follow_the_trainer(name, ended):
     job = ended()
     rows = job.folder.read_metrics()
@@ -61,6 +63,18 @@ def test_engines_apart_run_one_update_behind(name, ended):
     print(f"{name}: gaps {figures(rows, GAP)}")
     assert [row["rollout/staleness"] for row in rows] == [0, 1, 1]
     assert rows[0][GAP] < MOST_GAP < rows[1][GAP]
+
+
+@pytest.mark.parametrize("name", STALE)
+def test_replies_carry_over_a_sync(name, ended):
+    job, probe = ended(), "train/probe_logprob_abs_diff"
+    rows = job.folder.read_metrics()
+    lines = [json.loads(line) for file in job.folder.samples.iterdir() for line in file.read_text().splitlines()]
+    cut = sum(len(line.get("written_by", [])) > 1 for line in lines)
+    print(f"{name}: ages {figures(rows, 'rollout/staleness')}; probes {figures(rows, probe)}; {cut} replies were cut")
+    assert len(rows) == job.case.settings["steps"] and all(row["train/grad_norm"] > 0 for row in rows)
+    assert 0 < max(row["rollout/staleness"] for row in rows) <= job.case.settings["max-staleness"]
+    assert cut and all(row[probe] < MOST_GAP for row in rows)
 
 
 @pytest.mark.parametrize("name", ["withheld"])
