@@ -82,6 +82,16 @@ def test_six_jobs_share_two_gpus_two_at_a_time(project):
         assert times and times == sorted(times)
 
 
+def test_submissions_run_in_their_order(project):
+    project.configure(script=["hold=1"])
+    for seed in range(5):
+        project.rollcall("submit", "--set", f"seed={seed}")
+    (project.runs / "go").touch()
+    wait_for(lambda: len(list(project.runs.glob("*/result.json"))) == 5, "five results")
+    folders = sorted(project.runs.glob("*/spec.json"), key=lambda spec: project.starts(spec.parent.name)[0]["time"])
+    assert [json.loads(spec.read_text())["settings"]["seed"] for spec in folders] == [0, 1, 2, 3, 4]
+
+
 def test_a_queued_job_runs_what_was_submitted(project, tmp_path):
     runner = shutil.copytree(SCRIPTED_RUNNER, tmp_path / "runner")
     project.environment["PYTHONPATH"] = project.environment["PYTHONPATH"].replace(str(SCRIPTED_RUNNER), str(runner))

@@ -23,7 +23,7 @@ from rollcall.cluster.state.snapshot import Snapshot
 from rollcall.cluster.state.store import Store
 from rollcall.cluster.submit.gates import Gates
 from rollcall.cluster.submit.job_readers import JobReaders, config_of
-from rollcall.cluster.submit.local_queue import local_devices
+from rollcall.cluster.submit.local_slots import local_devices
 from rollcall.cluster.submit.resources import sbatch_options
 from rollcall.config.runner import Runner
 from rollcall.evidence.bundles.origin import with_origin
