@@ -51,7 +51,7 @@ def in_vllms_python(*words, **variables):
 
 def test_our_scheduler_plans_and_replies_as_vllms_does(tmp_path):
     seen = in_vllms_python("-m", "tests.support.schedulers", tiny_model(tmp_path))
-    assert all(seen[kind] > 10 for kind in ("preempted", "stop", "length", "abort", "gone", "split"))
+    assert all(seen[kind] > 10 for kind in ("preempted", "stop", "length", "abort", "gone", "split", "held"))
     assert seen["our_outputs"] < seen["outputs"] / 2
 
 

@@ -22,7 +22,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from rollcall_runner.rollout.vllm import scheduler as ours
 
-BLOCK, BLOCKS, LONGEST, STEPS = 16, 60, 150, 400
+BLOCK, PLACES, LONGEST, STEPS = 16, 16, 150, 400
 
 
 class Engine:
@@ -32,7 +32,7 @@ class Engine:
         spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
         self.scheduler = make(
             vllm_config=config,
-            kv_cache_config=KVCacheConfig(BLOCKS, [], [KVCacheGroupSpec(["layer"], spec)]),
+            kv_cache_config=KVCacheConfig(config.cache_config.num_gpu_blocks, [], [KVCacheGroupSpec(["layer"], spec)]),
             structured_output_manager=StructuredOutputManager(config),
             block_size=BLOCK,
             log_stats=True,
@@ -56,6 +56,7 @@ class Engine:
             old = sorted(zip(*columns, strict=True)), known.resumed_req_ids, known.all_token_ids
             self.schedules.append((new, old, plan.num_scheduled_tokens, total, plan.finished_req_ids, cached))
             self.counts["reordered"] += known.req_ids != [each.request_id for each in self._in(known.req_ids)]
+            self.counts["held"] += len(self.scheduler.running) == PLACES - 1 and bool(self.scheduler.waiting)
             self.counts["preempted"] += len(plan.preempted_req_ids)
             self.under_way.append((plan, self._sample(list(plan.num_scheduled_tokens)[::-1])))
             if len(self.under_way) <= self.ahead:
@@ -93,6 +94,21 @@ class Engine:
             self.ends[output.request_id] = str(output.finish_reason)
 
 
+def in_waves(kind):
+    """vLLM's scheduler, which does not see a queue of several while it has only one place free."""
+
+    class InWaves(kind):
+        def schedule(self):
+            if len(self.running) < PLACES - 1 or len(self.waiting) < 2:
+                return super().schedule()
+            queue, self.waiting = self.waiting, type(self.waiting)()
+            plan = super().schedule()
+            self.waiting.extend(queue)  # after any that it has just preempted
+            return plan
+
+    return InWaves
+
+
 def play(engine, seed):
     rng, names = random.Random(seed), []
     for step in range(STEPS):
@@ -118,18 +134,22 @@ def play(engine, seed):
 def main(model):
     init_none_hash(sha256)
     batches = SchedulerConfig(
-        max_num_seqs=16, max_num_batched_tokens=64, max_model_len=LONGEST, is_encoder_decoder=False
+        max_num_seqs=PLACES, max_num_batched_tokens=64, max_model_len=LONGEST, is_encoder_decoder=False
     )
     config = VllmConfig(
         model_config=ModelConfig(model, max_model_len=LONGEST, skip_tokenizer_init=True),
         scheduler_config=batches,
         cache_config=CacheConfig(block_size=BLOCK, enable_prefix_caching=True),
     )
-    config.cache_config.num_gpu_blocks, seen = BLOCKS, collections.Counter()
-    for theirs in (Scheduler, AsyncScheduler):
-        config.scheduler_config.async_scheduling = theirs is AsyncScheduler
-        for seed in range(10):
-            stock, lean = (Engine(make, config, is_second_runner=seed > 2) for make in (theirs, ours.create))
+    seen = collections.Counter()
+    # With few blocks the cache fills first, and with many the places do.
+    limits = [(60, 0)] * 6 + [(400, 0), (400, 2 * PLACES), (100, PLACES), *[(400, PLACES)] * 3]
+    for kind in (Scheduler, AsyncScheduler):
+        config.scheduler_config.async_scheduling = kind is AsyncScheduler
+        for seed, (blocks, graph) in enumerate(limits):
+            config.cache_config.num_gpu_blocks, config.compilation_config.max_cudagraph_capture_size = blocks, graph
+            theirs = in_waves(kind) if graph == PLACES else kind
+            stock, lean = (Engine(make, config, is_second_runner=seed % 4 > 0) for make in (theirs, ours.create))
             assert play(stock, seed) == play(lean, seed), (theirs, seed)
             assert not lean.scheduler._replies
             seen.update(stock.counts + collections.Counter(stock.ends.values()), our_outputs=lean.counts["outputs"])

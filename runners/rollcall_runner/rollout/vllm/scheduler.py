@@ -1,4 +1,4 @@
-"""Runs inside vLLM 0.26, as its `--scheduler-cls`: the same schedule and replies, for less Python at each token.
+"""Runs inside vLLM 0.26, as its `--scheduler-cls`: the same replies, for less Python at each token.
 
 With a small model the scheduler's one core limits the engine. Most tokens neither end a reply nor begin or fill a block
 of the KV cache, so they need only be appended. They reach the front end with the next token that vLLM handles itself.
@@ -7,6 +7,7 @@ of the KV cache, so they need only be appended. They reach the front end with th
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import RequestStatus
+
+_WAVE = 1 / 8  # of a full engine's places must be free before it admits more
 
 
 def create(vllm_config: Any, kv_cache_config: Any, **given: Any) -> Any:
@@ -54,12 +57,16 @@ class _Reply:
 
 class _Lean(Scheduler):
     running: list[Any]
+    max_num_running_reqs: int
 
     def __init__(self, **given: Any) -> None:
         super().__init__(**given)
         self._replies: dict[str, _Reply] = {}
         self._cut: list[_Reply] = []
         self._allocate, self.kv_cache_manager.allocate_slots = self.kv_cache_manager.allocate_slots, self._slots
+        # If a full batch fills the largest CUDA graph, a step that also reads a prompt has none, and takes far longer.
+        places, graph = self.max_num_running_reqs, self.vllm_config.compilation_config.max_cudagraph_capture_size
+        self._wave = math.ceil(_WAVE * places) if graph and graph <= places else 1
 
     def add_request(self, request: Any) -> None:
         super().add_request(request)
@@ -69,13 +76,14 @@ class _Lean(Scheduler):
             self._replies[request.request_id] = _Reply(request, self.max_model_len)
 
     def schedule(self, *given: Any) -> Any:
-        """Has vLLM plan only for the requests that may need a block or be at their end."""
-        running = self.running
-        if not (split := self._plain_and_others()):
+        """Unless it admits some, has vLLM plan only for the requests that may need a block or be at their end."""
+        running, waiting = self.running, len(self.waiting) + len(self.skipped_waiting)
+        if waiting and self.max_num_running_reqs - len(running) >= min(waiting, self._wave):
             return super().schedule(*given)
+        if not (split := self._plain_and_others()):
+            return self._plan_for(running, *given)
         plain, others = split
-        self.running = others
-        plan = super().schedule(*given)
+        plan = self._plan_for(others, *given)
         counts = {request.request_id: 1 for request in running}  # in vLLM's order, which is that of the batch
         for request in others:
             if request.request_id not in plan.num_scheduled_tokens:
@@ -117,11 +125,16 @@ class _Lean(Scheduler):
                 unreported.append(request)
         return unreported
 
+    def _plan_for(self, requests: list[Any], *given: Any) -> Any:
+        """Makes the engine look full with these requests, so that vLLM admits no other."""
+        most, self.max_num_running_reqs, self.running = self.max_num_running_reqs, len(requests), requests
+        plan, self.max_num_running_reqs = super().schedule(*given), most
+        return plan
+
     def _plain_and_others(self) -> tuple[list[Any], list[Any]] | None:
-        """Splits the running requests if they do not compete: each wants one token, and none waits or lacks a block."""
+        """Splits the running requests if they do not compete: each wants one token, and none lacks a block."""
         room = min(self.kv_cache_manager.block_pool.get_num_free_blocks(), self.max_num_scheduled_tokens)
-        is_steady = not (self.waiting or self.skipped_waiting) and self.pause_state == PauseState.UNPAUSED
-        if not (is_steady and self.use_v2_model_runner and len(self.running) <= room):
+        if not (self.pause_state == PauseState.UNPAUSED and self.use_v2_model_runner and len(self.running) <= room):
             return None
         plain, others, replies, size = [], [], self._replies, self.block_size
         for request in self.running:
