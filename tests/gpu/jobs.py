@@ -26,7 +26,8 @@ class Job:
         self.case, self.project = case, project
         self.shares_a_card = not ON_CPU and torch.cuda.device_count() < case.gpus
         layout = {"cpu_ranks": case.gpus} if ON_CPU else {"gpus": case.gpus}
-        spec = small_job(project, model, "bf16", rollout=self._rollout(), **layout, **COMMON | case.settings)
+        settings = COMMON | case.settings | ({"routing-replay": False} if ON_CPU else {})
+        spec = small_job(project, model, "bf16", rollout=self._rollout(), **layout, **settings)
         (project / "my_reward.py").write_text(REWARD)
         self.folder = run_folder(project / "run", dataclasses.replace(spec, nodes=case.nodes, framework=case.framework))
         self._variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
