@@ -42,8 +42,11 @@ def _run(argv: Sequence[str] | None) -> int:
     from rollcall.cli.encoding import print_in_any_locale
     from rollcall.cli.parser import parse
     from rollcall.spec import UserError
+    from rollcall.spec.signals import keep_interrupts
     from rollcall.wording import inert
 
+    if argv is None:
+        keep_interrupts()
     print_in_any_locale()
     args = parse(sys.argv[1:] if argv is None else argv)
     try:

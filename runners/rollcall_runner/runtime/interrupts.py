@@ -10,7 +10,7 @@ import threading
 from types import FrameType
 from typing import NoReturn
 
-from rollcall.spec.signals import signal_name
+from rollcall.spec.signals import keep_interrupts, signal_name
 
 _EXIT_HOOKS_S = 15
 _PR_SET_PDEATHSIG = 1
@@ -39,6 +39,7 @@ class TimeWarning:
 
 def exit_on_termination() -> None:
     """Turns termination into an exception, so that each `with` block stops the children that it started."""
+    keep_interrupts()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if (
             signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGTERM

@@ -15,6 +15,7 @@ from rollcall.cluster.node.attempt import Attempt
 from rollcall.cluster.node.follower import Follower
 from rollcall.cluster.state.batch_folder import BatchFolder
 from rollcall.cluster.state.snapshot import SnapshotFolder
+from rollcall.spec.signals import keep_interrupts
 
 
 def run_slurm_job(batch_path: str) -> None:
@@ -33,6 +34,7 @@ def run_local_job(batch_path: str, index: int, devices: str) -> None:
 
 def run_import_job(batch_path: str) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # submitit would ignore a cancellation
+    keep_interrupts()
     folder = BatchFolder(Path(batch_path))
     batch = folder.read()
     snapshot, worker = SnapshotFolder(Path(batch.snapshot)), LogWorker(folder.path / "import" / "0.log")
