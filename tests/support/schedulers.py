@@ -143,13 +143,13 @@ def main(model):
     )
     seen = collections.Counter()
     # With few blocks the cache fills first, and with many the places do.
-    limits = [(60, 0)] * 6 + [(400, 0), (400, 2 * PLACES), (100, PLACES), *[(400, PLACES)] * 3]
+    limits = [(60, 0)] * 10 + [(400, 0), (400, 2 * PLACES), (100, PLACES), *[(400, PLACES)] * 3]
     for kind in (Scheduler, AsyncScheduler):
         config.scheduler_config.async_scheduling = kind is AsyncScheduler
         for seed, (blocks, graph) in enumerate(limits):
             config.cache_config.num_gpu_blocks, config.compilation_config.max_cudagraph_capture_size = blocks, graph
             theirs = in_waves(kind) if graph == PLACES else kind
-            stock, lean = (Engine(make, config, is_second_runner=seed % 4 > 0) for make in (theirs, ours.create))
+            stock, lean = (Engine(make, config, is_second_runner=2 < seed < 15) for make in (theirs, ours.create))
             assert play(stock, seed) == play(lean, seed), (theirs, seed)
             assert not lean.scheduler._replies
             seen.update(stock.counts + collections.Counter(stock.ends.values()), our_outputs=lean.counts["outputs"])
