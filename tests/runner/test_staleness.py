@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import random
+import statistics
 from contextlib import ExitStack, contextmanager, nullcontext
 
 import pytest
@@ -20,7 +21,7 @@ from rollcall.fit.limits import unsupported_training
 from rollcall.spec import UserError
 from rollcall_runner.rl.carrying import Carrying
 from rollcall_runner.rl.occupancy import idle_share
-from rollcall_runner.rl.pool import batches_under_way, choose
+from rollcall_runner.rl.pool import New, Pool, batches_under_way, choose
 from rollcall_runner.rl.producer import Producer
 from rollcall_runner.rl.prompt_queue import PromptQueue
 from rollcall_runner.rl.stream import SampleStream
@@ -146,6 +147,53 @@ def test_whatever_order_groups_end_in_each_is_taken_once_and_in_time(seed):
         resumed = PromptQueue(queue.state(), 0).begin(steps * count - len(taken))
         assert sorted(taken + resumed) == list(range(steps * count))
     assert not pool
+
+
+def ages_with(ticks_by_step, lead=4, count=8):
+    """Gives each step's mean age and its wait, in turns of the event loop. A probe takes 40, and training none."""
+    now = [0]
+
+    class Ticking:
+        retries, begin_sessions = 0, lambda *_: None
+
+        async def generate(self, request):
+            end = now[0] + (40 if "probe" in request.session else ticks_by_step[request.version])
+            while now[0] < end:
+                await asyncio.sleep(0)
+            return Completion([0], [-1.0], truncated=False)
+
+    async def tick():
+        while True:
+            now[0] += 1
+            await asyncio.sleep(0)
+
+    class Instant:
+        async def score(self, *_):
+            return 0.0, {}
+
+    async def run():
+        engine, task, queue = Ticking(), dataclasses.replace(task_with(), scorer=Instant()), PromptQueue({}, 0)
+        carrying = Carrying(engine, task.chat.length_of_turn, None, Transcripts({}), False)
+        pool, prompt, ages, waits = Pool(engine, carrying, task, None, 0), prompts(1)[0], [], []
+        clock = asyncio.create_task(tick())
+        for step in range(len(ticks_by_step)):
+            new = [New(at, prompt, step + lead) for at in queue.begin(count * (1 if step else batches_under_way(lead)))]
+            began, taken = now[0], await pool.take(step, count, new, 1)
+            queue.finish(taken.positions)
+            ages.append(statistics.fmean(step - each.generated[0].version for each in taken.draws[0].samples))
+            waits.append(now[0] - began)
+        clock.cancel()
+        return ages, waits
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize(("lead", "oldest"), [(1, 1), (4, 2), (8, 4)])
+def test_samples_grow_only_as_old_as_it_takes_for_no_step_to_wait(lead, oldest):
+    ages, waits = ages_with([5] * 24 + [2000] * 24 + [5] * 24, lead)
+    assert ages[20:24] == ages[-4:] == [1] * 4 and max(waits[:24] + waits[-4:]) < 100
+    assert ages[44:48] == [oldest] * 4
+    assert statistics.fmean(waits[33:48]) < 1.2 * 2000 / (1 + oldest)
 
 
 @pytest.mark.slow

@@ -41,15 +41,25 @@ class New(NamedTuple):
 class _Flight:
     position: int
     due: int  # the last step that may train on it
+    may_begin: asyncio.Event
     groups: asyncio.Task[list[Group]]
 
 
 def batches_under_way(lead: int) -> int:
-    """Returns how many steps' batches are generated at once.
+    """Returns how many steps' batches are in hand, and so the most that are generated at once.
 
     They use half of the allowed lead. The other half is slack for long replies, which shorter ones overtake.
     """
     return 1 + math.ceil(lead / 2)
+
+
+def held_back(before: int, surplus: int, count: int, in_hand: int) -> int:
+    """Returns how many of the newest groups wait to begin, since those that are whole early only grow stale.
+
+    `surplus` is by how many whole groups a step had more than its `count` when it could first have begun. A shortfall
+    costs time, so it is made up at once. Two steps' groups always begin.
+    """
+    return max(min(before + (math.ceil(surplus / 4) if surplus > 0 else surplus), in_hand - 2 * count), 0)
 
 
 def choose(dues: Sequence[int], are_whole: Sequence[bool], step: int, count: int) -> list[int] | None:
@@ -73,6 +83,7 @@ class Pool:
         self._connection, self._task, self._spares, self._most_spares = connection, task, spares, most_spares
         self._carrying, self._episodes = carrying, Episodes(task, carrying, 0)
         self._flights: list[_Flight] = []
+        self._held_back = 0
         self._news = asyncio.Event()
         self._error: BaseException | None = None
         self._retries = connection.retries
@@ -83,22 +94,21 @@ class Pool:
         return not self._carrying.under_way
 
     async def take(self, step: int, count: int, new: list[New], probes: int) -> Taken:
-        """Begins the `new` prompts, and waits until `count` groups can be taken. The engine has `step`'s weights."""
+        """Adds the `new` prompts, and waits until `count` groups can be taken. The engine has `step`'s weights."""
         started, self._episodes.version = time.perf_counter(), step
         self._prompt = new[-1].prompt if new else self._prompt
         self._connection.begin_sessions(0, str(step))
         probing = [self._start(self._probe(f"-probe-{step}/{number}", step)) for number in range(probes)]
         await asyncio.sleep(0)  # so that the probes are first in the engine's queue
         self._carrying.release(step)
-        self._flights += [_Flight(at, due, self._start(self._fly(at, prompt))) for at, prompt, due in new]
-        self._flights.sort(key=lambda each: each.due)  # a resume with other settings may have mixed them
-        while True:
-            self._check()
-            dues, are_whole = [each.due for each in self._flights], [each.groups.done() for each in self._flights]
-            if all(each.done() for each in probing) and (chosen := choose(dues, are_whole, step, count)):
-                break
-            await self._news.wait()
-            self._news.clear()
+        self._add(new)
+        self._begin(count)
+        await self._until(lambda: all(each.done() for each in probing))
+        surplus = sum(each.groups.done() for each in self._flights) - count
+        if surplus < 0 or self._choose(step, count):  # a step that waits for a deadline needs the engine full
+            self._held_back = held_back(self._held_back, surplus, count, len(self._flights))
+            self._begin(count)
+        chosen = await self._until(lambda: self._choose(step, count))
         for _ in range(_TICKS_TO_SEND):  # a step that has not waited must still leave the engine its work
             await asyncio.sleep(0)
         flights = [self._flights.pop(index) for index in reversed(chosen)][::-1]
@@ -117,6 +127,27 @@ class Pool:
     def hold(self) -> None:
         self._carrying.hold()
 
+    def _add(self, new: list[New]) -> None:
+        for position, prompt, due in new:
+            may_begin = asyncio.Event()
+            self._flights.append(_Flight(position, due, may_begin, self._start(self._fly(position, prompt, may_begin))))
+        self._flights.sort(key=lambda each: each.due)  # a resume with other settings may have mixed them
+
+    def _begin(self, count: int) -> None:
+        for flight in self._flights[: max(len(self._flights) - self._held_back, 2 * count)]:
+            flight.may_begin.set()
+
+    def _choose(self, step: int, count: int) -> list[int] | None:
+        return choose([each.due for each in self._flights], [each.groups.done() for each in self._flights], step, count)
+
+    async def _until(self, find: Callable[[], T | None]) -> T:
+        while True:
+            self._check()
+            if found := find():
+                return found
+            await self._news.wait()
+            self._news.clear()
+
     def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         (task := asyncio.create_task(work)).add_done_callback(self._ended)
         return task
@@ -130,8 +161,9 @@ class Pool:
         if self._error:
             raise self._error
 
-    async def _fly(self, position: int, prompt: Prompt) -> list[Group]:
+    async def _fly(self, position: int, prompt: Prompt, may_begin: asyncio.Event) -> list[Group]:
         """Generates a prompt's group, and then spare prompts' groups for as long as the rewards tie."""
+        await may_begin.wait()
         groups = [await self._group(prompt, name_of(position))]
         while is_tied(groups[-1]) and len(groups) <= self._most_spares:
             name = f"{name_of(position)}+{len(groups)}"
