@@ -51,6 +51,23 @@ def test_no_reply_is_drawn_twice_and_a_long_one_keeps_its_deadline(tmp_path, tur
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("preempted_after", [8, 10])
+def test_a_long_reply_that_began_late_has_the_whole_bound(monkeypatch, preempted_after):
+    monkeypatch.setattr("rollcall_runner.rl.pool.held_back", lambda _, __, count, in_hand: max(in_hand - 2 * count, 0))
+    task, settings = task_with(sampling=LONG), {"max_staleness": 4, "steps": 12}
+    with Engine({14: 10}) as engine:  # The prompt is in hand from step 5, and begins at step 6.
+        with stream_of(engine, task, **settings) as stream:
+            steps = list(steps_of(engine, stream, preempted_after))
+            state = stream.state()
+        monkeypatch.undo()
+        with stream_of(engine, task, state, **settings) as stream:
+            steps += steps_of(engine, stream, 12 - preempted_after)
+    assert sorted(index for groups, _ in steps for index in indices(groups)) == list(range(24))
+    (long,) = (group for group in steps[10][0] if group[0].prompt_index == 14)
+    assert [sample.generated[0].version for sample in long] == [6, 6]
+
+
+@pytest.mark.slow
 def test_a_resume_with_less_staleness_keeps_to_it(tmp_path):
     leads = [4, 4, 4, 1, 1, 2]
     with Engine({1: 3}) as engine:

@@ -177,7 +177,8 @@ def ages_with(ticks_by_step, lead=4, count=8):
         pool, prompt, ages, waits = Pool(engine, carrying, task, None, 0), prompts(1)[0], [], []
         clock = asyncio.create_task(tick())
         for step in range(len(ticks_by_step)):
-            new = [New(at, prompt, step + lead) for at in queue.begin(count * (1 if step else batches_under_way(lead)))]
+            positions = queue.begin(count * (1 if step else batches_under_way(lead)))
+            new = [New(at, prompt, lambda begun: begun + lead) for at in positions]
             began, taken = now[0], await pool.take(step, count, new, 1)
             queue.finish(taken.positions)
             ages.append(statistics.fmean(step - each.generated[0].version for each in taken.draws[0].samples))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -59,9 +60,8 @@ class Lead:
         batches = {step + ahead: self._queue.begin(count) for ahead in range(self._batches_in_hand, wanted)}
         self._batches_in_hand += len(batches) - 1
         if pool := self._pool:
-            # A resumed prompt keeps its deadline, unless that comes before the step for which its batch is meant.
             new = [
-                New(at, self._order.run(at, 1)[0], self._transcripts.begin(at, step, meant_for - lead) + lead)
+                New(at, self._order.run(at, 1)[0], functools.partial(self._begin, at, meant_for))
                 for meant_for, batch in batches.items()
                 for at in producer.own_part(batch)
             ]
@@ -86,6 +86,11 @@ class Lead:
         if self._team.generates:
             self._empty_engines()
         self.generating_s, self._since = time.perf_counter() - self._since, None
+
+    def _begin(self, position: int, meant_for: int, step: int) -> int:
+        """A resumed prompt keeps its deadline, unless that comes before the step for which its batch is meant."""
+        lead = lead_of(self._settings)
+        return self._transcripts.begin(position, step, meant_for - lead) + lead
 
     def _empty_engines(self) -> None:
         """Cuts replies until none is left, since a request that is in transit during one cut waits for the next."""

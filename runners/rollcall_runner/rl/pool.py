@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
@@ -34,14 +35,13 @@ class Taken(NamedTuple):
 class New(NamedTuple):
     position: int
     prompt: Prompt
-    due: int
+    begin: Callable[[int], int]  # takes the step that begins it, and gives the last that may train on it
 
 
 @dataclass
 class _Flight:
     position: int
     due: int  # the last step that may train on it
-    may_begin: asyncio.Event
     groups: asyncio.Task[list[Group]]
 
 
@@ -83,7 +83,7 @@ class Pool:
         self._connection, self._task, self._spares, self._most_spares = connection, task, spares, most_spares
         self._carrying, self._episodes = carrying, Episodes(task, carrying, 0)
         self._flights: list[_Flight] = []
-        self._held_back = 0
+        self._unbegun, self._held_back = deque[New](), 0
         self._news = asyncio.Event()
         self._error: BaseException | None = None
         self._retries = connection.retries
@@ -101,13 +101,12 @@ class Pool:
         probing = [self._start(self._probe(f"-probe-{step}/{number}", step)) for number in range(probes)]
         await asyncio.sleep(0)  # so that the probes are first in the engine's queue
         self._carrying.release(step)
-        self._add(new)
-        self._begin(count)
+        self._unbegun += new
+        self._begin(step, count, 0)
         await self._until(lambda: all(each.done() for each in probing))
         surplus = sum(each.groups.done() for each in self._flights) - count
         if surplus < 0 or self._choose(step, count):  # a step that waits for a deadline needs the engine full
-            self._held_back = held_back(self._held_back, surplus, count, len(self._flights))
-            self._begin(count)
+            self._begin(step, count, surplus)
         chosen = await self._until(lambda: self._choose(step, count))
         for _ in range(_TICKS_TO_SEND):  # a step that has not waited must still leave the engine its work
             await asyncio.sleep(0)
@@ -127,15 +126,12 @@ class Pool:
     def hold(self) -> None:
         self._carrying.hold()
 
-    def _add(self, new: list[New]) -> None:
-        for position, prompt, due in new:
-            may_begin = asyncio.Event()
-            self._flights.append(_Flight(position, due, may_begin, self._start(self._fly(position, prompt, may_begin))))
+    def _begin(self, step: int, count: int, surplus: int) -> None:
+        self._held_back = held_back(self._held_back, surplus, count, len(self._flights) + len(self._unbegun))
+        while len(self._unbegun) > self._held_back:
+            at, prompt, begin = self._unbegun.popleft()
+            self._flights.append(_Flight(at, begin(step), self._start(self._fly(at, prompt))))
         self._flights.sort(key=lambda each: each.due)  # a resume with other settings may have mixed them
-
-    def _begin(self, count: int) -> None:
-        for flight in self._flights[: max(len(self._flights) - self._held_back, 2 * count)]:
-            flight.may_begin.set()
 
     def _choose(self, step: int, count: int) -> list[int] | None:
         return choose([each.due for each in self._flights], [each.groups.done() for each in self._flights], step, count)
@@ -161,9 +157,8 @@ class Pool:
         if self._error:
             raise self._error
 
-    async def _fly(self, position: int, prompt: Prompt, may_begin: asyncio.Event) -> list[Group]:
+    async def _fly(self, position: int, prompt: Prompt) -> list[Group]:
         """Generates a prompt's group, and then spare prompts' groups for as long as the rewards tie."""
-        await may_begin.wait()
         groups = [await self._group(prompt, name_of(position))]
         while is_tied(groups[-1]) and len(groups) <= self._most_spares:
             name = f"{name_of(position)}+{len(groups)}"
