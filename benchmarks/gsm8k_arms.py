@@ -1,6 +1,6 @@
 """Trains SmolLM2-360M on GSM8K in two arms of three seeds, and asks a gate whether the candidate learns as well.
 
-    python -m benchmarks.gsm8k_arms gsm8k --candidate max-staleness=4 importance-cap=2
+    python -m benchmarks.gsm8k_arms gsm8k --candidate max-staleness=4 importance-cap=2 steps=150
     python -m benchmarks.gsm8k_arms gsm8k --candidate lr=4e-5 --lanes 3
 
 The folder has train.jsonl and test.jsonl. The jobs outlive this command, and running it again repeats no finished one.
@@ -48,25 +48,32 @@ def curve(runs: Sequence[Run]) -> list[Point]:
 def judge(
     baseline: Sequence[Run], candidate: Sequence[Run], arm: Sequence[str], margin: float, is_timed: bool
 ) -> tuple[list[str], bool]:
-    """Judges the second half of the evaluations, since one alone is noisy and the early ones show little."""
+    """Judges several evaluations at each run's end, since one alone is noisy. More steps must take less time."""
     steps = min(run.steps_done for run in (*baseline, *candidate))
     require: list[Settings] = [{"metric": EVAL, "is": "not-lower", "by": margin}]
     require += [{"metric": STEP_S, "is": "lower"}] * is_timed
     gate = {"kind": "metrics", "require": require, "min-steps": steps, "warm-up": steps // 2}
-    report = compare([baseline, candidate], gate, arm)
+    report = compare([baseline, candidate], gate | {"last": steps - steps // 2}, arm)
     curves = {"baseline": curve(baseline), "candidate": curve(candidate)}
-    lines = [gate_text(report, with_rules=True), "", "| arm | steps | seconds | held-out score |", "|---" * 4 + "|"]
+    lines, is_longer = [gate_text(report, with_rules=True)], candidate[0].steps_done > steps
+    if is_longer:
+        lines += ["", "Step for step, which does not count:", gate_text(compare([baseline, candidate], gate, arm))]
+    lines += ["", "| arm | steps | seconds | held-out score |", "|---" * 4 + "|"]
     lines += [f"| {name} | {p.steps} | {p.seconds:.1f} | {p.score:.4f} |" for name, its in curves.items() for p in its]
     if not is_timed:
-        return [*lines, "", "The jobs shared the GPU, so their times are not judged."], report.verdict == "pass"
+        lines += ["", "The jobs shared the GPU, so their times are not judged."]
+        return lines, report.verdict == "pass" and not is_longer
     target = curves["baseline"][-1].score
     first = {name: next((p for p in its if p.score >= target - 1e-9), None) for name, its in curves.items()}
     lines.append(f"\nThe baseline ends at {target:.4f}.")
     for name, point in first.items():
         when = f"first reaches it after {point.steps} steps and {point.seconds:.1f} s" if point else "never reaches it"
         lines.append(f"The {name} {when}.")
+    totals = [[run.column(STEP_S).sum() for run in pair] for pair in zip(baseline, candidate, strict=True)]
+    lines.append(f"All steps take, by seed: {'; '.join(f'{old:.1f} → {new:.1f} s' for old, new in totals)}.")
     ours, theirs = first["candidate"], first["baseline"]
-    return lines, report.verdict == "pass" and bool(ours and theirs and ours.seconds < theirs.seconds)
+    is_sooner = bool(ours and theirs and ours.seconds < theirs.seconds) and all(new < old for old, new in totals)
+    return lines, report.verdict == "pass" and is_sooner
 
 
 def train(arms: Sequence[Settings], seeds: int, lanes: int) -> list[list[Run]]:

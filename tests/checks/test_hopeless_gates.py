@@ -45,6 +45,14 @@ def configure(project, gate, *rows, awaited=False):
         (metrics("rollout/reward_mean", "not-lower"), f"{LRS}, kl-coef: [0, 0.1, 0.2]", "warning", "it has 1 seed,"),
         (metrics("rollout/reward_mean", "at-least, limit: 0.5"), LRS, None, ""),
         (metrics("perf/step_s", "lower"), f"{LRS}, steps: 8", "warning", "24 steps a job, and one has 8"),
+        (metrics("perf/step_s", "lower") + ", last: 25", f"{LRS}, steps: 29", "warning", "30 steps a job"),
+        (metrics("perf/step_s", "lower") + ", last: 25", f"{LRS}, steps: 30", None, ""),
+        (
+            metrics("eval_initial/reward_mean") + ", warm-up: 0, last: 2",
+            f"{LRS}, {SEEDS}, {EVAL}",
+            "blocking",
+            "it judges the last",
+        ),
     ],
 )
 def test_what_the_settings_rule_out(project, gate, row, severity, words):

@@ -208,7 +208,7 @@ def test_a_wrong_command_line(project, tmp_path, arguments, status, words):
         ("kind: kernel, min-gain: 5%", None),
         ("kind: metrics", "require"),
         ("kind: kernel, require: [{metric: a, is: lower}]", "only a gate of `kind: metrics` takes `require`"),
-        ("kind: kernel, min-steps: 3", "takes `min-steps` and `warm-up`"),
+        ("kind: kernel, min-steps: 3", "takes `min-steps`, `warm-up` and `last`"),
         ("kind: kernel, min-gain: 5", "min-gain"),
         ("kind: metrics, require: [{metric: a, is: at-most}]", "limit"),
         ("kind: metrics, require: [{metric: a, is: lower, limit: 1}]", "and the others `by`"),

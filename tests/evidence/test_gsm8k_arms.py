@@ -30,6 +30,9 @@ def arm(root, staleness, step_s, right_by_step):
         (1, {2: 20, 4: 20, 8: 5}, True, False, "candidate first reaches it after 2 steps"),
         (1, {2: 5, 4: 5, 8: 5}, True, False, "candidate never reaches it"),
         (1, {2: 10, 4: 15, 8: 19, 12: 20}, True, True, "candidate first reaches it after 12 steps and 12.0 s"),
+        (1, {2: 5, 4: 5, 8: 10, 12: 20}, True, True, "Step for step, which does not count:\nmetrics gate"),
+        (1.5, {2: 20, 4: 20, 8: 20, 12: 20}, True, False, "by seed: 15.9 → 17.9 s; 16.0 → 18.0 s; 16.1 → 18.1 s"),
+        (1, {2: 10, 4: 15, 8: 20, 12: 20}, False, False, "their times are not judged"),
         (3, {2: 10, 4: 15, 8: 20}, False, True, "their times are not judged"),
     ],
 )

@@ -282,3 +282,43 @@ def test_no_file_of_a_report_holds_a_secret_or_is_more_readable_than_its_runs(pr
     last.chmod(0o700)
     reported()
     assert (tmp_path / "report").stat().st_mode & 0o777 == 0o700
+
+
+def arm_of_length(root, lr, right_by_step, peak_at_end=1):
+    folders = []
+    for seed in range(3):
+        rows = [{"step": step, "perf/peak_vram_bytes": 1} for step in range(max(right_by_step))]
+        rows[-1]["perf/peak_vram_bytes"] = peak_at_end
+        for done, right in right_by_step.items():
+            rows[done - 1]["eval/reward_mean"] = right / 200
+        files = {f"samples/eval-{done:06}.jsonl": evaluation(range(right)) for done, right in right_by_step.items()}
+        settings = {"lr": lr, "seed": seed, "reward": "math", "steps": len(rows)} | SIZES
+        folders.append(write_run(root / f"{lr}-{seed}", settings, rows, files))
+    return folders
+
+
+UNEQUAL = {"baseline": {"lr": 1, "steps": 6}, "candidate": {"lr": 2, "steps": 10}, "warm-up": 2}
+
+
+@pytest.mark.parametrize(
+    ("last", "verdict", "says"),
+    [
+        ({}, "fail", "0.45 → 0.15"),
+        ({"last": 4}, "pass", "0.45 → 0.75"),
+        ({"last": 1}, "pass", "0.5 → 0.8"),
+        ({"last": 5}, "inconclusive", "6 and 10, of 7 needed"),
+    ],
+)
+def test_arms_of_unequal_length_are_paired_by_number_or_from_their_ends(tmp_path, last, verdict, says):
+    runs = arm_of_length(tmp_path, 1, {2: 0, 4: 80, 6: 100}) + arm_of_length(
+        tmp_path, 2, {4: 20, 6: 40, 8: 140, 10: 160}
+    )
+    report = judge_gate(higher("eval/reward_mean") | UNEQUAL | last, runs)
+    assert report.verdict == verdict
+    assert says in " ".join(each.figures for each in conditions(report).values())
+
+
+def test_a_limit_holds_in_the_steps_that_the_baseline_lacks(tmp_path):
+    runs = arm_of_length(tmp_path, 1, {6: 100}) + arm_of_length(tmp_path, 2, {10: 100}, peak_at_end=3)
+    require = [{"metric": "perf/peak_vram_bytes", "is": "at-most", "limit": 2}]
+    assert judge_gate(higher("") | UNEQUAL | {"require": require}, runs).verdict == "fail"

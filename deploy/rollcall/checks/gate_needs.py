@@ -61,7 +61,8 @@ def arm_settings(gate: GateSettings, kind: str) -> list[Settings]:
 
 def required_steps(gate: GateSettings) -> tuple[int, int]:
     """Returns the fewest steps that a run must have, and how many of them are warm-up."""
-    return gate.min_steps or MIN_STEPS, WARM_UP if gate.warm_up is None else gate.warm_up
+    warm_up = WARM_UP if gate.warm_up is None else gate.warm_up
+    return max(gate.min_steps or MIN_STEPS, warm_up + gate.last if gate.last else 0), warm_up
 
 
 def settings_outside(settings: Mapping[str, Any], arm: Collection[str]) -> dict[str, Any]:

@@ -64,8 +64,11 @@ def causes(gate: GateSettings, pairs: Pairs, arm: Sequence[str], is_training: bo
     elif absent := next(filter(None, (_not_logged(metric, job) for metric in metrics for job in jobs)), None):
         yield absent
     min_steps, warm_up = needs.required_steps(gate)
-    if warm_up and (early := next((name for name in metrics if name.startswith("eval_initial/")), None)):
+    early = next((name for name in metrics if name.startswith("eval_initial/")), None)
+    if early and warm_up:
         yield Cause(f"`{early}` is logged only at the first step, which is warm-up.", "Set `warm-up: 0` in the gate.")
+    if early and gate.last:
+        yield Cause(f"`{early}` is logged only at the first step, and it judges the last.", "Remove the gate's `last`.")
     least, fewest = max(min_steps, warm_up + 1), min(job.get("steps", math.inf) for job in jobs)
     named = (named_job(setting_of(job, "from") or "") for job in jobs)
     least += max((each[1] or 0 for each in named if each), default=0)  # a parent's steps are not judged

@@ -451,6 +451,7 @@ class GateSettings(Typed):
     min_gain: str | None = None
     min_steps: int | None = None
     warm_up: int | None = None
+    last: int | None = None
     require: Sequence[GateRequire] | None = None
     baseline: Mapping[str, Any]
     candidate: Mapping[str, Any]

@@ -25,17 +25,17 @@ Series = list[tuple[np.ndarray, np.ndarray]]  # for each seed, the baseline's an
 
 def metrics_conditions(pairs: Sequence[Pair], gate: GateSettings) -> Iterator[Condition]:
     """Judges a gate's requirements: one pair over its steps, or several that differ in their seed over their means."""
-    every = [Steps(pair, *required_steps(gate)) for pair in pairs]
+    every = [Steps(pair, *required_steps(gate), gate.last) for pair in pairs]
     names = [requirement.metric for requirement in gate.require or ()]
     checks = [[steps.enough(), steps.finite(names)] for steps in every]
     shown = next((its for its in checks if any(check.verdict != PASS for check in its)), checks[0])
     yield from shown
     if all(check.verdict == PASS for check in shown):
         for requirement in gate.require or ():
-            series = [steps.judged(requirement.metric) for steps in every]
             if requirement.is_ in LIMITS:
-                yield replace(_limit(requirement, series), is_aim=True)
+                yield replace(_limit(requirement, every), is_aim=True)
             else:
+                series = [steps.judged(requirement.metric) for steps in every]
                 yield replace(compared(requirement, series, _by_problem(every, requirement.metric)), is_aim=True)
 
 
@@ -44,11 +44,11 @@ def fraction(value: float | str) -> float:
     return float(value[:-1]) / 100 if isinstance(value, str) else value
 
 
-def _limit(requirement: GateRequire, series: Series) -> Condition:
+def _limit(requirement: GateRequire, every: list[Steps]) -> Condition:
     metric, limit, is_ceiling = requirement.metric, requirement.limit or 0, requirement.is_ == "at-most"
     name = f"{metric} {requirement.is_.replace('-', ' ')} {limit:g}"
     rule = "in the candidate, at every step after the warm-up"
-    values = np.concatenate([candidate for _, candidate in series])
+    values = np.concatenate([each.pair.candidate.column(metric)[each.warm_up :].compressed() for each in every])
     if not values.size:
         return Condition(name, INCONCLUSIVE, "no value after the warm-up", rule)
     worst = float(values.max() if is_ceiling else values.min())
@@ -57,13 +57,16 @@ def _limit(requirement: GateRequire, series: Series) -> Condition:
 
 
 def _by_problem(every: list[Steps], metric: str) -> HeldOut | None:
-    """Reads the evaluations after the warm-up that both runs of a pair have, unless the arms share no problem."""
+    """Reads the evaluations at the paired steps that both runs of a pair have, unless the arms share no problem."""
     if not (metric.startswith("eval/") and (measure := Measure.of(metric))):
         return None
     seeds = []
     for steps in every:
-        files = {run: evaluation_files(run) for run in steps.pair}
-        if not (done := [each for each in set.intersection(*map(set, files.values())) if each > steps.warm_up]):
+        files = {
+            run: {done - window.start: path for done, path in evaluation_files(run).items() if done - 1 in window}
+            for run, window in zip(steps.pair, steps.windows(), strict=True)
+        }
+        if not (done := set.intersection(*map(set, files.values()))):
             return None
         ours, theirs = (
             together([of_set(read_sets(run, files[run][each]), measure.set).pass_at(measure.k) for each in done])

@@ -22,6 +22,7 @@ class Steps:
     pair: Pair
     min_steps: int = MIN_STEPS
     warm_up: int = WARM_UP
+    last: int | None = None
 
     def __post_init__(self) -> None:
         """Adds the steps that a parent trained with other settings to the warm-up, so that they do not count."""
@@ -30,6 +31,7 @@ class Steps:
 
     def enough(self) -> Condition:
         rule = f"at least {self.min_steps} steps a run, the first {self.warm_up} dropped"
+        rule += f"; the last {self.last} of each are compared" if self.last else ""
         done = [run.steps_done for run in self.pair]
         verdict = PASS if min(done) >= max(self.min_steps, self.warm_up + 1) else INCONCLUSIVE
         figures = f"{done[0]} and {done[1]}, of {self.min_steps} needed"
@@ -60,10 +62,15 @@ class Steps:
                     return Condition("finite metrics", INCONCLUSIVE, figures, rule)
         return Condition("finite metrics", PASS, "throughout both runs", rule, {"metrics": names})
 
+    def windows(self) -> list[range]:
+        """Returns the baseline's and the candidate's steps that are paired, counted from 0."""
+        done = [run.steps_done for run in self.pair]
+        return [range(end - self.last, end) if self.last else range(self.warm_up, min(done)) for end in done]
+
     def judged(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
         """Returns the baseline's and the candidate's values, step by step."""
-        end = min(run.steps_done for run in self.pair)
-        baseline, candidate = (run.column(metric)[self.warm_up : end] for run in self.pair)
+        both = zip(self.pair, self.windows(), strict=True)
+        baseline, candidate = (run.column(metric)[steps.start : steps.stop] for run, steps in both)
         present = ~(np.ma.getmaskarray(baseline) | np.ma.getmaskarray(candidate))
         return baseline.data[present], candidate.data[present]
 
