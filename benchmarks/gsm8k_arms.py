@@ -1,6 +1,6 @@
 """Trains SmolLM2-360M on GSM8K in two arms of three seeds, and asks a gate whether the candidate learns as well.
 
-    python -m benchmarks.gsm8k_arms gsm8k --candidate max-staleness=4 importance-cap=2 steps=150
+    python -m benchmarks.gsm8k_arms gsm8k --candidate max-staleness=4 importance-cap=2 steps=120
     python -m benchmarks.gsm8k_arms gsm8k --candidate lr=4e-5 --lanes 3
 
 The folder has train.jsonl and test.jsonl. The jobs outlive this command, and running it again repeats no finished one.
