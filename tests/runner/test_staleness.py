@@ -21,7 +21,7 @@ from rollcall.fit.limits import unsupported_training
 from rollcall.spec import UserError
 from rollcall_runner.rl.carrying import Carrying
 from rollcall_runner.rl.occupancy import idle_share
-from rollcall_runner.rl.pool import New, Pool, batches_under_way, choose
+from rollcall_runner.rl.pool import New, Pool, batches_in_hand, choose
 from rollcall_runner.rl.producer import Producer
 from rollcall_runner.rl.prompt_queue import PromptQueue
 from rollcall_runner.rl.stream import SampleStream
@@ -135,7 +135,7 @@ def test_whatever_order_groups_end_in_each_is_taken_once_and_in_time(seed):
     lead, count, steps = chance.randint(1, 8), chance.randint(1, 5), chance.randint(1, 20)
     queue, pool, taken = PromptQueue({}, 0), [], []
     for step in range(steps):
-        room = min(batches_under_way(lead), steps - step) * count - len(pool)
+        room = min(batches_in_hand(lead), steps - step) * count - len(pool)
         pool += [[position, step + lead, False] for position in queue.begin(room)]
         while not (chosen := choose([each[1] for each in pool], [each[2] for each in pool], step, count)):
             unfinished = [each for each in pool if not each[2]]
@@ -177,7 +177,7 @@ def ages_with(ticks_by_step, lead=4, count=8):
         pool, prompt, ages, waits = Pool(engine, carrying, task, None, 0), prompts(1)[0], [], []
         clock = asyncio.create_task(tick())
         for step in range(len(ticks_by_step)):
-            positions = queue.begin(count * (1 if step else batches_under_way(lead)))
+            positions = queue.begin(count * (1 if step else batches_in_hand(lead)))
             new = [New(at, prompt, lambda begun: begun + lead) for at in positions]
             began, taken = now[0], await pool.take(step, count, new, 1)
             queue.finish(taken.positions)

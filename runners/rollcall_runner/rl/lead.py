@@ -11,7 +11,7 @@ from rollcall.fit.staleness import lead_of
 from rollcall.spec.settings import RlSettings
 from rollcall_runner.rl.carrying import Carrying
 from rollcall_runner.rl.episodes import Task
-from rollcall_runner.rl.pool import New, Pool, batches_under_way
+from rollcall_runner.rl.pool import New, Pool, batches_in_hand
 from rollcall_runner.rl.producer import Draw, Producer
 from rollcall_runner.rl.prompt_queue import PromptQueue
 from rollcall_runner.rl.transcripts import Transcripts
@@ -56,7 +56,7 @@ class Lead:
         """Gives the first rank a step's draws, and probes of the current weights."""
         producer, lead, taken = self._producer, lead_of(self._settings), None
         # Nothing is begun that the job's last step would leave over.
-        wanted, self._since = min(batches_under_way(lead), self._settings.steps - step), time.perf_counter()
+        wanted, self._since = min(batches_in_hand(lead), self._settings.steps - step), time.perf_counter()
         batches = {step + ahead: self._queue.begin(count) for ahead in range(self._batches_in_hand, wanted)}
         self._batches_in_hand += len(batches) - 1
         if pool := self._pool:

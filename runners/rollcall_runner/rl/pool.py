@@ -45,7 +45,7 @@ class _Flight:
     groups: asyncio.Task[list[Group]]
 
 
-def batches_under_way(lead: int) -> int:
+def batches_in_hand(lead: int) -> int:
     """Returns how many steps' batches are in hand, and so the most that are generated at once.
 
     They use half of the allowed lead. The other half is slack for long replies, which shorter ones overtake.
