@@ -34,11 +34,12 @@ from benchmarks.whole_step import in_rollcall, in_trl, in_verl
 from benchmarks.whole_step.limits import CARDS, Card, shares_of_limit
 from benchmarks.whole_step.random_model import save_random_model
 from benchmarks.whole_step.task import Step, Task
-from benchmarks.whole_step.turns import OURS, Contender, take_turns
+from benchmarks.whole_step.turns import Contender, take_turns
 from transformers import AutoTokenizer
 
 from rollcall.fit.model_shape import ModelShape
 
+OURS = "rollcall"
 _WARM_UP_STEPS = 2
 _TAIL = 8  # the longest reply over the mean
 _KV_SHARE = 0.85  # of the engine's memory
@@ -101,6 +102,10 @@ def _arguments() -> argparse.Namespace:
     args.contenders = [args.only] if args.only else [OURS, *(name for name in _PEERS if name in args.against)]
     peer_steps, warm_up = (dict(ChainMap(*reversed(given))) for given in (args.peer_steps, args.warm_up))
     args.peer_steps, args.warm_up = peer_steps, dict.fromkeys(args.contenders, _WARM_UP_STEPS) | warm_up
+    args.staleness = int(dict(each.partition("=")[::2] for each in args.set).get("max-staleness", 0))
+    if args.together and OURS in args.contenders:
+        # Rollcall waits for the others in its second step, and its engine meanwhile finishes all work in hand.
+        args.warm_up[OURS] = max(args.warm_up[OURS], 2 + args.staleness)
     for name in {"verl", "trl"}.intersection(args.contenders):
         if not importlib.util.find_spec(name):
             parser.error(f"{name} is not installed. Install it, or choose another peer with --against")
@@ -121,8 +126,8 @@ def _task(args: argparse.Namespace, folder: Path) -> Task:
     memory = torch.cuda.get_device_properties(0).total_memory if on_gpu and args.together else 0
     sizes = args.samples, longest, args.micro_batch_tokens, _WARM_UP_STEPS + args.steps
     engine = args.engine_share, stop_ids, round(_KV_SHARE * args.engine_share * memory) or None
-    staleness = int(dict(each.partition("=")[::2] for each in args.set).get("max-staleness", 0))
-    return Task(folder, model.resolve(), args.prompts.resolve(), *sizes, on_gpu, *engine, staleness, args.patience)
+    files = folder, model.resolve(), args.prompts.resolve()
+    return Task(*files, *sizes, on_gpu, *engine, args.staleness, args.patience)
 
 
 def _starts(args: argparse.Namespace, task: Task) -> dict[str, Callable[[], Contender]]:

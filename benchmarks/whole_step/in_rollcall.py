@@ -45,7 +45,7 @@ class Job:
 
     def __init__(self, task: Task, name: str, overrides: list[str], tree: Path | None = None) -> None:
         self._task, self._name, project = task, name, task.folder / name
-        self._is_warm, self._held_at = (project / CACHES[0]).exists(), 0.0
+        self._is_warm, self._is_release, self._held_at = (project / CACHES[0]).exists(), bool(tree), 0.0
         _write_project(task, project)
         self._runs = Path(tempfile.mkdtemp(prefix="runs-", dir=project))
         variables = {"ROLLCALL_RUNS": str(self._runs)} | {each: str(project / each) for each in CACHES}
@@ -61,9 +61,12 @@ class Job:
         self._command = subprocess.Popen(command, env=os.environ | variables, stdout=sys.stderr)
 
     def hold(self) -> None:
-        """Suspends the release's runner once it has started, so that its steps share the GPU with no other job."""
-        self._await(lambda folder: "Training from step" in (folder.logs / "job.log").read_text(), "its first step")
-        self._held_at = time.time()
+        """Suspends the runner once it has started. Only a step shows that of today's, whose engine starts beside it."""
+        if self._is_release:
+            self._await(lambda folder: "Training from step" in (folder.logs / "job.log").read_text(), "its first step")
+            self._held_at = time.time()
+        else:
+            self._await(lambda folder: "\n" in folder.metrics.read_text(), "the end of its first step")
         self._signal(signal.SIGSTOP)
 
     def result(self) -> Result:

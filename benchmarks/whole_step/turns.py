@@ -8,7 +8,6 @@ from typing import Any, Protocol, TypeVar
 
 from benchmarks.whole_step.task import Step
 
-OURS = "rollcall"
 Result = tuple[list[Step], dict[str, Any]]
 _Found = TypeVar("_Found")
 _POLL_S = 0.05
@@ -32,7 +31,7 @@ class Contender(Protocol):
 def take_turns(
     starts: Mapping[str, Callable[[], Contender]],
 ) -> Generator[tuple[str, Result | Exception], None, None]:
-    """Yields each result or error in order. Only our own steps may overlap another's start, which can only slow us."""
+    """Yields each result or error in order. No timed step overlaps another's start, since the host bounds steps."""
     with ThreadPoolExecutor() as threads, ExitStack() as cleanup:
         started: dict[str, Contender] = {}
         for name, start in starts.items():
@@ -41,11 +40,10 @@ def take_turns(
                 cleanup.callback(started[name].stop)
             except Exception as error:
                 yield name, error
-        holds = {name: threads.submit(_hold, each) for name, each in started.items() if name != OURS}
+        holds = {name: threads.submit(_hold, each) for name, each in started.items()}
+        wait(holds.values())
         for name, contender in started.items():
-            if name in holds:
-                wait(holds.values())
-            yield name, (name in holds and holds[name].result()) or _finish(contender)
+            yield name, holds[name].result() or _finish(contender)
 
 
 def _hold(contender: Contender) -> Exception | None:

@@ -1,7 +1,9 @@
 """The whole-step benchmark's limits, its turns and its way of driving verl. The last test needs verl, but no GPU."""
 
 import json
+import signal
 import sys
+import threading
 import time
 from dataclasses import replace
 from importlib.util import find_spec
@@ -105,8 +107,11 @@ def test_a_second_run_finds_the_model_at_the_same_path_with_its_own_stops(task):
     assert json.loads((view / "generation_config.json").read_text()) == {"eos_token_id": [0]}
 
 
-def test_a_peer_steps_only_once_all_have_started_and_those_before_it_have_ended(task, monkeypatch):
+def test_a_contender_steps_only_once_all_have_started_and_those_before_it_have_ended(task, monkeypatch):
     class Ours:
+        def hold(self):
+            pass
+
         def result(self):
             with (task.folder / "events").open("a") as events:
                 print("rollcall stepped", file=events)
@@ -119,7 +124,7 @@ def test_a_peer_steps_only_once_all_have_started_and_those_before_it_have_ended(
     stand_in(monkeypatch, "trl", start_s=3)
     found = dict(take_turns({"rollcall": Ours} | peers(task)))
     assert (task.folder / "events").read_text().splitlines() == [
-        *("rollcall stepped", "verl started", "trl started"),
+        *("verl started", "trl started", "rollcall stepped"),
         *("verl stepped", "verl stepped", "trl stepped", "trl stepped"),
     ]
     assert 0.5 < found["verl"][1]["start_s"] < 3 < found["trl"][1]["start_s"] - 100
@@ -150,9 +155,9 @@ def test_a_failing_contender_costs_no_other_its_figures(task, monkeypatch, capsy
 
 def test_an_interrupt_leaves_no_peer_waiting(task, monkeypatch):
     class Interrupted:
-        def result(self):
+        def hold(self):
             time.sleep(1)
-            raise KeyboardInterrupt
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
         def stop(self):
             pass
@@ -177,6 +182,19 @@ def test_the_command_prints_an_error_goes_on_and_fails(task, monkeypatch, capsys
     _, verl, trl = map(json.loads, capsys.readouterr().out.splitlines())
     assert "ended before its first step" in verl["verl"]["error"]
     assert trl["trl"]["each_step_s"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("options", "left_out"),
+    [
+        (["--warm-up", "rollcall=1"], 1),
+        (["--warm-up", "rollcall=1", "--together"], 2),
+        (["--together", "--set", "max-staleness=4"], 6),
+    ],
+)
+def test_no_timed_step_of_ours_has_work_that_was_done_while_it_waited(monkeypatch, options, left_out):
+    monkeypatch.setattr(sys, "argv", ["whole_step", "prompts.jsonl", "--against", "release", *options])
+    assert command._arguments().warm_up == {"rollcall": left_out, "release": 2}
 
 
 def test_packed_attention_keeps_sequences_apart(tmp_path, monkeypatch):
