@@ -80,6 +80,8 @@ class Job:
         steps = [_step(row, folder.samples / f"step-{row['step']:06}.jsonl", tokenizer) for row in rows]
         first_step_at = self._held_at or steps[0].ended_at - rows[0]["perf/step_s"]
         start = {"start_s": first_step_at - self._started, "caches": "warm" if self._is_warm else "cold"}
+        if not self._is_release:  # Connections expire while it is held, so the next steps' retries say nothing.
+            del rows[1 : 2 + self._task.staleness]
         highest = {f"{name}_max": max(row[name] for row in rows) for name in _WATCHED if name in rows[0]}
         return steps, start | highest
 

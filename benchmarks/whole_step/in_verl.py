@@ -1,4 +1,4 @@
-"""Runs the task in verl 0.9.1 with FSDP2 and colocated vLLM, at the settings that its guides give for speed."""
+"""Runs the task in verl 0.9.1 with FSDP2 and colocated vLLM, at the fastest settings that we have found."""
 
 import importlib.util
 import json
@@ -20,6 +20,7 @@ _VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then stays on loopback.
     "VLLM_DISABLE_COMPILE_CACHE": "0",  # verl turns it off for fear of engines that share it.
+    "LIGER_KERNEL_IMPL_ROPE": "nvidia-triton",  # Only the head's kernel in CuTe has been timed.
     # Ray's own limits are too short where other contenders start on the same cores.
     **{"RAY_raylet_start_wait_time_s": "300", "RAY_worker_register_timeout_seconds": "300"},
     "RAY_agent_register_timeout_ms": "300000",
@@ -28,12 +29,13 @@ _VARIABLES = {
 
 def fastest_settings(task: Task) -> dict[str, Any]:
     """Returns what differs from verl's defaults for the sake of speed. Its weights and moments stay fp32, like ours."""
+    has_liger, has_cute = (importlib.util.find_spec(name) is not None for name in ("liger_kernel", "cutlass"))
     settings: dict[str, Any] = {
         "algorithm.rollout_correction.bypass_mode": True,  # the engine's log-probs, in place of a further pass
         f"{_MODEL}.enable_gradient_checkpointing": False,
-        f"{_MODEL}.use_liger": importlib.util.find_spec("liger_kernel") is not None,
+        f"{_MODEL}.use_liger": has_liger,
         f"{_MODEL}.use_fused_kernels": True,
-        f"{_MODEL}.fused_kernel_options.impl_backend": "triton",
+        f"{_MODEL}.fused_kernel_options.impl_backend": "liger" if has_liger and has_cute else "triton",
         f"{_ACTOR}.strategy": "fsdp2",
         f"{_ACTOR}.fsdp_config.reshard_after_forward": False,
         f"{_ACTOR}.fsdp_config.use_no_sync_for_gradient_accumulation": True,
