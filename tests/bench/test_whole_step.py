@@ -153,7 +153,10 @@ def test_a_failing_contender_costs_no_other_its_figures(task, monkeypatch, capsy
     assert not survivors(task.folder)
 
 
-def test_an_interrupt_leaves_no_peer_waiting(task, monkeypatch):
+def test_an_interrupt_leaves_no_peer_waiting(task, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     class Interrupted:
         def hold(self):
             time.sleep(1)
