@@ -61,7 +61,7 @@ class Job:
         self._command = subprocess.Popen(command, env=os.environ | variables, stdout=sys.stderr)
 
     def hold(self) -> None:
-        """Suspends the runner once it has started. Only a step shows that of today's, whose engine starts beside it."""
+        """Suspends the runner once it has started. Today's logs that before its engine is up, so it takes a step."""
         if self._is_release:
             self._await(lambda folder: "Training from step" in (folder.logs / "job.log").read_text(), "its first step")
             self._held_at = time.time()
